@@ -1,0 +1,32 @@
+PYTHON ?= python3
+# A command that tests and benchmarks run under, such as one that cuts off the network.
+WRAP ?=
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test lint lock
+
+demo: .venv/.model
+	$(WRAP) $(BIN)/rl-checkpoint demo
+
+test: .venv/.model
+	$(WRAP) $(BIN)/pytest
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Pins what is installed in .venv. torch loses its build tag, so that any build of that release will do.
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
+
+.venv/.installed: requirements.lock pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/.model: .venv/.installed
+	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include '*.safetensors'
+	touch $@

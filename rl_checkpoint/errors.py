@@ -1,0 +1,33 @@
+"""Every error that the library raises."""
+
+
+class CheckpointError(Exception):
+    """The base of all our errors."""
+
+
+class InvalidValueError(CheckpointError, ValueError):
+    """An argument has a value that cannot be accepted. Nothing was changed."""
+
+
+class InvalidTypeError(CheckpointError, TypeError, ValueError):
+    """An argument has a type that cannot be accepted. Nothing was changed."""
+
+
+class StorageError(CheckpointError, OSError):
+    """A sink or store is down, full or absent. It says nothing about the data in it."""
+
+
+class DamagedError(CheckpointError, ValueError):
+    """Stored bytes are missing, or are not those that were written."""
+
+
+class FormatVersionError(CheckpointError, ValueError):
+    """Stored bytes are whole, but a newer release wrote them in a format that this one cannot read."""
+
+
+class FencedError(CheckpointError):
+    """A newer `Checkpointer` has opened the store, so this one may no longer write."""
+
+
+class SaveError(CheckpointError):
+    """A save could not account for every call. It committed nothing, and the last checkpoint stands."""
