@@ -1,0 +1,8 @@
+"""Adapters that feed a capture from an inference engine. Each needs its library only if it is used."""
+
+from rl_checkpoint.engines.sampling import Sampling
+
+__all__ = ["Sampling"]
+
+DEFAULT_BATCH_SIZE = 16
+"""How many calls an engine decodes at once."""

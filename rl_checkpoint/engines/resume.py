@@ -1,0 +1,132 @@
+"""The one rule that turns a prefix into a request for an engine, or ends it without one.
+
+Invariant: whether a token ends its turn is a function of the tokens up to it, and the same code decides it
+for a token just drawn and for one just restored. So a call ends at the same token wherever it was cut.
+
+A *turn* is the run of generated tokens since the prompt or the last context token. `max_new_tokens` counts
+the whole call; `min_tokens`, stop strings and the presence and frequency penalties concern the current turn.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rl_checkpoint import Prefix
+from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+
+_CHARACTER_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    """What the rule knows of a model. An engine leaves out what it cannot tell."""
+
+    eos_token_ids: frozenset[int] = frozenset()
+    context_length: int | None = None
+    vocab_size: int | None = None
+    decode: Callable[[list[int]], str] | None = None
+    """Token ids to text, special tokens kept. Only stop strings need it."""
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        if self.vocab_size is not None and (highest := int(np.max(ids, initial=0))) >= self.vocab_size:
+            raise InvalidValueError(f"token id {highest} is outside the model's {self.vocab_size:,} tokens")
+
+
+class Request:
+    """What is left to do of a call's current turn.
+
+    If `finish_reason` is set, nothing is: the engine must not be asked. Otherwise the engine continues `ids`,
+    and passes each new token to `advance` until that gives a reason.
+    """
+
+    def __init__(self, prefix: Prefix, model: ModelFacts) -> None:
+        self.call_id = prefix.call_id
+        self.ids = array(
+            "q", np.concatenate([prefix.prompt_ids, prefix.token_ids]).astype(np.int64).tobytes()
+        )
+        """The prompt and the whole response. They stay ids: text would not always give the same ones back."""
+        self.prompt_length = len(prefix.prompt_ids)
+        context = np.flatnonzero(prefix.loss_mask == 0)
+        self.turn_start = self.prompt_length + (int(context[-1]) + 1 if len(context) else 0)
+        """Where in `ids` the current turn begins."""
+        self._model = model
+        limits = [
+            model.context_length,
+            None if prefix.remaining is None else len(self.ids) + prefix.remaining,
+        ]
+        self._max_length = min((limit for limit in limits if limit is not None), default=None)
+        try:
+            self.sampling = Sampling.from_dict(prefix.sampling)
+            self._check()
+        except (InvalidValueError, InvalidTypeError) as error:
+            raise type(error)(f"call {self.call_id!r}: {error}") from None
+        eos = frozenset() if self.sampling.ignore_eos else model.eos_token_ids
+        self.end_token_ids: frozenset[int] = eos | frozenset(self.sampling.stop_token_ids)
+        self.finish_reason: str | None = prefix.finish_reason or self._earlier_stop() or self._ending()
+
+    @property
+    def position(self) -> int:
+        """The next token's index in the response, which keys its sampling noise."""
+        return len(self.ids) - self.prompt_length
+
+    @property
+    def max_tokens(self) -> int | None:
+        """How many more tokens the call's budget and the model's context allow. None without either."""
+        return None if self._max_length is None else max(0, self._max_length - len(self.ids))
+
+    @property
+    def min_tokens(self) -> int:
+        """How many more tokens must come before one may end the turn. Never above `max_tokens`."""
+        owed = max(0, self.sampling.min_tokens - (len(self.ids) - self.turn_start))
+        return owed if self.max_tokens is None else min(owed, self.max_tokens)
+
+    def advance(self, token_id: int) -> str | None:
+        """Takes the next token. Returns "stop" or "length" if the turn ends with it."""
+        self.ids.append(token_id)
+        self.finish_reason = self._ending()
+        return self.finish_reason
+
+    def _check(self) -> None:
+        if not self.ids:
+            raise InvalidValueError("the prompt is empty, so there is nothing to continue")
+        if self.sampling.stop and self._model.decode is None:
+            raise InvalidValueError("stop strings need a tokenizer")
+        self._model.check_ids(self.ids)
+        self._model.check_ids(self.sampling.stop_token_ids)
+
+    def _ending(self) -> str | None:
+        end = len(self.ids)
+        if end > self.turn_start and (self.ids[-1] in self.end_token_ids or self._completes_stop(end)):
+            return "stop"
+        return "length" if self.max_tokens == 0 else None
+
+    def _earlier_stop(self) -> str | None:
+        """An engine that delivers several tokens at once may have been captured past a stop string."""
+        if not self.sampling.stop or not self._count_stops(self.turn_start, len(self.ids)):
+            return None
+        return "stop" if any(map(self._completes_stop, range(self.turn_start + 1, len(self.ids)))) else None
+
+    def _completes_stop(self, end: int) -> bool:
+        """Whether `ids[end - 1]` completes a stop string. It decodes only as far as a match can reach."""
+        if not self.sampling.stop or end - self.turn_start <= self.sampling.min_tokens:
+            return False
+        # A token holds at least a byte. The margin is to start on a whole character, as some decoders need.
+        reach = max(len(stop.encode()) for stop in self.sampling.stop) + _CHARACTER_BYTES
+        first = max(self.turn_start, end - reach)
+        starts = range(first, first + _CHARACTER_BYTES) if first > self.turn_start else ()
+        start = next((at for at in starts if not self._text(at, end).startswith("\ufffd")), first)
+        found = self._count_stops(start, end)
+        return found > 0 and found > self._count_stops(start, end - 1)
+
+    def _count_stops(self, start: int, end: int) -> int:
+        """Counts overlapping matches too."""
+        text = self._text(start, end)
+        present = [stop for stop in self.sampling.stop if stop in text]
+        return sum(text.startswith(stop, at) for stop in present for at in range(len(text)))
+
+    def _text(self, start: int, end: int) -> str:
+        assert self._model.decode is not None
+        return self._model.decode(self.ids[start:end].tolist())

@@ -1,0 +1,45 @@
+import math
+
+import pytest
+
+from rl_checkpoint.engines import Sampling
+from rl_checkpoint.errors import CheckpointError
+
+
+def test_settings_survive_their_dict():
+    sampling = Sampling(seed=2**64 - 1, temperature=1, stop="</a>", stop_token_ids=[7], min_tokens=3)
+    assert sampling.to_dict()["stop"] == ["</a>"]
+    assert Sampling.from_dict(sampling.to_dict()) == sampling
+    assert Sampling.from_dict(None) == Sampling.from_dict({"seed": None}) == Sampling()
+
+
+def test_an_unknown_key_is_refused_with_the_nearest():
+    with pytest.raises(CheckpointError, match="'temprature'; did you mean 'temperature'"):
+        Sampling.from_dict({"temprature": 0.5})
+    with pytest.raises(CheckpointError, match="'grammar'; the settings are seed"):
+        Sampling.from_dict({"grammar": "json"})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("seed", -1),
+        ("seed", 1.5),
+        ("temperature", math.nan),
+        ("temperature", "1"),
+        ("top_k", True),
+        ("top_p", 0),
+        ("repetition_penalty", 0),
+        ("presence_penalty", math.inf),
+        ("min_tokens", -1),
+        ("stop", [""]),
+        ("stop", ["\ufffd"]),
+        ("stop", [3]),
+        ("stop_token_ids", 3),
+        ("stop_token_ids", [-3]),
+        ("ignore_eos", "no"),
+    ],
+)
+def test_a_bad_value_is_named(name, value):
+    with pytest.raises(CheckpointError, match=name):
+        Sampling.from_dict({name: value})
