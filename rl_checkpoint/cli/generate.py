@@ -1,0 +1,137 @@
+"""`rl-checkpoint generate`: its flags, and all that is checked before any work starts."""
+
+import argparse
+import importlib.util
+import math
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rl_checkpoint.cli.backend import Backend
+from rl_checkpoint.cli.job import Job, saved_state
+from rl_checkpoint.cli.output import check_writable
+from rl_checkpoint.cli.prompts import MAX_RECORD_CHARACTERS, read_prompts
+from rl_checkpoint.cli.report import Report
+from rl_checkpoint.cli.run_identity import RunIdentity
+from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, Sampling
+from rl_checkpoint.errors import CheckpointError, InvalidValueError
+
+_SAMPLING_FLAGS = {
+    "seed": "keys the sampling noise",
+    "temperature": "0 is greedy",
+    "top_k": "sample among this many best tokens; 0 is off",
+    "top_p": "sample among the best tokens that hold this much probability",
+    "repetition_penalty": "weakens tokens seen in the prompt or the response; 1 is off",
+    "presence_penalty": "taken off the logit of a token already generated",
+    "frequency_penalty": "the same, for each time that it was generated",
+    "min_tokens": "tokens that must come before a sample may stop",
+}
+
+
+def register(commands: "argparse._SubParsersAction[Any]") -> None:
+    parser = commands.add_parser(
+        "generate",
+        help="generate for a file of prompts; run it again after a kill, and it continues",
+        description="Generates for a file of prompts, and checkpoints while decoding goes on. "
+        "Run it again after any kill, and it continues from the saved tokens.",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "prompts",
+        type=Path,
+        metavar="PROMPTS.jsonl",
+        help=f"JSON lines or a JSON array. A record has prompt, messages or prompt_ids, may have id and "
+        f"max_new_tokens, and is at most {MAX_RECORD_CHARACTERS:,} characters long",
+    )
+    parser.add_argument(
+        "--model", required=True, metavar="NAME", help="a Hugging Face model's name or folder"
+    )
+    parser.add_argument("--store", required=True, metavar="DIR", help="where this run's checkpoints go")
+    parser.add_argument(
+        "--out", required=True, type=Path, metavar="FILE", help="JSON lines, written at the end"
+    )
+    _option(parser, "--samples", 1, "samples for each prompt", _positive(int))
+    _option(parser, "--max-new-tokens", 256, "for prompts that set none", _positive(int))
+    _option(parser, "--save-every", 5.0, "time between checkpoints", _positive(float), "SECONDS")
+    parser.add_argument("--json", action="store_true", help="report progress as JSON lines on stdout")
+    _add_sampling(parser.add_argument_group("sampling"))
+    engine = parser.add_argument_group("engine")
+    _option(engine, "--batch-size", DEFAULT_BATCH_SIZE, "samples decoding at once", _positive(int))
+    engine.add_argument("--device", help="a torch device (default: cuda if there is one, else cpu)")
+    engine.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="in 16 bits, a resumed sample may go on differently (default: %(default)s)",
+    )
+
+
+def _add_sampling(group: Any) -> None:
+    for name, text in _SAMPLING_FLAGS.items():
+        default = getattr(Sampling(), name)
+        _option(group, f"--{name.replace('_', '-')}", default, text, type(default))
+    group.add_argument("--stop", action="append", metavar="TEXT", help="ends a sample; may be repeated")
+    group.add_argument(
+        "--stop-token-ids", action="extend", nargs="+", type=int, metavar="ID", help="end a sample"
+    )
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
+
+
+def _option(group: Any, flag: str, default: float, text: str, parse: Any, metavar: str | None = None) -> None:
+    metavar = metavar or ("N" if isinstance(default, int) else "X")
+    group.add_argument(
+        flag, type=parse, default=default, metavar=metavar, help=f"{text} (default: %(default)s)"
+    )
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value < 2**32:
+            noun = "an integer" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"must be {noun} above 0 and below 2**32, not {text!r}")
+        return value
+
+    return parse
+
+
+def run(args: argparse.Namespace) -> int:
+    """Checks from the cheapest to the dearest, and opens the store for writing only when all have passed."""
+    sampling = Sampling.from_dict({name: getattr(args, name) for name in Sampling().to_dict()})
+    prompts, ignored = read_prompts(args.prompts)
+    if args.out.exists() and args.out.samefile(args.prompts):
+        raise InvalidValueError(f"--out {args.out} would overwrite the prompts")
+    if args.out.resolve() == Path(args.store).resolve():
+        raise InvalidValueError("--out and --store must be different paths")
+    check_writable(args.out)
+    _require("torch", "transformers")
+    flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
+    identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
+    with closing(Report(as_json=args.json)) as report:
+        if ignored:
+            report("warning", message=f"ignoring these keys in {args.prompts}: {', '.join(ignored[:10])}")
+        if (state := saved_state(args.store)) is not None:
+            identity.check(state)
+        backend = _open_backend(args)
+        job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, report)
+        identity.fingerprint = backend.fingerprint
+        if state is not None:
+            identity.check(state)
+        job.run(args.store, identity, args.save_every, args.out)
+    return 0
+
+
+def _require(*modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise CheckpointError(f"{module} is not installed: pip install 'rl-checkpoint[transformers]'")
+
+
+def _open_backend(args: argparse.Namespace) -> Backend:
+    from rl_checkpoint.cli.local_model import LocalModel
+
+    return LocalModel(args.model, dtype=args.dtype, device=args.device, batch_size=args.batch_size)

@@ -1,0 +1,57 @@
+"""How `generate` tells what it is doing: to a person on stderr, or to a program as JSON lines on stdout."""
+
+import json
+import sys
+import threading
+import time
+from typing import Any
+
+_SENTENCES = {
+    "warning": "warning: {message}",
+    "started": "Starting {calls:,} samples.",
+    "recovered": "Recovered {tokens:,} tokens: {finished:,}/{calls:,} samples finished, {partial:,} partial.",
+    "progress": "{finished:,}/{calls:,} samples, {generated:,} new tokens, {tokens_per_second:,.1f} a second",
+    "done": "Wrote {calls:,} samples to {out}: {generated:,} tokens generated in {seconds:,.1f} s.",
+}
+_TERMINAL_SECONDS = 0.1
+_LOG_SECONDS = 5.0
+
+
+def one_line(text: str) -> str:
+    """Text from a file or a library, made safe to print: no line breaks and no terminal escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
+
+
+class Report:
+    """Called with an event's name and fields, from any thread."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self._terminal = sys.stderr.isatty()
+        self._lock = threading.Lock()
+        self._next_progress = 0.0
+        self._saved = ""
+        self._line_open = False
+
+    def __call__(self, event: str, **fields: Any) -> None:
+        with self._lock:
+            if self._as_json:
+                print(json.dumps({"event": event, **fields}), flush=True)
+            elif event == "saved":
+                self._saved = f"; {fields['tokens']:,} tokens saved"
+            elif event != "progress":
+                self.close()
+                print(one_line(_SENTENCES[event].format(**fields)), file=sys.stderr, flush=True)
+            elif time.monotonic() >= self._next_progress or fields["finished"] == fields["calls"]:
+                self._progress(_SENTENCES[event].format(**fields) + self._saved)
+
+    def close(self) -> None:
+        """Ends the line that is being redrawn, if there is one."""
+        if self._line_open:
+            print(file=sys.stderr)
+            self._line_open = False
+
+    def _progress(self, text: str) -> None:
+        self._next_progress = time.monotonic() + (_TERMINAL_SECONDS if self._terminal else _LOG_SECONDS)
+        self._line_open = self._terminal
+        print(f"\r{text}\x1b[K" if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,17 @@
+import re
+
+from rl_checkpoint.cli.demo import run_demo
+
+
+def test_the_demo_kills_resumes_and_compares(tiny_model, capsys):
+    assert run_demo(str(tiny_model), max_new_tokens=300) == 0
+    out = capsys.readouterr().out
+
+    def number(pattern):
+        return int(re.search(pattern, out)[1])
+
+    recovered = number(r"tokens recovered +(\d+)")
+    assert 0 < recovered == number(r"SIGKILL after (\d+)") - number(r"tokens lost +(\d+)")
+    assert recovered + number(r"(\d+) more tokens") == number(r"samples, (\d+) tokens")
+    assert number(r"generated again +(\d+)") == 0
+    assert "8 of 8 samples" in out
