@@ -1,0 +1,48 @@
+"""Checkpoint RL rollouts in mid-generation, and continue them token for token."""
+
+from rl_checkpoint.batch import Batch
+from rl_checkpoint.capture.capture import Capture
+from rl_checkpoint.checkpoint.checkpointer import Checkpointer
+from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
+from rl_checkpoint.checkpoint.spec import CaptureSpec
+from rl_checkpoint.checkpoint.state import UNCHANGED
+from rl_checkpoint.config import SaveConfig
+from rl_checkpoint.errors import (
+    CheckpointError,
+    DamagedError,
+    FencedError,
+    FormatVersionError,
+    SaveError,
+    StorageError,
+)
+from rl_checkpoint.prefix import Prefix
+from rl_checkpoint.receipt import Ack, Receipt
+from rl_checkpoint.restore import Restored, restore
+from rl_checkpoint.sinks import Sink, open_sink
+from rl_checkpoint.sweep import sweep
+
+__all__ = [
+    "UNCHANGED",
+    "Ack",
+    "Batch",
+    "Capture",
+    "CaptureSpec",
+    "Checkpoint",
+    "CheckpointError",
+    "Checkpointer",
+    "DamagedError",
+    "FencedError",
+    "FormatVersionError",
+    "Prefix",
+    "Receipt",
+    "Recovered",
+    "Restored",
+    "SaveConfig",
+    "SaveError",
+    "Saved",
+    "Sink",
+    "StorageError",
+    "open_sink",
+    "restore",
+    "sweep",
+]

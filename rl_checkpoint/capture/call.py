@@ -1,0 +1,246 @@
+"""One call's buffers.
+
+Invariant: buffers only grow, and a `State` never changes. So a length and a state name the call as
+of one instant for ever, and any thread may copy up to them without a lock. Nobody holds a view of
+a buffer, since that would stop it from growing.
+"""
+
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint import checks, codec
+from rl_checkpoint.batch import Detail, Head, Rows
+from rl_checkpoint.capture import inputs
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.prefix import Prefix, context_tokens, merged
+
+# Upper bounds on what the header spends on a record, a span and a column.
+RECORD_OVERHEAD = 100
+_SPAN_OVERHEAD = 20
+_COLUMN_OVERHEAD = 64
+
+
+class Column(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    rows: int
+    nbytes: int
+    data: bytearray
+
+
+class State(NamedTuple):
+    """All about a call that can change, but for its number of tokens."""
+
+    spans: int
+    """The length of `Call.spans`."""
+    context: int
+    """How many response tokens were not generated."""
+    finish_reason: str | None
+    metadata: bytes
+    columns: Mapping[str, Column]
+
+
+# What is durable of a call: its length and state, its chain (see `Ledger`), and its last record's key.
+# A plain tuple, because a cut makes one for each call.
+Mark = tuple[int, State | None, bytes, str | None]
+UNSAVED: Mark = (0, None, b"", None)
+_NO_COLUMNS: Mapping[str, Column] = {}
+
+
+class Call:
+    __slots__ = (
+        "call_id",
+        "head",
+        "ids",
+        "logprobs",
+        "overhead",
+        "plain_until",
+        "saved",
+        "spans",
+        "state",
+        "version",
+    )
+
+    def __init__(self, call_id: str, head: Head) -> None:
+        self.call_id = call_id
+        self.head = head
+        self.ids = array("I")
+        self.logprobs = array("f")
+        self.spans = array("q")
+        self.state = State(0, 0, None, head.metadata, _NO_COLUMNS)
+        self.version = 0
+        # Up to this length, tokens of `version` may go straight into the buffers: they change no state.
+        self.plain_until = -1
+        self.saved = UNSAVED
+        self.overhead = RECORD_OVERHEAD + len(codec.pack(call_id))
+
+    @classmethod
+    def resumed(cls, prefix: Prefix) -> "Call":
+        prompt = inputs.token_ids(prefix.prompt_ids, "prompt ids").tobytes()
+        sampling = inputs.packed_map("sampling", prefix.sampling)
+        call = cls(prefix.call_id, Head(prompt, prefix.max_new_tokens, sampling, prefix._first_metadata))
+        ids, logprobs = inputs.tokens(prefix.token_ids, prefix.logprobs)
+        spans = prefix._spans
+        if (len(ids) <= spans[-3]) if spans else len(ids):
+            raise InvalidValueError("the prefix's tokens do not match its loss mask and versions")
+        call.ids.frombytes(ids.tobytes())
+        call.logprobs.frombytes(logprobs.tobytes())
+        call.spans.extend(spans)
+        call.state = State(
+            len(spans),
+            context_tokens(spans, len(ids)),
+            prefix.finish_reason,
+            inputs.packed_map("metadata", prefix.metadata),
+            call._grown(inputs.columns(prefix.columns) or {}),
+        )
+        call.refresh()
+        return call
+
+    def max_length(self, state: State) -> int:
+        limit = self.head.max_new_tokens
+        return checks.MAX_INTEGER if limit is None else limit + state.context
+
+    def refresh(self) -> None:
+        """Work out `version` and `plain_until` anew."""
+        if self.spans:
+            self.version = self.spans[-2]
+        plain = self.spans and self.spans[-1] and self.state.finish_reason is None
+        self.plain_until = self.max_length(self.state) if plain else -1
+
+    def check(self, addition: inputs.Addition) -> None:
+        """Raise unless `add` can take this."""
+        state, count = self.state, len(addition.ids) // 4
+        if state.finish_reason is not None:
+            if count:
+                raise InvalidValueError(f"it is finished ({state.finish_reason}), and takes no more tokens")
+            if addition.finish_reason not in (None, state.finish_reason):
+                raise InvalidValueError(f"it is already finished, with reason {state.finish_reason!r}")
+        if addition.generated and len(self.ids) + count > self.max_length(state):
+            raise InvalidValueError(
+                f"{len(self.ids) - state.context} + {count} tokens exceed "
+                f"max_new_tokens={self.head.max_new_tokens}"
+            )
+        if addition.version is not None and addition.version < self.version:
+            raise InvalidValueError(
+                f"policy version {addition.version} is lower than its last, {self.version}"
+            )
+        for name, rows in (addition.columns or {}).items():
+            column = state.columns.get(name)
+            if column and (column.dtype, column.shape) != (rows.dtype.str, rows.shape[1:]):
+                raise InvalidValueError(
+                    f"column {name!r} has dtype {np.dtype(column.dtype)} and row shape {column.shape}, "
+                    f"not dtype {rows.dtype} and row shape {rows.shape[1:]}"
+                )
+
+    def add(self, addition: inputs.Addition) -> None:
+        """Take a checked addition: all of it, or none even if an interrupt comes."""
+        before, length, count = self.state, len(self.ids), len(addition.ids) // 4
+        metadata = before.metadata
+        if addition.metadata is not None:
+            metadata = inputs.packed_map("metadata", merged([metadata, addition.metadata]))
+        version = self.version if addition.version is None else addition.version
+        spans = self.spans
+        try:
+            if count and (not spans or spans[-2] != version or spans[-1] != addition.generated):
+                spans.extend((length, version, addition.generated))
+            self.ids.frombytes(addition.ids)
+            self.logprobs.frombytes(addition.logprobs)
+            state = State(
+                len(spans),
+                before.context + (0 if addition.generated else count),
+                addition.finish_reason or before.finish_reason,
+                metadata,
+                self._grown(addition.columns) if addition.columns else before.columns,
+            )
+            if state != before:
+                self.state = state
+            self.refresh()
+        except BaseException:
+            del self.ids[length:], self.logprobs[length:], spans[before.spans :]
+            for column in before.columns.values():
+                del column.data[column.nbytes :]
+            self.state, self.version = before, 0
+            self.refresh()
+            raise
+
+    def _grown(self, additions: inputs.Columns) -> Mapping[str, Column]:
+        columns = dict(self.state.columns)
+        for name, rows in additions.items():
+            if name in columns and not len(rows):
+                continue
+            dtype, shape, count, _, data = columns.get(name) or (
+                rows.dtype.str,
+                rows.shape[1:],
+                0,
+                0,
+                bytearray(),
+            )
+            data += rows.reshape(-1).view(np.uint8).data
+            columns[name] = Column(dtype, shape, count + len(rows), len(data), data)
+        return columns
+
+    def prefix(self, length: int, state: State) -> Prefix:
+        return Prefix(
+            self.call_id,
+            np.frombuffer(self.head.prompt, np.uint32),
+            np.frombuffer(self.ids[:length].tobytes(), np.uint32),
+            np.frombuffer(self.logprobs[:length].tobytes(), np.float32),
+            {name: _array_of(column) for name, column in state.columns.items()},
+            state.finish_reason,
+            self.head.max_new_tokens,
+            codec.unpack(self.head.sampling),
+            codec.unpack(state.metadata),
+            self.spans[: state.spans].tolist(),
+            self.head.metadata,
+        )
+
+    def detail(self, since: State | None, state: State) -> Detail:
+        """What changed between two states. Since None, that is everything."""
+        spans, _, finish_reason, metadata, columns = since or (0, 0, None, self.head.metadata, _NO_COLUMNS)
+        return Detail(
+            None if since else self.head,
+            self.spans[spans : state.spans].tolist(),
+            None if finish_reason else state.finish_reason,
+            None if state.metadata == metadata else _changed_entries(metadata, state.metadata),
+            [
+                _new_rows(name, columns.get(name), column)
+                for name, column in state.columns.items()
+                if column is not columns.get(name)
+            ],
+        )
+
+    def detail_size(self, since: State | None, state: State) -> int:
+        """An upper bound on the bytes of `detail`, without making it."""
+        prompt, _, sampling, first_metadata = self.head
+        spans, _, _, metadata, columns = since or (0, 0, None, first_metadata, _NO_COLUMNS)
+        size = _SPAN_OVERHEAD * (state.spans - spans) // 3 + 4 * len(state.finish_reason or "")
+        if since is None:
+            size += len(prompt) + len(sampling) + len(first_metadata)
+        if state.metadata != metadata:
+            size += len(state.metadata)
+        for name, column in state.columns.items():
+            old = columns.get(name)
+            size += _COLUMN_OVERHEAD + 4 * len(name) + column.nbytes - (old.nbytes if old else 0)
+        return size
+
+
+def _array_of(column: Column) -> NDArray[Any]:
+    return np.frombuffer(bytes(column.data[: column.nbytes]), column.dtype).reshape(
+        column.rows, *column.shape
+    )
+
+
+def _new_rows(name: str, old: Column | None, new: Column) -> Rows:
+    rows, nbytes = (old.rows, old.nbytes) if old else (0, 0)
+    return Rows(name, new.dtype, new.shape, rows, new.rows - rows, new.data[nbytes : new.nbytes])
+
+
+def _changed_entries(old: bytes, new: bytes) -> bytes:
+    before = {key: codec.pack(value) for key, value in codec.unpack(old).items()}
+    return codec.pack(
+        {key: value for key, value in codec.unpack(new).items() if codec.pack(value) != before.get(key)}
+    )

@@ -1,0 +1,321 @@
+"""`Capture`: what an engine feeds, and a trainer cuts."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from rl_checkpoint import checks, codec, keys
+from rl_checkpoint.batch import Head
+from rl_checkpoint.capture import inputs
+from rl_checkpoint.capture.call import Call
+from rl_checkpoint.capture.calls import REFUSALS, Calls, about
+from rl_checkpoint.capture.loop import SaveLoop
+from rl_checkpoint.capture.streaming import Streamer
+from rl_checkpoint.clock import Clock
+from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
+from rl_checkpoint.errors import InvalidTypeError
+from rl_checkpoint.prefix import Origin, Prefix, merged
+from rl_checkpoint.receipt import Receipt, summary
+from rl_checkpoint.sinks.base import Sink, checked_sink, place_of
+from rl_checkpoint.threads import in_thread
+
+log = logging.getLogger("rl_checkpoint")
+
+Values = Any
+"""A list, tuple, NumPy array or torch tensor on any device."""
+Columns = Mapping[str, Values] | None
+Entries = Mapping[Any, Any] | None
+
+
+class Capture:
+    """Holds the calls of one engine, and saves them to a sink while they keep growing.
+
+    Every method is safe from any thread, and only `cut` and `close` wait for I/O. Arguments are
+    copied. A method that refuses its arguments leaves every call as it was.
+    """
+
+    def __init__(self, sink: Sink, config: SaveConfig | None = None, *, clock: Clock | None = None) -> None:
+        self._open(sink, config, clock, "", keys.new_source())
+
+    def _open(
+        self, sink: Sink, config: SaveConfig | None, clock: Clock | None, name: str, source: str
+    ) -> None:
+        config = config_or_default(config)
+        self._sink = checked_sink(sink)
+        self._clock = clock or Clock()
+        self._name = name
+        self._calls = Calls()
+        self._lock, self._live = self._calls.lock, self._calls.live
+        self._loop = SaveLoop(self._calls, sink, config, self._clock, name, source)
+        self._streamer = None
+        if config.stream_every is not None:
+            self._streamer = Streamer(self._loop, self._clock, config.stream_every, name)
+            weakref.finalize(self, self._streamer.stop)
+
+    @property
+    def name(self) -> str:
+        """Its name in a `Checkpointer`'s run. Empty outside one."""
+        return self._name
+
+    def begin(
+        self,
+        call_id: str,
+        prompt_ids: Values,
+        *,
+        max_new_tokens: int | None = None,
+        sampling: Entries = None,
+        metadata: Entries = None,
+        columns: Columns = None,
+    ) -> None:
+        """Start a call. It is in every cut from now until it is released."""
+        try:
+            head = Head(
+                inputs.token_ids(prompt_ids, "prompt ids").tobytes(),
+                None if max_new_tokens is None else checks.whole_number("max_new_tokens", max_new_tokens),
+                inputs.packed_map("sampling", sampling),
+                inputs.packed_map("metadata", metadata),
+            )
+            call = Call(checks.name("a call id", call_id), head)
+            if columns is not None:
+                call.add(inputs.Addition(columns=inputs.columns(columns)))
+            with self._lock:
+                self._calls.admit(call)
+        except REFUSALS as error:
+            raise about(call_id, error) from None
+
+    def append(
+        self,
+        call_id: str,
+        token_ids: Values,
+        logprobs: Values,
+        policy_version: int | None = None,
+        columns: Columns = None,
+        finish_reason: str | None = None,
+        metadata: Entries = None,
+    ) -> None:
+        """Add generated tokens. `policy_version` defaults to that of the call's last token, at first 0."""
+        if columns is None and finish_reason is None and metadata is None and type(token_ids) is list:
+            # An engine is here for every token. What changes no state skips the copies and checks
+            # below; `fromlist` refuses all that they do, and they then say why.
+            with self._lock:
+                length = None
+                try:
+                    call = self._live[call_id]
+                    length = len(call.ids)
+                    if (
+                        (policy_version is None or policy_version == call.version)
+                        and len(token_ids) == len(logprobs)
+                        and length + len(token_ids) <= call.plain_until
+                    ):
+                        call.ids.fromlist(token_ids)
+                        call.logprobs.fromlist(logprobs)
+                        return
+                except BaseException as error:
+                    if length is not None:
+                        del call.ids[length:], call.logprobs[length:]
+                    if not isinstance(error, Exception):
+                        raise
+        self._add(call_id, token_ids, logprobs, True, policy_version, columns, metadata, finish_reason)
+
+    def append_step(
+        self,
+        call_ids: Sequence[str],
+        token_ids: Values,
+        logprobs: Values,
+        policy_version: int | None = None,
+        columns: Columns = None,
+    ) -> None:
+        """Add one generated token, and one row of each column, to each of these calls: to all, or to none."""
+        if isinstance(call_ids, str | bytes) or not isinstance(call_ids, Iterable):
+            raise InvalidTypeError(f"call_ids must be a list of call ids, not {checks.shown(call_ids)}")
+        call_ids = list(call_ids)
+        try:
+            ids, values = inputs.tokens(token_ids, logprobs)
+            version, rows = inputs.version(policy_version), inputs.columns(columns)
+            inputs.one_each(len(call_ids), ids, rows)
+        except REFUSALS as error:
+            at = getattr(error, "entry", len(call_ids))
+            if at < len(call_ids):
+                raise about(call_ids[at], error) from None
+            raise type(error)(f"the step of calls {checks.some(call_ids)}: {error}") from None
+        self._calls.add_step(call_ids, ids, values, version, rows)
+
+    def append_context(
+        self,
+        call_id: str,
+        token_ids: Values,
+        *,
+        policy_version: int | None = None,
+        columns: Columns = None,
+        metadata: Entries = None,
+    ) -> None:
+        """Add tokens that the policy did not generate, such as a tool's output. They use up no budget."""
+        self._add(call_id, token_ids, None, False, policy_version, columns, metadata, None)
+
+    def finish(self, call_id: str, finish_reason: str) -> None:
+        """End a call. It takes no more tokens, and stays in cuts until it is released."""
+        if finish_reason is None:
+            raise about(call_id, InvalidTypeError("the finish reason must be a string, not None"))
+        self._add(call_id, (), (), True, None, None, None, finish_reason)
+
+    def update(self, call_id: str, *, metadata: Entries = None, columns: Columns = None) -> None:
+        """Merge metadata and add column rows, also after `finish`."""
+        self._add(call_id, (), (), True, None, columns, metadata, None)
+
+    def _add(
+        self,
+        call_id: str,
+        token_ids: Values,
+        logprobs: Values,
+        generated: bool,
+        version: int | None,
+        columns: Columns,
+        metadata: Entries,
+        finish_reason: str | None,
+    ) -> None:
+        try:
+            if generated:
+                ids, values = (given.tobytes() for given in inputs.tokens(token_ids, logprobs))
+            else:
+                ids = inputs.token_ids(token_ids).tobytes()
+                values = bytes(len(ids))
+            addition = inputs.Addition(
+                ids,
+                values,
+                generated,
+                inputs.version(version),
+                inputs.columns(columns),
+                None if metadata is None else inputs.packed_map("metadata", metadata),
+                None if finish_reason is None else checks.name("the finish reason", finish_reason),
+            )
+            self._calls.add(call_id, addition)
+        except REFUSALS as error:
+            raise about(call_id, error) from None
+
+    def release(self, call_id: str) -> None:
+        """Forget a call that was trained on or abandoned. No later cut holds it."""
+        try:
+            self._calls.release(call_id)
+        except REFUSALS as error:
+            raise about(call_id, error) from None
+
+    def resume(self, prefix: Prefix) -> None:
+        """Make a prefix a live call again. If it was restored from this sink, it is not written again."""
+        # In a run, retention may have swept a prefix's records unless the `Checkpointer` handed it over.
+        self._resume(prefix, inherit=not self._name)
+
+    def _resume(self, prefix: Prefix, *, inherit: bool) -> None:
+        if not isinstance(prefix, Prefix):
+            raise InvalidTypeError(f"resume takes a Prefix, not {checks.shown(prefix)}")
+        try:
+            call = Call.resumed(prefix)
+            origin = prefix._origin
+            if not (
+                inherit
+                and origin
+                and origin.place == place_of(self._sink)
+                and _untouched(prefix, call, origin)
+            ):
+                origin = None
+            with self._lock:
+                self._calls.admit(call)
+                if origin:
+                    self._loop.ledger.inherit(call, origin.batches, origin.sizes)
+                    self._loop.resumed()
+        except REFUSALS as error:
+            raise about(prefix.call_id, error) from None
+        self._loop.counters.add(tokens_recovered=len(prefix.token_ids))
+
+    def prefix(self, call_id: str) -> Prefix:
+        """A copy of the call as of now, saved or not."""
+        try:
+            with self._lock:
+                call = self._calls.find(call_id)
+                length, state = len(call.ids), call.state
+        except REFUSALS as error:
+            raise about(call_id, error) from None
+        return call.prefix(length, state)
+
+    def calls(self) -> list[str]:
+        """The ids of the live calls, in the order they began."""
+        with self._lock:
+            return list(self._live)
+
+    def cut(self, timeout: float | None = DEFAULT_TIMEOUT, calls: Iterable[str] | None = None) -> Receipt:
+        """Save all that was captured until now, and answer for each call within `timeout` seconds.
+
+        A slow or failing sink raises nothing: it shows in the acks, and the next cut tries again.
+        With `calls`, the receipt answers exactly those ids, and no other call is written.
+        """
+        return self._cut(*self._cut_arguments(timeout, calls), threading.Event())
+
+    async def acut(
+        self, timeout: float | None = DEFAULT_TIMEOUT, calls: Iterable[str] | None = None
+    ) -> Receipt:
+        """`cut`, without blocking the event loop. Cancelling it acts as the deadline."""
+        import asyncio
+
+        stop = threading.Event()
+        try:
+            return await asyncio.wrap_future(in_thread(self._cut, *self._cut_arguments(timeout, calls), stop))
+        finally:
+            stop.set()
+
+    def _cut_arguments(
+        self, timeout: float | None, calls: Iterable[str] | None
+    ) -> tuple[float, float, list[str] | None]:
+        started = self._clock.now()
+        self._calls.check_open()
+        return started, checks.seconds("timeout", timeout), None if calls is None else checks.inventory(calls)
+
+    def _cut(
+        self, started: float, timeout: float, call_ids: list[str] | None, stop: threading.Event
+    ) -> Receipt:
+        table = self._loop.cut(started, timeout, call_ids, stop)
+        if table.reasons.any():
+            log.warning(
+                "the cut is not whole: %s%s", summary(table), f": {table.error}" if table.error else ""
+            )
+        return Receipt(table)
+
+    def metrics(self) -> dict[str, float]:
+        """Counters since opening, and gauges, as a flat dict."""
+        with self._lock:
+            calls, lengths, _ = self._calls.snapshot(None)
+            unsaved = sum(lengths) - sum([call.saved[0] for call in calls])
+        return self._loop.counters.values() | {
+            "calls": len(calls),
+            "unsaved_tokens": unsaved,
+            "puts_running": self._loop.putter.running,
+            "last_cut_seconds": self._loop.last_cut_seconds,
+        }
+
+    def close(self) -> None:
+        """Stop streaming and take no more tokens. It saves nothing: cut first."""
+        self._calls.close()
+        if self._streamer:
+            self._streamer.stop()
+            self._streamer.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise InvalidTypeError(
+            "a Capture stays in its process: send run.capture_spec(name), and open it there"
+        )
+
+
+def _untouched(prefix: Prefix, call: Call, origin: Origin) -> bool:
+    """Whether the prefix's dicts, which anyone can change, still say what is stored."""
+    return (
+        call.head.sampling == origin.sampling
+        and call.state.metadata == codec.pack(merged(origin.metadata))
+        and prefix.columns.keys() == origin.columns.keys()
+        and all(rows is origin.columns[name] for name, rows in prefix.columns.items())
+    )

@@ -1,0 +1,178 @@
+"""Checked copies of what an engine hands over. Nothing here touches a call, so a refusal changes none."""
+
+import sys
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint import checks, codec
+from rl_checkpoint.batch import MAX_ROW_DIMENSIONS, is_column_dtype
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+
+MAX_TOKEN_ID = 2**32 - 1
+MAX_MAP_BYTES = 64 * 2**20
+MAX_NESTING = 100
+EMPTY_MAP = codec.pack({})
+
+if sys.byteorder != "little":
+    raise ImportError("rl_checkpoint stores raw little-endian arrays, and needs a little-endian machine")
+
+Columns = dict[str, NDArray[Any]]
+
+
+class Addition(NamedTuple):
+    """All that one method call brings to one call."""
+
+    ids: bytes = b""
+    logprobs: bytes = b""
+    generated: bool = True
+    version: int | None = None
+    columns: Columns | None = None
+    metadata: bytes | None = None
+    finish_reason: str | None = None
+
+
+def _array(what: str, values: Any) -> NDArray[Any]:
+    try:
+        if hasattr(values, "detach"):  # A torch tensor, on any device.
+            values = values.detach().cpu()
+            if (
+                values.is_floating_point()
+                and values.element_size() < 4
+                and str(values.dtype) != "torch.float16"
+            ):
+                values = values.float()  # NumPy has no bfloat16 or float8; float32 holds them exactly.
+            values = values.numpy()
+        return np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidTypeError(f"{what} cannot be read as an array: {error}") from None
+
+
+def _vector(what: str, values: Any, code: str, kinds: str, noun: str) -> NDArray[Any]:
+    if isinstance(values, list | tuple):
+        try:
+            return np.frombuffer(array(code, values), code)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            at = next(at for at, value in enumerate(values) if not _fits(code, value))
+            raise _bad_entry(f"{what} must be {noun}, in one dimension", at, values[at]) from None
+    found = _array(what, values)
+    if found.ndim != 1:
+        raise InvalidValueError(f"{what} must have one dimension, not shape {found.shape}")
+    if len(found) and found.dtype.kind not in kinds:
+        raise InvalidTypeError(f"{what} must be {noun}, not of dtype {found.dtype}")
+    return found
+
+
+def _bad_entry(rule: str, at: int, value: object) -> Exception:
+    kind = InvalidValueError if isinstance(value, int | np.integer) else InvalidTypeError
+    error = kind(f"{rule}; entry {at} is {checks.shown(value)}")
+    vars(error)["entry"] = at  # So that a step can name the call.
+    return error
+
+
+def _fits(code: str, value: Any) -> bool:
+    try:
+        array(code, [value])
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+    return True
+
+
+def token_ids(values: Any, what: str = "token ids") -> NDArray[np.uint32]:
+    noun = "integers from 0 to 2**32 - 1"
+    found = _vector(what, values, "I", "iu", noun)
+    if (
+        found.dtype != np.uint32
+        and len(found)
+        and not 0 <= int(found.min()) <= int(found.max()) <= MAX_TOKEN_ID
+    ):
+        at = next(at for at, value in enumerate(found.tolist()) if not 0 <= value <= MAX_TOKEN_ID)
+        raise _bad_entry(f"{what} must be {noun}", at, int(found[at]))
+    return found.astype(np.uint32, copy=False)
+
+
+def tokens(ids: Any, logprobs: Any) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+    checked_ids = token_ids(ids)
+    found = _vector("log-probs", logprobs, "f", "fiu", "numbers")
+    if len(checked_ids) != len(found):
+        raise InvalidValueError(
+            f"token ids and log-probs differ in length: {len(checked_ids)} and {len(found)}"
+        )
+    if found.dtype != np.float32:
+        with np.errstate(over="ignore"):
+            found = found.astype(np.float32)
+    return checked_ids, found
+
+
+def version(value: object) -> int | None:
+    return None if value is None else checks.whole_number("the policy version", value)
+
+
+def one_each(count: int, ids: NDArray[Any], rows: Columns | None) -> None:
+    """Check that a step has a token, and a row of each column, for each of its calls."""
+    lengths = {"token ids": len(ids)} | {
+        f"rows of {name!r}": len(values) for name, values in (rows or {}).items()
+    }
+    for what, length in lengths.items():
+        if length != count:
+            raise InvalidValueError(f"call ids and {what} differ in length: {count} and {length}")
+
+
+def columns(values: object) -> Columns | None:
+    if values is None:
+        return None
+    if not isinstance(values, Mapping):
+        raise InvalidTypeError(f"columns must map names to arrays, not be {checks.shown(values)}")
+    return {
+        checks.name("a column's name", name): _rows(f"column {name!r}", rows) for name, rows in values.items()
+    }
+
+
+def _rows(what: str, values: object) -> NDArray[Any]:
+    rows = _array(what, values)
+    dtype = rows.dtype.newbyteorder("<") if rows.dtype.byteorder == ">" else rows.dtype
+    if not is_column_dtype(dtype.str):
+        raise InvalidTypeError(f"{what} must hold numbers or booleans, not dtype {rows.dtype}")
+    if not 1 <= rows.ndim <= MAX_ROW_DIMENSIONS + 1:
+        raise InvalidValueError(f"{what} must be an array of rows, not of shape {rows.shape}")
+    return np.ascontiguousarray(rows, dtype)
+
+
+def packed_map(what: str, values: object) -> bytes:
+    """`sampling` or `metadata` as msgpack, proven to read back."""
+    if values is None:
+        return EMPTY_MAP
+    if not isinstance(values, Mapping):
+        raise InvalidTypeError(f"{what} must be a dict, not {checks.shown(values)}")
+    try:
+        packed = codec.pack(dict(values), default=_plain)
+        back = codec.unpack(packed)
+        codec.require(back.keys() == values.keys(), "a key does not read back as it was")
+    except codec.MALFORMED as error:
+        raise InvalidTypeError(f"{what} cannot be stored: {error}") from None
+    if len(packed) > MAX_MAP_BYTES:
+        raise InvalidValueError(
+            f"{what} cannot be stored: it takes {len(packed):,} bytes, over {MAX_MAP_BYTES:,}"
+        )
+    if len(packed) > MAX_NESTING and _too_deep(back):
+        raise InvalidValueError(f"{what} cannot be stored: it is nested over {MAX_NESTING} deep")
+    return packed
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.bool_ | np.integer | np.float16 | np.float32):
+        return value.item()
+    raise TypeError(f"msgpack cannot hold {checks.shown(value)}, of type {type(value).__name__}")
+
+
+def _too_deep(value: dict[Any, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        inner = (item for one in level for item in (one.values() if type(one) is dict else one))
+        level = [item for item in inner if type(item) in (dict, list)]
+        if not level:
+            return False
+    return True

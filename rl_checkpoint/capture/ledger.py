@@ -1,0 +1,85 @@
+"""Which durable batches hold which calls.
+
+Invariant: a batch is entered before any mark names it, and stays until no live call's chain does.
+
+A call's chain is a byte string with one link for each record: the batch's number here, and the
+record's size. So the chains of all calls become one array with a single join.
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint.capture.batching import Change
+from rl_checkpoint.capture.call import UNSAVED, Call
+from rl_checkpoint.prefix import Stored
+from rl_checkpoint.receipt import Numbers, numbers
+
+_LINK = struct.Struct("<If")
+_LINKS = np.dtype([("batch", "<u4"), ("size", "<f4")])
+
+
+class Links(NamedTuple):
+    """The chains of some calls, one after another."""
+
+    depths: Numbers
+    batches: Numbers
+    """Places in the ledger, in its order."""
+    sizes: NDArray[np.float32]
+
+
+class Ledger:
+    """Use it under the calls' lock."""
+
+    def __init__(self) -> None:
+        self.batches: dict[int, Stored] = {}
+        self.inherited: dict[Stored, int] = {}
+        self._next = 0
+
+    def _enter(self, stored: Stored) -> int:
+        number = self._next
+        self._next += 1
+        self.batches[number] = stored
+        return number
+
+    def landed(self, stored: Stored, records: Iterable[Change]) -> None:
+        """Move the marks of a batch that is now durable."""
+        number, key, link = self._enter(stored), stored.key, _LINK.pack
+        for call, mark, length, state, _, size in records:
+            call.saved = (length, state, mark[2] + link(number, size), key)
+
+    def inherit(self, call: Call, batches: Sequence[Stored], sizes: Sequence[int]) -> None:
+        """Mark a resumed call as durable in the records that it was read from."""
+        for stored in batches:
+            if stored not in self.inherited:
+                self.inherited[stored] = self._enter(stored)
+        chain = b"".join(map(_LINK.pack, [self.inherited[stored] for stored in batches], sizes))
+        call.saved = (len(call.ids), call.state, chain, batches[-1].key)
+
+    def forget(self, calls: Sequence[Call], lost_keys: Iterable[str]) -> None:
+        """Have every call that needs one of these batches written whole again."""
+        lost = set(lost_keys)
+        is_lost = np.array([stored.key in lost for stored in self.batches.values()], np.bool_)
+        links = self.links([call.saved[2] for call in calls])
+        for at in np.repeat(np.arange(len(calls)), links.depths)[is_lost[links.batches]].tolist():
+            calls[at].saved = UNSAVED
+
+    def links(self, chains: list[bytes]) -> Links:
+        links = np.frombuffer(b"".join(chains), _LINKS)
+        depths = np.fromiter(map(len, chains), np.int64, len(chains)) // _LINK.size
+        return Links(depths, np.searchsorted(numbers(list(self.batches)), links["batch"]), links["size"])
+
+    def prune(self, calls: Iterable[Call]) -> None:
+        """Drop the batches that none of these calls names."""
+        used = np.bincount(self.links([call.saved[2] for call in calls]).batches, minlength=len(self.batches))
+        if not used.all():
+            kept = {
+                number: stored
+                for (number, stored), uses in zip(self.batches.items(), used, strict=True)
+                if uses
+            }
+            self.inherited = {stored: number for stored, number in self.inherited.items() if number in kept}
+            self.batches = kept

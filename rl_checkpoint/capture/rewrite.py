@@ -1,0 +1,71 @@
+"""Which calls to write whole again, so that disk and restore time follow the live data.
+
+A call is chosen when its chain has grown long for its size, or when it keeps alive more dead bytes
+than it is worth. Either way the rewrite costs no more than a constant times the waste that it ends,
+so the work for each new token does not grow with the prefix.
+"""
+
+import numpy as np
+
+from rl_checkpoint.capture import batching
+from rl_checkpoint.capture.call import RECORD_OVERHEAD, UNSAVED, Call
+from rl_checkpoint.capture.ledger import Ledger
+
+_FREE_LINKS = 16
+_BYTES_PER_LINK = 2_048  # Reading a link takes about as long as reading this many bytes.
+_LINKS_PER_BATCH = 32  # Opening a batch takes about as long as reading this many links.
+_WASTE_RATIO = 0.6
+_IGNORED_WASTE = 16_384
+_MIN_BUDGET = 8 * 2**20
+
+
+def budget(records: int, nbytes: int) -> int:
+    """How many bytes may be rewritten after writing this much that was new. It outruns new waste."""
+    return max(_MIN_BUDGET, 2 * (nbytes + _BYTES_PER_LINK * records))
+
+
+def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Call]:
+    """The calls, out of all live ones, that are worth rewriting, in their order.
+
+    An inherited batch may look dead only because its other calls went to other captures. Just after
+    a restart it is taken for alive, so that a restart does not begin by copying everything.
+    """
+    marks = [call.saved for call in calls]
+    depths, batches, sizes = ledger.links([mark[2] for mark in marks])
+    owners = np.repeat(np.arange(len(calls)), depths)
+    count = len(ledger.batches)
+    live = np.bincount(batches, sizes, count)
+    stored = np.array([batch.nbytes for batch in ledger.batches.values()], np.float64)
+    if just_resumed:
+        stored = np.where([batch in ledger.inherited for batch in ledger.batches.values()], live, stored)
+    pinned = np.bincount(owners, sizes * stored[batches] / live[batches], len(calls))
+    reads = np.bincount(
+        owners, 1 + _LINKS_PER_BATCH / np.bincount(batches, minlength=count)[batches], len(calls)
+    )
+
+    # Sizing a call takes Python, so only those go on that would be chosen if tokens were all they held.
+    least = 8.0 * np.array([mark[0] for mark in marks])
+    chosen = []
+    waste = pinned - RECORD_OVERHEAD * depths
+    if (waste - least).clip(0).sum() < _IGNORED_WASTE:
+        waste[:] = 0
+    long = np.where(depths > _FREE_LINKS, (reads - _FREE_LINKS) * _BYTES_PER_LINK, 0)
+    worth = np.maximum(long, waste / (1 + _WASTE_RATIO))
+    for at in np.flatnonzero(worth > least).tolist():
+        state = marks[at][1]
+        if state and worth[at] > least[at] + calls[at].overhead + calls[at].detail_size(None, state):
+            chosen.append(calls[at])
+    return chosen
+
+
+def records(calls: list[Call], limit: int) -> list[batching.Change]:
+    """Whole records of what is durable of these calls, until they pass `limit` bytes."""
+    taken = []
+    for record in batching.changes(
+        (call, UNSAVED, call.saved[0], state) for call in calls if (state := call.saved[1])
+    ):
+        taken.append(record)
+        limit -= record[5]
+        if limit <= 0:
+            break
+    return taken

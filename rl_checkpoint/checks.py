@@ -1,0 +1,69 @@
+"""Checks of the scalar arguments that several entry points share."""
+
+import math
+import numbers
+import operator
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+
+MAX_NAME_CHARS = 65_536
+MAX_INTEGER = 2**62
+
+_short = reprlib.Repr()
+_short.maxstring = 1_100
+
+
+def shown(value: object) -> str:
+    """A value as an error message quotes it: escaped, and of bounded length."""
+    return _short.repr(value)
+
+
+def some(values: Iterable[object]) -> str:
+    """The first few values, and how many more there are."""
+    items = list(values)
+    more = f" and {len(items) - 3} more" if len(items) > 3 else ""
+    return ", ".join(map(shown, items[:3])) + more
+
+
+def whole_number(what: str, value: Any, minimum: int = 0) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidTypeError(f"{what} must be an integer, not {shown(value)}") from None
+    if not minimum <= number <= MAX_INTEGER:
+        raise InvalidValueError(f"{what} must be at least {minimum} and at most 2**62, not {number}")
+    return number
+
+
+def seconds(what: str, value: object) -> float:
+    """A span of time. None stands for no limit, and gives infinity."""
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidTypeError(f"{what} must be a number of seconds, not {shown(value)}")
+    if not float(value) >= 0:
+        raise InvalidValueError(f"{what} must be zero or more seconds, not {value}")
+    return float(value)
+
+
+def name(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidTypeError(f"{what} must be a string, not {shown(value)}")
+    if not 0 < len(value) <= MAX_NAME_CHARS:
+        raise InvalidValueError(f"{what} must have 1 to {MAX_NAME_CHARS:,} characters, not {len(value):,}")
+    return str.__str__(value)
+
+
+def inventory(calls: Iterable[str]) -> list[str]:
+    """The ids of a `calls=` argument, each once, in their order."""
+    if isinstance(calls, str | bytes) or not isinstance(calls, Iterable):
+        raise InvalidTypeError(f"calls must be a collection of call ids, not {shown(calls)}")
+    ids = list(calls)
+    if not (set(map(type, ids)) <= {str} and all(ids)):
+        ids = [name("a call id", call_id) for call_id in ids]
+    return list(dict.fromkeys(ids))

@@ -1,0 +1,137 @@
+"""The frame around everything that is stored or sent.
+
+Invariant: no byte is interpreted before the checksum over all of them has matched, and any input
+ends in a value or in one of our errors, in time and memory linear in its length.
+
+    magic (4) | format version (u32) | header length (u64) | msgpack header, padded to 8 | body | xxh3 (u64)
+
+Magic, version and checksum keep their places in every format version, so that damage and a newer
+format are never taken for each other.
+"""
+
+import struct
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import msgpack
+import xxhash
+
+from rl_checkpoint.errors import CheckpointError, DamagedError, FormatVersionError, InvalidTypeError
+
+FORMAT_VERSION = 1
+
+Bytes = bytes | bytearray | memoryview
+T = TypeVar("T")
+
+_FRONT = struct.Struct("<4sIQ")
+_CHECKSUM = struct.Struct("<Q")
+_SMALL = 256
+
+
+class Kind(NamedTuple):
+    name: str
+    magic: bytes
+
+
+class Frame(NamedTuple):
+    parts: tuple[Bytes, ...]
+    """The stored bytes, in pieces that nobody need join."""
+    header: Bytes
+    body: memoryview
+    digest: int
+
+    def to_bytes(self) -> bytes:
+        return b"".join(self.parts)
+
+
+def pack(value: object, default: Any = None) -> bytes:
+    packed: bytes = msgpack.packb(value, default=default, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(data: Bytes) -> Any:
+    if len(data) > _SMALL:
+        # msgpack allocates a list at its claimed length. Walking first proves every claim.
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        walker.skip()
+    return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
+
+
+def seal(kind: Kind, header: object, body: Bytes = b"") -> Frame:
+    packed = pack(header)
+    front = _FRONT.pack(kind.magic, FORMAT_VERSION, len(packed)) + packed + bytes(-len(packed) % 8)
+    checksum = xxhash.xxh3_64(front)
+    checksum.update(body)
+    digest = checksum.intdigest()
+    return Frame((front, body, _CHECKSUM.pack(digest)), packed, memoryview(body), digest)
+
+
+def unseal(kind: Kind, data: Bytes) -> Frame:
+    if not isinstance(data, Bytes):
+        raise InvalidTypeError(f"a {kind.name} is read from bytes, not from {type(data).__name__}")
+    data = bytes(data)  # What was checked must not change afterwards.
+    end = len(data) - _CHECKSUM.size
+    if end < _FRONT.size:
+        raise DamagedError(f"damaged {kind.name}: only {len(data)} bytes")
+    view = memoryview(data)
+    magic, version, length = _FRONT.unpack_from(view)
+    if magic != kind.magic:
+        raise DamagedError(f"damaged {kind.name}, or none at all: it starts with {magic!r}")
+    (digest,) = _CHECKSUM.unpack_from(view, end)
+    if xxhash.xxh3_64_intdigest(view[:end]) != digest:
+        raise DamagedError(f"damaged {kind.name}: its checksum does not match")
+    if version > FORMAT_VERSION:
+        raise FormatVersionError(
+            f"this {kind.name} has format version {version}, and this release reads up to "
+            f"version {FORMAT_VERSION}: upgrade rl-checkpoint"
+        )
+    body_at = _FRONT.size + length + -length % 8
+    if version < 1 or body_at > end:
+        raise DamagedError(f"damaged {kind.name}: its frame is impossible")
+    return Frame((data,), view[_FRONT.size : _FRONT.size + length], view[body_at:end], digest)
+
+
+MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException)
+
+
+@contextmanager
+def decoding(kind: Kind) -> Iterator[None]:
+    """Turn whatever a header of the wrong shape raises into `DamagedError`."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except MALFORMED as error:
+        raise DamagedError(f"damaged {kind.name}: malformed ({str(error)[:200]})") from error
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
+
+
+def typed(value: object, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"{type(value).__name__} in place of {kind.__name__}")
+    return value
+
+
+def natural(value: object) -> int:
+    number = typed(value, int)
+    require(0 <= number < 2**63, "a number out of range")
+    return number
+
+
+def naturals(value: object) -> list[int]:
+    numbers: list[int] = typed(value, list)
+    require(not numbers or min(array("q", numbers)) >= 0, "a negative number")
+    return numbers
+
+
+def strings(value: object) -> list[str]:
+    items: list[str] = typed(value, list)
+    require(set(map(type, items)) <= {str}, "a name that is no string")
+    return items

@@ -1,0 +1,145 @@
+"""A folder on a POSIX file system.
+
+Invariant: a name appears only for a file that is whole and synced, and a write returns only once
+the name is synced too. So: write a temporary file, sync it, name it, sync the directory.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from rl_checkpoint import keys
+from rl_checkpoint.codec import Bytes
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.sinks.base import reaching
+
+_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,199}")
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
+
+
+class DirectoryFolder:
+    durable = True
+
+    def __init__(self, path: str) -> None:
+        self.location = os.path.realpath(path)
+
+    def child(self, name: str) -> "DirectoryFolder":
+        return DirectoryFolder(self._path(name))
+
+    def make(self) -> None:
+        with reaching(f"create {self.location}"):
+            _make(self.location)
+
+    def exists(self) -> bool:
+        with reaching(f"read {self.location}"):
+            try:
+                os.stat(self.location)
+            except (FileNotFoundError, NotADirectoryError):
+                return False
+            return True
+
+    def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        with self._staged(name, parts) as temporary:
+            os.rename(temporary, self._path(name))
+
+    def create(self, name: str, parts: Sequence[Bytes]) -> bool:
+        with self._staged(name, parts) as temporary:
+            try:
+                os.link(temporary, self._path(name))
+                created = True
+            except FileExistsError:
+                created = False
+            with suppress(FileNotFoundError):
+                os.unlink(temporary)
+        return created
+
+    def get(self, name: str) -> bytes:
+        with reaching(f"read {self._path(name)}"):
+            if _NAME.fullmatch(name):
+                with suppress(FileNotFoundError), open(self._path(name), "rb", buffering=0) as file:
+                    return file.readall()
+            os.stat(self.location)  # A lost mount is not an absent file.
+        raise KeyError(name)
+
+    def delete(self, names: Iterable[str]) -> None:
+        self._unlink(name for name in names if _NAME.fullmatch(name))
+
+    def names(self) -> list[str]:
+        return [name for name in self._entries() if _NAME.fullmatch(name)]
+
+    def sync(self) -> None:
+        with reaching(f"sync {self.location}"):
+            _sync(self.location)
+
+    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
+        partial = filter(None, map(_PARTIAL.fullmatch, self._entries()))
+        self._unlink(found[0] for found in partial if is_garbage(found[1]))
+
+    def _path(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def _entries(self) -> list[str]:
+        with reaching(f"list {self.location}"):
+            return os.listdir(self.location)
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        for name in names:
+            with reaching(f"delete {self._path(name)}"), suppress(FileNotFoundError):
+                os.unlink(self._path(name))
+
+    @contextmanager
+    def _staged(self, name: str, parts: Sequence[Bytes]) -> Iterator[str]:
+        """A synced temporary file, for the caller to name. The directory is synced afterwards."""
+        if not _NAME.fullmatch(name):
+            raise InvalidValueError(f"{name!r} cannot be the name of a stored file")
+        temporary = self._path(f".{name}.{keys.token()}.tmp")
+        with reaching(f"write {self._path(name)}"):
+            try:
+                _write(temporary, parts)
+                yield temporary
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(temporary)
+                raise
+            _sync(self.location)
+
+
+def _write(path: str, parts: Sequence[Bytes]) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        rest = [memoryview(part) for part in parts]
+        while rest:
+            written = os.writev(descriptor, rest)
+            while rest and written >= len(rest[0]):
+                written -= len(rest.pop(0))
+            if rest:
+                rest[0] = rest[0][written:]
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync(directory: str) -> None:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _make(directory: str) -> None:
+    parent = os.path.dirname(directory)
+    if os.path.isdir(directory):
+        # Whoever made it may have died before syncing. The parent need not be ours to open.
+        with suppress(PermissionError):
+            if os.access(directory, os.W_OK):
+                _sync(parent)
+        return
+    _make(parent)
+    try:
+        os.mkdir(directory)
+    except FileExistsError:
+        if not os.path.isdir(directory):
+            raise
+    _sync(parent)

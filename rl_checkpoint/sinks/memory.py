@@ -1,0 +1,63 @@
+"""A folder in this process's memory."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+from rl_checkpoint import keys
+from rl_checkpoint.codec import Bytes
+from rl_checkpoint.errors import InvalidTypeError
+
+
+class MemoryFolder:
+    durable = False
+
+    def __init__(self) -> None:
+        self.location = f"memory://{keys.token()}"
+        self._lock = threading.Lock()
+        self._blobs: dict[str, bytes] = {}
+        self._children: dict[str, MemoryFolder] = {}
+
+    def child(self, name: str) -> "MemoryFolder":
+        return self._children.setdefault(name, MemoryFolder())
+
+    def make(self) -> None:
+        """It exists from the start."""
+
+    def exists(self) -> bool:
+        return True
+
+    def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        data = b"".join(parts)
+        with self._lock:
+            self._blobs[name] = data
+
+    def create(self, name: str, parts: Sequence[Bytes]) -> bool:
+        data = b"".join(parts)
+        with self._lock:
+            absent = name not in self._blobs
+            self._blobs.setdefault(name, data)
+            return absent
+
+    def get(self, name: str) -> bytes:
+        return self._blobs[name]
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self._lock:
+                self._blobs.pop(name, None)
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return list(self._blobs)
+
+    def sync(self) -> None:
+        """Nothing makes memory durable."""
+
+    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
+        """A write here is never partial."""
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError(
+            "memory:// cannot be sent to another process: use a directory, S3 or a RaySink"
+        )
