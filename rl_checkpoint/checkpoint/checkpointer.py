@@ -1,0 +1,264 @@
+"""`Checkpointer`: a run's checkpoints, from the trainer's side."""
+
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from rl_checkpoint import checks, keys
+from rl_checkpoint.capture.capture import Capture
+from rl_checkpoint.checkpoint import staging
+from rl_checkpoint.checkpoint import state as state_files
+from rl_checkpoint.checkpoint.gather import follow
+from rl_checkpoint.checkpoint.handover import Handover
+from rl_checkpoint.checkpoint.history import History
+from rl_checkpoint.checkpoint.log import Log
+from rl_checkpoint.checkpoint.manifest import Manifest
+from rl_checkpoint.checkpoint.members import members_of
+from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
+from rl_checkpoint.checkpoint.spec import CaptureSpec
+from rl_checkpoint.checkpoint.store import Store
+from rl_checkpoint.checkpoint.writer import Writer
+from rl_checkpoint.clock import Clock
+from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
+from rl_checkpoint.errors import DamagedError, InvalidValueError, StorageError
+from rl_checkpoint.receipt import DEADLINE, Table
+from rl_checkpoint.restore import Freshness, read_all
+from rl_checkpoint.sinks import Location
+from rl_checkpoint.sinks.base import Sink, checked_sink, list_keys, place_of
+
+_MAX_OVERTAKINGS = 10
+
+
+class Checkpointer:
+    """Commits the calls of all captures and the trainer's state as one, and brings them back.
+
+    Opening for writing fences every earlier writer of the store. `keep` counts distinct steps.
+    Batches go to the store, or to `sink`; from a sink that is not durable, `save` copies them.
+    """
+
+    def __init__(
+        self,
+        store: Location,
+        *,
+        keep: int = 3,
+        sink: Sink | None = None,
+        config: SaveConfig | None = None,
+        read_only: bool = False,
+        clock: Clock | None = None,
+    ) -> None:
+        keep = checks.whole_number("keep", keep, minimum=1)
+        self._config = config_or_default(config)
+        self._outside = None if sink is None else checked_sink(sink)
+        self._clock = clock or Clock()
+        self._store = Store(store, writable=not read_only)
+        if self._outside is not None and place_of(self._outside) == place_of(self._store.batches):
+            self._outside = None
+        self._sink = self._store.batches if self._outside is None else self._outside
+        self._writer = None if read_only else Writer(self._store, self._sink, keep, self._clock)
+        self._log = self._writer.log if self._writer else Log(self._store, self._clock)
+        self._history = History(self._store, self._log, self._sink)
+        self._lock = threading.Lock()
+        self._names: set[str] = set()
+        self._closed = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidValueError("the Checkpointer is closed")
+
+    def _writing(self) -> Writer:
+        self._check_open()
+        if self._writer is None:
+            raise InvalidValueError(f"{self._store.location} was opened read-only")
+        return self._writer
+
+    def capture_spec(self, name: str) -> CaptureSpec:
+        """What another process needs to open a capture of this run."""
+        writer, name = self._writing(), checks.name("a capture's name", name)
+        self._names.add(name)
+        return CaptureSpec(name, self._config, self._sink, writer.run_id, writer.log.epoch, self._clock)
+
+    def capture(self, name: str) -> Capture:
+        """A new capture in this process. It is closed with the `Checkpointer`."""
+        capture = self.capture_spec(name).open()
+        with self._lock:
+            self._writing().captures.append(capture)
+            self._writing().roster.enrol(capture._loop.source)
+        return capture
+
+    def steps(self) -> list[int]:
+        """The steps that are kept, in the order they were saved."""
+        with self._lock:
+            self._check_open()
+            return list(self._history.steps())
+
+    def save(
+        self,
+        step: int,
+        captures: Iterable[object] = (),
+        *,
+        state: Mapping[str, Any] | None = None,
+        calls: Iterable[str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Saved:
+        """Cut every capture within `timeout` seconds, then commit their calls and `state` as one.
+
+        `calls` names all that the trainer has drawn and not yet trained into the saved weights.
+        Without it, begin and release nothing meanwhile; a silent capture, or a call with nothing
+        durable, then raises `SaveError`. If this raises, an earlier checkpoint is never harmed.
+        """
+        deadline = self._clock.now() + checks.seconds("timeout", timeout)
+        step, members = checks.whole_number("step", step), members_of(captures)
+        inventory = None if calls is None else checks.inventory(calls)
+        with self._lock:
+            writer = self._writing()
+            entries = state_files.checked(state, writer.state_files)
+            if writer.steps is None:
+                newest = self._find(None)
+                writer.steps = newest.steps if newest else {}
+            return writer.save(step, members, entries, inventory, deadline)
+
+    def restore(
+        self,
+        captures: Iterable[object] = (),
+        step: int | None = None,
+        *,
+        policy_version: int | None = None,
+        max_staleness: int | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Checkpoint | None:
+        """Resume every call of the newest checkpoint, or of `step`, on one of the captures.
+
+        None means that nothing was ever saved. An older step is committed as the newest. A capture
+        in another process may be silent for `timeout` seconds.
+        """
+        freshness, members = Freshness.checked(policy_version, max_staleness), members_of(captures)
+        step = None if step is None else checks.whole_number("step", step)
+        patience = checks.seconds("timeout", timeout)
+        with self._lock:
+            self._check_open()
+            if self._writer is None and not members:
+                return self._look(step, freshness)
+            writer = self._writing()
+            writer.log.check_fence()
+            return self._restore(writer, Handover(writer.roster, members, patience), step, freshness)
+
+    def _restore(
+        self, writer: Writer, handover: Handover, step: int | None, freshness: Freshness
+    ) -> Checkpoint | None:
+        manifest = self._find(step)
+        if manifest is None:
+            return None
+        table, source = manifest.table, self._source_of(manifest)
+        handover.check_can_take(
+            [call_id for call_id, depth in zip(table.call_ids, table.depths, strict=True) if depth]
+        )
+        try:
+            state = self._state_of(manifest)
+        finally:
+            writer.log.check_fence()  # A newer writer's sweep must not pass for damage.
+        if step is None:
+            writer.steps, writer.state_files = manifest.steps, manifest.state
+        else:
+            writer.steps = self._history.steps()
+            writer.commit(manifest)
+        if source is not self._sink:
+            staging.copy_in(source, self._sink, table, self._clock)
+        others = writer.roster.leads(list_keys(self._sink), lambda key: key.source not in handover.sources)
+        given = handover.give(
+            table, freshness, partial(read_all, source, freshness=freshness, clock=self._clock)
+        )
+        writer.roster.supersede(others)
+        writer.log.check_fence()
+        return Checkpoint(given.prefixes, given.problems, given.assignment, manifest.step, state)
+
+    def _look(self, step: int | None, freshness: Freshness) -> Checkpoint | None:
+        """Read without a fence. A running job may sweep the checkpoint meanwhile, which is no damage."""
+        for _ in range(_MAX_OVERTAKINGS):
+            manifest = self._find(step)
+            if manifest is None:
+                return None
+            try:
+                found = read_all(self._source_of(manifest), manifest.table, freshness, self._clock)
+                state = self._state_of(manifest)
+            except DamagedError:
+                if manifest.number in self._history.steps().values():
+                    raise
+                continue
+            if not found.problems or manifest.number in self._history.steps().values():
+                return Checkpoint(found.prefixes, found.problems, {}, manifest.step, state)
+        raise StorageError(
+            f"a running job keeps replacing the checkpoint in {self._store.location}: read an older step"
+        )
+
+    def _find(self, step: int | None) -> Manifest | None:
+        try:
+            return self._history.find(step)
+        except DamagedError as error:
+            if self._writer:
+                self._writer.log.check_fence()
+            raise self._history.explained(error) from None
+
+    def _state_of(self, manifest: Manifest) -> dict[str, Any]:
+        try:
+            return state_files.load(self._store.state, manifest.state, self._clock)
+        except DamagedError as error:
+            raise self._history.explained(error, manifest) from None
+
+    def _source_of(self, manifest: Manifest) -> Sink:
+        if not manifest.external:
+            return self._store.batches
+        if self._outside is None:
+            raise InvalidValueError(
+                f"the tokens of step {manifest.step} lie in a sink outside the store: pass it as sink="
+            )
+        return self._outside
+
+    def recover(
+        self,
+        name: str,
+        survivors: Iterable[object],
+        *,
+        calls: Iterable[str],
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> Recovered:
+        """Hand the last durable prefixes of a dead capture's `calls` to the survivors, and retire it.
+
+        Ids in `problems` and not in `prefixes` have nothing durable: draw them again. If this raises,
+        nothing has moved, and it can be called again.
+        """
+        name, members = checks.name("a capture's name", name), members_of(survivors)
+        call_ids, patience = checks.inventory(calls), checks.seconds("timeout", timeout)
+        with self._lock:
+            writer = self._writing()
+            if name not in self._names:
+                raise InvalidValueError(f"this Checkpointer has opened no capture named {name!r}")
+            writer.log.check_fence()
+            handover, tag = Handover(writer.roster, members, patience), keys.tag_of(name)
+            handover.check_can_take(call_ids)
+            leads = writer.roster.leads(
+                list_keys(self._sink), lambda key: key.tag == tag and key.source not in handover.sources
+            )
+            found = follow(members, self._sink, list(leads.values()), call_ids, patience, self._clock)
+            nowhere = Table.absent(
+                [call_id for call_id in call_ids if call_id not in found.table.rows], DEADLINE
+            )
+            read = partial(read_all, self._sink, freshness=Freshness(), clock=self._clock)
+            given = handover.give(Table.join([found.table, nowhere]), Freshness(), read)
+            writer.retire(set(leads))
+            unsaved = dict.fromkeys(nowhere.call_ids, f"capture {name!r} had made nothing of it durable")
+            return replace(given, problems={**given.problems, **unsaved, **found.problems})
+
+    def close(self) -> None:
+        """Close the captures that `capture` opened. It saves nothing."""
+        with self._lock:
+            self._closed = True
+            for capture in self._writer.captures if self._writer else ():
+                capture.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

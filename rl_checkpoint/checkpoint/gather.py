@@ -1,0 +1,121 @@
+"""Cutting every capture, and making one receipt of their answers.
+
+Invariant: the result answers each call once. With an inventory it answers exactly those ids; without
+one, every call of every capture is in it with something durable, or the save fails.
+"""
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_checkpoint import checks
+from rl_checkpoint.checkpoint.members import Member, SilentError, ask_all
+from rl_checkpoint.checkpoint.roster import Roster
+from rl_checkpoint.checkpoint.trace import Lead, Traced, trace
+from rl_checkpoint.clock import Clock
+from rl_checkpoint.errors import SaveError
+from rl_checkpoint.receipt import DEADLINE, UNKNOWN_CALL, Table, summary
+from rl_checkpoint.sinks.base import Sink, list_keys
+from rl_checkpoint.threads import result_of
+
+log = logging.getLogger("rl_checkpoint")
+
+_ADVICE = "Nothing was committed, and the last checkpoint stands. With calls=, a save goes ahead without them"
+
+
+class Gathered(NamedTuple):
+    table: Table
+    problems: dict[str, str]
+    silences: list[str]
+    consulted: set[str]
+    """The sources that did not answer, but may hold calls of the inventory."""
+
+
+def follow(
+    members: Sequence[Member],
+    sink: Sink,
+    leads: list[Lead],
+    call_ids: list[str],
+    timeout: float,
+    clock: Clock,
+) -> Traced:
+    """Trace on a worker if one is there, to keep tokens out of the driver."""
+    if not leads:
+        return Traced(Table(), {})
+    for member in members[:1]:
+        with suppress(SilentError):
+            return member.trace(leads, call_ids, timeout)
+    return trace(sink, leads, call_ids, clock)
+
+
+class Gathering:
+    """The cuts start when this is made, so that the caller can work meanwhile."""
+
+    def __init__(self, members: list[Member], timeout: float, lost: list[str]) -> None:
+        self._members, self._timeout = members, timeout
+        self.stop = threading.Event()
+        self._answers = ask_all(members, lambda member: member.cut(timeout, lost, self.stop))
+
+    def finish(self, roster: Roster, inventory: list[str] | None, sink: Sink, clock: Clock) -> Gathered:
+        answered, silences = {}, []
+        for member, answer in zip(self._members, self._answers, strict=True):
+            try:
+                table = result_of(answer)
+            except SilentError as error:
+                silences.append(str(error))
+                continue
+            if roster.heard(table):
+                answered[member] = table
+            else:
+                log.warning(
+                    "capture %r was retired by recover, so its calls are left out of the save", table.name
+                )
+        tables = list(answered.values())
+        if inventory is None:
+            table = _joined(tables)
+            _check_whole(table, silences)
+            return Gathered(table, {}, silences, set())
+
+        wanted = set(inventory)
+        table = _joined(
+            [table if wanted.issuperset(table.call_ids) else table.only(wanted) for table in tables]
+        )
+        if len(table.call_ids) == len(wanted):
+            return Gathered(table, {}, silences, set())
+        missing = [call_id for call_id in inventory if call_id not in table.rows]
+        heard = {table.source for table in tables}
+        leads = roster.leads(list_keys(sink), lambda key: key.source not in heard)
+        found = follow(list(answered), sink, list(leads.values()), missing, self._timeout, clock)
+        nowhere = [call_id for call_id in missing if call_id not in found.table.rows]
+        absent = Table.absent(nowhere, DEADLINE if silences else UNKNOWN_CALL)
+        consulted = set(leads) if found.table.call_ids else set()
+        return Gathered(Table.join([table, found.table, absent]), found.problems, silences, consulted)
+
+
+def _joined(tables: list[Table]) -> Table:
+    joined = Table.join(tables)
+    if len(set(joined.call_ids)) < len(joined.call_ids):
+        owners: dict[str, Table] = {}
+        for table in tables:
+            for call_id in table.call_ids:
+                if (first := owners.setdefault(call_id, table)) is not table:
+                    raise SaveError(
+                        f"call {checks.shown(call_id)} has two owners, {first.name!r} and {table.name!r}. "
+                        "Nothing was committed: release it on one of them"
+                    )
+    return joined.take(np.arange(len(joined.call_ids)))
+
+
+def _check_whole(table: Table, silences: list[str]) -> None:
+    if silences:
+        raise SaveError(
+            f"{len(silences)} of the captures did not answer: {'; '.join(silences[:3])}. {_ADVICE}"
+        )
+    failed = [table.call_ids[row] for row in np.flatnonzero(table.depths == 0).tolist()]
+    if failed:
+        cause = f": {table.error}" if table.error else ""
+        raise SaveError(f"nothing is durable of {checks.some(failed)}; {summary(table)}{cause}. {_ADVICE}")

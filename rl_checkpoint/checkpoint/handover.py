@@ -1,0 +1,86 @@
+"""Handing durable calls to captures, after a restart or a worker's death.
+
+Invariant: it ends with each call that can be read on exactly one capture, or takes back all that it gave.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+import numpy as np
+
+from rl_checkpoint import checks
+from rl_checkpoint.checkpoint.assign import assign
+from rl_checkpoint.checkpoint.members import Adoption, Member, ask_all
+from rl_checkpoint.checkpoint.results import LazyPrefixes, Recovered
+from rl_checkpoint.checkpoint.roster import Roster
+from rl_checkpoint.errors import CheckpointError, InvalidValueError
+from rl_checkpoint.prefix import Prefix
+from rl_checkpoint.receipt import Table
+from rl_checkpoint.restore import Freshness, Restored, absences
+from rl_checkpoint.threads import result_of
+
+
+class Handover:
+    def __init__(self, roster: Roster, members: list[Member], timeout: float) -> None:
+        """Make sure that every capture is there, before anything changes."""
+        self._roster, self._timeout = roster, timeout
+        answers = ask_all(members, lambda member: member.status(timeout))
+        self.statuses = {member: result_of(answer) for member, answer in zip(members, answers, strict=True)}
+        names: set[str] = set()
+        for status in self.statuses.values():
+            if not roster.heard(status):
+                raise InvalidValueError(f"capture {status.name!r} was retired by recover: open a new one")
+            if status.name in names:
+                raise InvalidValueError(f"two captures are named {status.name!r}")
+            names.add(status.name)
+        self.sources = {status.source for status in self.statuses.values()}
+
+    def check_can_take(self, call_ids: list[str]) -> None:
+        if call_ids and not self.statuses:
+            raise InvalidValueError(
+                f"{len(call_ids)} calls need a capture to go on in. "
+                "To only look at them, open with read_only=True"
+            )
+        wanted = set(call_ids)
+        for status in self.statuses.values():
+            if held := [call_id for call_id in status.call_ids if call_id in wanted]:
+                raise InvalidValueError(f"capture {status.name!r} already holds {checks.some(held)}")
+
+    def give(self, table: Table, freshness: Freshness, read: Callable[[Table], Restored]) -> Recovered:
+        problems = absences(table)
+        table = table.take(np.flatnonzero(table.depths))
+        assignment: dict[str, str] = {}
+        loaded: dict[str, Prefix] = {}
+        for share, adoption in self._adopt(table, freshness):
+            problems |= adoption.problems
+            loaded |= adoption.prefixes
+            held = adoption.status.rows
+            assignment |= {call_id: adoption.status.name for call_id in share.call_ids if call_id in held}
+        return Recovered(LazyPrefixes(table.only(assignment), loaded, read, problems), problems, assignment)
+
+    def _adopt(self, table: Table, freshness: Freshness) -> list[tuple[Table, Adoption]]:
+        if not table.call_ids:
+            return []
+        rows = assign(table.remaining, [status.remaining for status in self.statuses.values()])
+        shares = {
+            member: table.take(its) for member, its in zip(self.statuses, rows, strict=True) if len(its)
+        }
+        for member, share in shares.items():
+            self._roster.handing(self.statuses[member].source, share)
+        answers = ask_all(shares, lambda member: member.adopt(shares[member], freshness, self._timeout))
+        try:
+            adoptions = [result_of(answer) for answer in answers]
+        except Exception:
+            self._take_back(shares, answers)
+            raise
+        for (member, share), adoption in zip(shares.items(), adoptions, strict=True):
+            self._roster.heard(adoption.status)
+            self._roster.handed(self.statuses[member].source, share)
+        return list(zip(shares.values(), adoptions, strict=True))
+
+    def _take_back(self, shares: dict[Member, Table], answers: list[Future[Adoption]]) -> None:
+        for (member, share), answer in zip(shares.items(), answers, strict=True):
+            if answer.exception() is None:
+                with suppress(CheckpointError):
+                    member.release(share.call_ids, self._timeout)

@@ -1,0 +1,84 @@
+"""What a `Checkpointer` knows of the captures of its epoch.
+
+Invariant: whatever a capture's calls name, now or later, is in its last receipt, or was handed to it
+since, or has a sequence number from that receipt's mark on.
+"""
+
+from collections.abc import Callable, Iterable
+
+from rl_checkpoint import keys
+from rl_checkpoint.checkpoint.trace import Lead
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.receipt import Table
+
+
+class Roster:
+    def __init__(self, run_id: str, epoch: int) -> None:
+        self._run_id, self._epoch = run_id, epoch
+        self._receipts: dict[str, Table] = {}
+        self._handed: dict[str, set[str]] = {}
+        self.retired: set[str] = set()
+        self._superseded: set[str] = set()
+
+    def enrol(self, source: str) -> None:
+        self._receipts.setdefault(source, Table())
+
+    def heard(self, table: Table) -> bool:
+        """Note a capture's answer. False if it is retired, and does not count."""
+        key = keys.parse_source(table.source)
+        if key is None or not self._is_ours(key):
+            raise InvalidValueError(
+                f"capture {table.name!r} was not opened by this Checkpointer: "
+                "use its capture() or capture_spec(), anew after each opening"
+            )
+        if table.source in self.retired:
+            return False
+        self._receipts[table.source] = table
+        self._superseded.discard(table.source)
+        return True
+
+    def _is_ours(self, key: keys.Key) -> bool:
+        return (key.run, key.epoch) == (self._run_id, self._epoch)
+
+    def handing(self, source: str, table: Table) -> None:
+        """Call before sending a capture calls to adopt. If it never confirms, it may yet have them."""
+        self._handed.setdefault(source, set()).update(table.keys)
+
+    def handed(self, source: str, table: Table) -> None:
+        self._handed[source].difference_update(table.keys)
+
+    def leads(self, stored: Iterable[str], wanted: Callable[[keys.Key], bool]) -> dict[str, Lead]:
+        """Each incarnation that has answered or written, is wanted, and still counts."""
+        written: dict[str, list[keys.Key]] = {source: [] for source in self._receipts}
+        for key in filter(None, map(keys.parse, stored)):
+            written.setdefault(key.source, []).append(key)
+        leads = {}
+        for source in written.keys() - self.retired - self._superseded:
+            first = keys.parse_source(source)
+            if first and self._is_ours(first) and wanted(first):
+                table = self._receipts.get(source, Table())
+                later = sorted(
+                    (key.sequence for key in written[source] if key.sequence >= table.mark), reverse=True
+                )
+                leads[source] = Lead(table, [keys.key_of(source, sequence) for sequence in later])
+        return dict(sorted(leads.items()))
+
+    def supersede(self, sources: Iterable[str]) -> None:
+        """After a restore, what other captures hold is of another history, unless they answer again."""
+        self._superseded.update(sources)
+
+    def retire(self, sources: Iterable[str]) -> None:
+        for source in sources:
+            self.retired.add(source)
+            self._receipts.pop(source, None)
+            self._handed.pop(source, None)
+
+    def needed(self) -> set[str]:
+        return set[str]().union(*(table.keys for table in self._receipts.values()), *self._handed.values())
+
+    def is_settled(self, key: keys.Key) -> bool:
+        """Whether no capture can come to need this batch, if none does now."""
+        if key.epoch != self._epoch:
+            return key.epoch < self._epoch
+        table = self._receipts.get(key.source)
+        return key.source in self.retired or (table is not None and key.sequence < table.mark)

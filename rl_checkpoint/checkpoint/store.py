@@ -1,0 +1,36 @@
+"""The folders of a store."""
+
+from rl_checkpoint import keys
+from rl_checkpoint.errors import StorageError
+from rl_checkpoint.sinks import Location, open_folder
+from rl_checkpoint.sinks.base import FolderSink
+
+
+class Store:
+    def __init__(self, location: Location, *, writable: bool) -> None:
+        root = open_folder(location)
+        self.location = root.location
+        self.manifests = root.child("manifests")
+        self.state = root.child("state")
+        self.batches = FolderSink(root.child("batches"))
+        self._ids = root.child("id")
+        if writable:
+            for folder in (root, self.state, self.batches.folder, self._ids, self.manifests):
+                folder.make()
+        elif not root.exists():
+            raise StorageError(f"there is no store at {self.location}")
+
+    def run_ids(self) -> list[str]:
+        """What tells this run's keys from others' in a shared sink. It is a name, so it cannot be damaged."""
+        return sorted(name for name in self._ids.names() if keys.parse_source(keys.new_source(name)))
+
+    def claim_run_id(self) -> str:
+        found = self.run_ids()
+        if found:
+            return found[0]
+        run_id = keys.token()
+        self._ids.put(run_id, [b""])
+        return run_id
+
+    def holds_data(self) -> bool:
+        return any(folder.exists() and folder.names() for folder in (self.state, self.batches.folder))
