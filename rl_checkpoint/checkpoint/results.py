@@ -23,6 +23,8 @@ class Saved:
     """How many of them lack their newest changes, because of the deadline, the sink or a silent capture."""
     problems: Mapping[str, str]
     """Ids in `calls=` of which nothing is durable, or less than was streamed, and why."""
+    error: str | None
+    """The text of a sink's error, if one stopped a cut."""
     seconds: float
 
 

@@ -86,7 +86,13 @@ class Writer:
         behind = int(np.count_nonzero(table.reasons[durable]))
         problems = absences(table) | gathered.problems
         return Saved(
-            step, int(durable.sum()), int(table.tokens.sum()), behind, problems, self._clock.now() - started
+            step,
+            int(durable.sum()),
+            int(table.tokens.sum()),
+            behind,
+            problems,
+            table.error,
+            self._clock.now() - started,
         )
 
     def _copy_out(self, gathered: Gathered) -> None:
