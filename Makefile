@@ -4,13 +4,16 @@ WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint lock
+.PHONY: demo test soak lint lock
 
 demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
 
 test: .venv/.model
 	$(WRAP) $(BIN)/pytest
+
+soak: .venv/.installed
+	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rP
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -24,3 +24,13 @@ def failed_if_skipped_in_ci(report):
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI: {report.longrepr}"
     return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run the long versions of the tests marked soak")
+
+
+@pytest.fixture
+def rounds(request):
+    """`rounds(quick, long)` picks how much a test does."""
+    return lambda quick, long: long if request.config.getoption("soak") else quick

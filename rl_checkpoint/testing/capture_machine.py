@@ -33,7 +33,9 @@ from rl_checkpoint.testing.model import ModelCall, Turn
 TIMEOUT = 100.0
 PICKS = st.integers(0, 63)
 # A put that lies is no fault that a cut can see. `damage` covers those.
-SCHEDULES = st.builds(list) | strategies.fault_schedules(["raise_before", "raise_after", "hang", "land_late"])
+SCHEDULES: st.SearchStrategy[list[Fault | None]] = st.builds(list) | strategies.fault_schedules(
+    ["raise_before", "raise_after", "hang", "land_late"]
+)
 
 
 @dataclass
