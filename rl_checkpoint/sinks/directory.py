@@ -45,6 +45,9 @@ class DirectoryFolder:
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         with self._staged(name, parts) as temporary:
+            # The caller chose this name by those that it saw, which their writer may not have synced.
+            # A power cut must not keep this one and lose them.
+            _sync(self.location)
             try:
                 os.link(temporary, self._path(name))
                 created = True
