@@ -123,16 +123,24 @@ class Table:
             **columns,
         )
 
+    def _distinct(self) -> "Table":
+        """With each batch listed once. A reader holds a copy of a batch for each time that it is listed."""
+        if len(set(self.keys)) == len(self.keys):
+            return self
+        joined = Table.join([self])
+        return replace(self, links=joined.links, keys=joined.keys, digests=joined.digests)
+
     def to_bytes(self) -> bytes:
+        table = self._distinct()
         header = {
             "calls": self.call_ids,
-            "keys": self.keys,
-            "digests": np.array(self.digests, "<u8").tobytes(),
+            "keys": table.keys,
+            "digests": np.array(table.digests, "<u8").tobytes(),
             "error": self.error,
             "name": self.name,
             "source": self.source,
             "mark": self.mark,
-        } | {column: _narrowed(getattr(self, column)) for column in (*_PER_CALL, "links")}
+        } | {column: _narrowed(getattr(table, column)) for column in (*_PER_CALL, "links")}
         return codec.seal(RECEIPT, header).to_bytes()
 
     @classmethod
@@ -152,7 +160,7 @@ class Table:
                 **columns,
             )
             table._check()
-            return table
+            return table._distinct()
 
     def _check(self) -> None:
         count = len(self.call_ids)

@@ -1,10 +1,12 @@
 """A manifest: one committed checkpoint, or the opening of an epoch. docs/format.md has the layout."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rl_checkpoint import codec
 from rl_checkpoint.codec import natural, require, typed
+from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.receipt import Table
 
 MANIFEST = codec.Kind("manifest", b"RLCM")
@@ -75,5 +77,12 @@ def opening(writer: str) -> tuple[codec.Bytes, ...]:
 
 
 def is_opening(data: bytes) -> bool:
-    """An opening says nothing but that it is one, so its first bytes are all that need be whole."""
-    return data.startswith(OPENING.magic)
+    """An opening says nothing but that it is one, so its first bytes are all that need be whole.
+
+    One of a newer format may say more, and raises `FormatVersionError`.
+    """
+    if not data.startswith(OPENING.magic):
+        return False
+    with suppress(DamagedError):
+        codec.unseal(OPENING, data)
+    return True
