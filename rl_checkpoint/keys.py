@@ -2,11 +2,13 @@
 
     <run>-<epoch>-<tag of the capture's name>-<incarnation>-<sequence>
 
-All but the sequence is the *source*: one opening of one capture.
+All but the sequence is the *source*: one opening of one capture. The incarnation starts with the
+time of that opening.
 """
 
 import re
 import secrets
+import time
 from typing import NamedTuple
 
 import xxhash
@@ -33,7 +35,16 @@ def tag_of(name: str) -> str:
 
 
 def new_source(run: str = NO_RUN, epoch: int = 0, name: str = "") -> str:
-    return f"{run}-{epoch}-{tag_of(name)}-{token()}"
+    return f"{run}-{epoch}-{tag_of(name)}-{now():014x}{secrets.token_hex(4)}"
+
+
+def now() -> int:
+    return time.time_ns() // 1_000
+
+
+def opened_at(source: str) -> int:
+    """By its own host's clock, so it can only break ties that no stored record breaks."""
+    return int(source.rpartition("-")[2][:14], 16)
 
 
 def key_of(source: str, sequence: int) -> str:

@@ -17,6 +17,8 @@ class Stored(NamedTuple):
     key: str
     digest: int
     nbytes: int
+    alive: float = 1.0
+    """The share of its records that were still named when it was read back."""
 
 
 class Origin(NamedTuple):

@@ -83,17 +83,24 @@ def restore(
             f"restore takes a Receipt (see Receipt.from_bytes), not {type(receipt).__name__}"
         )
     freshness = Freshness.checked(policy_version, max_staleness)
-    table = receipt._table
+    table, uses = receipt._table, uses_of(receipt._table)
     if calls is not None:
         wanted = checks.inventory(calls)
         unknown = Table.absent([call_id for call_id in wanted if call_id not in table.rows], UNKNOWN_CALL)
         table = Table.join([table.only(set(wanted)), unknown])
-    return read_all(checked_sink(sink), table, freshness, clock or Clock())
+    return read_all(checked_sink(sink), table, freshness, clock or Clock(), uses)
 
 
-def read_all(sink: Sink, table: Table, freshness: Freshness, clock: Clock) -> Restored:
+def uses_of(table: Table) -> dict[str, int]:
+    """How many calls name each batch."""
+    return dict(zip(table.keys, np.bincount(table.links, minlength=len(table.keys)).tolist(), strict=True))
+
+
+def read_all(
+    sink: Sink, table: Table, freshness: Freshness, clock: Clock, uses: Mapping[str, int] | None = None
+) -> Restored:
     prefixes, problems = {}, {}
-    for call_id, prefix, problem in read(sink, table, freshness, clock):
+    for call_id, prefix, problem in read(sink, table, freshness, clock, uses or uses_of(table)):
         if prefix:
             prefixes[call_id] = prefix
         if problem:
@@ -118,9 +125,12 @@ _Read = tuple[Contents, Stored] | str
 
 
 def read(
-    sink: Sink, table: Table, freshness: Freshness, clock: Clock
+    sink: Sink, table: Table, freshness: Freshness, clock: Clock, uses: Mapping[str, int]
 ) -> Iterator[tuple[str, Prefix | None, str | None]]:
-    """Each call with its prefix and its problem. A batch is read once, and dropped after its last call."""
+    """Each call with its prefix and its problem. A batch is read once, and dropped after its last call.
+
+    `uses` counts over the whole checkpoint, of which `table` may be a part.
+    """
     links, bounds, acked = table.links.tolist(), table.bounds.tolist(), table.tokens.tolist()
     last_users = np.zeros(len(table.keys), np.int64)
     np.maximum.at(last_users, table.links, np.repeat(np.arange(len(acked)), table.depths))
@@ -134,7 +144,9 @@ def read(
         batch = fetch(sink, table.keys[at], table.digests[at], clock, started)
         if isinstance(batch, str):
             return batch
-        return contents_of(batch), Stored(batch.key, table.digests[at], batch.nbytes)
+        contents = contents_of(batch)
+        alive = uses[batch.key] / max(len(contents.rows), uses[batch.key], 1)
+        return contents, Stored(batch.key, table.digests[at], batch.nbytes, alive)
 
     arriving = ahead(load, order)
     held: dict[int, _Read] = {}

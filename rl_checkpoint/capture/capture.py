@@ -223,7 +223,7 @@ class Capture:
                 self._calls.admit(call)
                 if origin:
                     self._loop.ledger.inherit(call, origin.batches, origin.sizes)
-                    self._loop.resumed()
+                    self._loop.resumed(() if self._name else [stored.key for stored in origin.batches])
         except REFUSALS as error:
             raise about(prefix.call_id, error) from None
         self._loop.counters.add(tokens_recovered=len(prefix.token_ids))

@@ -36,7 +36,9 @@ class Ledger:
 
     def __init__(self) -> None:
         self.batches: dict[int, Stored] = {}
-        self.inherited: dict[Stored, int] = {}
+        self.inherited: dict[str, int] = {}
+        self.shares: dict[str, float] = {}
+        """How many bytes of each inherited batch fell to this capture, its part of the dead ones included."""
         self._next = 0
 
     def _enter(self, stored: Stored) -> int:
@@ -53,10 +55,11 @@ class Ledger:
 
     def inherit(self, call: Call, batches: Sequence[Stored], sizes: Sequence[int]) -> None:
         """Mark a resumed call as durable in the records that it was read from."""
-        for stored in batches:
-            if stored not in self.inherited:
-                self.inherited[stored] = self._enter(stored)
-        chain = b"".join(map(_LINK.pack, [self.inherited[stored] for stored in batches], sizes))
+        for stored, size in zip(batches, sizes, strict=True):
+            if stored.key not in self.inherited:
+                self.inherited[stored.key] = self._enter(stored)
+            self.shares[stored.key] = self.shares.get(stored.key, 0) + size / stored.alive
+        chain = b"".join(map(_LINK.pack, [self.inherited[stored.key] for stored in batches], sizes))
         call.saved = (len(call.ids), call.state, chain, batches[-1].key)
 
     def forget(self, calls: Sequence[Call], lost_keys: Iterable[str]) -> None:
@@ -81,5 +84,6 @@ class Ledger:
                 for (number, stored), uses in zip(self.batches.items(), used, strict=True)
                 if uses
             }
-            self.inherited = {stored: number for stored, number in self.inherited.items() if number in kept}
+            self.inherited = {key: number for key, number in self.inherited.items() if number in kept}
+            self.shares = {key: self.shares[key] for key in self.inherited}
             self.batches = kept

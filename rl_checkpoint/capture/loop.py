@@ -5,8 +5,8 @@ is not moving one. So a later snapshot is never behind a mark, and a receipt is 
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -19,18 +19,21 @@ from rl_checkpoint.capture.ledger import Ledger
 from rl_checkpoint.capture.puts import Attempt, Putter
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import SaveConfig
+from rl_checkpoint.errors import StorageError
 from rl_checkpoint.prefix import Stored
 from rl_checkpoint.receipt import DEADLINE, NO_LIMIT, REASONS, SAVED, SINK_ERROR, UNKNOWN_CALL, Table, numbers
-from rl_checkpoint.sinks.base import Sink
+from rl_checkpoint.sinks.base import Sink, list_keys
+from rl_checkpoint.threads import in_thread, result_of
 
 _ROUNDS_AFTER_RESUME = 8
+_LISTING_PATIENCE = 2.0
 
 
 class SaveLoop:
     def __init__(
         self, calls: Calls, sink: Sink, config: SaveConfig, clock: Clock, name: str, source: str
     ) -> None:
-        self._calls, self._config, self._clock = calls, config, clock
+        self._calls, self._sink, self._config, self._clock = calls, sink, config, clock
         self._name, self.source = name, source
         self.ledger = Ledger()
         self.counters = Counters()
@@ -40,9 +43,12 @@ class SaveLoop:
         self._releases_seen = 0
         self._rounds = 0
         self._settled_at = 0
+        self._doubtful: set[str] = set()
 
-    def resumed(self) -> None:
+    def resumed(self, doubtful: Iterable[str]) -> None:
+        """A call has inherited its records. A sweep may since have taken the `doubtful` batches."""
         self._settled_at = self._rounds + _ROUNDS_AFTER_RESUME
+        self._doubtful.update(doubtful)
 
     def cut(
         self,
@@ -74,9 +80,9 @@ class SaveLoop:
         self.counters.add(cuts=1, cut_seconds=self.last_cut_seconds, **failures)
         return table
 
-    def status(self) -> Table:
-        """What is durable now. It writes nothing, and disturbs nobody who does."""
-        with self._calls.lock:
+    def status(self, timeout: float) -> Table:
+        """What is durable now. It ends a background save, whose records must not seem newer than this."""
+        with self._turn(Attempt(self._clock.now() + timeout)), self._calls.lock:
             return self._answer(self._calls.snapshot(None), None)
 
     def stream(self, attempt: Attempt) -> bool:
@@ -107,8 +113,9 @@ class SaveLoop:
                     changed.notify_all()
 
     def _save(self, attempt: Attempt, call_ids: Sequence[str] | None, lost: Collection[str] = ()) -> Snapshot:
+        swept = self._swept(attempt)
         with self._calls.lock:
-            if lost:
+            if lost := [*lost, *swept]:
                 self.ledger.forget(list(self._calls.live.values()), lost)
             snapshot = self._calls.snapshot(call_ids)
             released, self._releases_seen = self._calls.releases != self._releases_seen, self._calls.releases
@@ -134,6 +141,16 @@ class SaveLoop:
             self.ledger.prune([*live.values(), *gone])
         attempt.first_sequence = self.putter.sequence
         return snapshot
+
+    def _swept(self, attempt: Attempt) -> set[str]:
+        """The inherited batches that the sink no longer lists. If it cannot say, it is taken to have them."""
+        if self._doubtful and not self.putter.is_over(attempt):
+            with self._calls.lock:
+                doubtful, self._doubtful = self._doubtful, set()
+            patience = min(_LISTING_PATIENCE, (attempt.deadline - self._clock.now()) / 2)
+            with suppress(StorageError):
+                return doubtful.difference(result_of(in_thread(list_keys, self._sink), patience))
+        return set()
 
     def _rewrite(self, attempt: Attempt, snapshot: Snapshot, budget: int) -> None:
         """All that is new is durable by now, so this may fail or give way without harm."""

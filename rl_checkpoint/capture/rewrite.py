@@ -28,16 +28,15 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     """The calls, out of all live ones, that are worth rewriting, in their order.
 
     An inherited batch may look dead only because its other calls went to other captures. Just after
-    a restart it is taken for alive, so that a restart does not begin by copying everything.
+    a restart only this capture's share of it counts, so that a restart does not begin by copying everything.
     """
     marks = [call.saved for call in calls]
     depths, batches, sizes = ledger.links([mark[2] for mark in marks])
     owners = np.repeat(np.arange(len(calls)), depths)
     count = len(ledger.batches)
     live = np.bincount(batches, sizes, count)
-    stored = np.array([batch.nbytes for batch in ledger.batches.values()], np.float64)
-    if just_resumed:
-        stored = np.where([batch in ledger.inherited for batch in ledger.batches.values()], live, stored)
+    shares = ledger.shares if just_resumed else {}
+    stored = np.array([shares.get(batch.key, batch.nbytes) for batch in ledger.batches.values()], np.float64)
     pinned = np.bincount(owners, sizes * stored[batches] / live[batches], len(calls))
     reads = np.bincount(
         owners, 1 + _LINKS_PER_BATCH / np.bincount(batches, minlength=count)[batches], len(calls)

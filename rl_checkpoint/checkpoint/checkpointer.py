@@ -1,7 +1,8 @@
 """`Checkpointer`: a run's checkpoints, from the trainer's side."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -73,6 +74,11 @@ class Checkpointer:
             raise InvalidValueError(f"{self._store.location} was opened read-only")
         return self._writer
 
+    @contextmanager
+    def _writer_alone(self) -> Iterator[Writer]:
+        with self._lock, self._writing().log.unfenced():
+            yield self._writing()
+
     def capture_spec(self, name: str) -> CaptureSpec:
         """What another process needs to open a capture of this run."""
         writer, name = self._writing(), checks.name("a capture's name", name)
@@ -111,8 +117,7 @@ class Checkpointer:
         deadline = self._clock.now() + checks.seconds("timeout", timeout)
         step, members = checks.whole_number("step", step), members_of(captures)
         inventory = None if calls is None else checks.inventory(calls)
-        with self._lock:
-            writer = self._writing()
+        with self._writer_alone() as writer:
             entries = state_files.checked(state, writer.state_files)
             if writer.steps is None:
                 newest = self._find(None)
@@ -136,13 +141,11 @@ class Checkpointer:
         freshness, members = Freshness.checked(policy_version, max_staleness), members_of(captures)
         step = None if step is None else checks.whole_number("step", step)
         patience = checks.seconds("timeout", timeout)
-        with self._lock:
+        if self._writer is None and not members:
             self._check_open()
-            if self._writer is None and not members:
-                return self._look(step, freshness)
-            writer = self._writing()
-            writer.log.check_fence()
-            return self._restore(writer, Handover(writer.roster, members, patience), step, freshness)
+            return self._look(step, freshness)
+        with self._writer_alone() as writer, Handover(writer.roster, members, patience) as handover:
+            return self._restore(writer, handover, step, freshness)
 
     def _restore(
         self, writer: Writer, handover: Handover, step: int | None, freshness: Freshness
@@ -154,29 +157,32 @@ class Checkpointer:
         handover.check_can_take(
             [call_id for call_id, depth in zip(table.call_ids, table.depths, strict=True) if depth]
         )
-        try:
-            state = self._state_of(manifest)
-        finally:
-            writer.log.check_fence()  # A newer writer's sweep must not pass for damage.
-        if step is None:
-            writer.steps, writer.state_files = manifest.steps, manifest.state
-        else:
-            writer.steps = self._history.steps()
-            writer.commit(manifest)
+        state = self._state_of(manifest)
         if source is not self._sink:
             staging.copy_in(source, self._sink, table, self._clock)
         others = writer.roster.leads(list_keys(self._sink), lambda key: key.source not in handover.sources)
         given = handover.give(
             table, freshness, partial(read_all, source, freshness=freshness, clock=self._clock)
         )
+        writer.log.check_fence()  # A newer writer's sweep must not pass for damage.
+        if step is None:
+            writer.follows(manifest)
+        else:
+            writer.steps = self._history.steps()
+            writer.commit(manifest)
         writer.roster.supersede(others)
-        writer.log.check_fence()
         return Checkpoint(given.prefixes, given.problems, given.assignment, manifest.step, state)
 
     def _look(self, step: int | None, freshness: Freshness) -> Checkpoint | None:
         """Read without a fence. A running job may sweep the checkpoint meanwhile, which is no damage."""
         for _ in range(_MAX_OVERTAKINGS):
-            manifest = self._find(step)
+            numbers = self._log.numbers()
+            try:
+                manifest = self._find(step)
+            except DamagedError:
+                if self._log.numbers() == numbers:
+                    raise
+                continue
             if manifest is None:
                 return None
             try:
@@ -196,8 +202,6 @@ class Checkpointer:
         try:
             return self._history.find(step)
         except DamagedError as error:
-            if self._writer:
-                self._writer.log.check_fence()
             raise self._history.explained(error) from None
 
     def _state_of(self, manifest: Manifest) -> dict[str, Any]:
@@ -230,25 +234,29 @@ class Checkpointer:
         """
         name, members = checks.name("a capture's name", name), members_of(survivors)
         call_ids, patience = checks.inventory(calls), checks.seconds("timeout", timeout)
-        with self._lock:
-            writer = self._writing()
+        with self._writer_alone() as writer:
             if name not in self._names:
                 raise InvalidValueError(f"this Checkpointer has opened no capture named {name!r}")
-            writer.log.check_fence()
-            handover, tag = Handover(writer.roster, members, patience), keys.tag_of(name)
-            handover.check_can_take(call_ids)
-            leads = writer.roster.leads(
-                list_keys(self._sink), lambda key: key.tag == tag and key.source not in handover.sources
-            )
-            found = follow(members, self._sink, list(leads.values()), call_ids, patience, self._clock)
-            nowhere = Table.absent(
-                [call_id for call_id in call_ids if call_id not in found.table.rows], DEADLINE
-            )
-            read = partial(read_all, self._sink, freshness=Freshness(), clock=self._clock)
-            given = handover.give(Table.join([found.table, nowhere]), Freshness(), read)
-            writer.retire(set(leads))
-            unsaved = dict.fromkeys(nowhere.call_ids, f"capture {name!r} had made nothing of it durable")
-            return replace(given, problems={**given.problems, **unsaved, **found.problems})
+            with Handover(writer.roster, members, patience) as handover:
+                return self._recover(writer, handover, name, call_ids, patience)
+
+    def _recover(
+        self, writer: Writer, handover: Handover, name: str, call_ids: list[str], patience: float
+    ) -> Recovered:
+        handover.check_can_take(call_ids)
+        tag, sink, clock = keys.tag_of(name), self._sink, self._clock
+        leads = writer.roster.leads(
+            list_keys(sink), lambda key: key.tag == tag and key.source not in handover.sources
+        )
+        if writer.copies:
+            staging.copy_in(self._store.batches, sink, writer.committed.only(set(call_ids)), clock)
+        found = follow(list(handover.statuses), sink, list(leads.values()), call_ids, patience, clock)
+        nowhere = Table.absent([call_id for call_id in call_ids if call_id not in found.table.rows], DEADLINE)
+        read = partial(read_all, sink, freshness=Freshness(), clock=clock)
+        given = handover.give(Table.join([found.table, nowhere]), Freshness(), read)
+        writer.retire(writer.roster.recovered(tag, call_ids, leads, found.holders))
+        unsaved = dict.fromkeys(nowhere.call_ids, f"capture {name!r} had made nothing of it durable")
+        return replace(given, problems={**given.problems, **unsaved, **found.problems})
 
     def close(self) -> None:
         """Close the captures that `capture` opened. It saves nothing."""

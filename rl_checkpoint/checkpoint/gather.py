@@ -17,22 +17,22 @@ from rl_checkpoint.checkpoint.members import Member, SilentError, ask_all
 from rl_checkpoint.checkpoint.roster import Roster
 from rl_checkpoint.checkpoint.trace import Lead, Traced, trace
 from rl_checkpoint.clock import Clock
-from rl_checkpoint.errors import SaveError
+from rl_checkpoint.errors import SaveError, StorageError
 from rl_checkpoint.receipt import DEADLINE, UNKNOWN_CALL, Table, summary
 from rl_checkpoint.sinks.base import Sink, list_keys
-from rl_checkpoint.threads import result_of
+from rl_checkpoint.threads import in_thread, result_of
 
 log = logging.getLogger("rl_checkpoint")
 
+_NOTHING = Traced(Table(), {}, [])
 _ADVICE = "Nothing was committed, and the last checkpoint stands. With calls=, a save goes ahead without them"
 
 
 class Gathered(NamedTuple):
     table: Table
-    problems: dict[str, str]
     silences: list[str]
-    consulted: set[str]
-    """The sources that did not answer, but may hold calls of the inventory."""
+    traced: Traced
+    """The part that no capture answered for."""
 
 
 def follow(
@@ -45,7 +45,7 @@ def follow(
 ) -> Traced:
     """Trace on a worker if one is there, to keep tokens out of the driver."""
     if not leads:
-        return Traced(Table(), {})
+        return _NOTHING
     for member in members[:1]:
         with suppress(SilentError):
             return member.trace(leads, call_ids, timeout)
@@ -60,7 +60,9 @@ class Gathering:
         self.stop = threading.Event()
         self._answers = ask_all(members, lambda member: member.cut(timeout, lost, self.stop))
 
-    def finish(self, roster: Roster, inventory: list[str] | None, sink: Sink, clock: Clock) -> Gathered:
+    def finish(
+        self, roster: Roster, inventory: list[str] | None, sink: Sink, patience: float, clock: Clock
+    ) -> Gathered:
         answered, silences = {}, []
         for member, answer in zip(self._members, self._answers, strict=True):
             try:
@@ -70,6 +72,11 @@ class Gathering:
                 continue
             if roster.heard(table):
                 answered[member] = table
+            elif inventory is None and (orphans := roster.orphans(table)):
+                raise SaveError(
+                    f"capture {table.name!r} was retired by recover, yet holds {checks.some(orphans)}, which "
+                    "recover was not given. Nothing was committed: leave it out of captures, or pass calls="
+                )
             else:
                 log.warning(
                     "capture %r was retired by recover, so its calls are left out of the save", table.name
@@ -78,22 +85,30 @@ class Gathering:
         if inventory is None:
             table = _joined(tables)
             _check_whole(table, silences)
-            return Gathered(table, {}, silences, set())
+            return Gathered(table, silences, _NOTHING)
 
         wanted = set(inventory)
         table = _joined(
             [table if wanted.issuperset(table.call_ids) else table.only(wanted) for table in tables]
         )
         if len(table.call_ids) == len(wanted):
-            return Gathered(table, {}, silences, set())
+            return Gathered(table, silences, _NOTHING)
         missing = [call_id for call_id in inventory if call_id not in table.rows]
         heard = {table.source for table in tables}
-        leads = roster.leads(list_keys(sink), lambda key: key.source not in heard)
-        found = follow(list(answered), sink, list(leads.values()), missing, self._timeout, clock)
+
+        def leads(stored: list[str]) -> list[Lead]:
+            return list(roster.leads(stored, lambda key: key.source not in heard).values())
+
+        try:
+            stored = result_of(in_thread(list_keys, sink), patience)
+            following = in_thread(follow, list(answered), sink, leads(stored), missing, patience, clock)
+            found = result_of(following, patience)
+        except StorageError as error:
+            silences.append(f"what silent captures streamed since their last answer is left out: {error}")
+            found = trace(sink, leads([]), missing, clock)
         nowhere = [call_id for call_id in missing if call_id not in found.table.rows]
         absent = Table.absent(nowhere, DEADLINE if silences else UNKNOWN_CALL)
-        consulted = set(leads) if found.table.call_ids else set()
-        return Gathered(Table.join([table, found.table, absent]), found.problems, silences, consulted)
+        return Gathered(Table.join([table, found.table, absent]), silences, found)
 
 
 def _joined(tables: list[Table]) -> Table:

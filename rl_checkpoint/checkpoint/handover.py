@@ -6,6 +6,7 @@ Invariant: it ends with each call that can be read on exactly one capture, or ta
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from rl_checkpoint.checkpoint.roster import Roster
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
 from rl_checkpoint.prefix import Prefix
 from rl_checkpoint.receipt import Table
-from rl_checkpoint.restore import Freshness, Restored, absences
+from rl_checkpoint.restore import Freshness, Restored, absences, uses_of
 from rl_checkpoint.threads import result_of
 
 
@@ -25,6 +26,7 @@ class Handover:
     def __init__(self, roster: Roster, members: list[Member], timeout: float) -> None:
         """Make sure that every capture is there, before anything changes."""
         self._roster, self._timeout = roster, timeout
+        self._given: dict[Member, tuple[Table, Future[Adoption]]] = {}
         answers = ask_all(members, lambda member: member.status(timeout))
         self.statuses = {member: result_of(answer) for member, answer in zip(members, answers, strict=True)}
         names: set[str] = set()
@@ -68,19 +70,33 @@ class Handover:
         }
         for member, share in shares.items():
             self._roster.handing(self.statuses[member].source, share)
-        answers = ask_all(shares, lambda member: member.adopt(shares[member], freshness, self._timeout))
-        try:
-            adoptions = [result_of(answer) for answer in answers]
-        except Exception:
-            self._take_back(shares, answers)
-            raise
-        for (member, share), adoption in zip(shares.items(), adoptions, strict=True):
-            self._roster.heard(adoption.status)
-            self._roster.handed(self.statuses[member].source, share)
-        return list(zip(shares.values(), adoptions, strict=True))
+        uses = uses_of(table)
 
-    def _take_back(self, shares: dict[Member, Table], answers: list[Future[Adoption]]) -> None:
-        for (member, share), answer in zip(shares.items(), answers, strict=True):
-            if answer.exception() is None:
-                with suppress(CheckpointError):
-                    member.release(share.call_ids, self._timeout)
+        def adopt(member: Member) -> Adoption:
+            share = shares[member]
+            return member.adopt(share, {key: uses[key] for key in share.keys}, freshness, self._timeout)
+
+        self._given = dict(
+            zip(shares, zip(shares.values(), ask_all(shares, adopt), strict=True), strict=True)
+        )
+        adoptions = [(share, result_of(answer)) for share, answer in self._given.values()]
+        for share, adoption in adoptions:
+            self._roster.heard(adoption.status)
+            self._roster.handed(adoption.status.source, share)
+        return adoptions
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        """Whatever fails or interrupts the work around it takes back what was given."""
+        if kind is not None:
+            for taken in ask_all(self._given, self._take_back):
+                result_of(taken)
+
+    def _take_back(self, member: Member) -> None:
+        share, answer = self._given[member]
+        answer.exception()  # Wait: a release must not overtake the adoption.
+        with suppress(CheckpointError):
+            member.release(share.call_ids, self._timeout)
+            self._roster.handed(self.statuses[member].source, share)

@@ -7,7 +7,8 @@ a deleted number finds a higher one when it looks afterwards, and no reader ever
 The newest checkpoint is the highest number that is no opening, and none above it is ever missing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from rl_checkpoint import keys
@@ -15,7 +16,7 @@ from rl_checkpoint.checkpoint.manifest import Manifest, is_opening, opening
 from rl_checkpoint.checkpoint.store import Store
 from rl_checkpoint.clock import Clock, looks
 from rl_checkpoint.codec import Bytes
-from rl_checkpoint.errors import DamagedError, FencedError, StorageError
+from rl_checkpoint.errors import CheckpointError, DamagedError, FencedError, StorageError
 
 _DIGITS = 12
 _CREATE_TRIES = 3
@@ -152,6 +153,18 @@ class WritableLog(Log):
     def check_fence(self) -> None:
         if self._is_fenced or max(self.numbers(), default=0) > self._tried:
             raise self._fenced()
+
+    @contextmanager
+    def unfenced(self) -> Iterator[None]:
+        """Work that needs the fence intact. A newer writer's sweep must not pass for another error."""
+        self.check_fence()
+        try:
+            yield
+        except CheckpointError as error:
+            if not isinstance(error, FencedError):
+                with suppress(StorageError):
+                    self.check_fence()
+            raise
 
     def _fenced(self) -> FencedError:
         self._is_fenced = True

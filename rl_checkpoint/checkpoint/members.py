@@ -37,7 +37,7 @@ class Member(Protocol):
 
     def cut(self, timeout: float, lost: Sequence[str], stop: threading.Event) -> Table: ...
 
-    def adopt(self, table: Table, freshness: Freshness, timeout: float) -> Adoption:
+    def adopt(self, table: Table, uses: dict[str, int], freshness: Freshness, timeout: float) -> Adoption:
         """Read these calls from the sink and resume them: all that can be read, or none."""
 
     def release(self, call_ids: Sequence[str], timeout: float) -> None: ...
@@ -57,17 +57,17 @@ class LocalMember:
 
     def status(self, timeout: float) -> Table:
         self._check_open()
-        return self._capture._loop.status()
+        return self._capture._loop.status(timeout)
 
     def cut(self, timeout: float, lost: Sequence[str], stop: threading.Event) -> Table:
         self._check_open()
         return self._capture._loop.cut(self._capture._clock.now(), timeout, None, stop, lost)
 
-    def adopt(self, table: Table, freshness: Freshness, timeout: float) -> Adoption:
+    def adopt(self, table: Table, uses: dict[str, int], freshness: Freshness, timeout: float) -> Adoption:
         self._check_open()
         capture, problems, prefixes = self._capture, {}, {}
         try:
-            for call_id, prefix, problem in read(capture._sink, table, freshness, capture._clock):
+            for call_id, prefix, problem in read(capture._sink, table, freshness, capture._clock, uses):
                 if prefix:
                     capture._resume(prefix, inherit=True)
                     prefixes[call_id] = prefix
@@ -76,7 +76,7 @@ class LocalMember:
         except BaseException:
             self.release(list(prefixes), timeout)
             raise
-        return Adoption(capture._loop.status(), problems, prefixes)
+        return Adoption(capture._loop.status(timeout), problems, prefixes)
 
     def release(self, call_ids: Sequence[str], timeout: float) -> None:
         live = set(self._capture.calls())

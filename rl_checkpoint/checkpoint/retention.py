@@ -7,6 +7,7 @@ sweep may stall for any time, and still deletes nothing that anyone needs.
 
 import logging
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from rl_checkpoint import keys
@@ -18,6 +19,7 @@ from rl_checkpoint.checkpoint.store import Store
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.sinks.base import Sink
 from rl_checkpoint.sweep import delete_garbage
+from rl_checkpoint.threads import in_thread, result_of
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -67,6 +69,7 @@ class Retention:
         self._store, self._log, self._sinks, self._keep = store, writable_log, sinks, keep
         self._run_ids = store.run_ids()
         self._needs: dict[int, Needs] = {}
+        self._sweeps: dict[int, Future[list[str]]] = {}
 
     def kept_beside(self, step: int, steps: dict[int, int]) -> dict[int, int]:
         """Which of `steps` stay when `step` is saved. Call it before the commit: it reads their manifests."""
@@ -84,17 +87,13 @@ class Retention:
         self._needs = {number: self._needs[number] for number in newest.kept.values()}
         self._needs[newest.number] = Needs.of(newest)
 
-    def sweep(self, newest: Manifest, roster: Roster) -> None:
-        live = roster.needed()
-        garbage = garbage_after(
-            newest,
-            self._needs.values(),
-            self._run_ids,
-            self._log.epoch,
-            lambda key, name: name not in live and roster.is_settled(key),
-        )
+    def sweep(self, newest: Manifest, roster: Roster, patience: float) -> None:
+        """The sweep of a sink that outlasts `patience` goes on in the background."""
+        garbage = garbage_after(newest, self._needs.values(), self._run_ids, self._log.epoch, roster.spare())
         self._log.delete(garbage.manifest)
         self._store.state.delete(filter(garbage.state, self._store.state.names()))
         self._store.state.discard_partial(garbage.state)
-        for sink in self._sinks:
-            delete_garbage(sink, garbage.batch)
+        for at, sink in enumerate(self._sinks):
+            if at not in self._sweeps or self._sweeps[at].done():
+                self._sweeps[at] = in_thread(delete_garbage, sink, garbage.batch)
+                result_of(self._sweeps[at], patience)

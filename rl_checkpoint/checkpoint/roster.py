@@ -4,6 +4,7 @@ Invariant: whatever a capture's calls name, now or later, is in its last receipt
 since, or has a sequence number from that receipt's mark on.
 """
 
+import math
 from collections.abc import Callable, Iterable
 
 from rl_checkpoint import keys
@@ -19,6 +20,10 @@ class Roster:
         self._handed: dict[str, set[str]] = {}
         self.retired: set[str] = set()
         self._superseded: set[str] = set()
+        self._moved: dict[str, set[str]] = {}
+        """For each name's tag, the ids that were recovered from it."""
+        self._unseen: dict[str, int] = {}
+        """For each name's tag, when `recover` last found no trace of the capture that it was to retire."""
 
     def enrol(self, source: str) -> None:
         self._receipts.setdefault(source, Table())
@@ -31,6 +36,11 @@ class Roster:
                 f"capture {table.name!r} was not opened by this Checkpointer: "
                 "use its capture() or capture_spec(), anew after each opening"
             )
+        is_suspect = table.source not in self._receipts and keys.opened_at(table.source) <= self._unseen.get(
+            key.tag, 0
+        )
+        if is_suspect and not self._moved[key.tag].isdisjoint(table.call_ids):
+            self.retire([table.source])
         if table.source in self.retired:
             return False
         self._receipts[table.source] = table
@@ -60,12 +70,30 @@ class Roster:
                 later = sorted(
                     (key.sequence for key in written[source] if key.sequence >= table.mark), reverse=True
                 )
-                leads[source] = Lead(table, [keys.key_of(source, sequence) for sequence in later])
+                leads[source] = Lead(source, table, [keys.key_of(source, sequence) for sequence in later])
         return dict(sorted(leads.items()))
 
     def supersede(self, sources: Iterable[str]) -> None:
         """After a restore, what other captures hold is of another history, unless they answer again."""
         self._superseded.update(sources)
+
+    def recovered(
+        self, tag: str, call_ids: list[str], sources: Iterable[str], holders: list[str]
+    ) -> set[str]:
+        """Which of a name's incarnations a recovery ends: all but those that replaced the calls' holders.
+
+        If none is known to have held them, the holder will be known by them should it ever answer.
+        """
+        self._moved.setdefault(tag, set()).update(call_ids)
+        if not holders:
+            self._unseen[tag] = keys.now()
+        last = max(map(keys.opened_at, holders), default=math.inf)
+        return {source for source in sources if keys.opened_at(source) <= last}
+
+    def orphans(self, table: Table) -> list[str]:
+        """The calls of a retired capture that no recovery has answered for."""
+        moved = self._moved.get(keys.tag_of(table.name), ())
+        return [call_id for call_id in table.call_ids if call_id not in moved]
 
     def retire(self, sources: Iterable[str]) -> None:
         for source in sources:
@@ -73,12 +101,12 @@ class Roster:
             self._receipts.pop(source, None)
             self._handed.pop(source, None)
 
-    def needed(self) -> set[str]:
-        return set[str]().union(*(table.keys for table in self._receipts.values()), *self._handed.values())
-
-    def is_settled(self, key: keys.Key) -> bool:
-        """Whether no capture can come to need this batch, if none does now."""
-        if key.epoch != self._epoch:
-            return key.epoch < self._epoch
-        table = self._receipts.get(key.source)
-        return key.source in self.retired or (table is not None and key.sequence < table.mark)
+    def spare(self) -> Callable[[keys.Key, str], bool]:
+        """A test of whether no capture needs a batch, or can come to. It stays right for ever."""
+        needed = set[str]().union(*(table.keys for table in self._receipts.values()), *self._handed.values())
+        marks = dict.fromkeys(self.retired, math.inf) | {
+            source: table.mark for source, table in self._receipts.items()
+        }
+        return lambda key, name: (
+            name not in needed and (key.epoch < self._epoch or key.sequence < marks.get(key.source, 0))
+        )

@@ -5,15 +5,16 @@ from rl_checkpoint.clock import Clock
 from rl_checkpoint.fetch import ahead, fetch
 from rl_checkpoint.receipt import Table
 from rl_checkpoint.sinks.base import Sink, list_keys, reaching
+from rl_checkpoint.threads import in_thread, result_of
 
 
-def copy_out(sink: Sink, store: Sink, table: Table, clock: Clock) -> dict[str, str]:
+def copy_out(sink: Sink, store: Sink, table: Table, patience: float, clock: Clock) -> dict[str, str]:
     """Give the store the batches that it lacks. Returns those that the sink has lost, and how."""
     present, started = set(list_keys(store)), clock.now()
     lacking = [batch for batch in zip(table.keys, table.digests, strict=True) if batch[0] not in present]
 
     def copy(wanted: tuple[str, int]) -> str | None:
-        batch = fetch(sink, *wanted, clock, started)
+        batch = result_of(in_thread(fetch, sink, *wanted, clock, started), patience)
         if isinstance(batch, str):
             return batch
         store.put(batch)

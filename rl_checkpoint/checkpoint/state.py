@@ -60,8 +60,14 @@ def freeze(entry: str, value: Any) -> codec.Frame:
     torch, buffer = _torch(), io.BytesIO()
     try:
         torch.save(value, buffer)
-        buffer.seek(0)
-        torch.load(buffer, weights_only=True, map_location="meta")
+        try:
+            buffer.seek(0)
+            torch.load(buffer, weights_only=True, map_location="meta")  # It copies no tensor.
+        except Exception:
+            buffer.seek(0)
+            torch.load(
+                buffer, weights_only=True, map_location="cpu"
+            )  # Some, such as quantized ones, need data.
     except MemoryError:
         raise
     except Exception as error:

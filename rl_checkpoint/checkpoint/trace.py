@@ -18,6 +18,7 @@ from rl_checkpoint.sinks.base import FolderSink, Sink
 class Lead(NamedTuple):
     """What is known of one incarnation of a capture."""
 
+    source: str
     table: Table
     """Its last receipt."""
     keys: list[str]
@@ -28,6 +29,8 @@ class Traced(NamedTuple):
     table: Table
     """The calls of which something is durable."""
     problems: dict[str, str]
+    holders: list[str]
+    """The sources that have held any of them."""
 
 
 class _Link(NamedTuple):
@@ -88,17 +91,20 @@ def trace(sink: Sink, leads: Sequence[Lead], call_ids: Sequence[str], clock: Clo
     """The last durable state of these calls. Of two incarnations that held one, the longer counts."""
     best: dict[str, Table] = {}
     problems: dict[str, str] = {}
+    wanted, holders = set(call_ids), []
     for lead in leads:
-        found = _follow(sink, lead, set(call_ids), clock, problems)
+        found = _follow(sink, lead, wanted, clock, problems)
+        if found.call_ids or not wanted.isdisjoint(lead.table.call_ids):
+            holders.append(lead.source)
         for call_id, row in found.rows.items():
             other = best.get(call_id)
             if other is None or other.tokens[other.rows[call_id]] < found.tokens[row]:
                 best[call_id] = found
-    if isinstance(sink, FolderSink):
+    if isinstance(sink, FolderSink) and any(lead.keys for lead in leads):
         sink.folder.sync()
     tables = dict.fromkeys(best.values())
     won = [table.only({call_id for call_id in table.call_ids if best[call_id] is table}) for table in tables]
-    return Traced(Table.join(won), problems)
+    return Traced(Table.join(won), problems, holders)
 
 
 def _follow(sink: Sink, lead: Lead, wanted: set[str], clock: Clock, problems: dict[str, str]) -> Table:

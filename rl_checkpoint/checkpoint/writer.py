@@ -24,11 +24,13 @@ from rl_checkpoint.checkpoint.roster import Roster
 from rl_checkpoint.checkpoint.store import Store
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import CheckpointError, SaveError
-from rl_checkpoint.receipt import summary
+from rl_checkpoint.receipt import DEADLINE, Table, summary
 from rl_checkpoint.restore import absences
 from rl_checkpoint.sinks.base import Sink, is_durable
 
 log = logging.getLogger("rl_checkpoint")
+
+_LEAST_PATIENCE = 1.0  # Seconds that a sink gets to answer after the cuts, however short the timeout.
 
 
 class Writer:
@@ -39,13 +41,15 @@ class Writer:
         self.roster = Roster(self.run_id, self.log.epoch)
         own = sink is store.batches
         self._external = not own and is_durable(sink)
-        self._copies = not own and not self._external
+        self.copies = not own and not self._external
         self._retention = Retention(store, self.log, [sink] if own else [store.batches, sink], keep)
         self.captures: list[Capture] = []
         self.steps: dict[int, int] | None = None
         """What the next commit may keep. None until the store has been read."""
         self.state_files: dict[str, StateFile] = {}
+        self.committed = Table()
         self._lost: list[str] = []
+        self._lacked_at: dict[str, int] = {}
 
     def save(
         self,
@@ -56,20 +60,19 @@ class Writer:
         deadline: float,
     ) -> Saved:
         started = self._clock.now()
-        self.log.check_fence()
-        gathering = Gathering(members, max(0.0, deadline - self._clock.now()), self._lost)
+        timeout = max(0.0, deadline - started)
+        patience = max(timeout, _LEAST_PATIENCE)
+        gathering = Gathering(members, timeout, self._lost)
         try:
             frames = {
                 name: state.freeze(name, value)
                 for name, value in entries.items()
                 if value is not state.UNCHANGED
             }
-            gathered = gathering.finish(self.roster, calls, self._sink, self._clock)
+            gathered = gathering.finish(self.roster, calls, self._sink, patience, self._clock)
         finally:
             gathering.stop.set()
-        table = gathered.table
-        if self._copies:
-            self._copy_out(gathered)
+        table, set_back = self._copy_out(gathered, patience) if self.copies else (gathered.table, {})
         files = {
             name: state.write(self._store.state, self.log.epoch, frames.pop(name))
             if name in frames
@@ -77,14 +80,14 @@ class Writer:
             for name in entries
         }
         manifest = self.commit(Manifest(0, "", step, 0.0, {}, files, self._external, table))
-        self._retire_closed(gathered.consulted)
-        self.sweep(manifest)
+        self._retire_closed(manifest, gathered.traced.holders)
+        self._sweep(manifest, max(deadline - self._clock.now(), _LEAST_PATIENCE))
         if table.reasons.any() or gathered.silences:
             causes = "".join(f"; {cause}" for cause in [table.error, *gathered.silences[:3]] if cause)
             log.warning("step %d is saved, but not whole: %s%s", step, summary(table), causes)
         durable = table.depths > 0
         behind = int(np.count_nonzero(table.reasons[durable]))
-        problems = absences(table) | gathered.problems
+        problems = absences(table) | gathered.traced.problems | set_back
         return Saved(
             step,
             int(durable.sum()),
@@ -95,35 +98,60 @@ class Writer:
             self._clock.now() - started,
         )
 
-    def _copy_out(self, gathered: Gathered) -> None:
-        lost = staging.copy_out(self._sink, self._store.batches, gathered.table, self._clock)
+    def _copy_out(self, gathered: Gathered, patience: float) -> tuple[Table, dict[str, str]]:
+        """The table to commit, and the calls in it that had to go back."""
+        table = gathered.table
+        lost = staging.copy_out(self._sink, self._store.batches, table, patience, self._clock)
         self._lost = list(lost)
-        if lost:
+        if not lost:
+            return table, {}
+        is_lost = np.array([key in lost for key in table.keys])
+        owners = np.repeat(np.arange(len(table.depths)), table.depths)
+        hit = {table.call_ids[row] for row in owners[is_lost[table.links]].tolist()}
+        if not hit <= gathered.traced.table.rows.keys():
             raise SaveError(
                 f"the sink has lost {len(lost)} batches ({lost[self._lost[0]]}). Nothing was committed, and "
                 "the last checkpoint stands. The next save writes their calls again"
             )
+        # Their capture is silent, so nobody can write them again. They stay as they were last committed.
+        earlier = self.committed.only(hit)
+        earlier.reasons[:] = DEADLINE
+        gone = Table.absent(sorted(hit - earlier.rows.keys()), DEADLINE)
+        why = "its capture is silent, and the sink has lost its newest tokens"
+        return Table.join([table.only(table.rows.keys() - hit), earlier, gone]), dict.fromkeys(hit, why)
 
     def commit(self, manifest: Manifest) -> Manifest:
         assert self.steps is not None
         kept = self._retention.kept_beside(manifest.step, self.steps)
         manifest = self.log.commit(replace(manifest, kept=kept, time=time.time()))
-        self.steps, self.state_files = manifest.steps, manifest.state
+        self.follows(manifest)
         self._retention.committed(manifest)
         return manifest
 
-    def sweep(self, manifest: Manifest) -> None:
+    def follows(self, manifest: Manifest) -> None:
+        """Go on from this checkpoint, which is the newest."""
+        self.steps, self.state_files, self.committed = manifest.steps, manifest.state, manifest.table
+
+    def _sweep(self, manifest: Manifest, patience: float) -> None:
         try:
-            self._retention.sweep(manifest, self.roster)
+            self._retention.sweep(manifest, self.roster, patience)
         except CheckpointError as error:
             log.warning("step %d is saved, but old files stay until the next save: %s", manifest.step, error)
 
-    def _retire_closed(self, still_needed: set[str]) -> None:
-        done = {capture._loop.source for capture in self.captures if capture._calls.closed} - still_needed
+    def _retire_closed(self, manifest: Manifest, still_needed: list[str]) -> None:
+        """A closed capture's calls can be recovered while the step that first lacked them is kept."""
+        done = set()
+        for capture in self.captures:
+            source = capture._loop.source
+            if capture._calls.closed and source not in still_needed:
+                lacked_at = self._lacked_at.setdefault(source, manifest.step)
+                if not capture.calls() or lacked_at not in manifest.steps:
+                    done.add(source)
         self.retire(done)
 
     def retire(self, sources: set[str]) -> None:
         self.roster.retire(sources)
+        self._lacked_at = {source: step for source, step in self._lacked_at.items() if source not in sources}
         for capture in self.captures:
             if capture._loop.source in sources and capture._streamer:
                 capture._streamer.stop()

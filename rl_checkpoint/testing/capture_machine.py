@@ -33,9 +33,8 @@ from rl_checkpoint.testing.model import ModelCall, Turn
 TIMEOUT = 100.0
 PICKS = st.integers(0, 63)
 # A put that lies is no fault that a cut can see. `damage` covers those.
-SCHEDULES: st.SearchStrategy[list[Fault | None]] = st.builds(list) | strategies.fault_schedules(
-    ["raise_before", "raise_after", "hang", "land_late"]
-)
+SEEN_FAULTS: list[Fault] = ["raise_before", "raise_after", "hang", "land_late"]
+SCHEDULES = strategies.fault_schedules(SEEN_FAULTS)
 
 
 @dataclass
@@ -223,6 +222,16 @@ class CaptureMachine(RuleBasedStateMachine):
         self._check(receipt, calls)
         if timeout and not fired():
             assert receipt.complete, "monotonic: a clean cut left something unsaved"
+
+    @precondition(lambda self: self.live)
+    @rule(pick=PICKS, fault=st.sampled_from(SEEN_FAULTS), then=SCHEDULES)
+    def cut_into_a_fault(self, pick: int, fault: Fault, then: list[Fault | None]) -> None:
+        """Most cuts have nothing to put, and meet no fault. This one has."""
+        live = self._pick(pick)
+        owner = self.captures.index(live.owner)
+        live.now = live.now.append(live.owner, Turn([], [], routes=[[pick, 0]]))
+        self.append_step(owner, pick, -0.5, 1)
+        self.cut(owner, [fault, *then], TIMEOUT, False)
 
     def _inject(self, schedule: list[Fault | None]) -> Callable[[], bool]:
         if len(self.sink.fired) % 8 == 7:

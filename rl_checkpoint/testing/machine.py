@@ -204,11 +204,13 @@ def run_state_machine(
     runs: int = 20,
     steps: int = 40,
     seed: int = 0,
+    shrink: bool = True,
 ) -> Counter[str]:
     """Play `runs` random runs of up to `steps` steps, each on `make_sink()`, and raise at a broken promise.
 
-    Without `config`, each run draws its own; it must not stream. Returns how many steps, saves,
-    restarts, recoveries, rewrites and faults of each kind there were.
+    Without `config`, each run draws its own; it must not stream. `shrink` cuts a failing run down,
+    which can take minutes. Returns how many steps, saves, restarts, recoveries, rewrites and
+    faults of each kind there were.
     """
     tally: Counter[str] = Counter()
     settings = hypothesis.settings(
@@ -216,6 +218,8 @@ def run_state_machine(
         stateful_step_count=steps,
         deadline=None,
         database=None,
+        phases=[hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink],
+        report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     factory = hypothesis.seed(seed)(lambda: _Machine(make_sink, config, tally))

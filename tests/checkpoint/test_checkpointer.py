@@ -184,3 +184,10 @@ def test_neighbours_stay_together_and_a_busy_capture_gets_less():
     shares = assign(np.full(1_000, 100), [np.full(200, 100), np.zeros(0, np.int64), np.zeros(0, np.int64)])
     assert [len(rows) for rows in shares] == [200, 400, 400]
     assert all(np.count_nonzero(np.diff(rows) > 1) <= 1 for rows in shares)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_tensors_are_saved(tmp_path):
+    weights = torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8)
+    Checkpointer(tmp_path).save(1, state={"model": weights})
+    assert look(tmp_path).state["model"].dequantize().tolist() == [1, 1, 1]
