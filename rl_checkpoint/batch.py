@@ -226,7 +226,8 @@ def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body:
         require(start == 0 and (end == 0 or spans[0] == 0), "a first record that starts late")
     require(len(typed(spans, list)) % 3 == 0, "a broken span")
     for at in range(0, len(spans), 3):
-        require(start <= natural(spans[at]) < end and spans[at + 2] in (0, 1), "a span outside its record")
+        require(start <= natural(spans[at]) < end, "a span outside its record")
+        require(typed(spans[at + 2], int) in (0, 1), "an impossible loss mask")
         natural(spans[at + 1])
         start = spans[at] + 1
     return Detail(

@@ -210,6 +210,13 @@ def test_a_column_of_no_width_and_a_huge_length_costs_no_memory(shape, length):
     assert "g/0" in restored.problems or restored.prefixes["g/0"].columns["void"].shape == (length, *shape)
 
 
+def test_a_loss_mask_that_is_a_float_is_refused():
+    magic, header, body = opened(BATCHES[FIRST])
+    header["details"][0][2][2] = 1.0
+    with pytest.raises(DamagedError, match="float in place of int"):
+        Batch.from_bytes(sealed(magic, header, body))
+
+
 def test_a_batch_that_a_receipt_lists_many_times_is_read_once():
     sink = FaultySink()
     capture = Capture(sink)
