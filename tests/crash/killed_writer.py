@@ -120,7 +120,8 @@ def main(store, kills):
             doubts["committed" if kept == allowed[1] else "not committed"] += 1
         files = files_of(store)
         peak_bytes, peak_files = max(peak_bytes, sum(files.values())), max(peak_files, len(files))
-    job = Job(store, [kept], size=SIZE).open().restore().save()
+    # Inherited batches are not rewritten in the first rounds after a restart.
+    job = Job(store, [kept], size=SIZE).open().restore().save(10)
     assert kept_ticks(store, SIZE) in job.allowed
     return {
         "aimed": aimed,

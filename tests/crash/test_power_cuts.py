@@ -93,11 +93,12 @@ def test_a_power_cut_leaves_the_last_save_or_the_one_under_way(scene, rounds):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(1_200)
 @pytest.mark.parametrize("scene", SCENES)
 def test_a_kill_then_a_restart_then_a_power_cut(scene, rounds):
     """The restart sees names that the killed writer never synced, and must not build on them."""
-    timeline = timeline_of(scene)
-    kills = rounds([moment for moment in timeline if moment.call == "link"], timeline)
+    calls = rounds({"link"}, {"link", "rename", "unlink", "mkdir"})
+    kills = [moment for moment in timeline_of(scene) if moment.call in calls]
     assert any(kill.disk.unsynced_changes() for kill in kills)
     found = Counter(
         assert_recovers(*outcome)
