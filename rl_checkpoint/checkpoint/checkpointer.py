@@ -59,7 +59,7 @@ class Checkpointer:
         self._sink = self._store.batches if self._outside is None else self._outside
         self._writer = None if read_only else Writer(self._store, self._sink, keep, self._clock)
         self._log = self._writer.log if self._writer else Log(self._store, self._clock)
-        self._history = History(self._store, self._log, self._sink)
+        self._history = History(self._store, self._log, self._sink, self._clock)
         self._lock = threading.Lock()
         self._names: set[str] = set()
         self._closed = False
@@ -208,7 +208,7 @@ class Checkpointer:
         try:
             return state_files.load(self._store.state, manifest.state, self._clock)
         except DamagedError as error:
-            raise self._history.explained(error, manifest) from None
+            raise self._history.explained(error) from None
 
     def _source_of(self, manifest: Manifest) -> Sink:
         if not manifest.external:

@@ -2,14 +2,16 @@
 
 from rl_checkpoint.checkpoint.log import Log
 from rl_checkpoint.checkpoint.manifest import Manifest
+from rl_checkpoint.checkpoint.state import verified
 from rl_checkpoint.checkpoint.store import Store
+from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.sinks.base import Sink, list_keys
 
 
 class History:
-    def __init__(self, store: Store, log: Log, sink: Sink) -> None:
-        self._store, self._log, self._sink = store, log, sink
+    def __init__(self, store: Store, log: Log, sink: Sink, clock: Clock) -> None:
+        self._store, self._log, self._sink, self._clock = store, log, sink, clock
 
     def steps(self) -> dict[int, int]:
         """Step to manifest number, oldest first, of the checkpoints that can be restored."""
@@ -28,12 +30,23 @@ class History:
             raise InvalidValueError(f"step {step} cannot be restored. {_offer(list(steps))}")
         return self._log.read(steps[step])
 
-    def explained(self, error: DamagedError, damaged: Manifest | None = None) -> DamagedError:
+    def explained(self, error: DamagedError) -> DamagedError:
         """The same error, with the way out."""
+        steps = self.steps()
         others = [
-            step for step, number in self._survivors().items() if not damaged or number != damaged.number
+            step
+            for step, number in self._survivors().items()
+            if steps.get(step) == number and self._state_is_whole(number)
         ]
         return DamagedError(f"{error}. {_offer(others)}")
+
+    def _state_is_whole(self, number: int) -> bool:
+        try:
+            for file in self._log.read(number).state.values():
+                verified(self._store.state, file, self._clock)
+        except DamagedError:
+            return False
+        return True
 
     def _survivors(self) -> dict[int, int]:
         """Without the newest manifest's word, a checkpoint counts if all its files are still there."""

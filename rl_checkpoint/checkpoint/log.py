@@ -77,14 +77,14 @@ class Log:
         return top
 
     def _is_surely_empty(self, top: int) -> bool:
-        return not self._store.holds_data()
+        return not self._store.holds_data() and (top > 0 or not self._store.was_opened())
 
     def newest(self) -> Manifest | None:
         """The newest checkpoint, or None if there never was one."""
         for _ in looks(self._clock):
             number = top = self._top()
             while number and (data := self._bytes(number)) is not None:
-                if not is_opening(data):
+                if not is_opening(data, number):
                     return self._decode(number, data)
                 number -= 1
             if not number and self._is_surely_empty(top):
@@ -117,13 +117,14 @@ class WritableLog(Log):
     def _take_epoch(self) -> int:
         for _ in looks(self._clock):
             # Data comes only after an opening, so look at the data first.
-            used, top = self._store.holds_data(), max(self.numbers(), default=0)
+            used = self._store.was_opened() or self._store.holds_data()
+            top = max(self.numbers(), default=0)
             if top or not used:
                 break
         else:
-            raise DamagedError(f"{self._store.location} holds data, but its manifests are missing")
+            raise DamagedError(f"{self._store.location} has been used, but its manifests are missing")
         for number in range(top + 1, top + _MAX_RACES):
-            if self._create(number, opening(self.writer)) is None:
+            if self._create(number, opening(self.writer, number)) is None:
                 return number
         raise StorageError(f"could not take an epoch in {self._store.location}: others keep writing to it")
 

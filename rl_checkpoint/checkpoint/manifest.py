@@ -72,17 +72,17 @@ class Manifest:
             return manifest
 
 
-def opening(writer: str) -> tuple[codec.Bytes, ...]:
-    return codec.seal(OPENING, {"writer": writer}).parts
+def opening(writer: str, number: int) -> tuple[codec.Bytes, ...]:
+    return codec.seal(OPENING, {"writer": writer, "number": number}).parts
 
 
-def is_opening(data: bytes) -> bool:
+def is_opening(data: bytes, number: int) -> bool:
     """An opening says nothing but that it is one, so its first bytes are all that need be whole.
 
-    One of a newer format may say more, and raises `FormatVersionError`.
+    A whole one that was written as another number is none. One of a newer format raises.
     """
     if not data.startswith(OPENING.magic):
         return False
-    with suppress(DamagedError):
-        codec.unseal(OPENING, data)
+    with suppress(DamagedError), codec.decoding(OPENING):
+        return natural(typed(codec.unpack(codec.unseal(OPENING, data).header), dict)["number"]) == number
     return True

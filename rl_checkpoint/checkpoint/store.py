@@ -5,6 +5,8 @@ from rl_checkpoint.errors import StorageError
 from rl_checkpoint.sinks import Location, open_folder
 from rl_checkpoint.sinks.base import FolderSink
 
+_USED = "used"
+
 
 class Store:
     def __init__(self, location: Location, *, writable: bool) -> None:
@@ -28,9 +30,18 @@ class Store:
         found = self.run_ids()
         if found:
             return found[0]
-        run_id = keys.token()
-        self._ids.put(run_id, [b""])
+        stored = filter(None, map(keys.parse, self.batches.keys()))  # Only the id may have been lost.
+        run_id = next((key.run for key in stored if key.run != keys.NO_RUN), None) or keys.token()
+        for name in (_USED, run_id):
+            self._ids.put(name, [b""])
         return run_id
+
+    def was_opened(self) -> bool:
+        """Whether a manifest was ever written. It asks for a fixed name, since a listing can be stale."""
+        try:
+            return self._ids.exists() and self._ids.get(_USED) is not None
+        except KeyError:
+            return False
 
     def holds_data(self) -> bool:
         return any(folder.exists() and folder.names() for folder in (self.state, self.batches.folder))

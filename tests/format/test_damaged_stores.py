@@ -7,6 +7,7 @@ import pytest
 from damage import HARMS, KINDS, Known, files_by_kind, harm, look, offered, open_run, restored
 
 from rl_checkpoint import Capture, DamagedError, StorageError, open_sink, restore
+from rl_checkpoint.checkpoint.manifest import is_opening
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 both_ways = pytest.mark.parametrize("read_only", [True, False])
@@ -23,7 +24,7 @@ def looks_uncommitted(before):
     """The limit that docs/format.md states: nothing but openings follows the commit before the last."""
     above = sorted(path for path in before.parent.iterdir() if path > before)
     gapless = int(above[-1].name) == int(before.name) + len(above)
-    return gapless and all(path.read_bytes().startswith(b"OPEN") for path in above)
+    return gapless and all(is_opening(path.read_bytes(), int(path.name)) for path in above)
 
 
 @pytest.mark.soak
@@ -36,8 +37,8 @@ def test_a_damaged_store_gives_exact_data_a_named_problem_or_an_error(known, tmp
             open_run(store).close()  # A restart that saved nothing leaves its opening on top.
         files = files_by_kind(store)
         path = draw.choice([files[kind][-1], draw.choice(files[kind])])
-        others = [other for kin in files.values() for other in kin if other != path]
-        other = draw.choice(draw.choice([[one for one in files[kind] if one != path] or others, others]))
+        others = [other for kin in files.values() for other in kin if other.read_bytes() != path.read_bytes()]
+        other = draw.choice(draw.choice([[one for one in files[kind] if one in others] or others, others]))
         harmed = harm(path, how, other, draw)
         assert path.name in harmed
         if looks_uncommitted(known.manifest_path(store, 3)):
