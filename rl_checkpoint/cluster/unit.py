@@ -1,0 +1,172 @@
+"""A storage unit: the actor behind a `RaySink`.
+
+Invariant: a unit keeps nothing. It answers only from a backing in which it has found its sink's
+marker, so one that starts where the backing is another, or empty, never calls a batch absent.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import xxhash
+from ray import cloudpickle
+
+from rl_checkpoint import keys
+from rl_checkpoint.batch import Batch, Draft, encode
+from rl_checkpoint.clock import Clock
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.fetch import fetch
+from rl_checkpoint.sinks import open_folder
+from rl_checkpoint.sinks.base import FolderSink, Sink, is_durable, reaching
+
+MARKER_PREFIX = "ray-sink-"
+_THREADS = 16
+_LEASE = 3.0  # Seconds that room is kept for a writer, which may have died since it asked.
+
+
+def shard_of(key: str, units: int) -> int:
+    return xxhash.xxh3_64_intdigest(key.encode("utf-8", "surrogatepass")) % units
+
+
+class Failure(NamedTuple):
+    """An error as a reply. One that is raised arrives wrapped in Ray's own, and without its errno."""
+
+    kind: type[Exception]
+    message: str
+    errno: int | None = None
+
+    def error(self) -> Exception:
+        error = self.kind(self.message)
+        if isinstance(error, OSError):
+            error.errno = self.errno
+        return error
+
+
+class _Room:
+    """The bytes that are on their way to a unit, or in it. Writers get room in the order they asked."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._taken: dict[str, int] = {}
+        self._leases: dict[str, asyncio.TimerHandle] = {}
+        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+
+    async def reserve(self, size: int) -> str:
+        async with self._turn:
+            while self._taken and sum(self._taken.values()) + size > self._size:
+                self._freed.clear()
+                await self._freed.wait()
+            ticket = keys.token()
+            self._taken[ticket] = size
+            self._leases[ticket] = asyncio.get_running_loop().call_later(_LEASE, self.free, ticket)
+            return ticket
+
+    def enter(self, ticket: str, size: int) -> str:
+        """The bytes have come. They count even if their lease ran out, or was a dead unit's."""
+        self.free(ticket)
+        ticket = keys.token()
+        self._taken[ticket] = size
+        return ticket
+
+    def free(self, ticket: str) -> None:
+        if lease := self._leases.pop(ticket, None):
+            lease.cancel()
+        self._taken.pop(ticket, None)
+        self._freed.set()
+
+
+class _Backing:
+    """A unit's work on its backing. All of it blocks."""
+
+    def __init__(self, pickled: bytes, marker: str) -> None:
+        self._pickled, self._marker = pickled, marker
+
+    def _open(self) -> Sink:
+        backing: str | Sink = cloudpickle.loads(self._pickled)
+        return FolderSink(open_folder(backing)) if isinstance(backing, str) else backing
+
+    @cached_property
+    def _sink(self) -> Sink:
+        sink, clock = self._open(), Clock()
+        if not isinstance(fetch(sink, self._marker, None, clock, clock.now()), Batch):
+            raise OSError(f"{sink!r} does not hold what the other units wrote, so it is not shared")
+        if isinstance(sink, FolderSink):
+            sink.folder.sync()  # This unit may have died between showing a name and syncing it.
+        return sink
+
+    def mark(self) -> None:
+        """Through an opening of its own, so that a backing which lives in the process is found out."""
+        sink = self._open()
+        if isinstance(sink, FolderSink):
+            sink.folder.make()
+        sink.put(encode(self._marker, Draft()))
+
+    def unmark(self) -> None:
+        self._open().delete([self._marker])
+
+    def is_durable(self) -> bool:
+        return is_durable(self._sink)
+
+    def put(self, data: bytes) -> None:
+        self._sink.put(Batch.from_bytes(data))
+
+    def get(self, key: str) -> bytes | Failure:
+        sink = self._sink
+        try:
+            return sink.get(key).to_bytes()
+        except KeyError:
+            return Failure(KeyError, key)
+
+    def delete(self, names: list[str]) -> None:
+        self._sink.delete(names)
+
+    def names(self, shard: int, units: int) -> list[str]:
+        """Each unit lists its own keys, since another node may be slow to see them."""
+        listed = self._sink.keys()
+        return [key for key in listed if shard_of(key, units) == shard and not key.startswith(MARKER_PREFIX)]
+
+    def sync(self) -> None:
+        if isinstance(self._sink, FolderSink):
+            self._sink.folder.sync()
+
+    def discard_partial(self, garbage: set[str]) -> list[str]:
+        """Returns the names of all unfinished writes that it came across."""
+        seen = []
+
+        def is_garbage(name: str) -> bool:
+            seen.append(name)
+            return name in garbage
+
+        if isinstance(self._sink, FolderSink):
+            self._sink.folder.discard_partial(is_garbage)
+        return seen
+
+
+class StorageUnit:
+    def __init__(self, pickled_backing: bytes, marker: str, buffer_bytes: int) -> None:
+        self._backing = _Backing(pickled_backing, marker)
+        self._room = _Room(buffer_bytes)
+        # Apart, so that a read never queues behind slow writes.
+        self._writers, self._others = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+
+    async def reserve(self, size: int) -> str:
+        return await self._room.reserve(size)
+
+    async def put(self, ticket: str, data: bytes) -> Any:
+        ticket = self._room.enter(ticket, len(data))
+        writing = asyncio.wrap_future(self._writers.submit(_reply, self._backing.put, data))
+        writing.add_done_callback(lambda _: self._room.free(ticket))
+        return await asyncio.shield(writing)  # A writer that gives up frees no memory here.
+
+    async def ask(self, verb: str, *args: object) -> Any:
+        return await asyncio.wrap_future(self._others.submit(_reply, getattr(self._backing, verb), *args))
+
+
+def _reply(work: Callable[..., object], *args: object) -> object:
+    try:
+        with reaching("use a storage unit's backing"):
+            return work(*args)
+    except CheckpointError as error:
+        return Failure(type(error), str(error), getattr(error, "errno", None))
