@@ -4,7 +4,7 @@ WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test soak lint lock
+.PHONY: demo test soak lint lock minio
 
 demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
@@ -19,6 +19,13 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The server for the S3 tests, which skip without it.
+minio: .venv/minio/bin/minio
+
+.venv/minio/bin/minio: | .venv/.installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/minio --override-channels --channel conda-forge \
+		minio-server=2025.01.20.14.49.07
 
 # Pins what is installed in .venv. torch loses its build tag, so that any build of that release will do.
 lock:

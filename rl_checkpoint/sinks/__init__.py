@@ -8,6 +8,7 @@ from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.sinks.base import Folder, FolderSink, Sink
 from rl_checkpoint.sinks.directory import DirectoryFolder
 from rl_checkpoint.sinks.memory import MemoryFolder
+from rl_checkpoint.sinks.s3 import SCHEME, open_s3
 
 __all__ = ["Sink", "open_sink"]
 
@@ -20,6 +21,8 @@ def open_folder(location: Location) -> Folder:
         raise InvalidTypeError(f"a location is a path or a URL, not {checks.shown(location)}")
     if text == "memory://":
         return MemoryFolder()
+    if text.startswith(SCHEME):
+        return open_s3(text)
     # pathlib turns "s3://bucket" into "s3:/bucket", which must not become a local directory.
     if not text or "\0" in text or re.match(r"[A-Za-z][A-Za-z0-9+]+:/", text):
         raise InvalidValueError(f"cannot open {text!r}: give a path, 'memory://' or 's3://bucket/prefix'")

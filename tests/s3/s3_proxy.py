@@ -1,0 +1,89 @@
+"""An HTTP proxy on loopback that records S3 requests and injects faults."""
+
+import threading
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Fault:
+    """`action` is a status to answer with, "drop reply", "cut body", "hang" or "ignore condition"."""
+
+    action: int | str
+    method: str
+    path: str
+    times: float
+    fired: int = 0
+
+
+class Proxy(ThreadingHTTPServer):
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.faults = [], []
+        self.lock, self.stopped = threading.Lock(), threading.Event()
+
+    def inject(self, action, method="", path="", times=float("inf")):
+        """For requests of that method, with `path` in their target."""
+        self.faults.append(Fault(action, method, path, times))
+        return self.faults[-1]
+
+    def action_for(self, method, path):
+        with self.lock:
+            self.requests.append((method, path))
+            for fault in self.faults:
+                if fault.method in ("", method) and fault.path in path and fault.fired < fault.times:
+                    fault.fired += 1
+                    return fault.action
+        return None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        action = self.server.action_for(self.command, self.path)
+        if isinstance(action, int):
+            error = b"<Error><Code>Injected</Code><Message>a fault</Message><Echo>token</Echo></Error>"
+            self.answer(action, [("Content-Length", len(error))], error)
+        elif action == "hang":
+            self.server.stopped.wait()
+        else:
+            if action == "ignore condition":
+                # The header is signed, so it cannot be taken out. An overwrite's reply is made up instead.
+                status, headers, reply = self.forward(body)
+                if status == 412:
+                    status, headers, reply = 200, [("ETag", '"0"'), ("Content-Length", 0)], b""
+            else:
+                status, headers, reply = self.forward(body)
+            if action != "drop reply":
+                self.answer(status, headers, reply[: len(reply) // 2] if action == "cut body" else reply)
+
+    def forward(self, body):
+        with closing(HTTPConnection("127.0.0.1", self.server.upstream, timeout=30)) as connection:
+            connection.request(self.command, self.path, body, dict(self.headers))
+            reply = connection.getresponse()
+            headers = [header for header in reply.getheaders() if header[0] != "Transfer-Encoding"]
+            return reply.status, headers, reply.read()
+
+    def answer(self, status, headers, body):
+        with suppress(ConnectionError):
+            self.send_response_only(status)
+            for name, value in headers:
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+
+@contextmanager
+def proxy_to(port):
+    with Proxy(port) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.stopped.set()
+            proxy.shutdown()
