@@ -17,9 +17,16 @@ from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError, StorageError
 from rl_checkpoint.sinks import Location
 from rl_checkpoint.sinks.base import Folder, FolderSink, Sink, checked_sink, describe
+from rl_checkpoint.sinks.memory import MemoryFolder
 
 _CLOSING_PATIENCE = 5.0
-_MAX_REQUESTS = 100_000  # Writers that wait for room must never keep out the puts that would free it.
+_UNIT_OPTIONS = {
+    "num_cpus": 0,
+    "memory": 1,  # Ray puts an actor that asks for nothing on a random node, whatever its soft placement.
+    "max_restarts": -1,
+    "max_task_retries": -1,
+    "max_concurrency": 100_000,  # Writers that wait for room must never keep out the puts that free it.
+}
 
 
 class RaySink(FolderSink):
@@ -46,14 +53,8 @@ class RaySink(FolderSink):
             raise InvalidValueError("a RaySink needs a Ray cluster: call ray.init() first")
         places, marker = _places(nodes), MARKER_PREFIX + keys.token()
         unit: Any = ray.remote(StorageUnit)
-        options = {
-            "num_cpus": 0,
-            "max_restarts": -1,
-            "max_task_retries": -1,
-            "max_concurrency": _MAX_REQUESTS,
-        }
         actors = tuple(
-            unit.options(scheduling_strategy=places[at % len(places)], **options).remote(
+            unit.options(scheduling_strategy=places[at % len(places)], **_UNIT_OPTIONS).remote(
                 pickled, marker, buffer_bytes
             )
             for at in range(count)
@@ -91,10 +92,10 @@ class RaySink(FolderSink):
 
 
 def _pickled(backing: Sink | Location) -> bytes:
+    if backing == "memory://" or isinstance(getattr(backing, "folder", None), MemoryFolder):
+        raise InvalidValueError("units cannot share memory://: give a RaySink a shared directory or S3")
     if isinstance(backing, str | os.PathLike):
         backing = os.fspath(backing)
-        if backing == "memory://":
-            raise InvalidValueError("units cannot share memory://: give a RaySink a shared directory or S3")
         if isinstance(backing, str) and backing and ":/" not in backing and not backing.startswith("~"):
             backing = os.path.abspath(backing)  # The units have a working directory of their own.
     else:
@@ -136,10 +137,10 @@ class _Units:
         for actor in self.actors:
             ray.kill(actor)
         deadline = time.monotonic() + _CLOSING_PATIENCE
-        for at in range(len(self.actors)):  # The kill only asks for it.
-            with suppress(StorageError):
+        for actor in self.actors:  # The kill only asks for it.
+            with suppress(RayError):
                 while (left := deadline - time.monotonic()) > 0:
-                    self._call("__ray_ready__", {at: ()}, left)
+                    ray.get(actor.__ray_ready__.options(max_task_retries=0).remote(), timeout=left)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         at = shard_of(name, len(self.actors))

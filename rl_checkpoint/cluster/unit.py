@@ -5,6 +5,7 @@ marker, so one that starts where the backing is another, or empty, never calls a
 """
 
 import asyncio
+import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -16,7 +17,7 @@ from ray import cloudpickle
 from rl_checkpoint import keys
 from rl_checkpoint.batch import Batch, Draft, encode
 from rl_checkpoint.clock import Clock
-from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.errors import CheckpointError, StorageError
 from rl_checkpoint.fetch import fetch
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.sinks.base import FolderSink, Sink, is_durable, reaching
@@ -90,8 +91,12 @@ class _Backing:
     @cached_property
     def _sink(self) -> Sink:
         sink, clock = self._open(), Clock()
-        if not isinstance(fetch(sink, self._marker, None, clock, clock.now()), Batch):
-            raise OSError(f"{sink!r} does not hold what the other units wrote, so it is not shared")
+        absent = isinstance(sink, FolderSink) and not sink.folder.exists()
+        if absent or not isinstance(fetch(sink, self._marker, None, clock, clock.now()), Batch):
+            raise StorageError(
+                f"from {socket.gethostname()}, {sink!r} lacks what this RaySink wrote when it started. "
+                "The backing must be shared by every node that a unit runs on, and must not be emptied"
+            )
         if isinstance(sink, FolderSink):
             sink.folder.sync()  # This unit may have died between showing a name and syncing it.
         return sink

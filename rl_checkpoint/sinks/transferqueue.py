@@ -1,0 +1,141 @@
+"""A sink in a TransferQueue deployment. Needs the `transferqueue` extra.
+
+A batch is one row, which counts once it is tagged. TransferQueue turns a key into a row number first,
+moves the data afterwards, and gives a cleared row's number to the next put. So every read and write ends
+by checking that the row is still its key's, and a row is not cleared while its put may be under way.
+"""
+
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+from tensordict import NonTensorStack, TensorDict  # type: ignore[import-untyped]
+from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
+
+from rl_checkpoint import checks, keys
+from rl_checkpoint.batch import Batch
+from rl_checkpoint.codec import Bytes
+from rl_checkpoint.errors import DamagedError, StorageError
+from rl_checkpoint.sinks._transferqueue_client import connection
+from rl_checkpoint.sinks.base import Folder, FolderSink, reaching
+
+__all__ = ["TransferQueueSink"]
+
+T = TypeVar("T")
+
+_FIELD = "rl_checkpoint_batch"
+
+
+class TransferQueueSink(FolderSink):
+    """Batches in one partition of the TransferQueue that runs on this Ray cluster. It is not durable.
+
+    It never starts or ends the deployment, and follows it through a restart. A request that gets no
+    answer within `timeout` seconds is a `StorageError`.
+    """
+
+    def __init__(self, partition: str = "rl_checkpoint", *, timeout: float | None = 120.0) -> None:
+        self._rows = _Rows(checks.name("partition", partition), checks.seconds("timeout", timeout))
+        super().__init__(cast(Folder, self._rows))
+        self._rows.names()  # A missing deployment is an error here, not at the first cut.
+
+    def get(self, key: str) -> Batch:
+        batch = super().get(key)
+        if batch.key != key:
+            raise DamagedError(f"TransferQueue holds batch {batch.key} in the row of {key}")
+        return batch
+
+    def __repr__(self) -> str:
+        return f"<TransferQueueSink in partition {self._rows.partition!r}>"
+
+
+class _Rows:
+    """A partition, as that part of a `Folder` which a sink uses.
+
+    Data goes straight to the client's storage manager: its `put` and `get_data` would change the number
+    of threads that torch uses in the engine's process.
+    """
+
+    durable = False
+
+    def __init__(self, partition: str, patience: float) -> None:
+        self.partition, self._patience = partition, patience
+        self.location = f"transferqueue://{keys.token()}"
+        self._unfinished_since: dict[str, float] = {}
+
+    def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        data = TensorDict({_FIELD: NonTensorStack(b"".join(parts))}, batch_size=[1])
+
+        async def write(client: Any) -> None:
+            row = await client.async_kv_retrieve_meta([name], self.partition, create=True)
+            await client.storage_manager.put_data(data, row)
+            # That returns also when the controller never heard of the data.
+            if not await self._still_holds(client, name, row):
+                raise StorageError(f"TransferQueue did not record batch {name}")
+            row.update_custom_meta([{_FIELD: True}])
+            await client.async_set_custom_meta(row)
+
+        self._run(f"write batch {name} to", write)
+
+    def get(self, name: str) -> bytes:
+        async def read(client: Any) -> bytes | None:
+            row = await self._filled_row(client, name)
+            if row is None:
+                return None
+            try:
+                data = (await client.storage_manager.get_data(row))[_FIELD][0]
+            except StorageKeyNotFoundError:
+                data = None
+            if not await self._still_holds(client, name, row):
+                return None
+            if not isinstance(data, bytes):
+                raise DamagedError(f"TransferQueue lists batch {name}, and has lost its bytes")
+            return data
+
+        found = self._run(f"read batch {name} from", read)
+        if found is None:
+            raise KeyError(name)
+        return found
+
+    def delete(self, names: Iterable[str]) -> None:
+        self._clear(set(names).intersection(self.names()))
+
+    def names(self) -> list[str]:
+        return [name for name, tag in self._tags().items() if tag.get(_FIELD)]
+
+    def sync(self) -> None:
+        """Nothing makes memory durable."""
+
+    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
+        """Clear the rows that have been unfinished for so long that their puts have given up."""
+        now, known = time.monotonic(), self._unfinished_since
+        since = {name: known.get(name, now) for name, tag in self._tags().items() if not tag}
+        self._unfinished_since = since
+        self._clear({name for name in since if now - since[name] > 2 * self._patience and is_garbage(name)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_unfinished_since": {}}  # Those times mean nothing on another host.
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        listed = self._run("list", lambda client: client.async_kv_list(self.partition))
+        return dict(listed.get(self.partition, {}))
+
+    def _clear(self, names: set[str]) -> None:
+        async def clear(client: Any) -> None:
+            rows = await client.async_kv_retrieve_meta(sorted(names), self.partition)
+            if rows.size:
+                await client.async_clear_samples(rows)
+
+        if names:
+            self._run("delete from", clear)
+
+    async def _filled_row(self, client: Any, name: str) -> Any:
+        row = await client.async_kv_retrieve_meta([name], self.partition)
+        return row.select_fields([_FIELD]) if row.size and _FIELD in row.field_names else None
+
+    async def _still_holds(self, client: Any, name: str, row: Any) -> bool:
+        now = await self._filled_row(client, name)
+        return now is not None and list(now.global_indexes) == list(row.global_indexes)
+
+    def _run(self, what: str, work: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
+        with reaching(f"{what} TransferQueue"):
+            return connection.run(work, self._patience)
