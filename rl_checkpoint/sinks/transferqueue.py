@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from tensordict import NonTensorStack, TensorDict  # type: ignore[import-untyped]
+from tensordict import NonTensorStack, TensorDict
 from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
 
 from rl_checkpoint import checks, keys

@@ -101,7 +101,7 @@ def test_other_units_read_it_all_and_end_with_close(sink, backing):
         sink.put(batch)
     with RaySink(backing.folder.location, units=1) as other:
         pickle.loads(pickle.dumps(other)).close()
-        assert {other.get(key) for key in other.keys()} == set(batches)
+        assert set(map(other.get, other.keys())) == set(batches)
         pid = inside(other.actors[0], os.getpid)
     until(lambda: has_ended(pid))
     other.close()
@@ -138,7 +138,7 @@ def test_writers_wait_with_their_bytes_while_the_backing_is_slow(sink, backing):
     assert not any(put.done() for put in puts) and sink.keys() == []
     (backing.signals / "hold").unlink()
     assert [put.result(60) for put in puts] == [None] * len(batches)
-    assert {sink.get(key) for key in sink.keys()} == set(batches)
+    assert set(map(sink.get, sink.keys())) == set(batches)
 
 
 def test_a_unit_killed_in_a_put_comes_back_syncs_and_is_swept(sink, backing):

@@ -204,6 +204,28 @@ def test_a_put_that_the_controller_missed_raises(sink, monkeypatch):
     assert sink.keys() == []
 
 
+def test_a_cut_that_cannot_be_written_ends_at_its_deadline_and_the_next_works(sink, monkeypatch):
+    capture = Capture(sink)
+    expected, (held, go_on) = decode(capture), hold(monkeypatch, "put_data")
+    assert not capture.cut(timeout=0.3).complete
+    assert held.wait(60)
+    receipt = capture.cut()
+    go_on.set()
+    assert restore(sink, receipt).prefixes == expected
+
+
+def test_a_store_that_cannot_be_written_fails_one_save(sink, tmp_path):
+    with Checkpointer(tmp_path, sink=sink) as checkpointer:
+        worker = checkpointer.capture("worker")
+        expected = decode(worker)
+        (tmp_path / "batches").rename(tmp_path / "away")
+        with pytest.raises(StorageError):
+            checkpointer.save(1, [worker])
+        (tmp_path / "away").rename(tmp_path / "batches")
+        assert not checkpointer.save(1, [worker]).problems
+    assert Checkpointer(tmp_path, read_only=True).restore().prefixes == expected
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="partition"):
         TransferQueueSink("")
