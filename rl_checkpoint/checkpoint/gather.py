@@ -72,6 +72,10 @@ class Gathering:
                 continue
             if roster.heard(table):
                 answered[member] = table
+                if not roster.is_first_on(member.host, table.source):
+                    silences.append(
+                        f"{member.host} was restarted: recover the calls that {table.name!r} held"
+                    )
             elif inventory is None and (orphans := roster.orphans(table)):
                 raise SaveError(
                     f"capture {table.name!r} was retired by recover, yet holds {checks.some(orphans)}, which "

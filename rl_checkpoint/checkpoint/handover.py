@@ -90,7 +90,10 @@ class Handover:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         """Whatever fails or interrupts the work around it takes back what was given."""
-        if kind is not None:
+        if kind is None:
+            for member, status in self.statuses.items():
+                self._roster.is_first_on(member.host, status.source)
+        else:
             for taken in ask_all(self._given, self._take_back):
                 result_of(taken)
 

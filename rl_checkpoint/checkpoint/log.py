@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from rl_checkpoint import keys
 from rl_checkpoint.checkpoint.manifest import Manifest, is_opening, opening
-from rl_checkpoint.checkpoint.store import Store
+from rl_checkpoint.checkpoint.store import Store, names_in
 from rl_checkpoint.clock import Clock, looks
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, DamagedError, FencedError, StorageError
@@ -38,8 +38,7 @@ class Log:
         self._store, self._folder, self._clock = store, store.manifests, clock
 
     def numbers(self) -> list[int]:
-        names = self._folder.names() if self._folder.exists() else []
-        return sorted(filter(None, map(number_of, names)))
+        return sorted(filter(None, map(number_of, names_in(self._folder))))
 
     def _bytes(self, number: int) -> bytes | None:
         try:

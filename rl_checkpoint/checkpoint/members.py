@@ -33,6 +33,9 @@ class Adoption(NamedTuple):
 class Member(Protocol):
     """Each method returns, or raises `SilentError`, in about `timeout` seconds unless it is busy reading."""
 
+    host: str
+    """What the capture lives in. That may be restarted, and then answers with another capture."""
+
     def status(self, timeout: float) -> Table: ...
 
     def cut(self, timeout: float, lost: Sequence[str], stop: threading.Event) -> Table: ...
@@ -49,7 +52,7 @@ class LocalMember:
     """A capture in this process. An actor serves its own through one of these."""
 
     def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+        self._capture, self.host = capture, capture._loop.source
 
     def _check_open(self) -> None:
         if self._capture._calls.closed:

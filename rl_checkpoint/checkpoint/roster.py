@@ -20,6 +20,8 @@ class Roster:
         self._handed: dict[str, set[str]] = {}
         self.retired: set[str] = set()
         self._superseded: set[str] = set()
+        self._hosted: dict[str, str] = {}
+        """For each host, the source that was first met there."""
         self._moved: dict[str, set[str]] = {}
         """For each name's tag, the ids that were recovered from it."""
         self._unseen: dict[str, int] = {}
@@ -46,6 +48,10 @@ class Roster:
         self._receipts[table.source] = table
         self._superseded.discard(table.source)
         return True
+
+    def is_first_on(self, host: str, source: str) -> bool:
+        """False if the host has lost an earlier capture, which no recovery or restore has made up for."""
+        return self._hosted.setdefault(host, source) == source
 
     def _is_ours(self, key: keys.Key) -> bool:
         return (key.run, key.epoch) == (self._run_id, self._epoch)
@@ -76,6 +82,7 @@ class Roster:
     def supersede(self, sources: Iterable[str]) -> None:
         """After a restore, what other captures hold is of another history, unless they answer again."""
         self._superseded.update(sources)
+        self._hosted.clear()
 
     def recovered(
         self, tag: str, call_ids: list[str], sources: Iterable[str], holders: list[str]
@@ -85,6 +92,7 @@ class Roster:
         If none is known to have held them, the holder will be known by them should it ever answer.
         """
         self._moved.setdefault(tag, set()).update(call_ids)
+        self._hosted = {host: source for host, source in self._hosted.items() if f"-{tag}-" not in source}
         if not holders:
             self._unseen[tag] = keys.now()
         last = max(map(keys.opened_at, holders), default=math.inf)
@@ -100,6 +108,7 @@ class Roster:
             self.retired.add(source)
             self._receipts.pop(source, None)
             self._handed.pop(source, None)
+            self._hosted.pop(source, None)
 
     def spare(self) -> Callable[[keys.Key, str], bool]:
         """A test of whether no capture needs a batch, or can come to. It stays right for ever."""

@@ -3,9 +3,19 @@
 from rl_checkpoint import keys
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.sinks import Location, open_folder
-from rl_checkpoint.sinks.base import FolderSink
+from rl_checkpoint.sinks.base import Folder, FolderSink
 
 _USED = "used"
+
+
+def names_in(folder: Folder) -> list[str]:
+    """A writer that died while opening may not have made every folder."""
+    try:
+        return folder.names()
+    except StorageError:
+        if folder.exists():
+            raise
+        return []
 
 
 class Store:
@@ -44,4 +54,4 @@ class Store:
             return False
 
     def holds_data(self) -> bool:
-        return any(folder.exists() and folder.names() for folder in (self.state, self.batches.folder))
+        return any(names_in(folder) for folder in (self.state, self.batches.folder))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_checkpoint import Checkpointer, Prefix
+from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.report import one_line
 from rl_checkpoint.errors import CheckpointError
 
@@ -23,7 +24,8 @@ _QUESTIONS = (
     "Explain how a hash table works.",
     "What is the capital of France?",
 )
-_FLAGS = ("--samples", "2", "--temperature", "0.8", "--top-p", "0.95", "--seed", "1", "--device", "cpu")
+SAMPLING = {"temperature": 0.8, "top_p": 0.95, "seed": 1}
+_FLAGS = ("--samples=2", "--device=cpu", *(f"--{key.replace('_', '-')}={SAMPLING[key]}" for key in SAMPLING))
 _MAX_NEW_TOKENS = 64
 _SAVES_PER_RUN = 8
 
@@ -38,7 +40,19 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         "restarts it, and compares with an uninterrupted run. The status is 0 only if the tokens are "
         "identical and no saved token was generated again.",
     )
-    parser.set_defaults(run=lambda _: run_demo(_MODEL, _MAX_NEW_TOKENS))
+    parser.add_argument(
+        "--ray", action="store_true", help="kill a worker and then the trainer, on a Ray cluster on loopback"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.ray:
+        return run_demo(_MODEL, _MAX_NEW_TOKENS)
+    require("ray", "ray")
+    from rl_checkpoint.cli import demo_ray
+
+    return demo_ray.run_demo(_MODEL, _MAX_NEW_TOKENS)
 
 
 @dataclass
@@ -54,21 +68,27 @@ class _Run:
         return int(self.latest.get("progress", {}).get("generated", 0))
 
 
+def uninterrupted(folder: Path, model: str, max_new_tokens: int) -> tuple[list[str], _Run]:
+    """The run to compare with, and its arguments, of which the first is the prompts file."""
+    prompts = folder / "prompts.jsonl"
+    chats = [{"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS]
+    prompts.write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
+    flags = [str(prompts), "--model", model, "--max-new-tokens", str(max_new_tokens), *_FLAGS]
+    print(f"1. Generating with {model}, uninterrupted...", flush=True)
+    whole = _generate(flags, folder / "whole")
+    print(
+        f"   {len(whole.rows)} samples, {whole.generated} tokens in {whole.latest['done']['seconds']:.1f} s"
+    )
+    return flags, whole
+
+
 def run_demo(model: str, max_new_tokens: int) -> int:
     with tempfile.TemporaryDirectory(prefix="rl-checkpoint-demo-") as name:
         folder = Path(name)
-        prompts = folder / "prompts.jsonl"
-        chats = [{"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS]
-        prompts.write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
-        flags = [str(prompts), "--model", model, "--max-new-tokens", str(max_new_tokens), *_FLAGS]
-
-        print(f"1. Generating with {model}, uninterrupted...", flush=True)
-        whole = _generate(flags, folder / "whole")
-        seconds = whole.latest["done"]["seconds"]
-        print(f"   {len(whole.rows)} samples, {whole.generated} tokens in {seconds:.1f} s")
+        flags, whole = uninterrupted(folder, model, max_new_tokens)
 
         # The interval follows the machine's speed, so that the kill always finds some checkpoints made.
-        every = seconds / _SAVES_PER_RUN
+        every = whole.latest["done"]["seconds"] / _SAVES_PER_RUN
         flags += ["--save-every", str(every)]
         print(f"2. The same on a new store, saving every {every:.2f} s...", flush=True)
         killed = _generate(flags, folder / "killed", kill_at=whole.generated // 2)
@@ -134,9 +154,13 @@ def _judge(whole: _Run, killed: _Run, saved: Mapping[str, Prefix], resumed: _Run
     print(f"saved tokens generated again  {again}")
     print(f"saved prefixes in the output  {'bit for bit' if intact else 'CHANGED'}")
     print(f"identical to uninterrupted    {same} of {len(pairs)} samples (log-probs within {drift:.0e})")
-    if not partial:
+    return verdict(met_a_sample=bool(partial), identical=not again and intact and same == len(pairs))
+
+
+def verdict(*, met_a_sample: bool, identical: bool) -> int:
+    if not met_a_sample:
         raise CheckpointError("the demo failed: the kill found no sample in mid-generation")
-    if again or not intact or same != len(pairs):
+    if not identical:
         raise CheckpointError("the demo failed: the resumed run is not the uninterrupted one")
     print("\nThe resumed tokens are identical to the uninterrupted ones.")
     return 0

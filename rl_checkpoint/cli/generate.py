@@ -1,7 +1,6 @@
 """`rl-checkpoint generate`: its flags, and all that is checked before any work starts."""
 
 import argparse
-import importlib.util
 import math
 from collections.abc import Callable
 from contextlib import closing
@@ -9,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rl_checkpoint.cli.backend import Backend
+from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.job import Job, saved_state
 from rl_checkpoint.cli.output import check_writable
 from rl_checkpoint.cli.prompts import MAX_RECORD_CHARACTERS, read_prompts
 from rl_checkpoint.cli.report import Report
 from rl_checkpoint.cli.run_identity import RunIdentity
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, Sampling
-from rl_checkpoint.errors import CheckpointError, InvalidValueError
+from rl_checkpoint.errors import InvalidValueError
 
 _SAMPLING_FLAGS = {
     "seed": "keys the sampling noise",
@@ -108,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out.resolve() == Path(args.store).resolve():
         raise InvalidValueError("--out and --store must be different paths")
     check_writable(args.out)
-    _require("torch", "transformers")
+    require("transformers", "torch", "transformers")
     flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
     identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
     with closing(Report(as_json=args.json)) as report:
@@ -123,12 +123,6 @@ def run(args: argparse.Namespace) -> int:
             identity.check(state)
         job.run(args.store, identity, args.save_every, args.out)
     return 0
-
-
-def _require(*modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise CheckpointError(f"{module} is not installed: pip install 'rl-checkpoint[transformers]'")
 
 
 def _open_backend(args: argparse.Namespace) -> Backend:

@@ -18,6 +18,7 @@ from rl_checkpoint.cli.run_identity import STATE_KEY, RunIdentity
 from rl_checkpoint.cli.saver import Saver
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.sinks import open_folder
 
 
 class _Sample(NamedTuple):
@@ -29,7 +30,7 @@ class _Sample(NamedTuple):
 
 def saved_state(store: str) -> Mapping[str, Any] | None:
     """The state of the store's last checkpoint, if any. Looking does not disturb a run that is using it."""
-    if not Path(store).exists():
+    if not open_folder(store).exists():
         return None
     with Checkpointer(store, read_only=True) as run:
         last = run.restore()

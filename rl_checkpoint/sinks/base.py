@@ -1,5 +1,6 @@
 """What a sink is, and the one that keeps batches in a folder of named blobs."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -8,6 +9,8 @@ from rl_checkpoint import checks
 from rl_checkpoint.batch import Batch, parts_of
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, StorageError
+
+BLOB_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,199}")
 
 
 class Sink(Protocol):

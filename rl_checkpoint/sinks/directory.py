@@ -12,9 +12,8 @@ from contextlib import contextmanager, suppress
 from rl_checkpoint import keys
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.sinks.base import reaching
+from rl_checkpoint.sinks.base import BLOB_NAME, reaching
 
-_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,199}")
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
 
 
@@ -59,17 +58,17 @@ class DirectoryFolder:
 
     def get(self, name: str) -> bytes:
         with reaching(f"read {self._path(name)}"):
-            if _NAME.fullmatch(name):
+            if BLOB_NAME.fullmatch(name):
                 with suppress(FileNotFoundError), open(self._path(name), "rb", buffering=0) as file:
                     return file.readall()
             os.stat(self.location)  # A lost mount is not an absent file.
         raise KeyError(name)
 
     def delete(self, names: Iterable[str]) -> None:
-        self._unlink(name for name in names if _NAME.fullmatch(name))
+        self._unlink(name for name in names if BLOB_NAME.fullmatch(name))
 
     def names(self) -> list[str]:
-        return [name for name in self._entries() if _NAME.fullmatch(name)]
+        return [name for name in self._entries() if BLOB_NAME.fullmatch(name)]
 
     def sync(self) -> None:
         with reaching(f"sync {self.location}"):
@@ -94,7 +93,7 @@ class DirectoryFolder:
     @contextmanager
     def _staged(self, name: str, parts: Sequence[Bytes]) -> Iterator[str]:
         """A synced temporary file, for the caller to name. The directory is synced afterwards."""
-        if not _NAME.fullmatch(name):
+        if not BLOB_NAME.fullmatch(name):
             raise InvalidValueError(f"{name!r} cannot be the name of a stored file")
         temporary = self._path(f".{name}.{keys.token()}.tmp")
         with reaching(f"write {self._path(name)}"):

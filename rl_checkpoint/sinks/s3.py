@@ -13,7 +13,7 @@ from contextlib import suppress
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.sinks import s3_client
-from rl_checkpoint.sinks.directory import _NAME
+from rl_checkpoint.sinks.base import BLOB_NAME
 from rl_checkpoint.sinks.s3_client import Client, code_of
 
 SCHEME = "s3://"
@@ -87,7 +87,7 @@ class S3Folder:
         return self._create(name, b"".join(parts))
 
     def get(self, name: str) -> bytes:
-        if _NAME.fullmatch(name):
+        if BLOB_NAME.fullmatch(name):
             with self._client.asking(f"read {self.location}/{name}") as store:
                 try:
                     buffer = io.BytesIO()  # Joining the pieces would hold a large blob twice.
@@ -99,13 +99,13 @@ class S3Folder:
         raise KeyError(name)
 
     def delete(self, names: Iterable[str]) -> None:
-        self._delete([name for name in names if _NAME.fullmatch(name)])
+        self._delete([name for name in names if BLOB_NAME.fullmatch(name)])
 
     def names(self) -> list[str]:
         with self._client.asking(f"list {self.location}") as store:
             paths = [found["path"] for found in store.list_with_delimiter(self._prefix)["objects"]]
         # A console's marker for the folder itself is listed as the prefix without its slash.
-        return list(filter(_NAME.fullmatch, (path[len(self._prefix) :] for path in paths)))
+        return list(filter(BLOB_NAME.fullmatch, (path[len(self._prefix) :] for path in paths)))
 
     def sync(self) -> None:
         """An object is durable before it shows."""
@@ -114,7 +114,7 @@ class S3Folder:
         """obstore cannot list unfinished uploads. They are for the bucket's lifecycle rule to remove."""
 
     def _new_key(self, name: str) -> str:
-        if not _NAME.fullmatch(name):
+        if not BLOB_NAME.fullmatch(name):
             raise InvalidValueError(f"{name!r} cannot be the name of a stored object")
         return self._prefix + name
 

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 from rl_checkpoint.cli.demo import run_demo
 
@@ -15,3 +17,10 @@ def test_the_demo_kills_resumes_and_compares(tiny_model, capsys):
     assert recovered + number(r"(\d+) more tokens") == number(r"samples, (\d+) tokens")
     assert number(r"generated again +(\d+)") == 0
     assert "8 of 8 samples" in out
+
+
+def test_the_ray_demo_survives_a_dead_worker_and_a_dead_trainer(tiny_model):
+    program = f"from rl_checkpoint.cli.demo_ray import run_demo; run_demo({str(tiny_model)!r}, 600)"
+    out = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert re.search(r"SIGKILL to worker-1: 4 calls and [1-9]", out) and "SIGKILL to the trainer" in out
+    assert "generated again  0" in out and "8 of 8 samples" in out
