@@ -24,10 +24,11 @@ class Store:
         self.location = root.location
         self.manifests = root.child("manifests")
         self.state = root.child("state")
-        self.batches = FolderSink(root.child("batches"))
+        self._batches = root.child("batches")
+        self.batches = FolderSink(self._batches)
         self._ids = root.child("id")
         if writable:
-            for folder in (root, self.state, self.batches.folder, self._ids, self.manifests):
+            for folder in (root, self.state, self._batches, self._ids, self.manifests):
                 folder.make()
         elif not root.exists():
             raise StorageError(f"there is no store at {self.location}")
@@ -54,4 +55,4 @@ class Store:
             return False
 
     def holds_data(self) -> bool:
-        return any(names_in(folder) for folder in (self.state, self.batches.folder))
+        return any(names_in(folder) for folder in (self.state, self._batches))

@@ -16,7 +16,7 @@ from rl_checkpoint.cluster.unit import MARKER_PREFIX, Failure, StorageUnit, shar
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError, StorageError
 from rl_checkpoint.sinks import Location
-from rl_checkpoint.sinks.base import Folder, FolderSink, Sink, checked_sink, describe
+from rl_checkpoint.sinks.base import FolderSink, Sink, checked_sink, describe
 from rl_checkpoint.sinks.memory import MemoryFolder
 
 _CLOSING_PATIENCE = 5.0
@@ -60,7 +60,7 @@ class RaySink(FolderSink):
             for at in range(count)
         )
         self._units, self._owns_units = _Units(actors, marker, patience), True
-        super().__init__(cast(Folder, self._units))
+        super().__init__(self._units)
         try:
             self._units.start()
         except BaseException:
@@ -121,7 +121,7 @@ def _places(nodes: Iterable[str] | None) -> list[object]:
 
 
 class _Units:
-    """The units, as that part of a `Folder` which a sink uses. Every request is safe to repeat."""
+    """The units, as `Blobs`. Every request is safe to repeat."""
 
     def __init__(self, actors: tuple[Any, ...], marker: str, patience: float) -> None:
         self.actors, self._patience = actors, patience

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from rl_checkpoint import checks
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
@@ -10,9 +11,21 @@ from rl_checkpoint.sinks.directory import DirectoryFolder
 from rl_checkpoint.sinks.memory import MemoryFolder
 from rl_checkpoint.sinks.s3 import SCHEME, open_s3
 
+if TYPE_CHECKING:
+    from rl_checkpoint.sinks.transferqueue import TransferQueueSink as TransferQueueSink
+
 __all__ = ["Sink", "open_sink"]
 
 Location = str | os.PathLike[str]
+
+
+def __getattr__(name: str) -> object:
+    """`TransferQueueSink` loads Ray and torch, so it is imported only when asked for."""
+    if name != "TransferQueueSink":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from rl_checkpoint.sinks import transferqueue
+
+    return transferqueue.TransferQueueSink
 
 
 def open_folder(location: Location) -> Folder:

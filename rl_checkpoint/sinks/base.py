@@ -82,23 +82,13 @@ def list_keys(sink: Sink) -> list[str]:
         return list(sink.keys())
 
 
-class Folder(Protocol):
+class Blobs(Protocol):
     """Named blobs, each written whole or not at all, and durable once the write returns."""
 
     location: str
     durable: bool
 
-    def child(self, name: str) -> "Folder": ...
-
-    def make(self) -> None:
-        """Bring the folder into being, if it takes that."""
-
-    def exists(self) -> bool: ...
-
     def put(self, name: str, parts: Sequence[Bytes]) -> None: ...
-
-    def create(self, name: str, parts: Sequence[Bytes]) -> bool:
-        """Write unless the name is taken. Of two that race, one gets True."""
 
     def get(self, name: str) -> bytes:
         """`KeyError` means that the folder is there and the blob is not."""
@@ -114,10 +104,24 @@ class Folder(Protocol):
         """Remove what unfinished writes to such names have left behind."""
 
 
+class Folder(Blobs, Protocol):
+    """Blobs that can hold a whole store."""
+
+    def child(self, name: str) -> "Folder": ...
+
+    def make(self) -> None:
+        """Bring the folder into being, if it takes that."""
+
+    def exists(self) -> bool: ...
+
+    def create(self, name: str, parts: Sequence[Bytes]) -> bool:
+        """Write unless the name is taken. Of two that race, one gets True."""
+
+
 class FolderSink:
     """A sink with one blob for each batch."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Blobs) -> None:
         self.folder = folder
 
     @property

@@ -7,7 +7,7 @@ by checking that the row is still its key's, and a row is not cleared while its 
 
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from tensordict import NonTensorStack, TensorDict
 from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
@@ -17,7 +17,7 @@ from rl_checkpoint.batch import Batch
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.sinks._transferqueue_client import connection
-from rl_checkpoint.sinks.base import Folder, FolderSink, reaching
+from rl_checkpoint.sinks.base import FolderSink, reaching
 
 __all__ = ["TransferQueueSink"]
 
@@ -35,7 +35,7 @@ class TransferQueueSink(FolderSink):
 
     def __init__(self, partition: str = "rl_checkpoint", *, timeout: float | None = 120.0) -> None:
         self._rows = _Rows(checks.name("partition", partition), checks.seconds("timeout", timeout))
-        super().__init__(cast(Folder, self._rows))
+        super().__init__(self._rows)
         self._rows.names()  # A missing deployment is an error here, not at the first cut.
 
     def get(self, key: str) -> Batch:
@@ -49,7 +49,7 @@ class TransferQueueSink(FolderSink):
 
 
 class _Rows:
-    """A partition, as that part of a `Folder` which a sink uses.
+    """A partition, as `Blobs`.
 
     Data goes straight to the client's storage manager: its `put` and `get_data` would change the number
     of threads that torch uses in the engine's process.

@@ -52,7 +52,7 @@ class Decoder(CaptureActor):
 
 
 def start(run, names, actor=Decoder, **options):
-    remote = ray.remote(actor).options(num_cpus=0, **options)
+    remote = ray.remote(actor).options(num_cpus=0, memory=1, **options)
     return {name: remote.remote(run.capture_spec(name)) for name in names}
 
 
