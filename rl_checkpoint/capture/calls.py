@@ -5,7 +5,8 @@ does. So a snapshot sees all that one method call brought, or none of it.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -115,6 +116,23 @@ class Calls:
         with self.lock:
             del self.live[self.find(call_id).call_id]
             self.releases += 1
+
+    def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], addition: inputs.Addition) -> None:
+        """Buffers only grow, so a shorter call takes the place of this one, as if it had been released."""
+        with self.lock:
+            self.check_open()
+            call = self.find(call_id)
+            if call.state.finish_reason is not None:
+                raise InvalidValueError(f"it is finished ({call.state.finish_reason}), and cannot be rewound")
+            if tokens > len(call.ids):
+                raise InvalidValueError(f"it has {len(call.ids)} tokens, so it cannot keep {tokens}")
+            spans = 3 * sum(start < tokens for start in call.spans[0::3])
+            kept = call.prefix(tokens, call.state._replace(spans=spans))
+            columns = {name: values[: rows.get(name)] for name, values in kept.columns.items()}
+            shorter = Call.resumed(replace(kept, columns=columns))
+            shorter.add(addition)
+            self.releases += 1
+            self.live[call_id] = shorter
 
     def snapshot(self, call_ids: Sequence[str] | None) -> Snapshot:
         """Those of these calls that are live, or all. Hold `lock`."""

@@ -201,6 +201,23 @@ class Capture:
         except REFUSALS as error:
             raise about(call_id, error) from None
 
+    def rewind(
+        self, call_id: str, tokens: int, *, rows: Mapping[str, int] | None = None, metadata: Entries = None
+    ) -> None:
+        """Keep only the first `tokens` of an open call's response, and at most `rows` of the columns named.
+
+        Every cut holds the call, as it was or as it is now. What it keeps is written again.
+        """
+        try:
+            self._calls.rewind(
+                call_id,
+                checks.whole_number("tokens", tokens),
+                {name: checks.whole_number("rows", count) for name, count in (rows or {}).items()},
+                inputs.Addition(metadata=inputs.packed_map("metadata", metadata)),
+            )
+        except REFUSALS as error:
+            raise about(call_id, error) from None
+
     def resume(self, prefix: Prefix) -> None:
         """Make a prefix a live call again. If it was restored from this sink, it is not written again."""
         # In a run, retention may have swept a prefix's records unless the `Checkpointer` handed it over.

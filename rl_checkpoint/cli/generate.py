@@ -101,7 +101,7 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 def run(args: argparse.Namespace) -> int:
     """Checks from the cheapest to the dearest, and opens the store for writing only when all have passed."""
-    sampling = Sampling.from_dict({name: getattr(args, name) for name in Sampling().to_dict()})
+    sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
     prompts, ignored = read_prompts(args.prompts)
     if args.out.exists() and args.out.samefile(args.prompts):
         raise InvalidValueError(f"--out {args.out} would overwrite the prompts")

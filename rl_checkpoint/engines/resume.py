@@ -17,6 +17,9 @@ from rl_checkpoint import Prefix
 from rl_checkpoint.engines.sampling import Sampling
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 
+TURN_END = "engine_turn_end"
+"""The metadata entry `[response length, reason]` of a turn that an engine ended for a cause unknown to us."""
+
 _CHARACTER_BYTES = 4
 
 
@@ -65,7 +68,9 @@ class Request:
             raise type(error)(f"call {self.call_id!r}: {error}") from None
         eos = frozenset() if self.sampling.ignore_eos else model.eos_token_ids
         self.end_token_ids: frozenset[int] = eos | frozenset(self.sampling.stop_token_ids)
-        self.finish_reason: str | None = prefix.finish_reason or self._earlier_stop() or self._ending()
+        length, reason = prefix.metadata.get(TURN_END) or (None, None)
+        told = prefix.finish_reason or (reason if length == self.position else None)
+        self.finish_reason: str | None = told or self._earlier_stop() or self._ending()
 
     @property
     def position(self) -> int:
@@ -130,3 +135,13 @@ class Request:
     def _text(self, start: int, end: int) -> str:
         assert self._model.decode is not None
         return self._model.decode(self.ids[start:end].tolist())
+
+
+def check_version(prefix: Prefix, policy_version: int) -> None:
+    """Refuses to continue tokens of weights that are newer than the engine's."""
+    newest = int(prefix.policy_versions.max(initial=0))
+    if newest > policy_version:
+        raise InvalidValueError(
+            f"call {prefix.call_id!r} has tokens of policy version {newest}, "
+            f"but the engine is at {policy_version}"
+        )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
@@ -22,6 +23,7 @@ _NUMBERS: dict[str, _Rule] = {
     "min_tokens": (int, lambda x: 0 <= x < 2**32, "from 0 to 2**32 - 1"),
 }
 _TOKEN_ID: _Rule = (int, lambda x: 0 <= x < 2**32, "from 0 to 2**32 - 1")
+_GRAMMARS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class Sampling:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    structured_outputs: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -50,6 +53,8 @@ class Sampling:
             _number("stop_token_ids", token, _TOKEN_ID)
             for token in _items("stop_token_ids", self.stop_token_ids)
         )
+        if self.structured_outputs is not None:
+            checked["structured_outputs"] = _grammar(self.structured_outputs)
         if not isinstance(self.ignore_eos, bool):
             raise InvalidTypeError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
         for name, value in checked.items():
@@ -88,6 +93,17 @@ def _items(name: str, value: object) -> Sequence[object]:
     if not isinstance(value, list | tuple):
         raise InvalidTypeError(f"{name} must be a list, not {value!r}")
     return value
+
+
+def _grammar(value: object) -> object:
+    if not isinstance(value, Mapping) or sum(kind in value for kind in _GRAMMARS) != 1:
+        raise InvalidValueError(
+            f"structured_outputs must be a dict with one of {', '.join(_GRAMMARS)}, not {value!r}"
+        )
+    try:
+        return json.loads(json.dumps(dict(value)))
+    except (TypeError, ValueError) as error:
+        raise InvalidTypeError(f"structured_outputs must hold only what JSON can: {error}") from None
 
 
 def _stop_string(text: object) -> str:

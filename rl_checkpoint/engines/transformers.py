@@ -15,7 +15,7 @@ import torch
 from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
 from rl_checkpoint.engines._kv_batch import KVBatch
-from rl_checkpoint.engines.resume import ModelFacts, Request
+from rl_checkpoint.engines.resume import ModelFacts, Request, check_version
 from rl_checkpoint.engines.sampler import scores
 from rl_checkpoint.errors import InvalidValueError
 
@@ -107,12 +107,10 @@ class TransformersEngine:
     def _request(self, call_id: str) -> Request:
         prefix = self._capture.prefix(call_id)
         request = Request(prefix, self._facts)
-        newest = int(prefix.policy_versions.max(initial=0))
-        if request.finish_reason is None and newest > self._policy_version:
-            raise InvalidValueError(
-                f"call {call_id!r} has tokens of policy version {newest}, "
-                f"but the engine is at {self._policy_version}"
-            )
+        if request.finish_reason is None:
+            check_version(prefix, self._policy_version)
+            if request.sampling.structured_outputs:
+                raise InvalidValueError(f"call {call_id!r}: structured_outputs needs vLLM or a server")
         return request
 
     def _admit(self) -> int:
