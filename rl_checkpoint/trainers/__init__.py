@@ -1,0 +1,1 @@
+"""Adapters that wire checkpoints into an RL trainer. Each needs its library only if it is used."""

@@ -1,0 +1,249 @@
+"""Checkpointed rollouts for TRL's `GRPOTrainer`.
+
+Invariant: a saved call is used only at its own place in the run, for its own prompt and settings, and by
+weights that hash the same as those that began it. A step number proves nothing: after a rollback it can be
+reached with other weights. TRL takes every rollout as drawn from its present weights, and corrects none.
+"""
+
+import logging
+import os
+import time
+from collections import Counter
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from transformers import ProcessorMixin, TrainerCallback
+
+from rl_checkpoint import Capture, Checkpointer, SaveError, StorageError, checks, open_sink
+from rl_checkpoint.engines import Sampling
+from rl_checkpoint.engines.transformers import TransformersEngine
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.threads import in_thread
+
+__all__ = ["CheckpointedRollouts"]
+
+log = logging.getLogger("rl_checkpoint")
+
+_OUR_NAMES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "repetition_penalty": "repetition_penalty",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
+_NO_EFFECT_ON_SAMPLES = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
+
+
+class _Place(NamedTuple):
+    """Which batch of the run. With gradient accumulation, one step can draw several."""
+
+    step: int
+    batch: int
+
+    @classmethod
+    def of(cls, call_id: str) -> "_Place":
+        return cls(*map(int, call_id.split("/")[1:3]))
+
+
+class CheckpointedRollouts(TrainerCallback):
+    """Give it to `GRPOTrainer` twice: as `rollout_func`, and in `callbacks`.
+
+    Each process saves to `store`/rank-N, every `every` seconds while it decodes and when a batch is whole.
+    Beside the current batch, it keeps the first `keep` that were drawn after TRL's newest checkpoint.
+    """
+
+    def __init__(self, store: str | os.PathLike[str], *, every: float = 10.0, keep: int = 16) -> None:
+        self._store = os.fspath(store).rstrip("/")
+        self._every = checks.seconds("every", every)
+        self._keep = checks.whole_number("keep", keep, minimum=1)
+        self._run: Checkpointer | None = None
+        self._drawn: Counter[tuple[str, int]] = Counter()
+        self.tokens_generated = 0
+        self.tokens_reused = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._close()
+        self._drawn.clear()
+        run = Checkpointer(f"{self._store}/rank-{args.process_index}", keep=1)
+        self._capture = run.capture("trl")
+        last = run.restore([self._capture])
+        for call_id, problem in last.problems.items() if last else ():
+            log.warning("part of rollout %s will be generated again: %s", call_id, problem)
+        self._run = run
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """What TRL's new checkpoint was trained on is never asked for again."""
+        if self._run is not None:
+            self._release({place for place in self._places() if place.step < state.global_step})
+            self._save(state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._close()
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        _check_trainer(trainer)
+        max_new_tokens, sampling = _settings(trainer)
+        prompt_ids = trainer._tokenize_prompts(prompts)[0]
+        model, step = _policy(trainer), trainer.state.global_step
+        mode = "train" if trainer.model.training else "eval"
+        place = _Place(step, self._drawn[mode, step])
+        self._drawn[mode, step] += 1
+        # The id keys the sampling noise, so a prompt that recurs, anywhere, gets a fresh sample.
+        name = f"{mode}/{step}/{place.batch}/{trainer.args.process_index}"
+        rows = {f"{name}/{row}": list(ids) for row, ids in enumerate(prompt_ids)}
+
+        if mode == "train":
+            capture = self._training_capture(place)
+            metadata = {"weights": _digest(model)}
+        else:
+            capture, metadata = Capture(open_sink("memory://")), {}
+        self._begin(capture, rows, max_new_tokens, sampling, metadata)
+        engine = TransformersEngine(
+            model, trainer.processing_class, capture, batch_size=len(rows), policy_version=step
+        )
+        for call_id in rows:
+            engine.submit(call_id)
+        if mode == "train":
+            self._decode_and_save(engine, step)
+        else:
+            engine.run()
+        self.tokens_generated += engine.tokens_generated
+
+        prefixes = [capture.prefix(call_id) for call_id in rows]
+        if not all(len(prefix.token_ids) for prefix in prefixes):
+            raise InvalidValueError("a prompt fills the model's context, so nothing can be generated for it")
+        return {
+            "prompt_ids": list(rows.values()),
+            "completion_ids": [prefix.token_ids.tolist() for prefix in prefixes],
+            "logprobs": [prefix.logprobs.tolist() for prefix in prefixes],
+        }
+
+    def _training_capture(self, place: _Place) -> Capture:
+        """The first batches stay, since a restart replays from there. Later places are an earlier life's."""
+        if self._run is None:
+            raise InvalidValueError("pass the CheckpointedRollouts in callbacks= as well as in rollout_func=")
+        self._release(set(sorted(other for other in self._places() if other < place)[self._keep :]))
+        return self._capture
+
+    def _begin(
+        self,
+        capture: Capture,
+        rows: dict[str, list[int]],
+        max_new_tokens: int | None,
+        sampling: dict[str, Any],
+        metadata: dict[str, str],
+    ) -> None:
+        """Begins each row, unless the very same request is saved."""
+        dropped = 0
+        live = set(capture.calls())
+        for call_id, ids in rows.items():
+            if call_id in live:
+                saved = capture.prefix(call_id)
+                asked = (ids, max_new_tokens, sampling, metadata)
+                if asked == (saved.prompt_ids.tolist(), saved.max_new_tokens, saved.sampling, saved.metadata):
+                    self.tokens_reused += len(saved.token_ids)
+                    continue
+                dropped += 1
+                capture.release(call_id)
+            capture.begin(call_id, ids, max_new_tokens=max_new_tokens, sampling=sampling, metadata=metadata)
+        if dropped:
+            log.warning("%d saved rollouts start again: their weights, prompts or settings differ", dropped)
+
+    def _decode_and_save(self, engine: TransformersEngine, step: int) -> None:
+        saving: Future[None] | None = None
+        due = time.monotonic() + self._every
+        try:
+            while engine.pending:
+                engine.step()
+                if time.monotonic() >= due and (saving is None or saving.done()):
+                    if saving:
+                        saving.result()
+                    saving, due = in_thread(self._save, step), time.monotonic() + self._every
+        finally:  # An error or a Ctrl-C keeps its tokens too.
+            wait([saving] if saving else [])
+            self._save(step)
+
+    def _save(self, step: int) -> None:
+        """A full disk may clear, and training does not depend on the store, so only a fence stops it."""
+        assert self._run is not None
+        try:
+            saved = self._run.save(step, [self._capture])
+        except (SaveError, StorageError) as error:
+            log.warning("the newest rollout tokens are not saved: %s", error)
+        else:
+            if saved.behind:
+                log.warning("the newest tokens of %d rollouts are not saved: %s", saved.behind, saved.error)
+
+    def _places(self) -> set[_Place]:
+        return set(map(_Place.of, self._capture.calls()))
+
+    def _release(self, places: set[_Place]) -> None:
+        for call_id in self._capture.calls():
+            if _Place.of(call_id) in places:
+                self._capture.release(call_id)
+
+    def _close(self) -> None:
+        if self._run is not None:
+            self._run.close()
+            self._run = None
+
+
+def _check_trainer(trainer: Any) -> None:
+    args, accelerator = trainer.args, trainer.accelerator
+    deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
+    parallelism = accelerator.parallelism_config
+    adapter = getattr(trainer.model, "active_peft_config", None)
+    refused = {
+        "use_vllm": args.use_vllm,
+        "use_transformers_continuous_batching": trainer.use_transformers_continuous_batching,
+        "tools": trainer.tools,
+        "environment_factory": trainer.environment_factories,
+        "a multimodal processor": isinstance(trainer.processing_class, ProcessorMixin),
+        "prompt-learning adapters": adapter and adapter.is_prompt_learning,
+        # Shards must decode in lockstep, and here each process stops when its own rows end.
+        "FSDP": trainer.is_fsdp_enabled,
+        "DeepSpeed ZeRO-3": deepspeed and deepspeed.zero_stage == 3,
+        "parallelism_config": parallelism and parallelism.non_data_parallel_size > 1,
+        # TRL would compare our raw log-probs with ones that it has divided by the temperature.
+        "off_policy_mask_threshold at a temperature other than 1": (
+            args.off_policy_mask_threshold is not None and args.temperature != 1
+        ),
+    }
+    if names := [name for name, used in refused.items() if used]:
+        raise InvalidValueError(f"CheckpointedRollouts does not support {', '.join(names)}")
+
+
+def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
+    """The limit and the sampling that TRL would have passed to `generate`."""
+    given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
+    max_new_tokens, ends = given.pop("max_new_tokens", None), given.pop("eos_token_id", [])
+    if not given.pop("do_sample", True):
+        given["temperature"] = 0.0
+    if given.get("min_p") == 0:
+        del given["min_p"]
+    if unknown := sorted(given.keys() - _OUR_NAMES.keys() - _NO_EFFECT_ON_SAMPLES):
+        raise InvalidValueError(f"CheckpointedRollouts cannot sample with {', '.join(unknown)}")
+    sampling = Sampling(
+        seed=trainer.args.seed,
+        ignore_eos=True,  # TRL's list stands in for the model's.
+        stop_token_ids=[ends] if isinstance(ends, int) else ends,
+        **{_OUR_NAMES[name]: value for name, value in given.items() if name in _OUR_NAMES},
+    )
+    return max_new_tokens, sampling.to_dict()
+
+
+def _policy(trainer: Any) -> Any:
+    """The transformers model itself. PEFT's layers are inside it, so its wrapper is not needed."""
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _digest(model: Any) -> str:
+    digest = xxhash.xxh3_128()
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
