@@ -21,8 +21,8 @@ class Backend(Protocol):
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """The prompt's token ids. Raises `InvalidValueError` if the model cannot continue them."""
 
-    def decode(self, token_ids: list[int]) -> str:
-        """A response's text."""
+    def decode(self, token_ids: list[int]) -> str | None:
+        """A response's text, or None without a tokenizer."""
 
     def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
         """Finishes every call, drawing an id only when it has room for it.

@@ -2,7 +2,8 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from rl_checkpoint.cli.backend import Backend
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.job import Job, saved_state
 from rl_checkpoint.cli.output import check_writable
-from rl_checkpoint.cli.prompts import MAX_RECORD_CHARACTERS, read_prompts
+from rl_checkpoint.cli.prompts import MAX_RECORD_CHARACTERS, Prompt, read_prompts
 from rl_checkpoint.cli.report import Report
 from rl_checkpoint.cli.run_identity import RunIdentity
-from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, Sampling
+from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
 from rl_checkpoint.errors import InvalidValueError
 
+_DEFAULT_DTYPE = "float32"
 _SAMPLING_FLAGS = {
     "seed": "keys the sampling noise",
     "temperature": "0 is greedy",
@@ -45,7 +47,10 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         f"max_new_tokens, and is at most {MAX_RECORD_CHARACTERS:,} characters long",
     )
     parser.add_argument(
-        "--model", required=True, metavar="NAME", help="a Hugging Face model's name or folder"
+        "--model",
+        required=True,
+        metavar="NAME",
+        help="a Hugging Face model's name or folder, or its name on --server",
     )
     parser.add_argument("--store", required=True, metavar="DIR", help="where this run's checkpoints go")
     parser.add_argument(
@@ -62,8 +67,25 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     engine.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        default="float32",
-        help="in 16 bits, a resumed sample may go on differently (default: %(default)s)",
+        help=f"in 16 bits, a resumed sample may go on differently (default: {_DEFAULT_DTYPE})",
+    )
+    _add_server(parser.add_argument_group("server"))
+
+
+def _add_server(group: Any) -> None:
+    group.add_argument(
+        "--server",
+        metavar="URL",
+        help="an OpenAI-compatible server, such as http://localhost:8000/v1; its key is $OPENAI_API_KEY",
+    )
+    group.add_argument(
+        "--tokenizer", metavar="NAME", help="for text in and out (default: --model's, if the input needs one)"
+    )
+    group.add_argument(
+        "--retries",
+        type=_positive(int),
+        metavar="N",
+        help=f"of a request, while that brings no new token (default: {DEFAULT_RETRIES})",
     )
 
 
@@ -108,15 +130,16 @@ def run(args: argparse.Namespace) -> int:
     if args.out.resolve() == Path(args.store).resolve():
         raise InvalidValueError("--out and --store must be different paths")
     check_writable(args.out)
-    require("transformers", "torch", "transformers")
+    _settle_engine(args)
     flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
+    flags["server"] = args.server is not None
     identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
     with closing(Report(as_json=args.json)) as report:
         if ignored:
             report("warning", message=f"ignoring these keys in {args.prompts}: {', '.join(ignored[:10])}")
         if (state := saved_state(args.store)) is not None:
             identity.check(state)
-        backend = _open_backend(args)
+        backend = _open_backend(args, prompts)
         job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, report)
         identity.fingerprint = backend.fingerprint
         if state is not None:
@@ -125,7 +148,33 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _open_backend(args: argparse.Namespace) -> Backend:
+def _settle_engine(args: argparse.Namespace) -> None:
+    """Refuses the flags of the other engine, which would be ignored."""
+    if args.server is None:
+        foreign, why = ("tokenizer", "retries"), "needs --server"
+        args.dtype = args.dtype or _DEFAULT_DTYPE
+        require("transformers", "torch", "transformers")
+    else:
+        foreign, why = ("device", "dtype"), "is the server's to choose, and cannot go with --server"
+        require("openai", "aiohttp")
+        require("torch", "torch")  # A checkpoint's state is stored with it.
+    for name in foreign:
+        if getattr(args, name) is not None:
+            raise InvalidValueError(f"--{name} {why}")
+
+
+def _open_backend(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Backend:
+    if args.server is not None:
+        from rl_checkpoint.cli.served_model import ServedModel
+
+        has_text = args.stop or not all(isinstance(prompt.content, array) for prompt in prompts)
+        return ServedModel(
+            args.server,
+            args.model,
+            tokenizer=args.tokenizer or (args.model if has_text else None),
+            batch_size=args.batch_size,
+            retries=args.retries or DEFAULT_RETRIES,
+        )
     from rl_checkpoint.cli.local_model import LocalModel
 
     return LocalModel(args.model, dtype=args.dtype, device=args.device, batch_size=args.batch_size)

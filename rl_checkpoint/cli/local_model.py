@@ -2,18 +2,15 @@
 
 import itertools
 import json
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 import xxhash
-from jinja2 import TemplateError
 
 from rl_checkpoint import Capture
+from rl_checkpoint.cli import pretrained
 from rl_checkpoint.cli.prompts import Prompt
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.transformers import TransformersEngine, model_facts
@@ -24,19 +21,18 @@ class LocalModel:
     """A `Backend` on a model from a folder or the Hugging Face Hub."""
 
     def __init__(self, name: str, *, dtype: str, device: str | None, batch_size: int) -> None:
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         self._name = name
         self._dtype = dtype
         self._device = _device(device)
         self._batch_size = batch_size
-        config = _load(transformers.AutoConfig, name)
-        self._tokenizer = _load(transformers.AutoTokenizer, name)
+        config = pretrained.load("AutoConfig", name)
+        self._tokenizer = pretrained.load("AutoTokenizer", name)
         self._facts = model_facts(config, self._tokenizer)
 
     @cached_property
     def _model(self) -> Any:
         """Loaded at first use, so that prompts can be refused before that wait."""
-        model = _load(transformers.AutoModelForCausalLM, self._name, dtype=getattr(torch, self._dtype))
+        model = pretrained.load("AutoModelForCausalLM", self._name, dtype=getattr(torch, self._dtype))
         try:
             return model.to(self._device)
         except torch.OutOfMemoryError:
@@ -50,14 +46,8 @@ class LocalModel:
         self._facts.check_ids(sampling.stop_token_ids)
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
-        ids = (
-            prompt.content
-            if isinstance(prompt.content, array)
-            else array("I", self._tokenize(prompt.content))
-        )
+        ids = pretrained.encode(self._tokenizer, prompt)
         context = self._facts.context_length
-        if not ids:
-            raise InvalidValueError("the model's tokenizer makes no tokens of this prompt")
         if context is not None and len(ids) >= context:
             raise InvalidValueError(
                 f"{len(ids):,} tokens leave no room in the model's context of {context:,}"
@@ -66,9 +56,7 @@ class LocalModel:
         return ids
 
     def decode(self, token_ids: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+        return pretrained.decode(self._tokenizer, token_ids)
 
     def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
         engine = TransformersEngine(self._model, self._tokenizer, capture, batch_size=self._batch_size)
@@ -83,35 +71,6 @@ class LocalModel:
             except torch.OutOfMemoryError:
                 raise CheckpointError("out of device memory; run again with a smaller --batch-size") from None
             progress(finished, engine.tokens_generated)
-
-    def _tokenize(self, content: str | list[dict[str, Any]]) -> list[int]:
-        text = content if isinstance(content, str) else self._chat(content)
-        # A chat template writes its own special tokens.
-        return list(self._tokenizer.encode(text, add_special_tokens=isinstance(content, str), verbose=False))
-
-    def _chat(self, messages: list[dict[str, Any]]) -> str:
-        if not self._tokenizer.chat_template:
-            raise InvalidValueError("the model has no chat template; give prompt or prompt_ids, not messages")
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InvalidValueError(f"the model's chat template refuses these messages: {error}") from None
-
-
-def _load(auto_class: Any, name: str, **options: Any) -> Any:
-    """Prefers the local cache: a restart then needs no network, and meets the revision that it started on."""
-    if name.startswith(("/", ".")) and not Path(name).is_dir():
-        raise InvalidValueError(f"cannot load the model {name}: no such folder")
-    options["trust_remote_code"] = False
-    try:
-        try:
-            return auto_class.from_pretrained(name, local_files_only=True, **options)
-        except OSError:
-            return auto_class.from_pretrained(name, **options)
-    except Exception as error:  # Each file format's reader has errors of its own.
-        raise InvalidValueError(f"cannot load the model {name}: {error}") from None
 
 
 def _device(name: str | None) -> torch.device:

@@ -6,3 +6,6 @@ __all__ = ["Sampling"]
 
 DEFAULT_BATCH_SIZE = 16
 """How many calls an engine decodes at once."""
+
+DEFAULT_RETRIES = 5
+"""How often a request is tried again while that brings no new token."""

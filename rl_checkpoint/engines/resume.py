@@ -7,9 +7,11 @@ A *turn* is the run of generated tokens since the prompt or the last context tok
 the whole call; `min_tokens`, stop strings and the presence and frequency penalties concern the current turn.
 """
 
+import functools
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +38,13 @@ class ModelFacts:
     def check_ids(self, ids: Sequence[int]) -> None:
         if self.vocab_size is not None and (highest := int(np.max(ids, initial=0))) >= self.vocab_size:
             raise InvalidValueError(f"token id {highest} is outside the model's {self.vocab_size:,} tokens")
+
+
+def decoder(tokenizer: Any) -> Callable[[list[int]], str] | None:
+    """`ModelFacts.decode` for a Hugging Face tokenizer, or for None."""
+    if tokenizer is None:
+        return None
+    return functools.partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 class Request:

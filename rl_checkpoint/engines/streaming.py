@@ -7,6 +7,7 @@ fact that it does.
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, nullcontext
@@ -14,12 +15,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rl_checkpoint import Capture, CheckpointError, checks
+from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.engines.plan import ROUTES, plan, restart
 from rl_checkpoint.engines.resume import TURN_END, ModelFacts, Request, check_version
 from rl_checkpoint.errors import InvalidValueError
 
 ABORT = "abort"
-DEFAULT_RETRIES = 6
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 
 log = logging.getLogger("rl_checkpoint")
@@ -61,8 +62,8 @@ class StreamingEngine(ABC):
         concurrency: int | None = None,
         retries: int = DEFAULT_RETRIES,
     ) -> None:
-        if concurrency is not None and checks.whole_number("concurrency", concurrency) < 1:
-            raise InvalidValueError("concurrency must be at least 1")
+        if concurrency is not None:
+            checks.whole_number("concurrency", concurrency, 1)
         self._capture = capture
         self._policy_version = checks.whole_number("policy_version", policy_version)
         self._retries = checks.whole_number("retries", retries)
@@ -72,6 +73,7 @@ class StreamingEngine(ABC):
         self._updating = asyncio.Lock()
         self._serving = asyncio.Event()
         self._serving.set()
+        self._quiet_until = 0.0
         self.tokens_generated = 0
 
     @abstractmethod
@@ -142,13 +144,22 @@ class StreamingEngine(ABC):
                     raise
             except TransientError as error:
                 length = len(self._capture.prefix(call_id).token_ids)
-                failures, furthest = 1 if length > furthest else failures + 1, max(length, furthest)
+                failures, furthest = 0 if length > furthest else failures + 1, max(length, furthest)
                 if failures > self._retries:
                     raise EngineError(f"call {call_id!r}: {error} (tried {failures} times)") from None
-                log.warning("call %r will go on from %d tokens: %s", call_id, length, error)
-                await asyncio.sleep(min(_FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_WAIT))
+                self._note(f"call {call_id!r} will go on from {length} tokens: {error}")
+                if failures:
+                    await asyncio.sleep(min(_FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_WAIT))
             except EngineError as error:
                 raise EngineError(f"call {call_id!r}: {error}") from error.__cause__
+
+    def _note(self, message: str) -> None:
+        """An outage meets every call at once, and deserves one warning."""
+        if time.monotonic() < self._quiet_until:
+            log.info(message)
+        else:
+            log.warning(message)
+            self._quiet_until = time.monotonic() + _LONGEST_WAIT
 
     async def _attempt(self, call_id: str, keep_open: bool) -> str:
         prefix = self._capture.prefix(call_id)
@@ -180,9 +191,11 @@ class StreamingEngine(ABC):
         return chosen.reason if chosen.action == "restart" else None
 
     def _take(self, request: Request, delta: Delta, rows: int, keep_open: bool) -> tuple[str | None, int]:
-        """Appends a delta up to the end of the turn. Returns why the request is over, and the routes' rows."""
+        """Appends a delta up to the end of the turn. Returns why the request is over, and the row count."""
         if len(delta.token_ids) != len(delta.logprobs):
             raise EngineError(f"got {len(delta.token_ids)} tokens with {len(delta.logprobs)} log-probs")
+        if delta.finish_reason == "error":
+            raise TransientError("the engine ended the request with an error")
         count, reason = 0, None
         while reason is None and count < len(delta.token_ids):
             reason = request.advance(delta.token_ids[count])

@@ -4,7 +4,6 @@ Invariant: the capture is the only record of a call. All that the engine holds c
 and is, after a weight update or a step that raised. So a restart is no special case.
 """
 
-import functools
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ import torch
 from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
 from rl_checkpoint.engines._kv_batch import KVBatch
-from rl_checkpoint.engines.resume import ModelFacts, Request, check_version
+from rl_checkpoint.engines.resume import ModelFacts, Request, check_version, decoder
 from rl_checkpoint.engines.sampler import scores
 from rl_checkpoint.errors import InvalidValueError
 
@@ -184,9 +183,7 @@ def model_facts(config: Any, tokenizer: Any, generation_config: Any = None) -> M
         eos_token_ids=frozenset(token for token in ends if token < config.vocab_size),
         context_length=getattr(config, "max_position_embeddings", None),
         vocab_size=config.vocab_size,
-        decode=None
-        if tokenizer is None
-        else functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False),
+        decode=decoder(tokenizer),
     )
 
 

@@ -38,6 +38,9 @@ def test_an_unknown_key_is_refused_with_the_nearest():
         ("stop_token_ids", 3),
         ("stop_token_ids", [-3]),
         ("ignore_eos", "no"),
+        ("structured_outputs", "json"),
+        ("structured_outputs", {"json": {}, "regex": "a"}),
+        ("structured_outputs", {"choice": {"a"}}),
     ],
 )
 def test_a_bad_value_is_named(name, value):

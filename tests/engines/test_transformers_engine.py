@@ -292,6 +292,13 @@ def test_a_model_in_training_mode_decodes_without_dropout(model):
     assert all(module.training for module in model.modules())
 
 
+def test_a_grammar_is_refused(model):
+    capture = Capture(open_sink("memory://"))
+    capture.begin("a", [1], sampling={"structured_outputs": {"regex": "a+"}})
+    with pytest.raises(ValueError, match="call 'a': structured_outputs needs vLLM"):
+        TransformersEngine(model, None, capture).submit("a")
+
+
 def test_bad_use_is_refused(model):
     worker = Worker(model).begin()
     with pytest.raises(CheckpointError, match="already submitted"):

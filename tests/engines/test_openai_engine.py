@@ -1,0 +1,261 @@
+import asyncio
+import json
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from completions_server import END, Server, after, chunk, event, events
+
+from rl_checkpoint import Capture, open_sink, restore
+from rl_checkpoint.engines import streaming
+from rl_checkpoint.engines.openai import OpenAIEngine
+from rl_checkpoint.engines.plan import PRESENT
+from rl_checkpoint.engines.streaming import EngineError
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(streaming, "_FIRST_WAIT", 0.001)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def sink():
+    return open_sink("memory://")
+
+
+@pytest.fixture
+def capture(sink):
+    return Capture(sink)
+
+
+@pytest.fixture
+def generate(server, capture):
+    def run(capture=capture, keep_open=False, **options):
+        async def scenario():
+            async with OpenAIEngine(server.url, "m", capture, **options) as engine:
+                return await asyncio.gather(
+                    *(engine.generate(c, keep_open=keep_open) for c in capture.calls())
+                )
+
+        return asyncio.run(scenario())
+
+    return run
+
+
+def begin(capture, first=0, saved=0, limit=8, **sampling):
+    capture.begin("a", [first], max_new_tokens=limit, sampling=sampling)
+    ids = list(range(first + 1, first + 1 + saved))
+    capture.append("a", ids, [-token / 128 for token in ids])
+
+
+def tokens(capture):
+    prefix = capture.prefix("a")
+    assert prefix.logprobs.tolist() == [-token / 128 for token in prefix.token_ids.tolist()]
+    return prefix.token_ids.tolist()
+
+
+def restarted(sink, capture):
+    again = Capture(sink)
+    again.resume(restore(sink, capture.cut()).prefixes["a"])
+    return again
+
+
+def test_limit_8_cut_at_5_asks_for_3_and_leaves_no_setting_to_the_server(server, capture, generate):
+    begin(capture, saved=5, min_tokens=7)
+    assert generate() == ["length"] and tokens(capture) == [*range(1, 9)]
+    (body,) = server.requests
+    assert (body["prompt"], body["max_tokens"], body["min_tokens"]) == ([*range(6)], 3, 2)
+    assert {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"} <= body.keys()
+    assert server.keys == [None]
+
+
+def test_a_cut_at_the_limit_makes_no_request(server, capture, generate):
+    begin(capture, saved=8)
+    assert generate() == ["length"] and not server.requests
+    assert capture.prefix("a").finish_reason == "length"
+
+
+def test_the_context_that_the_server_lists_limits_a_call(server, capture, generate):
+    begin(capture, saved=2, limit=None)
+    with pytest.raises(EngineError, match="needs max_new_tokens"):
+        generate()
+    server.context_length = 6
+    assert generate() == ["length"] and tokens(capture) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        [],
+        [b"data: [DONE]\n\n"],
+        [chunk([4])[:30]],
+        [chunk([4])[:30] + b"\n\n"],
+        [event({"error": {"message": "the worker died", "code": 500}}), b"data: [DONE]\n\n"],
+        [event({"error": "the worker died"})],
+        [chunk([], "error")],
+    ],
+)
+def test_a_broken_stream_goes_on_from_the_prefix(server, capture, generate, tail):
+    begin(capture)
+    server.faults = [after(3, *tail), after(3, *tail)]
+    assert generate(retries=0) == ["length"] and tokens(capture) == [*range(1, 9)]
+    assert server.prompts == [[0], [0, 1, 2], [0, 1, 2, 3, 4]]
+
+
+def test_a_silent_server_is_asked_again(server, capture, generate):
+    begin(capture)
+    server.faults = [server.stall(3)]
+    assert generate(timeout=0.3) == ["length"] and tokens(capture) == [*range(1, 9)]
+    assert len(server.requests) >= 2
+
+
+def test_events_may_be_split_anywhere_and_hold_several_tokens(server, capture, generate):
+    begin(capture)
+    data = (b": ping\n\n" + chunk([1, 2, 3]) + chunk([4, 5], "stop")).replace(b"\n", b"\r\n")
+    server.faults = [lambda body: [data[at : at + 7] for at in range(0, len(data), 7)]]
+    assert generate() == ["stop"] and tokens(capture) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("fault", [(503, "busy"), (429, "slow down"), after(0)])
+def test_retries_end(server, capture, generate, fault):
+    begin(capture, saved=2)
+    server.faults = [fault] * 9
+    with pytest.raises(EngineError, match=r"call 'a'.*tried 3 times"):
+        generate(retries=2)
+    assert len(server.requests) == 3 and tokens(capture) == [1, 2]
+    assert capture.prefix("a").finish_reason is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ((400, '{"error": {"message": "too long"}}'), "400: too long"),
+        ((404, ""), "ends in /v1"),
+        ((200, "{}"), "not with a stream"),
+        (after(0, event({"error": {"message": "too long", "code": 400}})), "400: too long"),
+        (after(0, event({"choices": [{"text": "Hi"}]})), "return_token_ids"),
+        (after(0, event({"choices": [{"token_ids": [1]}]})), "a log-prob for each"),
+        (after(0, chunk([-1])), "a valid id"),
+    ],
+)
+def test_a_refusal_is_not_tried_again(server, capture, generate, fault, cause):
+    begin(capture)
+    server.faults = [fault]
+    with pytest.raises(EngineError, match=f"call 'a'.*{cause}"):
+        generate()
+    assert len(server.requests) == 1 and tokens(capture) == []
+
+
+def test_the_key_is_sent_and_never_shown(server, capture, generate, monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret\n")
+    begin(capture)
+    server.faults = [(500, "sk-secret broke it"), (401, json.dumps({"error": {"message": "bad sk-secret"}}))]
+    with pytest.raises(EngineError, match="check OPENAI_API_KEY") as caught:
+        generate()
+    assert server.keys == ["Bearer sk-secret"] * 2
+    assert "broke it" in caplog.text and "secret" not in caplog.text + str(caught.value)
+
+
+def test_an_abort_that_returns_nothing_leaves_5_tokens_and_an_open_call(server, capture, generate):
+    begin(capture)
+    server.faults = [after(5, chunk([], "abort")), after(0, chunk([], "abort"))]
+    for _ in range(2):
+        assert generate() == ["abort"] and tokens(capture) == [1, 2, 3, 4, 5]
+        assert capture.prefix("a").finish_reason is None
+
+
+def test_a_stream_cut_between_the_end_token_and_the_finish_does_not_run_on(server, capture, generate):
+    begin(capture, first=END - 3)
+    server.faults = [after(3)]
+    assert generate() == ["stop"] and tokens(capture) == [END - 2, END - 1, END]
+    assert len(server.requests) == 2
+
+
+def test_a_turn_that_the_server_ended_stays_ended_until_context_comes(server, sink, capture, generate):
+    begin(capture, first=END - 2)
+    assert generate(keep_open=True) == ["stop"]
+    again = restarted(sink, capture)
+    assert generate(again, keep_open=True) == ["stop"] and len(server.requests) == 1
+    again.append_context("a", [10])
+    assert generate(again) == ["length"]
+    assert again.prefix("a").token_ids.tolist() == [END - 1, END, *range(10, 17)]
+
+
+class Letters:
+    def decode(self, ids, **options):
+        return "".join(chr(ord("a") + token) for token in ids)
+
+
+@pytest.mark.parametrize(("stop", "end"), [("cde", 4), ("cdx", 8)])
+def test_a_stop_string_across_the_cut_ends_as_without_it(server, capture, generate, stop, end):
+    begin(capture, saved=3, stop=stop)
+    server.faults = [lambda body: [chunk([4, 5, 6]), chunk([7, 8], "length")]]
+    generate(tokenizer=Letters())
+    assert tokens(capture) == [*range(1, end + 1)] and "stop" not in server.requests[0]
+
+
+def test_no_two_samples_and_no_two_parts_share_a_seed(server, capture, generate):
+    for sample in range(4):
+        capture.begin(f"p/{sample}", [0], max_new_tokens=8)
+    server.faults = [after(3)]
+    generate()
+    assert len({body["seed"] for body in server.requests}) == len(server.requests) == 5
+
+
+@pytest.mark.parametrize("loaded", [True, False])
+def test_penalties_go_on_only_if_the_server_shows_the_processor(server, capture, generate, loaded):
+    begin(capture, saved=3, presence_penalty=0.5)
+    server.faults = [(400, json.dumps({"error": {"message": PRESENT}}))] if loaded else []
+    assert generate() == ["length"] and tokens(capture) == [*range(1, 9)]
+    assert server.prompts[-1] == ([0, 1, 2, 3] if loaded else [0])
+    assert ("engine_restarts" in capture.prefix("a").metadata) != loaded
+    assert PRESENT not in json.dumps(server.requests)
+
+
+def test_concurrency_is_bounded(server, capture, generate):
+    together, open_now, most = threading.Barrier(3, timeout=20), set(), []
+
+    def counted(body):
+        open_now.add(body["seed"])
+        together.wait()
+        most.append(len(open_now))
+        together.wait()
+        open_now.remove(body["seed"])
+        return events(body)
+
+    for sample in range(9):
+        capture.begin(f"p/{sample}", [0], max_new_tokens=2)
+    server.faults = [counted] * 9
+    assert generate(concurrency=3) == ["length"] * 9 and max(most) == 3
+
+
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:1/v1", "", "http://127.0.0.1:x/v1", "http://me:secret@127.0.0.1/v1"]
+)
+def test_a_bad_url_is_refused_and_not_quoted(capture, url):
+    with pytest.raises(ValueError, match="the server's URL must be like") as caught:
+        OpenAIEngine(url, "m", capture)
+    assert "secret" not in str(caught.value)
+
+
+def test_it_needs_neither_torch_nor_transformers():
+    code = "import sys, rl_checkpoint.engines.openai; assert not {'torch', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_example_in_the_docs_continues_its_run(server, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/engines.md").read_text()
+    example = {}
+    exec(re.search(r"## vLLM and servers\n\n```python\n(.*?)```", page, re.DOTALL)[1], example)
+    monkeypatch.chdir(tmp_path)
+    server.faults = [after(3), (400, "refused")]
+    with pytest.raises(EngineError, match="refused"):
+        asyncio.run(example["roll_out"](server.url, "m", {"a": [0]}))
+    (prefix,) = asyncio.run(example["roll_out"](server.url, "m", {"a": [0]}))
+    assert prefix.token_ids.tolist() == [*range(1, 65)] and server.prompts[-1] == [0, 1, 2]
