@@ -120,7 +120,8 @@ class OpenAIEngine(StreamingEngine):
                 logprobs += new.logprobs
                 if new.finish_reason is not None:
                     yield Delta(ids, logprobs, new.finish_reason)
-                elif len(ids) > 1:
+                    return
+                if len(ids) > 1:
                     yield Delta(ids[:-1], logprobs[:-1])
                     del ids[:-1], logprobs[:-1]
 

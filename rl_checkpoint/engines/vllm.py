@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from vllm import SamplingParams
 from vllm.exceptions import VLLMError
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
@@ -99,7 +100,7 @@ class VLLMEngine(StreamingEngine):
             params = SamplingParams(
                 **asked, logprobs=0, detokenize=False, output_kind=RequestOutputKind.DELTA
             )
-            results = self._llm.generate({"prompt_token_ids": ids}, params, uuid.uuid4().hex)
+            results = self._llm.generate(tokens_input(ids), params, uuid.uuid4().hex)
             async with aclosing(results):
                 async for result in results:
                     yield result.outputs[0]

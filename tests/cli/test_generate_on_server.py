@@ -44,7 +44,7 @@ def test_a_kill_between_the_end_token_and_the_finish_is_continued_without_a_toke
 
 
 def test_aborts_and_outages_are_ridden_out(server):
-    server.faults = [after(2, chunk([], "abort")), (503, ""), after(2)]
+    server.faults = [after(2, chunk([], "abort"), chunk([], "abort")), (503, ""), after(2)]
     assert main([*server.command, "--samples", "3", "--batch-size", "2"]) == 0 and not server.faults
     assert [row["token_ids"] for row in rows()] == [[*range(END - 5, END + 1)]] * 3
 

@@ -1,0 +1,116 @@
+import asyncio
+import json
+import socket
+import time
+from contextlib import contextmanager
+
+import pytest
+from vllm_setup import ENGINE, MODEL, PROCESSOR, SETTINGS, assert_same
+
+from rl_checkpoint import Capture, open_sink
+from rl_checkpoint.cli.main import main
+from rl_checkpoint.engines.openai import OpenAIEngine
+
+KEY = "a-key-for-this-test"
+
+
+@pytest.fixture(scope="module")
+def serve(spawn):
+    @contextmanager
+    def start(*extra):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in ENGINE.items()]
+        flags += ["--host=127.0.0.1", f"--port={port}", *extra]
+        with (
+            spawn("-m", "vllm.entrypoints.openai.api_server", *flags, VLLM_API_KEY=KEY) as server,
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setenv("OPENAI_API_KEY", KEY)
+            while not listening(port):
+                assert server.poll() is None
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}/v1"
+
+    return start
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def generate_all(url, capture, tokenizer=None):
+    async def scenario():
+        async with OpenAIEngine(url, MODEL, capture, tokenizer=tokenizer) as engine:
+            await asyncio.gather(*map(engine.generate, capture.calls()))
+        return engine.tokens_generated
+
+    return asyncio.run(scenario())
+
+
+@pytest.fixture
+def capture():
+    return Capture(open_sink("memory://"))
+
+
+class TestWithTheProcessor:
+    @pytest.fixture(scope="class")
+    def url(self, killed, serve):
+        with serve(f"--logits-processors={PROCESSOR}") as url:
+            yield url
+
+    @pytest.fixture(scope="class")
+    def resumed(self, killed, url, tokenizer):
+        with killed.reopen("served") as run:
+            capture = run.capture("worker")
+            run.restore([capture])
+            assert generate_all(url, capture, tokenizer) == killed.tokens_left
+            yield capture
+
+    @pytest.mark.parametrize("setting", SETTINGS)
+    def test_16_of_16_equal_the_uninterrupted_run_after_a_kill(self, killed, resumed, setting):
+        assert killed.check(resumed, setting) == 16
+
+
+class TestWithoutIt:
+    @pytest.fixture(scope="class")
+    def url(self, killed, serve):
+        with serve() as url:
+            yield url
+
+    def test_only_penalties_start_over(self, killed, url, capture):
+        for call_id in ("greedy/tea", "seeded/tea", "penalties/tea"):
+            capture.resume(killed.saved[call_id])
+        generate_all(url, capture)
+        assert_same(capture.prefix("greedy/tea"), killed.whole["greedy/tea"])
+        seeded = capture.prefix("seeded/tea")
+        assert seeded.token_ids.tobytes().startswith(killed.saved["seeded/tea"].token_ids.tobytes())
+        assert seeded.metadata == {}
+        assert "penalties" in capture.prefix("penalties/tea").metadata["engine_restarts"][0]["reason"]
+
+    def test_the_servers_context_limits_a_call(self, url, capture):
+        capture.begin("a", [30] * 505, max_new_tokens=100, sampling={"ignore_eos": True})
+        capture.append("a", [30] * 4, [0.0] * 4)
+        assert generate_all(url, capture) == 3 and capture.prefix("a").finish_reason == "length"
+
+    def test_a_cut_grammar_starts_over(self, url, capture, tokenizer):
+        grammar = {"structured_outputs": {"choice": ["red wine", "blue sky"]}}
+        capture.begin("a", [30], max_new_tokens=16, sampling=grammar)
+        capture.append("a", tokenizer.encode("red"), [0.0])
+        generate_all(url, capture)
+        prefix = capture.prefix("a")
+        assert tokenizer.decode(prefix.token_ids.tolist(), skip_special_tokens=True) in (
+            "red wine",
+            "blue sky",
+        )
+        assert prefix.finish_reason == "stop" and "grammar" in prefix.metadata["engine_restarts"][0]["reason"]
+
+    def test_generate_gives_samples_that_differ(self, url, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "p.jsonl").write_text('{"prompt": "Once upon a time"}')
+        files = ["p.jsonl", "--store=store", "--out=out.jsonl", "--server", url, "--model", MODEL]
+        assert main(["generate", *files, "--samples=4", "--max-new-tokens=8", "--temperature=1.5"]) == 0
+        assert (
+            len({json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()}) == 4
+        )
