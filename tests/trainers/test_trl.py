@@ -14,6 +14,15 @@ from rl_checkpoint import Checkpointer, FencedError, StorageError
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a model this small, more threads only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")

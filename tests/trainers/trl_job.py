@@ -95,6 +95,7 @@ def train(model, folder, resume=None, **options):
 
 def train_until_killed(model, folder, step, options):
     """SIGKILL comes in the rollout of `step`, as soon as some of its tokens are saved."""
+    torch.set_num_threads(1)
     trainer, _ = build(model, folder, **options)
 
     def before_forward(module, inputs):
@@ -111,6 +112,7 @@ def train_as_rank(model, folder, rank, port):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
     options = {"num_generations": 8, "max_steps": 2, "save_strategy": "no", "ddp_backend": "gloo"}
     logs = [train(model, folder, **options) for _ in range(2)]
     (Path(folder) / f"log-{rank}.json").write_text(json.dumps(logs))
