@@ -20,6 +20,19 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# vLLM and verl each have an environment of their own.
+.PHONY: test-engines test-vllm
+test-engines: test-vllm test-verl
+
+test-vllm: .venv-vllm/.installed .venv/.model
+	$(WRAP) .venv-vllm/bin/pytest tests/vllm_env --timeout=600
+
+.venv-vllm/.installed: tests/vllm_env/requirements.lock
+	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet --no-deps -r $<
+	.venv-vllm/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
 # The server for the S3 tests, which skip without it.
 minio: .venv/minio/bin/minio
 
@@ -39,4 +52,15 @@ lock:
 
 .venv/.model: .venv/.installed
 	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include '*.safetensors'
+	touch $@
+
+.PHONY: test-verl
+test-verl: .venv-verl/.installed
+	$(WRAP) .venv-verl/bin/pytest tests/verl_env
+
+.venv-verl/.installed: tests/verl_env/requirements.lock
+	test -x .venv-verl/bin/pip || $(PYTHON) -m venv .venv-verl
+	.venv-verl/bin/pip install --quiet -r $<
+	.venv-verl/bin/pip install --quiet --no-deps --editable .
+	.venv-verl/bin/hf download --quiet $(MODEL) --include '*.json' --include '*.txt'
 	touch $@
