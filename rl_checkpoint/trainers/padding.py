@@ -1,0 +1,56 @@
+"""Prefixes as the padded tensors that a training step takes."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from rl_checkpoint import Prefix, checks
+from rl_checkpoint.errors import InvalidTypeError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class PaddedBatch(NamedTuple):
+    """Each tensor has a row for each prefix: its prompt, its response, and padding.
+
+    Column `t` of every tensor is about token `t`, which the logits at `t - 1` predict.
+    """
+
+    input_ids: "torch.Tensor"
+    attention_mask: "torch.Tensor"
+    loss_mask: "torch.Tensor"
+    """True on generated tokens only."""
+    logprobs: "torch.Tensor"
+    """As they were when each token was drawn, and 0 elsewhere."""
+    policy_versions: "torch.Tensor"
+    """-1 on the prompt and the padding."""
+
+
+def padded_batch(
+    prefixes: Iterable[Prefix] | Mapping[str, Prefix],
+    *,
+    pad_id: int = 0,
+    device: "torch.device | str | None" = None,
+) -> PaddedBatch:
+    """Pad on the right, to the longest. The rows are in the order given."""
+    import torch
+
+    given = prefixes.values() if isinstance(prefixes, Mapping) else prefixes
+    rows = list(given) if isinstance(given, Iterable) else [given]
+    if not isinstance(given, Iterable) or not all(isinstance(prefix, Prefix) for prefix in rows):
+        raise InvalidTypeError(f"padded_batch takes a list of Prefixes, not {checks.shown(prefixes)}")
+    shape = len(rows), max((len(prefix.prompt_ids) + len(prefix.token_ids) for prefix in rows), default=0)
+    ids = np.full(shape, checks.whole_number("pad_id", pad_id), np.int64)
+    attention, mask = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
+    logprobs, versions = np.zeros(shape, np.float32), np.full(shape, -1, np.int64)
+    for row, prefix in enumerate(rows):
+        start = len(prefix.prompt_ids)
+        response = row, slice(start, start + len(prefix.token_ids))
+        ids[row, :start], attention[row, : response[1].stop] = prefix.prompt_ids, 1
+        ids[response], mask[response] = prefix.token_ids, prefix.loss_mask
+        logprobs[response], versions[response] = prefix.logprobs, prefix.policy_versions
+    return PaddedBatch(
+        *(torch.from_numpy(one).to(device) for one in (ids, attention, mask, logprobs, versions))
+    )
