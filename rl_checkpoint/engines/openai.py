@@ -12,7 +12,7 @@ import aiohttp
 
 from rl_checkpoint import Capture, checks
 from rl_checkpoint.engines import DEFAULT_RETRIES
-from rl_checkpoint.engines.plan import PRESENT, PROBE, PROCESSOR_KEY, processor_arguments, settings
+from rl_checkpoint.engines.plan import PROBE, PROBE_ANSWER, PROCESSOR_KEY, processor_arguments, settings
 from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
 from rl_checkpoint.engines.streaming import Delta, EngineError, StreamingEngine, TransientError
 from rl_checkpoint.errors import InvalidValueError
@@ -97,14 +97,17 @@ class OpenAIEngine(StreamingEngine):
 
     async def _has_processor(self, request: Request) -> bool:
         """Asked each time, as the server may have been replaced. Only the processor knows the answer."""
-        probe = {"prompt": request.ids[:1].tolist(), "max_tokens": 1, "vllm_xargs": {PROCESSOR_KEY: PROBE}}
-        try:
-            _ = [choice async for choice in self._choices(probe)]
-        except EngineError as error:
-            if PRESENT in str(error):
-                return True
-            raise
-        return False
+        probe = {
+            "prompt": request.ids[:1].tolist(),
+            "max_tokens": len(PROBE_ANSWER),
+            "ignore_eos": True,
+            "vllm_xargs": {PROCESSOR_KEY: PROBE},
+        }
+        async with aclosing(self._choices(probe)) as choices:
+            deltas = [_delta(choice) async for choice in choices]
+        if not any(delta.finish_reason in ("stop", "length") for delta in deltas):
+            raise TransientError("the stream ended before the probe for the logits processor did")
+        return tuple(token for delta in deltas for token in delta.token_ids) == PROBE_ANSWER
 
     async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Holds the newest token back: only the next event shows whether the server ends with it."""

@@ -19,8 +19,8 @@ RESTARTS = "engine_restarts"
 """The metadata entry that lists a call's restarts, each with its `reason` and the `tokens` dropped."""
 PROCESSOR_KEY = "rl_checkpoint"
 """The extra argument of a vLLM request that our logits processor reads."""
-PROBE, PRESENT = "probe", "the keyed sampler is loaded"
-"""A value of that argument, and the error with which the processor answers it."""
+PROBE, PROBE_ANSWER = "probe", (17, 11, 29, 13)
+"""A value of that argument, and the tokens with which the processor answers it."""
 
 log = logging.getLogger("rl_checkpoint")
 

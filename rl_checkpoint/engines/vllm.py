@@ -17,7 +17,14 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from rl_checkpoint import Capture, checks
-from rl_checkpoint.engines.plan import PRESENT, PROBE, PROCESSOR_KEY, ROUTES, processor_arguments, settings
+from rl_checkpoint.engines.plan import (
+    PROBE,
+    PROBE_ANSWER,
+    PROCESSOR_KEY,
+    ROUTES,
+    processor_arguments,
+    settings,
+)
 from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
 from rl_checkpoint.engines.sampler import scores
 from rl_checkpoint.engines.sampling import Sampling
@@ -122,9 +129,7 @@ class KeyedSampler(AdapterLogitsProcessor):  # type: ignore[misc]
     def validate_params(cls, params: Any) -> None:
         """What passes here must not raise later, where it would take the whole engine down."""
         told = (params.extra_args or {}).get(PROCESSOR_KEY)
-        if told == PROBE:
-            raise InvalidValueError(PRESENT)
-        if told is not None:
+        if told not in (None, PROBE):
             _Turn.parse(told)
 
     def is_argmax_invariant(self) -> bool:
@@ -132,6 +137,8 @@ class KeyedSampler(AdapterLogitsProcessor):  # type: ignore[misc]
 
     def new_req_logits_processor(self, params: Any) -> Callable[..., torch.Tensor] | None:
         told = (params.extra_args or {}).get(PROCESSOR_KEY)
+        if told == PROBE:
+            return _answer_probe
         return None if told is None else functools.partial(_pick, _Turn.parse(told))
 
 
@@ -181,8 +188,16 @@ class _Draw:
 
 
 def _pick(turn: _Turn, given: list[int], generated: list[int], logits: torch.Tensor) -> torch.Tensor:
-    token = scores(logits, _Draw(turn, given, generated, len(logits))).argmax(0, keepdim=True)
-    return torch.full_like(logits, -math.inf).index_fill_(0, token, 0.0)
+    return _only(scores(logits, _Draw(turn, given, generated, len(logits))).argmax(), logits)
+
+
+def _answer_probe(generated: list[int], logits: torch.Tensor) -> torch.Tensor:
+    token = PROBE_ANSWER[len(generated) % len(PROBE_ANSWER)] % len(logits)
+    return _only(torch.tensor(token, device=logits.device), logits)
+
+
+def _only(token: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(logits, -math.inf).index_fill_(0, token[None], 0.0)
 
 
 def _check_logprobs(config: Any) -> None:

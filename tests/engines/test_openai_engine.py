@@ -12,7 +12,7 @@ from completions_server import END, Server, after, chunk, event, events
 from rl_checkpoint import Capture, open_sink, restore
 from rl_checkpoint.engines import streaming
 from rl_checkpoint.engines.openai import OpenAIEngine
-from rl_checkpoint.engines.plan import PRESENT
+from rl_checkpoint.engines.plan import PROBE_ANSWER
 from rl_checkpoint.engines.streaming import EngineError
 
 
@@ -211,11 +211,11 @@ def test_no_two_samples_and_no_two_parts_share_a_seed(server, capture, generate)
 @pytest.mark.parametrize("loaded", [True, False])
 def test_penalties_go_on_only_if_the_server_shows_the_processor(server, capture, generate, loaded):
     begin(capture, saved=3, presence_penalty=0.5)
-    server.faults = [(400, json.dumps({"error": {"message": PRESENT}}))] if loaded else []
+    server.faults = [after(2), (lambda body: [chunk(PROBE_ANSWER, "length")]) if loaded else events]
     assert generate() == ["length"] and tokens(capture) == [*range(1, 9)]
     assert server.prompts[-1] == ([0, 1, 2, 3] if loaded else [0])
     assert ("engine_restarts" in capture.prefix("a").metadata) != loaded
-    assert PRESENT not in json.dumps(server.requests)
+    assert len(server.requests) == 3
 
 
 def test_concurrency_is_bounded(server, capture, generate):

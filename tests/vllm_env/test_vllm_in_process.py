@@ -109,6 +109,20 @@ def test_without_the_processor_only_penalties_start_over(killed, llm, run, captu
     assert "penalties" in capture.prefix("penalties/tea").metadata["engine_restarts"][0]["reason"]
 
 
+def test_without_the_processor_a_repetition_penalty_and_a_stop_string_carry(
+    llm, run, capture, tokenizer, story
+):
+    def generate(call_id, saved=(), **sampling):
+        sampling |= {"temperature": 0, "repetition_penalty": 1.5}
+        capture.begin(call_id, story, max_new_tokens=12, sampling=sampling)
+        capture.append(call_id, saved, [0.0] * len(saved))
+        run(without_processor(llm, capture).generate(call_id))
+        return capture.prefix(call_id).token_ids.tolist()
+
+    whole = generate("whole")
+    assert generate("cut", whole[:5], stop=tokenizer.decode(whole[3:10])) == whole[:10]
+
+
 def test_an_abort_leaves_the_call_open_and_an_update_stamps_later_tokens(llm, run, capture, story):
     capture.begin("a", story, max_new_tokens=24, sampling={"ignore_eos": True})
     engine = VLLMEngine(llm, capture, policy_version=2)

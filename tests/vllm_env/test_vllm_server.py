@@ -56,12 +56,14 @@ def capture():
 
 class TestWithTheProcessor:
     @pytest.fixture(scope="class")
-    def url(self, killed, serve):
+    @classmethod
+    def url(cls, killed, serve):
         with serve(f"--logits-processors={PROCESSOR}") as url:
             yield url
 
     @pytest.fixture(scope="class")
-    def resumed(self, killed, url, tokenizer):
+    @classmethod
+    def resumed(cls, killed, url, tokenizer):
         with killed.reopen("served") as run:
             capture = run.capture("worker")
             run.restore([capture])
@@ -75,7 +77,8 @@ class TestWithTheProcessor:
 
 class TestWithoutIt:
     @pytest.fixture(scope="class")
-    def url(self, killed, serve):
+    @classmethod
+    def url(cls, killed, serve):
         with serve() as url:
             yield url
 
