@@ -20,7 +20,8 @@ from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import CheckpointError, StorageError
 from rl_checkpoint.fetch import fetch
 from rl_checkpoint.sinks import open_folder
-from rl_checkpoint.sinks.base import Folder, FolderSink, Sink, is_durable, reaching
+from rl_checkpoint.sinks.base import FolderSink, Sink, is_durable, reaching
+from rl_checkpoint.sinks.directory import DirectoryFolder
 
 MARKER_PREFIX = "ray-sink-"
 _THREADS = 16
@@ -88,14 +89,10 @@ class _Backing:
         backing: str | Sink = cloudpickle.loads(self._pickled)
         return FolderSink(open_folder(backing)) if isinstance(backing, str) else backing
 
-    def _folder(self) -> Folder | None:
-        backing = cloudpickle.loads(self._pickled)
-        return open_folder(backing) if isinstance(backing, str) else None
-
     @cached_property
     def _sink(self) -> Sink:
-        sink, folder, clock = self._open(), self._folder(), Clock()
-        absent = folder and not folder.exists()
+        sink, clock = self._open(), Clock()
+        absent = isinstance(folder := getattr(sink, "folder", None), DirectoryFolder) and not folder.exists()
         if absent or not isinstance(fetch(sink, self._marker, None, clock, clock.now()), Batch):
             raise StorageError(
                 f"from {socket.gethostname()}, {sink!r} lacks what this RaySink wrote when it started. "
@@ -107,9 +104,10 @@ class _Backing:
 
     def mark(self) -> None:
         """Through an opening of its own, so that a backing which lives in the process is found out."""
-        if folder := self._folder():
+        sink = self._open()
+        if isinstance(folder := getattr(sink, "folder", None), DirectoryFolder):
             folder.make()
-        self._open().put(encode(self._marker, Draft()))
+        sink.put(encode(self._marker, Draft()))
 
     def unmark(self) -> None:
         self._open().delete([self._marker])

@@ -175,9 +175,7 @@ class _Attempt(StreamingEngine):
     def _begin_again(self, call_id: str) -> None:
         """Unlike a restart of the turn, this drops the prompt's routes: they are of those weights too."""
         log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
-        old = self._capture.prefix(call_id)
-        self._capture.release(call_id)
-        self._capture.begin(call_id, old.prompt_ids, max_new_tokens=old.max_new_tokens, sampling=old.sampling)
+        self._capture.rewind(call_id, 0, rows={ROUTES: 0})
 
 
 def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:
