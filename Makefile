@@ -4,7 +4,7 @@ WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test soak lint lock minio
+.PHONY: demo test soak bench lint lock minio
 
 demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
@@ -14,6 +14,10 @@ test: .venv/.model
 
 soak: .venv/.installed
 	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rP
+
+# PARTS names some of the benchmark's parts, and may hold its flags.
+bench: .venv/.model minio
+	$(WRAP) $(BIN)/python benchmarks/bench.py $(PARTS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ it were checked.
 
 import math
 import re
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint import codec
+from rl_checkpoint.buffers import blank
 from rl_checkpoint.codec import Bytes, natural, naturals, require, strings, typed
 
 BATCH = codec.Kind("batch", b"RLCB")
@@ -67,8 +69,9 @@ class Draft:
     """The key of the batch with the call's previous record."""
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    ids: list[Any] = field(default_factory=list)
-    logprobs: list[Any] = field(default_factory=list)
+    ids: "list[array[int]]" = field(default_factory=list)
+    logprobs: "list[array[float]]" = field(default_factory=list)
+    """Each call's whole buffers, which may be growing. `starts` and `counts` say which part is meant."""
     details: dict[int, Detail] = field(default_factory=dict)
 
 
@@ -170,14 +173,32 @@ def encode(key: str, draft: Draft) -> Batch:
         "key": key,
         "calls": draft.call_ids,
         "parent_keys": list(parents)[1:],
-        "parents": [parents[parent] for parent in draft.parents],
+        "parents": list(map(parents.__getitem__, draft.parents)),
         "starts": draft.starts,
         "counts": draft.counts,
         "prompts": [len(prompt) // 4 for prompt in prompts],
         "details": details,
     }
-    body = b"".join([*draft.ids, *draft.logprobs, *prompts, *column_data])
-    return Batch(key, codec.seal(BATCH, header, body))
+    return Batch(key, codec.seal(BATCH, header, _body(draft, [*prompts, *column_data])))
+
+
+def _body(draft: Draft, rest: list[Bytes]) -> memoryview:
+    half = 4 * sum(draft.counts)
+    body = blank(2 * half + sum(map(len, rest)))
+    ids, logprobs, at = body[:half].cast("I"), body[half : 2 * half].cast("f"), 0
+    for all_ids, all_logprobs, start, count in zip(
+        draft.ids, draft.logprobs, draft.starts, draft.counts, strict=True
+    ):
+        # Through a slice, which stays in the CPU's cache: a view would stop the buffer from growing.
+        to, stop = at + count, start + count
+        ids[at:to] = all_ids[start:stop]
+        logprobs[at:to] = all_logprobs[start:stop]
+        at = to
+    at = 2 * half
+    for part in rest:
+        body[at : at + len(part)] = part
+        at += len(part)
+    return body.toreadonly()
 
 
 class _Body:
@@ -218,24 +239,39 @@ def _decode(frame: codec.Frame) -> Contents:
 
 
 def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body: _Body) -> Detail:
+    """Every call's first record comes through here, so the checks are written out."""
     head, spans, finish_reason, metadata, columns = fields
+    if not (
+        type(spans) is type(columns) is list
+        and not len(spans) % 3
+        and (finish_reason is None or type(finish_reason) is str)
+        and (metadata is None or type(metadata) is bytes)
+    ):
+        raise ValueError("a broken detail")
     if head is not None:
         prompt, limit, sampling, first_metadata = head
-        limit = None if limit is None else natural(limit)
-        head = Head(prompts[natural(prompt)], limit, typed(sampling, bytes), typed(first_metadata, bytes))
-        require(start == 0 and (end == 0 or spans[0] == 0), "a first record that starts late")
-    require(len(typed(spans, list)) % 3 == 0, "a broken span")
+        if not (
+            type(prompt) is int
+            and prompt >= 0
+            and (limit is None or (type(limit) is int and 0 <= limit < 2**63))
+            and type(sampling) is type(first_metadata) is bytes
+        ):
+            raise ValueError("a broken head")
+        if start or (end and spans[0]):
+            raise ValueError("a first record that starts late")
+        head = Head(prompts[prompt], limit, sampling, first_metadata)
     for at in range(0, len(spans), 3):
-        require(start <= natural(spans[at]) < end, "a span outside its record")
-        require(typed(spans[at + 2], int) in (0, 1), "an impossible loss mask")
-        natural(spans[at + 1])
-        start = spans[at] + 1
+        begins, version, mask = spans[at : at + 3]
+        if not (
+            type(begins) is type(version) is type(mask) is int
+            and start <= begins < end
+            and 0 <= version < 2**63
+            and 0 <= mask <= 1
+        ):
+            raise ValueError("an impossible span")
+        start = begins + 1
     return Detail(
-        head,
-        spans,
-        None if finish_reason is None else typed(finish_reason, str),
-        None if metadata is None else typed(metadata, bytes),
-        [_rows(column, body) for column in typed(columns, list)],
+        head, spans, finish_reason, metadata, [_rows(one, body) for one in columns] if columns else ()
     )
 
 

@@ -21,6 +21,7 @@ import xxhash
 from rl_checkpoint.errors import CheckpointError, DamagedError, FormatVersionError, InvalidTypeError
 
 FORMAT_VERSION = 1
+EMPTY_MAP = b"\x80"
 
 Bytes = bytes | bytearray | memoryview
 T = TypeVar("T")

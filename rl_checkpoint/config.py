@@ -19,7 +19,7 @@ class SaveConfig:
     """Tokens in a batch, prompts included."""
     batch_max_bytes: int = 64 * 2**20
     """Bytes in a batch, columns included."""
-    max_in_flight: int = 4
+    max_in_flight: int = 8
     """Puts at once."""
     max_abandoned: int = 32
     """Puts that outlived their deadline and still hang. At this many, no new put starts."""

@@ -37,7 +37,8 @@ def merged(metadata: Sequence[bytes]) -> dict[Any, Any]:
     """Packed maps, each laid over those before it."""
     result: dict[Any, Any] = {}
     for packed in metadata:
-        result |= codec.typed(codec.unpack(packed), dict)
+        if packed != codec.EMPTY_MAP:
+            result |= codec.typed(codec.unpack(packed), dict)
     return result
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rl_checkpoint import checks, codec
 from rl_checkpoint.batch import Contents, Detail, Rows, contents_of
+from rl_checkpoint.buffers import Arena
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.fetch import ahead, fetch
@@ -21,6 +22,8 @@ from rl_checkpoint.receipt import REASONS, UNKNOWN_CALL, Receipt, Table
 from rl_checkpoint.sinks.base import Sink, checked_sink, place_of
 
 _RECORD_BYTES = 32
+_IDS = np.dtype(np.uint32)
+_NO_TOKENS = np.frombuffer(b"", _IDS), np.frombuffer(b"", np.float32)
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ def read(
         alive = uses[batch.key] / max(len(contents.rows), uses[batch.key], 1)
         return contents, Stored(batch.key, table.digests[at], batch.nbytes, alive)
 
-    arriving = ahead(load, order)
+    arriving, arena = ahead(load, order), Arena(8 * sum(acked))
     held: dict[int, _Read] = {}
     for row, call_id in enumerate(table.call_ids):
         chain = []
@@ -159,13 +162,13 @@ def read(
         for at in done_after.get(row, ()):
             del held[at]
         if chain:
-            yield call_id, *_assemble(call_id, chain, acked[row], freshness, place)
+            yield call_id, *_assemble(call_id, chain, acked[row], freshness, place, arena)
         else:
             yield call_id, None, _absence(table, row)
 
 
 def _assemble(
-    call_id: str, chain: list[_Read], acked: int, freshness: Freshness, place: object
+    call_id: str, chain: list[_Read], acked: int, freshness: Freshness, place: object, arena: Arena
 ) -> tuple[Prefix | None, str | None]:
     ids, logprobs, details, batches, sizes = [], [], [], [], []
     length, parent, problem = 0, None, None
@@ -182,65 +185,72 @@ def _assemble(
         ids.append(all_ids[start:end])
         logprobs.append(all_logprobs[start:end])
         size = _RECORD_BYTES + 2 * (end - start)
-        if row in all_details:
-            details.append(all_details[row])
-            size += _size_of(details[-1])
+        if detail := all_details.get(row):
+            details.append(detail)
+            size += _size_of(detail)
         batches.append(stored)
         sizes.append(size)
         length, parent = length + counts[row], key
     if not batches:
         return None, problem
     try:
-        codec.require(problem or length == acked, f"{length} tokens where {acked} were acknowledged")
-        origin = Origin(place, batches, sizes, b"", [], {})
-        prefix = _prefix(call_id, b"".join(ids), b"".join(logprobs), details, origin)
-        objection = freshness.objection(prefix._spans)
-        if objection:
+        if length != acked and not problem:
+            raise ValueError(f"{length} tokens where {acked} were acknowledged")
+        prefix = _prefix(call_id, *arena.join(ids, logprobs, length), details, (place, batches, sizes))
+        if objection := freshness.objection(prefix._spans):
             begun = Detail(details[0].head, [], None, None, ())
-            return _prefix(call_id, b"", b"", [begun], None), f"sent back to its prompt: {objection}"
+            return _prefix(call_id, *_NO_TOKENS, [begun], None), f"sent back to its prompt: {objection}"
     except codec.MALFORMED as error:
         return None, f"its records are damaged ({str(error)[:200]})"
     return prefix, problem and f"{problem}; {length} of its {acked} tokens remain"
 
 
 def _size_of(detail: Detail) -> int:
-    head = detail.head
+    head, _, _, metadata, columns = detail
     size = len(head.prompt) + len(head.sampling) + len(head.metadata) if head else 0
-    return size + len(detail.metadata or b"") + sum([len(rows.data) for rows in detail.columns])
+    for rows in columns:
+        size += len(rows.data)
+    return size + len(metadata) if metadata else size
 
 
 def _prefix(
-    call_id: str, ids: bytes, logprobs: bytes, details: list[Detail], origin: Origin | None
+    call_id: str,
+    ids: NDArray[np.uint32],
+    logprobs: NDArray[np.float32],
+    details: list[Detail],
+    records: tuple[object, list[Stored], list[int]] | None,
 ) -> Prefix:
     head = details[0].head
     assert head is not None  # The first record has no parent, and such a record has a head.
+    prompt, max_new_tokens, sampling, first_metadata = head
     spans: list[int] = []
-    metadata, finish_reason = [head.metadata], None
+    metadata, finish_reason = [first_metadata], None
     stretches: dict[str, list[Rows]] = {}
-    for detail in details:
-        spans += detail.spans
-        finish_reason = finish_reason or detail.finish_reason
-        if detail.metadata:
-            metadata.append(detail.metadata)
-        for rows in detail.columns:
+    for _, more_spans, reason, entries, more_rows in details:
+        spans += more_spans
+        finish_reason = finish_reason or reason
+        if entries:
+            metadata.append(entries)
+        for rows in more_rows:
             stretches.setdefault(rows.name, []).append(rows)
-    codec.require(not ids or spans[0] == 0, "tokens without a policy version")
-    columns = {name: _column(parts) for name, parts in stretches.items()}
-    prefix = Prefix(
-        call_id,
-        np.frombuffer(head.prompt, np.uint32),
-        np.frombuffer(ids, np.uint32),
-        np.frombuffer(logprobs, np.float32),
-        columns,
-        finish_reason,
-        head.max_new_tokens,
-        merged([head.sampling]),
-        merged(metadata),
-        spans,
-        head.metadata,
+    if len(ids) and spans[0]:
+        raise ValueError("tokens without a policy version")
+    columns = {name: _column(parts) for name, parts in stretches.items()} if stretches else {}
+    prefix = Prefix.__new__(Prefix)  # A frozen dataclass's own constructor is slow.
+    vars(prefix).update(
+        call_id=call_id,
+        prompt_ids=np.frombuffer(prompt, _IDS),
+        token_ids=ids,
+        logprobs=logprobs,
+        columns=columns,
+        finish_reason=finish_reason,
+        max_new_tokens=max_new_tokens,
+        sampling=merged((sampling,)),
+        metadata=merged(metadata),
+        _spans=spans,
+        _first_metadata=first_metadata,
+        _origin=records and Origin(*records, sampling, metadata, columns.copy()),
     )
-    if origin:
-        object.__setattr__(prefix, "_origin", Origin(*origin[:3], head.sampling, metadata, dict(columns)))
     return prefix
 
 

@@ -1,62 +1,97 @@
-"""From a snapshot to batches: what changed, how it is grouped, and its records."""
+"""From a snapshot to batches: what changed, how it is grouped, and its records.
 
-from collections.abc import Iterable, Iterator, Sequence
+A cut has a few microseconds for each call, so the records are kept in columns.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from operator import is_not, sub
+from typing import NamedTuple
+
+import numpy as np
 
 from rl_checkpoint.batch import Draft
 from rl_checkpoint.capture.call import Call, Mark, State
 from rl_checkpoint.config import SaveConfig
+from rl_checkpoint.receipt import Numbers, numbers
 
 _BATCH_OVERHEAD = 256
 
-# A record to be: the call, the mark it goes on from, the length and state it reaches, and its size in
-# tokens and (at most) in bytes. A plain tuple, because a cut makes one for each call.
-Change = tuple[Call, Mark, int, State, int, int]
+
+class Changes(NamedTuple):
+    """Records to be. Each takes a call from a mark to a length and a state."""
+
+    calls: Sequence[Call]
+    marks: Sequence[Mark]
+    lengths: Sequence[int]
+    states: Sequence[State]
+    new_tokens: Numbers
+    tokens: Numbers
+    """The same, with the prompts."""
+    sizes: Numbers
+    """In bytes, at most."""
+
+    def rows(self, start: int, stop: int) -> "Changes":
+        return Changes._make(column[start:stop] for column in self)
 
 
-def changes(records: Iterable[tuple[Call, Mark, int, State]]) -> Iterator[Change]:
+def changes(
+    calls: Sequence[Call], marks: Sequence[Mark], lengths: Sequence[int], states: Sequence[State]
+) -> Changes:
     """Those in which anything changed, sized."""
-    for call, mark, length, state in records:
-        tokens, since = length - mark[0], mark[1]
-        size = call.overhead + 8 * tokens
-        if since is not state:
-            size += call.detail_size(since, state)
-            if since is None:
-                tokens += len(call.head.prompt) // 4
-        elif not tokens:
-            continue
-        yield call, mark, length, state, tokens, size
+    new_tokens = numbers(lengths) - numbers([mark[0] for mark in marks])
+    tokens, sizes = new_tokens.copy(), 8 * new_tokens + numbers([call.overhead for call in calls])
+    sinces = [mark[1] for mark in marks]
+    rows = list(compress(range(len(calls)), map(is_not, sinces, states)))
+    sizes[rows] += numbers([calls[row].detail_size(sinces[row], states[row]) for row in rows])
+    tokens[rows] += numbers([0 if sinces[row] else len(calls[row].head.prompt) // 4 for row in rows])
+    changed = new_tokens > 0
+    changed[rows] = True
+    keep = changed.tolist()
+    return Changes(
+        list(compress(calls, keep)),
+        list(compress(marks, keep)),
+        list(compress(lengths, keep)),
+        list(compress(states, keep)),
+        new_tokens[changed],
+        tokens[changed],
+        sizes[changed],
+    )
 
 
-def batches(records: Iterable[Change], config: SaveConfig) -> Iterator[list[Change]]:
+def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
     """Close a batch before a record that would take it past a limit, and on reaching one."""
-    max_records, max_tokens = config.batch_size, config.batch_max_tokens
-    max_bytes = config.batch_max_bytes - _BATCH_OVERHEAD
-    batch: list[Change] = []
-    tokens = size = 0
-    for record in records:
-        tokens += record[4]
-        size += record[5]
-        if batch and (tokens > max_tokens or size > max_bytes):
-            yield batch
-            batch, tokens, size = [], record[4], record[5]
-        batch.append(record)
-        if len(batch) >= max_records or tokens >= max_tokens or size >= max_bytes:
-            yield batch
-            batch, tokens, size = [], 0, 0
-    if batch:
-        yield batch
+    limits = [
+        (np.concatenate([[0], np.cumsum(amounts)]), limit)
+        for amounts, limit in (
+            (records.tokens, config.batch_max_tokens),
+            (records.sizes, config.batch_max_bytes - _BATCH_OVERHEAD),
+        )
+    ]
+    start = 0
+    while start < len(records.calls):
+        stop = min(start + config.batch_size, len(records.calls))
+        for totals, limit in limits:
+            full = totals[start] + limit
+            if totals[stop] >= full:
+                reached = int(totals.searchsorted(full))
+                stop = max(start + 1, reached - bool(totals[reached] > full))
+        yield records.rows(start, stop)
+        start = stop
 
 
-def draft(records: Sequence[Change]) -> Draft:
-    """Copy the records out of their calls' buffers."""
-    made = Draft()
-    for row, (call, (start, since, _, parent), length, state, _, _) in enumerate(records):
-        made.call_ids.append(call.call_id)
-        made.parents.append(parent)
-        made.starts.append(start)
-        made.counts.append(length - start)
-        made.ids.append(call.ids[start:length])
-        made.logprobs.append(call.logprobs[start:length])
-        if since is not state:
-            made.details[row] = call.detail(since, state)
-    return made
+def draft(records: Changes) -> Draft:
+    calls, marks, lengths, states = records[:4]
+    starts, sinces, _, parents = zip(*marks, strict=True)
+    return Draft(
+        [call.call_id for call in calls],
+        list(parents),
+        list(starts),
+        list(map(sub, lengths, starts)),
+        [call.ids for call in calls],
+        [call.logprobs for call in calls],
+        {
+            row: calls[row].detail(sinces[row], states[row])
+            for row in compress(range(len(calls)), map(is_not, sinces, states))
+        },
+    )

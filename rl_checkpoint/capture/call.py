@@ -39,6 +39,8 @@ class State(NamedTuple):
     """The length of `Call.spans`."""
     context: int
     """How many response tokens were not generated."""
+    max_length: int
+    """How long generating can make the response: 0 once it is finished."""
     finish_reason: str | None
     metadata: bytes
     columns: Mapping[str, Column]
@@ -71,7 +73,7 @@ class Call:
         self.ids = array("I")
         self.logprobs = array("f")
         self.spans = array("q")
-        self.state = State(0, 0, None, head.metadata, _NO_COLUMNS)
+        self.state = self._state(0, 0, None, head.metadata, _NO_COLUMNS)
         self.version = 0
         # Up to this length, tokens of `version` may go straight into the buffers: they change no state.
         self.plain_until = -1
@@ -90,7 +92,7 @@ class Call:
         call.ids.frombytes(ids.tobytes())
         call.logprobs.frombytes(logprobs.tobytes())
         call.spans.extend(spans)
-        call.state = State(
+        call.state = call._state(
             len(spans),
             context_tokens(spans, len(ids)),
             prefix.finish_reason,
@@ -100,16 +102,24 @@ class Call:
         call.refresh()
         return call
 
-    def max_length(self, state: State) -> int:
+    def _state(
+        self,
+        spans: int,
+        context: int,
+        finish_reason: str | None,
+        metadata: bytes,
+        columns: Mapping[str, Column],
+    ) -> State:
         limit = self.head.max_new_tokens
-        return checks.MAX_INTEGER if limit is None else limit + state.context
+        max_length = 0 if finish_reason else checks.MAX_INTEGER if limit is None else limit + context
+        return State(spans, context, max_length, finish_reason, metadata, columns)
 
     def refresh(self) -> None:
         """Work out `version` and `plain_until` anew."""
         if self.spans:
             self.version = self.spans[-2]
         plain = self.spans and self.spans[-1] and self.state.finish_reason is None
-        self.plain_until = self.max_length(self.state) if plain else -1
+        self.plain_until = self.state.max_length if plain else -1
 
     def check(self, addition: inputs.Addition) -> None:
         """Raise unless `add` can take this."""
@@ -119,7 +129,7 @@ class Call:
                 raise InvalidValueError(f"it is finished ({state.finish_reason}), and takes no more tokens")
             if addition.finish_reason not in (None, state.finish_reason):
                 raise InvalidValueError(f"it is already finished, with reason {state.finish_reason!r}")
-        if addition.generated and len(self.ids) + count > self.max_length(state):
+        if count and addition.generated and len(self.ids) + count > state.max_length:
             raise InvalidValueError(
                 f"{len(self.ids) - state.context} + {count} tokens exceed "
                 f"max_new_tokens={self.head.max_new_tokens}"
@@ -149,7 +159,7 @@ class Call:
                 spans.extend((length, version, addition.generated))
             self.ids.frombytes(addition.ids)
             self.logprobs.frombytes(addition.logprobs)
-            state = State(
+            state = self._state(
                 len(spans),
                 before.context + (0 if addition.generated else count),
                 addition.finish_reason or before.finish_reason,
@@ -200,7 +210,14 @@ class Call:
 
     def detail(self, since: State | None, state: State) -> Detail:
         """What changed between two states. Since None, that is everything."""
-        spans, _, finish_reason, metadata, columns = since or (0, 0, None, self.head.metadata, _NO_COLUMNS)
+        spans, _, _, finish_reason, metadata, columns = since or (
+            0,
+            0,
+            0,
+            None,
+            self.head.metadata,
+            _NO_COLUMNS,
+        )
         return Detail(
             None if since else self.head,
             self.spans[spans : state.spans].tolist(),
@@ -216,7 +233,7 @@ class Call:
     def detail_size(self, since: State | None, state: State) -> int:
         """An upper bound on the bytes of `detail`, without making it."""
         prompt, _, sampling, first_metadata = self.head
-        spans, _, _, metadata, columns = since or (0, 0, None, first_metadata, _NO_COLUMNS)
+        spans, _, _, _, metadata, columns = since or (0, 0, 0, None, first_metadata, _NO_COLUMNS)
         size = _SPAN_OVERHEAD * (state.spans - spans) // 3 + 4 * len(state.finish_reason or "")
         if since is None:
             size += len(prompt) + len(sampling) + len(first_metadata)

@@ -36,7 +36,7 @@ class Snapshot(NamedTuple):
 
 class Calls:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # Never taken twice. Its kind knows its owner.
         self.live: dict[str, Call] = {}
         self.releases = 0
         self.closed = False
@@ -45,6 +45,14 @@ class Calls:
     def check_open(self) -> None:
         if self.closed:
             raise InvalidValueError("the capture is closed")
+
+    def check_not_interrupted(self) -> None:
+        """A signal handler runs in the midst of whatever its thread was doing."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            raise InvalidValueError(
+                "a signal handler cannot cut a capture whose method it has interrupted: "
+                "set a flag there, and save from the training loop"
+            )
 
     def close(self) -> None:
         with self.lock:

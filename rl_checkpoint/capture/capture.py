@@ -99,24 +99,29 @@ class Capture:
         if columns is None and finish_reason is None and metadata is None and type(token_ids) is list:
             # An engine is here for every token. What changes no state skips the copies and checks
             # below; `fromlist` refuses all that they do, and they then say why.
-            with self._lock:
-                length = None
-                try:
-                    call = self._live[call_id]
-                    length = len(call.ids)
-                    if (
-                        (policy_version is None or policy_version == call.version)
-                        and len(token_ids) == len(logprobs)
-                        and length + len(token_ids) <= call.plain_until
-                    ):
-                        call.ids.fromlist(token_ids)
-                        call.logprobs.fromlist(logprobs)
-                        return
-                except BaseException as error:
-                    if length is not None:
-                        del call.ids[length:], call.logprobs[length:]
-                    if not isinstance(error, Exception):
-                        raise
+            length = None
+            try:
+                self._lock.acquire()  # `with` would add a quarter to the time.
+                call, count = self._live[call_id], len(token_ids)
+                length = len(call.ids)
+                if (
+                    (policy_version is None or policy_version == call.version)
+                    and count == len(logprobs)
+                    and length + count <= call.plain_until
+                ):
+                    call.ids.fromlist(token_ids)
+                    call.logprobs.fromlist(logprobs)
+                    return
+            except BaseException as error:
+                if length is not None:
+                    del call.ids[length:], call.logprobs[length:]
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                try:  # noqa: SIM105
+                    self._lock.release()
+                except RuntimeError:  # The interrupt came while it waited for the lock.
+                    pass
         self._add(call_id, token_ids, logprobs, True, policy_version, columns, metadata, finish_reason)
 
     def append_step(
@@ -285,6 +290,7 @@ class Capture:
     ) -> tuple[float, float, list[str] | None]:
         started = self._clock.now()
         self._calls.check_open()
+        self._calls.check_not_interrupted()
         return started, checks.seconds("timeout", timeout), None if calls is None else checks.inventory(calls)
 
     def _cut(

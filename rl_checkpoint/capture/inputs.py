@@ -15,7 +15,6 @@ from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 MAX_TOKEN_ID = 2**32 - 1
 MAX_MAP_BYTES = 64 * 2**20
 MAX_NESTING = 100
-EMPTY_MAP = codec.pack({})
 
 if sys.byteorder != "little":
     raise ImportError("rl_checkpoint stores raw little-endian arrays, and needs a little-endian machine")
@@ -144,7 +143,7 @@ def _rows(what: str, values: object) -> NDArray[Any]:
 def packed_map(what: str, values: object) -> bytes:
     """`sampling` or `metadata` as msgpack, proven to read back."""
     if values is None:
-        return EMPTY_MAP
+        return codec.EMPTY_MAP
     if not isinstance(values, Mapping):
         raise InvalidTypeError(f"{what} must be a dict, not {checks.shown(values)}")
     try:

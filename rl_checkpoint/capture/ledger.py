@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.capture.batching import Change
+from rl_checkpoint.capture.batching import Changes
 from rl_checkpoint.capture.call import UNSAVED, Call
 from rl_checkpoint.prefix import Stored
 from rl_checkpoint.receipt import Numbers, numbers
@@ -47,10 +47,10 @@ class Ledger:
         self.batches[number] = stored
         return number
 
-    def landed(self, stored: Stored, records: Iterable[Change]) -> None:
+    def landed(self, stored: Stored, records: Changes) -> None:
         """Move the marks of a batch that is now durable."""
         number, key, link = self._enter(stored), stored.key, _LINK.pack
-        for call, mark, length, state, _, size in records:
+        for call, mark, length, state, size in zip(*records[:4], records.sizes.tolist(), strict=True):
             call.saved = (length, state, mark[2] + link(number, size), key)
 
     def inherit(self, call: Call, batches: Sequence[Stored], sizes: Sequence[int]) -> None:

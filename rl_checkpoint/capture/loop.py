@@ -8,15 +8,17 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import is_
 
 import numpy as np
 
 from rl_checkpoint.capture import batching, rewrite
-from rl_checkpoint.capture.batching import Change
+from rl_checkpoint.capture.batching import Changes
 from rl_checkpoint.capture.calls import Calls, Snapshot
 from rl_checkpoint.capture.counters import Counters
 from rl_checkpoint.capture.ledger import Ledger
 from rl_checkpoint.capture.puts import Attempt, Putter
+from rl_checkpoint.checks import MAX_INTEGER
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import StorageError
@@ -120,12 +122,12 @@ class SaveLoop:
             snapshot = self._calls.snapshot(call_ids)
             released, self._releases_seen = self._calls.releases != self._releases_seen, self._calls.releases
         calls, lengths, states = snapshot
-        new = batching.changes(zip(calls, [call.saved for call in calls], lengths, states, strict=True))
+        new = batching.changes(calls, [call.saved for call in calls], lengths, states)
         written = [0, 0]
 
-        def landed(stored: Stored, records: list[Change]) -> None:
-            self._landed(stored, records, tokens_saved=sum([record[2] - record[1][0] for record in records]))
-            written[:] = written[0] + len(records), written[1] + stored.nbytes
+        def landed(stored: Stored, records: Changes) -> None:
+            self._landed(stored, records, tokens_saved=int(records.new_tokens.sum()))
+            written[:] = written[0] + len(records.calls), written[1] + stored.nbytes
 
         self._put(attempt, new, landed)
         if (written[0] or released) and not attempt.error and not self.putter.is_over(attempt):
@@ -164,15 +166,13 @@ class SaveLoop:
         attempt.background = True
         halfway = Attempt((self._clock.now() + attempt.deadline) / 2, background=True, stop=attempt.stop)
         self._put(
-            halfway, iter(records), lambda stored, done: self._landed(stored, done, calls_rewritten=len(done))
+            halfway, records, lambda stored, done: self._landed(stored, done, calls_rewritten=len(done.calls))
         )
 
-    def _put(
-        self, attempt: Attempt, records: Iterator[Change], landed: Callable[[Stored, list[Change]], None]
-    ) -> None:
+    def _put(self, attempt: Attempt, records: Changes, landed: Callable[[Stored, Changes], None]) -> None:
         self.putter.put_all(attempt, batching.batches(records, self._config), landed)
 
-    def _landed(self, stored: Stored, records: list[Change], **amounts: int) -> None:
+    def _landed(self, stored: Stored, records: Changes, **amounts: int) -> None:
         with self._calls.lock:
             self.ledger.landed(stored, records)
         self.counters.add(batches_saved=1, bytes_saved=stored.nbytes, **amounts)
@@ -181,14 +181,10 @@ class SaveLoop:
         """Hold the calls' lock."""
         calls, lengths, states = snapshot
         marks = [call.saved for call in calls]
-        tokens = numbers([mark[0] for mark in marks])
-        same_state = np.array([mark[1] is state for mark, state in zip(marks, states, strict=True)], np.bool_)
-        remaining = [
-            0 if state is None or state.finish_reason
-            else NO_LIMIT if (limit := call.head.max_new_tokens) is None
-            else limit + state.context - length
-            for call, (length, state, _, _) in zip(calls, marks, strict=True)
-        ]  # fmt: skip
+        tokens, durable = numbers([mark[0] for mark in marks]), [mark[1] for mark in marks]
+        same_state = np.frombuffer(bytes(map(is_, durable, states)), np.bool_)
+        ends = numbers([state.max_length if state else 0 for state in durable])
+        remaining = np.where(ends >= MAX_INTEGER, NO_LIMIT, (ends - tokens).clip(0))
         links = self.ledger.links([mark[2] for mark in marks])
         # Read the sequence first: an attempt that starts in between has only higher ones.
         mark, active = self.putter.sequence, self._active
@@ -198,7 +194,7 @@ class SaveLoop:
                 same_state & (tokens == numbers(lengths)), SAVED, SINK_ERROR if error else DEADLINE
             ),
             tokens=tokens,
-            remaining=numbers(remaining),
+            remaining=remaining,
             depths=links.depths,
             links=links.batches,
             keys=[stored.key for stored in self.ledger.batches.values()],

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from rl_checkpoint import keys
 from rl_checkpoint.batch import digest_of, encode
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.batching import Change
+from rl_checkpoint.capture.batching import Changes
 from rl_checkpoint.capture.counters import Counters
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import SaveConfig
@@ -40,7 +40,7 @@ class Attempt:
 @dataclass(eq=False)
 class _Put:
     key: str
-    records: list[Change]
+    records: Changes
     retry: int
     stored: Stored | None = None
     error: BaseException | None = None
@@ -56,6 +56,8 @@ class Putter:
         self.sequence = 0
         self.changed = threading.Condition()
         self._running: set[_Put] = set()
+        # Encoding needs the GIL. One at a time, the first batch is out sooner, and the engine waits less.
+        self._encoding = threading.Lock()
 
     @property
     def running(self) -> int:
@@ -71,8 +73,8 @@ class Putter:
     def put_all(
         self,
         attempt: Attempt,
-        batches: Iterator[list[Change]],
-        landed: Callable[[Stored, list[Change]], None],
+        batches: Iterator[Changes],
+        landed: Callable[[Stored, Changes], None],
     ) -> None:
         """Put batches until all have landed, one has failed for good, or the attempt is over."""
         ended: deque[_Put] = deque()
@@ -107,9 +109,7 @@ class Putter:
         allowance = self._config.max_abandoned / (2 if attempt.background else 1)
         return flying < self._config.max_in_flight and len(self._running) - flying < allowance
 
-    def _take(
-        self, attempt: Attempt, ended: deque[_Put], landed: Callable[[Stored, list[Change]], None]
-    ) -> bool:
+    def _take(self, attempt: Attempt, ended: deque[_Put], landed: Callable[[Stored, Changes], None]) -> bool:
         """Deal with the put that ended first. True if another try takes its place."""
         put = ended.popleft()
         if put.stored:
@@ -124,7 +124,7 @@ class Putter:
             attempt.error = attempt.error or describe(put.error)[:2_000]
         return False
 
-    def _start(self, attempt: Attempt, records: list[Change], retry: int, ended: deque[_Put]) -> None:
+    def _start(self, attempt: Attempt, records: Changes, retry: int, ended: deque[_Put]) -> None:
         sequence, self.sequence = self.sequence, self.sequence + 1
         put = _Put(keys.key_of(self._source, sequence), records, retry)
         threading.Thread(
@@ -136,7 +136,8 @@ class Putter:
         try:
             if put.retry:
                 self._clock.sleep(min(_FIRST_PAUSE * 2 ** min(put.retry - 1, 10), _LONGEST_PAUSE))
-            batch = encode(put.key, batching.draft(put.records))
+            with self._encoding:
+                batch = encode(put.key, batching.draft(put.records))
             if not self.is_over(attempt):
                 self._sink.put(batch)
                 put.stored = Stored(put.key, digest_of(batch), batch.nbytes)

@@ -5,10 +5,12 @@ than it is worth. Either way the rewrite costs no more than a constant times the
 so the work for each new token does not grow with the prefix.
 """
 
+from typing import cast
+
 import numpy as np
 
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.call import RECORD_OVERHEAD, UNSAVED, Call
+from rl_checkpoint.capture.call import RECORD_OVERHEAD, UNSAVED, Call, State
 from rl_checkpoint.capture.ledger import Ledger
 
 _FREE_LINKS = 16
@@ -43,7 +45,7 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     )
 
     # Sizing a call takes Python, so only those go on that would be chosen if tokens were all they held.
-    least = 8.0 * np.array([mark[0] for mark in marks])
+    least = 8.0 * np.array([mark[0] for mark in marks], np.int64)
     chosen = []
     waste = pinned - RECORD_OVERHEAD * depths
     if (waste - least).clip(0).sum() < _IGNORED_WASTE:
@@ -57,14 +59,8 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     return chosen
 
 
-def records(calls: list[Call], limit: int) -> list[batching.Change]:
+def records(calls: list[Call], limit: int) -> batching.Changes:
     """Whole records of what is durable of these calls, until they pass `limit` bytes."""
-    taken = []
-    for record in batching.changes(
-        (call, UNSAVED, call.saved[0], state) for call in calls if (state := call.saved[1])
-    ):
-        taken.append(record)
-        limit -= record[5]
-        if limit <= 0:
-            break
-    return taken
+    lengths, states = [call.saved[0] for call in calls], [call.saved[1] for call in calls]
+    whole = batching.changes(calls, [UNSAVED] * len(calls), lengths, cast(list[State], states))
+    return whole.rows(0, int(np.cumsum(whole.sizes).searchsorted(limit)) + 1)

@@ -52,6 +52,7 @@ class LocalMember:
     """A capture in this process. An actor serves its own through one of these."""
 
     def __init__(self, capture: Capture) -> None:
+        capture._calls.check_not_interrupted()
         self._capture, self.host = capture, capture._loop.source
 
     def _check_open(self) -> None:

@@ -167,8 +167,24 @@ def test_an_interrupt_on_any_line_leaves_the_call_before_or_after(method):
             pass
         finally:
             sys.setprofile(None)
+        assert capture.cut().complete  # It refuses if this thread has kept the lock.
         assert carried_on(capture) in allowed
     assert nth > 20
+
+
+def test_a_cut_from_a_signal_handler_in_mid_append_is_refused_and_does_not_hang(sink):
+    class Interrupting(list):
+        def __len__(self):
+            with pytest.raises(ValueError, match="signal handler"):
+                capture.cut()
+            refused.append(True)
+            return 1
+
+    capture, refused = Capture(sink), []
+    capture.begin("a", [1])
+    capture.append("a", [2], [0.0])
+    capture.append("a", [3], Interrupting([0.0]))
+    assert refused and capture.cut().acks["a"].tokens == 2
 
 
 def test_calls_that_share_a_prompt_share_its_bytes(sink):

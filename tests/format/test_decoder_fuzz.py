@@ -213,7 +213,7 @@ def test_a_column_of_no_width_and_a_huge_length_costs_no_memory(shape, length):
 def test_a_loss_mask_that_is_a_float_is_refused():
     magic, header, body = opened(BATCHES[FIRST])
     header["details"][0][2][2] = 1.0
-    with pytest.raises(DamagedError, match="float in place of int"):
+    with pytest.raises(DamagedError, match="impossible span"):
         Batch.from_bytes(sealed(magic, header, body))
 
 

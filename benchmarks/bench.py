@@ -1,0 +1,177 @@
+"""Times the public save path beside the disk's limit, TransferQueue and straw. Prints Markdown tables."""
+
+import argparse
+import os
+import platform
+import secrets
+import sys
+import tracemalloc
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import engine_side
+from contenders import Cut, Floor, Queue, Save, Straw, tokens
+from race import PHASES, race, report, scratch, table
+
+from rl_checkpoint import Capture, SaveConfig, open_sink
+from rl_checkpoint.cluster import RaySink, local_cluster
+
+OURS = {"floor": Floor, "`Capture.cut`": Cut, "`Checkpointer.save`": Save}
+
+
+def ours(rounds):
+    """For tuning. `peers` includes it."""
+    report(race(OURS, rounds), "floor")
+
+
+def peers(rounds, plot=None):
+    import transfer_queue
+
+    makers = OURS | {
+        "straw, a call a record": partial(Straw, calls_per_record=1, writers=1),
+        "straw, packed by hand, 1 writer": partial(Straw, calls_per_record=256, writers=1),
+        "straw, packed by hand, 2 writers": partial(Straw, calls_per_record=256, writers=2),
+        "TransferQueue, trainers' rows": partial(Queue, wide=True),
+        "TransferQueue, narrow rows": partial(Queue, wide=False),
+    }
+    with local_cluster():
+        transfer_queue.init()
+        results = race(makers, rounds)
+        transfer_queue.close()
+    report(results, "floor")
+    if plot:
+        _plot(results, plot)
+
+
+def _plot(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, 3, figsize=(11, 3.2), sharey=True, layout="constrained")
+    names = [name.replace("`", "") for name in results]
+    colours = ["#999999" if name == "floor" else "#0072b2" if name in OURS else "#e69f00" for name in results]
+    for panel, phase in zip(panels, PHASES, strict=True):
+        ms = [1000 * found[phase] for found in results.values()]
+        panel.bar_label(panel.barh(names, ms, color=colours), fmt="{:,.0f}", padding=3)
+        panel.set(title=f"{phase}, ms", xlim=(0, 1.2 * max(ms)), xticks=[])
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=110)
+
+
+def batch_sizes(rounds):
+    sizes = {
+        f"{size:,}": partial(Cut, config=SaveConfig(batch_size=size))
+        for size in (1, 4, 16, 64, 256, 1_024, 4_096)
+    }
+    report(race({"floor": Floor} | sizes, min(rounds, 3)), "floor", "batch size")
+
+
+def routes(rounds):
+    class RoutedFloor(Floor):
+        def feed(self, calls):
+            self.data = os.urandom(776 * sum(len(ids) for ids, _ in calls))
+
+    makers = {"floor": RoutedFloor, "`Capture.cut`": partial(Cut, route_bytes=768)}
+    report(race(makers, min(rounds, 3), calls=256), "floor", "256 calls with 768 bytes of routes a token")
+
+
+def cold(rounds):
+    results = race({"floor": Floor, "`restore`": Cut}, rounds, cold=True)
+    floor = results["floor"]["restore"]
+    rows = [
+        [name, f"{1000 * one['restore']:,.0f} ({one['restore'] / floor:.2f}x)"]
+        for name, one in results.items()
+    ]
+    table(["from a cold page cache", "ms"], rows)
+
+
+def _memory(calls, mean):
+    """A capture's memory over its tokens' bytes, and the MiB that a first cut adds."""
+    first = tokens(calls, mean)
+    with scratch() as folder:
+        tracemalloc.start()
+        contender = Cut(folder)
+        for part in range(8):  # Buffers that have grown hold spare room.
+            contender.feed([(ids[part::8], logprobs[part::8]) for ids, logprobs in first])
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.reset_peak()
+        contender.cut()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return f"{held / sum(8 * len(ids) for ids, _ in first):.2f}x", f"{(peak - held) / 2**20:.0f}"
+
+
+def scale(rounds):
+    rows = []
+    for calls, mean in ((4_096, 4_096), (4_096, 40_960), (40_960, 4_096), (8_192, 16_384)):
+        floor, found = race({"floor": Floor, "cut": Cut}, min(rounds, 5), calls, mean).values()
+        cells = [f"{1000 * found[phase]:,.0f} ({found[phase] / floor[phase]:.2f}x)" for phase in PHASES]
+        rows.append([f"{calls:,} x {mean:,}", *cells, *_memory(calls, mean)])
+    table(["calls x tokens", *PHASES, "memory / tokens' bytes", "a cut adds, MiB"], rows)
+
+
+def shared_prompts(rounds):
+    with scratch() as folder:
+        capture = Capture(open_sink(folder))
+        for group, (prompt, _) in enumerate(tokens(256, 1_024)):
+            for sample in range(16):
+                capture.begin(f"{group}/{sample}", prompt)
+        capture.cut()
+        once = sum(4 * len(prompt) for prompt, _ in tokens(256, 1_024))
+        stored = sum(path.stat().st_size for path in Path(folder).iterdir())
+    table(
+        ["256 prompts of 16 calls each: bytes stored / the prompts' bytes, once"], [[f"{stored / once:.2f}x"]]
+    )
+
+
+def sinks(rounds):
+    import transfer_queue
+
+    from rl_checkpoint.sinks import TransferQueueSink
+
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    from minio_server import BUCKET, minio_server
+
+    with ExitStack() as stack:
+        stack.enter_context(local_cluster())
+        transfer_queue.init()
+        stack.callback(transfer_queue.close)
+        units = stack.enter_context(RaySink(stack.enter_context(scratch())))
+        server = stack.enter_context(minio_server(Path(stack.enter_context(scratch())).absolute()))
+        os.environ.update(server.environment)
+        others = {
+            "`RaySink`, 2 units on a directory": units,
+            "`TransferQueueSink` (memory)": TransferQueueSink(),
+            "S3, MinIO on loopback": open_sink(f"s3://{BUCKET}/{secrets.token_hex(4)}"),
+        }
+
+        class Emptied(Cut):
+            def close(self):
+                self.sink.delete(self.sink.keys())
+
+        makers = {name: partial(Emptied, sink=sink) for name, sink in others.items()}
+        report(race({"floor": Floor, "directory": Cut} | makers, min(rounds, 5)), "floor", "sink")
+
+
+def driver(rounds):
+    import driver_side
+
+    with local_cluster():
+        driver_side.driver(rounds)
+
+
+PARTS = [peers, engine_side.appends, engine_side.decoding, engine_side.stalls, scale, shared_prompts]
+PARTS += [batch_sizes, routes, cold, sinks, driver]
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (*PARTS, ours)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--plot", help="where `peers` draws its plot")
+    args = parser.parse_args()
+    parts["peers"] = partial(peers, plot=args.plot)
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}")
+    for name in args.parts or [part.__name__ for part in PARTS]:
+        parts[name](args.rounds)
