@@ -105,7 +105,7 @@ def _memory(calls, mean):
 def scale(rounds):
     rows = []
     for calls, mean in ((4_096, 4_096), (4_096, 40_960), (40_960, 4_096), (8_192, 16_384)):
-        floor, found = race({"floor": Floor, "cut": Cut}, min(rounds, 5), calls, mean).values()
+        floor, found = race({"floor": Floor, "cut": Cut}, min(rounds, 3), calls, mean).values()
         cells = [f"{1000 * found[phase]:,.0f} ({found[phase] / floor[phase]:.2f}x)" for phase in PHASES]
         rows.append([f"{calls:,} x {mean:,}", *cells, *_memory(calls, mean)])
     table(["calls x tokens", *PHASES, "memory / tokens' bytes", "a cut adds, MiB"], rows)

@@ -56,7 +56,7 @@ def driver(rounds):
         receipts = sum(size for _, size in ray.get([one.look.remote() for one in workers]))
         manifest = max(Path(folder, "manifests").iterdir()).stat().st_size
         batches = len(list(Path(folder, "batches").iterdir()))
-        for _ in range(3):
+        for _ in range(min(rounds, 2)):
             ray.get([one.drop.remote() for one in workers])
             costs["`restore`"].append(_cost(lambda: run.restore(workers)))
     rows = [

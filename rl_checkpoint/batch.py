@@ -46,6 +46,7 @@ class Rows(NamedTuple):
     start: int
     length: int
     data: Bytes
+    """Just these rows, but in a `Draft` the whole column."""
 
 
 class Detail(NamedTuple):
@@ -162,12 +163,14 @@ def contents_of(batch: Batch) -> Contents:
 
 def encode(key: str, draft: Draft) -> Batch:
     prompts: dict[bytes, int] = {}
-    column_data: list[Bytes] = []
+    stretches: list[tuple[Bytes, int, int]] = []
     details = []
     for row, (head, spans, finish_reason, metadata, columns) in draft.details.items():
         stored_head = head and (prompts.setdefault(head.prompt, len(prompts)), *head[1:])
         details.append((row, stored_head, spans, finish_reason, metadata, [rows[:-1] for rows in columns]))
-        column_data += [rows.data for rows in columns]
+        for rows in columns:
+            size = _row_bytes(rows.dtype, rows.shape)
+            stretches.append((rows.data, size * rows.start, size * rows.length))
     parents = {parent: at for at, parent in enumerate(dict.fromkeys([None, *draft.parents]))}
     header = {
         "key": key,
@@ -179,12 +182,19 @@ def encode(key: str, draft: Draft) -> Batch:
         "prompts": [len(prompt) // 4 for prompt in prompts],
         "details": details,
     }
-    return Batch(key, codec.seal(BATCH, header, _body(draft, [*prompts, *column_data])))
+    return Batch(
+        key,
+        codec.seal(BATCH, header, _body(draft, [(prompt, 0, len(prompt)) for prompt in prompts] + stretches)),
+    )
 
 
-def _body(draft: Draft, rest: list[Bytes]) -> memoryview:
+def _row_bytes(dtype: str, shape: Sequence[int]) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _body(draft: Draft, rest: list[tuple[Bytes, int, int]]) -> memoryview:
     half = 4 * sum(draft.counts)
-    body = blank(2 * half + sum(map(len, rest)))
+    body = blank(2 * half + sum([size for _, _, size in rest]))
     ids, logprobs, at = body[:half].cast("I"), body[half : 2 * half].cast("f"), 0
     for all_ids, all_logprobs, start, count in zip(
         draft.ids, draft.logprobs, draft.starts, draft.counts, strict=True
@@ -195,9 +205,9 @@ def _body(draft: Draft, rest: list[Bytes]) -> memoryview:
         logprobs[at:to] = all_logprobs[start:stop]
         at = to
     at = 2 * half
-    for part in rest:
-        body[at : at + len(part)] = part
-        at += len(part)
+    for data, start, size in rest:
+        body[at : at + size] = data[start : start + size]
+        at += size
     return body.toreadonly()
 
 
@@ -278,7 +288,7 @@ def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body:
 def _rows(fields: list[Any], body: _Body) -> Rows:
     name, dtype, shape, start, length = fields
     require(is_column_dtype(dtype) and len(naturals(shape)) <= MAX_ROW_DIMENSIONS, "an impossible column")
-    data = body.take(natural(length) * math.prod(shape) * np.dtype(dtype).itemsize)
+    data = body.take(natural(length) * _row_bytes(dtype, shape))
     return Rows(typed(name, str), dtype, tuple(shape), natural(start), length, data)
 
 

@@ -252,8 +252,8 @@ def _array_of(column: Column) -> NDArray[Any]:
 
 
 def _new_rows(name: str, old: Column | None, new: Column) -> Rows:
-    rows, nbytes = (old.rows, old.nbytes) if old else (0, 0)
-    return Rows(name, new.dtype, new.shape, rows, new.rows - rows, new.data[nbytes : new.nbytes])
+    start = old.rows if old else 0
+    return Rows(name, new.dtype, new.shape, start, new.rows - start, new.data)
 
 
 def _changed_entries(old: bytes, new: bytes) -> bytes:

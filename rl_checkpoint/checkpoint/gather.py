@@ -6,6 +6,7 @@ one, every call of every capture is in it with something durable, or the save fa
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -56,9 +57,11 @@ class Gathering:
     """The cuts start when this is made, so that the caller can work meanwhile."""
 
     def __init__(self, members: list[Member], timeout: float, lost: list[str]) -> None:
-        self._members, self._timeout = members, timeout
-        self.stop = threading.Event()
-        self._answers = ask_all(members, lambda member: member.cut(timeout, lost, self.stop))
+        self._members, self.stop = members, threading.Event()
+        deadline = time.monotonic() + timeout  # Asking a thousand captures takes a while itself.
+        self._answers = ask_all(
+            members, lambda member: member.cut(max(0.0, deadline - time.monotonic()), lost, self.stop)
+        )
 
     def finish(
         self, roster: Roster, inventory: list[str] | None, sink: Sink, patience: float, clock: Clock
@@ -126,7 +129,8 @@ def _joined(tables: list[Table]) -> Table:
                         f"call {checks.shown(call_id)} has two owners, {first.name!r} and {table.name!r}. "
                         "Nothing was committed: release it on one of them"
                     )
-    return joined.take(np.arange(len(joined.call_ids)))
+    is_named = np.bincount(joined.links, minlength=len(joined.keys)) > 0
+    return joined if is_named.all() else joined.take(np.arange(len(joined.call_ids)))
 
 
 def _check_whole(table: Table, silences: list[str]) -> None:

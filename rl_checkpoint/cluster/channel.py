@@ -87,9 +87,7 @@ def ask(address: Address, question: Any, silence: float, deadline: float) -> Any
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(address.secret + _message(question))
         while not (answer := _receive_message(connection)):
-            if time.monotonic() > deadline:
-                raise TimeoutError("timed out")
-            connection.settimeout(patience())
+            connection.settimeout(patience())  # An answer that is already here counts, however late we look.
         connection.sendall(_CONFIRMED)
     return codec.unpack(answer)
 
