@@ -1,0 +1,42 @@
+"""`rl-checkpoint profile`: which site profile applies, and where each of its values came from."""
+
+import argparse
+import json
+from typing import Any
+
+from rl_checkpoint.cli.report import one_line
+from rl_checkpoint.site.profile import load_profile, settings_of
+
+
+def register(commands: "argparse._SubParsersAction[Any]") -> None:
+    parser = commands.add_parser(
+        "profile",
+        help="show the site profile that applies, and where each value came from",
+        description="Shows the profile named here, else the one that RL_CHECKPOINT_PROFILE names, else the "
+        "one named as the host less its domain and digits, else the generic one.",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument("--profile", metavar="NAME|FILE", help="show this profile")
+    parser.add_argument("--host", metavar="NAME", help="choose as on this host")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object")
+    form.add_argument("--env", action="store_true", help="print the shell lines that pin its threads")
+
+
+def run(args: argparse.Namespace) -> int:
+    profile = load_profile(args.profile, host=args.host)
+    values = settings_of(profile)
+    sources = {key: str(profile.path) if key in profile.from_file else "default" for key in values}
+    if args.env:
+        for name, value in profile.environment.items():
+            print(f"export {name}={value}")
+    elif args.json:
+        about = {"name": profile.name, "path": str(profile.path), "reason": profile.reason}
+        print(json.dumps(about | values | {"environment": profile.environment, "sources": sources}))
+    else:
+        print(one_line(f"Profile {profile.name} applies: {profile.reason}."))
+        print(one_line(f"It is {profile.path}, and is {'' if profile.measured else 'not '}measured."))
+        print()
+        for key, value in values.items():
+            print(f"{key:<18}{'unset' if value is None else json.dumps(value):<14}{one_line(sources[key])}")
+    return 0

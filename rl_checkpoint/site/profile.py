@@ -1,0 +1,174 @@
+"""A site's settings, and how its file is chosen."""
+
+import difflib
+import logging
+import math
+import os
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from rl_checkpoint import checks
+from rl_checkpoint.config import SaveConfig, config_or_default
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.site.toml_file import read_toml
+
+log = logging.getLogger("rl_checkpoint")
+
+SCHEDULERS = ("auto", "none", "slurm", "flux", "lsf", "kubernetes")
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+_GENERIC = "generic"
+_CHOICE = "RL_CHECKPOINT_PROFILE"
+_FOLDERS = "RL_CHECKPOINT_PROFILE_PATH"
+_SHIPPED = Path(__file__).with_name("profiles")
+_SUFFIX = re.compile(r"\.toml(\.txt)?\Z", re.IGNORECASE)  # Notepad adds ".txt", and Explorer hides it.
+_SITE_KEYS = ("measured", "scheduler", "cores", "grace_seconds", "threads", "writers")
+_SAVE_KEYS = tuple(setting.name for setting in fields(SaveConfig))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What differs from one site to the next. Making or loading one changes nothing in the process."""
+
+    name: str = _GENERIC
+    measured: bool = False
+    """Whether the values come from measurements at the site."""
+    scheduler: str = "auto"
+    cores: int = field(default_factory=usable_cores)
+    """Cores in a node."""
+    grace_seconds: float = 30.0
+    """Time from the scheduler's warning to its kill."""
+    threads: int | None = None
+    """BLAS and OpenMP threads in each worker process, or None to leave them alone. See `environment`."""
+    writers: int | None = None
+    """Advice: the number of saving processes on a node beyond which the storage got no faster."""
+    config: SaveConfig = field(default_factory=SaveConfig)
+    path: Path | None = field(default=None, compare=False)
+    """The file that it was read from."""
+    reason: str = field(default="it was given as an argument", compare=False)
+    """Why this profile applies."""
+    from_file: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The keys that the file sets. The others have their defaults."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.measured, bool):
+            raise InvalidTypeError(f"measured must be true or false, not {checks.shown(self.measured)}")
+        scheduler = checks.name("scheduler", self.scheduler).strip().lower()
+        if scheduler not in SCHEDULERS:
+            raise InvalidValueError(_unknown("scheduler", self.scheduler, SCHEDULERS))
+        grace = checks.seconds("grace_seconds", self.grace_seconds)
+        if grace in (0, math.inf):
+            raise InvalidValueError(f"grace_seconds must be finite and above zero, not {self.grace_seconds}")
+        checked = {"scheduler": scheduler, "grace_seconds": grace, "config": config_or_default(self.config)}
+        for key in ("cores", "threads", "writers"):
+            if key == "cores" or getattr(self, key) is not None:
+                checked[key] = checks.whole_number(key, getattr(self, key), minimum=1)
+        for key, value in checked.items():
+            object.__setattr__(self, key, value)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that pin `threads`. They act only if set before NumPy or torch is loaded."""
+        return {} if self.threads is None else dict.fromkeys(THREAD_VARIABLES, str(self.threads))
+
+
+ProfileChoice = Profile | str | os.PathLike[str] | None
+
+
+def settings_of(profile: Profile) -> dict[str, Any]:
+    """Every key that a file may set, with its value."""
+    return {key: getattr(profile, key) for key in _SITE_KEYS} | asdict(profile.config)
+
+
+def site_of(host: str | None = None) -> str:
+    """The host's name in lower case, less its domain and its digits."""
+    host = socket.gethostname() if host is None else host
+    return re.sub("[0-9]", "", host.strip().partition(".")[0].lower())
+
+
+def load_profile(profile: ProfileChoice = None, *, host: str | None = None) -> Profile:
+    """The profile with this name or path, else `RL_CHECKPOINT_PROFILE`'s, else the host's, else the generic.
+
+    One that is asked for and cannot be read is an error.
+    """
+    if isinstance(profile, Profile):
+        return profile
+    if profile is not None:
+        return _read(_asked_for(profile), Profile.reason)
+    if choice := os.environ.get(_CHOICE, "").strip():
+        try:
+            return _read(_asked_for(choice), f"{_CHOICE} names it")
+        except InvalidValueError as error:
+            raise InvalidValueError(f"{_CHOICE}: {error}") from None
+    host = socket.gethostname() if host is None else checks.name("host", host)
+    site, known = site_of(host), _known()
+    if site in known:
+        return _read(known[site], f"the host is {host!r}")
+    return _read(known[_GENERIC], f"none was asked for, and host {host!r} has no profile named {site!r}")
+
+
+def _asked_for(choice: object) -> Path:
+    text = os.fspath(choice) if isinstance(choice, os.PathLike) else choice
+    if not isinstance(text, str) or "\0" in text:
+        raise InvalidTypeError(f"a profile is a name or a path, not {checks.shown(choice)}")
+    if isinstance(choice, os.PathLike) or os.sep in text or _SUFFIX.search(text):
+        return Path(os.path.expanduser(text)).absolute()
+    known = _known()
+    if (path := known.get(text.strip().lower())) is None:
+        hint = f". For the file, write ./{text}" if os.path.isfile(text) else ""
+        raise InvalidValueError(_unknown("profile", text, sorted(known)) + hint)
+    return path
+
+
+def _known() -> dict[str, Path]:
+    """The profiles that have a name. Of two with one name, that in the earlier folder counts."""
+    listed = [folder for part in os.environ.get(_FOLDERS, "").split(os.pathsep) if (folder := part.strip())]
+    own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rl-checkpoint", "profiles")
+    known: dict[str, Path] = {}
+    for folder in (*listed, own, str(_SHIPPED)):
+        try:
+            paths = sorted(Path(os.path.expanduser(folder)).absolute().iterdir())
+        except OSError as error:
+            if folder != own or os.path.exists(os.path.expanduser(own)):
+                log.warning("cannot look for profiles in %s: %s", folder, error.strerror)
+            continue
+        for path in paths:
+            if _SUFFIX.search(path.name) and not path.name.startswith("."):
+                known.setdefault(_name_of(path).lower(), path)
+    return known
+
+
+def _name_of(path: Path) -> str:
+    return _SUFFIX.sub("", path.name)
+
+
+def _read(path: Path, reason: str) -> Profile:
+    values = read_toml(path)
+    try:
+        for key, value in values.items():
+            if isinstance(value, dict):
+                raise InvalidValueError(
+                    f"{checks.shown(key)} is a table, and a profile has none: put each key at the top level"
+                )
+            if key not in _SITE_KEYS + _SAVE_KEYS:
+                raise InvalidValueError(_unknown("key", key, _SITE_KEYS + _SAVE_KEYS))
+        config = SaveConfig(**{key: values[key] for key in _SAVE_KEYS if key in values})
+        site = {key: values[key] for key in _SITE_KEYS if key in values}
+        return Profile(
+            name=_name_of(path), config=config, path=path, reason=reason, from_file=frozenset(values), **site
+        )
+    except (ValueError, OverflowError) as error:
+        raise InvalidValueError(f"{path}: {error}") from None
+
+
+def _unknown(what: str, given: str, known: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(given.lower(), known, n=1, cutoff=0)[0]
+    return f"unknown {what} {checks.shown(given)}; the nearest is {nearest!r} (of {', '.join(known)})"

@@ -1,0 +1,59 @@
+"""Reads a TOML file of ASCII keys and values, in the forms that editors save.
+
+Only a comment can hold other text, so a character that looks like a space, a quote or a line end is
+taken for one, and a byte of a legacy code page changes no value.
+"""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from rl_checkpoint import checks
+from rl_checkpoint.errors import InvalidValueError
+
+_MAX_BYTES = 2**20
+# \udcXX stands for a byte that is not UTF-8. Those named here are Windows-1252's.
+_LOOKALIKES = {
+    "[\ufeff\u200b-\u200f\u2060\x1a]": "",
+    r"[^\S\t]|\udca0": " ",
+    "[\u201c\u201d\u201e\udc84\udc93\udc94]": '"',
+    "[\u2018\u2019\udc91\udc92]": "'",
+    "[\ud800-\udfff]": "\ufffd",
+}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    lines = [_plain(line) for line in _read_text(path).splitlines()]
+    try:
+        return tomllib.loads("".join(f"{line}\n" for line in lines))
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("Cannot overwrite a value", "a key is set twice")
+        place = re.search(r"at line (\d+)", cause)
+        line = f": {checks.shown(lines[int(place[1]) - 1].strip())}" if place else ""
+        raise InvalidValueError(f"{path} is not valid TOML: {cause}{line}") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidValueError(f"cannot read the profile {path}: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise InvalidValueError(f"{path} is too large to be a profile")
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise InvalidValueError(f"{path} is not text in one encoding: save it as UTF-8")
+    return text
+
+
+def _plain(line: str) -> str:
+    for pattern, plain in _LOOKALIKES.items():
+        line = re.sub(pattern, plain, line)
+    return line
