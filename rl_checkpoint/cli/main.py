@@ -1,16 +1,20 @@
 """The entry point. Each command's module has `register`, and imports nothing heavy until it runs."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
-from rl_checkpoint.cli import demo, generate
+from rl_checkpoint.checkpoint.view import NoStoreError
+from rl_checkpoint.cli import demo, generate, inspecting, profile, tune
 from rl_checkpoint.cli.report import one_line
 from rl_checkpoint.errors import CheckpointError
 
-_COMMANDS = (generate, demo)
+_COMMANDS = (generate, demo, inspecting, profile, tune)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,8 +22,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {one_line(message)} (see --help)\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status."""
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="rl-checkpoint",
         description="Checkpoint generations while they decode, and continue them token for token.",
@@ -28,12 +31,52 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.register(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. A command's `failure` default is its status on an error."""
+    args = argparse.Namespace(failure=1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(args.run(args))
-    except (CheckpointError, OSError) as error:
-        print(f"rl-checkpoint: error: {one_line(str(error))}", file=sys.stderr)
-        return 1
+        try:
+            _parser().parse_args(argv, args)
+            return int(args.run(args))
+        finally:
+            _flush()
+    except BrokenPipeError:
+        return 141  # As a shell reports SIGPIPE. The reader has seen enough, which needs no word.
     except KeyboardInterrupt:
-        print("rl-checkpoint: interrupted", file=sys.stderr)
+        _say("interrupted")
         return 130
+    except Exception as error:
+        if os.environ.get("RL_CHECKPOINT_TRACEBACK"):
+            raise
+        _say(f"error: {_explain(error)}")
+        return 2 if isinstance(error, NoStoreError) else int(args.failure)
+
+
+def _flush() -> None:
+    """If it fails, the rest goes nowhere: Python would try again at exit, and print the exception."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        with suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        raise
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print(f"rl-checkpoint: {one_line(text)}", file=sys.stderr)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}".removesuffix(": ")
+    if isinstance(error, CheckpointError | OSError):
+        return str(error)
+    if isinstance(error, ImportError):
+        return f"{error}: install rl-checkpoint with the extra that this command needs"
+    return f"{type(error).__name__}: {error} (RL_CHECKPOINT_TRACEBACK=1 shows where)"
