@@ -79,7 +79,7 @@ def _gather(
 
 def _row(call: Call, decoder: Decoder | None) -> dict[str, Any]:
     prefix = call.prefix
-    versions = prefix.policy_versions[prefix.loss_mask] if prefix else []
+    versions: Any = prefix.policy_versions[prefix.loss_mask] if prefix else []
     row = values.facts(call) | {
         "prompt_tokens": len(prefix.prompt_ids) if prefix else 0,
         "tokens": len(prefix.token_ids) if prefix else 0,
