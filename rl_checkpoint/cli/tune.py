@@ -84,8 +84,11 @@ def run(args: argparse.Namespace) -> int:
         for sweep in sweeps(pool, start, cores=cores, max_writers=max_writers, deadline=deadline):
             done.append(sweep)
             say(_table(sweep))
-    if not (chosen := _chosen(done, base, cores)):
+    shrunk = args.calls is None and start.calls < min(base.config.batch_size, CALLS[-1])
+    if not (chosen := _chosen(done, base, cores, shrunk=shrunk)):
         raise CheckpointError(f"{args.seconds:g} s was too short to measure anything: raise --seconds")
+    if shrunk:
+        say("\nOnly cuts of less than a batch fitted, so no save setting is lowered. Raise --seconds.")
     say(
         f"\nA writer takes {pool.idle_bytes / 2**20:.0f} MiB idle, {pool.peak_bytes / 2**20:.0f} at its peak."
     )
@@ -143,10 +146,11 @@ def _signals_deferred() -> Iterator[Callable[[], None]]:
     check()
 
 
-def _chosen(done: Sequence[Sweep], base: Profile, cores: int) -> dict[str, int]:
+def _chosen(done: Sequence[Sweep], base: Profile, cores: int, *, shrunk: bool) -> dict[str, int]:
     chosen = {sweep.setting: sweep.chosen.value for sweep in done if sweep.points and sweep.chosen.value}
     for sweep in done:
-        if sweep.points and sweep.at_limit:  # Nothing was seen that speaks for lowering it.
+        # What suits small cuts is no reason to lower a setting for large ones.
+        if sweep.points and (sweep.at_limit or (shrunk and sweep.limit < math.inf)):
             chosen[sweep.setting] = max(chosen[sweep.setting], settings_of(base)[sweep.setting])
     if "threads" in chosen:  # Pinning won. The cores are shared among the writers that were chosen.
         chosen["threads"] = max(1, cores // chosen.get("writers", 1))

@@ -5,9 +5,11 @@ from rl_checkpoint.site import load_profile, tuning
 
 def test_tune_measures_a_bucket_and_leaves_it_empty(url, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "_MAX_REPEATS", tuning.MIN_REPEATS)
+    monkeypatch.setattr(tuning, "_IN_FLIGHT", (1, 2))
+    monkeypatch.setattr(tuning, "_PRODUCTS", 1)
     out = tmp_path / "site.toml"
     assert main(["tune", url, "--calls=4", "--max-writers=1", "--profile=generic", f"--out={out}"]) == 0
     printed = capsys.readouterr().out
-    assert all(words in printed for words in ("levels off", "pinning gives", "MiB idle"))
+    assert all(words in printed for words in ("max_in_flight", "pinning gives", "MiB idle"))
     assert load_profile(out).measured
     assert not open_folder(url).exists()

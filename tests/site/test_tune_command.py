@@ -31,6 +31,7 @@ def contents(folder):
 def test_it_writes_a_profile_and_leaves_a_running_job_alone(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tuning, "_IN_FLIGHT", (1, 2))
     monkeypatch.setattr(tuning, "_MAX_REPEATS", tuning.MIN_REPEATS)
+    monkeypatch.setattr(tuning, "_PRODUCTS", 1)
     (tmp_path / "lab.toml").write_text('scheduler = "lsf"\nstream_every = 0.5\nbatch_size = 999')
     with Checkpointer("store") as run:
         capture = run.capture("worker")
@@ -55,6 +56,15 @@ def test_it_writes_a_profile_and_leaves_a_running_job_alone(tmp_path, capsys, mo
         batch_size=chosen["batch_size"], max_in_flight=chosen["max_in_flight"], stream_every=0.5
     )
     assert (profile.measured, profile.scheduler, profile.writers) == (True, "lsf", chosen["writers"])
+
+
+def test_a_budget_that_allows_only_small_cuts_lowers_no_setting(monkeypatch, capsys):
+    points = [Point(4, [9, 9, 9]), Point(16, [8, 8, 8])]
+    monkeypatch.setattr("rl_checkpoint.cli.tune.fitting_calls", lambda *_: 16)
+    monkeypatch.setattr("rl_checkpoint.cli.tune.sweeps", lambda *_, **__: [Sweep("batch_size", points, 16)])
+    assert main(["tune", "store", "--out=p.toml"]) == 0
+    assert "levels off at 4, and is slower at 16" in capsys.readouterr().out
+    assert load_profile("p.toml").config == SaveConfig()
 
 
 def test_the_choice_is_the_smallest_within_noise_of_the_best():
