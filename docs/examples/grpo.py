@@ -4,6 +4,7 @@
 
 The task has two turns: ask a tool for a thing's code, then report it. Workers keep decoding while the
 trainer takes a step, and get the new weights in mid-call. To suit a CPU, only the last layers learn.
+On Ctrl-C, a scheduler's signal or the time limit, it saves once more and exits: see docs/preemption.md.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 from rl_checkpoint import UNCHANGED, Checkpointer
 from rl_checkpoint.cluster import CaptureActor, local_cluster
 from rl_checkpoint.engines.transformers import TransformersEngine
+from rl_checkpoint.site import Preemption
 from rl_checkpoint.trainers import padded_batch
 
 THINGS = [
@@ -115,8 +117,8 @@ def learn(model, optimizer, groups, version):
 
 
 class Trainer:
-    def __init__(self, run, args):
-        self.run, self.args = run, args
+    def __init__(self, run, preemption, args):
+        self.run, self.preemption, self.args = run, preemption, args
         names = [f"worker-{number}" for number in range(args.workers)]
         self.workers = {name: ray.remote(Worker).remote(run.capture_spec(name), args.model) for name in names}
         self.model = load_model(args.model)
@@ -135,7 +137,8 @@ class Trainer:
         heavy = {"model": self.weights, "optimizer": self.optimizer.state_dict()}
         state = {"rng": torch.get_rng_state(), "data": self.data}
         state |= heavy if stepped else dict.fromkeys(heavy, UNCHANGED)
-        self.run.save(self.step, self.workers.values(), state=state, calls=list(self.owners))
+        timeout = self.preemption.timeout  # So a save that a signal meets ends in time, too.
+        self.run.save(self.step, self.workers.values(), state=state, calls=list(self.owners), timeout=timeout)
 
     def restore(self):
         last = self.run.restore(self.workers.values(), timeout=600)
@@ -194,7 +197,10 @@ class Trainer:
             if stepped:
                 self.train_on(ready[: self.args.batch])
                 self.publish()
+            stopping = self.preemption.requested  # Looked at first, so that the save comes after the signal.
             self.save(stepped=stepped)
+            if stopping:
+                return print(f"saved step {self.step}, stopped by {self.preemption.reason}", flush=True)
 
 
 if __name__ == "__main__":
@@ -210,5 +216,5 @@ if __name__ == "__main__":
     parser.add_argument("--sync", action="store_true", help="generate each batch with the newest weights")
     arguments = parser.parse_args()
     cluster = ray.init() if "RAY_ADDRESS" in os.environ else local_cluster()
-    with cluster, Checkpointer(arguments.store, keep=2) as checkpointer:
-        Trainer(checkpointer, arguments).fit()
+    with cluster, Checkpointer(arguments.store, keep=2) as checkpointer, Preemption() as preemption:
+        Trainer(checkpointer, preemption, arguments).fit()

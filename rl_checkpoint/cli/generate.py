@@ -2,12 +2,14 @@
 
 import argparse
 import math
+import os
 from array import array
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.backend import Backend
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.job import Job, saved_state
@@ -15,8 +17,11 @@ from rl_checkpoint.cli.output import check_writable
 from rl_checkpoint.cli.prompts import MAX_RECORD_CHARACTERS, Prompt, read_prompts
 from rl_checkpoint.cli.report import Report
 from rl_checkpoint.cli.run_identity import RunIdentity
+from rl_checkpoint.cli.watchdog import Watchdog
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.site.preemption import Preemption
+from rl_checkpoint.site.profile import Profile, load_profile
 
 _DEFAULT_DTYPE = "float32"
 _SAMPLING_FLAGS = {
@@ -59,6 +64,11 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     _option(parser, "--samples", 1, "samples for each prompt", _positive(int))
     _option(parser, "--max-new-tokens", 256, "for prompts that set none", _positive(int))
     _option(parser, "--save-every", 5.0, "time between checkpoints", _positive(float), "SECONDS")
+    parser.add_argument(
+        "--profile",
+        metavar="NAME",
+        help="a site profile's name or file (default: $RL_CHECKPOINT_PROFILE, else this host's)",
+    )
     parser.add_argument("--json", action="store_true", help="report progress as JSON lines on stdout")
     _add_sampling(parser.add_argument_group("sampling"))
     engine = parser.add_argument_group("engine")
@@ -122,6 +132,32 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def run(args: argparse.Namespace) -> int:
+    profile = load_profile(args.profile)
+    # The other variables would override this one, which every library falls back on.
+    if "OMP_NUM_THREADS" not in os.environ:
+        for name, value in profile.environment.items():
+            os.environ.setdefault(name, value)
+    preemption = Preemption(profile=profile)
+    with closing(Report(as_json=args.json)) as report:
+
+        def farewell() -> None:
+            report("stopped", reason=preemption.reason, status=preemption.exit_status)
+
+        try:
+            with preemption, Watchdog(preemption, farewell) as watchdog:
+                _generate(args, profile, preemption, watchdog, report)
+        except SystemExit:
+            if preemption.reason is None:
+                raise
+            with suppress(OSError):  # The same signal may have ended the reader of a pipe.
+                farewell()
+            return preemption.exit_status
+    return 0
+
+
+def _generate(
+    args: argparse.Namespace, profile: Profile, preemption: Preemption, watchdog: Watchdog, report: Report
+) -> None:
     """Checks from the cheapest to the dearest, and opens the store for writing only when all have passed."""
     sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
     prompts, ignored = read_prompts(args.prompts)
@@ -134,18 +170,17 @@ def run(args: argparse.Namespace) -> int:
     flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
     flags["server"] = args.server is not None
     identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
-    with closing(Report(as_json=args.json)) as report:
-        if ignored:
-            report("warning", message=f"ignoring these keys in {args.prompts}: {', '.join(ignored[:10])}")
-        if (state := saved_state(args.store)) is not None:
-            identity.check(state)
-        backend = _open_backend(args, prompts)
-        job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, report)
-        identity.fingerprint = backend.fingerprint
-        if state is not None:
-            identity.check(state)
-        job.run(args.store, identity, args.save_every, args.out)
-    return 0
+    if ignored:
+        report("warning", message=f"ignoring these keys in {args.prompts}: {', '.join(ignored[:10])}")
+    if (state := saved_state(args.store)) is not None:
+        identity.check(state)
+    backend = _open_backend(args, prompts)
+    job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, preemption, report)
+    identity.fingerprint = backend.fingerprint
+    if state is not None:
+        identity.check(state)
+    with Checkpointer(args.store, profile=profile) as checkpointer:
+        job.run(checkpointer, identity, args.save_every, args.out, watchdog)
 
 
 def _settle_engine(args: argparse.Namespace) -> None:

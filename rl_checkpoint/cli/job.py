@@ -6,6 +6,7 @@ cursor: a sample that the store lacks has yet to begin, and the output is read f
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from rl_checkpoint.cli.prompts import Prompt
 from rl_checkpoint.cli.report import Report
 from rl_checkpoint.cli.run_identity import STATE_KEY, RunIdentity
 from rl_checkpoint.cli.saver import Saver
+from rl_checkpoint.cli.watchdog import Watchdog
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.sinks import open_folder
+from rl_checkpoint.site.preemption import Preemption
 
 
 class _Sample(NamedTuple):
@@ -26,6 +29,10 @@ class _Sample(NamedTuple):
     prompt: Prompt
     prompt_ids: Sequence[int]
     number: int
+
+
+class _StoppedError(Exception):
+    """Leaves the backend's loop, between two tokens."""
 
 
 def saved_state(store: str) -> Mapping[str, Any] | None:
@@ -47,6 +54,7 @@ class Job:
         sampling: Sampling,
         samples: int,
         max_new_tokens: int,
+        preemption: Preemption,
         report: Report,
     ) -> None:
         backend.check(sampling)
@@ -56,19 +64,28 @@ class Job:
         self._samples_each = samples
         self._calls = samples * len(prompts)
         self._max_new_tokens = max_new_tokens
+        self._preemption = preemption
         self._report = report
         self._generated = 0
 
-    def run(self, store: str, identity: RunIdentity, save_every: float, out: Path) -> None:
-        with Checkpointer(store) as run:
-            capture = run.capture("generate")
-            finished = self._restore(run, capture, identity)
-            began = time.monotonic()
-            if len(finished) < self._calls:
-                with Saver(run, capture, {STATE_KEY: identity.to_state()}, save_every, self._report) as saver:
-                    self._decode(capture, finished, saver)
-            seconds = time.monotonic() - began
-            write_lines(out, self._rows(capture))
+    def run(
+        self, run: Checkpointer, identity: RunIdentity, save_every: float, out: Path, watchdog: Watchdog
+    ) -> None:
+        """If it is asked to stop, it saves, and returns without writing `out`."""
+        capture = run.capture("generate")
+        finished = self._restore(run, capture, identity)
+        began = time.monotonic()
+        saver = Saver(
+            run, capture, {STATE_KEY: identity.to_state()}, save_every, self._preemption, self._report
+        )
+        watchdog.save = saver.save_or_warn
+        if len(finished) < self._calls and not self._preemption.requested:
+            with saver, suppress(_StoppedError):
+                self._decode(capture, finished, saver)
+        if self._preemption.requested:
+            return
+        seconds = time.monotonic() - began
+        write_lines(out, self._rows(capture))
         self._report("done", calls=self._calls, generated=self._generated, seconds=seconds, out=str(out))
 
     def _encode(self, prompt: Prompt) -> Sequence[int]:
@@ -115,6 +132,8 @@ class Job:
             self._report(
                 "progress", calls=self._calls, finished=done, generated=tokens, tokens_per_second=rate
             )
+            if self._preemption.requested:
+                raise _StoppedError
 
         self._backend.run(capture, self._unfinished(capture, finished), progress)
 

@@ -11,6 +11,7 @@ _SENTENCES = {
     "started": "Starting {calls:,} samples.",
     "recovered": "Recovered {tokens:,} tokens: {finished:,}/{calls:,} samples finished, {partial:,} partial.",
     "progress": "{finished:,}/{calls:,} samples, {generated:,} new tokens, {tokens_per_second:,.1f} a second",
+    "stopped": "Stopped by {reason}. Run the same command again to continue.",
     "done": "Wrote {calls:,} samples to {out}: {generated:,} tokens generated in {seconds:,.1f} s.",
 }
 _TERMINAL_SECONDS = 0.1

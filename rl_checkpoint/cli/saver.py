@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Capture, Checkpointer
 from rl_checkpoint.cli.report import Report
+from rl_checkpoint.config import DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError
+from rl_checkpoint.site.preemption import Preemption
 
 # The weights never change, so every save is of one step, and each replaces the last.
 _STEP = 0
@@ -16,13 +18,21 @@ class Saver:
     """As a context: saves on entry, every `seconds` within, and on any exit."""
 
     def __init__(
-        self, run: Checkpointer, capture: Capture, state: Mapping[str, Any], seconds: float, report: Report
+        self,
+        run: Checkpointer,
+        capture: Capture,
+        state: Mapping[str, Any],
+        seconds: float,
+        preemption: Preemption,
+        report: Report,
     ) -> None:
         self._run = run
         self._capture = capture
         self._state = dict(state)
         self._seconds = min(seconds, threading.TIMEOUT_MAX)
+        self._preemption = preemption
         self._report = report
+        self._one_at_a_time = threading.Lock()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="rl-checkpoint-saver", daemon=True)
         self._fatal: Exception | None = None
@@ -36,7 +46,7 @@ class Saver:
         self._stop.set()
         self._thread.join()
         self.check()
-        self._save_or_warn()
+        self.save_or_warn()
 
     def check(self) -> None:
         """Raises what has ended the saving for good, such as another process taking the store."""
@@ -46,14 +56,15 @@ class Saver:
     def _loop(self) -> None:
         try:
             while not self._stop.wait(self._seconds):
-                self._save_or_warn()
+                self.save_or_warn()
         except Exception as error:
             self._fatal = error
 
-    def _save_or_warn(self) -> None:
+    def save_or_warn(self) -> None:
         """A full disk may clear, and the output does not depend on the store, so the run goes on."""
         try:
-            self._save()
+            with self._one_at_a_time:  # Else an older list of calls could be committed after a newer one.
+                self._save()
         except FencedError:
             raise
         except (CheckpointError, OSError) as error:
@@ -62,8 +73,9 @@ class Saver:
             )
 
     def _save(self) -> None:
-        # Naming the calls leaves the engine free to begin others meanwhile.
-        saved = self._run.save(_STEP, [self._capture], state=self._state, calls=self._capture.calls())
+        timeout = self._preemption.timeout if self._preemption.requested else DEFAULT_TIMEOUT
+        calls = self._capture.calls()  # Naming them leaves the engine free to begin others meanwhile.
+        saved = self._run.save(_STEP, [self._capture], state=self._state, calls=calls, timeout=timeout)
         self._state = dict.fromkeys(self._state, UNCHANGED)
         self._report("saved", tokens=saved.tokens, calls=saved.calls, seconds=saved.seconds)
         if saved.problems:

@@ -64,23 +64,27 @@ class ServedModel:
         )
         running: set[asyncio.Task[str]] = set()
         finished = 0
-        async with engine:
-            try:
-                while True:
-                    drawn = itertools.islice(call_ids, self._batch_size - len(running))
-                    running.update(asyncio.create_task(engine.generate(call_id)) for call_id in drawn)
-                    if not running:
-                        return
-                    done, _ = await asyncio.wait(
-                        running, timeout=_PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED
-                    )
-                    finished += len([task.result() for task in done])
-                    running -= done
-                    progress(finished, engine.tokens_generated)
-            finally:
-                for task in running:
-                    task.cancel()
-                await asyncio.gather(*running, return_exceptions=True)
+        opening = asyncio.create_task(engine.__aenter__())  # It asks the server, which may hang.
+        try:
+            while not (await asyncio.wait([opening], timeout=_PROGRESS_SECONDS))[0]:
+                progress(0, 0)
+            opening.result()
+            while True:
+                drawn = itertools.islice(call_ids, self._batch_size - len(running))
+                running.update(asyncio.create_task(engine.generate(call_id)) for call_id in drawn)
+                if not running:
+                    return
+                done, _ = await asyncio.wait(
+                    running, timeout=_PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                finished += len([task.result() for task in done])
+                running -= done
+                progress(finished, engine.tokens_generated)
+        finally:
+            for task in (opening, *running):
+                task.cancel()
+            await asyncio.gather(opening, *running, return_exceptions=True)
+            await engine.__aexit__()
 
 
 class _Insistent(OpenAIEngine):

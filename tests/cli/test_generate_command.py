@@ -125,7 +125,37 @@ def test_ctrl_c_loses_no_token(command, generate, monkeypatch):
     before_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
     assert main(command) == 130
     recovered = generate()["recovered"]
-    assert (recovered["tokens"], recovered["finished"], recovered["partial"]) == (4 * 4 + 2 * 3, 2, 4)
+    assert (recovered["tokens"], recovered["finished"], recovered["partial"]) == (4 * 5 + 2 * 3, 2, 4)
+
+
+def test_sigterm_loses_no_token_and_asks_for_a_requeue(command, generate):
+    flags = ["--max-new-tokens", "150", "--save-every", "1000"]
+    total = generate(*flags, "--store", "whole", "--out", "whole.jsonl")["done"]["generated"]
+    child = [sys.executable, "-m", "rl_checkpoint.cli", *command, *flags, "--json"]
+    with subprocess.Popen(
+        child, stdout=subprocess.PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"}
+    ) as process:
+        stream = map(json.loads, process.stdout)
+        first = next(event for event in stream if event["event"] == "progress")
+        process.terminate()
+        last = {event["event"]: event for event in [first, *stream]}
+    assert (process.returncode, last["stopped"]["reason"]) == (75, "SIGTERM")
+    assert not Path("out.jsonl").exists()
+
+    events = generate(*flags)
+    assert 0 < last["progress"]["generated"] == events["recovered"]["tokens"] < total
+    assert events["recovered"]["tokens"] + events["done"]["generated"] == total
+    assert without_logprobs() == without_logprobs("whole.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"), [({}, ["3", "3"]), ({"MKL": "5"}, ["3", "5"]), ({"OMP": "5"}, ["5", None])]
+)
+def test_the_profile_pins_threads_unless_the_user_has(refusal, monkeypatch, own, expected):
+    monkeypatch.setattr(os, "environ", {f"{name}_NUM_THREADS": value for name, value in own.items()})
+    Path("site.toml").write_text("threads = 3")
+    assert "no such folder" in refusal("--profile", "site.toml", "--model", "./absent")
+    assert [os.environ.get(f"{name}_NUM_THREADS") for name in ("OMP", "MKL")] == expected
 
 
 def test_a_failed_checkpoint_warns_and_the_run_goes_on(generate, monkeypatch):

@@ -1,0 +1,145 @@
+"""`Preemption`: turns a signal or the job's time limit into one last save and an exit status.
+
+Invariant: the handler only takes notes. It can run between any two bytecodes of the main thread, which
+may hold a capture's lock or be amid an optimizer step. For that reason the handlers that it displaced
+wait too: Ray's ends the cluster, and then the process.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from types import FrameType
+from typing import Any, Self
+
+from rl_checkpoint.errors import CheckpointError, InvalidValueError
+from rl_checkpoint.site.profile import ProfileChoice, load_profile
+from rl_checkpoint.site.schedulers import TimeLimit, scheduler_of_job
+
+log = logging.getLogger("rl_checkpoint")
+
+_REQUEUE, _INTERRUPTED = 75, 130  # EX_TEMPFAIL, and what shells report after Ctrl-C.
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_LSF_WARNING = "SIGURG"  # Elsewhere it is routine: sockets raise it, and so does Go's runtime.
+_ECHO_SECONDS = 0.05  # A launcher that passes Ctrl-C on makes one key press arrive twice.
+
+
+class Preemption:
+    """In its block, a signal or the approaching time limit only sets `requested`.
+
+    Save then, with `timeout`, and leave the block: that raises `SystemExit` with `exit_status`.
+    `grace_seconds` is the time from a signal to the kill, and how long before the limit to stop.
+    Its default, and the scheduler, are the site profile's.
+    """
+
+    def __init__(self, *, grace_seconds: float | None = None, profile: ProfileChoice = None) -> None:
+        site = load_profile(profile)
+        if grace_seconds is not None:
+            site = replace(site, grace_seconds=grace_seconds)
+        self._grace = site.grace_seconds
+        self._scheduler = scheduler_of_job(site.scheduler)
+        self._limit = TimeLimit(None)
+        self._limit_is_near = False
+        self._arrivals: dict[signal.Signals, float] = {}
+        self._displaced: dict[signal.Signals, Any] = {}
+        self._pid = os.getpid()
+
+    @property
+    def requested(self) -> bool:
+        """Whether it is time for the last save. It is cheap, and may be read from any thread."""
+        if _on_main_thread():
+            self._take_signals()
+        if not self._arrivals and time.monotonic() >= self._limit.at - self._grace:
+            self._limit_is_near = True
+        return self.reason is not None
+
+    @property
+    def reason(self) -> str | None:
+        """The name of the first signal, or "time limit". None until `requested`."""
+        if self._limit_is_near:
+            return "time limit"
+        return next((number.name for number in list(self._arrivals)), None)
+
+    @property
+    def seconds_left(self) -> float:
+        """Until the kill. Before a signal, what would be left if one came now."""
+        now = time.monotonic()
+        return max(0.0, min(min([now, *self._arrivals.values()]) + self._grace, self._limit.at) - now)
+
+    @property
+    def timeout(self) -> float:
+        """For `save`, which can spend it three times and must then write the state and commit.
+
+        It is never zero: a process that has outlived its grace period should still try.
+        """
+        return max(self.seconds_left, self._grace / 10) / 5
+
+    @property
+    def exit_status(self) -> int:
+        """75, which asks for a requeue, or 130 after Ctrl-C."""
+        return _INTERRUPTED if signal.SIGINT in self._arrivals else _REQUEUE
+
+    def __enter__(self) -> Self:
+        if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption):
+            raise InvalidValueError("a Preemption is already in use: pass that one on")
+        if _on_main_thread():
+            names = (*_SIGNALS, _LSF_WARNING) if self._scheduler == "lsf" else _SIGNALS
+            numbers = [signal.Signals[name] for name in names if hasattr(signal, name)]
+            self._displaced = dict.fromkeys(numbers, signal.SIG_DFL)
+            self._take_signals()
+        else:
+            log.warning("only the main thread gets signals, so this Preemption watches the time limit alone")
+        self._limit = TimeLimit(self._scheduler)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._limit.close()
+        self._take_signals()
+        displaced, self._displaced = self._displaced, {}
+        for number, handler in displaced.items():
+            signal.signal(number, handler)
+        if self.reason is None:
+            return
+        if isinstance(error, Exception):  # Most often, the same signal has ended a worker.
+            is_ours = isinstance(error, CheckpointError | OSError)
+            log.error(
+                "failed while stopping for %s: %s", self.reason, error, exc_info=None if is_ours else error
+            )
+        for number in list(self._arrivals):
+            _pass_on(number, displaced.get(number))
+        raise SystemExit(self.exit_status)
+
+    def _take_signals(self) -> None:
+        """Done at every look, since `ray.init` and others install handlers without asking."""
+        for number in self._displaced:
+            if (handler := signal.getsignal(number)) != self._note:
+                # None is a handler that native code installed, which Python cannot put back.
+                self._displaced[number] = signal.SIG_DFL if handler is None else handler
+                signal.signal(number, self._note)
+
+    def _note(self, signum: int, _frame: FrameType | None) -> None:
+        number, now = signal.Signals(signum), time.monotonic()
+        if os.getpid() != self._pid:  # A forked child never looks, and its pool must be able to end it.
+            signal.signal(number, self._displaced.pop(number, signal.SIG_DFL))
+            signal.raise_signal(number)
+            return
+        first = self._arrivals.setdefault(number, now)
+        if number == signal.SIGINT and self._displaced and now - first > _ECHO_SECONDS:
+            os._exit(_INTERRUPTED)  # Unwinding would wait for the very save that the user has given up on.
+
+
+def _pass_on(number: signal.Signals, handler: Any) -> None:
+    """Calls a displaced handler. The exit status stays ours."""
+    if callable(handler):
+        try:
+            with suppress(SystemExit, KeyboardInterrupt):
+                handler(number, None)
+        except Exception:
+            log.exception("the earlier handler of %s failed", number.name)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,84 @@
+"""Which scheduler runs this process, and when it will end the job. Nothing here waits for a scheduler."""
+
+import logging
+import math
+import os
+import re
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+log = logging.getLogger("rl_checkpoint")
+
+# Flux comes first: it is often started inside another scheduler's job, and its limit is then the nearer.
+_MARKS = {"flux": "FLUX_URI", "slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID"}
+_ASK_EVERY = 120.0  # Limits seldom change, and every question loads a controller that all jobs share.
+_PATIENCE = 20.0
+_SLURM_SPAN = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)")
+
+
+def scheduler_of_job(choice: str) -> str | None:
+    """A profile's `scheduler`, if this process is in one of its jobs and that makes a difference."""
+    found = (name for name, mark in _MARKS.items() if choice in ("auto", name) and os.environ.get(mark))
+    return next(found, None)
+
+
+class TimeLimit:
+    """The end of the job, kept up to date by a thread until `close`."""
+
+    def __init__(self, scheduler: str | None) -> None:
+        self.at = math.inf
+        """On the monotonic clock. Infinite while there is no limit, or none is known."""
+        self._scheduler = scheduler
+        self._closed = threading.Event()
+        if scheduler == "slurm":
+            with suppress(KeyError, ValueError):
+                self.at = time.monotonic() + int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
+        if scheduler in ("slurm", "flux"):
+            threading.Thread(target=self._watch, name="rl-checkpoint-time-limit", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        level = logging.WARNING
+        while not self._closed.is_set():
+            asked = time.monotonic()  # A slow answer errs on the early side.
+            try:
+                self.at = asked + (_slurm_left() if self._scheduler == "slurm" else _flux_left())
+            except (OSError, ValueError, subprocess.SubprocessError) as error:
+                log.log(
+                    level, "cannot ask %s for the time left; signals still count: %s", self._scheduler, error
+                )
+                level = logging.INFO
+            self._closed.wait(_ASK_EVERY)
+
+
+def _slurm_left() -> float:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    with suppress(KeyError):  # One task of an array has the id of the whole array.
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    spans = _answer("squeue", "--noheader", f"--jobs={job}", "--format=%L").split()
+    if not spans:
+        raise ValueError(f"squeue does not list job {job}")
+    return min(map(_slurm_seconds, spans))
+
+
+def _slurm_seconds(span: str) -> float:
+    if span in ("UNLIMITED", "NOT_SET"):
+        return math.inf
+    if not (match := _SLURM_SPAN.fullmatch(span)):
+        raise ValueError(f"squeue answered {span[:80]!r}")
+    days, hours, minutes, seconds = map(int, match.groups("0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _flux_left() -> float:
+    return int(_answer("flux", "job", "timeleft"))  # Without a limit, more than a century.
+
+
+def _answer(*command: str) -> str:
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE, check=True
+    ).stdout
