@@ -4,13 +4,16 @@ WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test soak bench lint lock minio
+.PHONY: demo test test-slow soak bench lint lock minio
 
 demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
 
 test: .venv/.model
-	$(WRAP) $(BIN)/pytest
+	$(WRAP) $(BIN)/pytest -m 'not slow' -n 2 --dist worksteal
+
+test-slow: .venv/.model
+	$(WRAP) $(BIN)/pytest -m slow -n 2 --dist loadfile
 
 soak: .venv/.installed
 	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rP

@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import secrets
+import subprocess
 import sys
 import tracemalloc
 from contextlib import ExitStack
@@ -168,10 +169,14 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (*PARTS, ours)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", help="where `peers` draws its plot")
     args = parser.parse_args()
     parts["peers"] = partial(peers, plot=args.plot)
-    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}")
-    for name in args.parts or [part.__name__ for part in PARTS]:
-        parts[name](args.rounds)
+    print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}")
+    if len(args.parts) == 1:
+        parts[args.parts[0]](args.rounds)
+    else:  # Each in a new process: memory that an earlier part has touched makes later reads look cheap.
+        flags = [f"--rounds={args.rounds}", *[f"--plot={args.plot}"] * bool(args.plot)]
+        for name in args.parts or [part.__name__ for part in PARTS]:
+            subprocess.run([sys.executable, __file__, name, *flags], check=True)

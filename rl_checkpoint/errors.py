@@ -31,3 +31,7 @@ class FencedError(CheckpointError):
 
 class SaveError(CheckpointError):
     """A save could not account for every call. It committed nothing, and the last checkpoint stands."""
+
+
+class EngineError(CheckpointError):
+    """The engine refused a call, or failed. The call stays open, with every token so far."""

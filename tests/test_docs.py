@@ -1,12 +1,88 @@
+"""Every example in the manual runs, and all that the manual names exists."""
+
+import dataclasses
+import inspect
 import re
-import subprocess
-import sys
-from pathlib import Path
+import tomllib
 
-ROOT = Path(__file__).parent.parent
+import pytest
+from manual import EXAMPLES, PAGES, ROOT, needs_vllm, run_example
+
+import rl_checkpoint
+from rl_checkpoint.cli.main import main
+
+each_page = pytest.mark.parametrize("page", PAGES)
+_HEAVY = re.compile(r"import (ray|transfer_queue)|from (transformers|trl|rl_checkpoint.cluster)")
 
 
-def test_the_readme_example_prints_what_it_says(tmp_path):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
-    assert printed.strip() == re.search(r"print\(.*\)  # (.*)", example)[1]
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if _HEAVY.search(code) else [])
+        for name, code in EXAMPLES.items()
+        if not needs_vllm(code)  # vllm_env/ runs those.
+    ],
+)
+def test_an_example_runs_and_prints_what_it_says(tmp_path, name):
+    run_example(EXAMPLES[name], tmp_path)
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_and_paths_exist(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists() and (not anchor or anchor in anchors(path.read_text())), f"{target}#{anchor}"
+    for path in re.findall(
+        r"(?<![\w/.~$])(?:docs|tests|benchmarks|rl_checkpoint|\.ci)/[\w./-]*[\w/]", PAGES[page]
+    ):
+        assert (ROOT / path).exists(), path
+
+
+@each_page
+def test_make_targets_extras_and_tests_exist(page):
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:^|`)make ([\w-]+)", PAGES[page], re.MULTILINE)) <= set(targets)
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {
+        extra for some in re.findall(r'"\.\[(.*?)\]"', PAGES[page]) for extra in some.split(",")
+    } <= extras.keys()
+    sources = [*ROOT.glob("tests/**/*.py"), ROOT / "rl_checkpoint/testing/conformance.py"]
+    tests = {name for path in sources for name in re.findall(r"def (test_\w+)", path.read_text())}
+    assert set(re.findall(r"`(test_\w+)`", PAGES[page])) <= tests
+
+
+@each_page
+def test_commands_and_their_flags_exist(page, capsys):
+    text = PAGES[page].replace("\\\n", " ")
+    for command, rest in re.findall(r"(?:^|[`(])rl-checkpoint ([a-z]+)([^`\n#|)]*)", text, re.MULTILINE):
+        with pytest.raises(SystemExit) as ended:
+            main([command, "--help"])
+        assert ended.value.code == 0, command
+        assert set(re.findall(r"--[\w-]+", rest)) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"({page})" in PAGES["README.md"] for page in PAGES if page != "README.md")
+
+
+def test_the_api_page_has_every_public_name_with_its_arguments_and_defaults():
+    page = PAGES["docs/api.md"]
+    assert all(re.search(rf"`{name}\b", page) for name in rl_checkpoint.__all__)
+    for owner in (rl_checkpoint.Capture, rl_checkpoint.Checkpointer):
+        for name, method in inspect.getmembers(owner, inspect.isfunction):
+            if not name.startswith("_") and name != "acut":
+                arguments = list(inspect.signature(method).parameters)[1:]
+                shown = re.findall(rf"`{name}\((.*?)\)`", page)
+                assert arguments in [re.findall(r"(?:^|, )(\w+)", one) for one in shown], name
+    for field in dataclasses.fields(rl_checkpoint.SaveConfig):
+        assert f"| `{field.name}` | {field.default} |" in page
+
+
+def test_the_metrics_page_has_every_metric():
+    with rl_checkpoint.Checkpointer("memory://") as run:
+        assert all(f"`{name}`" in PAGES["docs/metrics.md"] for name in run.metrics())

@@ -4,10 +4,8 @@ Invariant: only bytes that are absent or wrong are damage. Storage that is down,
 """
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 import xxhash
 
@@ -20,12 +18,7 @@ from rl_checkpoint.checkpoint.view import MAX_OVERTAKINGS, Kept, View
 from rl_checkpoint.clock import looks
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.fetch import fetch
-from rl_checkpoint.sinks.base import BLOB_NAME, Folder, FolderSink, reaching
-from rl_checkpoint.sinks.directory import DirectoryFolder
-from rl_checkpoint.sinks.s3 import S3Folder
-from rl_checkpoint.sinks.s3_client import code_of
-
-_PIECE_BYTES = 1 << 20
+from rl_checkpoint.sinks.base import FolderSink
 
 
 @dataclass
@@ -112,7 +105,7 @@ def _state_problem(view: View, file: StateFile) -> str | None:
     for _ in looks(view.clock):
         checksum, front, rest = xxhash.xxh3_64(), b"", b""
         with suppress(KeyError):
-            for piece in _pieces(view.store.state, file.name):
+            for piece in view.store.state.stream(file.name):
                 front, rest = front + piece[: 8 - len(front)], rest + piece
                 checksum.update(rest[:-8])
                 rest = rest[-8:]
@@ -124,22 +117,3 @@ def _state_problem(view: View, file: StateFile) -> str | None:
             is_ours = checksum.intdigest() == file.digest
             return None if is_ours else "is damaged (it is not the file that was written)"
     return "is missing"
-
-
-def _pieces(folder: Folder, name: str) -> Iterator[bytes]:
-    """As `folder.get`, which also has the last word on a file that is not found."""
-    path = f"{folder.location}/{name}"
-    if BLOB_NAME.fullmatch(name) and isinstance(folder, DirectoryFolder):
-        with reaching(f"read {path}"), suppress(FileNotFoundError), open(path, "rb") as file:
-            yield from iter(partial(file.read, _PIECE_BYTES), b"")
-            return
-    if BLOB_NAME.fullmatch(name) and isinstance(folder, S3Folder):
-        with folder._client.asking(f"read {path}") as store:
-            try:
-                yield from map(bytes, store.get(folder._prefix + name).stream(_PIECE_BYTES))
-                return
-            except FileNotFoundError as error:
-                if code_of(error) != "NoSuchKey":
-                    raise
-        raise KeyError(name)
-    yield folder.get(name)

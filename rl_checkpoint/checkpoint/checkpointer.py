@@ -1,5 +1,6 @@
 """`Checkpointer`: a run's checkpoints, from the trainer's side."""
 
+import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,9 +18,11 @@ from rl_checkpoint.checkpoint.history import History
 from rl_checkpoint.checkpoint.log import Log
 from rl_checkpoint.checkpoint.manifest import Manifest
 from rl_checkpoint.checkpoint.members import members_of
+from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.checkpoint.store import Store
+from rl_checkpoint.checkpoint.view import MAX_OVERTAKINGS
 from rl_checkpoint.checkpoint.writer import Writer
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
@@ -28,8 +31,19 @@ from rl_checkpoint.receipt import DEADLINE, Table
 from rl_checkpoint.restore import Freshness, read_all
 from rl_checkpoint.sinks import Location
 from rl_checkpoint.sinks.base import Sink, checked_sink, list_keys, place_of
+from rl_checkpoint.site.profile import ProfileChoice, load_profile
 
-_MAX_OVERTAKINGS = 10
+log = logging.getLogger("rl_checkpoint")
+
+
+def _config_of(config: SaveConfig | None, profile: ProfileChoice) -> SaveConfig:
+    if config is not None:
+        if profile is not None:
+            log.info("profile %s does not apply: config= was given", load_profile(profile).name)
+        return config_or_default(config)
+    site = load_profile(profile)
+    log.info("profile %s (%s) applies: %s", site.name, site.path or "no file", site.reason)
+    return site.config
 
 
 class Checkpointer:
@@ -37,6 +51,7 @@ class Checkpointer:
 
     Opening for writing fences every earlier writer of the store. `keep` counts distinct steps.
     Batches go to the store, or to `sink`; from a sink that is not durable, `save` copies them.
+    Without `config`, a writer takes that of the site's `profile`. A reader loads no profile.
     """
 
     def __init__(
@@ -46,11 +61,12 @@ class Checkpointer:
         keep: int = 3,
         sink: Sink | None = None,
         config: SaveConfig | None = None,
+        profile: ProfileChoice = None,
         read_only: bool = False,
         clock: Clock | None = None,
     ) -> None:
         keep = checks.whole_number("keep", keep, minimum=1)
-        self._config = config_or_default(config)
+        self._config = config_or_default(config) if read_only else _config_of(config, profile)
         self._outside = None if sink is None else checked_sink(sink)
         self._clock = clock or Clock()
         self._store = Store(store, writable=not read_only)
@@ -62,6 +78,7 @@ class Checkpointer:
         self._history = History(self._store, self._log, self._sink, self._clock)
         self._lock = threading.Lock()
         self._names: set[str] = set()
+        self._saves = SaveCounts()
         self._closed = False
 
     def _check_open(self) -> None:
@@ -117,12 +134,16 @@ class Checkpointer:
         deadline = self._clock.now() + checks.seconds("timeout", timeout)
         step, members = checks.whole_number("step", step), members_of(captures)
         inventory = None if calls is None else checks.inventory(calls)
-        with self._writer_alone() as writer:
+        with self._saves.attempt(), self._writer_alone() as writer:
             entries = state_files.checked(state, writer.state_files)
             if writer.steps is None:
                 newest = self._find(None)
                 writer.steps = newest.steps if newest else {}
-            return writer.save(step, members, entries, inventory, deadline)
+            return self._saves.count(writer.save(step, members, entries, inventory, deadline))
+
+    def metrics(self, captures: Iterable[object] = (), timeout: float | None = 5.0) -> dict[str, float]:
+        """A flat dict about the saves so far, with the totals of the captures that answer in time."""
+        return self._saves.values | totals(members_of(captures), checks.seconds("timeout", timeout))
 
     def restore(
         self,
@@ -175,7 +196,7 @@ class Checkpointer:
 
     def _look(self, step: int | None, freshness: Freshness) -> Checkpoint | None:
         """Read without a fence. A running job may sweep the checkpoint meanwhile, which is no damage."""
-        for _ in range(_MAX_OVERTAKINGS):
+        for _ in range(MAX_OVERTAKINGS):
             numbers = self._log.numbers()
             try:
                 manifest = self._find(step)

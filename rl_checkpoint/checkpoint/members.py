@@ -45,6 +45,8 @@ class Member(Protocol):
 
     def release(self, call_ids: Sequence[str], timeout: float) -> None: ...
 
+    def metrics(self, timeout: float) -> dict[str, float]: ...
+
     def trace(self, leads: Sequence[Lead], call_ids: Sequence[str], timeout: float) -> Traced: ...
 
 
@@ -86,6 +88,9 @@ class LocalMember:
         live = set(self._capture.calls())
         for call_id in live.intersection(call_ids):
             self._capture.release(call_id)
+
+    def metrics(self, timeout: float) -> dict[str, float]:
+        return self._capture.metrics()
 
     def trace(self, leads: Sequence[Lead], call_ids: Sequence[str], timeout: float) -> Traced:
         return trace(self._capture._sink, leads, call_ids, self._capture._clock)

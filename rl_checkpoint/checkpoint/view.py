@@ -23,6 +23,7 @@ from rl_checkpoint.sinks.memory import MemoryFolder
 T = TypeVar("T")
 
 MAX_OVERTAKINGS = 30
+"""How often a reader starts again because a running job has swept what it was reading."""
 
 
 class NoStoreError(CheckpointError):

@@ -5,19 +5,18 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from rl_checkpoint import checks, keys
+from rl_checkpoint import checks
 from rl_checkpoint.checkpoint.manifest import Manifest
 from rl_checkpoint.checkpoint.scan import Call, calls_in
 from rl_checkpoint.checkpoint.view import View
 from rl_checkpoint.cli import values
 from rl_checkpoint.cli.extras import require
-from rl_checkpoint.cli.output import check_writable
+from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.cli.values import dumps, inert, plain
-from rl_checkpoint.errors import CheckpointError, DamagedError, InvalidValueError, StorageError
+from rl_checkpoint.errors import DamagedError, InvalidValueError
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
 
@@ -49,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
     def export(manifest: Manifest) -> tuple[int, Counter[str]]:
         statuses = Counter[str]()
-        with _whole_file(out) as file:
+        with whole_file(out) as file:
             write(file, manifest.step, _calls(view, manifest, args.salvage, statuses))
         return manifest.step, statuses
 
@@ -94,21 +93,3 @@ def _check_target(view: View, out: Path) -> None:
         if any(os.path.samefile(parent, folder) for folder in guarded):
             raise InvalidValueError(f"cannot write {out}: it lies inside the store or its sink")
     check_writable(out)
-
-
-@contextmanager
-def _whole_file(path: Path) -> Iterator[BinaryIO]:
-    target = path.resolve()
-    partial = target.with_name(f".export.{keys.token()}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except CheckpointError:
-        raise  # It is the store's, and not this file's.
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror or error}") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,13 +1,15 @@
-"""Writes a JSON lines file that appears whole or not at all."""
+"""Output files that appear whole or not at all."""
 
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from rl_checkpoint.errors import InvalidValueError, StorageError
+from rl_checkpoint import keys
+from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 
 
 def check_writable(path: Path) -> None:
@@ -22,16 +24,24 @@ def check_writable(path: Path) -> None:
         raise StorageError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
     target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    partial = target.with_name(f".rl-checkpoint.{keys.token()}.partial")
     try:
-        with partial.open("w", encoding="ascii", newline="\n") as file:
-            file.writelines(f"{json.dumps(row)}\n" for row in rows)
+        with partial.open("xb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
+    except CheckpointError:
+        raise  # It is the store's, and not this file's.
     except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}") from None
+        raise StorageError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with whole_file(path) as file:
+        file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)

@@ -12,7 +12,7 @@ from ray.experimental import internal_kv
 from rl_checkpoint import checks, codec
 from rl_checkpoint.checkpoint.members import LocalMember, Member, SilentError, member_of
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.cluster import channel
+from rl_checkpoint.cluster import channel, prometheus
 from rl_checkpoint.cluster.remote import RemoteMember, respond
 from rl_checkpoint.errors import InvalidTypeError
 
@@ -35,6 +35,7 @@ class CaptureActor:
             host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
             address = channel.serve(host, partial(respond, LocalMember(self.capture)))
             internal_kv._internal_kv_put(actor_id, codec.pack(address), namespace=_NAMESPACE)
+            prometheus.publish(self.capture)
 
 
 def _member(handle: "ActorHandle[Any]") -> Member:

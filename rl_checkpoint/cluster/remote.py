@@ -50,6 +50,9 @@ class RemoteMember:
         status, problems = self._ask("adopt", timeout, table.to_bytes(), uses, freshness, may_work_on=True)
         return Adoption(Table.from_bytes(status), problems, {})
 
+    def metrics(self, timeout: float) -> dict[str, float]:
+        return dict(self._ask("metrics", timeout))
+
     def release(self, call_ids: Sequence[str], timeout: float) -> None:
         self._ask("release", timeout, call_ids)
 
@@ -80,6 +83,8 @@ def _answer(member: Member, method: str, timeout: float, arguments: list[Any]) -
             )
             adopted = list(prefixes)
             return Answer((status.to_bytes(), problems), lambda: member.release(adopted, timeout))
+        case ["metrics"]:
+            return Answer(member.metrics(timeout))
         case ["release", call_ids]:
             member.release(call_ids, timeout)
             return Answer(None)

@@ -14,8 +14,8 @@ from rl_checkpoint import Capture, checks
 from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.engines.plan import PROBE, PROBE_ANSWER, PROCESSOR_KEY, processor_arguments, settings
 from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
-from rl_checkpoint.engines.streaming import Delta, EngineError, StreamingEngine, TransientError
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.engines.streaming import Delta, StreamingEngine, TransientError
+from rl_checkpoint.errors import EngineError, InvalidValueError
 
 __all__ = ["OpenAIEngine"]
 

@@ -14,20 +14,16 @@ from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from rl_checkpoint import Capture, CheckpointError, checks
+from rl_checkpoint import Capture, checks
 from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.engines.plan import ROUTES, plan, restart
 from rl_checkpoint.engines.resume import TURN_END, ModelFacts, Request, check_version
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.errors import EngineError, InvalidValueError
 
 ABORT = "abort"
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 
 log = logging.getLogger("rl_checkpoint")
-
-
-class EngineError(CheckpointError):
-    """The engine refused a call, or failed. The call stays open, with every token so far."""
 
 
 class TransientError(EngineError):

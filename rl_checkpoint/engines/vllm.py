@@ -28,8 +28,8 @@ from rl_checkpoint.engines.plan import (
 from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
 from rl_checkpoint.engines.sampler import scores
 from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.engines.streaming import ABORT, Delta, EngineError, StreamingEngine
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.engines.streaming import ABORT, Delta, StreamingEngine
+from rl_checkpoint.errors import EngineError, InvalidValueError
 
 __all__ = ["KeyedSampler", "VLLMEngine"]
 

@@ -10,6 +10,7 @@ from rl_checkpoint.batch import Batch, parts_of
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, StorageError
 
+PIECE_BYTES = 2**20
 BLOB_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,199}")
 
 
@@ -113,6 +114,9 @@ class Folder(Blobs, Protocol):
         """Bring the folder into being, if it takes that."""
 
     def exists(self) -> bool: ...
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        """As `get`, in pieces of about `PIECE_BYTES`."""
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Write unless the name is taken. Of two that race, one gets True."""

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from rl_checkpoint import keys
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.sinks.base import BLOB_NAME, reaching
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, reaching
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
 
@@ -63,6 +63,14 @@ class DirectoryFolder:
                     return file.readall()
             os.stat(self.location)  # A lost mount is not an absent file.
         raise KeyError(name)
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        if BLOB_NAME.fullmatch(name):
+            path = self._path(name)
+            with reaching(f"read {path}"), suppress(FileNotFoundError), open(path, "rb") as file:
+                yield from iter(lambda: file.read(PIECE_BYTES), b"")
+                return
+        yield self.get(name)  # It tells an absent file from a lost mount.
 
     def delete(self, names: Iterable[str]) -> None:
         self._unlink(name for name in names if BLOB_NAME.fullmatch(name))

@@ -1,7 +1,7 @@
 """A folder in this process's memory."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 from rl_checkpoint import keys
@@ -41,6 +41,9 @@ class MemoryFolder:
 
     def get(self, name: str) -> bytes:
         return self._blobs[name]
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        yield self.get(name)
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.sinks import s3_client
-from rl_checkpoint.sinks.base import BLOB_NAME
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES
 from rl_checkpoint.sinks.s3_client import Client, code_of
 
 SCHEME = "s3://"
@@ -87,12 +87,16 @@ class S3Folder:
         return self._create(name, b"".join(parts))
 
     def get(self, name: str) -> bytes:
+        buffer = io.BytesIO()  # Joining the pieces would hold a large blob twice.
+        buffer.writelines(self.stream(name))
+        return buffer.getvalue()
+
+    def stream(self, name: str) -> Iterator[bytes]:
         if BLOB_NAME.fullmatch(name):
             with self._client.asking(f"read {self.location}/{name}") as store:
                 try:
-                    buffer = io.BytesIO()  # Joining the pieces would hold a large blob twice.
-                    buffer.writelines(store.get(self._prefix + name).stream())
-                    return buffer.getvalue()
+                    yield from map(bytes, store.get(self._prefix + name).stream(PIECE_BYTES))
+                    return
                 except FileNotFoundError as error:
                     if code_of(error) != "NoSuchKey":
                         raise

@@ -2,7 +2,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from rl_checkpoint.cli.demo import run_demo
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_kills_resumes_and_compares(tiny_model, capsys):

@@ -6,6 +6,13 @@ import pytest
 from rl_checkpoint.cluster import local_cluster
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="package")
 def cluster():
     """Two nodes, shared by this folder's tests. Their workers can import the tests' modules."""

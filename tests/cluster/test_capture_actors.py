@@ -1,7 +1,10 @@
 import os
+import re
 import signal
 import socket
 import time
+from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 import ray
@@ -151,3 +154,27 @@ def test_the_channel_answers_only_who_has_the_secret():
     with socket.create_connection(address[:2]):  # One who says nothing holds up nobody.
         assert channel.ask(address, "second", 30, float("inf")) == "hello"
     assert asked == ["second"]
+
+
+def test_metrics_reach_the_driver_and_prometheus(tmp_path):
+    token = {"Authorization": f"Bearer {(Path.home() / '.ray/auth_token').read_text().strip()}"}
+
+    def scraped():
+        ports = [node["MetricsExportPort"] for node in ray.nodes() if node["Alive"]]
+        return "".join(
+            urlopen(Request(f"http://127.0.0.1:{port}/metrics", headers=token)).read().decode()
+            for port in ports
+        )
+
+    with Checkpointer(tmp_path) as run:
+        workers = start(run, ["watched", "dead"])
+        ray.get([workers["watched"].begin.remote("abc"), workers["watched"].step.remote()])
+        run.save(1, workers.values())
+        ray.kill(workers["dead"])
+        metrics = until(lambda: (found := run.metrics(workers.values()))["silent_captures"] == 1 and found)
+        assert metrics["tokens_saved"] == 3
+        until(
+            lambda: re.search(
+                r'^ray_rl_checkpoint_tokens_saved_total{.*capture="watched".*} 3', scraped(), re.M
+            )
+        )

@@ -10,10 +10,9 @@ import pytest
 from completions_server import END, Server, after, chunk, event, events
 
 from rl_checkpoint import Capture, open_sink, restore
-from rl_checkpoint.engines import streaming
+from rl_checkpoint.engines import EngineError, streaming
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.plan import PROBE_ANSWER
-from rl_checkpoint.engines.streaming import EngineError
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from rl_checkpoint import Capture, open_sink, restore
 from rl_checkpoint.engines import streaming
 from rl_checkpoint.engines.plan import plan
 from rl_checkpoint.engines.resume import ModelFacts, Request
-from rl_checkpoint.engines.streaming import Delta, EngineError, StreamingEngine, TransientError
+from rl_checkpoint.engines.streaming import Delta, StreamingEngine, TransientError
+from rl_checkpoint.errors import EngineError
 
 GRAMMAR = {"structured_outputs": {"regex": "a+"}}
 

@@ -24,7 +24,7 @@ def spawn():
 
     @contextmanager
     def run(*arguments, **variables):
-        environment = os.environ | ENVIRONMENT | variables
+        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[1])} | variables
         process = subprocess.Popen([sys.executable, *arguments], env=environment, start_new_session=True)
         try:
             yield process

@@ -11,7 +11,7 @@ from vllm import SamplingParams
 from vllm_setup import MODEL, SETTINGS, assert_same, start_llm
 
 from rl_checkpoint import Capture, open_sink
-from rl_checkpoint.engines.streaming import EngineError
+from rl_checkpoint.engines import EngineError
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.engines.vllm import KeyedSampler, VLLMEngine
 

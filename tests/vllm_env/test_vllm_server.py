@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from manual import function_in_the_manual
 from vllm_setup import ENGINE, MODEL, PROCESSOR, SETTINGS, assert_same
 
 from rl_checkpoint import Capture, open_sink
@@ -81,6 +82,11 @@ class TestWithoutIt:
     def url(cls, killed, serve):
         with serve() as url:
             yield url
+
+    def test_the_example_in_the_manual(self, url, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        (prefix,) = asyncio.run(function_in_the_manual("roll_out")(url, MODEL, {"a": [6403, 1980]}))
+        assert prefix.finish_reason and len(prefix.token_ids)
 
     def test_only_penalties_start_over(self, killed, url, capture):
         for call_id in ("greedy/tea", "seeded/tea", "penalties/tea"):

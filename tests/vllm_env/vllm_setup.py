@@ -3,7 +3,9 @@
 import os
 
 import numpy as np
+from manual import function_in_the_manual
 
+from rl_checkpoint import Capture, open_sink
 from rl_checkpoint.engines import Sampling
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,12 +44,11 @@ PROMPTS = {
 }
 
 
-def start_llm(**changes):
+def start_llm():
+    """As the manual does it."""
     os.environ.update(ENVIRONMENT)
-    from vllm import AsyncEngineArgs
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    return AsyncLLM.from_engine_args(AsyncEngineArgs(**ENGINE | {"logits_processors": [PROCESSOR]} | changes))
+    llm, _ = function_in_the_manual("open_engine")(Capture(open_sink("memory://")), **ENGINE)
+    return llm
 
 
 def load_tokenizer():

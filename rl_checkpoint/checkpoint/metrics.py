@@ -1,0 +1,50 @@
+"""A run's metrics: the `Checkpointer`'s own, and the totals of its captures."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rl_checkpoint.capture.counters import COUNTERS, GAUGES
+from rl_checkpoint.checkpoint.members import Member, SilentError, ask_all
+from rl_checkpoint.checkpoint.results import Saved
+from rl_checkpoint.threads import result_of
+
+
+class SaveCounts:
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {"saves": 0, "save_failures": 0} | _last(
+            Saved(0, 0, 0, 0, {}, None, 0)
+        )
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.values["save_failures"] += 1
+            raise
+
+    def count(self, saved: Saved) -> Saved:
+        self.values |= {"saves": self.values["saves"] + 1} | _last(saved)
+        return saved
+
+
+def _last(saved: Saved) -> dict[str, float]:
+    return {
+        "last_save_seconds": saved.seconds,
+        "last_save_tokens": saved.tokens,
+        "last_save_behind": saved.behind,
+        "last_save_problems": len(saved.problems),
+    }
+
+
+def totals(members: list[Member], timeout: float) -> dict[str, float]:
+    heard = []
+    for answer in ask_all(members, lambda member: member.metrics(timeout)):
+        try:
+            heard.append(result_of(answer))
+        except SilentError:
+            continue
+    return {name: sum(one[name] for one in heard) for name in (*COUNTERS, *GAUGES)} | {
+        "last_cut_seconds": max((one["last_cut_seconds"] for one in heard), default=0.0),
+        "silent_captures": len(members) - len(heard),
+    }
