@@ -7,6 +7,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["RL_CHECKPOINT_PROFILE"] = "generic"  # A developer's own profile must not change the tests.
 
 
 @pytest.hookimpl(wrapper=True)
