@@ -14,6 +14,7 @@ from rl_checkpoint.cluster.channel import Address, Answer
 from rl_checkpoint.receipt import Table
 from rl_checkpoint.restore import Freshness
 from rl_checkpoint.sinks.base import describe
+from rl_checkpoint.threads import in_thread, result_of
 
 _GRACE = 0.5  # For an answer that was made at the deadline to arrive.
 _ERRORS = {kind.__name__: kind for kind in errors.CheckpointError.__subclasses__()}
@@ -26,7 +27,10 @@ class RemoteMember:
 
     def _ask(self, method: str, timeout: float, *arguments: Any, may_work_on: bool = False) -> Any:
         deadline = time.monotonic() + timeout
-        address = self._locate(deadline + _GRACE)
+        try:  # Ray's head may be dead, and then a look-up hangs.
+            address = result_of(in_thread(self._locate, deadline + _GRACE), timeout + 2 * _GRACE)
+        except errors.StorageError:
+            raise SilentError(f"{self.host} could not be looked up: Ray's head does not answer") from None
         question = (method, max(0.0, deadline - time.monotonic()), arguments)
         try:
             limit = math.inf if may_work_on else deadline + _GRACE

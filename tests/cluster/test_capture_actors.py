@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import socket
+import threading
 import time
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -14,6 +15,7 @@ from workload import grow, kept, lengths
 from rl_checkpoint import Checkpointer, CheckpointError, SaveError, open_sink
 from rl_checkpoint.checkpoint.members import member_of
 from rl_checkpoint.cluster import CaptureActor, channel
+from rl_checkpoint.cluster.remote import RemoteMember
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -178,3 +180,10 @@ def test_metrics_reach_the_driver_and_prometheus(tmp_path):
                 r'^ray_rl_checkpoint_tokens_saved_total{.*capture="watched".*} 3', scraped(), re.M
             )
         )
+
+
+def test_a_look_up_that_hangs_counts_as_silence():
+    head_is_back = threading.Event()
+    with pytest.raises(CheckpointError, match="head does not answer"):
+        RemoteMember("actor", lambda deadline: head_is_back.wait()).status(0)
+    head_is_back.set()
