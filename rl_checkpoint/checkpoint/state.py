@@ -32,7 +32,9 @@ def _torch() -> ModuleType:
     try:
         import torch
     except ImportError as error:
-        raise CheckpointError("trainer state is stored with torch: install rl-checkpoint[torch]") from error
+        raise CheckpointError(
+            "state is stored with torch: install rl-checkpoint with its extra [torch]"
+        ) from error
     return torch
 
 

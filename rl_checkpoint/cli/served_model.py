@@ -84,7 +84,8 @@ class ServedModel:
             for task in (opening, *running):
                 task.cancel()
             await asyncio.gather(opening, *running, return_exceptions=True)
-            await engine.__aexit__()
+            if not opening.cancelled() and opening.exception() is None:
+                await engine.__aexit__()
 
 
 class _Insistent(OpenAIEngine):

@@ -27,12 +27,13 @@ _OBJECT_STORE_BYTES = 2**30
 def local_cluster(nodes: int = 1, *, cpus: int = 8) -> Iterator[Cluster]:
     """Start Ray on loopback, with no usage reports or metadata look-ups, and connect to it until the end.
 
-    Each node offers `cpus` logical CPUs. Meanwhile HOME is a scratch folder, and RAY_ADDRESS lets child
-    processes join with `ray.init()`.
+    Each node offers `cpus` logical CPUs. Ray's own processes have a scratch folder as HOME. Meanwhile,
+    RAY_ADDRESS lets child processes join with `ray.init()`.
     """
     nodes, cpus = checks.whole_number("nodes", nodes, minimum=1), checks.whole_number("cpus", cpus)
     if ray.is_initialized():
         raise InvalidValueError("this process is already connected to a Ray cluster")
+    own_home = os.path.expanduser("~")
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -43,6 +44,9 @@ def local_cluster(nodes: int = 1, *, cpus: int = 8) -> Iterator[Cluster]:
         stack.callback(ray.shutdown)
         for _ in range(nodes):
             cluster.add_node(num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, include_dashboard=False)
+        os.environ["HOME"] = own_home  # Else a store under ~ would go with the scratch folder.
+        if (token := Path(home, ".ray/auth_token")).exists():
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
         os.environ["RAY_ADDRESS"] = cluster.address
         ray.init(logging_level=logging.ERROR)
         yield cluster

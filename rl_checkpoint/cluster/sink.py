@@ -96,8 +96,8 @@ def _pickled(backing: Sink | Location) -> bytes:
         raise InvalidValueError("units cannot share memory://: give a RaySink a shared directory or S3")
     if isinstance(backing, str | os.PathLike):
         backing = os.fspath(backing)
-        if isinstance(backing, str) and backing and ":/" not in backing and not backing.startswith("~"):
-            backing = os.path.abspath(backing)  # The units have a working directory of their own.
+        if isinstance(backing, str) and backing and ":/" not in backing:
+            backing = os.path.abspath(os.path.expanduser(backing))  # The units have folders of their own.
     else:
         checked_sink(backing)
     try:

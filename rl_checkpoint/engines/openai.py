@@ -65,7 +65,11 @@ class OpenAIEngine(StreamingEngine):
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._timeout),
         )
-        await self._model()
+        try:
+            await self._model()
+        except BaseException:
+            await self._open.close()
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:

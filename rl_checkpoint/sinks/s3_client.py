@@ -107,7 +107,9 @@ def _connect(bucket: str) -> "S3Store":
     try:
         from obstore.store import S3Store
     except ImportError as error:
-        raise CheckpointError("s3:// is reached with obstore: install rl-checkpoint[s3]") from error
+        raise CheckpointError(
+            "s3:// is reached with obstore: install rl-checkpoint with its extra [s3]"
+        ) from error
     endpoint = _endpoint()
     _check_credentials()
     return S3Store(

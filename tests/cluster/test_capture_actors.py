@@ -159,7 +159,7 @@ def test_the_channel_answers_only_who_has_the_secret():
 
 
 def test_metrics_reach_the_driver_and_prometheus(tmp_path):
-    token = {"Authorization": f"Bearer {(Path.home() / '.ray/auth_token').read_text().strip()}"}
+    token = {"Authorization": f"Bearer {Path(os.environ['RAY_AUTH_TOKEN_PATH']).read_text().strip()}"}
 
     def scraped():
         ports = [node["MetricsExportPort"] for node in ray.nodes() if node["Alive"]]
@@ -187,3 +187,8 @@ def test_a_look_up_that_hangs_counts_as_silence():
     with pytest.raises(CheckpointError, match="head does not answer"):
         RemoteMember("actor", lambda deadline: head_is_back.wait()).status(0)
     head_is_back.set()
+
+
+def test_the_local_cluster_is_on_loopback_and_leaves_home_alone():
+    assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
+    assert Path.home() != Path(os.environ["RAY_TMPDIR"])

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import ray
+from fleet import until
 from ray._private import internal_api
 from unit_backings import NodeLocal, Steered
 
@@ -51,13 +52,6 @@ def inside(actor, function):
 
 def node_of(actor):
     return inside(actor, lambda: ray.get_runtime_context().get_node_id())
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
 
 
 def has_ended(pid):

@@ -13,6 +13,8 @@ from rl_checkpoint import Checkpointer, FencedError, StorageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def one_thread():
