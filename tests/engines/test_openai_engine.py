@@ -1,13 +1,12 @@
 import asyncio
 import json
-import re
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from completions_server import END, Server, after, chunk, event, events
+from manual import function_in_the_manual
 
 from rl_checkpoint import Capture, open_sink, restore
 from rl_checkpoint.engines import EngineError, streaming
@@ -249,12 +248,10 @@ def test_it_needs_neither_torch_nor_transformers():
 
 
 def test_the_example_in_the_docs_continues_its_run(server, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/engines.md").read_text()
-    example = {}
-    exec(re.search(r"## vLLM and servers\n\n```python\n(.*?)```", page, re.DOTALL)[1], example)
+    roll_out = function_in_the_manual("roll_out")
     monkeypatch.chdir(tmp_path)
     server.faults = [after(3), (400, "refused")]
     with pytest.raises(EngineError, match="refused"):
-        asyncio.run(example["roll_out"](server.url, "m", {"a": [0]}))
-    (prefix,) = asyncio.run(example["roll_out"](server.url, "m", {"a": [0]}))
+        asyncio.run(roll_out(server.url, "m", {"a": [0]}))
+    (prefix,) = asyncio.run(roll_out(server.url, "m", {"a": [0]}))
     assert prefix.token_ids.tolist() == [*range(1, 65)] and server.prompts[-1] == [0, 1, 2]

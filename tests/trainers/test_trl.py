@@ -11,9 +11,7 @@ from trl_job import LENGTH, build, saved, train
 
 from rl_checkpoint import Checkpointer, FencedError, StorageError
 
-pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
-
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")]
 
 
 @pytest.fixture(scope="module", autouse=True)
