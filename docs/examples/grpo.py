@@ -22,20 +22,7 @@ from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.site import Preemption
 from rl_checkpoint.trainers import padded_batch
 
-THINGS = [
-    "lamp",
-    "door",
-    "boat",
-    "clock",
-    "chair",
-    "piano",
-    "truck",
-    "phone",
-    "table",
-    "stove",
-    "bike",
-    "tent",
-]
+THINGS = "lamp door boat clock chair piano truck phone table stove bike tent".split()  # noqa: SIM905
 MAX_STALENESS = 2
 CLIP = 0.2
 

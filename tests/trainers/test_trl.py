@@ -7,6 +7,7 @@ import socket
 import pytest
 import torch
 import trl_job
+from tiny_llama import make_model
 from trl_job import LENGTH, build, saved, train
 
 from rl_checkpoint import Checkpointer, FencedError, StorageError
@@ -26,7 +27,7 @@ def one_thread():
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-llama")
-    trl_job.make_model(folder)
+    make_model(folder, layers=1, context=256)
     return folder
 
 

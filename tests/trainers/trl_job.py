@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import torch
-import transformers
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -16,25 +15,6 @@ from rl_checkpoint.trainers.trl import CheckpointedRollouts
 
 LENGTH = 12
 PROMPTS = ["Once upon", "a time", "there was", "a model", "Once a", "upon there", "time was", "model a"]
-
-
-def make_model(folder):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True)
-    tokenizer = tokenizer.train_new_from_iterator(["Once upon a time there was a model."], 300)
-    tokenizer.save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        max_position_embeddings=256,
-        initializer_range=0.3,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
 def even_tokens(completion_ids, **_):
