@@ -103,5 +103,5 @@ def test_obstore_is_needed_only_for_s3(url, monkeypatch):
     script = "import sys, rl_checkpoint as r; r.open_sink('memory://'); assert 'obstore' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
     monkeypatch.setitem(sys.modules, "obstore.store", None)
-    with pytest.raises(CheckpointError, match=r"rl-checkpoint\[s3\]"):
+    with pytest.raises(CheckpointError, match=r"extra \[s3\]"):
         open_sink(url)
