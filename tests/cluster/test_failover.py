@@ -128,6 +128,8 @@ def test_a_node_removed(tmp_path, cluster):
     until(lambda: trainer.save() and trainer.saved.behind == 4)
     trainer.recover()
     trainer.finish([trainer.survivor])
+    # Until Ray has noticed, it would place the actors of later tests there.
+    until(lambda: not any(one["Alive"] for one in ray.nodes() if one["NodeID"] == node.node_id))
 
 
 def test_the_driver_killed_and_restarted_with_4_workers_become_2_and_2_become_5(tmp_path):
