@@ -240,11 +240,17 @@ class Receipt:
         return f"<Receipt: {summary(self._table)}{error}>"
 
 
+def statuses(table: Table) -> dict[str, int]:
+    """How many calls have each status."""
+    unsaved, failed = int(np.count_nonzero(table.reasons)), int((table.depths == 0).sum())
+    return {"saved": len(table.call_ids) - unsaved, "behind": unsaved - failed, "failed": failed}
+
+
 def summary(table: Table) -> str:
-    failed = int((table.depths == 0).sum())
-    unsaved = int(np.count_nonzero(table.reasons))
     counts = np.bincount(table.reasons, minlength=len(REASONS)).tolist()
     why = ", ".join(
         f"{reason}: {count}" for reason, count in zip(REASONS, counts, strict=True) if reason and count
     )
-    return f"{counts[SAVED]} saved, {unsaved - failed} behind, {failed} failed" + (f" ({why})" if why else "")
+    return ", ".join(f"{count} {status}" for status, count in statuses(table).items()) + (
+        f" ({why})" if why else ""
+    )

@@ -38,3 +38,14 @@ def pytest_addoption(parser):
 def rounds(request):
     """`rounds(quick, long)` picks how much a test does."""
     return lambda quick, long: long if request.config.getoption("soak") else quick
+
+
+@pytest.fixture(scope="module")
+def one_thread():
+    """On a small model, more threads only wait for each other."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

@@ -5,7 +5,7 @@ A cut has a few microseconds for each call, so the records are kept in columns.
 
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from operator import is_not, sub
+from operator import is_not
 from typing import NamedTuple
 
 import numpy as np
@@ -81,13 +81,13 @@ def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
 
 
 def draft(records: Changes) -> Draft:
-    calls, marks, lengths, states = records[:4]
+    calls, marks, _, states = records[:4]
     starts, sinces, _, parents = zip(*marks, strict=True)
     return Draft(
         [call.call_id for call in calls],
         list(parents),
         list(starts),
-        list(map(sub, lengths, starts)),
+        records.new_tokens.tolist(),
         [call.ids for call in calls],
         [call.logprobs for call in calls],
         {

@@ -24,7 +24,7 @@ from rl_checkpoint.checkpoint.roster import Roster
 from rl_checkpoint.checkpoint.store import Store
 from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import CheckpointError, SaveError
-from rl_checkpoint.receipt import DEADLINE, Table, summary
+from rl_checkpoint.receipt import DEADLINE, Table, statuses, summary
 from rl_checkpoint.restore import absences
 from rl_checkpoint.sinks.base import Sink, is_durable
 
@@ -85,14 +85,13 @@ class Writer:
         if table.reasons.any() or gathered.silences:
             causes = "".join(f"; {cause}" for cause in [table.error, *gathered.silences[:3]] if cause)
             log.warning("step %d is saved, but not whole: %s%s", step, summary(table), causes)
-        durable = table.depths > 0
-        behind = int(np.count_nonzero(table.reasons[durable]))
+        counts = statuses(table)
         problems = absences(table) | gathered.traced.problems | set_back
         return Saved(
             step,
-            int(durable.sum()),
+            counts["saved"] + counts["behind"],
             int(table.tokens.sum()),
-            behind,
+            counts["behind"],
             problems,
             table.error,
             self._clock.now() - started,

@@ -12,6 +12,7 @@ from rl_checkpoint.checkpoint.view import MAX_OVERTAKINGS, View
 from rl_checkpoint.cli import export, show
 from rl_checkpoint.cli.values import dumps, inert, plain
 from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.receipt import statuses
 
 _CANNOT_TELL = 3
 _COUNTS = ("calls", "saved", "behind", "failed", "tokens", "batches")
@@ -30,10 +31,8 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
     add("ls", ls, "list a store's checkpoints", "all")
     show.add_flags(add("show", show.run, "show a checkpoint's calls, or one of them", "the newest"))
-    statuses = f"0 if whole, 1 if damaged, 2 if it is no store, {_CANNOT_TELL} if it cannot tell"
-    add("verify", verify, f"check a store; the status is {statuses}", "all").set_defaults(
-        failure=_CANNOT_TELL
-    )
+    exits = f"0 if whole, 1 if damaged, 2 if it is no store, {_CANNOT_TELL} if it cannot tell"
+    add("verify", verify, f"check a store; the status is {exits}", "all").set_defaults(failure=_CANNOT_TELL)
     export.add_flags(
         add("export", export.run, "write a checkpoint's calls as JSONL or Parquet", "the newest")
     )
@@ -79,15 +78,12 @@ def _listing(view: View, step: int | None) -> tuple[list[dict[str, Any]], list[s
 
 def _summary(manifest: Manifest) -> dict[str, Any]:
     table = manifest.table
-    saved, failed = int((table.reasons == 0).sum()), int((table.depths == 0).sum())
     return {
         "step": manifest.step,
         "manifest": manifest.number,
         "time": manifest.time,
         "calls": len(table.call_ids),
-        "saved": saved,
-        "behind": len(table.call_ids) - saved - failed,
-        "failed": failed,
+        **statuses(table),
         "tokens": int(table.tokens.sum()),
         "batches": len(table.keys),
         "state": list(manifest.state),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_checkpoint import checks
+from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.cli.report import one_line
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 from rl_checkpoint.sinks import open_folder
@@ -220,14 +221,7 @@ def _profile_text(base: Profile, chosen: Mapping[str, int], method: str) -> str:
 
 
 def _write(out: Path, text: str, *, force: bool) -> None:
-    target = out.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        target.touch(exist_ok=force)  # It may have appeared meanwhile.
-        partial.replace(target)
-    except OSError as error:
-        raise StorageError(f"cannot write {out}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    check_writable(out)
+    with whole_file(out) as file:
+        file.write(text.encode())
+        out.resolve().touch(exist_ok=force)  # It may have appeared meanwhile.

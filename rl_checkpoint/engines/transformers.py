@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rl_checkpoint import Capture
+from rl_checkpoint import Capture, checks
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
 from rl_checkpoint.engines._kv_batch import KVBatch
 from rl_checkpoint.engines.resume import ModelFacts, Request, check_version, decoder
@@ -37,8 +37,8 @@ class TransformersEngine:
         batch_size: int = DEFAULT_BATCH_SIZE,
         policy_version: int = 0,
     ) -> None:
-        _check_integer("batch_size", batch_size, least=1)
-        _check_integer("policy_version", policy_version, least=0)
+        checks.whole_number("batch_size", batch_size, minimum=1)
+        checks.whole_number("policy_version", policy_version, minimum=0)
         self._model = model
         self._capture = capture
         self._batch_size = batch_size
@@ -80,7 +80,7 @@ class TransformersEngine:
 
         The KV cache is dropped, so each token and log-prob is that of one set of weights, as after a restart.
         """
-        _check_integer("policy_version", policy_version, least=self._policy_version)
+        checks.whole_number("policy_version", policy_version, minimum=self._policy_version)
         self._policy_version = policy_version
         self._requeue()
 
@@ -199,8 +199,3 @@ def _inference(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _check_integer(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise InvalidValueError(f"{name} must be an integer of at least {least}, not {value!r}")

@@ -8,7 +8,7 @@ import pytest
 from completions_server import END, Server, after, chunk, event, events
 from manual import function_in_the_manual
 
-from rl_checkpoint import Capture, open_sink, restore
+from rl_checkpoint import Capture, restore
 from rl_checkpoint.engines import EngineError, streaming
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.plan import PROBE_ANSWER
@@ -20,16 +20,6 @@ def server(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with Server() as server:
         yield server
-
-
-@pytest.fixture
-def sink():
-    return open_sink("memory://")
-
-
-@pytest.fixture
-def capture(sink):
-    return Capture(sink)
 
 
 @pytest.fixture

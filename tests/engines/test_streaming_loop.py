@@ -4,7 +4,7 @@ import threading
 import numpy as np
 import pytest
 
-from rl_checkpoint import Capture, open_sink, restore
+from rl_checkpoint import Capture, restore
 from rl_checkpoint.engines import streaming
 from rl_checkpoint.engines.plan import plan
 from rl_checkpoint.engines.resume import ModelFacts, Request
@@ -42,16 +42,6 @@ class Scripted(StreamingEngine):
 
 def delta(*ids, **rest):
     return Delta(ids, [-1.0] * len(ids), **rest)
-
-
-@pytest.fixture
-def sink():
-    return open_sink("memory://")
-
-
-@pytest.fixture
-def capture(sink):
-    return Capture(sink)
 
 
 def two_turns(capture, sampling=None):

@@ -9,6 +9,7 @@ from rl_checkpoint import Capture, Receipt, open_sink, restore
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import CheckpointError
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 2
 SIZE = {
@@ -40,14 +41,6 @@ CONFIGS = {
 def tiny(config):
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

@@ -12,16 +12,11 @@ from trl_job import LENGTH, build, saved, train
 
 from rl_checkpoint import Checkpointer, FencedError, StorageError
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """On a model this small, more threads only wait for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+pytestmark = [
+    pytest.mark.usefixtures("one_thread"),
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:You are using 'rollout_func'"),
+]
 
 
 @pytest.fixture(scope="module")
