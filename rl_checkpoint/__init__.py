@@ -1,11 +1,9 @@
 """Checkpoint RL rollouts in mid-generation, and continue them token for token."""
 
-from rl_checkpoint.batch import Batch
 from rl_checkpoint.capture.capture import Capture
 from rl_checkpoint.checkpoint.checkpointer import Checkpointer
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.checkpoint.state import UNCHANGED
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import (
     CheckpointError,
@@ -15,11 +13,13 @@ from rl_checkpoint.errors import (
     SaveError,
     StorageError,
 )
-from rl_checkpoint.prefix import Prefix
-from rl_checkpoint.receipt import Ack, Receipt
-from rl_checkpoint.restore import Restored, restore
+from rl_checkpoint.format.batch import Batch
+from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.receipt import Ack, Receipt
+from rl_checkpoint.read.prefixes import Restored, restore
 from rl_checkpoint.sinks import Sink, open_sink
-from rl_checkpoint.sweep import sweep
+from rl_checkpoint.store.state import UNCHANGED
+from rl_checkpoint.store.sweep import sweep
 
 __all__ = [
     "UNCHANGED",

@@ -1,12 +1,53 @@
-"""The settings of the save loop. Each default, and its check, stands here and nowhere else."""
+"""The settings of the save loop, and the library's timing. Each default stands here and nowhere else."""
 
 import math
 from dataclasses import dataclass
 
-from rl_checkpoint import checks
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.backoff import Backoff
 
+# All times are in seconds.
 DEFAULT_TIMEOUT = 60.0
+"""For a cut, a save, a restore and a recovery. A sweep that makes no progress for this long is given up."""
+METRICS_TIMEOUT = 5.0
+GRACE = 1.0
+"""What the sink gets for a step that begins when its operation's deadline has all but passed."""
+CLOSE_TIMEOUT = 5.0
+"""How long cleaning up waits for storage or a worker that has stopped answering."""
+STREAM_TIMEOUT = 30.0
+"""How long a background save waits for its puts before the next one starts."""
+STREAM_LAG = 1.0
+"""Streaming is behind once saving has taken this long, and also twice its interval."""
+PUT_BACKOFF = Backoff(0.02, 1.0)
+HIDDEN_FILE_BACKOFF = Backoff(0.05, 0.4, factor=3, retries=3)
+"""For a file that should exist. A network file system can hide a new one from a reader for a moment."""
+HIDDEN_FILE_BUDGET = 2.0
+"""The most that one read of many batches pauses for hidden ones, so that many lost ones cost no more."""
+
+ANSWER_GRACE = 0.5
+"""For the answer that a worker made at the deadline to reach the driver."""
+HEARTBEAT_EVERY = 0.2
+"""How often a worker that is still reading says so."""
+GREETING_TIMEOUT = 10.0
+"""For a new connection to a worker to show its secret."""
+PUBLISH_EVERY = 2.0
+"""How often a worker hands its metrics to Ray."""
+REMOTE_SINK_TIMEOUT = 120.0
+"""For one request to a storage unit or to TransferQueue."""
+RESERVATION_TIMEOUT = 3.0
+"""How long a storage unit keeps room for a writer, which may have died since it asked."""
+TRANSFERQUEUE_POLL = 0.25
+"""How often a request checks whether TransferQueue has been restarted under it."""
+
+S3_BACKOFF = Backoff(0.1, 5.0, retries=8)
+S3_RETRY_TIMEOUT = 60.0
+S3_CONNECT_TIMEOUT = 5.0
+S3_READ_TIMEOUT = 30.0
+S3_REQUEST_TIMEOUT = 3_600.0
+"""A state file of many gigabytes is read in one request."""
+
+ENGINE_BACKOFF = Backoff(0.5, 30.0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,10 @@ class StorageError(CheckpointError, OSError):
     """A sink or store is down, full or absent. It says nothing about the data in it."""
 
 
+class TimedOutError(StorageError):
+    """A sink made no progress before the deadline."""
+
+
 class DamagedError(CheckpointError, ValueError):
     """Stored bytes are missing, or are not those that were written."""
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.batch import Draft
 from rl_checkpoint.capture.call import Call, Mark, State
 from rl_checkpoint.config import SaveConfig
-from rl_checkpoint.receipt import Numbers, numbers
+from rl_checkpoint.format.batch import Draft
+from rl_checkpoint.format.receipt import Numbers, numbers
 
 _BATCH_OVERHEAD = 256
 

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint import checks, codec
-from rl_checkpoint.batch import Detail, Head, Rows
 from rl_checkpoint.capture import inputs
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.prefix import Prefix, context_tokens, merged
+from rl_checkpoint.format import codec
+from rl_checkpoint.format.batch import Detail, Head, Rows
+from rl_checkpoint.format.prefix import Prefix, context_tokens, merged
+from rl_checkpoint.runtime import checks
 
 # Upper bounds on what the header spends on a record, a span and a column.
 RECORD_OVERHEAD = 100

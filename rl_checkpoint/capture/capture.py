@@ -6,20 +6,21 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from rl_checkpoint import checks, codec, keys
-from rl_checkpoint.batch import Head
 from rl_checkpoint.capture import inputs
 from rl_checkpoint.capture.call import Call
-from rl_checkpoint.capture.calls import REFUSALS, Calls, about
+from rl_checkpoint.capture.call_table import REFUSALS, Calls, about
 from rl_checkpoint.capture.loop import SaveLoop
-from rl_checkpoint.capture.streaming import Streamer
-from rl_checkpoint.clock import Clock
+from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError
-from rl_checkpoint.prefix import Origin, Prefix, merged
-from rl_checkpoint.receipt import Receipt, summary
+from rl_checkpoint.format import codec, keys
+from rl_checkpoint.format.batch import Head
+from rl_checkpoint.format.prefix import Origin, Prefix, merged
+from rl_checkpoint.format.receipt import Receipt, summary
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.sinks.base import Sink, checked_sink, place_of
-from rl_checkpoint.threads import in_thread
 
 log = logging.getLogger("rl_checkpoint")
 

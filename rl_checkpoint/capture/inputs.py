@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint import checks, codec
-from rl_checkpoint.batch import MAX_ROW_DIMENSIONS, is_column_dtype
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.format import codec
+from rl_checkpoint.format.batch import MAX_ROW_DIMENSIONS, is_column_dtype
+from rl_checkpoint.runtime import checks
 
 MAX_TOKEN_ID = 2**32 - 1
 MAX_MAP_BYTES = 64 * 2**20

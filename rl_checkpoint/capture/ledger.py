@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from rl_checkpoint.capture.batching import Changes
 from rl_checkpoint.capture.call import UNSAVED, Call
-from rl_checkpoint.prefix import Stored
-from rl_checkpoint.receipt import Numbers, numbers
+from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.format.receipt import Numbers, numbers
 
 _LINK = struct.Struct("<If")
 _LINKS = np.dtype([("batch", "<u4"), ("size", "<f4")])

@@ -14,18 +14,27 @@ import numpy as np
 
 from rl_checkpoint.capture import batching, rewrite
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.calls import Calls, Snapshot
+from rl_checkpoint.capture.call_table import Calls, Snapshot
 from rl_checkpoint.capture.counters import Counters
 from rl_checkpoint.capture.ledger import Ledger
 from rl_checkpoint.capture.puts import Attempt, Putter
-from rl_checkpoint.checks import MAX_INTEGER
-from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.prefix import Stored
-from rl_checkpoint.receipt import DEADLINE, NO_LIMIT, REASONS, SAVED, SINK_ERROR, UNKNOWN_CALL, Table, numbers
+from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.format.receipt import (
+    DEADLINE,
+    NO_LIMIT,
+    REASONS,
+    SAVED,
+    SINK_ERROR,
+    UNKNOWN_CALL,
+    Table,
+    numbers,
+)
+from rl_checkpoint.runtime.checks import MAX_INTEGER
+from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.threads import in_thread, result_of
 from rl_checkpoint.sinks.base import Sink, list_keys
-from rl_checkpoint.threads import in_thread, result_of
 
 _ROUNDS_AFTER_RESUME = 8
 _LISTING_PATIENCE = 2.0

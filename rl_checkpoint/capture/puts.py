@@ -9,14 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from rl_checkpoint import keys
-from rl_checkpoint.batch import digest_of, encode
 from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.batching import Changes
 from rl_checkpoint.capture.counters import Counters
-from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import SaveConfig
-from rl_checkpoint.prefix import Stored
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.batch import digest_of, encode
+from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks.base import Sink, describe
 
 _FIRST_PAUSE = 0.02

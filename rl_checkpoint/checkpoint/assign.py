@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.receipt import NO_LIMIT, Numbers
+from rl_checkpoint.format.receipt import NO_LIMIT, Numbers
 
 _SMALL = 1 / 16
 

@@ -8,30 +8,31 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from rl_checkpoint import checks, keys
 from rl_checkpoint.capture.capture import Capture
-from rl_checkpoint.checkpoint import staging
-from rl_checkpoint.checkpoint import state as state_files
-from rl_checkpoint.checkpoint.gather import follow
+from rl_checkpoint.checkpoint import copy_batches as staging
+from rl_checkpoint.checkpoint.cut_all import follow
+from rl_checkpoint.checkpoint.handles import members_of
 from rl_checkpoint.checkpoint.handover import Handover
-from rl_checkpoint.checkpoint.history import History
-from rl_checkpoint.checkpoint.log import Log
-from rl_checkpoint.checkpoint.manifest import Manifest
-from rl_checkpoint.checkpoint.members import members_of
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.checkpoint.store import Store
-from rl_checkpoint.checkpoint.view import MAX_OVERTAKINGS
 from rl_checkpoint.checkpoint.writer import Writer
-from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import DamagedError, InvalidValueError, StorageError
-from rl_checkpoint.receipt import DEADLINE, Table
-from rl_checkpoint.restore import Freshness, read_all
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.receipt import DEADLINE, Table
+from rl_checkpoint.read.prefixes import Freshness, read_all
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import Location
 from rl_checkpoint.sinks.base import Sink, checked_sink, list_keys, place_of
 from rl_checkpoint.site.profile import ProfileChoice, load_profile
+from rl_checkpoint.store import state as state_files
+from rl_checkpoint.store.history import History
+from rl_checkpoint.store.layout import Store
+from rl_checkpoint.store.manifest_log import Log
+from rl_checkpoint.store.reader import MAX_OVERTAKINGS
 
 log = logging.getLogger("rl_checkpoint")
 

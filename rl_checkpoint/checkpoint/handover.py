@@ -10,16 +10,16 @@ from typing import Self
 
 import numpy as np
 
-from rl_checkpoint import checks
 from rl_checkpoint.checkpoint.assign import assign
-from rl_checkpoint.checkpoint.members import Adoption, Member, ask_all
+from rl_checkpoint.checkpoint.handles import Adoption, Member, ask_all
+from rl_checkpoint.checkpoint.incarnations import Roster
 from rl_checkpoint.checkpoint.results import LazyPrefixes, Recovered
-from rl_checkpoint.checkpoint.roster import Roster
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
-from rl_checkpoint.prefix import Prefix
-from rl_checkpoint.receipt import Table
-from rl_checkpoint.restore import Freshness, Restored, absences, uses_of
-from rl_checkpoint.threads import result_of
+from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.read.prefixes import Freshness, Restored, absences, uses_of
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.threads import result_of
 
 
 class Handover:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rl_checkpoint.capture.counters import COUNTERS, GAUGES
-from rl_checkpoint.checkpoint.members import Member, SilentError, ask_all
+from rl_checkpoint.checkpoint.handles import Member, SilentError, ask_all
 from rl_checkpoint.checkpoint.results import Saved
-from rl_checkpoint.threads import result_of
+from rl_checkpoint.runtime.threads import result_of
 
 
 class SaveCounts:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rl_checkpoint.errors import DamagedError
-from rl_checkpoint.prefix import Prefix
-from rl_checkpoint.receipt import Table
-from rl_checkpoint.restore import Restored
+from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.read.prefixes import Restored
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from rl_checkpoint import keys
-from rl_checkpoint.checkpoint import state
-from rl_checkpoint.checkpoint.log import WritableLog
-from rl_checkpoint.checkpoint.manifest import Manifest
-from rl_checkpoint.checkpoint.roster import Roster
-from rl_checkpoint.checkpoint.store import Store
+from rl_checkpoint.checkpoint.incarnations import Roster
 from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.runtime.threads import in_thread, result_of
 from rl_checkpoint.sinks.base import Sink
-from rl_checkpoint.sweep import delete_garbage
-from rl_checkpoint.threads import in_thread, result_of
+from rl_checkpoint.store import state
+from rl_checkpoint.store.layout import Store
+from rl_checkpoint.store.manifest_log import WritableLog
+from rl_checkpoint.store.sweep import delete_garbage
 
 log = logging.getLogger("rl_checkpoint")
 

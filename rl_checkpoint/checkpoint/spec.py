@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from rl_checkpoint import keys
 from rl_checkpoint.capture.capture import Capture
-from rl_checkpoint.clock import Clock
 from rl_checkpoint.config import SaveConfig
+from rl_checkpoint.format import keys
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks.base import Sink
 
 

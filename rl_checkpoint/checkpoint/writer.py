@@ -13,20 +13,21 @@ from typing import Any
 import numpy as np
 
 from rl_checkpoint.capture.capture import Capture
-from rl_checkpoint.checkpoint import staging, state
-from rl_checkpoint.checkpoint.gather import Gathered, Gathering
-from rl_checkpoint.checkpoint.log import WritableLog
-from rl_checkpoint.checkpoint.manifest import Manifest, StateFile
-from rl_checkpoint.checkpoint.members import Member
+from rl_checkpoint.checkpoint import copy_batches as staging
+from rl_checkpoint.checkpoint.cut_all import Gathered, Gathering
+from rl_checkpoint.checkpoint.handles import Member
+from rl_checkpoint.checkpoint.incarnations import Roster
 from rl_checkpoint.checkpoint.results import Saved
 from rl_checkpoint.checkpoint.retention import Retention
-from rl_checkpoint.checkpoint.roster import Roster
-from rl_checkpoint.checkpoint.store import Store
-from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import CheckpointError, SaveError
-from rl_checkpoint.receipt import DEADLINE, Table, statuses, summary
-from rl_checkpoint.restore import absences
+from rl_checkpoint.format.manifest import Manifest, StateFile
+from rl_checkpoint.format.receipt import DEADLINE, Table, statuses, summary
+from rl_checkpoint.read.prefixes import absences
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks.base import Sink, is_durable
+from rl_checkpoint.store import state
+from rl_checkpoint.store.layout import Store
+from rl_checkpoint.store.manifest_log import WritableLog
 
 log = logging.getLogger("rl_checkpoint")
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rl_checkpoint import keys
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
+from rl_checkpoint.format import keys
 
 
 def check_writable(path: Path) -> None:

@@ -9,12 +9,13 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
-from rl_checkpoint import checks, codec
-from rl_checkpoint.checkpoint.members import LocalMember, Member, SilentError, member_of
+from rl_checkpoint.checkpoint.handles import LocalMember, Member, SilentError, member_of
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.cluster import channel, prometheus
 from rl_checkpoint.cluster.remote import RemoteMember, respond
 from rl_checkpoint.errors import InvalidTypeError
+from rl_checkpoint.format import codec
+from rl_checkpoint.runtime import checks
 
 _NAMESPACE = b"rl_checkpoint"
 _POLL = 0.05

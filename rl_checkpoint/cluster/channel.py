@@ -17,8 +17,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from rl_checkpoint import codec
-from rl_checkpoint.threads import in_thread
+from rl_checkpoint.format import codec
+from rl_checkpoint.runtime.threads import in_thread
 
 _LENGTH = struct.Struct("<Q")
 _STILL_WORKING = _LENGTH.pack(0)

@@ -17,8 +17,8 @@ import ray
 from ray._private import ray_constants
 from ray.cluster_utils import Cluster
 
-from rl_checkpoint import checks
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import checks
 
 _OBJECT_STORE_BYTES = 2**30
 

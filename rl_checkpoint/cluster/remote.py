@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl_checkpoint import errors
-from rl_checkpoint.checkpoint.members import Adoption, Member, SilentError
-from rl_checkpoint.checkpoint.trace import Lead, Traced
+from rl_checkpoint.checkpoint.handles import Adoption, Member, SilentError
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.channel import Address, Answer
-from rl_checkpoint.receipt import Table
-from rl_checkpoint.restore import Freshness
+from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.read.prefixes import Freshness
+from rl_checkpoint.read.streamed_records import Lead, Traced
+from rl_checkpoint.runtime.threads import in_thread, result_of
 from rl_checkpoint.sinks.base import describe
-from rl_checkpoint.threads import in_thread, result_of
 
 _GRACE = 0.5  # For an answer that was made at the deadline to arrive.
 _ERRORS = {kind.__name__: kind for kind in errors.CheckpointError.__subclasses__()}

@@ -11,10 +11,11 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rl_checkpoint import checks, keys
 from rl_checkpoint.cluster.unit import MARKER_PREFIX, Failure, StorageUnit, shard_of
-from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError, StorageError
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.runtime import checks
 from rl_checkpoint.sinks import Location
 from rl_checkpoint.sinks.base import FolderSink, Sink, checked_sink, describe
 from rl_checkpoint.sinks.memory import MemoryFolder

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import xxhash
 from ray import cloudpickle
 
-from rl_checkpoint import keys
-from rl_checkpoint.batch import Batch, Draft, encode
-from rl_checkpoint.clock import Clock
 from rl_checkpoint.errors import CheckpointError, StorageError
-from rl_checkpoint.fetch import fetch
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.batch import Batch, Draft, encode
+from rl_checkpoint.read.fetch import fetch
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.sinks.base import FolderSink, Sink, is_durable, reaching
 from rl_checkpoint.sinks.directory import DirectoryFolder

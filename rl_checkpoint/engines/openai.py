@@ -10,12 +10,13 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from rl_checkpoint import Capture, checks
+from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_RETRIES
+from rl_checkpoint.engines.async_engine import Delta, StreamingEngine, TransientError
 from rl_checkpoint.engines.plan import PROBE, PROBE_ANSWER, PROCESSOR_KEY, processor_arguments, settings
 from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
-from rl_checkpoint.engines.streaming import Delta, StreamingEngine, TransientError
 from rl_checkpoint.errors import EngineError, InvalidValueError
+from rl_checkpoint.runtime import checks
 
 __all__ = ["OpenAIEngine"]
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from rl_checkpoint import Capture, checks
+from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
-from rl_checkpoint.engines._kv_batch import KVBatch
+from rl_checkpoint.engines.gumbel import scores
+from rl_checkpoint.engines.kv_batch import KVBatch
 from rl_checkpoint.engines.resume import ModelFacts, Request, check_version, decoder
-from rl_checkpoint.engines.sampler import scores
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import checks
 
 __all__ = ["TransformersEngine"]
 

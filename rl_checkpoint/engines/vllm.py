@@ -16,7 +16,9 @@ from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
-from rl_checkpoint import Capture, checks
+from rl_checkpoint import Capture
+from rl_checkpoint.engines.async_engine import ABORT, Delta, StreamingEngine
+from rl_checkpoint.engines.gumbel import scores
 from rl_checkpoint.engines.plan import (
     PROBE,
     PROBE_ANSWER,
@@ -26,10 +28,9 @@ from rl_checkpoint.engines.plan import (
     settings,
 )
 from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
-from rl_checkpoint.engines.sampler import scores
 from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.engines.streaming import ABORT, Delta, StreamingEngine
 from rl_checkpoint.errors import EngineError, InvalidValueError
+from rl_checkpoint.runtime import checks
 
 __all__ = ["KeyedSampler", "VLLMEngine"]
 

@@ -4,8 +4,8 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from rl_checkpoint import checks
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.runtime import checks
 from rl_checkpoint.sinks.base import Folder, FolderSink, Sink
 from rl_checkpoint.sinks.directory import DirectoryFolder
 from rl_checkpoint.sinks.memory import MemoryFolder

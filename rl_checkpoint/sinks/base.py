@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from rl_checkpoint import checks
-from rl_checkpoint.batch import Batch, parts_of
-from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, StorageError
+from rl_checkpoint.format.batch import Batch, parts_of
+from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.runtime import checks
 
 PIECE_BYTES = 2**20
 BLOB_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,199}")

@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from rl_checkpoint import keys
-from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, reaching
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")

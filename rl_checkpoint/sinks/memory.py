@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
-from rl_checkpoint import keys
-from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidTypeError
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.codec import Bytes
 
 
 class MemoryFolder:

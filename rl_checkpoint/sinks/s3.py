@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import InvalidValueError, StorageError
+from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.sinks import s3_client
 from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES
 from rl_checkpoint.sinks.s3_client import Client, code_of

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from tensordict import NonTensorStack, TensorDict
 from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
 
-from rl_checkpoint import checks, keys
-from rl_checkpoint.batch import Batch
-from rl_checkpoint.codec import Bytes
 from rl_checkpoint.errors import DamagedError, StorageError
-from rl_checkpoint.sinks._transferqueue_client import connection
+from rl_checkpoint.format import keys
+from rl_checkpoint.format.batch import Batch
+from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.runtime import checks
 from rl_checkpoint.sinks.base import FolderSink, reaching
+from rl_checkpoint.sinks.transferqueue_client import connection
 
 __all__ = ["TransferQueueSink"]
 

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from rl_checkpoint import checks
 from rl_checkpoint.config import SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.runtime import checks
 from rl_checkpoint.site.toml_file import read_toml
 
 log = logging.getLogger("rl_checkpoint")

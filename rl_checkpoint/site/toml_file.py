@@ -10,8 +10,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from rl_checkpoint import checks
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import checks
 
 _MAX_BYTES = 2**20
 # \udcXX stands for a byte that is not UTF-8. Those named here are Windows-1252's.

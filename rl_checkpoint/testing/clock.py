@@ -2,7 +2,7 @@
 
 import threading
 
-from rl_checkpoint.clock import Clock
+from rl_checkpoint.runtime.clock import Clock
 
 
 class ManualClock(Clock):

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Literal, get_args
 
-from rl_checkpoint.batch import Batch
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.sinks import open_sink
 from rl_checkpoint.sinks.base import Sink, is_durable
 from rl_checkpoint.testing.clock import ManualClock

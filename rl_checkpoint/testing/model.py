@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rl_checkpoint.capture.capture import Capture
-from rl_checkpoint.prefix import Prefix
+from rl_checkpoint.format.prefix import Prefix
 
 
 def _bits(logprobs: list[float]) -> bytes:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from rl_checkpoint import Prefix, checks
+from rl_checkpoint import Prefix
 from rl_checkpoint.errors import InvalidTypeError
+from rl_checkpoint.runtime import checks
 
 if TYPE_CHECKING:
     import torch

@@ -16,11 +16,12 @@ import torch
 import xxhash
 from transformers import ProcessorMixin, TrainerCallback
 
-from rl_checkpoint import Capture, Checkpointer, SaveError, StorageError, checks, open_sink
+from rl_checkpoint import Capture, Checkpointer, SaveError, StorageError, open_sink
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.threads import in_thread
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.threads import in_thread
 
 __all__ = ["CheckpointedRollouts"]
 

@@ -31,9 +31,9 @@ from verl.workers.rollout.replica import TokenOutput
 
 from rl_checkpoint import Capture, Checkpointer, Prefix, open_sink
 from rl_checkpoint.engines import Sampling
+from rl_checkpoint.engines.async_engine import ABORT, Delta, StreamingEngine
 from rl_checkpoint.engines.plan import ROUTES, derived_seed, plan
 from rl_checkpoint.engines.resume import ModelFacts, Request
-from rl_checkpoint.engines.streaming import ABORT, Delta, StreamingEngine
 from rl_checkpoint.engines.transformers import model_facts
 from rl_checkpoint.errors import InvalidValueError
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from rl_checkpoint import Ack, Capture, Receipt, SaveConfig, restore
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.testing import FaultySink, ManualClock
-from rl_checkpoint.threads import in_thread
 
 
 class Rig:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rl_checkpoint.cli.demo import run_demo
+from rl_checkpoint.cli.demo.command import run_demo
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ def test_the_demo_kills_resumes_and_compares(tiny_model, capsys):
 
 
 def test_the_ray_demo_survives_a_dead_worker_and_a_dead_trainer(tiny_model):
-    program = f"from rl_checkpoint.cli.demo_ray import run_demo; run_demo({str(tiny_model)!r}, 600)"
+    program = f"from rl_checkpoint.cli.demo.on_ray import run_demo; run_demo({str(tiny_model)!r}, 600)"
     out = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert re.search(r"SIGKILL to worker-1: 4 calls and [1-9]", out) and "SIGKILL to the trainer" in out
     assert "generated again  0" in out and "8 of 8 samples" in out

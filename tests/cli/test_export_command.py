@@ -9,7 +9,7 @@ import pytest
 from stores import SAMPLE, Commands, files, nth, opened, sample, saved, spoil, strict
 
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.cli import parquet
+from rl_checkpoint.cli.inspect import parquet
 
 ODD = {
     "floats": [float("-inf"), float("nan"), -0.0, 2**64 - 1],

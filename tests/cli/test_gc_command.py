@@ -5,10 +5,11 @@ import pytest
 from stores import Commands, files, nth, opened, sample, saved, spoil
 
 from rl_checkpoint import UNCHANGED, Checkpointer, StorageError, open_sink
-from rl_checkpoint.checkpoint import collect, state
-from rl_checkpoint.checkpoint.log import WritableLog
-from rl_checkpoint.checkpoint.view import View
-from rl_checkpoint.codec import seal
+from rl_checkpoint.format.codec import seal
+from rl_checkpoint.store import garbage as collect
+from rl_checkpoint.store import state
+from rl_checkpoint.store.manifest_log import WritableLog
+from rl_checkpoint.store.reader import View
 
 
 @pytest.fixture

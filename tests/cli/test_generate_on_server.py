@@ -7,7 +7,7 @@ import pytest
 from completions_server import END, Server, after, chunk
 
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.engines import streaming
+from rl_checkpoint.engines import async_engine as streaming
 
 FILES = ["generate", "p.jsonl", "--store", "store", "--out", "out.jsonl"]
 

@@ -19,7 +19,8 @@ COMMAND = ["generate", "p.jsonl", "--store=store", "--out=out.jsonl", "--model=m
 HANG = """
 import os, signal, sys, time
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.cli import generate, main, report
+from rl_checkpoint.cli.generate import command as generate
+from rl_checkpoint.cli import main, report
 
 def hang(*_, **__):
     os.kill(os.getpid(), signal.SIGTERM)

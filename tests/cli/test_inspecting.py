@@ -12,11 +12,13 @@ import pytest
 import xxhash
 from stores import HOSTILE, SAMPLE, Commands, files, nth, opened, sample, saved, spoil
 
-from rl_checkpoint import Checkpointer, SaveConfig, clock, fetch, open_sink
-from rl_checkpoint.checkpoint import scan
-from rl_checkpoint.checkpoint.view import View
-from rl_checkpoint.cli import inspecting
+from rl_checkpoint import Checkpointer, SaveConfig, open_sink
+from rl_checkpoint.cli.inspect import command as inspecting
 from rl_checkpoint.errors import StorageError
+from rl_checkpoint.read import fetch
+from rl_checkpoint.read import windows as scan
+from rl_checkpoint.runtime import clock
+from rl_checkpoint.store.reader import View
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rl_checkpoint.cli.prompts import MAX_RECORD_CHARACTERS, read_prompts
+from rl_checkpoint.cli.generate.prompts import MAX_RECORD_CHARACTERS, read_prompts
 from rl_checkpoint.errors import CheckpointError
 
 CHAT = [{"role": "user", "content": "Hi"}]

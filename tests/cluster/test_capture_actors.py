@@ -13,7 +13,7 @@ from fleet import Decoder, start, until
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Checkpointer, CheckpointError, SaveError, open_sink
-from rl_checkpoint.checkpoint.members import member_of
+from rl_checkpoint.checkpoint.handles import member_of
 from rl_checkpoint.cluster import CaptureActor, channel
 from rl_checkpoint.cluster.remote import RemoteMember
 

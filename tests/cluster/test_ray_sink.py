@@ -16,9 +16,9 @@ from unit_backings import NodeLocal, Steered
 from rl_checkpoint import Checkpointer, DamagedError, StorageError, open_sink, sweep
 from rl_checkpoint.cluster.sink import RaySink
 from rl_checkpoint.cluster.unit import _Room, shard_of
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.testing import SinkConformance
 from rl_checkpoint.testing.conformance import _batches
-from rl_checkpoint.threads import in_thread
 
 BUFFER = 2**20
 

@@ -8,9 +8,9 @@ import pytest
 import ray
 
 from rl_checkpoint import Capture, Checkpointer, SaveConfig, SaveError, StorageError, restore, sweep
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.testing import SinkConformance
 from rl_checkpoint.testing.conformance import _batches
-from rl_checkpoint.threads import in_thread
 
 tq = pytest.importorskip("transfer_queue")
 

@@ -23,7 +23,7 @@ from toy_job import Job, kept_ticks, lengths
 from rl_checkpoint import SaveConfig
 from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.checkpoint.retention import Retention
-from rl_checkpoint.clock import Clock
+from rl_checkpoint.runtime.clock import Clock
 
 SIZE = 2_000
 LIVE_BYTES = 8 * sum(lengths(0, SIZE).values())

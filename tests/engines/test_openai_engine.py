@@ -9,7 +9,8 @@ from completions_server import END, Server, after, chunk, event, events
 from manual import function_in_the_manual
 
 from rl_checkpoint import Capture, restore
-from rl_checkpoint.engines import EngineError, streaming
+from rl_checkpoint.engines import EngineError
+from rl_checkpoint.engines import async_engine as streaming
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.plan import PROBE_ANSWER
 

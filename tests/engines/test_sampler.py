@@ -7,7 +7,7 @@ import xxhash
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.sampler import gumbel_noise, scores
+from rl_checkpoint.engines.gumbel import gumbel_noise, scores
 
 CPU = torch.device("cpu")
 

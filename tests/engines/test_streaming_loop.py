@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from rl_checkpoint import Capture, restore
-from rl_checkpoint.engines import streaming
+from rl_checkpoint.engines import async_engine as streaming
+from rl_checkpoint.engines.async_engine import Delta, StreamingEngine, TransientError
 from rl_checkpoint.engines.plan import plan
 from rl_checkpoint.engines.resume import ModelFacts, Request
-from rl_checkpoint.engines.streaming import Delta, StreamingEngine, TransientError
 from rl_checkpoint.errors import EngineError
 
 GRAMMAR = {"structured_outputs": {"regex": "a+"}}

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rl_checkpoint import UNCHANGED, Batch, Checkpointer, CheckpointError, DamagedError, SaveConfig
-from rl_checkpoint.checkpoint.manifest import Manifest
+from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.testing import ManualClock
 
 KINDS = ("batch", "manifest", "opening", "state", "id")

@@ -7,7 +7,7 @@ import pytest
 from damage import HARMS, KINDS, Known, files_by_kind, harm, look, offered, open_run, restored
 
 from rl_checkpoint import Capture, DamagedError, StorageError, open_sink, restore
-from rl_checkpoint.checkpoint.manifest import is_opening
+from rl_checkpoint.format.manifest import is_opening
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 both_ways = pytest.mark.parametrize("read_only", [True, False])

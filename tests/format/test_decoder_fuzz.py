@@ -15,7 +15,7 @@ import pytest
 from frames import digest, framed, opened, sealed
 
 from rl_checkpoint import Batch, Capture, CheckpointError, DamagedError, Receipt, open_sink, restore
-from rl_checkpoint.checkpoint.manifest import Manifest
+from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 SAMPLE = Path(__file__).parent / "format1"

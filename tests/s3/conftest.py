@@ -5,7 +5,7 @@ import pytest
 from minio_server import BUCKET, NoMinioError, minio_server
 from s3_proxy import proxy_to
 
-from rl_checkpoint import keys
+from rl_checkpoint.format import keys
 from rl_checkpoint.sinks import s3_client
 
 

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.checkpoint import state
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.codec import seal
+from rl_checkpoint.format.codec import seal
 from rl_checkpoint.sinks import open_folder
+from rl_checkpoint.store import state
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from minio_server import BUCKET
 
-from rl_checkpoint import CheckpointError, StorageError, keys, open_sink
+from rl_checkpoint import CheckpointError, StorageError, open_sink
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format import keys
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.testing import SinkConformance
 

@@ -1,6 +1,7 @@
 from rl_checkpoint.cli.main import main
+from rl_checkpoint.cli.tune import sweeps as tuning
 from rl_checkpoint.sinks import open_folder
-from rl_checkpoint.site import load_profile, tuning
+from rl_checkpoint.site import load_profile
 
 
 def test_tune_measures_a_bucket_and_leaves_it_empty(url, tmp_path, monkeypatch, capsys):

@@ -11,9 +11,10 @@ import pytest
 
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.site import load_profile, tuning
-from rl_checkpoint.site.trials import Trial
-from rl_checkpoint.site.tuning import Point, Sweep
+from rl_checkpoint.cli.tune import sweeps as tuning
+from rl_checkpoint.cli.tune.sweeps import Point, Sweep
+from rl_checkpoint.cli.tune.trials import Trial
+from rl_checkpoint.site import load_profile
 
 SMALL = ["--calls=8", "--tokens=16", "--max-writers=2"]
 
@@ -60,8 +61,10 @@ def test_it_writes_a_profile_and_leaves_a_running_job_alone(tmp_path, capsys, mo
 
 def test_a_budget_that_allows_only_small_cuts_lowers_no_setting(monkeypatch, capsys):
     points = [Point(4, [9, 9, 9]), Point(16, [8, 8, 8])]
-    monkeypatch.setattr("rl_checkpoint.cli.tune.fitting_calls", lambda *_: 16)
-    monkeypatch.setattr("rl_checkpoint.cli.tune.sweeps", lambda *_, **__: [Sweep("batch_size", points, 16)])
+    monkeypatch.setattr("rl_checkpoint.cli.tune.command.fitting_calls", lambda *_: 16)
+    monkeypatch.setattr(
+        "rl_checkpoint.cli.tune.command.sweeps", lambda *_, **__: [Sweep("batch_size", points, 16)]
+    )
     assert main(["tune", "store", "--out=p.toml"]) == 0
     assert "levels off at 4, and is slower at 16" in capsys.readouterr().out
     assert load_profile("p.toml").config == SaveConfig()

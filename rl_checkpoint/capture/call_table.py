@@ -1,0 +1,157 @@
+"""The live calls of one capture.
+
+Invariant: every change happens under `lock`, after all its checks have passed, and no I/O ever
+does. So a snapshot sees all that one method call brought, or none of it.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint.capture import inputs
+from rl_checkpoint.capture.call import Call, State
+from rl_checkpoint.capture.step_log import StepLog
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.runtime import checks
+
+REFUSALS = (InvalidValueError, InvalidTypeError)
+
+
+def about(call_id: object, error: Exception) -> Exception:
+    """The same refusal, naming its call."""
+    return type(error)(f"call {checks.shown(call_id)}: {error}")
+
+
+class Snapshot(NamedTuple):
+    """Some calls, in the order they began, as of one instant."""
+
+    calls: list[Call]
+    lengths: list[int]
+    states: list[State]
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # Never taken twice. Its kind knows its owner.
+        self.live: dict[str, Call] = {}
+        self.releases = 0
+        self.closed = False
+        self._steps = StepLog()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise InvalidValueError("the capture is closed")
+
+    def check_not_interrupted(self) -> None:
+        """A signal handler runs in the midst of whatever its thread was doing."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            raise InvalidValueError(
+                "a signal handler cannot cut a capture whose method it has interrupted: "
+                "set a flag there, and save from the training loop"
+            )
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            for call in self.live.values():
+                self._steps.leave(call)
+                call.plain_until = -1
+
+    def admit(self, call: Call) -> None:
+        """Hold `lock`."""
+        self.check_open()
+        if call.call_id in self.live:
+            raise InvalidValueError("it is already live: release it first, or use another id")
+        self.live[call.call_id] = call
+
+    def find(self, call_id: str) -> Call:
+        """A live call, with all its tokens in its buffers. Hold `lock`."""
+        call = self.live.get(call_id) if isinstance(call_id, str) else None
+        if call is None:
+            raise InvalidValueError("unknown call: it was never begun, or has been released")
+        self._steps.leave(call)
+        return call
+
+    def add(self, call_id: str, addition: inputs.Addition) -> None:
+        with self.lock:
+            self.check_open()
+            call = self.find(call_id)
+            call.check(addition)
+            call.add(addition)
+
+    def add_step(
+        self,
+        call_ids: Sequence[str],
+        ids: NDArray[np.uint32],
+        logprobs: NDArray[np.float32],
+        version: int | None,
+        columns: inputs.Columns | None,
+    ) -> None:
+        """One token for each call. Those that it would change in no other way go through the step log."""
+        with self.lock:
+            self.check_open()
+            try:
+                lanes = self._steps.lanes(call_ids)
+            except TypeError:
+                raise InvalidTypeError(f"call ids must be strings, not {checks.some(call_ids)}") from None
+            ready = np.zeros(len(lanes), np.bool_) if columns else self._steps.ready(lanes, version)
+            singly = []
+            for at in np.flatnonzero(~ready).tolist():
+                one = slice(at, at + 1)
+                rows = {name: values[one] for name, values in (columns or {}).items()}
+                addition = inputs.Addition(ids[one].tobytes(), logprobs[one].tobytes(), True, version, rows)
+                try:
+                    call = self.find(call_ids[at])
+                    call.check(addition)
+                except REFUSALS as error:
+                    raise about(call_ids[at], error) from None
+                singly.append((call, addition))
+            if singly:
+                lanes, ids, logprobs = lanes[ready], ids[ready], logprobs[ready]
+            if np.bincount(lanes).max(initial=0) > 1 or len({call for call, _ in singly}) < len(singly):
+                raise about(_repeated(call_ids), InvalidValueError("it stands twice in one step"))
+            self._steps.add(lanes, ids, logprobs)
+            for call, addition in singly:
+                call.add(addition)
+                if not columns:
+                    self._steps.join(call)
+
+    def release(self, call_id: str) -> None:
+        with self.lock:
+            del self.live[self.find(call_id).call_id]
+            self.releases += 1
+
+    def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], addition: inputs.Addition) -> None:
+        """Buffers only grow, so a shorter call takes the place of this one, as if it had been released."""
+        with self.lock:
+            self.check_open()
+            call = self.find(call_id)
+            if call.state.finish_reason is not None:
+                raise InvalidValueError(f"it is finished ({call.state.finish_reason}), and cannot be rewound")
+            if tokens > len(call.ids):
+                raise InvalidValueError(f"it has {len(call.ids)} tokens, so it cannot keep {tokens}")
+            spans = 3 * sum(start < tokens for start in call.spans[0::3])
+            kept = call.prefix(tokens, call.state._replace(spans=spans))
+            columns = {name: values[: rows.get(name)] for name, values in kept.columns.items()}
+            shorter = Call.resumed(replace(kept, columns=columns))
+            shorter.add(addition)
+            self.releases += 1
+            self.live[call_id] = shorter
+
+    def snapshot(self, call_ids: Sequence[str] | None) -> Snapshot:
+        """Those of these calls that are live, or all. Hold `lock`."""
+        self._steps.drain()
+        calls = list(self.live.values())
+        if call_ids is not None:
+            wanted = set(call_ids)
+            calls = [call for call in calls if call.call_id in wanted]
+        return Snapshot(calls, [len(call.ids) for call in calls], [call.state for call in calls])
+
+
+def _repeated(call_ids: Sequence[str]) -> str:
+    last = {call_id: at for at, call_id in enumerate(call_ids)}
+    return next(call_id for at, call_id in enumerate(call_ids) if last[call_id] != at)

@@ -1,0 +1,215 @@
+"""`rl-checkpoint generate`: its flags, and all that is checked before any work starts."""
+
+import argparse
+import math
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from rl_checkpoint import Checkpointer
+from rl_checkpoint.cli.extras import require
+from rl_checkpoint.cli.generate.backend import Backend
+from rl_checkpoint.cli.generate.job import Job, saved_state
+from rl_checkpoint.cli.generate.prompts import MAX_RECORD_CHARACTERS, Prompt, read_prompts
+from rl_checkpoint.cli.generate.run_identity import RunIdentity
+from rl_checkpoint.cli.generate.watchdog import Watchdog
+from rl_checkpoint.cli.output import check_writable
+from rl_checkpoint.cli.report import Report
+from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.site.preemption import Preemption
+from rl_checkpoint.site.profile import Profile, load_profile
+
+_DEFAULT_DTYPE = "float32"
+_SAMPLING_FLAGS = {
+    "seed": "keys the sampling noise",
+    "temperature": "0 is greedy",
+    "top_k": "sample among this many best tokens; 0 is off",
+    "top_p": "sample among the best tokens that hold this much probability",
+    "repetition_penalty": "weakens tokens seen in the prompt or the response; 1 is off",
+    "presence_penalty": "taken off the logit of a token already generated",
+    "frequency_penalty": "the same, for each time that it was generated",
+    "min_tokens": "tokens that must come before a sample may stop",
+}
+
+
+def register(commands: "argparse._SubParsersAction[Any]") -> None:
+    parser = commands.add_parser(
+        "generate",
+        help="generate for a file of prompts; run it again after a kill, and it continues",
+        description="Generates for a file of prompts, and checkpoints while decoding goes on. "
+        "Run it again after any kill, and it continues from the saved tokens.",
+    )
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "prompts",
+        type=Path,
+        metavar="PROMPTS.jsonl",
+        help=f"JSON lines or a JSON array. A record has prompt, messages or prompt_ids, may have id and "
+        f"max_new_tokens, and is at most {MAX_RECORD_CHARACTERS:,} characters long",
+    )
+    parser.add_argument(
+        "--model",
+        required=True,
+        metavar="NAME",
+        help="a Hugging Face model's name or folder, or its name on --server",
+    )
+    parser.add_argument("--store", required=True, metavar="DIR", help="where this run's checkpoints go")
+    parser.add_argument(
+        "--out", required=True, type=Path, metavar="FILE", help="JSON lines, written at the end"
+    )
+    _option(parser, "--samples", 1, "samples for each prompt", _positive(int))
+    _option(parser, "--max-new-tokens", 256, "for prompts that set none", _positive(int))
+    _option(parser, "--save-every", 5.0, "time between checkpoints", _positive(float), "SECONDS")
+    parser.add_argument(
+        "--profile",
+        metavar="NAME",
+        help="a site profile's name or file (default: $RL_CHECKPOINT_PROFILE, else this host's)",
+    )
+    parser.add_argument("--json", action="store_true", help="report progress as JSON lines on stdout")
+    _add_sampling(parser.add_argument_group("sampling"))
+    engine = parser.add_argument_group("engine")
+    _option(engine, "--batch-size", DEFAULT_BATCH_SIZE, "samples decoding at once", _positive(int))
+    engine.add_argument("--device", help="a torch device (default: cuda if there is one, else cpu)")
+    engine.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help=f"in 16 bits, a resumed sample may go on differently (default: {_DEFAULT_DTYPE})",
+    )
+    _add_server(parser.add_argument_group("server"))
+
+
+def _add_server(group: Any) -> None:
+    group.add_argument(
+        "--server",
+        metavar="URL",
+        help="an OpenAI-compatible server, such as http://localhost:8000/v1; its key is $OPENAI_API_KEY",
+    )
+    group.add_argument(
+        "--tokenizer", metavar="NAME", help="for text in and out (default: --model's, if the input needs one)"
+    )
+    group.add_argument(
+        "--retries",
+        type=_positive(int),
+        metavar="N",
+        help=f"of a request, while that brings no new token (default: {DEFAULT_RETRIES})",
+    )
+
+
+def _add_sampling(group: Any) -> None:
+    for name, text in _SAMPLING_FLAGS.items():
+        default = getattr(Sampling(), name)
+        _option(group, f"--{name.replace('_', '-')}", default, text, type(default))
+    group.add_argument("--stop", action="append", metavar="TEXT", help="ends a sample; may be repeated")
+    group.add_argument(
+        "--stop-token-ids", action="extend", nargs="+", type=int, metavar="ID", help="end a sample"
+    )
+    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
+
+
+def _option(group: Any, flag: str, default: float, text: str, parse: Any, metavar: str | None = None) -> None:
+    metavar = metavar or ("N" if isinstance(default, int) else "X")
+    group.add_argument(
+        flag, type=parse, default=default, metavar=metavar, help=f"{text} (default: %(default)s)"
+    )
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not 0 < value < 2**32:
+            noun = "an integer" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"must be {noun} above 0 and below 2**32, not {text!r}")
+        return value
+
+    return parse
+
+
+def run(args: argparse.Namespace) -> int:
+    profile = load_profile(args.profile)
+    # The other variables would override this one, which every library falls back on.
+    if "OMP_NUM_THREADS" not in os.environ:
+        for name, value in profile.environment.items():
+            os.environ.setdefault(name, value)
+    preemption = Preemption(profile=profile)
+    with closing(Report(as_json=args.json)) as report:
+
+        def farewell() -> None:
+            report("stopped", reason=preemption.reason, status=preemption.exit_status)
+
+        try:
+            with preemption, Watchdog(preemption, farewell) as watchdog:
+                _generate(args, profile, preemption, watchdog, report)
+        except SystemExit:
+            if preemption.reason is None:
+                raise
+            with suppress(OSError):  # The same signal may have ended the reader of a pipe.
+                farewell()
+            return preemption.exit_status
+    return 0
+
+
+def _generate(
+    args: argparse.Namespace, profile: Profile, preemption: Preemption, watchdog: Watchdog, report: Report
+) -> None:
+    """Checks from the cheapest to the dearest, and opens the store for writing only when all have passed."""
+    sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
+    prompts, ignored = read_prompts(args.prompts)
+    if args.out.exists() and args.out.samefile(args.prompts):
+        raise InvalidValueError(f"--out {args.out} would overwrite the prompts")
+    if args.out.resolve() == Path(args.store).resolve():
+        raise InvalidValueError("--out and --store must be different paths")
+    check_writable(args.out)
+    _settle_engine(args)
+    flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
+    flags["server"] = args.server is not None
+    identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
+    if ignored:
+        report("warning", message=f"ignoring these keys in {args.prompts}: {', '.join(ignored[:10])}")
+    if (state := saved_state(args.store)) is not None:
+        identity.check(state)
+    backend = _open_backend(args, prompts)
+    job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, preemption, report)
+    identity.fingerprint = backend.fingerprint
+    if state is not None:
+        identity.check(state)
+    with Checkpointer(args.store, profile=profile) as checkpointer:
+        job.run(checkpointer, identity, args.save_every, args.out, watchdog)
+
+
+def _settle_engine(args: argparse.Namespace) -> None:
+    """Refuses the flags of the other engine, which would be ignored."""
+    if args.server is None:
+        foreign, why = ("tokenizer", "retries"), "needs --server"
+        args.dtype = args.dtype or _DEFAULT_DTYPE
+        require("transformers", "torch", "transformers")
+    else:
+        foreign, why = ("device", "dtype"), "is the server's to choose, and cannot go with --server"
+        require("openai", "aiohttp")
+        require("torch", "torch")  # A checkpoint's state is stored with it.
+    for name in foreign:
+        if getattr(args, name) is not None:
+            raise InvalidValueError(f"--{name} {why}")
+
+
+def _open_backend(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Backend:
+    if args.server is not None:
+        from rl_checkpoint.cli.generate.served_model import ServedModel
+
+        has_text = args.stop or not all(isinstance(prompt.content, array) for prompt in prompts)
+        return ServedModel(
+            args.server,
+            args.model,
+            tokenizer=args.tokenizer or (args.model if has_text else None),
+            batch_size=args.batch_size,
+            retries=args.retries or DEFAULT_RETRIES,
+        )
+    from rl_checkpoint.cli.generate.local_model import LocalModel
+
+    return LocalModel(args.model, dtype=args.dtype, device=args.device, batch_size=args.batch_size)

@@ -1,0 +1,53 @@
+"""Loading from a folder or the Hugging Face Hub, and turning prompts into token ids. It needs no torch."""
+
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+from jinja2 import TemplateError
+
+from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.errors import InvalidValueError
+
+
+def encode(tokenizer: Any, prompt: Prompt) -> Sequence[int]:
+    content = prompt.content
+    if isinstance(content, array):
+        return content
+    text = content if isinstance(content, str) else _chat(tokenizer, content)
+    # A chat template writes its own special tokens.
+    ids = tokenizer.encode(text, add_special_tokens=isinstance(content, str), verbose=False)
+    if not ids:
+        raise InvalidValueError("the model's tokenizer makes no tokens of this prompt")
+    return array("I", ids)
+
+
+def decode(tokenizer: Any, token_ids: list[int]) -> str:
+    return str(tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _chat(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
+    if not tokenizer.chat_template:
+        raise InvalidValueError("the model has no chat template; give prompt or prompt_ids, not messages")
+    try:
+        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InvalidValueError(f"the model's chat template refuses these messages: {error}") from None
+
+
+def load(auto_class: str, name: str, **options: Any) -> Any:
+    """Prefers the local cache: a restart then needs no network, and meets the revision that it started on."""
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise InvalidValueError(f"cannot load the model {name}: no such folder")
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    from_pretrained = getattr(transformers, auto_class).from_pretrained
+    options["trust_remote_code"] = False
+    try:
+        try:
+            return from_pretrained(name, local_files_only=True, **options)
+        except OSError:
+            return from_pretrained(name, **options)
+    except Exception as error:  # Each file format's reader has errors of its own.
+        raise InvalidValueError(f"cannot load the model {name}: {error}") from None

@@ -1,0 +1,173 @@
+"""The commands that look inside a store: their flags, and `ls`, `verify` and `gc`."""
+
+import argparse
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from rl_checkpoint.cli.inspect import export, show
+from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.receipt import statuses
+from rl_checkpoint.store import garbage as collect
+from rl_checkpoint.store.reader import MAX_OVERTAKINGS, View
+from rl_checkpoint.store.verify import Audit, audit
+
+_CANNOT_TELL = 3
+_COUNTS = ("calls", "saved", "behind", "failed", "tokens", "batches")
+
+
+def register(commands: "argparse._SubParsersAction[Any]") -> None:
+    def add(name: str, run: Callable[[argparse.Namespace], int], text: str, step: str | None) -> Any:
+        parser = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        parser.set_defaults(run=run)
+        parser.add_argument("store", metavar="STORE", help="a directory, or s3://bucket/prefix")
+        if step:
+            parser.add_argument("--step", type=int, metavar="N", help=f"only this step (default: {step})")
+        parser.add_argument("--sink", metavar="LOCATION", help="where the tokens lie, if outside the store")
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
+        return parser
+
+    add("ls", ls, "list a store's checkpoints", "all")
+    show.add_flags(add("show", show.run, "show a checkpoint's calls, or one of them", "the newest"))
+    exits = f"0 if whole, 1 if damaged, 2 if it is no store, {_CANNOT_TELL} if it cannot tell"
+    add("verify", verify, f"check a store; the status is {exits}", "all").set_defaults(failure=_CANNOT_TELL)
+    export.add_flags(
+        add("export", export.run, "write a checkpoint's calls as JSONL or Parquet", "the newest")
+    )
+    add("gc", gc, "find files that nothing needs; it is safe beside a running job", None).add_argument(
+        "--delete", action="store_true", help="delete them (default: a dry run)"
+    )
+
+
+def ls(args: argparse.Namespace) -> int:
+    view = View(args.store, args.sink)
+    rows, damage = _listing(view, args.step)
+    if args.json:
+        print(dumps(plain({"store": view.store.location, "steps": rows, "damage": damage})))
+    elif rows:
+        print(f"{'step':>8}  {'time (UTC)':<19}", *(f"{name:>10}" for name in _COUNTS), " state")
+        for row in rows:
+            notes = [", ".join(row["state"]) or "-"]
+            notes += ["(tokens in an outside sink)"] if row["external"] else []
+            notes += [f"(sink error: {row['error']})"] if row["error"] else []
+            counts = (f"{row[name]:>10,}" for name in _COUNTS)
+            print(f"{row['step']:>8}  {_date(row['time']):<19}", *counts, "", inert(" ".join(notes)))
+    elif not damage:
+        print("No checkpoint yet.")
+    if damage:
+        raise DamagedError("; ".join(damage))
+    return 0
+
+
+def _listing(view: View, step: int | None) -> tuple[list[dict[str, Any]], list[str]]:
+    for _ in range(MAX_OVERTAKINGS):
+        kept = view.kept()
+        rows, damage = [], [kept.damage] if kept.damage else []
+        for one in view.chosen(kept, step):
+            try:
+                rows.append(_summary(view.manifest(kept, one)))
+            except DamagedError as error:
+                if view.is_kept(kept.steps[one]):
+                    damage.append(str(error))
+        if rows or damage or not kept.steps:
+            return rows, damage
+    raise view.overtaken()
+
+
+def _summary(manifest: Manifest) -> dict[str, Any]:
+    table = manifest.table
+    return {
+        "step": manifest.step,
+        "manifest": manifest.number,
+        "time": manifest.time,
+        "calls": len(table.call_ids),
+        **statuses(table),
+        "tokens": int(table.tokens.sum()),
+        "batches": len(table.keys),
+        "state": list(manifest.state),
+        "external": manifest.external,
+        "error": table.error,
+    }
+
+
+def _date(seconds: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+    except (OverflowError, OSError, ValueError):
+        return str(seconds)
+
+
+def verify(args: argparse.Namespace) -> int:
+    view = View(args.store, args.sink)
+    found = audit(view, args.step)
+    whole = not found.files and all(finding.whole for finding in found.steps)
+    if args.json:
+        print(dumps(plain({"store": view.store.location, "whole": whole, **_audit_fields(found)})))
+    else:
+        _print_audit(found, whole)
+    return 0 if whole else 1
+
+
+def _audit_fields(found: Audit) -> dict[str, Any]:
+    return {
+        "files": [{"path": path, "problem": problem} for path, problem in found.files.items()],
+        "steps": [
+            {
+                "step": finding.step,
+                "whole": finding.whole,
+                "restores": finding.restores,
+                "files": list(finding.files),
+                "calls": [{"call_id": call_id, "problem": why} for call_id, why in finding.calls.items()],
+            }
+            for finding in found.steps
+        ],
+        "replaced": found.replaced,
+    }
+
+
+def _print_audit(found: Audit, whole: bool) -> None:
+    for finding in found.steps:
+        verdict = "restores, with losses in these calls" if finding.restores else "does not restore"
+        print(f"step {finding.step}: {'whole' if finding.whole else f'damaged; it {verdict}'}")
+        for call_id, problem in finding.calls.items():
+            print(inert(f"  call {call_id}: {problem}"))
+    for step in found.replaced:
+        print(f"step {step}: replaced by a running job before it was read")
+    for path, problem in found.files.items():
+        print(inert(f"file {path}: {problem}"))
+    if whole:
+        print("Whole." if found.steps else "Whole, with no checkpoint yet.")
+    else:
+        steps = ", ".join(str(finding.step) for finding in found.steps if finding.whole)
+        print(f"Damaged. Of the steps checked, these still restore whole: {steps or 'none'}")
+
+
+def gc(args: argparse.Namespace) -> int:
+    view = View(args.store, args.sink)
+    plan = collect.plan(view)
+    if args.delete:
+        plan.delete()
+    garbage, unjudged = _paths(plan.garbage), _paths(plan.unjudged)
+    notes = [f"Files that could not be judged: {len(unjudged):,}; {plan.why}."] if unjudged else []
+    if plan.unseen_sink:
+        notes.append(
+            "The sink outside the store was not looked at: name it with --sink. Each save sweeps it."
+        )
+    if args.json:
+        fields = {"deleted": args.delete, "garbage": garbage, "unjudged": unjudged, "notes": notes}
+        print(dumps(plain({"store": view.store.location, **fields})))
+        return 0
+    verb = "Deleted" if args.delete else "Dry run. With --delete, it would delete"
+    for line in [*garbage, f"{verb} {len(garbage):,} {'file' if len(garbage) == 1 else 'files'}.", *notes]:
+        print(inert(line))
+    return 0
+
+
+def _paths(piles: list[collect.Pile]) -> list[str]:
+    return [
+        f"{pile.folder.location}/{name}"
+        for pile in piles
+        for name in (*pile.names, *(f".{name}.*.tmp" for name in pile.unfinished))
+    ]

@@ -1,0 +1,95 @@
+"""`rl-checkpoint export`: a checkpoint's calls in a file that appears whole or not at all."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from rl_checkpoint.cli.extras import require
+from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.cli.output import check_writable, whole_file
+from rl_checkpoint.errors import DamagedError, InvalidValueError
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.read.windows import Call, calls_in
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.store.reader import View
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", required=True, metavar="FILE", help="a local file; one that exists is replaced"
+    )
+    parser.add_argument("--format", choices=["jsonl", "parquet"], help="(default: by the suffix of --out)")
+    parser.add_argument(
+        "--salvage", action="store_true", help="export what remains of damaged calls, marked as damaged"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    view, out = View(args.store, args.sink), Path(args.out).expanduser()
+    kind = args.format or _FORMATS.get(out.suffix.lower())
+    if kind is None:
+        raise InvalidValueError(
+            f"cannot tell the format of {out}: end it in .jsonl or .parquet, or give --format"
+        )
+    write = _write_jsonl
+    if kind == "parquet":
+        require("parquet", "pyarrow")
+        from rl_checkpoint.cli.inspect import parquet
+
+        write = parquet.write
+    _check_target(view, out)
+
+    def export(manifest: Manifest) -> tuple[int, Counter[str]]:
+        statuses = Counter[str]()
+        with whole_file(out) as file:
+            write(file, manifest.step, _calls(view, manifest, args.salvage, statuses))
+        return manifest.step, statuses
+
+    step, statuses = view.reading(args.step, export)
+    if statuses["damaged"]:
+        print(f"rl-checkpoint: warning: calls marked as damaged: {statuses['damaged']:,}", file=sys.stderr)
+    if args.json:
+        fields = {"step": step, "out": str(out), "format": kind, "calls": statuses.total()}
+        print(dumps(plain({"store": view.store.location, **fields, "statuses": dict(statuses)})))
+    else:
+        print(inert(f"Wrote {statuses.total():,} calls of step {step} to {out}."))
+    return 0
+
+
+def _calls(view: View, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[Call]:
+    for call in calls_in(view.tokens_of(manifest), manifest.table, view.clock):
+        if call.status == "damaged" and not salvage:
+            raise DamagedError(
+                f"call {checks.shown(call.call_id)} of step {manifest.step} is damaged: {call.problem}. "
+                "Nothing was written. verify names all damage, and --salvage exports what remains"
+            )
+        statuses[call.status] += 1
+        yield call
+    if statuses["damaged"] and not view.is_kept(manifest.number):
+        raise DamagedError(f"step {manifest.step} was swept while it was read")
+
+
+def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
+    for call in calls:
+        file.write(f"{dumps({'step': step} | values.facts(call) | values.contents(call))}\n".encode())
+
+
+def _check_target(view: View, out: Path) -> None:
+    """The store's folders may be links, and so may the target."""
+    store, target = view.store, Path(os.path.realpath(out))
+    if not target.parent.is_dir():
+        raise InvalidValueError(f"cannot write {out}: --out takes a local file in a folder that exists")
+    folders = (store, store.manifests, store.state, store._ids, view.batches, view.outside)
+    guarded = [folder.location for folder in folders if folder and os.path.isdir(folder.location)]
+    named_in = Path(os.path.realpath(out.parent))
+    for parent in {*target.parents, named_in, *named_in.parents}:
+        if any(os.path.samefile(parent, folder) for folder in guarded):
+            raise InvalidValueError(f"cannot write {out}: it lies inside the store or its sink")
+    check_writable(out)

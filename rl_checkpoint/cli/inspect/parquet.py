@@ -1,0 +1,62 @@
+"""Calls as a Parquet file. Arrays keep their bits."""
+
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import pyarrow as pa  # type: ignore[import-untyped]
+import pyarrow.parquet as pq  # type: ignore[import-untyped]
+
+from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.values import dumps, plain
+from rl_checkpoint.read.windows import Call
+
+_GROUP_BYTES = 32 << 20
+_ROW_BYTES = 2_000  # Python's objects for one row.
+
+# Calls may differ in their columns' names and types, and a file has one schema. So the rows are bytes.
+_COLUMN = pa.struct(
+    {"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()}
+)
+_SCHEMA = pa.schema(
+    {
+        "step": pa.int64(),
+        **dict.fromkeys(("call_id", "status", "reason", "problem", "finish_reason"), pa.string()),
+        "max_new_tokens": pa.int64(),
+        "prompt_ids": pa.list_(pa.uint32()),
+        "token_ids": pa.list_(pa.uint32()),
+        "logprobs": pa.list_(pa.float32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "policy_versions": pa.list_(pa.int64()),
+        **dict.fromkeys(values.MAPS, pa.string()),
+        "columns": pa.list_(_COLUMN),
+    }
+)
+
+
+def write(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
+    rows: list[dict[str, Any]] = []
+    held = 0
+    with pq.ParquetWriter(file, _SCHEMA) as writer:
+        for call in calls:
+            contents, size = _contents(call)
+            rows.append({"step": step} | values.facts(call) | contents)
+            held += _ROW_BYTES + size + len(call.call_id)
+            if held >= _GROUP_BYTES:
+                writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+                rows, held = [], 0
+        if rows:
+            writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+
+
+def _contents(call: Call) -> tuple[dict[str, Any], int]:
+    """Its arrays, maps and columns, and their size in bytes."""
+    if call.prefix is None:
+        return {}, 0
+    arrays = {name: getattr(call.prefix, name) for name in values.ARRAYS}
+    maps = {name: dumps(plain(getattr(call.prefix, name))) for name in values.MAPS}
+    columns = [
+        {"name": plain(name), "dtype": rows.dtype.name, "shape": list(rows.shape), "data": rows.tobytes()}
+        for name, rows in call.prefix.columns.items()
+    ]
+    size = sum(array.nbytes for array in (*arrays.values(), *call.prefix.columns.values()))
+    return {**arrays, **maps, "columns": columns}, size + sum(map(len, maps.values()))

@@ -1,0 +1,1 @@
+"""The stored values and their bytes. Nothing here does I/O."""

@@ -1,0 +1,304 @@
+"""A batch: records written together, immutable, and its bytes. docs/format.md has the layout.
+
+Invariant: a `Batch` that exists is whole. It was built here, or its checksum and every length in
+it were checked.
+"""
+
+import math
+import re
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint.format import codec
+from rl_checkpoint.format.buffers import blank
+from rl_checkpoint.format.codec import Bytes, natural, naturals, require, strings, typed
+
+BATCH = codec.Kind("batch", b"RLCB")
+_DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
+MAX_ROW_DIMENSIONS = 16
+
+
+def is_column_dtype(dtype: str) -> bool:
+    return _DTYPE.fullmatch(dtype) is not None
+
+
+class Head(NamedTuple):
+    """What `begin` fixed. A call's first record carries it."""
+
+    prompt: bytes
+    max_new_tokens: int | None
+    sampling: bytes
+    metadata: bytes
+
+
+class Rows(NamedTuple):
+    """A stretch of one column."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    length: int
+    data: Bytes
+    """Just these rows, but in a `Draft` the whole column."""
+
+
+class Detail(NamedTuple):
+    """What a record holds besides ids and log-probs. Most records have none."""
+
+    head: Head | None
+    spans: list[int]
+    """Start, policy version and loss mask of each span that begins in this record, one after another."""
+    finish_reason: str | None
+    metadata: bytes | None
+    """The entries that changed, as a msgpack map."""
+    columns: Sequence[Rows]
+
+
+@dataclass
+class Draft:
+    """The records of a batch to be, one list a field."""
+
+    call_ids: list[str] = field(default_factory=list)
+    parents: list[str | None] = field(default_factory=list)
+    """The key of the batch with the call's previous record."""
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    ids: "list[array[int]]" = field(default_factory=list)
+    logprobs: "list[array[float]]" = field(default_factory=list)
+    """Each call's whole buffers, which may be growing. `starts` and `counts` say which part is meant."""
+    details: dict[int, Detail] = field(default_factory=dict)
+
+
+class Contents(NamedTuple):
+    """A decoded batch. `ids` and `logprobs` are cut at `offsets`, which count bytes."""
+
+    key: str
+    rows: dict[str, int]
+    parents: list[str | None]
+    starts: list[int]
+    counts: list[int]
+    offsets: list[int]
+    ids: memoryview
+    logprobs: memoryview
+    details: dict[int, Detail]
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """The part of one call that a batch holds. Its length counts tokens, the prompt's included."""
+
+    call_id: str
+    start: int
+    """How many response tokens came before this record."""
+    prompt_ids: NDArray[np.uint32]
+    token_ids: NDArray[np.uint32]
+    logprobs: NDArray[np.float32]
+
+    def __len__(self) -> int:
+        return len(self.prompt_ids) + len(self.token_ids)
+
+
+class Batch:
+    """What a sink stores: records written together, all or nothing, under a key of their own."""
+
+    def __init__(self, key: str, frame: codec.Frame, contents: Contents | None = None) -> None:
+        self._key = key
+        self._frame = frame
+        self._contents = contents
+
+    @property
+    def key(self) -> str:
+        return self._key
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._frame.parts))
+
+    @property
+    def records(self) -> list[Record]:
+        contents = contents_of(self)
+        return [_record(contents, call_id, row) for call_id, row in contents.rows.items()]
+
+    def to_bytes(self) -> bytes:
+        return self._frame.to_bytes()
+
+    @classmethod
+    def from_bytes(cls, data: Bytes) -> "Batch":
+        """Verify and decode. Raises `DamagedError` or `FormatVersionError`."""
+        frame = codec.unseal(BATCH, data)
+        contents = _decode(frame)
+        return cls(contents.key, frame, contents)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch.from_bytes, (self.to_bytes(),)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Batch) and (self.key, digest_of(self)) == (other.key, digest_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.key}: {self.nbytes} bytes>"
+
+
+def digest_of(batch: Batch) -> int:
+    return batch._frame.digest
+
+
+def parts_of(batch: Batch) -> tuple[Bytes, ...]:
+    return batch._frame.parts
+
+
+def contents_of(batch: Batch) -> Contents:
+    return batch._contents or _decode(batch._frame)
+
+
+def encode(key: str, draft: Draft) -> Batch:
+    prompts: dict[bytes, int] = {}
+    stretches: list[tuple[Bytes, int, int]] = []
+    details = []
+    for row, (head, spans, finish_reason, metadata, columns) in draft.details.items():
+        stored_head = head and (prompts.setdefault(head.prompt, len(prompts)), *head[1:])
+        details.append((row, stored_head, spans, finish_reason, metadata, [rows[:-1] for rows in columns]))
+        for rows in columns:
+            size = _row_bytes(rows.dtype, rows.shape)
+            stretches.append((rows.data, size * rows.start, size * rows.length))
+    parents = {parent: at for at, parent in enumerate(dict.fromkeys([None, *draft.parents]))}
+    header = {
+        "key": key,
+        "calls": draft.call_ids,
+        "parent_keys": list(parents)[1:],
+        "parents": list(map(parents.__getitem__, draft.parents)),
+        "starts": draft.starts,
+        "counts": draft.counts,
+        "prompts": [len(prompt) // 4 for prompt in prompts],
+        "details": details,
+    }
+    return Batch(
+        key,
+        codec.seal(BATCH, header, _body(draft, [(prompt, 0, len(prompt)) for prompt in prompts] + stretches)),
+    )
+
+
+def _row_bytes(dtype: str, shape: Sequence[int]) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _body(draft: Draft, rest: list[tuple[Bytes, int, int]]) -> memoryview:
+    half = 4 * sum(draft.counts)
+    body = blank(2 * half + sum([size for _, _, size in rest]))
+    ids, logprobs, at = body[:half].cast("I"), body[half : 2 * half].cast("f"), 0
+    for all_ids, all_logprobs, start, count in zip(
+        draft.ids, draft.logprobs, draft.starts, draft.counts, strict=True
+    ):
+        # Through a slice, which stays in the CPU's cache: a view would stop the buffer from growing.
+        to, stop = at + count, start + count
+        ids[at:to] = all_ids[start:stop]
+        logprobs[at:to] = all_logprobs[start:stop]
+        at = to
+    at = 2 * half
+    for data, start, size in rest:
+        body[at : at + size] = data[start : start + size]
+        at += size
+    return body.toreadonly()
+
+
+class _Body:
+    """Hands out the body's bytes in order, and never more than there are."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.rest = data
+
+    def take(self, size: int) -> memoryview:
+        require(size <= len(self.rest), "the body is too short")
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return taken
+
+
+def _decode(frame: codec.Frame) -> Contents:
+    with codec.decoding(BATCH):
+        header = typed(codec.unpack(frame.header), dict)
+        call_ids = strings(header["calls"])
+        starts, counts = naturals(header["starts"]), naturals(header["counts"])
+        parent_keys = [None, *strings(header["parent_keys"])]
+        parents = [parent_keys[at] for at in naturals(header["parents"])]
+        rows = dict(zip(call_ids, range(len(call_ids)), strict=True))
+        require(len(call_ids) == len(rows) == len(starts) == len(counts) == len(parents), "uneven fields")
+        offsets = [0, *accumulate([4 * count for count in counts])]
+        body = _Body(frame.body)
+        ids, logprobs = body.take(offsets[-1]), body.take(offsets[-1])
+        prompts = [bytes(body.take(4 * length)) for length in naturals(header["prompts"])]
+        details = {}
+        for row, *fields in typed(header["details"], list):
+            start = starts[natural(row)]
+            details[row] = _detail(fields, start, start + counts[row], prompts, body)
+        require(not body.rest, "the body is too long")
+        firsts = {row for row, parent in enumerate(parents) if parent is None}
+        require(firsts == {row for row, detail in details.items() if detail.head}, "a misplaced prompt")
+        return Contents(
+            typed(header["key"], str), rows, parents, starts, counts, offsets, ids, logprobs, details
+        )
+
+
+def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body: _Body) -> Detail:
+    """Every call's first record comes through here, so the checks are written out."""
+    head, spans, finish_reason, metadata, columns = fields
+    if not (
+        type(spans) is type(columns) is list
+        and not len(spans) % 3
+        and (finish_reason is None or type(finish_reason) is str)
+        and (metadata is None or type(metadata) is bytes)
+    ):
+        raise ValueError("a broken detail")
+    if head is not None:
+        prompt, limit, sampling, first_metadata = head
+        if not (
+            type(prompt) is int
+            and prompt >= 0
+            and (limit is None or (type(limit) is int and 0 <= limit < 2**63))
+            and type(sampling) is type(first_metadata) is bytes
+        ):
+            raise ValueError("a broken head")
+        if start or (end and spans[0]):
+            raise ValueError("a first record that starts late")
+        head = Head(prompts[prompt], limit, sampling, first_metadata)
+    for at in range(0, len(spans), 3):
+        begins, version, mask = spans[at : at + 3]
+        if not (
+            type(begins) is type(version) is type(mask) is int
+            and start <= begins < end
+            and 0 <= version < 2**63
+            and 0 <= mask <= 1
+        ):
+            raise ValueError("an impossible span")
+        start = begins + 1
+    return Detail(
+        head, spans, finish_reason, metadata, [_rows(one, body) for one in columns] if columns else ()
+    )
+
+
+def _rows(fields: list[Any], body: _Body) -> Rows:
+    name, dtype, shape, start, length = fields
+    require(is_column_dtype(dtype) and len(naturals(shape)) <= MAX_ROW_DIMENSIONS, "an impossible column")
+    data = body.take(natural(length) * _row_bytes(dtype, shape))
+    return Rows(typed(name, str), dtype, tuple(shape), natural(start), length, data)
+
+
+def _record(contents: Contents, call_id: str, row: int) -> Record:
+    detail = contents.details.get(row)
+    tokens = slice(contents.offsets[row], contents.offsets[row + 1])
+    return Record(
+        call_id,
+        contents.starts[row],
+        np.frombuffer(detail.head.prompt if detail and detail.head else b"", np.uint32),
+        np.frombuffer(contents.ids[tokens], np.uint32),
+        np.frombuffer(contents.logprobs[tokens], np.float32),
+    )

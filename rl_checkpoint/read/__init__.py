@@ -1,0 +1,1 @@
+"""Reading calls back from a sink, and verifying them."""

@@ -1,0 +1,1 @@
+"""Time, threads, retries and argument checks, on the standard library alone."""

@@ -1,0 +1,1 @@
+"""The files of a run's checkpoints. Nothing here knows of captures."""
