@@ -12,13 +12,13 @@ from typing import NoReturn
 from rl_checkpoint.cli import profile
 from rl_checkpoint.cli.demo import command as demo
 from rl_checkpoint.cli.generate import command as generate
-from rl_checkpoint.cli.inspect import command as inspecting
-from rl_checkpoint.cli.report import one_line
+from rl_checkpoint.cli.inspect import command as inspect
+from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.cli.tune import command as tune
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.store.reader import NoStoreError
 
-_COMMANDS = (generate, demo, inspecting, profile, tune)
+_COMMANDS = (generate, demo, inspect, profile, tune)
 
 
 class _Parser(argparse.ArgumentParser):

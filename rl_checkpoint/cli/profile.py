@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from rl_checkpoint.cli.report import one_line
+from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.site.profile import load_profile, settings_of
 
 

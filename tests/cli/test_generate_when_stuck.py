@@ -19,8 +19,8 @@ COMMAND = ["generate", "p.jsonl", "--store=store", "--out=out.jsonl", "--model=m
 HANG = """
 import os, signal, sys, time
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.cli.generate import command as generate
-from rl_checkpoint.cli import main, report
+from rl_checkpoint.cli import main
+from rl_checkpoint.cli.generate import report, served_model
 
 def hang(*_, **__):
     os.kill(os.getpid(), signal.SIGTERM)
@@ -58,7 +58,7 @@ def saved_tokens():
 @pytest.mark.parametrize(
     ("fault", "grace", "tokens"),
     [
-        ("generate._open_backend = hang", 3600, None),
+        ("served_model.ServedModel = hang", 3600, None),
         ("at_three_tokens(hang)", 8, 3),
         ("at_three_tokens(jam_the_store)", 2, 0),
     ],

@@ -14,7 +14,7 @@ from typing import Any
 
 from rl_checkpoint import Checkpointer, Prefix
 from rl_checkpoint.cli.extras import require
-from rl_checkpoint.cli.report import one_line
+from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.errors import CheckpointError
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,10 +14,10 @@ from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.generate.backend import Backend
 from rl_checkpoint.cli.generate.job import Job, saved_state
 from rl_checkpoint.cli.generate.prompts import MAX_RECORD_CHARACTERS, Prompt, read_prompts
+from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.cli.generate.run_identity import RunIdentity
 from rl_checkpoint.cli.generate.watchdog import Watchdog
 from rl_checkpoint.cli.output import check_writable
-from rl_checkpoint.cli.report import Report
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.site.preemption import Preemption

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from rl_checkpoint import Capture, Checkpointer
 from rl_checkpoint.cli.generate.backend import Backend
 from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.cli.generate.run_identity import STATE_KEY, RunIdentity
 from rl_checkpoint.cli.generate.saver import Saver
 from rl_checkpoint.cli.generate.watchdog import Watchdog
 from rl_checkpoint.cli.output import write_lines
-from rl_checkpoint.cli.report import Report
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.sinks import open_folder

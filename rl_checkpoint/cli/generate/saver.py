@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Capture, Checkpointer
-from rl_checkpoint.cli.report import Report
+from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.config import DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError
 from rl_checkpoint.site.preemption import Preemption

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_checkpoint.cli.output import check_writable, whole_file
-from rl_checkpoint.cli.report import one_line
+from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.cli.tune.sweeps import CALLS, MIN_REPEATS, Sweep, fitting_calls, sweeps
 from rl_checkpoint.cli.tune.trials import Trial, Writers, scratch_in
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError

@@ -6,6 +6,8 @@ import threading
 import time
 from typing import Any
 
+from rl_checkpoint.cli.terminal import one_line
+
 _SENTENCES = {
     "warning": "warning: {message}",
     "started": "Starting {calls:,} samples.",
@@ -16,11 +18,6 @@ _SENTENCES = {
 }
 _TERMINAL_SECONDS = 0.1
 _LOG_SECONDS = 5.0
-
-
-def one_line(text: str) -> str:
-    """Text from a file or a library, made safe to print: no line breaks and no terminal escapes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
 
 
 class Report:
