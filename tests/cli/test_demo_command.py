@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rl_checkpoint.cli.demo.command import run_demo
+from rl_checkpoint.cli.demo.local import run_demo
 
 pytestmark = pytest.mark.slow
 

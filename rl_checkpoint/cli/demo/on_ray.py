@@ -1,4 +1,4 @@
-"""`rl-checkpoint demo --ray`: a worker's death and a whole restart, on a Ray cluster on this machine."""
+"""The demo with `--ray`: on a local Ray cluster, kills a worker and then the trainer, and restarts."""
 
 import json
 import subprocess
@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rl_checkpoint import Checkpointer, Prefix
-from rl_checkpoint.cli.demo import command as demo
+from rl_checkpoint.cli.demo.generate_runs import SAMPLING, run_uninterrupted
+from rl_checkpoint.cli.demo.verdict import saved_prefixes, verdict
 from rl_checkpoint.cluster import local_cluster
 from rl_checkpoint.errors import CheckpointError
 
@@ -15,23 +15,23 @@ from rl_checkpoint.errors import CheckpointError
 def run_demo(model: str, max_new_tokens: int) -> int:
     with tempfile.TemporaryDirectory(prefix="rl-checkpoint-demo-") as name:
         folder = Path(name)
-        flags, whole = demo.uninterrupted(folder, model, max_new_tokens)
+        flags, whole = run_uninterrupted(folder, model, max_new_tokens)
         expected = {f"{row['id']}/{row['sample']}": row["token_ids"] for row in whole.rows}
         plan = {
             "model": model,
             "prompts": flags[0],
             "calls": list(expected),
-            "begin": {"max_new_tokens": max_new_tokens, "sampling": demo.SAMPLING},
+            "begin": {"max_new_tokens": max_new_tokens, "sampling": SAMPLING},
             "store": str(folder / "store"),
             "every": whole.latest["done"]["seconds"] / 16,
         }
         with local_cluster(nodes=2, cpus=1):
             print("2. The same on two Ray workers that stream their tokens...", flush=True)
             _train(plan | {"workers": 2, "kill_worker_at": whole.generated // 4}, whole.generated // 2)
-            saved = _prefixes(folder / "store")
+            saved = saved_prefixes(folder / "store")
             print("3. A new trainer, with one worker...", flush=True)
             generated = _train(plan | {"workers": 1}, None)
-        final = _prefixes(folder / "store")
+        final = saved_prefixes(folder / "store")
 
     recovered = sum(len(prefix.token_ids) for prefix in saved.values())
     partial = sum(prefix.finish_reason is None for prefix in saved.values())
@@ -40,17 +40,15 @@ def run_demo(model: str, max_new_tokens: int) -> int:
     print(f"\ntokens recovered              {recovered} ({partial} samples were in mid-generation)")
     print(f"saved tokens generated again  {again}")
     print(f"identical to uninterrupted    {same} of {len(expected)} samples")
-    return demo.verdict(met_a_sample=partial > 0, identical=not again and same == len(expected))
-
-
-def _prefixes(store: Path) -> dict[str, Prefix]:
-    with Checkpointer(store, read_only=True) as run:
-        last = run.restore()
-        return dict(last.prefixes) if last else {}
+    return verdict(killed_mid_sample=partial > 0, identical=not again and same == len(expected))
 
 
 def _train(plan: dict[str, object], kill_at: int | None) -> int:
-    """Runs the trainer, and gives the tokens that it generated. With `kill_at`, kills it after a recovery."""
+    """Runs the trainer, and returns the number of tokens that it generated.
+
+    With `kill_at`, kills it once it has recovered a dead worker's calls and saved that many tokens,
+    and returns 0.
+    """
     command = [sys.executable, "-m", "rl_checkpoint.cli.demo.trainer", json.dumps(plan)]
     has_moved = False
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:

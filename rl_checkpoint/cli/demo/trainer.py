@@ -1,4 +1,4 @@
-"""The trainer's process of `demo --ray`. It joins a running cluster, and reports as JSON lines."""
+"""The trainer process of `demo --ray`. It joins a running cluster, and reports events as JSON lines."""
 
 import json
 import logging
@@ -19,6 +19,8 @@ Plan = dict[str, Any]
 
 
 class Worker(CaptureActor):
+    """A rollout worker: a Ray actor that decodes on the CPU and records the tokens in its capture."""
+
     def __init__(self, spec: CaptureSpec, plan: Plan) -> None:
         from rl_checkpoint.cli.generate.local_model import LocalModel
 
@@ -27,6 +29,7 @@ class Worker(CaptureActor):
         self.model = LocalModel(plan["model"], dtype="float32", device="cpu", batch_size=len(plan["calls"]))
 
     def begin(self, call_ids: list[str]) -> int:
+        """Begins these calls, and returns the worker's process id so that the trainer can kill it."""
         prompts = {str(prompt.id): prompt for prompt in read_prompts(Path(self.plan["prompts"]))[0]}
         for call_id in call_ids:
             prompt_ids = self.model.encode(prompts[call_id.partition("/")[0]])
@@ -47,7 +50,7 @@ def report(event: str, **fields: object) -> None:
 
 
 def train(plan: Plan) -> None:
-    """Decode and save. At `kill_worker_at` saved tokens, kill a worker and recover its calls."""
+    """Decodes and saves. Once `kill_worker_at` tokens are saved, kills a worker and recovers its calls."""
     with Checkpointer(plan["store"], config=SaveConfig(stream_every=plan["every"] / 4)) as run:
         names, actor = [f"worker-{number}" for number in range(plan["workers"])], ray.remote(Worker)
         workers: dict[str, Any] = {name: actor.remote(run.capture_spec(name), plan) for name in names}
@@ -62,7 +65,7 @@ def train(plan: Plan) -> None:
             saved = run.save(0, workers.values(), calls=calls)
             report("saved", tokens=saved.tokens, seconds=saved.seconds)
             if kill_at is not None and saved.tokens >= kill_at:
-                time.sleep(plan["every"] / 2)  # Between two cuts.
+                time.sleep(plan["every"] / 2)  # This puts the kill halfway between two checkpoints.
                 kill_at, (survivor, victim) = None, names
                 os.kill(pids[victim], signal.SIGKILL)
                 del workers[victim], busy[victim]
