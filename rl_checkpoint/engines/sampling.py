@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.runtime import checks
 
 _Rule = tuple[type, Callable[[Any], bool], str]
 
@@ -84,9 +85,20 @@ def _number(name: str, value: Any, rule: _Rule) -> object:
     kind, allowed, expected = rule
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
         raise InvalidTypeError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
-    if not allowed(value):
-        raise InvalidValueError(f"{name} must be {expected}, not {value!r}")
-    return kind(value)
+    try:
+        number = kind(value)
+    except OverflowError:  # It is too large for a float, and every rule refuses infinity.
+        number = math.inf
+    if not allowed(number):
+        raise InvalidValueError(f"{name} must be {expected}, not {_shown(value)}")
+    return number
+
+
+def _shown(number: object) -> str:
+    try:
+        return checks.shown(number)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a number of thousands of digits"
 
 
 def _items(name: str, value: object) -> Sequence[object]:

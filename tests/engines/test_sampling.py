@@ -46,3 +46,12 @@ def test_an_unknown_key_is_refused_with_the_nearest():
 def test_a_bad_value_is_named(name, value):
     with pytest.raises(CheckpointError, match=name):
         Sampling.from_dict({name: value})
+
+
+@pytest.mark.parametrize("value", [10**400, -(10**400), 10**5000], ids=["1e400", "-1e400", "1e5000"])
+@pytest.mark.parametrize(
+    "name", [name for name, v in Sampling().to_dict().items() if type(v) in (int, float)]
+)
+def test_a_number_too_large_for_a_float_is_named_in_a_short_message(name, value):
+    with pytest.raises(CheckpointError, match=f"^{name} must be .{{,100}}$"):
+        Sampling(**{name: value})
