@@ -9,6 +9,8 @@ import threading
 import time
 from contextlib import suppress
 
+from rl_checkpoint.runtime.pool import spawn
+
 log = logging.getLogger("rl_checkpoint")
 
 # Flux comes first: it is often started inside another scheduler's job, and its limit is then the nearer.
@@ -36,7 +38,7 @@ class TimeLimit:
             with suppress(KeyError, ValueError):
                 self.at = time.monotonic() + int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
         if scheduler in ("slurm", "flux"):
-            threading.Thread(target=self._watch, name="rl-checkpoint-time-limit", daemon=True).start()
+            spawn(self._watch)
 
     def close(self) -> None:
         self._closed.set()
@@ -47,7 +49,7 @@ class TimeLimit:
             asked = time.monotonic()  # A slow answer errs on the early side.
             try:
                 self.at = asked + (_slurm_left() if self._scheduler == "slurm" else _flux_left())
-            except (OSError, ValueError, subprocess.SubprocessError) as error:
+            except Exception as error:  # Nothing reads this task's result, so every failure is logged here.
                 log.log(
                     level, "cannot ask %s for the time left; signals still count: %s", self._scheduler, error
                 )

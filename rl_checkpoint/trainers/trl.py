@@ -9,7 +9,6 @@ import logging
 import os
 import time
 from collections import Counter
-from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.threads import in_thread
+from rl_checkpoint.runtime.pool import Task, spawn
 
 __all__ = ["CheckpointedRollouts"]
 
@@ -154,17 +153,18 @@ class CheckpointedRollouts(TrainerCallback):
             log.warning("%d saved rollouts start again: their weights, prompts or settings differ", dropped)
 
     def _decode_and_save(self, engine: TransformersEngine, step: int) -> None:
-        saving: Future[None] | None = None
+        saving: Task[None] | None = None
         due = time.monotonic() + self._every
         try:
             while engine.pending:
                 engine.step()
-                if time.monotonic() >= due and (saving is None or saving.done()):
+                if time.monotonic() >= due and (saving is None or saving.done):
                     if saving:
                         saving.result()
-                    saving, due = in_thread(self._save, step), time.monotonic() + self._every
+                    saving, due = spawn(self._save, step), time.monotonic() + self._every
         finally:  # An error or a Ctrl-C keeps its tokens too.
-            wait([saving] if saving else [])
+            if saving:
+                saving.wait()
             self._save(step)
 
     def _save(self, step: int) -> None:
