@@ -14,7 +14,7 @@ from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from rl_checkpoint import Capture
+from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.engines.plan import ROUTES, plan, restart
 from rl_checkpoint.engines.resume import TURN_END, ModelFacts, Request, check_version
@@ -22,7 +22,6 @@ from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.runtime import checks
 
 ABORT = "abort"
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -146,7 +145,7 @@ class StreamingEngine(ABC):
                     raise EngineError(f"call {call_id!r}: {error} (tried {failures} times)") from None
                 self._note(f"call {call_id!r} will go on from {length} tokens: {error}")
                 if failures:
-                    await asyncio.sleep(min(_FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_WAIT))
+                    await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
             except EngineError as error:
                 raise EngineError(f"call {call_id!r}: {error}") from error.__cause__
 
@@ -156,7 +155,7 @@ class StreamingEngine(ABC):
             log.info(message)
         else:
             log.warning(message)
-            self._quiet_until = time.monotonic() + _LONGEST_WAIT
+            self._quiet_until = time.monotonic() + config.ENGINE_BACKOFF.longest
 
     async def _attempt(self, call_id: str, keep_open: bool) -> str:
         prefix = self._capture.prefix(call_id)

@@ -50,11 +50,12 @@ def plan(request: Request, *, processor: bool) -> Plan:
 def restart(capture: Capture, request: Request, reason: str) -> None:
     """Drops the current turn, and no earlier one. The request is void afterwards."""
     dropped = len(request.ids) - request.turn_start
-    earlier = capture.prefix(request.call_id).metadata.get(RESTARTS, [])
+    prefix = capture.prefix(request.call_id)
+    earlier = prefix.metadata.get(RESTARTS, [])
     capture.rewind(
         request.call_id,
         request.turn_start - request.prompt_length,
-        rows={ROUTES: max(0, request.turn_start - 1)},
+        rows={ROUTES: max(0, request.turn_start - 1)} if ROUTES in prefix.columns else None,
         metadata={RESTARTS: [*earlier, {"reason": reason, "tokens": dropped}]},
     )
     log.warning("call %r starts its turn over, and loses %d tokens: %s", request.call_id, dropped, reason)

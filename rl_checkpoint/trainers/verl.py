@@ -175,7 +175,8 @@ class _Attempt(StreamingEngine):
     def _begin_again(self, call_id: str) -> None:
         """Unlike a restart of the turn, this drops the prompt's routes: they are of those weights too."""
         log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
-        self._capture.rewind(call_id, 0, rows={ROUTES: 0})
+        has_routes = ROUTES in self._capture.prefix(call_id).columns
+        self._capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
 
 
 def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from completions_server import END, Server, after, chunk
 
+from rl_checkpoint import config
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.engines import async_engine as streaming
 
 FILES = ["generate", "p.jsonl", "--store", "store", "--out", "out.jsonl"]
 
@@ -15,7 +15,7 @@ FILES = ["generate", "p.jsonl", "--store", "store", "--out", "out.jsonl"]
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(streaming, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr(config, "ENGINE_BACKOFF", config.ENGINE_BACKOFF._replace(first=0.001))
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     Path("p.jsonl").write_text(json.dumps({"prompt_ids": [END - 6]}))
     with Server() as server:

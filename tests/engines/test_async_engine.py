@@ -1,11 +1,11 @@
 import asyncio
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from rl_checkpoint import Capture, restore
-from rl_checkpoint.engines import async_engine as streaming
+from rl_checkpoint import Capture, config, restore
 from rl_checkpoint.engines.async_engine import Delta, StreamingEngine, TransientError
 from rl_checkpoint.engines.plan import plan
 from rl_checkpoint.engines.resume import ModelFacts, Request
@@ -90,6 +90,14 @@ def test_a_restart_drops_only_the_current_turn_and_says_so(sink, capture, caplog
     assert restore(sink, before).prefixes["a"].token_ids.tolist() == [1, 2, 3, 4, 5]
 
 
+def test_a_restart_of_a_call_without_routes_names_no_column(capture):
+    capture.begin("a", [0], max_new_tokens=2, sampling=GRAMMAR)
+    capture.append("a", [1], [-0.5])
+    with mock.patch.object(Capture, "rewind", autospec=True, side_effect=Capture.rewind) as rewind:
+        asyncio.run(Scripted(capture, [delta(7, 8)]).generate("a"))
+    assert rewind.call_args.kwargs["rows"] is None and capture.prefix("a").token_ids.tolist() == [7, 8]
+
+
 def test_a_rewind_during_a_cut_is_in_the_next_one(sink):
     blocked, free = threading.Event(), threading.Event()
 
@@ -133,7 +141,7 @@ def test_a_refused_rewind_changes_nothing(capture, tokens, options, cause):
 
 
 def test_restarts_that_get_no_further_end(capture, monkeypatch):
-    monkeypatch.setattr(streaming, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(config, "ENGINE_BACKOFF", config.ENGINE_BACKOFF._replace(first=0))
     capture.begin("a", [0], sampling=GRAMMAR)
     engine = Scripted(capture, *[[delta(1, 2), TransientError("gone")]] * 9, retries=2)
     with pytest.raises(EngineError, match="gone"):

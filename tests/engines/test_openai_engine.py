@@ -8,16 +8,15 @@ import pytest
 from completions_server import END, Server, after, chunk, event, events
 from manual import function_in_the_manual
 
-from rl_checkpoint import Capture, restore
+from rl_checkpoint import Capture, config, restore
 from rl_checkpoint.engines import EngineError
-from rl_checkpoint.engines import async_engine as streaming
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.plan import PROBE_ANSWER
 
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(streaming, "_FIRST_WAIT", 0.001)
+    monkeypatch.setattr(config, "ENGINE_BACKOFF", config.ENGINE_BACKOFF._replace(first=0.001))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with Server() as server:
         yield server
