@@ -4,10 +4,8 @@ import argparse
 import json
 import math
 import os
-import signal
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -15,15 +13,18 @@ from typing import Any
 
 from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.cli.terminal import one_line
-from rl_checkpoint.cli.tune.sweeps import CALLS, MIN_REPEATS, Sweep, fitting_calls, sweeps
-from rl_checkpoint.cli.tune.trials import Trial, Writers, scratch_in
+from rl_checkpoint.cli.tune.cleanup import scratch_in, signals_deferred
+from rl_checkpoint.cli.tune.report import as_json, as_table
+from rl_checkpoint.cli.tune.sweeps import CALLS, Sweep, fitting_calls, sweeps
+from rl_checkpoint.cli.tune.trial import Trial
+from rl_checkpoint.cli.tune.writers import Writers
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site.profile import Profile, load_profile, settings_of, site_of, usable_cores
 
 _MOST_WRITERS = 16
-_HIGH_NOISE = 0.2
 
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -60,31 +61,37 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    began, base = time.monotonic(), load_profile(args.profile)
+    clock, base = Clock(), load_profile(args.profile)
     cores = min(base.cores, usable_cores())
     max_writers = min(2 * cores, _MOST_WRITERS) if args.max_writers is None else args.max_writers
     out = (args.out or Path(f"{site_of() or 'site'}.toml")).expanduser()
     _check_flags(args, max_writers)
     _check_out(out, force=args.force)
+    began, budget = clock.now(), Deadline(clock, args.seconds)
     store = open_folder(args.store)
     if not store.durable:
         raise InvalidValueError(f"{args.store} is no storage to measure: give a directory or an s3:// URL")
-    store.exists()  # An unreachable server fails here, where an interrupt still acts at once.
+    store.exists()  # An unreachable server fails here, while Ctrl-C still takes effect at once.
 
     def say(text: str) -> None:
         if not args.json:
             print(text, flush=True)
 
-    start = Trial(replace(base.config, stream_every=None), args.calls or CALLS[-1], args.tokens)
+    start = Trial(args.calls or CALLS[-1], args.tokens, base.config.batch_size, base.config.max_in_flight)
     say(f"Tuning {one_line(store.location)} for up to {args.seconds:g} s, on {cores} cores.")
-    done, deadline = [], began + args.seconds
-    with _signals_deferred() as check, scratch_in(store) as scratch, closing(Writers(scratch, check)) as pool:
+    done = []
+    # The writers end before the scratch folder is removed, so that no put lands afterwards.
+    with (
+        signals_deferred() as check,
+        scratch_in(store) as scratch,
+        closing(Writers(scratch, base.config, check)) as pool,
+    ):
         if args.calls is None:
-            start = replace(start, calls=fitting_calls(pool, start, deadline))
+            start = replace(start, calls=fitting_calls(pool, start, budget))
         say(f"In each cut, a writer saves {start.calls:,} calls of {start.tokens:,} new tokens.")
-        for sweep in sweeps(pool, start, cores=cores, max_writers=max_writers, deadline=deadline):
+        for sweep in sweeps(pool, start, budget, cores=cores, max_writers=max_writers):
             done.append(sweep)
-            say(_table(sweep))
+            say(as_table(sweep))
     shrunk = args.calls is None and start.calls < min(base.config.batch_size, CALLS[-1])
     if not (chosen := _chosen(done, base, cores, shrunk=shrunk)):
         raise CheckpointError(f"{args.seconds:g} s was too short to measure anything: raise --seconds")
@@ -95,14 +102,17 @@ def run(args: argparse.Namespace) -> int:
     )
 
     method = f"{store.location} on {date.today()}, with cuts of {start.calls} calls of {args.tokens} tokens"
-    _write(out, _profile_text(base, chosen, method), force=args.force)
+    check_writable(out)
+    with whole_file(out) as file:
+        file.write(_profile_text(base, chosen, method).encode())
+        out.resolve().touch(exist_ok=args.force)  # Another process may have made the file meanwhile.
     settings = ", ".join(f"{key} = {value}" for key, value in chosen.items())
     say(one_line(f"Wrote {settings} to {out}. To use it, set RL_CHECKPOINT_PROFILE={out.absolute()}"))
     if args.json:
         about = {"store": store.location, "out": str(out), "calls": start.calls, "tokens": args.tokens}
         memory = {"idle_bytes": pool.idle_bytes, "peak_bytes": pool.peak_bytes}
-        found = {"chosen": chosen, "sweeps": {sweep.setting: _as_json(sweep) for sweep in done}}
-        print(json.dumps(about | {"seconds": time.monotonic() - began, "writer_memory": memory} | found))
+        found = {"chosen": chosen, "sweeps": {sweep.setting: as_json(sweep) for sweep in done}}
+        print(json.dumps(about | {"seconds": clock.now() - began, "writer_memory": memory} | found))
     return 0
 
 
@@ -115,7 +125,7 @@ def _check_flags(args: argparse.Namespace, max_writers: int) -> None:
 
 
 def _check_out(out: Path, *, force: bool) -> None:
-    """Fails before the work is done, and makes nothing."""
+    """Refuses a bad `--out` before the measuring starts. Unlike `check_writable`, it makes no folder."""
     if out.exists() and not out.is_file():
         raise InvalidValueError(f"cannot write {out}: it exists and is not a regular file")
     if out.exists() and not force:
@@ -125,87 +135,16 @@ def _check_out(out: Path, *, force: bool) -> None:
         raise StorageError(f"cannot write {out}: {folder} is not a directory that may be written to")
 
 
-@contextmanager
-def _signals_deferred() -> Iterator[Callable[[], None]]:
-    """A signal acts only where the function given is called, so that none can break off the clean-up."""
-    received: list[int] = []
-
-    def check() -> None:
-        if received:
-            raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-
-    earlier = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) != signal.SIG_IGN
-    }
-    try:
-        yield check
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-    check()
-
-
 def _chosen(done: Sequence[Sweep], base: Profile, cores: int, *, shrunk: bool) -> dict[str, int]:
+    """Returns the settings to write. `shrunk` says that the budget allowed only cuts of less than a batch."""
     chosen = {sweep.setting: sweep.chosen.value for sweep in done if sweep.points and sweep.chosen.value}
     for sweep in done:
-        # What suits small cuts is no reason to lower a setting for large ones.
+        # A result from small cuts is no reason to lower a setting that large cuts may need.
         if sweep.points and (sweep.at_limit or (shrunk and sweep.limit < math.inf)):
             chosen[sweep.setting] = max(chosen[sweep.setting], settings_of(base)[sweep.setting])
     if "threads" in chosen:  # Pinning won. The cores are shared among the writers that were chosen.
         chosen["threads"] = max(1, cores // chosen.get("writers", 1))
     return chosen
-
-
-def _table(sweep: Sweep) -> str:
-    if not sweep.points:
-        return f"\n{sweep.setting}: not measured, as {MIN_REPEATS} rounds did not fit. Raise --seconds."
-    rounds = len(sweep.points[0].rates)
-    lines = [
-        f"\n{sweep.setting:<14}{'tokens/s':>14}{'noise':>14}   (median of {rounds}, all writers together)"
-    ]
-    for point in sweep.points:
-        notes = {
-            "chosen": point is sweep.chosen,
-            "best": point is sweep.best,
-            "slower": point in sweep.slower,
-        }
-        marks = ", ".join(note for note, holds in notes.items() if holds)
-        lines.append(f"{point.value or 'unpinned':>14}{point.rate:>14,.0f}{point.noise:>14,.0f}   {marks}")
-    lines.append(_verdict(sweep))
-    if max(sweep.chosen.noise, sweep.best.noise) > _HIGH_NOISE * sweep.best.rate:
-        lines.append("The noise is high: raise --seconds, or use a quieter node.")
-    return "\n".join(map(str.rstrip, lines))
-
-
-def _verdict(sweep: Sweep) -> str:
-    if sweep.setting == "threads":
-        free, pinned = sweep.points
-        ratio = f"{pinned.rate / free.rate:.2f} times" if free.rate else "more than"
-        within = "" if free.slower_than(pinned) or pinned.slower_than(free) else ", which is within noise"
-        return f"With matrix products beside each cut, pinning gives {ratio} the throughput{within}."
-    if sweep.at_limit:
-        return f"Cuts this small cannot use more than {sweep.chosen.value}, so a higher setting is kept."
-    if sweep.chosen is sweep.points[-1]:
-        return f"Throughput has not levelled off at {sweep.chosen.value}, the most that was tried."
-    slower = f", and is slower at {', '.join(str(p.value) for p in sweep.slower)}" if sweep.slower else ""
-    return f"Throughput levels off at {sweep.chosen.value}{slower}."
-
-
-def _as_json(sweep: Sweep) -> dict[str, Any] | None:
-    if not sweep.points:
-        return None
-    return {
-        "chosen": sweep.chosen.value,
-        "at_limit": sweep.at_limit,
-        "best": sweep.best.value,
-        "slower": [point.value for point in sweep.slower],
-        "points": [
-            {"value": p.value, "tokens_per_second": p.rate, "noise": p.noise, "repeats": p.rates}
-            for p in sweep.points
-        ],
-    }
 
 
 def _profile_text(base: Profile, chosen: Mapping[str, int], method: str) -> str:
@@ -218,10 +157,3 @@ def _profile_text(base: Profile, chosen: Mapping[str, int], method: str) -> str:
     if kept:
         text += ["", one_line(f"# Kept from the profile {base.name}."), *lines(kept)]
     return "".join(f"{line}\n" for line in text)
-
-
-def _write(out: Path, text: str, *, force: bool) -> None:
-    check_writable(out)
-    with whole_file(out) as file:
-        file.write(text.encode())
-        out.resolve().touch(exist_ok=force)  # It may have appeared meanwhile.

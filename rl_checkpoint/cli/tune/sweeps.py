@@ -3,27 +3,28 @@
 import math
 import random
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from rl_checkpoint.cli.tune.trials import Trial, Writers
+from rl_checkpoint.cli.tune.trial import Trial
+from rl_checkpoint.cli.tune.writers import Writers
+from rl_checkpoint.runtime.clock import Deadline
 
-MIN_REPEATS = 3
+MIN_REPEATS, MAX_REPEATS = 3, 25
 CALLS = (16, 64, 256, 512, 1024)
-_MAX_REPEATS = 25
+IN_FLIGHT = (1, 2, 4, 8, 16, 32)
+PRODUCTS = 50
 _TRIALS_IN_A_BUDGET = 150
 _BATCH_SIZES = (4, 16, 64, 256, 1024, 4096)
-_IN_FLIGHT = (1, 2, 4, 8, 16, 32)
-_PRODUCTS = 50
 _SHORTEST_CUT, _LONGEST_CUT = 0.25, 5.0
-# The standard error of a median, in median absolute deviations of one normal sample.
+# For n normal samples, the median's standard error is this times their median absolute deviation / sqrt(n).
 _ERROR_OF_MEDIAN = 1.2533 * 1.4826
 
 
 @dataclass(frozen=True)
 class Point:
-    """The repeats of one value of a setting, each in tokens a second."""
+    """One value of a setting, with the throughput of each repeat in tokens a second."""
 
     value: int | None
     rates: Sequence[float]
@@ -44,12 +45,12 @@ class Point:
 
 @dataclass(frozen=True)
 class Sweep:
-    """A setting's values, from the least to the most. It has no points if it could not be measured."""
+    """The values tried for one setting, in rising order. It has no points if it could not be measured."""
 
     setting: str
     points: Sequence[Point]
     limit: float = math.inf
-    """The value from which on a cut of this size behaves the same."""
+    """The highest value that a cut of this size can use. Higher values behave the same."""
 
     @property
     def best(self) -> Point:
@@ -61,7 +62,7 @@ class Sweep:
 
     @property
     def at_limit(self) -> bool:
-        """Whether larger cuts might gain from more than was chosen."""
+        """Whether larger cuts might gain from a higher value than the chosen one."""
         return (self.chosen.value or 0) >= self.limit
 
     @property
@@ -72,77 +73,63 @@ class Sweep:
         ]
 
 
-def fitting_calls(writers: Writers, start: Trial, deadline: float) -> int:
-    """The most calls in a cut that leave time to repeat every sweep."""
-    fitting, allowed = CALLS[0], (deadline - time.monotonic()) / _TRIALS_IN_A_BUDGET
-    if allowed > 0:
-        writers.run(replace(start, calls=fitting), _SHORTEST_CUT)  # The first pays for starting.
-    for calls in CALLS[1:]:
-        began = time.monotonic()
-        if began < deadline:
-            writers.run(replace(start, calls=calls), allowed)
-        if began >= deadline or time.monotonic() - began > allowed:
+def fitting_calls(writers: Writers, start: Trial, budget: Deadline) -> int:
+    """Returns the most calls in a cut that leave time to repeat every sweep."""
+    fitting, allowed = CALLS[0], budget.remaining / _TRIALS_IN_A_BUDGET
+    for calls in CALLS:
+        if budget.expired:
+            break
+        deadline = Deadline(budget.clock, allowed)
+        writers.run(replace(start, calls=calls), allowed)
+        if deadline.expired and calls > CALLS[0]:  # The first trial also pays for starting the writer.
             break
         fitting = calls
     return fitting
 
 
 def sweeps(
-    writers: Writers, start: Trial, *, cores: int, max_writers: int, deadline: float
+    writers: Writers, trial: Trial, budget: Deadline, *, cores: int, max_writers: int
 ) -> Iterator[Sweep]:
-    """Each sweep keeps what those before it chose. No trial starts after `deadline`."""
-    sizes = [size for size in _BATCH_SIZES if size < start.calls] + [start.calls]
-    crowd = min(max_writers, cores)
-    counts = sorted({2**power for power in range(max_writers.bit_length())} | {crowd, max_writers})
-    trial = start
-    plan: dict[str, tuple[Sequence[int | None], Callable[..., Trial]]] = {
-        "batch_size": (sizes, lambda n: replace(trial, config=replace(trial.config, batch_size=n))),
-        "max_in_flight": (
-            _IN_FLIGHT,
-            lambda n: replace(trial, config=replace(trial.config, max_in_flight=n)),
-        ),
-        "writers": (counts, lambda n: replace(trial, writers=n)),
-        "threads": (
-            (None, cores // crowd),
-            lambda n: replace(trial, writers=crowd, threads=n, products=_PRODUCTS),
-        ),
+    """Each sweep keeps the values that the earlier ones chose. No trial starts once the budget is spent."""
+    one_per_core = min(max_writers, cores)
+    plan: dict[str, Sequence[Any]] = {
+        "batch_size": [size for size in _BATCH_SIZES if size < trial.calls] + [trial.calls],
+        "max_in_flight": IN_FLIGHT,
+        "writers": sorted({2**n for n in range(max_writers.bit_length())} | {one_per_core, max_writers}),
+        "threads": (None, cores // one_per_core),
     }
-    left = sum(len(values) for values, _ in plan.values())
-    for setting, (values, trial_at) in plan.items():
-        trials = {value: trial_at(value) for value in values}
-        share = (deadline - time.monotonic()) * len(values) / left
+    left = sum(map(len, plan.values()))
+    for setting, values in plan.items():
+        if setting == "threads":
+            trial = replace(trial, writers=one_per_core, products=PRODUCTS)
+        trials = {value: replace(trial, **{setting: value}) for value in values}
+        share = Deadline(budget.clock, budget.remaining * len(values) / left)
         left -= len(values)
-        limits = {"batch_size": trial.calls, "max_in_flight": trial.calls / trial.config.batch_size}
-        sweep = Sweep(setting, _measure(writers, trials, share, deadline), limits.get(setting, math.inf))
+        limits = {"batch_size": trial.calls, "max_in_flight": trial.calls / trial.batch_size}
+        sweep = Sweep(setting, _measure(writers, trials, share, budget), limits.get(setting, math.inf))
         if sweep.points:
             trial = trials[sweep.chosen.value]
         yield sweep
 
 
 def _measure(
-    writers: Writers, trials: Mapping[int | None, Trial], share: float, deadline: float
+    writers: Writers, trials: Mapping[int | None, Trial], share: Deadline, budget: Deadline
 ) -> list[Point]:
-    """Rounds of every trial in a new order, so that a drift in the storage's speed favours none."""
-    until = time.monotonic() + share
-    # A slow setting is cut short, and is judged by what it had made durable by then.
-    timeout = min(max(share / (len(trials) * MIN_REPEATS), _SHORTEST_CUT), _LONGEST_CUT)
-    order, shuffler = list(trials), random.Random(0)
-    rates: dict[int | None, list[float]] = {value: [] for value in trials}
+    """Runs the trials in rounds, each in a new order, so that a drift in the storage's speed favours none."""
+    # A slow setting times out, and is judged by what it had made durable by then.
+    timeout = min(max(share.seconds / (len(trials) * MIN_REPEATS), _SHORTEST_CUT), _LONGEST_CUT)
+    shuffler = random.Random(0)
+    rounds: list[dict[int | None, float]] = []
     for trial in trials.values():
-        if time.monotonic() < deadline:
+        if not budget.expired:
             writers.start(trial)
-    for done in range(_MAX_REPEATS):
-        began = time.monotonic()
-        shuffler.shuffle(order)
-        for value in order:
-            if time.monotonic() >= deadline:
-                return _points(rates, done)
-            rates[value].append(writers.run(trials[value], timeout))
-        if done + 1 >= MIN_REPEATS and time.monotonic() + (time.monotonic() - began) > until:
+    while len(rounds) < MAX_REPEATS:
+        began, order = budget.clock.now(), shuffler.sample(list(trials), len(trials))
+        rates = {value: writers.run(trials[value], timeout) for value in order if not budget.expired}
+        if len(rates) < len(trials):
             break
-    return _points(rates, done + 1)
-
-
-def _points(rates: Mapping[int | None, list[float]], rounds: int) -> list[Point]:
-    points = [Point(value, repeats[:rounds]) for value, repeats in rates.items()]
-    return points if rounds >= MIN_REPEATS and any(point.rate for point in points) else []
+        rounds.append(rates)
+        if len(rounds) >= MIN_REPEATS and budget.clock.now() - began > share.remaining:
+            break
+    points = [Point(value, [rates[value] for rates in rounds]) for value in trials]
+    return points if len(rounds) >= MIN_REPEATS and any(point.rate for point in points) else []

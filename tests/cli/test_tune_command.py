@@ -1,20 +1,29 @@
 import json
+import multiprocessing
 import os
 import resource
 import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.cli.tune import sweeps as tuning
+from rl_checkpoint.cli.tune import sweeps
 from rl_checkpoint.cli.tune.sweeps import Point, Sweep
-from rl_checkpoint.cli.tune.trials import Trial
+from rl_checkpoint.cli.tune.trial import Trial
+from rl_checkpoint.cli.tune.writers import Writers
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site import load_profile
+from rl_checkpoint.site.profile import THREAD_VARIABLES
+from rl_checkpoint.testing import ManualClock
 
 SMALL = ["--calls=8", "--tokens=16", "--max-writers=2"]
 
@@ -30,9 +39,9 @@ def contents(folder):
 
 
 def test_it_writes_a_profile_and_leaves_a_running_job_alone(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(tuning, "_IN_FLIGHT", (1, 2))
-    monkeypatch.setattr(tuning, "_MAX_REPEATS", tuning.MIN_REPEATS)
-    monkeypatch.setattr(tuning, "_PRODUCTS", 1)
+    monkeypatch.setattr(sweeps, "IN_FLIGHT", (1, 2))
+    monkeypatch.setattr(sweeps, "MAX_REPEATS", sweeps.MIN_REPEATS)
+    monkeypatch.setattr(sweeps, "PRODUCTS", 1)
     (tmp_path / "lab.toml").write_text('scheduler = "lsf"\nstream_every = 0.5\nbatch_size = 999')
     with Checkpointer("store") as run:
         capture = run.capture("worker")
@@ -77,27 +86,28 @@ def test_the_choice_is_the_smallest_within_noise_of_the_best():
 
 
 @pytest.mark.parametrize(("budget", "measured"), [(2, 0), (12, 1), (100, 4)])
-def test_rounds_are_interleaved_and_no_trial_starts_after_the_budget(monkeypatch, budget, measured):
-    tried = []  # Each trial takes a second.
-    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: len(tried)))
+def test_rounds_are_interleaved_and_no_trial_starts_after_the_budget(budget, measured):
+    tried, clock = [], ManualClock()
 
     def run(trial, timeout):
         tried.append(trial)
-        return min(trial.config.batch_size, 16) * min(trial.config.max_in_flight, 4) / trial.writers
+        clock.advance(1)
+        return min(trial.batch_size, 16) * min(trial.max_in_flight, 4) / trial.writers
 
     writers = SimpleNamespace(start=lambda trial: None, run=run)
-    found = list(tuning.sweeps(writers, Trial(SaveConfig(), 64, 1), cores=2, max_writers=4, deadline=budget))
+    found = list(
+        sweeps.sweeps(writers, Trial(64, 1, 256, 4), Deadline(clock, budget), cores=2, max_writers=4)
+    )
     assert len(tried) <= budget
     assert [sweep.chosen.value for sweep in found if sweep.points] == [16, 4, 1, None][:measured]
     assert all(len(set(tried[at : at + 3])) == 3 for at in range(0, 9 * bool(measured), 3))
 
 
 @pytest.mark.parametrize(("budget", "calls"), [(0, 16), (1, 16), (45, 256), (600, 1024)])
-def test_cuts_are_sized_to_the_budget(monkeypatch, budget, calls):
-    taken = []  # A call takes a millisecond.
-    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: sum(taken)))
-    writers = SimpleNamespace(run=lambda trial, timeout: taken.append(trial.calls / 1000))
-    assert tuning.fitting_calls(writers, Trial(SaveConfig(), 1, 1), budget) == calls
+def test_cuts_are_sized_to_the_budget(budget, calls):
+    clock = ManualClock()  # A call takes a millisecond.
+    writers = SimpleNamespace(run=lambda trial, timeout: clock.advance(trial.calls / 1000))
+    assert sweeps.fitting_calls(writers, Trial(1, 1, 256, 4), Deadline(clock, budget)) == calls
 
 
 def start(*flags, **options):
@@ -105,18 +115,68 @@ def start(*flags, **options):
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_signals_leave_nothing_behind(tmp_path, number):
-    with start(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as tune:
-        while not list(tmp_path.glob("new/store/.tune-*/*")):
-            assert tune.poll() is None
-            time.sleep(0.002)
+def wait_for(tune, pattern):
+    while not list(Path().glob(pattern)):
+        assert tune.poll() is None
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("writing", [False, True], ids=["a writer starts", "a writer writes"])
+def test_signals_leave_nothing_behind(number, writing):
+    with start(preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as tune:
+        wait_for(tune, "new/store/.tune-*/*" if writing else "new/store/.tune-*")
+        time.sleep(0 if writing else 0.1)
         for _ in range(2):
             os.killpg(tune.pid, number)
             time.sleep(0.002)
-        assert "Traceback" not in tune.stderr.read()  # It ends only once the writers, which share it, have.
+        said = tune.stderr.read()  # The writers share this pipe, so it ends only once they have.
+    assert said in ("", "rl-checkpoint: interrupted\n")
     assert tune.returncode in (128 + number, -number)
     assert not os.listdir()
+
+
+def test_the_writers_end_when_tune_is_killed():
+    with start() as tune:
+        wait_for(tune, "new/store/.tune-*/*")
+        tune.kill()
+        tune.communicate(timeout=60)  # The writers share its stderr.
+
+
+@pytest.fixture
+def writers(tmp_path):
+    with closing(Writers(open_folder(tmp_path), SaveConfig(), check=lambda: None)) as writers:
+        yield writers
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("threads", [None, 3])
+def test_a_writer_is_pinned_from_its_start(writers, monkeypatch, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    before = dict(os.environ)
+    (pool,) = writers.start(Trial(1, 1, 1, 1, threads=threads))
+    at_start = pool.submit(Path("/proc/self/environ").read_text).result().split("\0")
+    pinned = {entry for entry in at_start if entry.startswith(THREAD_VARIABLES)}
+    assert pinned == {f"{name}={threads}" for name in THREAD_VARIABLES if threads}
+    assert os.environ == before
+
+
+def test_a_writer_imports_nothing_from_the_working_directory(writers):
+    Path("random.py").write_text("raise SystemExit(1)")
+    assert writers.run(Trial(1, 1, 1, 1), timeout=60) > 0
+
+
+@pytest.mark.parametrize(("number", "said"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "did not answer")])
+def test_a_writer_that_dies_or_hangs_is_an_error(writers, monkeypatch, number, said):
+    trial = Trial(1, 1, 1, 1)
+    (pool,) = writers.start(trial)
+    os.kill(pool.submit(os.getpid).result(), number)
+    if number == signal.SIGSTOP:
+        monkeypatch.setattr("rl_checkpoint.cli.tune.writers.STEP_TIMEOUT", 0.1)
+        monkeypatch.setattr("rl_checkpoint.cli.tune.writers.CLOSE_TIMEOUT", 0.1)
+    with pytest.raises(CheckpointError, match=said):
+        writers.run(trial, timeout=1)
 
 
 def test_a_failing_disk_is_one_line_and_leaves_nothing_behind():
@@ -124,7 +184,7 @@ def test_a_failing_disk_is_one_line_and_leaves_nothing_behind():
         "--calls=8", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
     ) as tune:
         (line,) = tune.stderr.read().splitlines()
-    assert tune.returncode == 1 and "File too large" in line
+    assert tune.returncode == 1 and "a writer failed" in line and "File too large" in line
     assert not os.listdir()
 
 
