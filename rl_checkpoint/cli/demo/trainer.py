@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import ray
 from rl_checkpoint import CaptureSpec, Checkpointer, SaveConfig
 from rl_checkpoint.cli.generate.prompts import read_prompts
 from rl_checkpoint.cluster import CaptureActor
+from rl_checkpoint.runtime.clock import Clock
 
 Plan = dict[str, Any]
 
@@ -65,7 +65,7 @@ def train(plan: Plan) -> None:
             saved = run.save(0, workers.values(), calls=calls)
             report("saved", tokens=saved.tokens, seconds=saved.seconds)
             if kill_at is not None and saved.tokens >= kill_at:
-                time.sleep(plan["every"] / 2)  # This puts the kill halfway between two checkpoints.
+                Clock().sleep(plan["every"] / 2)  # This puts the kill halfway between two checkpoints.
                 kill_at, (survivor, victim) = None, names
                 os.kill(pids[victim], signal.SIGKILL)
                 del workers[victim], busy[victim]

@@ -1,4 +1,4 @@
-"""`rl-checkpoint generate`: its flags, and all that is checked before any work starts."""
+"""`rl-checkpoint generate`: its flags, and the checks that run before any work starts."""
 
 import argparse
 import math
@@ -133,24 +133,25 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 def run(args: argparse.Namespace) -> int:
     profile = load_profile(args.profile)
-    # The other variables would override this one, which every library falls back on.
+    # Every library falls back on OMP_NUM_THREADS. If the user set it, the profile's more specific
+    # variables would override that choice, so none of them is set.
     if "OMP_NUM_THREADS" not in os.environ:
         for name, value in profile.environment.items():
             os.environ.setdefault(name, value)
     preemption = Preemption(profile=profile)
     with closing(Report(as_json=args.json)) as report:
 
-        def farewell() -> None:
+        def report_stop() -> None:
             report("stopped", reason=preemption.reason, status=preemption.exit_status)
 
         try:
-            with preemption, Watchdog(preemption, farewell) as watchdog:
+            with preemption, Watchdog(preemption, report_stop) as watchdog:
                 _generate(args, profile, preemption, watchdog, report)
         except SystemExit:
             if preemption.reason is None:
                 raise
-            with suppress(OSError):  # The same signal may have ended the reader of a pipe.
-                farewell()
+            with suppress(OSError):  # The same signal may have ended the program that reads the output.
+                report_stop()
             return preemption.exit_status
     return 0
 
@@ -158,7 +159,7 @@ def run(args: argparse.Namespace) -> int:
 def _generate(
     args: argparse.Namespace, profile: Profile, preemption: Preemption, watchdog: Watchdog, report: Report
 ) -> None:
-    """Checks from the cheapest to the dearest, and opens the store for writing only when all have passed."""
+    """Runs the checks, fastest first, and opens the store for writing only when all have passed."""
     sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
     prompts, ignored = read_prompts(args.prompts)
     if args.out.exists() and args.out.samefile(args.prompts):
@@ -166,7 +167,7 @@ def _generate(
     if args.out.resolve() == Path(args.store).resolve():
         raise InvalidValueError("--out and --store must be different paths")
     check_writable(args.out)
-    _settle_engine(args)
+    _check_engine_flags(args)
     flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
     flags["server"] = args.server is not None
     identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
@@ -183,8 +184,8 @@ def _generate(
         job.run(checkpointer, identity, args.save_every, args.out, watchdog)
 
 
-def _settle_engine(args: argparse.Namespace) -> None:
-    """Refuses the flags of the other engine, which would be ignored."""
+def _check_engine_flags(args: argparse.Namespace) -> None:
+    """Refuses flags that the chosen engine would ignore, checks its extras, and fills in `--dtype`."""
     if args.server is None:
         foreign, why = ("tokenizer", "retries"), "needs --server"
         args.dtype = args.dtype or _DEFAULT_DTYPE
@@ -192,7 +193,7 @@ def _settle_engine(args: argparse.Namespace) -> None:
     else:
         foreign, why = ("device", "dtype"), "is the server's to choose, and cannot go with --server"
         require("openai", "aiohttp")
-        require("torch", "torch")  # A checkpoint's state is stored with it.
+        require("torch", "torch")  # torch serializes a checkpoint's state.
     for name in foreign:
         if getattr(args, name) is not None:
             raise InvalidValueError(f"--{name} {why}")

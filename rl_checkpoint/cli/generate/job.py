@@ -1,10 +1,10 @@
 """One run of `generate`: restore, decode what is left, write the output.
 
-Invariant: a sample is one call with a fixed id, and stays in the store when finished. So there is no
-cursor: a sample that the store lacks has yet to begin, and the output is read from the calls alone.
+Invariant: each sample is one call with a fixed id, and it stays in the store when it is finished. So no
+position in the prompts file is saved: a sample that the store lacks has not begun, and the output is
+built from the calls alone.
 """
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,11 +20,14 @@ from rl_checkpoint.cli.generate.watchdog import Watchdog
 from rl_checkpoint.cli.output import write_lines
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site.preemption import Preemption
 
 
 class _Sample(NamedTuple):
+    """One response to generate. `number` counts the samples of its prompt, from 0."""
+
     call_id: str
     prompt: Prompt
     prompt_ids: Sequence[int]
@@ -32,11 +35,11 @@ class _Sample(NamedTuple):
 
 
 class _StoppedError(Exception):
-    """Leaves the backend's loop, between two tokens."""
+    """Raised from the progress callback on a pre-emption, to stop the backend between two tokens."""
 
 
 def saved_state(store: str) -> Mapping[str, Any] | None:
-    """The state of the store's last checkpoint, if any. Looking does not disturb a run that is using it."""
+    """Returns the last checkpoint's state, if any. It does not disturb a run that is using the store."""
     if not open_folder(store).exists():
         return None
     with Checkpointer(store, read_only=True) as run:
@@ -45,7 +48,7 @@ def saved_state(store: str) -> Mapping[str, Any] | None:
 
 
 class Job:
-    """All samples of all prompts. What the model cannot take is refused on construction."""
+    """Generates every sample. The constructor refuses prompts and settings that the model cannot take."""
 
     def __init__(
         self,
@@ -66,15 +69,16 @@ class Job:
         self._max_new_tokens = max_new_tokens
         self._preemption = preemption
         self._report = report
+        self._clock = Clock()
         self._generated = 0
 
     def run(
         self, run: Checkpointer, identity: RunIdentity, save_every: float, out: Path, watchdog: Watchdog
     ) -> None:
-        """If it is asked to stop, it saves, and returns without writing `out`."""
+        """Restores, decodes and writes `out`. On a pre-emption, it saves and does not write `out`."""
         capture = run.capture("generate")
         finished = self._restore(run, capture, identity)
-        began = time.monotonic()
+        began = self._clock.now()
         saver = Saver(
             run, capture, {STATE_KEY: identity.to_state()}, save_every, self._preemption, self._report
         )
@@ -84,7 +88,7 @@ class Job:
                 self._decode(capture, finished, saver)
         if self._preemption.requested:
             return
-        seconds = time.monotonic() - began
+        seconds = self._clock.now() - began
         write_lines(out, self._rows(capture))
         self._report("done", calls=self._calls, generated=self._generated, seconds=seconds, out=str(out))
 
@@ -100,7 +104,7 @@ class Job:
                 yield _Sample(f"{prompt.id}/{number}", prompt, ids, number)
 
     def _restore(self, run: Checkpointer, capture: Capture, identity: RunIdentity) -> set[str]:
-        """Returns the calls that are finished."""
+        """Restores the last checkpoint, if there is one, and returns the ids of its finished calls."""
         last = run.restore([capture])
         if last is None:
             self._report("started", calls=self._calls)
@@ -122,12 +126,12 @@ class Job:
         return finished
 
     def _decode(self, capture: Capture, finished: set[str], saver: Saver) -> None:
-        began = time.monotonic()
+        began = self._clock.now()
 
         def progress(calls: int, tokens: int) -> None:
             saver.check()
             self._generated = tokens
-            rate = tokens / max(time.monotonic() - began, 1e-9)
+            rate = tokens / max(self._clock.now() - began, 1e-9)
             done = len(finished) + calls
             self._report(
                 "progress", calls=self._calls, finished=done, generated=tokens, tokens_per_second=rate
@@ -138,7 +142,10 @@ class Job:
         self._backend.run(capture, self._unfinished(capture, finished), progress)
 
     def _unfinished(self, capture: Capture, finished: set[str]) -> Iterator[str]:
-        """Begins a call only when the engine asks, so that waiting samples cost a checkpoint nothing."""
+        """Yields the ids of the calls left to decode.
+
+        A call is begun only when the engine asks for it, so waiting samples add nothing to a checkpoint.
+        """
         restored = set(capture.calls())
         for sample in self._samples():
             if sample.call_id not in restored:

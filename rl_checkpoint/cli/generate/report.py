@@ -1,12 +1,12 @@
-"""How `generate` tells what it is doing: to a person on stderr, or to a program as JSON lines on stdout."""
+"""Reports the events of `generate`: as sentences on stderr, or as JSON lines on stdout."""
 
 import json
 import sys
 import threading
-import time
 from typing import Any
 
 from rl_checkpoint.cli.terminal import one_line
+from rl_checkpoint.runtime.clock import Clock, Deadline
 
 _SENTENCES = {
     "warning": "warning: {message}",
@@ -21,13 +21,13 @@ _LOG_SECONDS = 5.0
 
 
 class Report:
-    """Called with an event's name and fields, from any thread."""
+    """Prints events. Call it with an event's name and fields, from any thread."""
 
     def __init__(self, *, as_json: bool) -> None:
         self._as_json = as_json
         self._terminal = sys.stderr.isatty()
         self._lock = threading.Lock()
-        self._next_progress = 0.0
+        self._next_progress = Deadline(Clock(), 0)
         self._saved = ""
         self._line_open = False
 
@@ -40,16 +40,16 @@ class Report:
             elif event != "progress":
                 self.close()
                 print(one_line(_SENTENCES[event].format(**fields)), file=sys.stderr, flush=True)
-            elif time.monotonic() >= self._next_progress or fields["finished"] == fields["calls"]:
+            elif self._next_progress.expired or fields["finished"] == fields["calls"]:
                 self._progress(_SENTENCES[event].format(**fields) + self._saved)
 
     def close(self) -> None:
-        """Ends the line that is being redrawn, if there is one."""
+        """Ends the progress line that is being redrawn on a terminal, if there is one."""
         if self._line_open:
             print(file=sys.stderr)
             self._line_open = False
 
     def _progress(self, text: str) -> None:
-        self._next_progress = time.monotonic() + (_TERMINAL_SECONDS if self._terminal else _LOG_SECONDS)
+        self._next_progress = Deadline(Clock(), _TERMINAL_SECONDS if self._terminal else _LOG_SECONDS)
         self._line_open = self._terminal
         print(f"\r{text}\x1b[K" if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)

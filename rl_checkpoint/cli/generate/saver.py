@@ -8,14 +8,15 @@ from rl_checkpoint import UNCHANGED, Capture, Checkpointer
 from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.config import DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError
+from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.site.preemption import Preemption
 
-# The weights never change, so every save is of one step, and each replaces the last.
+# The weights never change, so every checkpoint has the same step number and replaces the one before.
 _STEP = 0
 
 
 class Saver:
-    """As a context: saves on entry, every `seconds` within, and on any exit."""
+    """A context manager that saves on entry, every `seconds` while its block runs, and on any exit."""
 
     def __init__(
         self,
@@ -34,36 +35,34 @@ class Saver:
         self._report = report
         self._one_at_a_time = threading.Lock()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._loop, name="rl-checkpoint-saver", daemon=True)
-        self._fatal: Exception | None = None
 
     def __enter__(self) -> Self:
-        self._save()  # A store that cannot be written is an error now, before any work is at stake.
-        self._thread.start()
+        self._save()  # If the store cannot be written, this fails before any token is generated.
+        self._saving = spawn(self._loop)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join()
-        self.check()
+        self._saving.result()
         self.save_or_warn()
 
     def check(self) -> None:
-        """Raises what has ended the saving for good, such as another process taking the store."""
-        if self._fatal is not None:
-            raise self._fatal
+        """Raises the error that ended the background saves, if any: another run took the store, say."""
+        if self._saving.done:
+            self._saving.result()
 
     def _loop(self) -> None:
-        try:
-            while not self._stop.wait(self._seconds):
-                self.save_or_warn()
-        except Exception as error:
-            self._fatal = error
+        while not self._stop.wait(self._seconds):
+            self.save_or_warn()
 
     def save_or_warn(self) -> None:
-        """A full disk may clear, and the output does not depend on the store, so the run goes on."""
+        """Saves a checkpoint. A failure is only a warning, unless another run has taken the store.
+
+        A full disk may clear, and the output does not depend on the store, so the run can go on.
+        """
         try:
-            with self._one_at_a_time:  # Else an older list of calls could be committed after a newer one.
+            # Without the lock, an older list of calls could be committed after a newer one.
+            with self._one_at_a_time:
                 self._save()
         except FencedError:
             raise
@@ -74,7 +73,7 @@ class Saver:
 
     def _save(self) -> None:
         timeout = self._preemption.timeout if self._preemption.requested else DEFAULT_TIMEOUT
-        calls = self._capture.calls()  # Naming them leaves the engine free to begin others meanwhile.
+        calls = self._capture.calls()  # Listing the calls lets the engine begin others during the save.
         saved = self._run.save(_STEP, [self._capture], state=self._state, calls=calls, timeout=timeout)
         self._state = dict.fromkeys(self._state, UNCHANGED)
         self._report("saved", tokens=saved.tokens, calls=saved.calls, seconds=saved.seconds)

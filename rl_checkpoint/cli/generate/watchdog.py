@@ -1,49 +1,52 @@
-"""Ends a `generate` that is asked to stop while its main thread is too busy to look."""
+"""Ends a `generate` process that is asked to stop while its main thread is too busy to notice."""
 
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import wait
 from typing import Self
 
-from rl_checkpoint.runtime.threads import in_thread
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.site.preemption import Preemption
-
-_POLL_SECONDS = 0.05
 
 
 class Watchdog:
-    """Neither loading a model, nor a long step, nor a store that hangs can be interrupted safely.
+    """Watches for a pre-emption from a background thread, for as long as its `with` block runs.
 
-    The store is safe against a kill at any moment, so this saves from its own thread and ends the process.
+    Loading a model, a long decoding step and a store that hangs cannot be interrupted safely. The store
+    survives a kill at any moment, though. So if the main thread does not leave the block in time, the
+    watchdog saves a checkpoint, calls `report_stop` and ends the process.
     """
 
-    def __init__(self, preemption: Preemption, farewell: Callable[[], None]) -> None:
+    def __init__(self, preemption: Preemption, report_stop: Callable[[], None]) -> None:
         self.save: Callable[[], None] | None = None
-        """Set it, and then look at the `Preemption`, before the first token is generated."""
+        """Saves a checkpoint. While it is None, a pre-emption ends the process at once.
+
+        So set it first, then check `Preemption.requested`, and only then generate the first token.
+        """
         self._preemption = preemption
-        self._farewell = farewell
-        self._left = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="rl-checkpoint-watchdog", daemon=True)
+        self._report_stop = report_stop
+        self._clock = Clock()
+        self._exited = threading.Event()
 
     def __enter__(self) -> Self:
-        self._thread.start()
+        self._watching = spawn(self._watch)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._left.set()
-        self._thread.join()
+        self._exited.set()
+        self._watching.result()
 
     def _watch(self) -> None:
         preemption = self._preemption
         while not preemption.requested:
-            if self._left.wait(_POLL_SECONDS):
+            if self._exited.wait(self._clock.poll):
                 return
         if self.save is not None:
-            if self._left.wait(preemption.timeout):
+            if self._exited.wait(preemption.timeout):
                 return
-            wait([in_thread(self.save)], 3 * preemption.timeout)
-        if not self._left.is_set():
-            # Whoever reads the output may hang too.
-            wait([in_thread(self._farewell)], 2 * preemption.timeout)
+            spawn(self.save).wait(Deadline(self._clock, 3 * preemption.timeout))
+        if not self._exited.is_set():
+            # Printing blocks if the program that reads the output hangs, so it needs a timeout too.
+            spawn(self._report_stop).wait(Deadline(self._clock, 2 * preemption.timeout))
             os._exit(preemption.exit_status)
