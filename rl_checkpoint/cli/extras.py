@@ -1,4 +1,4 @@
-"""Saying which extra a command lacks."""
+"""Tells the user which optional dependencies a command needs."""
 
 import importlib.util
 
@@ -6,6 +6,7 @@ from rl_checkpoint.errors import CheckpointError
 
 
 def require(extra: str, *modules: str) -> None:
+    """Raises an error that names `extra` unless all of `modules` are installed. It imports none of them."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise CheckpointError(

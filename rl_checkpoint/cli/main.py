@@ -22,6 +22,8 @@ _COMMANDS = (generate, demo, inspect, profile, tune)
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports bad usage in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {one_line(message)} (see --help)\n")
 
@@ -39,7 +41,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status. A command's `failure` default is its status on an error."""
+    """Runs a command and returns its exit status.
+
+    The status after an error is 1, unless the command sets another with `set_defaults(failure=...)`.
+    """
     args = argparse.Namespace(failure=1)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -50,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         finally:
             _flush()
     except BrokenPipeError:
-        return 141  # As a shell reports SIGPIPE. The reader has seen enough, which needs no word.
+        # The reader closed the pipe, as `head` does, which needs no message. Shells report SIGPIPE as 141.
+        return 141
     except KeyboardInterrupt:
         _say("interrupted")
         return 130
@@ -62,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _flush() -> None:
-    """If it fails, the rest goes nowhere: Python would try again at exit, and print the exception."""
+    """Flushes stdout. On failure it discards the rest, or Python would retry at exit and print the error."""
     try:
         print(end="", flush=True)
     except OSError:

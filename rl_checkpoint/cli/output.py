@@ -13,7 +13,7 @@ from rl_checkpoint.format import keys
 
 
 def check_writable(path: Path) -> None:
-    """Fails before the work is done, not after it. Makes the file's folder."""
+    """Makes the file's folder and checks that it can be written to. Call it before a long job starts."""
     try:
         if path.exists() and not path.is_file():
             raise InvalidValueError(f"cannot write {path}: it exists and is not a regular file")
@@ -26,6 +26,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Yields a temporary file, which replaces `path` only if the block ends without an error."""
     target = path.resolve()
     partial = target.with_name(f".rl-checkpoint.{keys.token()}.partial")
     try:
@@ -35,7 +36,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(target)
     except CheckpointError:
-        raise  # It is the store's, and not this file's.
+        raise  # A `StorageError` is also an `OSError`, but it is about the store and not this file.
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror or error}") from None
     finally:

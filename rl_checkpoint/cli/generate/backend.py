@@ -9,23 +9,27 @@ from rl_checkpoint.engines import Sampling
 
 
 class Backend(Protocol):
-    """A model, wherever it runs."""
+    """A model that generates tokens, either in this process or on a server."""
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two backends only if one may continue the other's calls. It may load the weights."""
+        """Identifies the model, and may load the weights to do so.
+
+        Two backends have the same fingerprint only if one may continue the other's calls.
+        """
 
     def check(self, sampling: Sampling) -> None:
-        """Raises `InvalidValueError` if the engine cannot sample so."""
+        """Raises `InvalidValueError` if the engine cannot sample with these settings."""
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
-        """The prompt's token ids. Raises `InvalidValueError` if the model cannot continue them."""
+        """Returns the prompt's token ids. Raises `InvalidValueError` if the model cannot continue them."""
 
     def decode(self, token_ids: list[int]) -> str | None:
-        """A response's text, or None without a tokenizer."""
+        """Returns a response's text, or None if there is no tokenizer."""
 
     def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
-        """Finishes every call, drawing an id only when it has room for it.
+        """Finishes every call. It takes the next id from `call_ids` only when its batch has room.
 
-        It often calls `progress(calls finished, tokens generated)` with its totals, and lets that raise.
+        It often calls `progress(calls finished, tokens generated)` with its totals so far. An exception
+        from `progress` stops the run and is passed on.
         """

@@ -31,7 +31,7 @@ class LocalModel:
 
     @cached_property
     def _model(self) -> Any:
-        """Loaded at first use, so that prompts can be refused before that wait."""
+        """The weights load on first use, so that bad prompts are refused without waiting for them."""
         model = pretrained.load("AutoModelForCausalLM", self._name, dtype=getattr(torch, self._dtype))
         try:
             return model.to(self._device)

@@ -1,4 +1,4 @@
-"""Loading from a folder or the Hugging Face Hub, and turning prompts into token ids. It needs no torch."""
+"""Loads from a folder or the Hugging Face Hub, and turns prompts into token ids. It needs no torch."""
 
 from array import array
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def _chat(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
 
 
 def load(auto_class: str, name: str, **options: Any) -> Any:
-    """Prefers the local cache: a restart then needs no network, and meets the revision that it started on."""
+    """Tries the local cache first, so that a restart needs no network and gets the same revision."""
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise InvalidValueError(f"cannot load the model {name}: no such folder")
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -16,7 +16,8 @@ MAX_RECORD_CHARACTERS = 8_000_000
 
 _CONTENT_KEYS = ("prompt", "messages", "prompt_ids")
 _KEYS = {*_CONTENT_KEYS, "id", "max_new_tokens"}
-# Files that were joined have a BOM in the middle, and old Windows tools end a file with Ctrl-Z.
+# What may stand between records. Concatenated files have a byte order mark in the middle, and old
+# Windows tools end a file with Ctrl-Z.
 _GAP = re.compile(r"[\s\ufeff\u200b\x1a]*")
 
 
@@ -25,14 +26,14 @@ class Prompt:
     """One record of the file."""
 
     where: str
-    """Its file and line, for messages."""
+    """The record's file and line, for error messages."""
     id: str | int
     content: "str | list[dict[str, Any]] | array[int]"
     """Plain text, chat messages or token ids."""
     max_new_tokens: int | None
 
     def digest(self) -> str:
-        """Changes with the record's meaning, and not with how the file spells it."""
+        """Returns a hash of the record's content, which the file's formatting and encoding do not affect."""
         content = self.content.tolist() if isinstance(self.content, array) else self.content
         return xxhash.xxh3_64_hexdigest(
             json.dumps([self.id, content, self.max_new_tokens], sort_keys=True).encode()
@@ -135,7 +136,7 @@ class _Records:
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Also drops nulls, which table exporters write for the keys that a row lacks."""
+    """Refuses a repeated key. Drops nulls, which table exporters write for the keys that a row lacks."""
     seen: set[str] = set()
     for key, _ in pairs:
         if key in seen:
@@ -187,7 +188,7 @@ def _content(key: str, value: Any) -> "str | list[dict[str, Any]] | array[int]":
 
 
 def _whole(value: Any, least: int, below: int, rule: str) -> int:
-    """Takes 8.0 for 8: pandas writes a column that has gaps as floats."""
+    """Checks an integer. It accepts 8.0 for 8, since pandas writes a column with gaps as floats."""
     exact = type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53)
     if not exact or not least <= value < below:
         raise InvalidValueError(f"{rule}, not {_show(value)}")

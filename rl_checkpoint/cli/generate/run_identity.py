@@ -1,4 +1,4 @@
-"""What a store remembers of its `generate` run, so that it is never continued as another."""
+"""What a store records about its `generate` run, so that a run with other inputs cannot continue it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ class RunIdentity:
         self._flags = dict(flags)
         self._model = model
         self.fingerprint: str | None = None
-        """The model's. It is compared once known, so that all else is refused before the model loads."""
+        """The model's fingerprint. `check` skips it while it is None, so it can run before loading."""
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -30,7 +30,7 @@ class RunIdentity:
         }
 
     def check(self, state: Mapping[str, Any] | None) -> None:
-        """Raises, naming each difference, unless `state` was saved by this very run."""
+        """Raises, naming each difference, unless `state` was saved by a run with this identity."""
         if not state or STATE_KEY not in state:
             raise InvalidValueError(
                 f"{self._store} holds checkpoints that `generate` did not write; use a new --store"

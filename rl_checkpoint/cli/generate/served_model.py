@@ -21,7 +21,7 @@ _PROGRESS_SECONDS = 0.2
 
 
 class ServedModel:
-    """A `Backend` on a server. Without a `tokenizer`'s name, it takes only token ids and gives no text."""
+    """A `Backend` on a server. Without a `tokenizer`, it accepts only token ids and returns no text."""
 
     def __init__(self, url: str, name: str, *, tokenizer: str | None, batch_size: int, retries: int) -> None:
         self._url = checked_url(url)
@@ -32,7 +32,7 @@ class ServedModel:
         self.fingerprint = f"served as {name}"
 
     def check(self, sampling: Sampling) -> None:
-        """Only the server can tell."""
+        """Accepts any settings, because only the server knows which it supports."""
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt.content, array):
@@ -54,7 +54,7 @@ class ServedModel:
     async def _run(
         self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]
     ) -> None:
-        engine = _Insistent(
+        engine = _AbortRetryingEngine(
             self._url,
             self._name,
             capture,
@@ -64,7 +64,8 @@ class ServedModel:
         )
         running: set[asyncio.Task[str]] = set()
         finished = 0
-        opening = asyncio.create_task(engine.__aenter__())  # It asks the server, which may hang.
+        # Opening the engine sends a request, which may hang. As a task, it lets `progress` stop the run.
+        opening = asyncio.create_task(engine.__aenter__())
         try:
             while not (await asyncio.wait([opening], timeout=_PROGRESS_SECONDS))[0]:
                 progress(0, 0)
@@ -88,8 +89,8 @@ class ServedModel:
                 await engine.__aexit__()
 
 
-class _Insistent(OpenAIEngine):
-    """No trainer is there to act on an abort, so it counts as a stream that broke."""
+class _AbortRetryingEngine(OpenAIEngine):
+    """Retries an aborted request as it would a broken stream, since no trainer is there to handle it."""
 
     async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         async with aclosing(super()._stream(request)) as deltas:
