@@ -1,4 +1,7 @@
-"""Adapters that feed a capture from an inference engine. Each needs its library only if it is used."""
+"""Adapters that record an inference engine's tokens in a capture.
+
+An adapter's library needs to be installed only if that adapter is used.
+"""
 
 from rl_checkpoint.engines.sampling import Sampling
 from rl_checkpoint.errors import EngineError
@@ -9,4 +12,4 @@ DEFAULT_BATCH_SIZE = 16
 """How many calls an engine decodes at once."""
 
 DEFAULT_RETRIES = 5
-"""How often a request is tried again while that brings no new token."""
+"""How many times a failed request is retried while the retries produce no new token."""

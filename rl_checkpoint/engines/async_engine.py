@@ -1,8 +1,8 @@
 """The loop that streams an asynchronous engine's tokens into a capture.
 
-Invariant: the capture is the only record of a call. Every request is built from what it holds, so a retry, a
-weight update and a restart of the process are one case. A token that ends its turn lands together with the
-fact that it does.
+Invariant: the capture is the only record of a call. Every request is built from the capture's contents, so a
+retry, a weight update and a process restart are all handled by the same code. A token that ends its turn is
+appended together with the finish reason, so no checkpoint holds one without the other.
 """
 
 import asyncio
@@ -27,27 +27,30 @@ log = logging.getLogger("rl_checkpoint")
 
 
 class TransientError(EngineError):
-    """A failure that another request may not meet."""
+    """A request failed in a way that a retry may fix."""
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """What is new since the last delta of a request. An end token must come with its `finish_reason`."""
+    """The tokens that a request has produced since its previous delta.
+
+    An end token must come in the same delta as its `finish_reason`.
+    """
 
     token_ids: Sequence[int] = ()
     logprobs: Sequence[float] = ()
     finish_reason: str | None = None
-    """"abort" ends the request and leaves the call open."""
+    """The reason "abort" ends the request and leaves the call open."""
     routes: Any = None
     """Expert routes from the first token of the prompt on. Rows that the call already has are skipped."""
     policy_version: int | None = None
-    """For an engine that knows better than `StreamingEngine.policy_version`."""
+    """Overrides `StreamingEngine.policy_version`, for an engine that reports its own version."""
 
 
 class StreamingEngine(ABC):
-    """Generates the calls of `capture`, new and restored alike. Use it from one event loop.
+    """The base class of asynchronous engines. It generates new and restored calls of `capture`.
 
-    An adapter gives `_model` and `_stream`.
+    Use it from one event loop. A subclass implements `_model` and `_stream`.
     """
 
     def __init__(
@@ -77,14 +80,20 @@ class StreamingEngine(ABC):
 
     @abstractmethod
     def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """Makes one request, and ends it when closed. `request` advances with each delta: read it first."""
+        """Sends one request and yields its deltas. Closing the generator aborts the request.
+
+        The caller advances `request` with each delta, so read what you need from it before the first yield.
+        """
 
     async def _has_processor(self, request: Request) -> bool:
-        """Whether the engine is known to apply our sampler. It is asked only if that spares a restart."""
+        """Whether the engine is known to run our logits processor.
+
+        This is called only when the processor would avoid restarting a turn.
+        """
         return False
 
     async def _flush_cache(self) -> None:  # noqa: B027
-        """Makes the engine forget what it computed with the old weights, if that is in our power."""
+        """Drops the engine's KV cache of the old weights, if the engine lets us do that."""
 
     @property
     def policy_version(self) -> int:
@@ -101,15 +110,15 @@ class StreamingEngine(ABC):
         self._generating.add(call_id)
         try:
             async with self._slots:
-                return await self._persist(call_id, keep_open)
+                return await self._generate_with_retries(call_id, keep_open)
         finally:
             self._generating.remove(call_id)
 
     @asynccontextmanager
     async def weight_update(self, policy_version: int) -> AsyncIterator[None]:
-        """Change the weights inside this block. Calls wait, and then go on under the new version.
+        """Change the weights inside this block. Calls pause, and then continue under the new version.
 
-        If the block raises, the weights are of no version, so calls wait for an update that succeeds.
+        If the block raises, the weights may be half updated, so calls stay paused until an update succeeds.
         """
         async with self._updating:
             if checks.whole_number("policy_version", policy_version) < self._policy_version:
@@ -124,8 +133,11 @@ class StreamingEngine(ABC):
             self._policy_version = int(policy_version)
             self._serving.set()
 
-    async def _persist(self, call_id: str, keep_open: bool) -> str:
-        """Only failures that get no further than earlier ones use up `retries`."""
+    async def _generate_with_retries(self, call_id: str, keep_open: bool) -> str:
+        """Sends requests until the turn ends.
+
+        A failure counts against `retries` only if the response is no longer than it has been before.
+        """
         failures, furthest = 0, len(self._capture.prefix(call_id).token_ids)
         while True:
             while not self._serving.is_set():
@@ -143,14 +155,14 @@ class StreamingEngine(ABC):
                 failures, furthest = 0 if length > furthest else failures + 1, max(length, furthest)
                 if failures > self._retries:
                     raise EngineError(f"call {call_id!r}: {error} (tried {failures} times)") from None
-                self._note(f"call {call_id!r} will go on from {length} tokens: {error}")
+                self._log_retry(f"call {call_id!r} will go on from {length} tokens: {error}")
                 if failures:
                     await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
             except EngineError as error:
                 raise EngineError(f"call {call_id!r}: {error}") from error.__cause__
 
-    def _note(self, message: str) -> None:
-        """An outage meets every call at once, and deserves one warning."""
+    def _log_retry(self, message: str) -> None:
+        """An outage fails every call at once, so retries soon after a warning are logged only at INFO."""
         if time.monotonic() < self._quiet_until:
             log.info(message)
         else:
@@ -158,6 +170,7 @@ class StreamingEngine(ABC):
             self._quiet_until = time.monotonic() + config.ENGINE_BACKOFF.longest
 
     async def _attempt(self, call_id: str, keep_open: bool) -> str:
+        """Continues a call with at most one generation request, and returns why it ended."""
         prefix = self._capture.prefix(call_id)
         if prefix.finish_reason is not None:
             return prefix.finish_reason
@@ -181,13 +194,17 @@ class StreamingEngine(ABC):
         raise TransientError("the stream ended before the call did")
 
     async def _why_restart(self, request: Request) -> str | None:
+        """The reason why the current turn must be generated again, or None if it can be continued."""
         chosen, at_best = plan(request, processor=False), plan(request, processor=True)
         if chosen.action == "restart" and at_best.action != "restart" and await self._has_processor(request):
             chosen = at_best
         return chosen.reason if chosen.action == "restart" else None
 
     def _take(self, request: Request, delta: Delta, rows: int, keep_open: bool) -> tuple[str | None, int]:
-        """Appends a delta up to the end of the turn. Returns why the request is over, and the row count."""
+        """Appends a delta to the capture, dropping any tokens past the end of the turn.
+
+        Returns why the request is over (None if it is not), and how many rows of routes the call now has.
+        """
         if len(delta.token_ids) != len(delta.logprobs):
             raise EngineError(f"got {len(delta.token_ids)} tokens with {len(delta.logprobs)} log-probs")
         if delta.finish_reason == "error":
@@ -199,7 +216,7 @@ class StreamingEngine(ABC):
         metadata = None
         if reason is None and delta.finish_reason not in (None, ABORT):
             reason = delta.finish_reason
-            # Only the engine knows that this turn is over, and it will not know again.
+            # The tokens do not show that this turn is over, so record it for a later resume.
             metadata = {TURN_END: [request.position, reason]} if keep_open else None
         routes = () if delta.routes is None else delta.routes[rows : len(request.ids) - 1]
         self._capture.append(

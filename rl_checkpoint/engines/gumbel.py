@@ -1,7 +1,8 @@
-"""Sampling without a generator: the next token is the argmax of the logits plus keyed Gumbel noise.
+"""Stateless sampling: the next token is the argmax of the logits plus Gumbel noise.
 
-Invariant: the noise is a function of (seed, call id, position, token id) and of nothing else. It has no state
-to save, and ignores the batch and earlier draws. To change it changes how every stored call goes on.
+Invariant: the noise depends only on the seed, the call id, the position and the token id. So there is no
+random generator state to checkpoint, and neither the batch nor earlier draws affect it. Changing the noise
+would change how every stored call continues.
 """
 
 import math
@@ -14,15 +15,15 @@ import xxhash
 
 from rl_checkpoint.engines.sampling import Sampling
 
-# SplitMix64's constants, as the signed integers that torch has.
+# SplitMix64's constants, converted to signed integers because the arithmetic is in torch's int64.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-# A nucleus mostly lies within this many tokens, which spares sorting the vocabulary.
+# The top-p set usually fits in this many tokens, which avoids sorting the whole vocabulary.
 _LIKELY_NUCLEUS = 512
 
 
 class Draw(Protocol):
-    """What the sampler reads of a call. A `Request` is one, and documents the fields."""
+    """What the sampler needs to know about a call. `Request` implements it, and documents the fields."""
 
     @property
     def call_id(self) -> str: ...
@@ -43,8 +44,8 @@ class Draw(Protocol):
 def scores(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     """Turns one call's logits into new float32 scores whose argmax is a sample of its next token.
 
-    The order is penalties, `min_tokens`, temperature, top-k, top-p, noise. As a logits processor, it belongs
-    in front of an engine's greedy sampler.
+    The order is penalties, `min_tokens`, temperature, top-k, top-p, noise. When this is used as a logits
+    processor, the engine must sample greedily from the result.
     """
     sampling = draw.sampling
     row = logits.to(torch.float32, copy=True)
@@ -68,13 +69,13 @@ def gumbel_noise(seed: int, call_id: str, position: int, size: int, device: torc
     bits = torch.arange(size, dtype=torch.int64, device=device).mul_(_INCREMENT).add_(key)
     for shift, multiplier in _ROUNDS:
         bits.bitwise_xor_(_shift_right(bits, shift)).mul_(multiplier)
-    # An unlikely token wins when its uniform is near 0, where float32 is finest.
+    # The large noise that lets an unlikely token win comes from uniforms near 0, where float32 is precise.
     uniform = _shift_right(bits, 1).to(torch.float32).mul_(2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 def _shift_right(bits: torch.Tensor, shift: int) -> torch.Tensor:
-    """The unsigned shift, which torch lacks for int64."""
+    """An unsigned right shift, which torch lacks for int64."""
     return (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
 
 

@@ -12,12 +12,15 @@ from rl_checkpoint.errors import InvalidValueError
 
 
 class KVBatch:
-    """Rows join at the end and leave from anywhere. If a method raises, the batch must be cleared."""
+    """A batch of sequences being decoded, with their KV cache.
+
+    New rows are added at the end, and any row can be removed. If a method raises, call `clear`.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._accepted = set(inspect.signature(model.forward).parameters)
-        # transformers renamed the argument within its fifth major version.
+        # transformers renamed the argument between two 5.x releases.
         names = [name for name in ("cache", "past_key_values") if name in self._accepted]
         if not names or model.config.is_encoder_decoder:
             raise InvalidValueError(f"{type(model).__name__} is not a decoder-only model with a KV cache")
@@ -41,7 +44,8 @@ class KVBatch:
         if not self._paddable:
             logits, self._cache, self._mask = self._prefill(sequences)
             return logits
-        # One at a time, no work or memory goes on padding, and the samples of a prompt share its prefill.
+        # Each distinct sequence is prefilled alone. That spends no work or memory on padding, and the
+        # samples of one prompt share a prefill.
         keys = [tuple(ids) for ids in sequences]
         filled = {key: self._prefill([key]) for key in dict.fromkeys(keys)}
         present = [] if self._cache is None else [(self._cache, self._mask)]
@@ -56,7 +60,7 @@ class KVBatch:
         return logits
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Drops all other rows, and the padding that only they needed."""
+        """Keeps only these rows, and trims the padding that they do not need."""
         if not rows:
             self.clear()
         elif len(rows) < len(self._mask):
@@ -90,7 +94,7 @@ class KVBatch:
 
 
 def _stack(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
-    """Joins batches, after padding their time axis (counted from the end) on the left with zeros."""
+    """Concatenates batches, after left-padding their time axis with zeros. `axis` must be negative."""
     width = max(tensor.shape[axis] for tensor in tensors)
     later_axes = (0, 0) * (-axis - 1)
     return torch.cat([pad(tensor, (*later_axes, width - tensor.shape[axis], 0)) for tensor in tensors])

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible completions server feeding a capture, by token ids."""
+"""Generates a capture's calls on an OpenAI-compatible completions server, using token ids."""
 
 import dataclasses
 import json
@@ -29,8 +29,8 @@ _SHOWN_CHARACTERS = 400
 class OpenAIEngine(StreamingEngine):
     """Generates the calls of `capture` on a server. Use it in `async with`.
 
-    `url` ends in /v1. Only stop strings need a `tokenizer`. A request that is silent for `timeout` seconds
-    is tried again.
+    `url` ends in /v1. Only stop strings need a `tokenizer`. A request that receives no data for `timeout`
+    seconds is retried.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class OpenAIEngine(StreamingEngine):
 
     async def __aenter__(self) -> Self:
         self._open = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),  # `concurrency` is the limit.
+            connector=aiohttp.TCPConnector(limit=0),  # `concurrency` already limits the connections.
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._timeout),
         )
@@ -83,11 +83,11 @@ class OpenAIEngine(StreamingEngine):
         return self._open
 
     async def _model(self) -> ModelFacts:
-        """Learns the context's length, if the server lists its models and says."""
+        """Reads the context length from the server's list of models, if the server reports it."""
         if self._listed:
             return self._facts
-        patience = aiohttp.ClientTimeout(total=min(_CONNECT_SECONDS, self._timeout))
-        asking = self._session.get(f"{self._url}/models", timeout=patience, allow_redirects=False)
+        timeout = aiohttp.ClientTimeout(total=min(_CONNECT_SECONDS, self._timeout))
+        asking = self._session.get(f"{self._url}/models", timeout=timeout, allow_redirects=False)
         try:
             async with asking as response:
                 body = await response.read()
@@ -101,7 +101,10 @@ class OpenAIEngine(StreamingEngine):
         return self._facts
 
     async def _has_processor(self, request: Request) -> bool:
-        """Asked each time, as the server may have been replaced. Only the processor knows the answer."""
+        """Sends a probe request that only our logits processor answers correctly.
+
+        The result is not cached, because the server may be replaced at any time.
+        """
         probe = {
             "prompt": request.ids[:1].tolist(),
             "max_tokens": len(PROBE_ANSWER),
@@ -115,7 +118,7 @@ class OpenAIEngine(StreamingEngine):
         return tuple(token for delta in deltas for token in delta.token_ids) == PROBE_ANSWER
 
     async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """Holds the newest token back: only the next event shows whether the server ends with it."""
+        """Holds the newest token back, since only the next event shows whether it ends the response."""
         if request.max_tokens is None:
             raise EngineError("it needs max_new_tokens, as the server does not say how long its context is")
         asked = {"prompt": request.ids.tolist(), "vllm_xargs": processor_arguments(request)}
@@ -150,7 +153,7 @@ class OpenAIEngine(StreamingEngine):
             raise TransientError(f"{url}: {self._shown(str(error) or type(error).__name__)}") from None
 
     def _failure(self, status: int | None, text: str) -> EngineError:
-        """An error inside a stream has no status but its `code`."""
+        """The exception for an error reply. Inside a stream, its `code` stands in for the HTTP status."""
         with suppress(ValueError, AttributeError):
             body = json.loads(text)
             error = body.get("error") or body
@@ -162,7 +165,7 @@ class OpenAIEngine(StreamingEngine):
         return kind(f"{self._url} answered {status or 'with an error'}: {self._shown(text)}{hint}")
 
     def _shown(self, text: str) -> str:
-        """A server may quote the key."""
+        """Shortens text for an error message, and masks the API key, which a server may echo."""
         return " ".join((text.replace(self._key, "***") if self._key else text).split())[:_SHOWN_CHARACTERS]
 
 
@@ -180,7 +183,7 @@ def checked_url(url: str) -> str:
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncGenerator[dict[str, Any], None]:
-    """The server-sent events, each of one line. A line without its end was cut, and is dropped."""
+    """Yields the server-sent events, which are one line each. A truncated last line is dropped."""
     if response.content_type in ("application/json", "text/html"):
         raise EngineError(f"the server answered with {response.content_type}, not with a stream")
     rest = b""

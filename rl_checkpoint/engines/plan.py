@@ -1,7 +1,7 @@
-"""How an engine with a sampler of its own takes up a turn.
+"""How an engine that does its own sampling, such as vLLM, continues a partly generated turn.
 
-Invariant: the next token has the distribution that it would have had without the cut. Where an engine cannot
-give that, the turn starts over, and the call says so.
+Invariant: the next token has the distribution that it would have had without the interruption. If the engine
+cannot guarantee that, the turn is generated again, and the call's metadata records the restart.
 """
 
 import json
@@ -14,25 +14,27 @@ from rl_checkpoint import Capture
 from rl_checkpoint.engines.resume import Request
 
 ROUTES = "routes"
-"""The column of expert routes. Row i is of token i, counted from the start of the prompt."""
+"""The column of expert routes. Row i belongs to token i, counted from the start of the prompt."""
 RESTARTS = "engine_restarts"
 """The metadata entry that lists a call's restarts, each with its `reason` and the `tokens` dropped."""
 PROCESSOR_KEY = "rl_checkpoint"
 """The extra argument of a vLLM request that our logits processor reads."""
 PROBE, PROBE_ANSWER = "probe", (17, 11, 29, 13)
-"""A value of that argument, and the tokens with which the processor answers it."""
+"""To detect the processor, a request sets that argument to `PROBE`. It then generates `PROBE_ANSWER`."""
 
 log = logging.getLogger("rl_checkpoint")
 
 
 class Plan(NamedTuple):
+    """What to do with a partly generated turn, and why if it is not simply continued."""
+
     action: Literal["continue", "reseed", "restart"]
-    """"reseed" continues in the same distribution, but with other draws than an uninterrupted run's."""
+    """With "reseed", the distribution is the same, but the tokens differ from an uninterrupted run's."""
     reason: str | None = None
 
 
 def plan(request: Request, *, processor: bool) -> Plan:
-    """`processor` says that the engine is known to apply our sampler."""
+    """Plans how a turn resumes. `processor` says that the engine is known to run our logits processor."""
     sampling = request.sampling
     if len(request.ids) == request.turn_start:
         return Plan("continue")
@@ -48,7 +50,7 @@ def plan(request: Request, *, processor: bool) -> Plan:
 
 
 def restart(capture: Capture, request: Request, reason: str) -> None:
-    """Drops the current turn, and no earlier one. The request is void afterwards."""
+    """Drops the tokens of the current turn, and keeps earlier turns. `request` is stale afterwards."""
     dropped = len(request.ids) - request.turn_start
     prefix = capture.prefix(request.call_id)
     earlier = prefix.metadata.get(RESTARTS, [])
@@ -62,10 +64,11 @@ def restart(capture: Capture, request: Request, reason: str) -> None:
 
 
 def settings(request: Request) -> dict[str, Any]:
-    """What to ask of the engine's own sampler, under vLLM's names. It is right with or without our processor.
+    """The request's sampling parameters, under vLLM's names. They are right with or without our processor.
 
-    Every setting is given, as a server fills in the rest from the model's generation config. Stop strings are
-    not: the engine would miss one that begins in the prefix, so `Request.advance` matches them.
+    Every parameter is sent, because a server fills in missing ones from the model's generation config. Stop
+    strings are the exception: the engine would miss one that begins in the prefix, so `Request.advance`
+    matches them instead.
     """
     sampling = request.sampling
     asked = sampling.to_dict() | {
@@ -79,13 +82,16 @@ def settings(request: Request) -> dict[str, Any]:
 
 
 def derived_seed(request: Request) -> int:
-    """A seed for each call and starting point: no two samples, and no two parts of one, share their draws."""
+    """A seed that depends on the call and on the position where this request starts.
+
+    So no two samples, and no two requests of one sample, use the same random numbers.
+    """
     name = request.position.to_bytes(8, "little") + request.call_id.encode("utf-8", "surrogatepass")
     return xxhash.xxh3_64_intdigest(name, request.sampling.seed) >> 1
 
 
 def processor_arguments(request: Request) -> dict[str, str]:
-    """What our logits processor cannot tell from the request. An engine without it ignores them."""
+    """The extra arguments that tell our logits processor about the call. Other engines ignore them."""
     told = {
         "call_id": request.call_id,
         "sampling": request.sampling.to_dict() | {"stop": None, "structured_outputs": None},

@@ -1,7 +1,7 @@
-"""The one rule that turns a prefix into a request for an engine, or ends it without one.
+"""Turns a call's prefix into a request for an engine, or finds that its turn has already ended.
 
-Invariant: whether a token ends its turn is a function of the tokens up to it, and the same code decides it
-for a token just drawn and for one just restored. So a call ends at the same token wherever it was cut.
+Invariant: whether a token ends its turn depends only on the tokens up to it, and the same code decides that
+for newly sampled and for restored tokens. So a call ends at the same token wherever it was checkpointed.
 
 A *turn* is the run of generated tokens since the prompt or the last context token. `max_new_tokens` counts
 the whole call; `min_tokens`, stop strings and the presence and frequency penalties concern the current turn.
@@ -20,20 +20,20 @@ from rl_checkpoint.engines.sampling import Sampling
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 
 TURN_END = "engine_turn_end"
-"""The metadata entry `[response length, reason]` of a turn that an engine ended for a cause unknown to us."""
+"""The metadata key for `[response length, reason]`, set when the tokens do not show why a turn ended."""
 
 _CHARACTER_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
-    """What the rule knows of a model. An engine leaves out what it cannot tell."""
+    """A model's end tokens, limits and decoder. An engine leaves out those that it does not know."""
 
     eos_token_ids: frozenset[int] = frozenset()
     context_length: int | None = None
     vocab_size: int | None = None
     decode: Callable[[list[int]], str] | None = None
-    """Token ids to text, special tokens kept. Only stop strings need it."""
+    """Decodes token ids to text, and keeps special tokens. Only stop strings need it."""
 
     def check_ids(self, ids: Sequence[int]) -> None:
         if self.vocab_size is not None and (highest := int(np.max(ids, initial=0))) >= self.vocab_size:
@@ -41,17 +41,17 @@ class ModelFacts:
 
 
 def decoder(tokenizer: Any) -> Callable[[list[int]], str] | None:
-    """`ModelFacts.decode` for a Hugging Face tokenizer, or for None."""
+    """Makes `ModelFacts.decode` from a Hugging Face tokenizer. Without a tokenizer, it returns None."""
     if tokenizer is None:
         return None
     return functools.partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 class Request:
-    """What is left to do of a call's current turn.
+    """The generation that remains to be done in a call's current turn.
 
-    If `finish_reason` is set, nothing is: the engine must not be asked. Otherwise the engine continues `ids`,
-    and passes each new token to `advance` until that gives a reason.
+    If `finish_reason` is set, the turn is over, and nothing must be sent to the engine. Otherwise the engine
+    continues `ids`, and passes each new token to `advance` until that returns a finish reason.
     """
 
     def __init__(self, prefix: Prefix, model: ModelFacts) -> None:
@@ -59,7 +59,7 @@ class Request:
         self.ids = array(
             "q", np.concatenate([prefix.prompt_ids, prefix.token_ids]).astype(np.int64).tobytes()
         )
-        """The prompt and the whole response. They stay ids: text would not always give the same ones back."""
+        """The prompt and the whole response, as token ids: encoding their text again could give other ids."""
         self.prompt_length = len(prefix.prompt_ids)
         context = np.flatnonzero(prefix.loss_mask == 0)
         self.turn_start = self.prompt_length + (int(context[-1]) + 1 if len(context) else 0)
@@ -83,12 +83,12 @@ class Request:
 
     @property
     def position(self) -> int:
-        """The next token's index in the response, which keys its sampling noise."""
+        """The next token's index in the response. The sampling noise depends on it."""
         return len(self.ids) - self.prompt_length
 
     @property
     def max_tokens(self) -> int | None:
-        """How many more tokens the call's budget and the model's context allow. None without either."""
+        """How many more tokens `max_new_tokens` and the context length allow, or None if neither is set."""
         return None if self._max_length is None else max(0, self._max_length - len(self.ids))
 
     @property
@@ -98,7 +98,7 @@ class Request:
         return owed if self.max_tokens is None else min(owed, self.max_tokens)
 
     def advance(self, token_id: int) -> str | None:
-        """Takes the next token. Returns "stop" or "length" if the turn ends with it."""
+        """Adds the next token. Returns "stop" or "length" if that token ends the turn."""
         self.ids.append(token_id)
         self.finish_reason = self._ending()
         return self.finish_reason
@@ -118,16 +118,20 @@ class Request:
         return "length" if self.max_tokens == 0 else None
 
     def _earlier_stop(self) -> str | None:
-        """An engine that delivers several tokens at once may have been captured past a stop string."""
+        """Finds a stop string that ends before the last token.
+
+        An engine that delivers several tokens at once may have been recorded past a stop string.
+        """
         if not self.sampling.stop or not self._count_stops(self.turn_start, len(self.ids)):
             return None
         return "stop" if any(map(self._completes_stop, range(self.turn_start + 1, len(self.ids)))) else None
 
     def _completes_stop(self, end: int) -> bool:
-        """Whether `ids[end - 1]` completes a stop string. It decodes only as far as a match can reach."""
+        """Whether `ids[end - 1]` completes a stop string. It decodes only tokens that a match can span."""
         if not self.sampling.stop or end - self.turn_start <= self.sampling.min_tokens:
             return False
-        # A token holds at least a byte. The margin is to start on a whole character, as some decoders need.
+        # Each token decodes to at least one byte, which bounds how many tokens a match can span. The extra
+        # tokens let decoding start at a character boundary, which some decoders need.
         reach = max(len(stop.encode()) for stop in self.sampling.stop) + _CHARACTER_BYTES
         first = max(self.turn_start, end - reach)
         starts = range(first, first + _CHARACTER_BYTES) if first > self.turn_start else ()
@@ -136,7 +140,7 @@ class Request:
         return found > 0 and found > self._count_stops(start, end - 1)
 
     def _count_stops(self, start: int, end: int) -> int:
-        """Counts overlapping matches too."""
+        """Counts the stop strings in `ids[start:end]`, overlapping matches included."""
         text = self._text(start, end)
         present = [stop for stop in self.sampling.stop if stop in text]
         return sum(text.startswith(stop, at) for stop in present for at in range(len(text)))
@@ -147,7 +151,7 @@ class Request:
 
 
 def check_version(prefix: Prefix, policy_version: int) -> None:
-    """Refuses to continue tokens of weights that are newer than the engine's."""
+    """Raises if the call has tokens from a newer policy version than the engine's."""
     newest = int(prefix.policy_versions.max(initial=0))
     if newest > policy_version:
         raise InvalidValueError(

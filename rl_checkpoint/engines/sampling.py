@@ -1,4 +1,4 @@
-"""How a call is sampled, as a checked value that is stored in the call's `sampling` dict."""
+"""A call's sampling parameters: their validation, and their form in the call's `sampling` dict."""
 
 import dataclasses
 import difflib
@@ -65,7 +65,7 @@ class Sampling:
     def from_dict(cls, settings: Mapping[str, Any] | None) -> Self:
         """Reads a call's `sampling`. A key that is absent or None takes its default.
 
-        An unknown key is refused: to ignore it would change the distribution silently.
+        An unknown key is an error, because ignoring it would silently change the distribution.
         """
         known = [field.name for field in dataclasses.fields(cls)]
         given = {name: value for name, value in (settings or {}).items() if value is not None}
@@ -77,7 +77,7 @@ class Sampling:
         return cls(**given)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting, defaults too, in the form that `Capture.begin(sampling=...)` stores."""
+        """Every setting, defaults included, in the form that `Capture.begin(sampling=...)` stores."""
         return {name: list(v) if isinstance(v, tuple) else v for name, v in vars(self).items()}
 
 
@@ -121,7 +121,7 @@ def _grammar(value: object) -> object:
 def _stop_string(text: object) -> str:
     if not isinstance(text, str):
         raise InvalidTypeError(f"stop must hold strings, not {text!r}")
-    # U+FFFD is what half a character decodes to, so it would match text that is not there yet.
+    # An incomplete character decodes to U+FFFD, so a stop string with U+FFFD would match unfinished text.
     if not text or any(char == "\ufffd" or "\ud800" <= char <= "\udfff" for char in text):
         raise InvalidValueError(f"a stop string must be valid text and not empty, not {text!r}")
     return text

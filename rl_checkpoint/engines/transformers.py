@@ -1,7 +1,7 @@
-"""A batched decode loop on a transformers model that feeds a capture.
+"""A batched decoding loop on a transformers model, which records its tokens in a capture.
 
-Invariant: the capture is the only record of a call. All that the engine holds can be built again from it,
-and is, after a weight update or a step that raised. So a restart is no special case.
+Invariant: the capture is the only record of a call. The engine's state can always be rebuilt from it, and is
+rebuilt after a weight update or a failed step. So resuming after a restart needs no special code.
 """
 
 from collections import OrderedDict
@@ -23,10 +23,11 @@ __all__ = ["TransformersEngine"]
 
 
 class TransformersEngine:
-    """Decodes calls of `capture`, new and restored alike, at most `batch_size` at a time.
+    """Decodes new and restored calls of `capture`, at most `batch_size` at a time.
 
-    It works only inside `step` and `run`, on the caller's thread; use it from one thread at a time. The
-    capture may be cut from any thread meanwhile. `tokenizer` may be None if no call has stop strings.
+    It has no background thread: all decoding happens inside `step` and `run`. Use it from one thread at a
+    time; the capture may be cut from any thread meanwhile. `tokenizer` may be None if no call has stop
+    strings.
     """
 
     def __init__(
@@ -46,10 +47,12 @@ class TransformersEngine:
         self._policy_version = policy_version
         self._facts = model_facts(model.config, tokenizer, getattr(model, "generation_config", None))
         self._batch = KVBatch(model)
-        self._running: list[Request] = []  # one for each row of the batch
+        self._running: list[Request] = []  # There is one for each row of the batch.
         self._waiting: OrderedDict[str, None] = OrderedDict()
-        self._keep_open: dict[str, bool] = {}  # every call that is running or waiting
-        self._ended: dict[str, str] = {}  # not reported yet; it outlasts a step that raises
+        self._keep_open: dict[str, bool] = {}  # Its keys are all running and waiting calls.
+        self._ended: dict[
+            str, str
+        ] = {}  # Ended calls stay here until a step returns them, even if one raises.
         self.tokens_generated = 0
 
     @property
@@ -58,14 +61,14 @@ class TransformersEngine:
         return len(self._keep_open) + len(self._ended)
 
     def submit(self, call_id: str, *, keep_open: bool = False) -> None:
-        """Queues a call of the capture, to be continued from whatever it holds.
+        """Queues a call of the capture, to be continued from its last token.
 
         With `keep_open`, the end of the turn is reported but the call is not finished, so that the caller can
         append context and submit it again.
         """
         if call_id in self._keep_open or call_id in self._ended:
             raise InvalidValueError(f"call {call_id!r} is already submitted")
-        self._request(call_id)  # A bad call is refused here, not in the midst of others.
+        self._request(call_id)  # Validate the call now, so that it does not fail a step of the whole batch.
         self._keep_open[call_id] = keep_open
         self._waiting[call_id] = None
 
@@ -77,9 +80,9 @@ class TransformersEngine:
         self._drop_rows()
 
     def weights_updated(self, policy_version: int) -> None:
-        """Says that the model's weights have changed in place. Later tokens get this version.
+        """Tells the engine that the weights have changed in place. Later tokens get this version.
 
-        The KV cache is dropped, so each token and log-prob is that of one set of weights, as after a restart.
+        The KV cache is dropped, as it is by a restart, so no token or log-prob mixes two sets of weights.
         """
         checks.whole_number("policy_version", policy_version, minimum=self._policy_version)
         self._policy_version = policy_version
@@ -114,7 +117,7 @@ class TransformersEngine:
         return request
 
     def _admit(self) -> int:
-        """Moves waiting calls to the end of the running ones, and returns how many."""
+        """Moves waiting calls to the end of the batch while there is room, and returns how many joined."""
         before = len(self._running)
         while self._waiting and len(self._running) < self._batch_size and self._batch.can_join:
             call_id = next(iter(self._waiting))
@@ -167,7 +170,7 @@ class TransformersEngine:
         self._running = [self._running[row] for row in rows]
 
     def _requeue(self) -> None:
-        """Forgets the cache. Every pending call waits again, in the order of submission."""
+        """Drops the KV cache, and queues every pending call again in the order of submission."""
         self._waiting = OrderedDict.fromkeys(self._keep_open)
         self._running = []
         self._batch.clear()
@@ -190,7 +193,10 @@ def model_facts(config: Any, tokenizer: Any, generation_config: Any = None) -> M
 
 @contextmanager
 def _inference(model: Any) -> Iterator[None]:
-    """A trainer shares its model, so dropout is off only while the engine uses it."""
+    """Turns off dropout and gradients, and restores training mode afterwards.
+
+    A trainer may be sharing the model.
+    """
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:

@@ -1,4 +1,7 @@
-"""vLLM's `AsyncLLM` feeding a capture, and the logits processor that makes its sampling survive a cut."""
+"""Generates a capture's calls on vLLM's `AsyncLLM`.
+
+The logits processor here makes a resumed call sample the same tokens as an uninterrupted one.
+"""
 
 import functools
 import json
@@ -34,7 +37,7 @@ from rl_checkpoint.runtime import checks
 
 __all__ = ["KeyedSampler", "VLLMEngine"]
 
-# Where the processor has picked the token, these leave vLLM's own sampler nothing to do.
+# When our logits processor picks the token, these settings turn off vLLM's own sampling and penalties.
 _GREEDY = {
     "temperature": 0.0,
     "seed": None,
@@ -45,7 +48,7 @@ _GREEDY = {
 
 
 class VLLMEngine(StreamingEngine):
-    """Generates the calls of `capture` on an `AsyncLLM`, which stays the caller's to shut down."""
+    """Generates the calls of `capture` on an `AsyncLLM`, which the caller must still shut down."""
 
     def __init__(self, llm: Any, capture: Capture, *, policy_version: int = 0) -> None:
         super().__init__(capture, policy_version=policy_version)
@@ -90,7 +93,11 @@ class VLLMEngine(StreamingEngine):
         return reason
 
     async def _fetch_routes(self, call_id: str) -> bool:
-        """vLLM gives routes only when it ends a request itself, so a turn that we ended needs one more."""
+        """Fetches the call's missing expert routes. Returns False if vLLM aborted that request.
+
+        vLLM returns routes only when it ends a request itself, so a turn that we ended needs one more
+        request.
+        """
         prefix = self._capture.prefix(call_id)
         ids = [*prefix.prompt_ids.tolist(), *prefix.token_ids.tolist()][:-1]
         rows = len(prefix.columns.get(ROUTES, ()))
@@ -117,9 +124,9 @@ class VLLMEngine(StreamingEngine):
 
 
 class KeyedSampler(AdapterLogitsProcessor):  # type: ignore[misc]
-    """Picks each token of our requests with our sampler, and leaves other requests alone.
+    """A vLLM logits processor that samples our requests with `gumbel.scores`, and ignores other requests.
 
-    All other tokens get -inf, so it does not matter how the request tells vLLM to sample afterwards.
+    Every token but the sampled one gets -inf, so vLLM's own sampling parameters no longer matter.
     """
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
@@ -128,7 +135,7 @@ class KeyedSampler(AdapterLogitsProcessor):  # type: ignore[misc]
 
     @classmethod
     def validate_params(cls, params: Any) -> None:
-        """What passes here must not raise later, where it would take the whole engine down."""
+        """Rejects a bad request early, because an exception during sampling would crash the whole engine."""
         told = (params.extra_args or {}).get(PROCESSOR_KEY)
         if told not in (None, PROBE):
             _Turn.parse(told)
@@ -148,7 +155,7 @@ _NAME = f"{__name__}:{KeyedSampler.__name__}"
 
 @dataclass(frozen=True)
 class _Turn:
-    """`processor_arguments`, read back."""
+    """The parsed form of the argument that `processor_arguments` sends with a request."""
 
     call_id: str
     sampling: Sampling
@@ -173,7 +180,7 @@ class _Turn:
 
 
 class _Draw:
-    """A `sampler.Draw` of one step. vLLM takes the saved prefix for part of the prompt."""
+    """The `gumbel.Draw` for one decoding step. `given` is vLLM's prompt, which includes the saved prefix."""
 
     def __init__(self, turn: _Turn, given: list[int], generated: list[int], vocab_size: int) -> None:
         self._given, self._generated = given, generated

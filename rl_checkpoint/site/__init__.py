@@ -1,4 +1,4 @@
-"""What depends on the cluster: its profile, and its scheduler's warnings."""
+"""Cluster-specific support: site profiles, and handling of the scheduler's pre-emption warnings."""
 
 from rl_checkpoint.site.preemption import Preemption
 from rl_checkpoint.site.profile import Profile, load_profile

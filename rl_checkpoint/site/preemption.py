@@ -1,8 +1,9 @@
-"""`Preemption`: turns a signal or the job's time limit into one last save and an exit status.
+"""`Preemption` turns a signal or the job's time limit into a final checkpoint and an exit status.
 
-Invariant: the handler only takes notes. It can run between any two bytecodes of the main thread, which
-may hold a capture's lock or be amid an optimizer step. For that reason the handlers that it displaced
-wait too: Ray's ends the cluster, and then the process.
+Invariant: the signal handler only records that the signal arrived. It can run between any two bytecodes of
+the main thread, which may be holding a capture's lock or be in the middle of an optimizer step. For the same
+reason, the handlers that it replaced are not called until the block ends: Ray's handler, for example, shuts
+down the cluster and then exits the process.
 """
 
 import logging
@@ -23,16 +24,16 @@ log = logging.getLogger("rl_checkpoint")
 
 _REQUEUE, _INTERRUPTED = 75, 130  # EX_TEMPFAIL, and what shells report after Ctrl-C.
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
-_LSF_WARNING = "SIGURG"  # Elsewhere it is routine: sockets raise it, and so does Go's runtime.
-_ECHO_SECONDS = 0.05  # A launcher that passes Ctrl-C on makes one key press arrive twice.
+_LSF_WARNING = "SIGURG"  # It counts only under LSF, because sockets and Go's runtime raise it routinely.
+_ECHO_SECONDS = 0.05  # Two SIGINTs this close are one Ctrl-C, which a launcher has also forwarded.
 
 
 class Preemption:
-    """In its block, a signal or the approaching time limit only sets `requested`.
+    """A context manager in which a signal or the approaching time limit only sets `requested`.
 
-    Save then, with `timeout`, and leave the block: that raises `SystemExit` with `exit_status`.
-    `grace_seconds` is the time from a signal to the kill, and how long before the limit to stop.
-    Its default, and the scheduler, are the site profile's.
+    When `requested` is true, save with `timeout` and leave the block, which raises `SystemExit` with
+    `exit_status`. `grace_seconds` is the time between a signal and the kill, and also how long before the
+    time limit to stop. Its default, and the scheduler, come from the site profile.
     """
 
     def __init__(self, *, grace_seconds: float | None = None, profile: ProfileChoice = None) -> None:
@@ -65,15 +66,16 @@ class Preemption:
 
     @property
     def seconds_left(self) -> float:
-        """Until the kill. Before a signal, what would be left if one came now."""
+        """The time until the job is killed. Before a signal, the time that would be left if one came now."""
         now = time.monotonic()
         return max(0.0, min(min([now, *self._arrivals.values()]) + self._grace, self._limit.at) - now)
 
     @property
     def timeout(self) -> float:
-        """For `save`, which can spend it three times and must then write the state and commit.
+        """The timeout to pass to `save`: a fifth of the time left.
 
-        It is never zero: a process that has outlived its grace period should still try.
+        A save can wait this long three times, and must then still write the state and commit. The timeout is
+        never zero, because a process that has outlived its grace period should still try to save.
         """
         return max(self.seconds_left, self._grace / 10) / 5
 
@@ -103,7 +105,7 @@ class Preemption:
             signal.signal(number, handler)
         if self.reason is None:
             return
-        if isinstance(error, Exception):  # Most often, the same signal has ended a worker.
+        if isinstance(error, Exception):  # Most often, the same signal has killed a worker.
             is_ours = isinstance(error, CheckpointError | OSError)
             log.error(
                 "failed while stopping for %s: %s", self.reason, error, exc_info=None if is_ours else error
@@ -113,26 +115,33 @@ class Preemption:
         raise SystemExit(self.exit_status)
 
     def _take_signals(self) -> None:
-        """Done at every look, since `ray.init` and others install handlers without asking."""
+        """Installs our handler wherever it is missing, and remembers the handler that it replaces.
+
+        Every read of `requested` on the main thread does this, since `ray.init` and others install their own
+        handlers.
+        """
         for number in self._displaced:
             if (handler := signal.getsignal(number)) != self._note:
-                # None is a handler that native code installed, which Python cannot put back.
+                # None means that native code installed the handler, and Python cannot restore it.
                 self._displaced[number] = signal.SIG_DFL if handler is None else handler
                 signal.signal(number, self._note)
 
     def _note(self, signum: int, _frame: FrameType | None) -> None:
+        """The signal handler. It records when each signal first arrived."""
         number, now = signal.Signals(signum), time.monotonic()
-        if os.getpid() != self._pid:  # A forked child never looks, and its pool must be able to end it.
+        if os.getpid() != self._pid:
+            # A forked child never checks `requested`, and its process pool must be able to terminate it.
             signal.signal(number, self._displaced.pop(number, signal.SIG_DFL))
             signal.raise_signal(number)
             return
         first = self._arrivals.setdefault(number, now)
         if number == signal.SIGINT and self._displaced and now - first > _ECHO_SECONDS:
-            os._exit(_INTERRUPTED)  # Unwinding would wait for the very save that the user has given up on.
+            # A second Ctrl-C exits at once. An exception would wait for the save that the user is abandoning.
+            os._exit(_INTERRUPTED)
 
 
 def _pass_on(number: signal.Signals, handler: Any) -> None:
-    """Calls a displaced handler. The exit status stays ours."""
+    """Calls a handler that ours replaced, without letting it change the exit status."""
     if callable(handler):
         try:
             with suppress(SystemExit, KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""A site's settings, and how its file is chosen."""
+"""Site profiles: a cluster's settings, and the rules that choose which profile file applies."""
 
 import difflib
 import logging
@@ -36,7 +36,7 @@ def usable_cores() -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """What differs from one site to the next. Making or loading one changes nothing in the process."""
+    """The settings that differ between clusters. Creating or loading one has no side effects."""
 
     name: str = _GENERIC
     measured: bool = False
@@ -76,7 +76,7 @@ class Profile:
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables that pin `threads`. They act only if set before NumPy or torch is loaded."""
+        """The environment variables that pin `threads`. Set them before NumPy or torch is imported."""
         return {} if self.threads is None else dict.fromkeys(THREAD_VARIABLES, str(self.threads))
 
 
@@ -89,15 +89,16 @@ def settings_of(profile: Profile) -> dict[str, Any]:
 
 
 def site_of(host: str | None = None) -> str:
-    """The host's name in lower case, less its domain and its digits."""
+    """The host's name in lower case, without its domain and its digits."""
     host = socket.gethostname() if host is None else host
     return re.sub("[0-9]", "", host.strip().partition(".")[0].lower())
 
 
 def load_profile(profile: ProfileChoice = None, *, host: str | None = None) -> Profile:
-    """The profile with this name or path, else `RL_CHECKPOINT_PROFILE`'s, else the host's, else the generic.
+    """Loads the profile with this name or path.
 
-    One that is asked for and cannot be read is an error.
+    Without one, it loads the profile that `RL_CHECKPOINT_PROFILE` names, else the one named after the host,
+    else the generic one. It is an error if a profile that was asked for cannot be read.
     """
     if isinstance(profile, Profile):
         return profile
@@ -129,7 +130,7 @@ def _asked_for(choice: object) -> Path:
 
 
 def _known() -> dict[str, Path]:
-    """The profiles that have a name. Of two with one name, that in the earlier folder counts."""
+    """The file of each profile that can be chosen by name. If two share a name, the earlier folder wins."""
     listed = [folder for part in os.environ.get(_FOLDERS, "").split(os.pathsep) if (folder := part.strip())]
     own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rl-checkpoint", "profiles")
     known: dict[str, Path] = {}

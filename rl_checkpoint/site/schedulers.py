@@ -1,4 +1,7 @@
-"""Which scheduler runs this process, and when it will end the job. Nothing here waits for a scheduler."""
+"""Finds which scheduler runs this process, and when it will end the job.
+
+The scheduler is queried in the background, so a slow scheduler never blocks the caller.
+"""
 
 import logging
 import math
@@ -13,25 +16,29 @@ from rl_checkpoint.runtime.pool import spawn
 
 log = logging.getLogger("rl_checkpoint")
 
-# Flux comes first: it is often started inside another scheduler's job, and its limit is then the nearer.
+# The environment variable that is set in each scheduler's jobs. Flux is checked first: it is often started
+# inside another scheduler's job, and its own time limit then comes earlier.
 _MARKS = {"flux": "FLUX_URI", "slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID"}
-_ASK_EVERY = 120.0  # Limits seldom change, and every question loads a controller that all jobs share.
-_PATIENCE = 20.0
+_ASK_EVERY = 120.0  # Limits seldom change, and every query loads a controller that all jobs share.
+_PATIENCE = 20.0  # The timeout of one query, in seconds.
 _SLURM_SPAN = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)")
 
 
 def scheduler_of_job(choice: str) -> str | None:
-    """A profile's `scheduler`, if this process is in one of its jobs and that makes a difference."""
+    """The scheduler whose job this process is in, among those that a profile's `scheduler` allows.
+
+    Returns None outside a job, and under Kubernetes, which needs no special handling.
+    """
     found = (name for name, mark in _MARKS.items() if choice in ("auto", name) and os.environ.get(mark))
     return next(found, None)
 
 
 class TimeLimit:
-    """The end of the job, kept up to date by a thread until `close`."""
+    """The time at which the job will end. A background thread keeps it up to date until `close`."""
 
     def __init__(self, scheduler: str | None) -> None:
         self.at = math.inf
-        """On the monotonic clock. Infinite while there is no limit, or none is known."""
+        """A time on the monotonic clock. It is infinite while there is no limit, or none is known."""
         self._scheduler = scheduler
         self._closed = threading.Event()
         if scheduler == "slurm":
@@ -46,7 +53,7 @@ class TimeLimit:
     def _watch(self) -> None:
         level = logging.WARNING
         while not self._closed.is_set():
-            asked = time.monotonic()  # A slow answer errs on the early side.
+            asked = time.monotonic()  # Counting from before the query keeps a slow reply on the safe side.
             try:
                 self.at = asked + (_slurm_left() if self._scheduler == "slurm" else _flux_left())
             except Exception as error:  # Nothing reads this task's result, so every failure is logged here.
@@ -59,7 +66,7 @@ class TimeLimit:
 
 def _slurm_left() -> float:
     job = os.environ.get("SLURM_JOB_ID", "")
-    with suppress(KeyError):  # One task of an array has the id of the whole array.
+    with suppress(KeyError):  # One task of a job array shares its job id with the whole array.
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     spans = _answer("squeue", "--noheader", f"--jobs={job}", "--format=%L").split()
     if not spans:
@@ -77,7 +84,7 @@ def _slurm_seconds(span: str) -> float:
 
 
 def _flux_left() -> float:
-    return int(_answer("flux", "job", "timeleft"))  # Without a limit, more than a century.
+    return int(_answer("flux", "job", "timeleft"))  # Without a limit, Flux reports over a century.
 
 
 def _answer(*command: str) -> str:

@@ -1,7 +1,7 @@
-"""Reads a TOML file of ASCII keys and values, in the forms that editors save.
+"""Reads a TOML file whose keys and values are ASCII, in any encoding that an editor may have saved.
 
-Only a comment can hold other text, so a character that looks like a space, a quote or a line end is
-taken for one, and a byte of a legacy code page changes no value.
+Only comments can hold other characters. So it is safe to treat a character that looks like a space, a quote
+or a line end as one, and bytes from a legacy code page cannot change a value.
 """
 
 import json
@@ -14,7 +14,7 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
 
 _MAX_BYTES = 2**20
-# \udcXX stands for a byte that is not UTF-8. Those named here are Windows-1252's.
+# A byte that is not UTF-8 is decoded as \udcXX. Those listed here are Windows-1252's spaces and quotes.
 _LOOKALIKES = {
     "[\ufeff\u200b-\u200f\u2060\x1a]": "",
     r"[^\S\t]|\udca0": " ",

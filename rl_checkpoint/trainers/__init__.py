@@ -1,4 +1,7 @@
-"""Adapters that wire checkpoints into an RL trainer. Each needs its library only if it is used."""
+"""Adapters that add rollout checkpoints to an RL trainer.
+
+An adapter's library needs to be installed only if that adapter is used.
+"""
 
 from rl_checkpoint.trainers.padding import PaddedBatch, padded_batch
 

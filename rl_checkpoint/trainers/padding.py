@@ -1,4 +1,4 @@
-"""Prefixes as the padded tensors that a training step takes."""
+"""Converts prefixes to the padded tensors that a training step takes."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 class PaddedBatch(NamedTuple):
-    """Each tensor has a row for each prefix: its prompt, its response, and padding.
+    """Tensors with one row for each prefix: its prompt, then its response, then padding.
 
-    Column `t` of every tensor is about token `t`, which the logits at `t - 1` predict.
+    Column `t` of every tensor describes token `t`, which the logits at `t - 1` predict.
     """
 
     input_ids: "torch.Tensor"
@@ -24,9 +24,9 @@ class PaddedBatch(NamedTuple):
     loss_mask: "torch.Tensor"
     """True on generated tokens only."""
     logprobs: "torch.Tensor"
-    """As they were when each token was drawn, and 0 elsewhere."""
+    """Each generated token's log-prob at the time that it was sampled, and 0 elsewhere."""
     policy_versions: "torch.Tensor"
-    """-1 on the prompt and the padding."""
+    """Each response token's policy version, and -1 on the prompt and the padding."""
 
 
 def padded_batch(
@@ -35,7 +35,7 @@ def padded_batch(
     pad_id: int = 0,
     device: "torch.device | str | None" = None,
 ) -> PaddedBatch:
-    """Pad on the right, to the longest. The rows are in the order given."""
+    """Pads the prefixes on the right to the length of the longest. The rows are in the order given."""
     import torch
 
     given = prefixes.values() if isinstance(prefixes, Mapping) else prefixes

@@ -1,8 +1,9 @@
 """Checkpointed rollouts for TRL's `GRPOTrainer`.
 
-Invariant: a saved call is used only at its own place in the run, for its own prompt and settings, and by
-weights that hash the same as those that began it. A step number proves nothing: after a rollback it can be
-reached with other weights. TRL takes every rollout as drawn from its present weights, and corrects none.
+Invariant: a saved call is reused only at the same step, batch and row, for the same prompt and settings, and
+if the weights have the same hash as when it began. The step number is not enough, because after a rollback
+training can reach the same step with different weights. TRL assumes that every rollout was sampled from its
+current weights, and applies no off-policy correction.
 """
 
 import logging
@@ -38,7 +39,7 @@ _NO_EFFECT_ON_SAMPLES = {"pad_token_id", "bos_token_id", "cache_implementation",
 
 
 class _Place(NamedTuple):
-    """Which batch of the run. With gradient accumulation, one step can draw several."""
+    """The position of a rollout batch in the run. With gradient accumulation, a step can have several."""
 
     step: int
     batch: int
@@ -49,10 +50,10 @@ class _Place(NamedTuple):
 
 
 class CheckpointedRollouts(TrainerCallback):
-    """Give it to `GRPOTrainer` twice: as `rollout_func`, and in `callbacks`.
+    """Generates and checkpoints rollouts. Pass it to `GRPOTrainer` as `rollout_func` and in `callbacks`.
 
-    Each process saves to `store`/rank-N, every `every` seconds while it decodes and when a batch is whole.
-    Beside the current batch, it keeps the first `keep` that were drawn after TRL's newest checkpoint.
+    Each process saves to `store`/rank-N, every `every` seconds while it decodes and when a batch is complete.
+    It keeps the current batch, and the first `keep` batches generated after TRL's newest checkpoint.
     """
 
     def __init__(self, store: str | os.PathLike[str], *, every: float = 10.0, keep: int = 16) -> None:
@@ -75,7 +76,7 @@ class CheckpointedRollouts(TrainerCallback):
         self._run = run
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """What TRL's new checkpoint was trained on is never asked for again."""
+        """Drops the rollouts that TRL's new checkpoint was trained on, since a resume will not need them."""
         if self._run is not None:
             self._release({place for place in self._places() if place.step < state.global_step})
             self._save(state.global_step)
@@ -91,7 +92,7 @@ class CheckpointedRollouts(TrainerCallback):
         mode = "train" if trainer.model.training else "eval"
         place = _Place(step, self._drawn[mode, step])
         self._drawn[mode, step] += 1
-        # The id keys the sampling noise, so a prompt that recurs, anywhere, gets a fresh sample.
+        # The sampling noise depends on the call id, so a prompt that recurs anywhere gets a fresh sample.
         name = f"{mode}/{step}/{place.batch}/{trainer.args.process_index}"
         rows = {f"{name}/{row}": list(ids) for row, ids in enumerate(prompt_ids)}
 
@@ -122,7 +123,11 @@ class CheckpointedRollouts(TrainerCallback):
         }
 
     def _training_capture(self, place: _Place) -> Capture:
-        """The first batches stay, since a restart replays from there. Later places are an earlier life's."""
+        """Drops the earlier batches beyond the first `keep`, and returns the capture.
+
+        The first ones are kept because a restart replays training from there. Batches after `place` were
+        saved before a restart, and are kept too.
+        """
         if self._run is None:
             raise InvalidValueError("pass the CheckpointedRollouts in callbacks= as well as in rollout_func=")
         self._release(set(sorted(other for other in self._places() if other < place)[self._keep :]))
@@ -136,7 +141,7 @@ class CheckpointedRollouts(TrainerCallback):
         sampling: dict[str, Any],
         metadata: dict[str, str],
     ) -> None:
-        """Begins each row, unless the very same request is saved."""
+        """Begins a call for each row, unless one with the same prompt, settings and weights is saved."""
         dropped = 0
         live = set(capture.calls())
         for call_id, ids in rows.items():
@@ -162,13 +167,16 @@ class CheckpointedRollouts(TrainerCallback):
                     if saving:
                         saving.result()
                     saving, due = spawn(self._save, step), time.monotonic() + self._every
-        finally:  # An error or a Ctrl-C keeps its tokens too.
+        finally:  # Save the tokens after an error or Ctrl-C too.
             if saving:
                 saving.wait()
             self._save(step)
 
     def _save(self, step: int) -> None:
-        """A full disk may clear, and training does not depend on the store, so only a fence stops it."""
+        """Saves the rollouts. A storage failure is only a warning, but `FencedError` stops training.
+
+        Training does not depend on the store, and a full disk may have room again later.
+        """
         assert self._run is not None
         try:
             saved = self._run.save(step, [self._capture])
@@ -204,7 +212,7 @@ def _check_trainer(trainer: Any) -> None:
         "environment_factory": trainer.environment_factories,
         "a multimodal processor": isinstance(trainer.processing_class, ProcessorMixin),
         "prompt-learning adapters": adapter and adapter.is_prompt_learning,
-        # Shards must decode in lockstep, and here each process stops when its own rows end.
+        # A sharded model must decode in lockstep, but here each process stops when its own rows end.
         "FSDP": trainer.is_fsdp_enabled,
         "DeepSpeed ZeRO-3": deepspeed and deepspeed.zero_stage == 3,
         "parallelism_config": parallelism and parallelism.non_data_parallel_size > 1,
@@ -218,7 +226,7 @@ def _check_trainer(trainer: Any) -> None:
 
 
 def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
-    """The limit and the sampling that TRL would have passed to `generate`."""
+    """The token limit and the sampling settings that TRL would have passed to `generate`."""
     given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
     max_new_tokens, ends = given.pop("max_new_tokens", None), given.pop("eos_token_id", [])
     if not given.pop("do_sample", True):
@@ -229,7 +237,7 @@ def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
         raise InvalidValueError(f"CheckpointedRollouts cannot sample with {', '.join(unknown)}")
     sampling = Sampling(
         seed=trainer.args.seed,
-        ignore_eos=True,  # TRL's list stands in for the model's.
+        ignore_eos=True,  # TRL's end tokens replace the model's.
         stop_token_ids=[ends] if isinstance(ends, int) else ends,
         **{_OUR_NAMES[name]: value for name, value in given.items() if name in _OUR_NAMES},
     )
@@ -237,7 +245,7 @@ def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
 
 
 def _policy(trainer: Any) -> Any:
-    """The transformers model itself. PEFT's layers are inside it, so its wrapper is not needed."""
+    """The unwrapped transformers model. PEFT's layers are inside it, so PEFT's wrapper is not needed."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 

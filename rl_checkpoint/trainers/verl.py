@@ -1,10 +1,10 @@
-"""Rollouts that outlive a restart of verl's asynchronous trainers.
+"""Checkpointed rollouts for verl's asynchronous trainers.
 
-verl saves the prompts that are in flight, and generates them anew on resume. Here each agent-loop worker
-records its requests in a capture, and they are saved in the folder of verl's checkpoint.
+verl saves the prompts that are in flight, and generates them from scratch on resume. Here each agent-loop
+worker records its requests in a capture, and the calls are saved in the folder of verl's checkpoint.
 
-Invariant: saved tokens come back only with the checkpoint that they were saved beside, so weights that a
-restart rolls back take their tokens with them.
+Invariant: saved tokens are restored only with the verl checkpoint that they were saved in. So when a restart
+rolls the weights back, it also discards the tokens that the newer weights generated.
 """
 
 import asyncio
@@ -51,7 +51,10 @@ _session: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("session", d
 
 
 class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
-    """Records each request that is made in a `session`, and goes on from what `capture` holds of it."""
+    """verl's LLM client, extended to record in `capture` each request that is made in a `session`.
+
+    If the capture already holds tokens of a request, generation continues from them.
+    """
 
     def __init__(
         self, config: Any, load_balancer_handle: Any, *, capture: Capture, model: ModelFacts, **kwargs: Any
@@ -63,7 +66,7 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
 
     @contextmanager
     def session(self, uid: str, session_id: int) -> Iterator[None]:
-        """Names this task's requests `uid/session_id/turn`. verl's own request ids are random."""
+        """Gives this task's requests the call ids `uid/session_id/turn`, as verl's own ids are random."""
         token = _session.set((f"{uid}/{session_id}", itertools.count()))
         try:
             yield
@@ -88,7 +91,7 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         return _output(self._capture.prefix(call_id), replies, bool(sampling_params.get("logprobs")))
 
     def _call_id(self, params: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
-        """None for a request that is left to verl."""
+        """The request's call id, or None if it is not checkpointed and goes to verl's own client."""
         if (session := _session.get()) is None:
             return None
         name, turn = session[0], next(session[1])
@@ -97,11 +100,12 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
                 log.warning("requests with the sampling setting %r are not checkpointed", setting)
             self._unknown_settings |= unknown
             return None
-        # A tool that runs again may give another image, and the same placeholder tokens.
+        # A tool that runs again may return a different image under the same placeholder tokens, so
+        # later turns with media are not checkpointed.
         return None if turn and any(kwargs.get(kind) for kind in _MEDIA) else f"{name}/{turn}"
 
     def _begin(self, call_id: str, prompt_ids: list[int], params: dict[str, Any]) -> None:
-        """Begins the call, unless the very same request is there."""
+        """Begins the call, unless the capture already has it with the same prompt and settings."""
         limits = (params[name] for name in _LIMITS if params.get(name) is not None)
         limit = next(limits, self._rollout.response_length)
         given = {name: value for name, value in params.items() if name not in (*_LIMITS, "logprobs")}
@@ -132,7 +136,7 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         replies: list[Any],
         request: Request,
     ) -> Any:
-        """The caller's settings go on as they are, since vLLM and SGLang take different ones."""
+        """Sends one request with the caller's own settings, since vLLM and SGLang take different ones."""
         params = {name: value for name, value in params.items() if name not in _LIMITS}
         params |= {"max_tokens": request.max_tokens, "logprobs": True}
         if "min_tokens" in params:
@@ -150,7 +154,7 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
 
 
 class _Attempt(StreamingEngine):
-    """One request to a server, which answers once: at the end, or when it is aborted."""
+    """One request to a verl server, which replies only once: when the request ends or is aborted."""
 
     def __init__(
         self, capture: Capture, call_id: str, model: ModelFacts, ask: Callable[[Request], Awaitable[Any]]
@@ -173,14 +177,20 @@ class _Attempt(StreamingEngine):
             yield Delta(reply.token_ids, reply.log_probs or (), reason, reply.routed_experts, version)
 
     def _begin_again(self, call_id: str) -> None:
-        """Unlike a restart of the turn, this drops the prompt's routes: they are of those weights too."""
+        """Rewinds the call to its prompt.
+
+        Unlike a restart of the turn, this drops the prompt's routes, which came from the newer weights too.
+        """
         log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
         has_routes = ROUTES in self._capture.prefix(call_id).columns
         self._capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
 
 
 def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:
-    """The versions are those of the tokens, so verl's metrics show how old a restored prefix is."""
+    """The call as verl's `TokenOutput`.
+
+    It reports the tokens' own policy versions, so verl's metrics show how stale a restored prefix is.
+    """
     versions = (
         prefix.policy_versions.tolist() or [r.extra_fields.get("global_steps") for r in replies] or [None]
     )
@@ -201,7 +211,10 @@ def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:
 
 
 class _Worker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
-    """Its capture is never cut: the manager copies the calls into each of verl's checkpoints."""
+    """verl's agent-loop worker, with a `CheckpointedClient` in place of its own client.
+
+    The worker never saves its capture: the manager copies the calls into each of verl's checkpoints.
+    """
 
     def __init__(self, config: Any, llm_client: Any, *args: Any) -> None:
         super().__init__(config, llm_client, *args)
@@ -229,7 +242,7 @@ class _Worker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
             self._running.discard(session)
 
     async def hold(self, uids: set[str], restored: list[Prefix]) -> None:
-        """Forgets the calls of every other prompt that has ended, and takes the restored ones."""
+        """Releases the calls of prompts that are neither in `uids` nor running, and resumes `restored`."""
         needed = uids | {uid for uid, _ in self._running}
         for call_id in self._capture.calls():
             if _uid(call_id) not in needed:
@@ -242,7 +255,10 @@ class _Worker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
 
 
 class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
-    """For `rollout.agent.agent_loop_manager_class`. A prompt's saved calls go to the worker that gets it."""
+    """The class to set as `rollout.agent.agent_loop_manager_class`.
+
+    On resume, it sends each prompt's saved calls to the worker that is given the prompt.
+    """
 
     def __init__(self, config: Any, llm_client: Any, *args: Any, **kwargs: Any) -> None:
         if type(llm_client) is not FullyAsyncLLMServerClient:
@@ -272,14 +288,18 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         ray.get([w.generate_sequences.remote(chunk) for w, chunk in zip(workers, chunks, strict=False)])
 
     def _take(self, uid: str) -> list[Prefix]:
-        """verl dates a reissued prompt as new, which would hide its old tokens from the staleness bound."""
+        """Removes and returns a prompt's restored calls, and dates the prompt by their oldest token.
+
+        verl treats a reissued prompt as new, which would hide its old tokens from the staleness limit.
+        """
         prefixes = self._restored.pop(uid, [])
         if versions := [int(prefix.policy_versions[0]) for prefix in prefixes if len(prefix.token_ids)]:
             # Step n samples from the weights of version n - 1.
             transfer_queue.kv_put(key=uid, partition_id="train", tag={"global_steps": min(versions) + 1})
         return prefixes
 
-    def _save(self, step: int, folder: Path) -> None:
+    def save_rollouts(self, step: int, folder: Path) -> None:
+        """Saves the calls of all untrained prompts into verl's checkpoint in `folder`."""
         uids = _untrained_uids()
         held = ray.get([worker.prefixes.remote(uids) for worker in self.agent_loop_workers])
         with Checkpointer(folder / _FOLDER, keep=1) as run:
@@ -290,7 +310,10 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
 
 
 class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
-    """For `trainer.checkpoint_callback_class`. It adds the rollouts in flight to verl's checkpoints."""
+    """The class to set as `trainer.checkpoint_callback_class`.
+
+    It adds the rollouts in flight to each of verl's checkpoints.
+    """
 
     def on_save(self, trainer: Any, global_step: int, checkpoint_dir: str, **_: Any) -> None:
         if not isinstance(trainer.agent_loop_manager, RolloutManager):
@@ -298,7 +321,7 @@ class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
                 "nothing has recorded the rollouts: set "
                 f"+actor_rollout_ref.rollout.agent.agent_loop_manager_class={__name__}.RolloutManager"
             )
-        trainer.agent_loop_manager._save(global_step, Path(checkpoint_dir))
+        trainer.agent_loop_manager.save_rollouts(global_step, Path(checkpoint_dir))
 
 
 def _restore(trainer: Any) -> list[Prefix]:
@@ -323,7 +346,10 @@ def _restore(trainer: Any) -> list[Prefix]:
 
 
 def _queue_digest(folder: Path) -> str:
-    """Tells this checkpoint from one that an earlier life of the run wrote to the same folder."""
+    """A hash of the checkpoint's TransferQueue snapshot.
+
+    It tells this checkpoint from one that the run wrote to the same folder before a restart.
+    """
     digest = xxhash.xxh3_128()
     for path in sorted(filter(Path.is_file, (folder / "transfer_queue").rglob("*"))):
         with path.open("rb") as file:
@@ -333,7 +359,10 @@ def _queue_digest(folder: Path) -> str:
 
 
 def _untrained_uids() -> set[str]:
-    """verl takes a prompt out of its queue when it samples the group for training, or evicts it."""
+    """The ids of the prompts in verl's queue.
+
+    verl removes a prompt from the queue when it samples the prompt's group for training, or evicts it.
+    """
     tags = (transfer_queue.kv_list("train") or {}).get("train", {})
     return {key for key, tag in tags.items() if tag.get("is_prompt")}
 
