@@ -25,6 +25,7 @@ bench: .venv/.model minio
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # vLLM and verl each have an environment of their own.

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_checkpoint import Checkpointer
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 
 PROMPT = list(range(32))
 STRAGGLER = 8_000
@@ -60,6 +61,7 @@ def play(store, saves, calls):
             for step in range(saves):
                 churn.decode()
                 run.save(step, [churn.capture])
+                wait_for_sweep(run)
                 disk = sum(path.stat().st_size for path in store.glob("*/*"))
                 yield (
                     churn.capture,

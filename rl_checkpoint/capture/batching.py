@@ -12,14 +12,14 @@ import numpy as np
 
 from rl_checkpoint.capture.call import Call, Mark, State
 from rl_checkpoint.config import SaveConfig
-from rl_checkpoint.format.batch import Draft
+from rl_checkpoint.format.batch import TOKEN_BYTES, Draft
 from rl_checkpoint.format.receipt import Numbers, numbers
 
 _BATCH_OVERHEAD = 256
 
 
 class Changes(NamedTuple):
-    """Records to be. Each takes a call from a mark to a length and a state."""
+    """The records that are to be written. Each takes a call from its mark to a length and a state."""
 
     calls: Sequence[Call]
     marks: Sequence[Mark]
@@ -34,13 +34,19 @@ class Changes(NamedTuple):
     def rows(self, start: int, stop: int) -> "Changes":
         return Changes._make(column[start:stop] for column in self)
 
+    def take(self, rows: list[int]) -> "Changes":
+        return Changes._make(
+            column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
+            for column in self
+        )
+
 
 def changes(
     calls: Sequence[Call], marks: Sequence[Mark], lengths: Sequence[int], states: Sequence[State]
 ) -> Changes:
-    """Those in which anything changed, sized."""
+    """A record for each call that has changed since its mark."""
     new_tokens = numbers(lengths) - numbers([mark[0] for mark in marks])
-    tokens, sizes = new_tokens.copy(), 8 * new_tokens + numbers([call.overhead for call in calls])
+    tokens, sizes = new_tokens.copy(), TOKEN_BYTES * new_tokens + numbers([call.overhead for call in calls])
     sinces = [mark[1] for mark in marks]
     rows = list(compress(range(len(calls)), map(is_not, sinces, states)))
     sizes[rows] += numbers([calls[row].detail_size(sinces[row], states[row]) for row in rows])
@@ -82,7 +88,7 @@ def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
 
 def draft(records: Changes) -> Draft:
     calls, marks, _, states = records[:4]
-    starts, sinces, _, parents = zip(*marks, strict=True)
+    starts, sinces, _, parents, _ = zip(*marks, strict=True)
     return Draft(
         [call.call_id for call in calls],
         list(parents),

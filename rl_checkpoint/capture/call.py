@@ -1,12 +1,12 @@
 """One call's buffers.
 
-Invariant: buffers only grow, and a `State` never changes. So a length and a state name the call as
-of one instant for ever, and any thread may copy up to them without a lock. Nobody holds a view of
-a buffer, since that would stop it from growing.
+Invariant: buffers only grow, and a `State` never changes. So a length and a state describe the call
+as of one instant for ever, and any thread may copy up to them without a lock. Nobody holds a view of
+a buffer, since Python refuses to resize one that has a view.
 """
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +15,14 @@ from numpy.typing import NDArray
 from rl_checkpoint.capture import inputs
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.batch import Detail, Head, Rows
-from rl_checkpoint.format.prefix import Prefix, context_tokens, merged
+from rl_checkpoint.format.batch import Detail, Head, Rows, detail_size, record_overhead
+from rl_checkpoint.format.prefix import Prefix, context_tokens, lineage_of, merged
 from rl_checkpoint.runtime import checks
-
-# Upper bounds on what the header spends on a record, a span and a column.
-RECORD_OVERHEAD = 100
-_SPAN_OVERHEAD = 20
-_COLUMN_OVERHEAD = 64
 
 
 class Column(NamedTuple):
+    """A column as of one instant. Later instants share `data`, and have more of it."""
+
     dtype: str
     shape: tuple[int, ...]
     rows: int
@@ -47,16 +44,20 @@ class State(NamedTuple):
     columns: Mapping[str, Column]
 
 
-# What is durable of a call: its length and state, its chain (see `Ledger`), and its last record's key.
-# A plain tuple, because a cut makes one for each call.
-Mark = tuple[int, State | None, bytes, str | None]
-UNSAVED: Mark = (0, None, b"", None)
+# A *mark* says what is durable of a call: its length and state, its chain (see `Ledger`), and the key and
+# sequence number of its last record's batch. It is a plain tuple, because a cut makes one for each call.
+Mark = tuple[int, State | None, bytes, str | None, int]
+UNSAVED: Mark = (0, None, b"", None, -1)
 _NO_COLUMNS: Mapping[str, Column] = {}
 
 
 class Call:
+    """A live call: its tokens, its state, and how much of it is durable."""
+
     __slots__ = (
         "call_id",
+        "carried",
+        "fallback",
         "head",
         "ids",
         "logprobs",
@@ -65,6 +66,7 @@ class Call:
         "saved",
         "spans",
         "state",
+        "successor",
         "version",
     )
 
@@ -79,15 +81,21 @@ class Call:
         # Up to this length, tokens of `version` may go straight into the buffers: they change no state.
         self.plain_until = -1
         self.saved = UNSAVED
-        self.overhead = RECORD_OVERHEAD + len(codec.pack(call_id))
+        # A rewind replaces a call by a shorter one, its `successor`. Until that has a record of its own,
+        # receipts give the mark of the call that it replaced, its `fallback`.
+        self.fallback = UNSAVED
+        self.successor: Call | None = None
+        # True if an earlier checkpoint may hold the call, in records that this capture does not have.
+        self.carried = False
+        self.overhead = record_overhead(call_id)
 
     @classmethod
     def resumed(cls, prefix: Prefix) -> "Call":
         prompt = inputs.token_ids(prefix.prompt_ids, "prompt ids").tobytes()
         sampling = inputs.packed_map("sampling", prefix.sampling)
-        call = cls(prefix.call_id, Head(prompt, prefix.max_new_tokens, sampling, prefix._first_metadata))
+        spans, first_metadata, first_rows, _ = lineage_of(prefix)
+        call = cls(prefix.call_id, Head(prompt, prefix.max_new_tokens, sampling, first_metadata, first_rows))
         ids, logprobs = inputs.tokens(prefix.token_ids, prefix.logprobs)
-        spans = prefix._spans
         if (len(ids) <= spans[-3]) if spans else len(ids):
             raise InvalidValueError("the prefix's tokens do not match its loss mask and versions")
         call.ids.frombytes(ids.tobytes())
@@ -116,9 +124,8 @@ class Call:
         return State(spans, context, max_length, finish_reason, metadata, columns)
 
     def refresh(self) -> None:
-        """Work out `version` and `plain_until` anew."""
-        if self.spans:
-            self.version = self.spans[-2]
+        """Recompute `version` and `plain_until`."""
+        self.version = self.spans[-2] if self.spans else 0
         plain = self.spans and self.spans[-1] and self.state.finish_reason is None
         self.plain_until = self.state.max_length if plain else -1
 
@@ -141,7 +148,12 @@ class Call:
             )
         for name, rows in (addition.columns or {}).items():
             column = state.columns.get(name)
-            if column and (column.dtype, column.shape) != (rows.dtype.str, rows.shape[1:]):
+            if (
+                column
+                and column.rows
+                and len(rows)
+                and (column.dtype, column.shape) != (rows.dtype.str, rows.shape[1:])
+            ):
                 raise InvalidValueError(
                     f"column {name!r} has dtype {np.dtype(column.dtype)} and row shape {column.shape}, "
                     f"not dtype {rows.dtype} and row shape {rows.shape[1:]}"
@@ -171,27 +183,27 @@ class Call:
                 self.state = state
             self.refresh()
         except BaseException:
-            del self.ids[length:], self.logprobs[length:], spans[before.spans :]
-            for column in before.columns.values():
-                del column.data[column.nbytes :]
-            self.state, self.version = before, 0
-            self.refresh()
+            self.undo(length, before)
             raise
 
+    def undo(self, length: int, state: State) -> None:
+        """Take back what was added since this length and state, under the same hold of the lock."""
+        del self.ids[length:], self.logprobs[length:], self.spans[state.spans :]
+        for column in state.columns.values():
+            del column.data[column.nbytes :]
+        self.state = state
+        self.refresh()
+
     def _grown(self, additions: inputs.Columns) -> Mapping[str, Column]:
+        """The columns with these rows added. A column's first real row fixes its type."""
         columns = dict(self.state.columns)
         for name, rows in additions.items():
-            if name in columns and not len(rows):
+            old = columns.get(name)
+            if old and not len(rows):
                 continue
-            dtype, shape, count, _, data = columns.get(name) or (
-                rows.dtype.str,
-                rows.shape[1:],
-                0,
-                0,
-                bytearray(),
-            )
+            count, data = (old.rows, old.data) if old else (0, bytearray())
             data += rows.reshape(-1).view(np.uint8).data
-            columns[name] = Column(dtype, shape, count + len(rows), len(data), data)
+            columns[name] = Column(rows.dtype.str, rows.shape[1:], count + len(rows), len(data), data)
         return columns
 
     def prefix(self, length: int, state: State) -> Prefix:
@@ -207,10 +219,11 @@ class Call:
             codec.unpack(state.metadata),
             self.spans[: state.spans].tolist(),
             self.head.metadata,
+            self.head.first_rows,
         )
 
     def detail(self, since: State | None, state: State) -> Detail:
-        """What changed between two states. Since None, that is everything."""
+        """What changed between two states. If `since` is None, that is everything."""
         spans, _, _, finish_reason, metadata, columns = since or (
             0,
             0,
@@ -232,18 +245,25 @@ class Call:
         )
 
     def detail_size(self, since: State | None, state: State) -> int:
-        """An upper bound on the bytes of `detail`, without making it."""
-        prompt, _, sampling, first_metadata = self.head
-        spans, _, _, _, metadata, columns = since or (0, 0, 0, None, first_metadata, _NO_COLUMNS)
-        size = _SPAN_OVERHEAD * (state.spans - spans) // 3 + 4 * len(state.finish_reason or "")
-        if since is None:
-            size += len(prompt) + len(sampling) + len(first_metadata)
-        if state.metadata != metadata:
-            size += len(state.metadata)
-        for name, column in state.columns.items():
-            old = columns.get(name)
-            size += _COLUMN_OVERHEAD + 4 * len(name) + column.nbytes - (old.nbytes if old else 0)
-        return size
+        """The size of `detail`, without making it."""
+        spans, _, _, _, metadata, columns = since or (0, 0, 0, None, self.head.metadata, _NO_COLUMNS)
+        return detail_size(
+            None if since else self.head,
+            state.spans - spans,
+            state.finish_reason,
+            None if state.metadata == metadata else state.metadata,
+            [
+                (name, column.nbytes - (columns[name].nbytes if name in columns else 0))
+                for name, column in state.columns.items()
+            ]
+            if state.columns
+            else (),
+        )
+
+
+def standing(calls: Iterable[Call]) -> list[Mark]:
+    """The marks that a receipt gives for these calls."""
+    return [call.saved if call.saved[1] else call.fallback for call in calls]
 
 
 def _array_of(column: Column) -> NDArray[Any]:

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.capture.call import Call, State
+from rl_checkpoint.capture.call import Call, State, standing
 from rl_checkpoint.capture.step_log import StepLog
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.runtime import checks
 
 REFUSALS = (InvalidValueError, InvalidTypeError)
@@ -32,27 +33,26 @@ class Snapshot(NamedTuple):
     calls: list[Call]
     lengths: list[int]
     states: list[State]
+    releases: int
+    """`CallTable.releases` at that instant."""
 
 
-class Calls:
+class CallTable:
+    """The live calls by id, in the order they began."""
+
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Never taken twice. Its kind knows its owner.
+        # No method takes this lock twice. It is an RLock only because an RLock knows which thread holds
+        # it, so that a signal handler that has interrupted the holder can be detected.
+        self.lock = threading.RLock()
         self.live: dict[str, Call] = {}
         self.releases = 0
+        """How many calls were released or rewound, and so may have left dead records."""
         self.closed = False
         self._steps = StepLog()
 
     def check_open(self) -> None:
         if self.closed:
             raise InvalidValueError("the capture is closed")
-
-    def check_not_interrupted(self) -> None:
-        """A signal handler runs in the midst of whatever its thread was doing."""
-        if self.lock._is_owned():  # type: ignore[attr-defined]
-            raise InvalidValueError(
-                "a signal handler cannot cut a capture whose method it has interrupted: "
-                "set a flag there, and save from the training loop"
-            )
 
     def close(self) -> None:
         with self.lock:
@@ -62,11 +62,11 @@ class Calls:
                 call.plain_until = -1
 
     def admit(self, call: Call) -> None:
-        """Hold `lock`."""
-        self.check_open()
-        if call.call_id in self.live:
-            raise InvalidValueError("it is already live: release it first, or use another id")
-        self.live[call.call_id] = call
+        with self.lock:
+            self.check_open()
+            if call.call_id in self.live:
+                raise InvalidValueError("it is already live: release it first, or use another id")
+            self.live[call.call_id] = call
 
     def find(self, call_id: str) -> Call:
         """A live call, with all its tokens in its buffers. Hold `lock`."""
@@ -114,11 +114,33 @@ class Calls:
                 lanes, ids, logprobs = lanes[ready], ids[ready], logprobs[ready]
             if np.bincount(lanes).max(initial=0) > 1 or len({call for call, _ in singly}) < len(singly):
                 raise about(_repeated(call_ids), InvalidValueError("it stands twice in one step"))
-            self._steps.add(lanes, ids, logprobs)
-            for call, addition in singly:
-                call.add(addition)
-                if not columns:
-                    self._steps.join(call)
+            lengths = self._steps.lengths(lanes)
+            before = [(call, len(call.ids), call.state) for call, _ in singly]
+            try:
+                self._steps.add(lanes, ids, logprobs)
+                for call, addition in singly:
+                    call.add(addition)
+            except BaseException:  # Ctrl-C must not leave the step in only some of its calls.
+                self._steps.undo(lanes, lengths)
+                for call, length, state in before:
+                    call.undo(length, state)
+                raise
+            for call, _ in () if columns else singly:
+                self._steps.join(call)
+
+    def prefix(self, call_id: str) -> Prefix:
+        with self.lock:
+            call = self.find(call_id)
+            length, state = len(call.ids), call.state
+        return call.prefix(length, state)
+
+    def ids(self) -> list[str]:
+        with self.lock:
+            return list(self.live)
+
+    def calls(self) -> list[Call]:
+        with self.lock:
+            return list(self.live.values())
 
     def release(self, call_id: str) -> None:
         with self.lock:
@@ -126,7 +148,7 @@ class Calls:
             self.releases += 1
 
     def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], addition: inputs.Addition) -> None:
-        """Buffers only grow, so a shorter call takes the place of this one, as if it had been released."""
+        """Replace a call by a shorter copy, since its buffers may only grow."""
         with self.lock:
             self.check_open()
             call = self.find(call_id)
@@ -134,22 +156,31 @@ class Calls:
                 raise InvalidValueError(f"it is finished ({call.state.finish_reason}), and cannot be rewound")
             if tokens > len(call.ids):
                 raise InvalidValueError(f"it has {len(call.ids)} tokens, so it cannot keep {tokens}")
+            if unknown := [name for name in rows if name not in call.state.columns]:
+                known = checks.some(call.state.columns) or "none"
+                raise InvalidValueError(f"it has no column {checks.some(unknown)}; its columns are: {known}")
             spans = 3 * sum(start < tokens for start in call.spans[0::3])
             kept = call.prefix(tokens, call.state._replace(spans=spans))
             columns = {name: values[: rows.get(name)] for name, values in kept.columns.items()}
             shorter = Call.resumed(replace(kept, columns=columns))
             shorter.add(addition)
+            counts = [(name, min(count, len(columns.get(name, ())))) for name, count in call.head.first_rows]
+            shorter.head = shorter.head._replace(first_rows=tuple(counts))
+            (shorter.fallback,), shorter.carried = standing([call]), call.carried
             self.releases += 1
-            self.live[call_id] = shorter
+            self.live[call_id] = call.successor = shorter
 
     def snapshot(self, call_ids: Sequence[str] | None) -> Snapshot:
-        """Those of these calls that are live, or all. Hold `lock`."""
-        self._steps.drain()
-        calls = list(self.live.values())
-        if call_ids is not None:
-            wanted = set(call_ids)
-            calls = [call for call in calls if call.call_id in wanted]
-        return Snapshot(calls, [len(call.ids) for call in calls], [call.state for call in calls])
+        """Those of these calls that are live, or all."""
+        with self.lock:
+            self._steps.drain()
+            calls = list(self.live.values())
+            if call_ids is not None:
+                wanted = set(call_ids)
+                calls = [call for call in calls if call.call_id in wanted]
+            return Snapshot(
+                calls, [len(call.ids) for call in calls], [call.state for call in calls], self.releases
+            )
 
 
 def _repeated(call_ids: Sequence[str]) -> str:

@@ -1,26 +1,23 @@
 """`Capture`: what an engine feeds, and a trainer cuts."""
 
 import logging
-import threading
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from rl_checkpoint.capture import inputs
 from rl_checkpoint.capture.call import Call
-from rl_checkpoint.capture.call_table import REFUSALS, Calls, about
-from rl_checkpoint.capture.loop import SaveLoop
-from rl_checkpoint.capture.streamer import Streamer
+from rl_checkpoint.capture.call_table import REFUSALS, about
+from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError
-from rl_checkpoint.format import codec, keys
+from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Origin, Prefix, merged
+from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Receipt, summary
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.runtime.threads import in_thread
-from rl_checkpoint.sinks.base import Sink, checked_sink, place_of
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn, spawn_future
+from rl_checkpoint.sinks.base import Sink, checked_sink
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -38,27 +35,17 @@ class Capture:
     """
 
     def __init__(self, sink: Sink, config: SaveConfig | None = None, *, clock: Clock | None = None) -> None:
-        self._open(sink, config, clock, "", keys.new_source())
+        config, clock = config_or_default(config), clock or Clock()
+        self._bind(CaptureInterface(checked_sink(sink), config, clock, keys.new_source(clock.unix_time())))
 
-    def _open(
-        self, sink: Sink, config: SaveConfig | None, clock: Clock | None, name: str, source: str
-    ) -> None:
-        config = config_or_default(config)
-        self._sink = checked_sink(sink)
-        self._clock = clock or Clock()
-        self._name = name
-        self._calls = Calls()
-        self._lock, self._live = self._calls.lock, self._calls.live
-        self._loop = SaveLoop(self._calls, sink, config, self._clock, name, source)
-        self._streamer = None
-        if config.stream_every is not None:
-            self._streamer = Streamer(self._loop, self._clock, config.stream_every, name)
-            weakref.finalize(self, self._streamer.stop)
+    def _bind(self, interface: CaptureInterface) -> None:
+        self._interface, self._calls = interface, interface.calls
+        self._lock, self._live = self._calls.lock, self._calls.live  # `append` has no time for more look-ups.
 
     @property
     def name(self) -> str:
         """Its name in a `Checkpointer`'s run. Empty outside one."""
-        return self._name
+        return self._interface.name
 
     def begin(
         self,
@@ -72,17 +59,18 @@ class Capture:
     ) -> None:
         """Start a call. It is in every cut from now until it is released."""
         try:
+            rows = inputs.columns(columns) or {}
             head = Head(
                 inputs.token_ids(prompt_ids, "prompt ids").tobytes(),
                 None if max_new_tokens is None else checks.whole_number("max_new_tokens", max_new_tokens),
                 inputs.packed_map("sampling", sampling),
                 inputs.packed_map("metadata", metadata),
+                tuple((name, len(values)) for name, values in rows.items()),
             )
             call = Call(checks.name("a call id", call_id), head)
-            if columns is not None:
-                call.add(inputs.Addition(columns=inputs.columns(columns)))
-            with self._lock:
-                self._calls.admit(call)
+            if rows:
+                call.add(inputs.Addition(columns=rows))
+            self._calls.admit(call)
         except REFUSALS as error:
             raise about(call_id, error) from None
 
@@ -98,15 +86,18 @@ class Capture:
     ) -> None:
         """Add generated tokens. `policy_version` defaults to that of the call's last token, at first 0."""
         if columns is None and finish_reason is None and metadata is None and type(token_ids) is list:
-            # An engine is here for every token. What changes no state skips the copies and checks
-            # below; `fromlist` refuses all that they do, and they then say why.
+            # This runs for every token, so tokens that change no state go straight into the buffers.
+            # `fromlist` refuses the same values as the checks in `_add`, which then give the message.
             length = None
             try:
                 self._lock.acquire()  # `with` would add a quarter to the time.
                 call, count = self._live[call_id], len(token_ids)
                 length = len(call.ids)
                 if (
-                    (policy_version is None or policy_version == call.version)
+                    (
+                        policy_version is None
+                        or (type(policy_version) is int and policy_version == call.version)
+                    )
                     and count == len(logprobs)
                     and length + count <= call.plain_until
                 ):
@@ -140,7 +131,7 @@ class Capture:
         try:
             ids, values = inputs.tokens(token_ids, logprobs)
             version, rows = inputs.version(policy_version), inputs.columns(columns)
-            inputs.one_each(len(call_ids), ids, rows)
+            inputs.one_each(len(call_ids), ids, columns)
         except REFUSALS as error:
             at = getattr(error, "entry", len(call_ids))
             if at < len(call_ids):
@@ -212,13 +203,13 @@ class Capture:
     ) -> None:
         """Keep only the first `tokens` of an open call's response, and at most `rows` of the columns named.
 
-        Every cut holds the call, as it was or as it is now. What it keeps is written again.
+        What it keeps is written again. Until that is durable, every cut holds the call as it was last saved.
         """
         try:
             self._calls.rewind(
                 call_id,
                 checks.whole_number("tokens", tokens),
-                {name: checks.whole_number("rows", count) for name, count in (rows or {}).items()},
+                inputs.row_counts(rows),
                 inputs.Addition(metadata=inputs.packed_map("metadata", metadata)),
             )
         except REFUSALS as error:
@@ -226,45 +217,21 @@ class Capture:
 
     def resume(self, prefix: Prefix) -> None:
         """Make a prefix a live call again. If it was restored from this sink, it is not written again."""
-        # In a run, retention may have swept a prefix's records unless the `Checkpointer` handed it over.
-        self._resume(prefix, inherit=not self._name)
-
-    def _resume(self, prefix: Prefix, *, inherit: bool) -> None:
         if not isinstance(prefix, Prefix):
             raise InvalidTypeError(f"resume takes a Prefix, not {checks.shown(prefix)}")
-        try:
-            call = Call.resumed(prefix)
-            origin = prefix._origin
-            if not (
-                inherit
-                and origin
-                and origin.place == place_of(self._sink)
-                and _untouched(prefix, call, origin)
-            ):
-                origin = None
-            with self._lock:
-                self._calls.admit(call)
-                if origin:
-                    self._loop.ledger.inherit(call, origin.batches, origin.sizes)
-                    self._loop.resumed(() if self._name else [stored.key for stored in origin.batches])
-        except REFUSALS as error:
-            raise about(prefix.call_id, error) from None
-        self._loop.counters.add(tokens_recovered=len(prefix.token_ids))
+        # In a run, a sweep may have taken a prefix's records, unless the `Checkpointer` handed it over.
+        self._interface.resume(prefix, inherit=not self.name)
 
     def prefix(self, call_id: str) -> Prefix:
         """A copy of the call as of now, saved or not."""
         try:
-            with self._lock:
-                call = self._calls.find(call_id)
-                length, state = len(call.ids), call.state
+            return self._calls.prefix(call_id)
         except REFUSALS as error:
             raise about(call_id, error) from None
-        return call.prefix(length, state)
 
     def calls(self) -> list[str]:
         """The ids of the live calls, in the order they began."""
-        with self._lock:
-            return list(self._live)
+        return self._calls.ids()
 
     def cut(self, timeout: float | None = DEFAULT_TIMEOUT, calls: Iterable[str] | None = None) -> Receipt:
         """Save all that was captured until now, and answer for each call within `timeout` seconds.
@@ -272,7 +239,11 @@ class Capture:
         A slow or failing sink raises nothing: it shows in the acks, and the next cut tries again.
         With `calls`, the receipt answers exactly those ids, and no other call is written.
         """
-        return self._cut(*self._cut_arguments(timeout, calls), threading.Event())
+        deadline, call_ids = self._cut_arguments(timeout, calls)
+        try:
+            return spawn(self._cut, deadline, call_ids).result()  # Ctrl-C then never strikes the save loop.
+        finally:
+            deadline.cancel()
 
     async def acut(
         self, timeout: float | None = DEFAULT_TIMEOUT, calls: Iterable[str] | None = None
@@ -280,25 +251,23 @@ class Capture:
         """`cut`, without blocking the event loop. Cancelling it acts as the deadline."""
         import asyncio
 
-        stop = threading.Event()
+        deadline, call_ids = self._cut_arguments(timeout, calls)
         try:
-            return await asyncio.wrap_future(in_thread(self._cut, *self._cut_arguments(timeout, calls), stop))
+            return await asyncio.wrap_future(spawn_future(self._cut, deadline, call_ids))
         finally:
-            stop.set()
+            deadline.cancel()
 
     def _cut_arguments(
         self, timeout: float | None, calls: Iterable[str] | None
-    ) -> tuple[float, float, list[str] | None]:
-        started = self._clock.now()
+    ) -> tuple[Deadline, list[str] | None]:
+        deadline = Deadline(self._interface.clock, checks.seconds("timeout", timeout))
+        self._interface.check_caller()
         self._calls.check_open()
-        self._calls.check_not_interrupted()
-        return started, checks.seconds("timeout", timeout), None if calls is None else checks.inventory(calls)
+        return deadline, None if calls is None else checks.inventory(calls)
 
-    def _cut(
-        self, started: float, timeout: float, call_ids: list[str] | None, stop: threading.Event
-    ) -> Receipt:
-        table = self._loop.cut(started, timeout, call_ids, stop)
-        if table.reasons.any():
+    def _cut(self, deadline: Deadline, call_ids: list[str] | None) -> Receipt:
+        table = self._interface.cut(deadline, call_ids=call_ids).table
+        if table.reasons.any() and not deadline.cancelled:
             log.warning(
                 "the cut is not whole: %s%s", summary(table), f": {table.error}" if table.error else ""
             )
@@ -306,22 +275,11 @@ class Capture:
 
     def metrics(self) -> dict[str, float]:
         """Counters since opening, and gauges, as a flat dict."""
-        with self._lock:
-            calls, lengths, _ = self._calls.snapshot(None)
-            unsaved = sum(lengths) - sum([call.saved[0] for call in calls])
-        return self._loop.counters.values() | {
-            "calls": len(calls),
-            "unsaved_tokens": unsaved,
-            "puts_running": self._loop.putter.running,
-            "last_cut_seconds": self._loop.last_cut_seconds,
-        }
+        return self._interface.metrics()
 
     def close(self) -> None:
         """Stop streaming and take no more tokens. It saves nothing: cut first."""
-        self._calls.close()
-        if self._streamer:
-            self._streamer.stop()
-            self._streamer.join()
+        self._interface.close()
 
     def __enter__(self) -> Self:
         return self
@@ -335,11 +293,12 @@ class Capture:
         )
 
 
-def _untouched(prefix: Prefix, call: Call, origin: Origin) -> bool:
-    """Whether the prefix's dicts, which anyone can change, still say what is stored."""
-    return (
-        call.head.sampling == origin.sampling
-        and call.state.metadata == codec.pack(merged(origin.metadata))
-        and prefix.columns.keys() == origin.columns.keys()
-        and all(rows is origin.columns[name] for name, rows in prefix.columns.items())
-    )
+def capture_over(interface: CaptureInterface) -> Capture:
+    """The public face of a capture that a run has opened."""
+    capture = Capture.__new__(Capture)
+    capture._bind(interface)  # noqa: SLF001
+    return capture
+
+
+def interface_of(capture: Capture) -> CaptureInterface:
+    return capture._interface  # noqa: SLF001

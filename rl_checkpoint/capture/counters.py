@@ -1,6 +1,4 @@
-"""What a capture has done so far, in numbers."""
-
-import threading
+"""The names and meanings of a capture's metrics."""
 
 COUNTERS = {
     "cuts": "Cuts answered.",
@@ -23,18 +21,3 @@ GAUGES = {
     "puts_running": "Puts under way, abandoned ones included.",
     "last_cut_seconds": "The time that the last cut took.",
 }
-
-
-class Counters:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._values: dict[str, float] = dict.fromkeys(COUNTERS, 0)
-
-    def add(self, **amounts: float) -> None:
-        with self._lock:
-            for name, amount in amounts.items():
-                self._values[name] += amount
-
-    def values(self) -> dict[str, float]:
-        with self._lock:
-            return dict(self._values)

@@ -16,6 +16,7 @@ from rl_checkpoint.runtime import checks
 MAX_TOKEN_ID = 2**32 - 1
 MAX_MAP_BYTES = 64 * 2**20
 MAX_NESTING = 100
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 if sys.byteorder != "little":
     raise ImportError("rl_checkpoint stores raw little-endian arrays, and needs a little-endian machine")
@@ -111,10 +112,10 @@ def version(value: object) -> int | None:
     return None if value is None else checks.whole_number("the policy version", value)
 
 
-def one_each(count: int, ids: NDArray[Any], rows: Columns | None) -> None:
+def one_each(count: int, ids: NDArray[Any], given: Mapping[str, Any] | None) -> None:
     """Check that a step has a token, and a row of each column, for each of its calls."""
     lengths = {"token ids": len(ids)} | {
-        f"rows of {name!r}": len(values) for name, values in (rows or {}).items()
+        f"rows of {name!r}": len(values) for name, values in (given or {}).items()
     }
     for what, length in lengths.items():
         if length != count:
@@ -126,8 +127,29 @@ def columns(values: object) -> Columns | None:
         return None
     if not isinstance(values, Mapping):
         raise InvalidTypeError(f"columns must map names to arrays, not be {checks.shown(values)}")
+    checked = {
+        checks.name("a column's name", name): _rows(f"column {checks.shown(name)}", rows)
+        for name, rows in values.items()
+    }
+    # An empty list has no type of its own, and must not pass for an empty column of float64.
     return {
-        checks.name("a column's name", name): _rows(f"column {name!r}", rows) for name, rows in values.items()
+        name: rows
+        for name, rows in checked.items()
+        if len(rows) or not isinstance(values[name], list | tuple)
+    }
+
+
+def row_counts(values: object) -> dict[str, int]:
+    """The `rows` argument of a rewind."""
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping):
+        raise InvalidTypeError(
+            f"rows must map column names to numbers of rows, not be {checks.shown(values)}"
+        )
+    return {
+        checks.name("a column's name", name): checks.whole_number("rows", count)
+        for name, count in values.items()
     }
 
 
@@ -147,19 +169,22 @@ def packed_map(what: str, values: object) -> bytes:
         return codec.EMPTY_MAP
     if not isinstance(values, Mapping):
         raise InvalidTypeError(f"{what} must be a dict, not {checks.shown(values)}")
+    plain = dict(values)
+    _check_size(what, _Measure(what).of(plain, 1)[0])  # Packing shared values could take far too long.
     try:
-        packed = codec.pack(dict(values), default=_plain)
-        back = codec.unpack(packed)
-        codec.require(back.keys() == values.keys(), "a key does not read back as it was")
+        packed = codec.pack(plain, default=_plain)
+        _check_size(what, len(packed))
+        codec.require(codec.unpack(packed).keys() == values.keys(), "a key does not read back as it was")
+    except InvalidValueError:
+        raise
     except codec.MALFORMED as error:
         raise InvalidTypeError(f"{what} cannot be stored: {error}") from None
-    if len(packed) > MAX_MAP_BYTES:
-        raise InvalidValueError(
-            f"{what} cannot be stored: it takes {len(packed):,} bytes, over {MAX_MAP_BYTES:,}"
-        )
-    if len(packed) > MAX_NESTING and _too_deep(back):
-        raise InvalidValueError(f"{what} cannot be stored: it is nested over {MAX_NESTING} deep")
     return packed
+
+
+def _check_size(what: str, size: int) -> None:
+    if size > MAX_MAP_BYTES:
+        raise InvalidValueError(f"{what} cannot be stored: it takes over {MAX_MAP_BYTES:,} bytes")
 
 
 def _plain(value: object) -> object:
@@ -168,11 +193,27 @@ def _plain(value: object) -> object:
     raise TypeError(f"msgpack cannot hold {checks.shown(value)}, of type {type(value).__name__}")
 
 
-def _too_deep(value: dict[Any, Any]) -> bool:
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        inner = (item for one in level for item in (one.values() if type(one) is dict else one))
-        level = [item for item in inner if type(item) in (dict, list)]
-        if not level:
-            return False
-    return True
+class _Measure:
+    """Bounds a value's packed size from below, and checks its nesting. A shared container is visited once."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._seen: dict[int, tuple[int, int]] = {}
+
+    def of(self, container: Any, depth: int) -> tuple[int, int]:
+        """Its size in bytes, and its levels of nesting."""
+        size, levels = self._seen.get(id(container), (0, 1))
+        if depth + levels - 1 > MAX_NESTING:
+            raise InvalidValueError(f"{self._what} cannot be stored: it is nested over {MAX_NESTING} deep")
+        if not size:
+            items = [*container, *container.values()] if isinstance(container, dict) else container
+            size = 1 + len(items)
+            _check_size(self._what, size)
+            for item in () if _SCALARS.issuperset(map(type, items)) else items:
+                if isinstance(item, str | bytes | bytearray | memoryview):
+                    size += len(item)
+                elif isinstance(item, dict | list | tuple):
+                    inner_size, inner_levels = self.of(item, depth + 1)
+                    size, levels = size + inner_size - 1, max(levels, inner_levels + 1)
+            self._seen[id(container)] = size, levels
+        return size, levels

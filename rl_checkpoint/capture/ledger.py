@@ -1,6 +1,6 @@
 """Which durable batches hold which calls.
 
-Invariant: a batch is entered before any mark names it, and stays until no live call's chain does.
+Invariant: a batch is entered before any mark names it, and stays until no mark that is in use does.
 
 A call's chain is a byte string with one link for each record: the batch's number here, and the
 record's size. So the chains of all calls become one array with a single join.
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import UNSAVED, Call
+from rl_checkpoint.capture.call import UNSAVED, Call, Mark, standing
 from rl_checkpoint.format.prefix import Stored
 from rl_checkpoint.format.receipt import Numbers, numbers
 
@@ -32,7 +32,7 @@ class Links(NamedTuple):
 
 
 class Ledger:
-    """Use it under the calls' lock."""
+    """The durable batches that a capture needs. It alone moves the calls' marks."""
 
     def __init__(self) -> None:
         self.batches: dict[int, Stored] = {}
@@ -47,11 +47,20 @@ class Ledger:
         self.batches[number] = stored
         return number
 
-    def landed(self, stored: Stored, records: Changes) -> None:
-        """Move the marks of a batch that is now durable."""
-        number, key, link = self._enter(stored), stored.key, _LINK.pack
+    def landed(self, stored: Stored, sequence: int, records: Changes) -> int:
+        """Move the marks of a batch that is now durable, and return how many tokens that has added.
+
+        Puts can land out of order. A record is passed over if a later put has already moved its call's mark.
+        """
+        number, key, link, added = self._enter(stored), stored.key, _LINK.pack, 0
         for call, mark, length, state, size in zip(*records[:4], records.sizes.tolist(), strict=True):
-            call.saved = (length, state, mark[2] + link(number, size), key)
+            if sequence > call.saved[4]:
+                added += length - call.saved[0]
+                call.saved = (length, state, mark[2] + link(number, size), key, sequence)
+                call.fallback, heir = UNSAVED, call.successor
+                while heir and heir.saved is UNSAVED:  # It was rewound while this put was under way.
+                    heir.fallback, heir = call.saved, heir.successor
+        return added
 
     def inherit(self, call: Call, batches: Sequence[Stored], sizes: Sequence[int]) -> None:
         """Mark a resumed call as durable in the records that it was read from."""
@@ -60,24 +69,26 @@ class Ledger:
                 self.inherited[stored.key] = self._enter(stored)
             self.shares[stored.key] = self.shares.get(stored.key, 0) + size / stored.alive
         chain = b"".join(map(_LINK.pack, [self.inherited[stored.key] for stored in batches], sizes))
-        call.saved = (len(call.ids), call.state, chain, batches[-1].key)
+        call.saved = (len(call.ids), call.state, chain, batches[-1].key, -1)
 
     def forget(self, calls: Sequence[Call], lost_keys: Iterable[str]) -> None:
         """Have every call that needs one of these batches written whole again."""
         lost = set(lost_keys)
         is_lost = np.array([stored.key in lost for stored in self.batches.values()], np.bool_)
-        links = self.links([call.saved[2] for call in calls])
+        links = self.links(standing(calls))
         for at in np.repeat(np.arange(len(calls)), links.depths)[is_lost[links.batches]].tolist():
-            calls[at].saved = UNSAVED
+            calls[at].saved = calls[at].fallback = UNSAVED
+            calls[at].carried = True
 
-    def links(self, chains: list[bytes]) -> Links:
+    def links(self, marks: Sequence[Mark]) -> Links:
+        chains = [mark[2] for mark in marks]
         links = np.frombuffer(b"".join(chains), _LINKS)
         depths = np.fromiter(map(len, chains), np.int64, len(chains)) // _LINK.size
         return Links(depths, np.searchsorted(numbers(list(self.batches)), links["batch"]), links["size"])
 
-    def prune(self, calls: Iterable[Call]) -> None:
-        """Drop the batches that none of these calls names."""
-        used = np.bincount(self.links([call.saved[2] for call in calls]).batches, minlength=len(self.batches))
+    def prune(self, marks: Sequence[Mark]) -> None:
+        """Drop the batches that none of these marks names."""
+        used = np.bincount(self.links(marks).batches, minlength=len(self.batches))
         if not used.all():
             kept = {
                 number: stored

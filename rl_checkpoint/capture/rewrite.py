@@ -10,8 +10,9 @@ from typing import cast
 import numpy as np
 
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.call import RECORD_OVERHEAD, UNSAVED, Call, State
+from rl_checkpoint.capture.call import UNSAVED, Call, State, standing
 from rl_checkpoint.capture.ledger import Ledger
+from rl_checkpoint.format.batch import RECORD_OVERHEAD, TOKEN_BYTES
 
 _FREE_LINKS = 16
 _BYTES_PER_LINK = 2_048  # Reading a link takes about as long as reading this many bytes.
@@ -22,7 +23,7 @@ _MIN_BUDGET = 8 * 2**20
 
 
 def budget(records: int, nbytes: int) -> int:
-    """How many bytes may be rewritten after writing this much that was new. It outruns new waste."""
+    """How many bytes may be rewritten after writing this much that was new: more than that can waste."""
     return max(_MIN_BUDGET, 2 * (nbytes + _BYTES_PER_LINK * records))
 
 
@@ -32,8 +33,8 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     An inherited batch may look dead only because its other calls went to other captures. Just after
     a restart only this capture's share of it counts, so that a restart does not begin by copying everything.
     """
-    marks = [call.saved for call in calls]
-    depths, batches, sizes = ledger.links([mark[2] for mark in marks])
+    marks = standing(calls)
+    depths, batches, sizes = ledger.links(marks)
     owners = np.repeat(np.arange(len(calls)), depths)
     count = len(ledger.batches)
     live = np.bincount(batches, sizes, count)
@@ -44,8 +45,8 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
         owners, 1 + _LINKS_PER_BATCH / np.bincount(batches, minlength=count)[batches], len(calls)
     )
 
-    # Sizing a call takes Python, so only those go on that would be chosen if tokens were all they held.
-    least = 8.0 * np.array([mark[0] for mark in marks], np.int64)
+    # A call's exact size takes a Python call, so it is worked out only where its tokens alone would qualify.
+    least = TOKEN_BYTES * np.array([mark[0] for mark in marks], np.float64)
     chosen = []
     waste = pinned - RECORD_OVERHEAD * depths
     if (waste - least).clip(0).sum() < _IGNORED_WASTE:
@@ -53,7 +54,7 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     long = np.where(depths > _FREE_LINKS, (reads - _FREE_LINKS) * _BYTES_PER_LINK, 0)
     worth = np.maximum(long, waste / (1 + _WASTE_RATIO))
     for at in np.flatnonzero(worth > least).tolist():
-        state = marks[at][1]
+        state = calls[at].saved[1]
         if state and worth[at] > least[at] + calls[at].overhead + calls[at].detail_size(None, state):
             chosen.append(calls[at])
     return chosen

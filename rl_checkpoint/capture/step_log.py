@@ -1,8 +1,10 @@
 """The step log: it takes one token for each of many calls in a few array operations.
 
-Invariant: a call that has a lane here has its newest tokens here, so whoever wants its buffers
-first calls `drain` or `leave`. A lane's tokens count once `_lengths` has moved and are gone once
-`_drained` has, so an interrupt at any point neither loses nor doubles one.
+Each call that is stepped has a *lane*, a row of a shared array, where its newest tokens wait until
+they are *drained* into the call's own buffers.
+
+Invariant: whoever wants such a call's buffers first calls `drain` or `leave`. Tokens enter a lane by one
+assignment to `_lengths`, and leave it by one to `_drained`, so an interrupt neither loses nor doubles any.
 """
 
 from collections.abc import Sequence
@@ -19,6 +21,8 @@ Lanes = NDArray[np.intp]
 
 
 class StepLog:
+    """The lanes of one capture. Use it under the call table's lock."""
+
     def __init__(self) -> None:
         # Lane 0 stands for "no lane". It has no room, so nothing is ever ready for it.
         self._lanes: dict[str, int] = {}
@@ -52,6 +56,13 @@ class StepLog:
         self._ids.reshape(-1)[places] = ids
         self._logprobs.reshape(-1)[places] = logprobs
         self._lengths[lanes] = lengths + 1
+
+    def lengths(self, lanes: Lanes) -> NDArray[np.int64]:
+        return self._lengths[lanes]
+
+    def undo(self, lanes: Lanes, lengths: NDArray[np.int64]) -> None:
+        """Take back the last `add`, given the lengths from before it."""
+        self._lengths[lanes] = lengths
 
     def join(self, call: Call) -> None:
         """Give a lane to a call that has none."""

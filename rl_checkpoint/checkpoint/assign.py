@@ -45,7 +45,7 @@ def assign(remaining: Numbers, held: Sequence[Numbers]) -> list[NDArray[np.intp]
 
 
 def _level(loads: list[float], work: float) -> float:
-    """How high the lowest loads would rise if the work could be poured in."""
+    """The load that the least busy captures would end with if the work could be divided freely."""
     return float(((np.cumsum(sorted(loads)) + work) / np.arange(1, len(loads) + 1)).min())
 
 

@@ -1,38 +1,48 @@
-"""`Checkpointer`: a run's checkpoints, from the trainer's side."""
+"""`Checkpointer`: the trainer's view of a run. It checks arguments, and runs one operation at a time.
+
+Each operation runs in a thread of its own while the caller waits. Ctrl-C therefore never strikes in the
+middle of one: it cancels the operation's deadline, and what the operation has changed is taken back.
+"""
 
 import logging
+import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any, Self, TypeVar
 
-from rl_checkpoint.capture.capture import Capture
-from rl_checkpoint.checkpoint import copy_batches as staging
-from rl_checkpoint.checkpoint.cut_all import follow
-from rl_checkpoint.checkpoint.handles import members_of
-from rl_checkpoint.checkpoint.handover import Handover
+from rl_checkpoint.capture.capture import Capture, interface_of
+from rl_checkpoint.checkpoint.handles import Handle, handles_of
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
+from rl_checkpoint.checkpoint.recover import recover
+from rl_checkpoint.checkpoint.restore import look, restore
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
+from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.checkpoint.save import save
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.checkpoint.writer import Writer
-from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
-from rl_checkpoint.errors import DamagedError, InvalidValueError, StorageError
-from rl_checkpoint.format import keys
-from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.format.receipt import DEADLINE, Table
-from rl_checkpoint.read.prefixes import Freshness, read_all
+from rl_checkpoint.config import (
+    CLOSE_TIMEOUT,
+    DEFAULT_TIMEOUT,
+    METRICS_TIMEOUT,
+    SaveConfig,
+    config_or_default,
+)
+from rl_checkpoint.errors import InvalidValueError, StorageError
+from rl_checkpoint.format.codec import Frame
+from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.read.prefixes import reading_deadline
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import Promise, spawn
 from rl_checkpoint.sinks import Location
-from rl_checkpoint.sinks.base import Sink, checked_sink, list_keys, place_of
+from rl_checkpoint.sinks.base import Sink, checked_sink
 from rl_checkpoint.site.profile import ProfileChoice, load_profile
 from rl_checkpoint.store import state as state_files
-from rl_checkpoint.store.history import History
 from rl_checkpoint.store.layout import Store
-from rl_checkpoint.store.manifest_log import Log
-from rl_checkpoint.store.reader import MAX_OVERTAKINGS
+from rl_checkpoint.store.manifest_log import ManifestLog
+from rl_checkpoint.store.reader import Reader
+
+T = TypeVar("T")
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -68,54 +78,96 @@ class Checkpointer:
     ) -> None:
         keep = checks.whole_number("keep", keep, minimum=1)
         self._config = config_or_default(config) if read_only else _config_of(config, profile)
-        self._outside = None if sink is None else checked_sink(sink)
-        self._clock = clock or Clock()
-        self._store = Store(store, writable=not read_only)
-        if self._outside is not None and place_of(self._outside) == place_of(self._store.batches):
-            self._outside = None
-        self._sink = self._store.batches if self._outside is None else self._outside
-        self._writer = None if read_only else Writer(self._store, self._sink, keep, self._clock)
-        self._log = self._writer.log if self._writer else Log(self._store, self._clock)
-        self._history = History(self._store, self._log, self._sink, self._clock)
+        self._sink = None if sink is None else checked_sink(sink)
+        self._clock, self._store, self._pid = clock or Clock(), Store(store), os.getpid()
+        if read_only and not self._store.root.exists():
+            raise StorageError(f"there is no store at {self._store.location}")
+        self._run = None if read_only else Run(self._store, self._sink, keep, self._clock)
         self._lock = threading.Lock()
-        self._names: set[str] = set()
         self._saves = SaveCounts()
         self._closed = False
+        self._is_stuck = False
+        """Whether an interrupted operation hangs in the store, and still holds the lock."""
 
     def _check_open(self) -> None:
         if self._closed:
             raise InvalidValueError("the Checkpointer is closed")
 
-    def _writing(self) -> Writer:
+    def _writing(self) -> Run:
         self._check_open()
-        if self._writer is None:
+        if self._run is None:
             raise InvalidValueError(f"{self._store.location} was opened read-only")
-        return self._writer
+        checks.same_process("the Checkpointer", self._pid)
+        return self._run
 
-    @contextmanager
-    def _writer_alone(self) -> Iterator[Writer]:
-        with self._lock, self._writing().log.unfenced():
-            yield self._writing()
+    def _reader(self, deadline: Deadline) -> Reader:
+        self._check_open()
+        if self._run:
+            return self._run.reader(deadline)
+        return Reader(self._store, ManifestLog(self._store, self._clock), self._sink, deadline)
+
+    def _operate(
+        self,
+        operation: Callable[[Run, ExitStack], T],
+        handles: list[Handle],
+        deadline: Deadline,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> T:
+        """Run an operation, and `meanwhile` in the caller's thread. If either raises, undo the operation."""
+        self._writing()
+        undo = ExitStack()
+
+        def operate() -> T:
+            with self._lock:
+                self._is_stuck = False
+                deadline.check_not_cancelled()
+                run = self._writing()
+                run.on_close |= {handle.host: handle.forget for handle in handles}
+                try:
+                    with run.log.unfenced():
+                        return operation(run, undo)
+                except BaseException:
+                    deadline.cancel()
+                    undo.close()
+                    raise
+
+        def take_back() -> None:
+            with self._lock:
+                undo.close()
+
+        task = None
+        try:
+            task = spawn(operate)
+            meanwhile()
+            return task.result()
+        except BaseException as error:
+            deadline.cancel()
+            if not (task and task.done and isinstance(error, Exception)):  # Else it has undone itself.
+                self._is_stuck = not spawn(take_back).wait(Deadline(self._clock, CLOSE_TIMEOUT))
+            raise
 
     def capture_spec(self, name: str) -> CaptureSpec:
         """What another process needs to open a capture of this run."""
-        writer, name = self._writing(), checks.name("a capture's name", name)
-        self._names.add(name)
-        return CaptureSpec(name, self._config, self._sink, writer.run_id, writer.log.epoch, self._clock)
+        run, name = self._writing(), checks.name("a capture's name", name)
+        run.names.add(name)
+        generation = run.incarnations.generation
+        return CaptureSpec(
+            name, self._config, run.sink, run.ids.own[0], run.log.epoch, self._clock, generation
+        )
 
     def capture(self, name: str) -> Capture:
         """A new capture in this process. It is closed with the `Checkpointer`."""
         capture = self.capture_spec(name).open()
         with self._lock:
-            self._writing().captures.append(capture)
-            self._writing().roster.enrol(capture._loop.source)
+            run, interface = self._writing(), interface_of(capture)
+            run.local_captures.append(interface)
+            run.incarnations.of(interface.source)
         return capture
 
     def steps(self) -> list[int]:
         """The steps that are kept, in the order they were saved."""
         with self._lock:
-            self._check_open()
-            return list(self._history.steps())
+            return list(self._reader(Deadline(self._clock, DEFAULT_TIMEOUT)).steps())
 
     def save(
         self,
@@ -132,19 +184,19 @@ class Checkpointer:
         Without it, begin and release nothing meanwhile; a silent capture, or a call with nothing
         durable, then raises `SaveError`. If this raises, an earlier checkpoint is never harmed.
         """
-        deadline = self._clock.now() + checks.seconds("timeout", timeout)
-        step, members = checks.whole_number("step", step), members_of(captures)
+        deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
+        step, handles = checks.whole_number("step", step), handles_of(captures)
         inventory = None if calls is None else checks.inventory(calls)
-        with self._saves.attempt(), self._writer_alone() as writer:
-            entries = state_files.checked(state, writer.state_files)
-            if writer.steps is None:
-                newest = self._find(None)
-                writer.steps = newest.steps if newest else {}
-            return self._saves.count(writer.save(step, members, entries, inventory, deadline))
-
-    def metrics(self, captures: Iterable[object] = (), timeout: float | None = 5.0) -> dict[str, float]:
-        """A flat dict about the saves so far, with the totals of the captures that answer in time."""
-        return self._saves.values | totals(members_of(captures), checks.seconds("timeout", timeout))
+        with self._saves.attempt():
+            entries, frozen = state_files.checked(state), Promise[dict[str, Frame]]()
+            saved = self._operate(
+                lambda run, _: save(run, step, handles, entries, frozen, inventory, deadline),
+                handles,
+                deadline,
+                # Tensors are read in the caller's thread, which has the CUDA stream that they were made on.
+                lambda: frozen.give(state_files.freeze_changed(entries)),
+            )
+            return self._saves.count(saved)
 
     def restore(
         self,
@@ -157,89 +209,17 @@ class Checkpointer:
     ) -> Checkpoint | None:
         """Resume every call of the newest checkpoint, or of `step`, on one of the captures.
 
-        None means that nothing was ever saved. An older step is committed as the newest. A capture
-        in another process may be silent for `timeout` seconds.
+        None means that nothing was ever saved. An older step is committed as the newest. It raises if a
+        capture or the sink makes no progress for `timeout` seconds, and no capture then has any call of it.
         """
-        freshness, members = Freshness.checked(policy_version, max_staleness), members_of(captures)
+        freshness, handles = Freshness.checked(policy_version, max_staleness), handles_of(captures)
         step = None if step is None else checks.whole_number("step", step)
-        patience = checks.seconds("timeout", timeout)
-        if self._writer is None and not members:
-            self._check_open()
-            return self._look(step, freshness)
-        with self._writer_alone() as writer, Handover(writer.roster, members, patience) as handover:
-            return self._restore(writer, handover, step, freshness)
-
-    def _restore(
-        self, writer: Writer, handover: Handover, step: int | None, freshness: Freshness
-    ) -> Checkpoint | None:
-        manifest = self._find(step)
-        if manifest is None:
-            return None
-        table, source = manifest.table, self._source_of(manifest)
-        handover.check_can_take(
-            [call_id for call_id, depth in zip(table.call_ids, table.depths, strict=True) if depth]
+        deadline = reading_deadline(self._clock, timeout)
+        if self._run is None and not handles:
+            return look(self._reader(deadline), step, freshness)
+        return self._operate(
+            lambda run, undo: restore(run, handles, step, freshness, deadline, undo), handles, deadline
         )
-        state = self._state_of(manifest)
-        if source is not self._sink:
-            staging.copy_in(source, self._sink, table, self._clock)
-        others = writer.roster.leads(list_keys(self._sink), lambda key: key.source not in handover.sources)
-        given = handover.give(
-            table, freshness, partial(read_all, source, freshness=freshness, clock=self._clock)
-        )
-        writer.log.check_fence()  # A newer writer's sweep must not pass for damage.
-        if step is None:
-            writer.follows(manifest)
-        else:
-            writer.steps = self._history.steps()
-            writer.commit(manifest)
-        writer.roster.supersede(others)
-        return Checkpoint(given.prefixes, given.problems, given.assignment, manifest.step, state)
-
-    def _look(self, step: int | None, freshness: Freshness) -> Checkpoint | None:
-        """Read without a fence. A running job may sweep the checkpoint meanwhile, which is no damage."""
-        for _ in range(MAX_OVERTAKINGS):
-            numbers = self._log.numbers()
-            try:
-                manifest = self._find(step)
-            except DamagedError:
-                if self._log.numbers() == numbers:
-                    raise
-                continue
-            if manifest is None:
-                return None
-            try:
-                found = read_all(self._source_of(manifest), manifest.table, freshness, self._clock)
-                state = self._state_of(manifest)
-            except DamagedError:
-                if manifest.number in self._history.steps().values():
-                    raise
-                continue
-            if not found.problems or manifest.number in self._history.steps().values():
-                return Checkpoint(found.prefixes, found.problems, {}, manifest.step, state)
-        raise StorageError(
-            f"a running job keeps replacing the checkpoint in {self._store.location}: read an older step"
-        )
-
-    def _find(self, step: int | None) -> Manifest | None:
-        try:
-            return self._history.find(step)
-        except DamagedError as error:
-            raise self._history.explained(error) from None
-
-    def _state_of(self, manifest: Manifest) -> dict[str, Any]:
-        try:
-            return state_files.load(self._store.state, manifest.state, self._clock)
-        except DamagedError as error:
-            raise self._history.explained(error) from None
-
-    def _source_of(self, manifest: Manifest) -> Sink:
-        if not manifest.external:
-            return self._store.batches
-        if self._outside is None:
-            raise InvalidValueError(
-                f"the tokens of step {manifest.step} lie in a sink outside the store: pass it as sink="
-            )
-        return self._outside
 
     def recover(
         self,
@@ -254,41 +234,42 @@ class Checkpointer:
         Ids in `problems` and not in `prefixes` have nothing durable: draw them again. If this raises,
         nothing has moved, and it can be called again.
         """
-        name, members = checks.name("a capture's name", name), members_of(survivors)
-        call_ids, patience = checks.inventory(calls), checks.seconds("timeout", timeout)
-        with self._writer_alone() as writer:
-            if name not in self._names:
-                raise InvalidValueError(f"this Checkpointer has opened no capture named {name!r}")
-            with Handover(writer.roster, members, patience) as handover:
-                return self._recover(writer, handover, name, call_ids, patience)
-
-    def _recover(
-        self, writer: Writer, handover: Handover, name: str, call_ids: list[str], patience: float
-    ) -> Recovered:
-        handover.check_can_take(call_ids)
-        tag, sink, clock = keys.tag_of(name), self._sink, self._clock
-        leads = writer.roster.leads(
-            list_keys(sink), lambda key: key.tag == tag and key.source not in handover.sources
+        name, handles = checks.name("a capture's name", name), handles_of(survivors)
+        call_ids, deadline = checks.inventory(calls), reading_deadline(self._clock, timeout)
+        return self._operate(
+            lambda run, undo: recover(run, name, handles, call_ids, deadline, undo), handles, deadline
         )
-        if writer.copies:
-            staging.copy_in(self._store.batches, sink, writer.committed.only(set(call_ids)), clock)
-        found = follow(list(handover.statuses), sink, list(leads.values()), call_ids, patience, clock)
-        nowhere = Table.absent([call_id for call_id in call_ids if call_id not in found.table.rows], DEADLINE)
-        read = partial(read_all, sink, freshness=Freshness(), clock=clock)
-        given = handover.give(Table.join([found.table, nowhere]), Freshness(), read)
-        writer.retire(writer.roster.recovered(tag, call_ids, leads, found.holders))
-        unsaved = dict.fromkeys(nowhere.call_ids, f"capture {name!r} had made nothing of it durable")
-        return replace(given, problems={**given.problems, **unsaved, **found.problems})
+
+    def metrics(
+        self, captures: Iterable[object] = (), timeout: float | None = METRICS_TIMEOUT
+    ) -> dict[str, float]:
+        """A flat dict about the saves so far, with the totals of the captures that answer in time."""
+        deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
+        return self._saves.values | totals(handles_of(captures), deadline)
 
     def close(self) -> None:
-        """Close the captures that `capture` opened. It saves nothing."""
-        with self._lock:
+        """Close the captures that `capture` opened, and let the last sweep end. It saves nothing."""
+        run = self._run
+        if run is None or os.getpid() != self._pid:  # A forked child leaves the run to its parent.
             self._closed = True
-            for capture in self._writer.captures if self._writer else ():
-                capture.close()
+            return
+        with nullcontext() if self._is_stuck else self._lock:
+            self._closed = True
+        for capture in run.local_captures:
+            capture.close()
+        deadline, forgetting, run.on_close = Deadline(self._clock, CLOSE_TIMEOUT), run.on_close.values(), {}
+        spawn(lambda: [forget() for forget in forgetting]).wait(deadline)
+        if not run.sweeper.wait(deadline):
+            run.sweeper.stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def wait_for_sweep(checkpointer: Checkpointer) -> None:
+    """Return once the background sweep has ended. It is for tests that look at the files after a save."""
+    if run := checkpointer._run:  # noqa: SLF001
+        run.sweeper.wait(Deadline(run.clock))

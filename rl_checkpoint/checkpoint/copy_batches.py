@@ -1,42 +1,46 @@
-"""Copying batches between the store and a sink that lies outside it."""
+"""Copying batches between the store and a sink that is not durable."""
 
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.fetch import ahead, fetch
-from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.runtime.threads import in_thread, result_of
+from rl_checkpoint.read.damage import Damage
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.sinks.base import Sink, list_keys, reaching
 
 
-def copy_out(sink: Sink, store: Sink, table: Table, patience: float, clock: Clock) -> dict[str, str]:
-    """Give the store the batches that it lacks. Returns those that the sink has lost, and how."""
-    present, started = set(list_keys(store)), clock.now()
+def copy_out(sink: Fetcher, store: Sink, table: Table) -> dict[str, Damage]:
+    """Give the store the batches that it lacks, and return those that the sink has lost."""
+    present = set(list_keys(store))
     lacking = [batch for batch in zip(table.keys, table.digests, strict=True) if batch[0] not in present]
+    lost = {}
 
-    def copy(wanted: tuple[str, int]) -> str | None:
-        batch = result_of(in_thread(fetch, sink, *wanted, clock, started), patience)
-        if isinstance(batch, str):
-            return batch
-        store.put(batch)
-        return None
+    def store_it(batch: Batch | Damage) -> None:
+        if isinstance(batch, Damage):
+            lost[batch.name] = batch
+        else:
+            store.put(batch)
 
-    return {key: problem for (key, _), problem in zip(lacking, ahead(copy, lacking), strict=True) if problem}
+    # Only the reads are timed. Like all else that a save writes to the store, the puts take what they take.
+    batches = sink.map(lambda wanted: sink.batch(*wanted), lacking)
+    for _ in Fetcher(store, Deadline(sink.deadline.clock, parent=sink.deadline)).map(store_it, batches):
+        pass
+    return lost
 
 
-def copy_in(store: Sink, sink: Sink, table: Table, clock: Clock) -> None:
+def copy_in(store: Fetcher, sink: Fetcher, table: Table) -> None:
     """Give the sink the batches that it lacks or has spoilt, so that workers need no way to the store."""
-    present, started = set(list_keys(sink)), clock.now()
+    present = set(sink.listing())
 
     def copy(wanted: tuple[str, int]) -> None:
         key = wanted[0]
-        if key in present and isinstance(fetch(sink, *wanted, clock, started), Batch):
+        if key in present and isinstance(sink.batch(*wanted), Batch):
             return
-        batch = fetch(store, *wanted, clock, started)
+        batch = store.batch(*wanted)
         if isinstance(batch, Batch):  # Else whoever reads the sink names the calls.
             with reaching(f"copy batch {key} into the sink"):
                 if key in present:
-                    sink.delete([key])
-                sink.put(batch)
+                    sink.sink.delete([key])
+                sink.sink.put(batch)
 
-    for _ in ahead(copy, list(zip(table.keys, table.digests, strict=True))):
+    for _ in sink.map(copy, zip(table.keys, table.digests, strict=True)):
         pass

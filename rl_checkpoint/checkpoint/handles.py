@@ -1,122 +1,113 @@
-"""What a `Checkpointer` asks of a capture, wherever that runs. Only receipts cross this line."""
+"""How a `Checkpointer` reaches a capture, wherever that runs. Only receipts cross this line, never tokens."""
 
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import singledispatch
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
-from rl_checkpoint.capture.capture import Capture
+from rl_checkpoint.capture.capture import Capture, interface_of
+from rl_checkpoint.capture.interface import Adoption, CaptureInterface, Report
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError
-from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.prefixes import Freshness, read
-from rl_checkpoint.read.streamed_records import Lead, Traced, trace
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.read.streamed_records import Streamed, find_streamed
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.threads import in_thread
-
-T = TypeVar("T")
+from rl_checkpoint.runtime.clock import Deadline
 
 
 class SilentError(CheckpointError):
     """A capture is dead or closed, or did not answer in time."""
 
 
-class Adoption(NamedTuple):
-    status: Table
-    """What is durable of all the capture's calls, the new ones included."""
-    problems: dict[str, str]
-    prefixes: dict[str, Prefix]
-    """Those that were read in this process."""
-
-
-class Member(Protocol):
-    """Each method returns, or raises `SilentError`, in about `timeout` seconds unless it is busy reading."""
+class Handle(Protocol):
+    """Each method returns or raises by its deadline. Those that read go on while they make progress."""
 
     host: str
     """What the capture lives in. That may be restarted, and then answers with another capture."""
+    forget: Callable[[], None]
+    """Removes what the host has published about itself. It does not keep the host alive."""
 
-    def status(self, timeout: float) -> Table: ...
+    def status(self, deadline: Deadline) -> Report:
+        """It waits for a host that is being restarted."""
 
-    def cut(self, timeout: float, lost: Sequence[str], stop: threading.Event) -> Table: ...
+    def cut(self, deadline: Deadline, lost: Collection[str]) -> Report: ...
 
-    def adopt(self, table: Table, uses: dict[str, int], freshness: Freshness, timeout: float) -> Adoption:
-        """Read these calls from the sink and resume them: all that can be read, or none."""
+    def adopt(
+        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+    ) -> Adoption: ...
 
-    def release(self, call_ids: Sequence[str], timeout: float) -> None: ...
+    def release(self, call_ids: Sequence[str], deadline: Deadline) -> None: ...
 
-    def metrics(self, timeout: float) -> dict[str, float]: ...
+    def metrics(self, deadline: Deadline) -> dict[str, float]: ...
 
-    def trace(self, leads: Sequence[Lead], call_ids: Sequence[str], timeout: float) -> Traced: ...
+    def find_streamed(
+        self, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str], deadline: Deadline
+    ) -> Streamed:
+        """Search the sink for another capture's records, so that the driver need not read them."""
 
 
-class LocalMember:
+class LocalHandle:
     """A capture in this process. An actor serves its own through one of these."""
 
     def __init__(self, capture: Capture) -> None:
-        capture._calls.check_not_interrupted()
-        self._capture, self.host = capture, capture._loop.source
+        self._capture = interface_of(capture)
+        self._capture.check_caller()
+        self.host, self.forget = self._capture.source, _nothing_is_published
 
-    def _check_open(self) -> None:
-        if self._capture._calls.closed:
+    def _open(self) -> CaptureInterface:
+        if self._capture.closed:
             raise SilentError(f"capture {self._capture.name!r} is closed")
+        return self._capture
 
-    def status(self, timeout: float) -> Table:
-        self._check_open()
-        return self._capture._loop.status(timeout)
+    def status(self, deadline: Deadline) -> Report:
+        return self._open().status(deadline)
 
-    def cut(self, timeout: float, lost: Sequence[str], stop: threading.Event) -> Table:
-        self._check_open()
-        return self._capture._loop.cut(self._capture._clock.now(), timeout, None, stop, lost)
+    def cut(self, deadline: Deadline, lost: Collection[str]) -> Report:
+        return self._open().cut(deadline, lost)
 
-    def adopt(self, table: Table, uses: dict[str, int], freshness: Freshness, timeout: float) -> Adoption:
-        self._check_open()
-        capture, problems, prefixes = self._capture, {}, {}
-        try:
-            for call_id, prefix, problem in read(capture._sink, table, freshness, capture._clock, uses):
-                if prefix:
-                    capture._resume(prefix, inherit=True)
-                    prefixes[call_id] = prefix
-                if problem:
-                    problems[call_id] = problem
-        except BaseException:
-            self.release(list(prefixes), timeout)
-            raise
-        return Adoption(capture._loop.status(timeout), problems, prefixes)
+    def adopt(
+        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+    ) -> Adoption:
+        return self._open().adopt(table, uses, freshness, deadline)
 
-    def release(self, call_ids: Sequence[str], timeout: float) -> None:
-        live = set(self._capture.calls())
-        for call_id in live.intersection(call_ids):
-            self._capture.release(call_id)
+    def release(self, call_ids: Sequence[str], deadline: Deadline) -> None:
+        self._capture.release(call_ids)
 
-    def metrics(self, timeout: float) -> dict[str, float]:
+    def metrics(self, deadline: Deadline) -> dict[str, float]:
         return self._capture.metrics()
 
-    def trace(self, leads: Sequence[Lead], call_ids: Sequence[str], timeout: float) -> Traced:
-        return trace(self._capture._sink, leads, call_ids, self._capture._clock)
+    def find_streamed(
+        self, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str], deadline: Deadline
+    ) -> Streamed:
+        return find_streamed(Fetcher(self._capture.sink, deadline), keys, call_ids)
+
+
+def _nothing_is_published() -> None:
+    pass
 
 
 @singledispatch
-def member_of(capture: object) -> Member:
+def handle_of(capture: object) -> Handle:
     """`rl_checkpoint.cluster` adds Ray's actor handles."""
+    if any(kind.__name__ == "ClientActorHandle" for kind in type(capture).__mro__):
+        raise InvalidTypeError(
+            "an actor's handle from Ray Client (ray://) cannot be used, since the driver must reach its "
+            "workers' ports and the store: run the driver inside the cluster, for example as a Ray job"
+        )
     raise InvalidTypeError(
         f"{checks.shown(capture)} is neither a Capture nor the handle of an actor that derives from "
         "rl_checkpoint.cluster.CaptureActor (import that module first)"
     )
 
 
-member_of.register(Capture, LocalMember)
+handle_of.register(Capture, LocalHandle)
 
 
-def members_of(captures: Iterable[object]) -> list[Member]:
+def handles_of(captures: Iterable[object]) -> list[Handle]:
     if isinstance(captures, str) or not isinstance(captures, Iterable):
         raise InvalidTypeError(f"captures must be a list, not {checks.shown(captures)}")
     given = list(captures)
-    members = [member_of(capture) for capture in given]
+    handles = [handle_of(capture) for capture in given]
     if len(set(given)) < len(given):
         raise InvalidValueError("a capture stands twice in captures")
-    return members
-
-
-def ask_all(members: Iterable[Member], question: Callable[[Member], T]) -> list[Future[T]]:
-    return [in_thread(question, member) for member in members]
+    return handles

@@ -1,55 +1,63 @@
 """Handing durable calls to captures, after a restart or a worker's death.
 
-Invariant: it ends with each call that can be read on exactly one capture, or takes back all that it gave.
+Invariant: it ends with each call that can be read on exactly one capture. If the operation around it fails
+or is interrupted, `undo` takes back all that was given.
 """
 
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import Self
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
+from rl_checkpoint.capture.interface import Adoption
 from rl_checkpoint.checkpoint.assign import assign
-from rl_checkpoint.checkpoint.handles import Adoption, Member, ask_all
-from rl_checkpoint.checkpoint.incarnations import Roster
+from rl_checkpoint.checkpoint.handles import Handle
+from rl_checkpoint.checkpoint.incarnations import Incarnation
 from rl_checkpoint.checkpoint.results import LazyPrefixes, Recovered
+from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.config import CLOSE_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.prefixes import Freshness, Restored, absences, uses_of
+from rl_checkpoint.format.receipt import Table, absences
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.read.prefixes import Restored, read_all, uses_of
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.threads import result_of
+from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.runtime.pool import Task, spawn
+from rl_checkpoint.sinks.base import Sink
 
 
 class Handover:
-    def __init__(self, roster: Roster, members: list[Member], timeout: float) -> None:
-        """Make sure that every capture is there, before anything changes."""
-        self._roster, self._timeout = roster, timeout
-        self._given: dict[Member, tuple[Table, Future[Adoption]]] = {}
-        answers = ask_all(members, lambda member: member.status(timeout))
-        self.statuses = {member: result_of(answer) for member, answer in zip(members, answers, strict=True)}
+    """The captures that are to take calls. Making it checks that each is there, before anything changes."""
+
+    def __init__(self, run: Run, handles: list[Handle], deadline: Deadline, undo: ExitStack) -> None:
+        self._incarnations, self._deadline, self._undo = run.incarnations, deadline, undo
+        asked = [spawn(handle.status, deadline) for handle in handles]
+        reports = [answer.result(Deadline(run.clock, parent=deadline)) for answer in asked]
+        self.held = {handle: report.table for handle, report in zip(handles, reports, strict=True)}
+        """What each capture holds already."""
         names: set[str] = set()
-        for status in self.statuses.values():
-            if not roster.heard(status):
-                raise InvalidValueError(f"capture {status.name!r} was retired by recover: open a new one")
-            if status.name in names:
-                raise InvalidValueError(f"two captures are named {status.name!r}")
-            names.add(status.name)
-        self.sources = {status.source for status in self.statuses.values()}
+        for table, counted in zip(self.held.values(), run.incarnations.hear(reports), strict=True):
+            if counted is None:
+                raise InvalidValueError(f"capture {table.name!r} was retired by recover: open a new one")
+            if table.name in names:
+                raise InvalidValueError(f"two captures are named {table.name!r}")
+            names.add(table.name)
+        self.sources = {table.source for table in self.held.values()}
 
     def check_can_take(self, call_ids: list[str]) -> None:
-        if call_ids and not self.statuses:
+        if call_ids and not self.held:
             raise InvalidValueError(
                 f"{len(call_ids)} calls need a capture to go on in. "
                 "To only look at them, open with read_only=True"
             )
         wanted = set(call_ids)
-        for status in self.statuses.values():
-            if held := [call_id for call_id in status.call_ids if call_id in wanted]:
-                raise InvalidValueError(f"capture {status.name!r} already holds {checks.some(held)}")
+        for table in self.held.values():
+            if held := [call_id for call_id in table.call_ids if call_id in wanted]:
+                raise InvalidValueError(f"capture {table.name!r} already holds {checks.some(held)}")
 
-    def give(self, table: Table, freshness: Freshness, read: Callable[[Table], Restored]) -> Recovered:
+    def give(self, table: Table, freshness: Freshness, source: Sink) -> Recovered:
+        """Share the calls out. The result reads its prefixes from `source`, when they are asked for."""
         problems = absences(table)
         table = table.take(np.flatnonzero(table.depths))
         assignment: dict[str, str] = {}
@@ -57,49 +65,48 @@ class Handover:
         for share, adoption in self._adopt(table, freshness):
             problems |= adoption.problems
             loaded |= adoption.prefixes
-            held = adoption.status.rows
-            assignment |= {call_id: adoption.status.name for call_id in share.call_ids if call_id in held}
+            now = adoption.report.table
+            assignment |= {call_id: now.name for call_id in share.call_ids if call_id in now.rows}
+        clock, seconds = self._deadline.clock, self._deadline.seconds
+
+        def read(wanted: Table) -> Restored:
+            return read_all(Fetcher(source, Deadline(clock, seconds)), wanted, freshness)
+
         return Recovered(LazyPrefixes(table.only(assignment), loaded, read, problems), problems, assignment)
+
+    def note_hosts(self) -> None:
+        """From now on, a host that answers with another capture has been restarted."""
+        for handle, table in self.held.items():
+            self._incarnations.is_first_on(handle.host, table.source)
 
     def _adopt(self, table: Table, freshness: Freshness) -> list[tuple[Table, Adoption]]:
         if not table.call_ids:
             return []
-        rows = assign(table.remaining, [status.remaining for status in self.statuses.values()])
-        shares = {
-            member: table.take(its) for member, its in zip(self.statuses, rows, strict=True) if len(its)
-        }
-        for member, share in shares.items():
-            self._roster.handing(self.statuses[member].source, share)
-        uses = uses_of(table)
-
-        def adopt(member: Member) -> Adoption:
-            share = shares[member]
-            return member.adopt(share, {key: uses[key] for key in share.keys}, freshness, self._timeout)
-
-        self._given = dict(
-            zip(shares, zip(shares.values(), ask_all(shares, adopt), strict=True), strict=True)
-        )
-        adoptions = [(share, result_of(answer)) for share, answer in self._given.values()]
-        for share, adoption in adoptions:
-            self._roster.heard(adoption.status)
-            self._roster.handed(adoption.status.source, share)
+        self._deadline.check_not_cancelled()
+        self._deadline.renew()
+        rows, uses = assign(table.remaining, [held.remaining for held in self.held.values()]), uses_of(table)
+        given: list[tuple[Handle, Incarnation, Table, Task[Adoption]]] = []
+        self._undo.callback(self._take_back_all, given)
+        for (handle, held), its_rows in zip(self.held.items(), rows, strict=True):
+            if len(its_rows):
+                share, one = table.take(its_rows), self._incarnations.of(held.source)
+                one.handed.update(share.keys)  # If it never confirms, it may have them all the same.
+                its_uses = {key: uses[key] for key in share.keys}
+                given.append(
+                    (handle, one, share, spawn(handle.adopt, share, its_uses, freshness, self._deadline))
+                )
+        adoptions = [(share, task.result()) for _, _, share, task in given]
+        self._incarnations.hear([adoption.report for _, adoption in adoptions])
+        for _, one, share, _ in given:
+            one.handed.difference_update(share.keys)
         return adoptions
 
-    def __enter__(self) -> Self:
-        return self
+    def _take_back_all(self, given: list[tuple[Handle, Incarnation, Table, Task[Adoption]]]) -> None:
+        for taken in [spawn(self._take_back, *one) for one in given]:
+            taken.result()
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        """Whatever fails or interrupts the work around it takes back what was given."""
-        if kind is None:
-            for member, status in self.statuses.items():
-                self._roster.is_first_on(member.host, status.source)
-        else:
-            for taken in ask_all(self._given, self._take_back):
-                result_of(taken)
-
-    def _take_back(self, member: Member) -> None:
-        share, answer = self._given[member]
-        answer.exception()  # Wait: a release must not overtake the adoption.
+    def _take_back(self, handle: Handle, one: Incarnation, share: Table, adoption: Task[Adoption]) -> None:
+        adoption.wait()  # A release that came before the adoption's end would miss some calls.
         with suppress(CheckpointError):
-            member.release(share.call_ids, self._timeout)
-            self._roster.handed(self.statuses[member].source, share)
+            handle.release(share.call_ids, Deadline(self._deadline.clock, CLOSE_TIMEOUT))
+            one.handed.difference_update(share.keys)

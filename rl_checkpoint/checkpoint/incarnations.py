@@ -1,121 +1,275 @@
-"""What a `Checkpointer` knows of the captures of its epoch.
+"""Who holds which call: what a `Checkpointer` knows of the captures of its epoch.
 
-Invariant: whatever a capture's calls name, now or later, is in its last receipt, or was handed to it
-since, or has a sequence number from that receipt's mark on.
+An *incarnation* is one opening of a capture. Several may have the same name, such as a dead worker and its
+replacement. They are told apart by the calls that they hold, and never by when they were opened.
+
+Invariants:
+
+1. Whatever an incarnation's calls need, now or later, is in its last receipt, or was handed to it since,
+   or has a sequence number from that receipt's mark on.
+2. What is known to be durable of a call is replaced only by a newer record. So no save or recovery holds
+   less than an earlier one, even if the sink cannot be searched this time.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
+from rl_checkpoint.capture.interface import Report
+from rl_checkpoint.checkpoint.spec import Generation
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.streamed_records import Lead
+from rl_checkpoint.runtime.undo import set_undoably
 
 
-class Roster:
+@dataclass(eq=False)
+class Incarnation:
+    """What is known of one opening of a capture."""
+
+    source: str
+    tag: str
+    receipt: Table = field(default_factory=Table)
+    """Its last answer."""
+    heard: int = 0
+    """Which answer that was, counted over the whole run."""
+    streamed: Table = field(default_factory=Table)
+    """The chains that were found in the sink, and are newer than those in the receipt."""
+    handed: set[str] = field(default_factory=set)
+    """The batches of calls that were sent to it, and that it has not confirmed."""
+    retired: bool = False
+    """Its calls were recovered, so nothing that it says or writes counts any more."""
+    superseded: bool = False
+    """A restore has begun another history. It counts again if it answers."""
+    presumed_dead: bool = False
+    """It was closed, or its name was recovered, and it has not answered since."""
+    missed_step: int | None = None
+    """The first step that was saved without it while it was presumed dead."""
+
+    @property
+    def durable(self) -> Table:
+        return self.receipt.overlaid(self.streamed)
+
+    def learn(self, found: Table) -> None:
+        self.streamed = self.streamed.overlaid(self.newer(found, self.durable))
+
+    def newer(self, these: Table, those: Table) -> Table:
+        """The rows of `these` whose last record this incarnation wrote after that of the call in `those`."""
+
+        def sequence(table: Table, call_id: str) -> int:
+            key = keys.parse(table.last_key(table.rows[call_id]) or "") if call_id in table.rows else None
+            return key.sequence if key and key.source == self.source else -1
+
+        return these.only({one for one in these.call_ids if sequence(these, one) > sequence(those, one)})
+
+    def holds(self, call_ids: Iterable[str]) -> set[str]:
+        return {one for one in call_ids if one in self.receipt.rows or one in self.streamed.rows}
+
+
+@dataclass(eq=False)
+class _Recovery:
+    """A recovery, as far as it matters for captures that answer later."""
+
+    tag: str
+    generation: int
+    call_ids: set[str]
+    unclaimed: set[str]
+    """The calls whose holder was not known. If it was only frozen, it will show itself by holding them."""
+    taken: set[str]
+    """Those of them that another capture has held since."""
+    cleared: set[str]
+    """The incarnations of that name that are known not to be the holder."""
+
+    def suspects(self, report: Report) -> bool:
+        return (
+            keys.tag_of(report.table.name) == self.tag
+            and report.generation <= self.generation
+            and report.table.source not in self.cleared
+        )
+
+
+class Incarnations:
+    """The incarnations that have answered, or written to the sink."""
+
     def __init__(self, run_id: str, epoch: int) -> None:
         self._run_id, self._epoch = run_id, epoch
-        self._receipts: dict[str, Table] = {}
-        self._handed: dict[str, set[str]] = {}
-        self.retired: set[str] = set()
-        self._superseded: set[str] = set()
-        self._hosted: dict[str, str] = {}
-        """For each host, the source that was first met there."""
-        self._moved: dict[str, set[str]] = {}
-        """For each name's tag, the ids that were recovered from it."""
-        self._unseen: dict[str, int] = {}
-        """For each name's tag, when `recover` last found no trace of the capture that it was to retire."""
+        self.generation = Generation()
+        self.committed = Table()
+        """The calls of the checkpoint that was last saved or restored. They are what a call falls back to."""
+        self._known: dict[str, Incarnation] = {}
+        self._gone: set[str] = set()
+        """The sources that are retired for good, and of which nothing else is remembered."""
+        self._recoveries: list[_Recovery] = []
+        self._hosted: dict[str, Incarnation] = {}
+        """For each host, the incarnation that was first met there."""
+        self._answers = 0
 
-    def enrol(self, source: str) -> None:
-        self._receipts.setdefault(source, Table())
+    def of(self, source: str) -> Incarnation:
+        if source not in self._known:
+            key = keys.parse_source(source)
+            assert key is not None
+            self._known[source] = Incarnation(source, key.tag, retired=source in self._gone)
+        return self._known[source]
 
-    def heard(self, table: Table) -> bool:
-        """Note a capture's answer. False if it is retired, and does not count."""
-        key = keys.parse_source(table.source)
-        if key is None or not self._is_ours(key):
-            raise InvalidValueError(
-                f"capture {table.name!r} was not opened by this Checkpointer: "
-                "use its capture() or capture_spec(), anew after each opening"
-            )
-        is_suspect = table.source not in self._receipts and keys.opened_at(table.source) <= self._unseen.get(
-            key.tag, 0
+    # Answers.
+
+    def hear(self, reports: list[Report]) -> list[Table | None]:
+        """Note captures' answers. For each, give what is durable of its calls, or None if it is retired."""
+        for report in reports:
+            key = keys.parse_source(report.table.source)
+            if key is None or not self._is_ours(key):
+                raise InvalidValueError(
+                    f"capture {report.table.name!r} was not opened by this Checkpointer: "
+                    "use its capture() or capture_spec(), anew after each opening"
+                )
+        for recovery in self._recoveries:
+            if recovery.unclaimed:
+                self._find_holder(recovery, reports)
+        return list(map(self._hear, reports))
+
+    def _hear(self, report: Report) -> Table | None:
+        table, one = report.table, self.of(report.table.source)
+        if one.retired:
+            return None
+        self._answers += 1
+        one.heard, one.superseded, one.presumed_dead, one.missed_step = self._answers, False, False, None
+        one.receipt = (
+            table.overlaid(self.committed.only(set(report.carried)).behind()) if report.carried else table
         )
-        if is_suspect and not self._moved[key.tag].isdisjoint(table.call_ids):
-            self.retire([table.source])
-        if table.source in self.retired:
-            return False
-        self._receipts[table.source] = table
-        self._superseded.discard(table.source)
-        return True
+        # A capture may not know that a put has landed, which an earlier save has already committed.
+        unsaved = {
+            call for call in one.streamed.call_ids if call in table.rows and table.reasons[table.rows[call]]
+        }
+        one.streamed = one.newer(one.streamed.only(unsaved), one.receipt)
+        return one.durable
+
+    def _find_holder(self, recovery: _Recovery, reports: list[Report]) -> None:
+        """Retire a suspect that holds a recovered call which has since gone on elsewhere."""
+        counted = [report for report in reports if not self.of(report.table.source).retired]
+        for report in sorted(counted, key=recovery.suspects):
+            held = recovery.unclaimed.intersection(report.table.call_ids)
+            if not recovery.suspects(report):
+                recovery.taken |= held
+            elif held & recovery.taken:
+                self.of(report.table.source).retired = True
+            elif not held:
+                recovery.cleared.add(report.table.source)
 
     def is_first_on(self, host: str, source: str) -> bool:
-        """False if the host has lost an earlier capture, which no recovery or restore has made up for."""
-        return self._hosted.setdefault(host, source) == source
+        """False if the host has lost an earlier capture, and no recovery or restore has made up for that."""
+        return self._hosted.setdefault(host, self.of(source)).source == source
+
+    def orphans(self, table: Table) -> list[str]:
+        """The calls of a retired capture that no recovery has answered for."""
+        tag = keys.tag_of(table.name)
+        moved = set[str]().union(*(one.call_ids for one in self._recoveries if one.tag == tag))
+        return [call_id for call_id in table.call_ids if call_id not in moved]
+
+    # Captures that do not answer.
 
     def _is_ours(self, key: keys.Key) -> bool:
         return (key.run, key.epoch) == (self._run_id, self._epoch)
 
-    def handing(self, source: str, table: Table) -> None:
-        """Call before sending a capture calls to adopt. If it never confirms, it may yet have them."""
-        self._handed.setdefault(source, set()).update(table.keys)
+    def select(self, wanted: Callable[[Incarnation], bool]) -> list[Incarnation]:
+        """Those that are wanted and still count, the most recently heard first."""
+        found = [one for one in self._known.values() if not (one.retired or one.superseded) and wanted(one)]
+        return sorted(found, key=lambda one: (-one.heard, one.source))
 
-    def handed(self, source: str, table: Table) -> None:
-        self._handed[source].difference_update(table.keys)
+    def unreported(self, listing: Iterable[str]) -> dict[str, list[str]]:
+        """For each source, the batches in a listing that its last receipt does not cover, newest first."""
+        found: dict[str, list[tuple[int, str]]] = {}
+        for name in listing:
+            key = keys.parse(name)
+            if key and self._is_ours(key) and key.sequence >= self.of(key.source).receipt.mark:
+                found.setdefault(key.source, []).append((key.sequence, name))
+        return {source: [name for _, name in sorted(its, reverse=True)] for source, its in found.items()}
 
-    def leads(self, stored: Iterable[str], wanted: Callable[[keys.Key], bool]) -> dict[str, Lead]:
-        """Each incarnation that has answered or written, is wanted, and still counts."""
-        written: dict[str, list[keys.Key]] = {source: [] for source in self._receipts}
-        for key in filter(None, map(keys.parse, stored)):
-            written.setdefault(key.source, []).append(key)
-        leads = {}
-        for source in written.keys() - self.retired - self._superseded:
-            first = keys.parse_source(source)
-            if first and self._is_ours(first) and wanted(first):
-                table = self._receipts.get(source, Table())
-                later = sorted(
-                    (key.sequence for key in written[source] if key.sequence >= table.mark), reverse=True
-                )
-                leads[source] = Lead(source, table, [keys.key_of(source, sequence) for sequence in later])
-        return dict(sorted(leads.items()))
+    def last_durable(
+        self, holders: list[Incarnation], call_ids: Collection[str], *, fall_back: bool
+    ) -> Table:
+        """What is durable of these calls in incarnations from `select`. Calls with nothing are left out.
 
-    def supersede(self, sources: Iterable[str]) -> None:
-        """After a restore, what other captures hold is of another history, unless they answer again."""
-        self._superseded.update(sources)
-        self._hosted.clear()
+        Of two that both answered for a call, the later answer counts. Otherwise the longer chain does.
+        With `fall_back`, a call that none of them knows is as it was last committed.
+        """
+        best: dict[str, Table] = {}
+        answered: set[str] = set()
+        for one in holders:
+            listed = one.receipt.rows.keys() & call_ids
+            table = one.durable.only(one.holds(call_ids) - (listed & answered)).behind()
+            answered |= listed
+            for call_id, row in table.rows.items():
+                other = best.get(call_id)
+                if other is None or other.tokens[other.rows[call_id]] < table.tokens[row]:
+                    best[call_id] = table
+        tables = [
+            table.only({call_id for call_id in table.call_ids if best[call_id] is table})
+            for table in dict.fromkeys(best.values())
+        ]
+        if fall_back:
+            tables.append(self.committed.only(set(call_ids) - answered - best.keys()).behind())
+        return Table.join(tables)
+
+    # The ends of incarnations. `undo` gets what takes each change back.
+
+    def supersede(self, others: list[Incarnation], undo: ExitStack) -> None:
+        """After a restore, what the other captures hold belongs to another history."""
+        for one in others:
+            set_undoably(one, "superseded", True, undo)
+        set_undoably(self, "_hosted", {}, undo)
 
     def recovered(
-        self, tag: str, call_ids: list[str], sources: Iterable[str], holders: list[str]
-    ) -> set[str]:
-        """Which of a name's incarnations a recovery ends: all but those that replaced the calls' holders.
-
-        If none is known to have held them, the holder will be known by them should it ever answer.
-        """
-        self._moved.setdefault(tag, set()).update(call_ids)
-        self._hosted = {host: source for host, source in self._hosted.items() if f"-{tag}-" not in source}
-        if not holders:
-            self._unseen[tag] = keys.now()
-        last = max(map(keys.opened_at, holders), default=math.inf)
-        return {source for source in sources if keys.opened_at(source) <= last}
-
-    def orphans(self, table: Table) -> list[str]:
-        """The calls of a retired capture that no recovery has answered for."""
-        moved = self._moved.get(keys.tag_of(table.name), ())
-        return [call_id for call_id in table.call_ids if call_id not in moved]
-
-    def retire(self, sources: Iterable[str]) -> None:
-        for source in sources:
-            self.retired.add(source)
-            self._receipts.pop(source, None)
-            self._handed.pop(source, None)
-            self._hosted.pop(source, None)
-
-    def spare(self) -> Callable[[keys.Key, str], bool]:
-        """A test of whether no capture needs a batch, or can come to. It stays right for ever."""
-        needed = set[str]().union(*(table.keys for table in self._receipts.values()), *self._handed.values())
-        marks = dict.fromkeys(self.retired, math.inf) | {
-            source: table.mark for source, table in self._receipts.items()
-        }
-        return lambda key, name: (
-            name not in needed and (key.epoch < self._epoch or key.sequence < marks.get(key.source, 0))
+        self,
+        tag: str,
+        call_ids: list[str],
+        survivors: Collection[str],
+        moved: Collection[str],
+        undo: ExitStack,
+    ) -> None:
+        """Retire the incarnations of a name that held these calls. Its others may be replacements."""
+        unclaimed = set(call_ids)
+        for one in self.select(lambda one: one.tag == tag and one.source not in survivors):
+            held = one.holds(call_ids)
+            unclaimed -= held
+            set_undoably(one, "retired" if held else "presumed_dead", True, undo)
+        taken, cleared = unclaimed.intersection(moved), set(survivors)
+        recovery = _Recovery(tag, self.generation.count, set(call_ids), unclaimed, taken, cleared)
+        self.generation.count += 1
+        set_undoably(self, "_recoveries", [*self._recoveries, recovery], undo)
+        set_undoably(
+            self, "_hosted", {host: one for host, one in self._hosted.items() if one.tag != tag}, undo
         )
+
+    def let_go(self, step: int, kept_steps: Collection[int], needed: Collection[Incarnation]) -> set[str]:
+        """After a commit, forget the retired, and return their sources.
+
+        One that is presumed dead can still be recovered for as long as the first step without it is kept.
+        """
+        for one in self._known.values():
+            if one in needed:
+                one.missed_step = None
+            elif one.presumed_dead:
+                one.missed_step = step if one.missed_step is None else one.missed_step
+                one.retired |= one.missed_step not in kept_steps
+        retired = {source for source, one in self._known.items() if one.retired}
+        self._gone |= retired
+        self._known = {source: one for source, one in self._known.items() if source not in retired}
+        self._hosted = {host: one for host, one in self._hosted.items() if host not in retired}
+        return retired
+
+    # Sweeping.
+
+    def in_use(self) -> frozenset[str]:
+        """The batches that some capture or fallback needs."""
+        lists = (
+            keys_
+            for one in self._known.values()
+            for keys_ in (one.receipt.keys, one.streamed.keys, one.handed)
+        )
+        return frozenset(self.committed.keys).union(*lists)
+
+    def marks(self) -> dict[str, float]:
+        """For each source, the sequence number below which it needs no batch but those in use."""
+        marks: dict[str, float] = {source: one.receipt.mark for source, one in self._known.items()}
+        return marks | dict.fromkeys(self._gone, math.inf)

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rl_checkpoint.capture.counters import COUNTERS, GAUGES
-from rl_checkpoint.checkpoint.handles import Member, SilentError, ask_all
+from rl_checkpoint.checkpoint.handles import Handle, SilentError
 from rl_checkpoint.checkpoint.results import Saved
-from rl_checkpoint.runtime.threads import result_of
+from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.runtime.pool import spawn
 
 
 class SaveCounts:
+    """The metrics of the saves so far."""
+
     def __init__(self) -> None:
         self.values: dict[str, float] = {"saves": 0, "save_failures": 0} | _last(
             Saved(0, 0, 0, 0, {}, None, 0)
@@ -37,14 +40,14 @@ def _last(saved: Saved) -> dict[str, float]:
     }
 
 
-def totals(members: list[Member], timeout: float) -> dict[str, float]:
+def totals(handles: list[Handle], deadline: Deadline) -> dict[str, float]:
     heard = []
-    for answer in ask_all(members, lambda member: member.metrics(timeout)):
+    for answer in [spawn(handle.metrics, deadline) for handle in handles]:
         try:
-            heard.append(result_of(answer))
+            heard.append(answer.result())
         except SilentError:
             continue
     return {name: sum(one[name] for one in heard) for name in (*COUNTERS, *GAUGES)} | {
         "last_cut_seconds": max((one["last_cut_seconds"] for one in heard), default=0.0),
-        "silent_captures": len(members) - len(heard),
+        "silent_captures": len(handles) - len(heard),
     }

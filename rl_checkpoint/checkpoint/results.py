@@ -14,6 +14,8 @@ from rl_checkpoint.read.prefixes import Restored
 
 @dataclass(frozen=True)
 class Saved:
+    """What a save has committed."""
+
     step: int
     calls: int
     """Calls that a restart from this checkpoint continues."""
@@ -26,16 +28,22 @@ class Saved:
     error: str | None
     """The text of a sink's error, if one stopped a cut."""
     seconds: float
+    left_out: int = 0
+    """How many live calls of the captures are not in the checkpoint, because `calls=` did not name them."""
 
 
 @dataclass(frozen=True)
 class Recovered(Restored):
+    """Calls that were read back and resumed on captures."""
+
     assignment: Mapping[str, str]
     """Call id to the name of the capture that holds it now."""
 
 
 @dataclass(frozen=True)
 class Checkpoint(Recovered):
+    """A restored checkpoint: its calls, its step and the trainer's state."""
+
     step: int
     state: dict[str, Any] = field(repr=False)
 
@@ -63,7 +71,7 @@ class LazyPrefixes(Mapping[str, Prefix]):
 
     def __getitem__(self, call_id: str) -> Prefix:
         if call_id not in self._loaded:
-            # Its neighbours come along, so that a loop over all ids does not read each batch for each.
+            # Load the other calls of its last batch too, or a loop over the ids would read it once for each.
             lasts = self._table.links[self._table.bounds[1:] - 1]
             self._load(np.flatnonzero(lasts == lasts[self._table.rows[call_id]]).tolist())
         return self._loaded[call_id]

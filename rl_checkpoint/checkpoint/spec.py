@@ -2,11 +2,23 @@
 
 from dataclasses import dataclass, field
 
-from rl_checkpoint.capture.capture import Capture
+from rl_checkpoint.capture.capture import Capture, capture_over
+from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.format import keys
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks.base import Sink
+
+
+@dataclass(eq=False)
+class Generation:
+    """How many recoveries a run has made. It orders captures against recoveries without any clock.
+
+    A spec shares the run's counter, and a pickled spec has the count as of its pickling. So a capture
+    whose generation is above a recovery's was certainly opened after it.
+    """
+
+    count: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,10 +31,11 @@ class CaptureSpec:
     _run_id: str = field(repr=False)
     _epoch: int = field(repr=False)
     _clock: Clock = field(repr=False)
+    _generation: Generation = field(repr=False, compare=False)
 
     def open(self) -> Capture:
-        """A new, empty capture: each opening is an incarnation of its own."""
-        capture = Capture.__new__(Capture)
-        source = keys.new_source(self._run_id, self._epoch, self.name)
-        capture._open(self._sink, self.config, self._clock, self.name, source)
-        return capture
+        """A new, empty capture. Each opening is an incarnation of its own."""
+        source = keys.new_source(self._clock.unix_time(), self._run_id, self._epoch, self.name)
+        return capture_over(
+            CaptureInterface(self._sink, self.config, self._clock, source, self.name, self._generation.count)
+        )

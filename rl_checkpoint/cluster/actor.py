@@ -1,74 +1,103 @@
-"""A capture inside a Ray actor, and how a `Checkpointer` finds it from the actor's handle."""
+"""A capture inside a Ray actor, and how a `Checkpointer` finds it from the actor's handle.
 
-import time
+An actor posts its channel's address in Ray's key-value store when it starts, and again when Ray restarts it.
+"""
+
 from functools import partial
 from typing import Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from ray.experimental import internal_kv
 
-from rl_checkpoint.checkpoint.handles import LocalMember, Member, SilentError, member_of
+from rl_checkpoint.capture.capture import interface_of
+from rl_checkpoint.checkpoint.handles import Handle, LocalHandle, SilentError, handle_of
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.cluster import channel, prometheus
-from rl_checkpoint.cluster.remote import RemoteMember, respond
+from rl_checkpoint.cluster.remote import RemoteHandle, respond
+from rl_checkpoint.config import CLOSE_TIMEOUT
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import codec
 from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn
 
 _NAMESPACE = b"rl_checkpoint"
-_POLL = 0.05
+
+_last_seen: dict[str, channel.Address] = {}
+"""Each actor's address as this process last read it. It still serves once the address has been withdrawn."""
 
 
 class CaptureActor:
     """Derive your rollout actor from this, and pass its handle wherever a `Checkpointer` takes captures.
 
     The `Checkpointer` is answered by threads of the capture's own, however busy the actor's methods are.
+    They listen on the first free port of `ports`, or without it on any free port.
     """
 
-    def __init__(self, spec: CaptureSpec) -> None:
+    def __init__(self, spec: CaptureSpec, *, ports: range | None = None) -> None:
         if not isinstance(spec, CaptureSpec):
             raise InvalidTypeError(f"a CaptureActor takes run.capture_spec(name), not {checks.shown(spec)}")
+        ports = channel.checked_ports(ports)
         self.capture = spec.open()
         actor_id = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None
         if actor_id is not None:
             host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-            address = channel.serve(host, partial(respond, LocalMember(self.capture)))
-            internal_kv._internal_kv_put(actor_id, codec.pack(address), namespace=_NAMESPACE)
-            prometheus.publish(self.capture)
+            interface = interface_of(self.capture)
+            address = channel.serve(host, partial(respond, LocalHandle(self.capture), interface.clock), ports)
+            internal_kv._internal_kv_put(actor_id, codec.pack(address), namespace=_NAMESPACE)  # noqa: SLF001
+
+            def withdraw() -> None:
+                spawn(_withdraw, actor_id, [address]).wait(Deadline(Clock(), CLOSE_TIMEOUT))
+
+            interface.on_close.append(withdraw)
+            prometheus.publish(interface)
 
 
-def _member(handle: "ActorHandle[Any]") -> Member:
-    actor_id = handle._actor_id.hex()
-    label = f"actor {handle._ray_actor_creation_function_descriptor.class_name} {actor_id}"
+def _posted(actor_id: str) -> channel.Address | None:
+    packed = internal_kv._internal_kv_get(actor_id, namespace=_NAMESPACE)  # noqa: SLF001
+    return channel.Address(*codec.unpack(packed)) if packed else None
 
-    def locate(deadline: float) -> channel.Address:
-        """An actor posts its address when it starts, and again when Ray restarts it."""
+
+def _withdraw(actor_id: str, addresses: list[channel.Address]) -> None:
+    """Remove an actor's address, unless it has posted another since."""
+    if addresses and ray.is_initialized() and _posted(actor_id) in addresses:
+        internal_kv._internal_kv_del(actor_id, namespace=_NAMESPACE)  # noqa: SLF001
+
+
+def _handle(actor: "ActorHandle[Any]") -> Handle:
+    actor_id = actor._actor_id.hex()  # noqa: SLF001
+    label = f"actor {actor._ray_actor_creation_function_descriptor.class_name} {actor_id}"  # noqa: SLF001
+    located: list[channel.Address] = []
+
+    def locate(deadline: Deadline, refused: channel.Address | None) -> channel.Address:
         ready: Any = None
-        has_started = False
-        while not (posted := internal_kv._internal_kv_get(actor_id, namespace=_NAMESPACE)):
-            if has_started:
-                raise InvalidTypeError(
-                    f"{label} has no capture: derive it from CaptureActor, and call super().__init__(spec)"
-                )
-            if time.monotonic() >= deadline:
-                raise SilentError(f"{label} has not started yet")
-            ready = ready or handle.__ray_ready__.remote()
-            has_started = _has_started(ready, label)
-        return channel.Address(*codec.unpack(posted))
+        is_up = False
+        while (address := _posted(actor_id) or _last_seen.get(actor_id)) in (None, refused) and not is_up:
+            if deadline.expired:
+                raise SilentError(f"{label} has not started {'again' if refused else 'yet'}")
+            ready = ready or actor.__ray_ready__.remote()
+            try:
+                ray.get(ready, timeout=Clock.poll)
+                is_up = True
+            except TimeoutError:
+                pass
+            except ActorUnavailableError:  # Ray is restarting it.
+                ready = None
+                deadline.clock.sleep(Clock.poll)
+            except RayError as error:
+                when = "is dead" if refused else "died before it opened its capture"
+                raise SilentError(f"{label} {when}: {error}") from None
+        if address is None:
+            raise InvalidTypeError(
+                f"{label} has no open capture: derive it from CaptureActor, and call super().__init__(spec)"
+            )
+        _last_seen[actor_id] = address
+        located.append(address)
+        return address
 
-    return RemoteMember(label, locate)
+    return RemoteHandle(label, locate, partial(_withdraw, actor_id, located))
 
 
-def _has_started(ready: Any, label: str) -> bool:
-    try:
-        ray.get(ready, timeout=_POLL)
-    except TimeoutError:
-        return False
-    except RayError as error:
-        raise SilentError(f"{label} died before it opened its capture: {error}") from None
-    return True
-
-
-member_of.register(ActorHandle, _member)
+handle_of.register(ActorHandle, _handle)

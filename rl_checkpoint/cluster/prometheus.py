@@ -1,18 +1,16 @@
 """A capture's metrics, as Ray's. Ray serves them to Prometheus from each node."""
 
-import threading
-import time
-
 from ray.util.metrics import Counter, Gauge
 
-from rl_checkpoint.capture.capture import Capture
 from rl_checkpoint.capture.counters import COUNTERS, GAUGES
+from rl_checkpoint.capture.interface import CaptureInterface
+from rl_checkpoint.config import PUBLISH_EVERY
+from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.pool import spawn
 
-_EVERY = 2.0
 
-
-def publish(capture: Capture) -> None:
-    """From a thread, until the capture is closed."""
+def publish(capture: CaptureInterface) -> None:
+    """Keep publishing from a thread, until the capture is closed."""
 
     def arguments(name: str, description: str) -> tuple[str, str, tuple[str]]:
         return f"rl_checkpoint_{name.replace('/', '_')}", description, ("capture",)
@@ -23,8 +21,8 @@ def publish(capture: Capture) -> None:
 
     def run() -> None:
         before = dict.fromkeys(COUNTERS, 0.0)
-        while not capture._calls.closed:
-            time.sleep(_EVERY)
+        while not capture.closed:
+            Clock().sleep(PUBLISH_EVERY)
             now = capture.metrics()
             for name, counter in counters.items():
                 if now[name] > before[name]:
@@ -33,4 +31,4 @@ def publish(capture: Capture) -> None:
                 gauge.set(now[name], tags)
             before = now
 
-    threading.Thread(target=run, name="rl-checkpoint-metrics", daemon=True).start()
+    spawn(run)

@@ -1,99 +1,131 @@
-"""A `Member` in another process: both ends of each question."""
+"""A `Handle` to a capture in another process: both ends of each question."""
 
 import math
-import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rl_checkpoint import errors
-from rl_checkpoint.checkpoint.handles import Adoption, Member, SilentError
+from rl_checkpoint.capture.interface import Adoption, Report
+from rl_checkpoint.checkpoint.handles import Handle, SilentError
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.channel import Address, Answer
+from rl_checkpoint.config import ANSWER_GRACE
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.prefixes import Freshness
-from rl_checkpoint.read.streamed_records import Lead, Traced
-from rl_checkpoint.runtime.threads import in_thread, result_of
+from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.read.streamed_records import Streamed
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import describe
 
-_GRACE = 0.5  # For an answer that was made at the deadline to arrive.
-_ERRORS = {kind.__name__: kind for kind in errors.CheckpointError.__subclasses__()}
+_ERRORS = {kind.__name__: kind for kind in (*errors.CheckpointError.__subclasses__(), errors.TimedOutError)}
+
+Locate = Callable[[Deadline, Address | None], Address]
+"""Gives a capture's address, or raises `SilentError` by the deadline. If it is given an address that has
+refused a connection, it waits for a new one while the host is being restarted."""
 
 
-class RemoteMember:
-    def __init__(self, host: str, locate: Callable[[float], Address]) -> None:
-        """`locate` gives the capture's address, or raises `SilentError` by the deadline that it is given."""
-        self.host, self._locate = host, locate
+class RemoteHandle:
+    """Asks over the channel. Sockets wait in real time, so deadlines are moved to the system's clock."""
 
-    def _ask(self, method: str, timeout: float, *arguments: Any, may_work_on: bool = False) -> Any:
-        deadline = time.monotonic() + timeout
-        try:  # Ray's head may be dead, and then a look-up hangs.
-            address = result_of(in_thread(self._locate, deadline + _GRACE), timeout + 2 * _GRACE)
-        except errors.StorageError:
-            raise SilentError(f"{self.host} could not be looked up: Ray's head does not answer") from None
-        question = (method, max(0.0, deadline - time.monotonic()), arguments)
-        try:
-            limit = math.inf if may_work_on else deadline + _GRACE
-            error, value = channel.ask(address, question, timeout + _GRACE, limit)
-        except TimeoutError:
-            raise SilentError(f"{self.host} did not answer within {timeout:.3g} s") from None
-        except OSError as cause:
-            where = f"{address.host}:{address.port}"
-            raise SilentError(f"{self.host} is dead, or {where} cannot be reached ({cause})") from None
+    def __init__(self, host: str, locate: Locate, forget: Callable[[], None]) -> None:
+        self.host, self._locate, self.forget = host, locate, forget
+
+    def _ask(self, method: str, deadline: Deadline, *arguments: Any) -> Any:
+        # A worker that reads may take any time while it makes progress, and times the sink itself. It is not
+        # left on Ctrl-C either: only after its answer can the calls that it has taken be released.
+        reads, clock = method in ("adopt", "find_streamed"), Clock()
+        timeout = deadline.seconds if reads else deadline.remaining
+        own = Deadline(clock, timeout)
+        limit = Deadline(clock, timeout + ANSWER_GRACE, None if reads else deadline)
+        refused = None
+        while True:
+            try:  # Ray's head may be dead, and then a look-up hangs.
+                lookup = spawn(self._locate, limit, refused)
+                address = lookup.result(Deadline(clock, limit.remaining + ANSWER_GRACE))
+            except errors.TimedOutError:
+                raise SilentError(f"{self.host} could not be looked up: Ray's head does not answer") from None
+            question = (method, timeout if reads else own.remaining, arguments)
+            try:
+                error, value = channel.ask(
+                    address, question, timeout + ANSWER_GRACE, Deadline(clock, math.inf) if reads else limit
+                )
+                break
+            except TimeoutError:
+                raise SilentError(f"{self.host} did not answer within {timeout:.3g} s") from None
+            except OSError as cause:
+                if method != "status" or address == refused:
+                    where = f"{address.host}:{address.port}"
+                    raise SilentError(
+                        f"{self.host} is dead, or {where} cannot be reached ({cause})"
+                    ) from None
+                refused = address
         if error:
             raise _ERRORS.get(error, errors.CheckpointError)(f"{self.host}: {value}")
         return value
 
-    def status(self, timeout: float) -> Table:
-        return Table.from_bytes(self._ask("status", timeout))
+    def status(self, deadline: Deadline) -> Report:
+        return _report_from(self._ask("status", deadline))
 
-    def cut(self, timeout: float, lost: Sequence[str], stop: threading.Event) -> Table:
-        return Table.from_bytes(self._ask("cut", timeout, lost))
+    def cut(self, deadline: Deadline, lost: Collection[str]) -> Report:
+        return _report_from(self._ask("cut", deadline, list(lost)))
 
-    def adopt(self, table: Table, uses: dict[str, int], freshness: Freshness, timeout: float) -> Adoption:
-        status, problems = self._ask("adopt", timeout, table.to_bytes(), uses, freshness, may_work_on=True)
-        return Adoption(Table.from_bytes(status), problems, {})
+    def adopt(
+        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+    ) -> Adoption:
+        report, problems = self._ask("adopt", deadline, table.to_bytes(), uses, freshness)
+        return Adoption(_report_from(report), problems, {})
 
-    def metrics(self, timeout: float) -> dict[str, float]:
-        return dict(self._ask("metrics", timeout))
+    def release(self, call_ids: Sequence[str], deadline: Deadline) -> None:
+        self._ask("release", deadline, call_ids)
 
-    def release(self, call_ids: Sequence[str], timeout: float) -> None:
-        self._ask("release", timeout, call_ids)
+    def metrics(self, deadline: Deadline) -> dict[str, float]:
+        return dict(self._ask("metrics", deadline))
 
-    def trace(self, leads: Sequence[Lead], call_ids: Sequence[str], timeout: float) -> Traced:
-        packed = [(lead.source, lead.table.to_bytes(), lead.keys) for lead in leads]
-        table, problems, holders = self._ask("trace", timeout, packed, call_ids, may_work_on=True)
-        return Traced(Table.from_bytes(table), problems, holders)
+    def find_streamed(
+        self, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str], deadline: Deadline
+    ) -> Streamed:
+        tables, problems = self._ask("find_streamed", deadline, keys, call_ids)
+        return Streamed({source: Table.from_bytes(table) for source, table in tables.items()}, problems)
 
 
-def respond(member: Member, question: Any) -> Answer:
+def _packed(report: Report) -> tuple[bytes, list[str], int]:
+    return report.table.to_bytes(), report.carried, report.generation
+
+
+def _report_from(packed: list[Any]) -> Report:
+    return Report(Table.from_bytes(packed[0]), *packed[1:])
+
+
+def respond(handle: Handle, clock: Clock, question: Any) -> Answer:
+    """The worker's end. An error travels as its type's name and its text."""
     try:
-        value, undo = _answer(member, *question)
+        method, timeout, arguments = question
+        value, undo = _answer(handle, [method, *arguments], Deadline(clock, timeout))
     except Exception as error:
         return Answer((type(error).__name__, describe(error)))
     return Answer((None, value), undo)
 
 
-def _answer(member: Member, method: str, timeout: float, arguments: list[Any]) -> Answer:
-    question: list[Any] = [method, *arguments]
+def _answer(handle: Handle, question: list[Any], deadline: Deadline) -> Answer:
     match question:
         case ["status"]:
-            return Answer(member.status(timeout).to_bytes())
+            return Answer(_packed(handle.status(deadline)))
         case ["cut", lost]:
-            return Answer(member.cut(timeout, lost, threading.Event()).to_bytes())
+            return Answer(_packed(handle.cut(deadline, lost)))
         case ["adopt", table, uses, freshness]:
-            status, problems, prefixes = member.adopt(
-                Table.from_bytes(table), uses, Freshness(*freshness), timeout
+            report, problems, prefixes = handle.adopt(
+                Table.from_bytes(table), uses, Freshness(*freshness), deadline
             )
             adopted = list(prefixes)
-            return Answer((status.to_bytes(), problems), lambda: member.release(adopted, timeout))
+            return Answer((_packed(report), problems), lambda: handle.release(adopted, deadline))
         case ["metrics"]:
-            return Answer(member.metrics(timeout))
+            return Answer(handle.metrics(deadline))
         case ["release", call_ids]:
-            member.release(call_ids, timeout)
+            handle.release(call_ids, deadline)
             return Answer(None)
-        case ["trace", packed, call_ids]:
-            leads = [Lead(source, Table.from_bytes(table), keys) for source, table, keys in packed]
-            found = member.trace(leads, call_ids, timeout)
-            return Answer((found.table.to_bytes(), found.problems, found.holders))
-    raise errors.CheckpointError(f"cannot answer {method!r}: driver and workers must run the same release")
+        case ["find_streamed", keys, call_ids]:
+            tables, problems = handle.find_streamed(keys, call_ids, deadline)
+            return Answer(({source: table.to_bytes() for source, table in tables.items()}, problems))
+    raise errors.CheckpointError(
+        f"cannot answer {question[0]!r}: driver and workers must run the same release"
+    )

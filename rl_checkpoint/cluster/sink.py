@@ -1,8 +1,7 @@
 """`RaySink`: storage-unit actors in front of a sink that only they need to reach."""
 
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -12,15 +11,16 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_checkpoint.cluster.unit import MARKER_PREFIX, Failure, StorageUnit, shard_of
+from rl_checkpoint.config import CLOSE_TIMEOUT, REMOTE_SINK_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks import Location
 from rl_checkpoint.sinks.base import FolderSink, Sink, checked_sink, describe
 from rl_checkpoint.sinks.memory import MemoryFolder
 
-_CLOSING_PATIENCE = 5.0
 _UNIT_OPTIONS = {
     "num_cpus": 0,
     "memory": 1,  # Ray puts an actor that asks for nothing on a random node, whatever its soft placement.
@@ -45,11 +45,11 @@ class RaySink(FolderSink):
         *,
         nodes: Iterable[str] | None = None,
         buffer_bytes: int = 64 * 2**20,
-        timeout: float | None = 120.0,
+        timeout: float | None = REMOTE_SINK_TIMEOUT,
     ) -> None:
         count = checks.whole_number("units", units, minimum=1)
         buffer_bytes = checks.whole_number("buffer_bytes", buffer_bytes, minimum=1)
-        patience, pickled = checks.seconds("timeout", timeout), _pickled(backing)
+        timeout, pickled = checks.seconds("timeout", timeout), _pickled(backing)
         if not ray.is_initialized():
             raise InvalidValueError("a RaySink needs a Ray cluster: call ray.init() first")
         places, marker = _places(nodes), MARKER_PREFIX + keys.token()
@@ -60,7 +60,7 @@ class RaySink(FolderSink):
             )
             for at in range(count)
         )
-        self._units, self._owns_units = _Units(actors, marker, patience), True
+        self._units, self._owns_units = _Units(actors, marker, timeout), True
         super().__init__(self._units)
         try:
             self._units.start()
@@ -124,8 +124,8 @@ def _places(nodes: Iterable[str] | None) -> list[object]:
 class _Units:
     """The units, as `Blobs`. Every request is safe to repeat."""
 
-    def __init__(self, actors: tuple[Any, ...], marker: str, patience: float) -> None:
-        self.actors, self._patience = actors, patience
+    def __init__(self, actors: tuple[Any, ...], marker: str, timeout: float) -> None:
+        self.actors, self._timeout = actors, timeout
         self.location, self.durable = marker, False
 
     def start(self) -> None:
@@ -134,20 +134,20 @@ class _Units:
 
     def end(self) -> None:
         with suppress(CheckpointError):
-            self._call("ask", {0: ("unmark",)}, _CLOSING_PATIENCE)
+            self._call("ask", {0: ("unmark",)}, CLOSE_TIMEOUT)
         for actor in self.actors:
             ray.kill(actor)
-        deadline = time.monotonic() + _CLOSING_PATIENCE
-        for actor in self.actors:  # The kill only asks for it.
+        deadline = Deadline(Clock(), CLOSE_TIMEOUT)
+        for actor in self.actors:  # `ray.kill` returns before the actor has died.
             with suppress(RayError):
-                while (left := deadline - time.monotonic()) > 0:
+                while left := deadline.remaining:
                     ray.get(actor.__ray_ready__.options(max_task_retries=0).remote(), timeout=left)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         at = shard_of(name, len(self.actors))
         # Until there is room, the bytes stay with the writer and out of Ray's object store.
-        (ticket,) = self._call("reserve", {at: (sum(map(len, parts)),)}, self._patience)
-        self._call("put", {at: (ticket, b"".join(parts))}, self._patience)
+        (ticket,) = self._call("reserve", {at: (sum(map(len, parts)),)}, self._timeout)
+        self._call("put", {at: (ticket, b"".join(parts))}, self._timeout)
 
     def get(self, name: str) -> bytes:
         return cast(bytes, self._ask(shard_of(name, len(self.actors)), "get", name))
@@ -156,39 +156,41 @@ class _Units:
         shards: dict[int, list[str]] = {}
         for name in names:
             shards.setdefault(shard_of(name, len(self.actors)), []).append(name)
-        self._call("ask", {at: ("delete", shard) for at, shard in shards.items()}, self._patience)
+        self._call("ask", {at: ("delete", shard) for at, shard in shards.items()}, self._timeout)
 
     def names(self) -> list[str]:
         count = len(self.actors)
-        shards = self._call("ask", {at: ("names", at, count) for at in range(count)}, self._patience)
+        shards = self._call("ask", {at: ("names", at, count) for at in range(count)}, self._timeout)
         return [name for shard in shards for name in shard]
 
     def sync(self) -> None:
         self._ask_all("sync")
 
-    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
-        if garbage := set(filter(is_garbage, self._ask(0, "discard_partial", set()))):
-            self._ask(0, "discard_partial", garbage)
+    def unfinished(self) -> list[str]:
+        return list(self._ask(0, "unfinished"))
+
+    def discard_unfinished(self, names: Collection[str]) -> None:
+        self._ask(0, "discard_unfinished", names)
 
     def _ask(self, at: int, *request: object) -> Any:
-        return self._call("ask", {at: request}, self._patience)[0]
+        return self._call("ask", {at: request}, self._timeout)[0]
 
     def _ask_all(self, *request: object) -> list[Any]:
-        return self._call("ask", dict.fromkeys(range(len(self.actors)), request), self._patience)
+        return self._call("ask", dict.fromkeys(range(len(self.actors)), request), self._timeout)
 
-    def _call(self, method: str, requests: Mapping[int, tuple[object, ...]], patience: float) -> list[Any]:
+    def _call(self, method: str, requests: Mapping[int, tuple[object, ...]], timeout: float) -> list[Any]:
         if not ray.is_initialized():  # Else Ray would start a new cluster.
             raise StorageError("this process is no longer connected to the RaySink's cluster")
-        deadline, replies = time.monotonic() + patience, []
+        deadline, replies = Deadline(Clock(), timeout), []
         refs = {at: getattr(self.actors[at], method).remote(*args) for at, args in requests.items()}
         for at, ref in refs.items():
             try:
-                # Unlike ray.get, this is at home in the threads of an asyncio actor.
-                reply = ref.future().result(min(deadline - time.monotonic(), 1e9))
+                # `ray.get` would complain in the threads of an asyncio actor.
+                reply = ref.future().result(min(deadline.remaining, 1e9))
             except TimeoutError:
                 for unanswered in refs.values():
                     ray.cancel(unanswered)
-                raise StorageError(f"storage unit {at} did not answer within {patience:.3g} s") from None
+                raise StorageError(f"storage unit {at} did not answer within {timeout:.3g} s") from None
             except RayError as error:
                 raise StorageError(
                     f"storage unit {at} is gone, as it is once the RaySink is closed or the process that "

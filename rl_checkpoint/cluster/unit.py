@@ -6,26 +6,26 @@ marker, so one that starts where the backing is another, or empty, never calls a
 
 import asyncio
 import socket
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import xxhash
 from ray import cloudpickle
 
+from rl_checkpoint.config import RESERVATION_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Batch, Draft, encode
-from rl_checkpoint.read.fetch import fetch
-from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn_future
 from rl_checkpoint.sinks import open_folder
-from rl_checkpoint.sinks.base import FolderSink, Sink, is_durable, reaching
+from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, is_durable, reaching
 from rl_checkpoint.sinks.directory import DirectoryFolder
 
 MARKER_PREFIX = "ray-sink-"
 _THREADS = 16
-_LEASE = 3.0  # Seconds that room is kept for a writer, which may have died since it asked.
 
 
 def shard_of(key: str, units: int) -> int:
@@ -62,7 +62,9 @@ class _Room:
                 await self._freed.wait()
             ticket = keys.token()
             self._taken[ticket] = size
-            self._leases[ticket] = asyncio.get_running_loop().call_later(_LEASE, self.free, ticket)
+            self._leases[ticket] = asyncio.get_running_loop().call_later(
+                RESERVATION_TIMEOUT, self.free, ticket
+            )
             return ticket
 
     def enter(self, ticket: str, size: int) -> str:
@@ -91,19 +93,18 @@ class _Backing:
 
     @cached_property
     def _sink(self) -> Sink:
-        sink, clock = self._open(), Clock()
+        sink = self._open()
         absent = isinstance(folder := getattr(sink, "folder", None), DirectoryFolder) and not folder.exists()
-        if absent or not isinstance(fetch(sink, self._marker, None, clock, clock.now()), Batch):
+        if absent or not isinstance(Fetcher(sink, Deadline(Clock())).batch(self._marker), Batch):
             raise StorageError(
                 f"from {socket.gethostname()}, {sink!r} lacks what this RaySink wrote when it started. "
                 "The backing must be shared by every node that a unit runs on, and must not be emptied"
             )
-        if isinstance(sink, FolderSink):
-            sink.folder.sync()  # This unit may have died between showing a name and syncing it.
+        abilities_of(sink).sync()  # This unit may have died between showing a name and syncing it.
         return sink
 
     def mark(self) -> None:
-        """Through an opening of its own, so that a backing which lives in the process is found out."""
+        """Write the marker through a separate opening. A backing in this process's memory then lacks it."""
         sink = self._open()
         if isinstance(folder := getattr(sink, "folder", None), DirectoryFolder):
             folder.make()
@@ -134,40 +135,40 @@ class _Backing:
         return [key for key in listed if shard_of(key, units) == shard and not key.startswith(MARKER_PREFIX)]
 
     def sync(self) -> None:
-        if isinstance(self._sink, FolderSink):
-            self._sink.folder.sync()
+        abilities_of(self._sink).sync()
 
-    def discard_partial(self, garbage: set[str]) -> list[str]:
-        """Returns the names of all unfinished writes that it came across."""
-        seen = []
+    def unfinished(self) -> list[str]:
+        return abilities_of(self._sink).unfinished()
 
-        def is_garbage(name: str) -> bool:
-            seen.append(name)
-            return name in garbage
-
-        if isinstance(self._sink, FolderSink):
-            self._sink.folder.discard_partial(is_garbage)
-        return seen
+    def discard_unfinished(self, names: Collection[str]) -> None:
+        abilities_of(self._sink).discard_unfinished(names)
 
 
 class StorageUnit:
+    """The actor. Its methods run on Ray's event loop, and hand the blocking work to threads."""
+
     def __init__(self, pickled_backing: bytes, marker: str, buffer_bytes: int) -> None:
         self._backing = _Backing(pickled_backing, marker)
         self._room = _Room(buffer_bytes)
-        # Apart, so that a read never queues behind slow writes.
-        self._writers, self._others = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(_THREADS)
+        # Writes have slots of their own, so that a read never queues behind slow ones.
+        self._writers, self._others = asyncio.Semaphore(_THREADS), asyncio.Semaphore(_THREADS)
 
     async def reserve(self, size: int) -> str:
         return await self._room.reserve(size)
 
     async def put(self, ticket: str, data: bytes) -> Any:
         ticket = self._room.enter(ticket, len(data))
-        writing = asyncio.wrap_future(self._writers.submit(_reply, self._backing.put, data))
+        writing = asyncio.ensure_future(_in_slot(self._writers, self._backing.put, data))
         writing.add_done_callback(lambda _: self._room.free(ticket))
-        return await asyncio.shield(writing)  # A writer that gives up frees no memory here.
+        return await asyncio.shield(writing)  # The bytes stay in memory even if their writer gives up.
 
     async def ask(self, verb: str, *args: object) -> Any:
-        return await asyncio.wrap_future(self._others.submit(_reply, getattr(self._backing, verb), *args))
+        return await _in_slot(self._others, getattr(self._backing, verb), *args)
+
+
+async def _in_slot(slots: asyncio.Semaphore, work: Callable[..., object], *args: object) -> object:
+    async with slots:
+        return await asyncio.wrap_future(spawn_future(_reply, work, *args))
 
 
 def _reply(work: Callable[..., object], *args: object) -> object:

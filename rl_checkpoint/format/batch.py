@@ -7,7 +7,7 @@ it were checked.
 import math
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -23,6 +23,13 @@ BATCH = codec.Kind("batch", b"RLCB")
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
 MAX_ROW_DIMENSIONS = 16
 
+# Upper bounds on the bytes that the header spends on a record, a span and a column.
+RECORD_OVERHEAD = 100
+_SPAN_OVERHEAD = 20
+_COLUMN_OVERHEAD = 64
+TOKEN_BYTES = 8
+"""An id and a log-prob."""
+
 
 def is_column_dtype(dtype: str) -> bool:
     return _DTYPE.fullmatch(dtype) is not None
@@ -35,6 +42,8 @@ class Head(NamedTuple):
     max_new_tokens: int | None
     sampling: bytes
     metadata: bytes
+    first_rows: tuple[tuple[str, int], ...] = ()
+    """How many rows of each column `begin` was given."""
 
 
 class Rows(NamedTuple):
@@ -59,6 +68,28 @@ class Detail(NamedTuple):
     metadata: bytes | None
     """The entries that changed, as a msgpack map."""
     columns: Sequence[Rows]
+
+
+def record_overhead(call_id: str) -> int:
+    """The size of a record that has no tokens and no detail. Every size is an upper bound, in bytes."""
+    return RECORD_OVERHEAD + len(call_id.encode("utf-8", "surrogatepass"))
+
+
+def detail_size(
+    head: Head | None,
+    spans: int,
+    finish_reason: str | None,
+    metadata: bytes | None,
+    columns: Iterable[tuple[str, int]],
+) -> int:
+    """What a detail adds to its record, given the length of its `spans` and each column's new bytes."""
+    size = _SPAN_OVERHEAD * spans // 3 + 4 * len(finish_reason or "") + len(metadata or b"")
+    if head:
+        size += len(head.prompt) + len(head.sampling) + len(head.metadata)
+        columns = (*columns, *((name, 0) for name, _ in head.first_rows)) if head.first_rows else columns
+    for name, nbytes in columns:
+        size += _COLUMN_OVERHEAD + 4 * len(name) + nbytes
+    return size
 
 
 @dataclass
@@ -88,6 +119,30 @@ class Contents(NamedTuple):
     ids: memoryview
     logprobs: memoryview
     details: dict[int, Detail]
+
+    def only(self, call_ids: Collection[str], *, tokens: bool = True) -> "Contents":
+        """A copy of these calls' records, which does not keep the whole batch in memory.
+
+        Without `tokens`, it has no ids, log-probs or columns, and serves only to follow chains.
+        """
+        rows = {call_id: row for call_id, row in self.rows.items() if call_id in call_ids}
+        stretches = [slice(self.offsets[row], self.offsets[row + tokens]) for row in rows.values()]
+        details = {}
+        for at, row in enumerate(rows.values()):
+            if detail := self.details.get(row):
+                columns = [one._replace(data=bytes(one.data)) for one in detail.columns if tokens]
+                details[at] = detail._replace(columns=columns) if detail.columns else detail
+        return Contents(
+            self.key,
+            dict(zip(rows, range(len(rows)), strict=True)),
+            [self.parents[row] for row in rows.values()],
+            [self.starts[row] for row in rows.values()],
+            [self.counts[row] for row in rows.values()],
+            [0, *accumulate(stretch.stop - stretch.start for stretch in stretches)],
+            memoryview(b"".join([self.ids[stretch] for stretch in stretches])),
+            memoryview(b"".join([self.logprobs[stretch] for stretch in stretches])),
+            details,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +195,10 @@ class Batch:
         return Batch.from_bytes, (self.to_bytes(),)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Batch) and (self.key, digest_of(self)) == (other.key, digest_of(other))
+        return isinstance(other, Batch) and (self.key, self._frame.digest) == (
+            other.key,
+            frame_of(other).digest,
+        )
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -149,24 +207,23 @@ class Batch:
         return f"<Batch {self.key}: {self.nbytes} bytes>"
 
 
-def digest_of(batch: Batch) -> int:
-    return batch._frame.digest
-
-
-def parts_of(batch: Batch) -> tuple[Bytes, ...]:
-    return batch._frame.parts
+def frame_of(batch: Batch) -> codec.Frame:
+    """The stored bytes and their digest, which are not part of the public API."""
+    return batch._frame  # noqa: SLF001
 
 
 def contents_of(batch: Batch) -> Contents:
-    return batch._contents or _decode(batch._frame)
+    return batch._contents or _decode(frame_of(batch))  # noqa: SLF001
 
 
 def encode(key: str, draft: Draft) -> Batch:
     prompts: dict[bytes, int] = {}
     stretches: list[tuple[Bytes, int, int]] = []
-    details = []
+    details, first_rows = [], []
     for row, (head, spans, finish_reason, metadata, columns) in draft.details.items():
-        stored_head = head and (prompts.setdefault(head.prompt, len(prompts)), *head[1:])
+        stored_head = head and (prompts.setdefault(head.prompt, len(prompts)), *head[1:4])
+        if head and head.first_rows:
+            first_rows.append((row, head.first_rows))
         details.append((row, stored_head, spans, finish_reason, metadata, [rows[:-1] for rows in columns]))
         for rows in columns:
             size = _row_bytes(rows.dtype, rows.shape)
@@ -181,7 +238,7 @@ def encode(key: str, draft: Draft) -> Batch:
         "counts": draft.counts,
         "prompts": [len(prompt) // 4 for prompt in prompts],
         "details": details,
-    }
+    } | ({"first_rows": first_rows} if first_rows else {})
     return Batch(
         key,
         codec.seal(BATCH, header, _body(draft, [(prompt, 0, len(prompt)) for prompt in prompts] + stretches)),
@@ -199,7 +256,7 @@ def _body(draft: Draft, rest: list[tuple[Bytes, int, int]]) -> memoryview:
     for all_ids, all_logprobs, start, count in zip(
         draft.ids, draft.logprobs, draft.starts, draft.counts, strict=True
     ):
-        # Through a slice, which stays in the CPU's cache: a view would stop the buffer from growing.
+        # A slice is a copy, but a cheap one. A view would stop the engine's thread from growing the buffer.
         to, stop = at + count, start + count
         ids[at:to] = all_ids[start:stop]
         logprobs[at:to] = all_logprobs[start:stop]
@@ -241,6 +298,9 @@ def _decode(frame: codec.Frame) -> Contents:
             start = starts[natural(row)]
             details[row] = _detail(fields, start, start + counts[row], prompts, body)
         require(not body.rest, "the body is too long")
+        for row, counted in typed(header.get("first_rows", []), list):
+            detail, pairs = details[natural(row)], [(typed(name, str), natural(n)) for name, n in counted]
+            details[row] = detail._replace(head=typed(detail.head, Head)._replace(first_rows=tuple(pairs)))
         firsts = {row for row, parent in enumerate(parents) if parent is None}
         require(firsts == {row for row, detail in details.items() if detail.head}, "a misplaced prompt")
         return Contents(
@@ -249,7 +309,7 @@ def _decode(frame: codec.Frame) -> Contents:
 
 
 def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body: _Body) -> Detail:
-    """Every call's first record comes through here, so the checks are written out."""
+    """Check and decode one detail. It runs for every call of a restore, so the checks are inlined."""
     head, spans, finish_reason, metadata, columns = fields
     if not (
         type(spans) is type(columns) is list

@@ -1,4 +1,4 @@
-"""Large buffers. Faulting in fresh memory costs more than filling it, and NumPy asks for huge pages."""
+"""Large buffers. Page faults cost more than copying, so they come from NumPy, which asks for huge pages."""
 
 from collections.abc import Sequence
 

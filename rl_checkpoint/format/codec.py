@@ -11,7 +11,7 @@ format are never taken for each other.
 
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,11 +32,15 @@ _SMALL = 256
 
 
 class Kind(NamedTuple):
+    """A type of frame: its name in messages, and its first four bytes."""
+
     name: str
     magic: bytes
 
 
 class Frame(NamedTuple):
+    """A frame whose checksum is known to match."""
+
     parts: tuple[Bytes, ...]
     """The stored bytes, in pieces that nobody need join."""
     header: Bytes
@@ -54,7 +58,7 @@ def pack(value: object, default: Any = None) -> bytes:
 
 def unpack(data: Bytes) -> Any:
     if len(data) > _SMALL:
-        # msgpack allocates a list at its claimed length. Walking first proves every claim.
+        # msgpack allocates a list at its stated length, so check first that the items are really there.
         walker = msgpack.Unpacker(max_buffer_size=len(data))
         walker.feed(data)
         walker.skip()
@@ -70,25 +74,41 @@ def seal(kind: Kind, header: object, body: Bytes = b"") -> Frame:
     return Frame((front, body, _CHECKSUM.pack(digest)), packed, memoryview(body), digest)
 
 
-def unseal(kind: Kind, data: Bytes) -> Frame:
-    if not isinstance(data, Bytes):
-        raise InvalidTypeError(f"a {kind.name} is read from bytes, not from {type(data).__name__}")
-    data = bytes(data)  # What was checked must not change afterwards.
-    end = len(data) - _CHECKSUM.size
-    if end < _FRONT.size:
-        raise DamagedError(f"damaged {kind.name}: only {len(data)} bytes")
-    view = memoryview(data)
-    magic, version, length = _FRONT.unpack_from(view)
+def verify(kind: Kind, pieces: Iterable[Bytes]) -> int:
+    """Check a frame's magic, checksum and version, one piece at a time, and return its digest."""
+    checksum, front, tail, size = xxhash.xxh3_64(), b"", b"", 0
+    for given in pieces:
+        piece = memoryview(given)
+        size += len(piece)
+        front += piece[: _FRONT.size - len(front)]
+        if len(piece) < _CHECKSUM.size:
+            piece, tail = memoryview(tail + piece), b""
+        checksum.update(tail)
+        checksum.update(piece[: -_CHECKSUM.size])
+        tail = bytes(piece[-_CHECKSUM.size :])
+    if size < _FRONT.size + _CHECKSUM.size:
+        raise DamagedError(f"damaged {kind.name}: only {size} bytes")
+    magic, version, _ = _FRONT.unpack(front)
     if magic != kind.magic:
         raise DamagedError(f"damaged {kind.name}, or none at all: it starts with {magic!r}")
-    (digest,) = _CHECKSUM.unpack_from(view, end)
-    if xxhash.xxh3_64_intdigest(view[:end]) != digest:
+    if tail != _CHECKSUM.pack(checksum.intdigest()):
         raise DamagedError(f"damaged {kind.name}: its checksum does not match")
     if version > FORMAT_VERSION:
         raise FormatVersionError(
             f"this {kind.name} has format version {version}, and this release reads up to "
             f"version {FORMAT_VERSION}: upgrade rl-checkpoint"
         )
+    return checksum.intdigest()
+
+
+def unseal(kind: Kind, data: Bytes) -> Frame:
+    if not isinstance(data, Bytes):
+        raise InvalidTypeError(f"a {kind.name} is read from bytes, not from {type(data).__name__}")
+    data = bytes(data)  # What was checked must not change afterwards.
+    end = len(data) - _CHECKSUM.size
+    view = memoryview(data)
+    digest = verify(kind, [view])
+    _, version, length = _FRONT.unpack_from(view)
     body_at = _FRONT.size + length + -length % 8
     if version < 1 or body_at > end:
         raise DamagedError(f"damaged {kind.name}: its frame is impossible")

@@ -3,12 +3,11 @@
     <run>-<epoch>-<tag of the capture's name>-<incarnation>-<sequence>
 
 All but the sequence is the *source*: one opening of one capture. The incarnation starts with the
-time of that opening.
+time of that opening, only so that a listing reads in order.
 """
 
 import re
 import secrets
-import time
 from typing import NamedTuple
 
 import xxhash
@@ -18,6 +17,8 @@ _KEY = re.compile(r"(([0-9a-f]+)-([0-9]{1,19})-([0-9a-f]+)-[0-9a-f]+)-([0-9]{1,1
 
 
 class Key(NamedTuple):
+    """The parts of a batch's key."""
+
     source: str
     run: str
     epoch: int
@@ -34,17 +35,8 @@ def tag_of(name: str) -> str:
     return xxhash.xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))[:12]
 
 
-def new_source(run: str = NO_RUN, epoch: int = 0, name: str = "") -> str:
-    return f"{run}-{epoch}-{tag_of(name)}-{now():014x}{secrets.token_hex(4)}"
-
-
-def now() -> int:
-    return time.time_ns() // 1_000
-
-
-def opened_at(source: str) -> int:
-    """By its own host's clock, so it can only break ties that no stored record breaks."""
-    return int(source.rpartition("-")[2][:14], 16)
+def new_source(unix_time: float, run: str = NO_RUN, epoch: int = 0, name: str = "") -> str:
+    return f"{run}-{epoch}-{tag_of(name)}-{max(0, int(unix_time * 1e6)):014x}{secrets.token_hex(4)}"
 
 
 def key_of(source: str, sequence: int) -> str:

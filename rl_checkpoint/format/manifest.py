@@ -14,12 +14,16 @@ OPENING = codec.Kind("epoch manifest", b"OPEN")
 
 
 class StateFile(NamedTuple):
+    """The file that holds one entry of the trainer's state."""
+
     name: str
     digest: int
 
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
+    """One checkpoint: the calls of all captures, and the files of the trainer's state."""
+
     number: int
     writer: str
     """A random name of the `Checkpointer` object, by which a retry knows its own success."""
@@ -77,9 +81,9 @@ def opening(writer: str, number: int) -> tuple[codec.Bytes, ...]:
 
 
 def is_opening(data: bytes, number: int) -> bool:
-    """An opening says nothing but that it is one, so its first bytes are all that need be whole.
+    """Whether a manifest file is an opening. That holds no data, so only its magic must be whole.
 
-    A whole one that was written as another number is none. One of a newer format raises.
+    An intact opening that was written under another number does not count. One of a newer format raises.
     """
     if not data.startswith(OPENING.magic):
         return False

@@ -12,13 +12,13 @@ from rl_checkpoint.format import codec
 
 
 class Stored(NamedTuple):
-    """A durable batch."""
+    """A durable batch, as a capture remembers it."""
 
     key: str
     digest: int
     nbytes: int
     alive: float = 1.0
-    """The share of its records that were still named when it was read back."""
+    """The fraction of its records that the checkpoint still needed when it was read back."""
 
 
 class Origin(NamedTuple):
@@ -58,6 +58,7 @@ class Prefix:
     metadata: dict[Any, Any]
     _spans: list[int]
     _first_metadata: bytes
+    _first_rows: tuple[tuple[str, int], ...] = ()
     # Not an argument, so that a changed copy is never taken for what is stored.
     _origin: Origin | None = field(default=None, init=False)
 
@@ -106,11 +107,34 @@ class Prefix:
         return f"<Prefix {self.call_id!r}: {len(self.prompt_ids)} + {len(self.token_ids)} tokens, {end}>"
 
 
+class Lineage(NamedTuple):
+    """What a prefix knows beyond its public fields: how its call began, and where it was read from."""
+
+    spans: list[int]
+    """The start, policy version and loss mask of each run of tokens that share these, in one flat list."""
+    first_metadata: bytes
+    first_rows: tuple[tuple[str, int], ...]
+    origin: Origin | None
+
+
+def lineage_of(prefix: Prefix) -> Lineage:
+    return Lineage(prefix._spans, prefix._first_metadata, prefix._first_rows, prefix._origin)  # noqa: SLF001
+
+
+def verified_prefix(fields: dict[str, Any], lineage: Lineage) -> Prefix:
+    """A prefix that was read from a sink. It bypasses the frozen dataclass's constructor, which is slow."""
+    prefix = Prefix.__new__(Prefix)
+    fields["_spans"], fields["_first_metadata"], fields["_first_rows"], fields["_origin"] = lineage
+    vars(prefix).update(fields)
+    return prefix
+
+
 def _packed(values: dict[Any, Any]) -> dict[Any, bytes]:
     return {key: codec.pack(value) for key, value in values.items()}
 
 
 def context_tokens(spans: Sequence[int], length: int) -> int:
+    """How many of a response's tokens were not generated."""
     masks = spans[2::3]
     if all(masks):
         return 0

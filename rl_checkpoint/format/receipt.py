@@ -55,7 +55,7 @@ class Table:
     remaining: Numbers = field(default_factory=numbers)
     """Tokens still to generate: 0 once finished, else `NO_LIMIT` if there is none."""
     depths: Numbers = field(default_factory=numbers)
-    """How many records make up each call. None means that nothing of it is durable."""
+    """How many records make up each call. Zero means that nothing of it is durable."""
     links: Numbers = field(default_factory=numbers)
     """For each record, call after call, its batch's place in `keys`."""
     keys: list[str] = field(default_factory=list)
@@ -81,6 +81,10 @@ class Table:
     def rows(self) -> dict[str, int]:
         return dict(zip(self.call_ids, range(len(self.call_ids)), strict=True))
 
+    def last_key(self, row: int) -> str | None:
+        """The batch with a call's newest record, if it has any."""
+        return self.keys[self.links[self.bounds[row + 1] - 1]] if self.depths[row] else None
+
     def take(self, rows: Any) -> "Table":
         """These rows, with only the batches that they name."""
         rows = numbers(rows)
@@ -102,9 +106,26 @@ class Table:
         """The rows whose id is in the given set."""
         return self.take([row for row, call_id in enumerate(self.call_ids) if call_id in call_ids])
 
+    def behind(self) -> "Table":
+        """The calls of which something is durable, each marked as lacking its newest changes."""
+        durable = self.take(np.flatnonzero(self.depths))
+        durable.reasons[:] = DEADLINE
+        return durable
+
+    def overlaid(self, other: "Table") -> "Table":
+        """With the other table's rows added, in place of any that have the same ids. No batch is dropped."""
+        if not other.call_ids:
+            return self
+        both = Table.join([self, other])
+        rows = both.take(list(both.rows.values()))
+        places = {key: at for at, key in enumerate(both.keys)}
+        links = numbers([places[key] for key in rows.keys])[rows.links]
+        identity: dict[str, Any] = {"name": self.name, "source": self.source, "mark": self.mark}
+        return replace(rows, links=links, keys=both.keys, digests=both.digests, **identity)
+
     @classmethod
     def join(cls, tables: Sequence["Table"]) -> "Table":
-        """The calls of all the tables, which must have none in common."""
+        """The rows of all the tables, one after another."""
         places: dict[tuple[str, int], int] = {}
         links = [numbers()]
         for table in tables:
@@ -238,6 +259,21 @@ class Receipt:
     def __repr__(self) -> str:
         error = f"; {self.error}" if self.error else ""
         return f"<Receipt: {summary(self._table)}{error}>"
+
+
+def table_of(receipt: Receipt) -> Table:
+    """A receipt's columns, which are not part of the public API."""
+    return receipt._table  # noqa: SLF001
+
+
+def absences(table: Table) -> dict[str, str]:
+    """For each call of which nothing is durable, why."""
+    found = {}
+    for row in np.flatnonzero(table.depths == 0).tolist():
+        reason = REASONS[table.reasons[row]]
+        detail = f": {table.error}" if reason == "sink_error" and table.error else ""
+        found[table.call_ids[row]] = f"nothing of it was saved ({reason}{detail})"
+    return found
 
 
 def statuses(table: Table) -> dict[str, int]:

@@ -1,18 +1,19 @@
 """Reading batches back from a sink.
 
-Invariant: absent, damaged and unreachable stay apart. The first two are a batch's own problem;
-the last raises.
+Invariant: a batch that is absent or damaged is never confused with a sink that is down. The first
+gives a `Damage`, and the second raises.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from rl_checkpoint import config
 from rl_checkpoint.errors import DamagedError, InvalidTypeError
-from rl_checkpoint.format.batch import Batch, digest_of
-from rl_checkpoint.runtime.clock import Clock, looks
-from rl_checkpoint.sinks.base import Sink, reaching
+from rl_checkpoint.format.batch import Batch, frame_of
+from rl_checkpoint.read.damage import Damage
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import map_ahead
+from rl_checkpoint.sinks.base import Sink, list_keys, reaching
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -20,33 +21,50 @@ R = TypeVar("R")
 _AT_ONCE = 8
 
 
-def fetch(sink: Sink, key: str, digest: int | None, clock: Clock, since: float) -> Batch | str:
-    """The batch, or what is wrong with it."""
-    for _ in looks(clock, since):
-        with reaching(f"read batch {key}"):
-            try:
-                batch = sink.get(key)
-            except KeyError:
-                continue
-            except DamagedError as error:
-                return f"batch {key} is damaged ({error})"
+def expected(read: Callable[[], T], clock: Clock, budget: Deadline | None = None) -> T | None:
+    """Read something that should exist, with retries while it raises `KeyError`. None if it stays absent."""
+    for _ in config.HIDDEN_FILE_BACKOFF.tries(clock, budget):
+        try:
+            return read()
+        except KeyError:
+            continue
+    return None
+
+
+class Fetcher:
+    """The reads of one operation. They raise `TimedOutError` once the sink has stopped making progress."""
+
+    def __init__(self, sink: Sink, deadline: Deadline) -> None:
+        self.sink, self.deadline = sink, deadline
+        self._pauses = Deadline(deadline.clock, config.HIDDEN_FILE_BUDGET)
+
+    def batch(self, key: str, digest: int | None = None) -> Batch | Damage:
+        """One verified batch. This waits for as long as the sink takes, so call it through `map`."""
+        try:
+            with reaching(f"read batch {key}"):
+                batch = expected(lambda: self._get(key), self.deadline.clock, self._pauses)
+        except DamagedError as error:
+            return Damage("batch", key, str(error))
+        if batch is None:
+            return Damage("batch", key)
+        if batch.key != key or digest not in (None, frame_of(batch).digest):
+            return Damage("batch", key, "it is not the batch that was written")
+        return batch
+
+    def _get(self, key: str) -> Batch:
+        batch = self.sink.get(key)
         if not isinstance(batch, Batch):
             raise InvalidTypeError(f"a sink's get must return a Batch, not {type(batch).__name__}")
-        if batch.key != key or digest not in (None, digest_of(batch)):
-            return f"batch {key} is damaged (it is not the batch that was written)"
         return batch
-    return f"batch {key} is missing"
 
+    def listing(self) -> list[str]:
+        return self.call(lambda: list_keys(self.sink))
 
-def ahead(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """`map`, in threads that run only a few items ahead of the consumer, so that memory stays bounded."""
-    pool = ThreadPoolExecutor(_AT_ONCE, "rl-checkpoint-read")
-    try:
-        upcoming = (pool.submit(function, item) for item in items)
-        pending = list(islice(upcoming, _AT_ONCE))
-        while pending:
-            result = pending.pop(0).result()
-            pending += islice(upcoming, 1)
-            yield result
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    def call(self, function: Callable[[], R]) -> R:
+        """Make one request of the sink."""
+        (result,) = self.map(lambda _: function(), [None])
+        return result
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """The results in order. Only a few run ahead of the consumer, so that memory stays bounded."""
+        return map_ahead(function, items, _AT_ONCE, self.deadline)

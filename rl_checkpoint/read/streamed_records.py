@@ -1,158 +1,110 @@
-"""Finding what a capture had made durable when it fell silent.
+"""Finding the records that a capture streamed after its last receipt, when it cannot be asked.
 
-Its last receipt covers everything below its mark. Each record that it streamed later names the
-batch of the record before, so a call's newest record leads back to its prompt. Every record is a true
-copy of the call, so it does not matter whether the capture ever learnt that the put had landed.
+Each record names the batch of the record before it, so a call's newest record leads back to its prompt.
+Every record is a true copy of the call, whether or not the capture ever learnt that its put had landed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rl_checkpoint.format.batch import contents_of, digest_of
+from rl_checkpoint.format.batch import Contents
 from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, Table, numbers
-from rl_checkpoint.read.fetch import ahead, fetch
-from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.sinks.base import FolderSink, Sink
+from rl_checkpoint.read import chains
+from rl_checkpoint.read.chains import Loaded
+from rl_checkpoint.read.damage import Damage
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.sinks.base import abilities_of, reaching
 
 
-class Lead(NamedTuple):
-    """What is known of one incarnation of a capture."""
+class Streamed(NamedTuple):
+    """What a search found."""
 
-    source: str
-    table: Table
-    """Its last receipt."""
-    keys: list[str]
-    """Its batches from that receipt's mark on, newest first."""
-
-
-class Traced(NamedTuple):
-    table: Table
-    """The calls of which something is durable."""
+    tables: dict[str, Table]
+    """For each source, the newest whole chain of each call that it has streamed."""
     problems: dict[str, str]
-    holders: list[str]
-    """The sources that have held any of them."""
+    """The calls that may have had newer tokens in a batch that is damaged."""
 
 
-class _Link(NamedTuple):
-    """A record, without its tokens."""
-
-    key: str
-    digest: int
-    parent: str | None
-    start: int
-    end: int
-    limit: int | None
-    finished: bool
-
-
-class _Index:
-    """The wanted calls' records in each batch. A batch is read once."""
-
-    def __init__(self, sink: Sink, wanted: set[str], clock: Clock) -> None:
-        self._sink, self._wanted, self._clock = sink, wanted, clock
-        self._started = clock.now()
-        self.batches: dict[str, dict[str, _Link] | str] = {}
-
-    def load(self, keys: Sequence[str]) -> None:
-        unread = [key for key in dict.fromkeys(keys) if key not in self.batches]
-        self.batches.update(zip(unread, ahead(self._links, unread), strict=True))
-
-    def _links(self, key: str) -> dict[str, _Link] | str:
-        batch = fetch(self._sink, key, None, self._clock, self._started)
-        if isinstance(batch, str):
-            return batch
-        contents, links = contents_of(batch), {}
-        for call_id in self._wanted.intersection(contents.rows):
-            row = contents.rows[call_id]
-            detail, start = contents.details.get(row), contents.starts[row]
-            limit = detail.head.max_new_tokens if detail and detail.head else None
-            finished = bool(detail and detail.finish_reason)
-            end = start + contents.counts[row]
-            links[call_id] = _Link(key, digest_of(batch), contents.parents[row], start, end, limit, finished)
-        return links
-
-    def chain(self, call_id: str, last: _Link) -> list[_Link] | str:
-        """From the call's first record to this one, or what is wrong on the way."""
-        chain = [last]
-        while (parent := chain[-1].parent) is not None:
-            if parent not in self.batches:
-                self.load([parent])
-            links = self.batches[parent]
-            if isinstance(links, str):
-                return links
-            link = links.get(call_id)
-            if link is None or link.end != chain[-1].start or len(chain) > len(self.batches):
-                return f"batch {parent} does not lead up to its next record"
-            chain.append(link)
-        return chain[::-1]
+def find_streamed(fetcher: Fetcher, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str]) -> Streamed:
+    """Search for these calls. `keys` gives the batches to search for each source, newest first."""
+    found = Streamed({}, {})
+    for source, its_keys in keys.items():
+        found.tables[source] = _Search(fetcher, set(call_ids), found.problems).run(its_keys)
+    if any(keys.values()):
+        with reaching("sync the sink"):
+            fetcher.call(abilities_of(fetcher.sink).sync)
+    return found
 
 
-def trace(sink: Sink, leads: Sequence[Lead], call_ids: Sequence[str], clock: Clock) -> Traced:
-    """The last durable state of these calls. Of two incarnations that held one, the longer counts."""
-    best: dict[str, Table] = {}
-    problems: dict[str, str] = {}
-    wanted, holders = set(call_ids), []
-    for lead in leads:
-        found = _follow(sink, lead, wanted, clock, problems)
-        if found.call_ids or not wanted.isdisjoint(lead.table.call_ids):
-            holders.append(lead.source)
-        for call_id, row in found.rows.items():
-            other = best.get(call_id)
-            if other is None or other.tokens[other.rows[call_id]] < found.tokens[row]:
-                best[call_id] = found
-    if isinstance(sink, FolderSink) and any(lead.keys for lead in leads):
-        sink.folder.sync()
-    tables = dict.fromkeys(best.values())
-    won = [table.only({call_id for call_id in table.call_ids if best[call_id] is table}) for table in tables]
-    return Traced(Table.join(won), problems, holders)
+class _Search:
+    """A search of one source's batches. Each is read once, and kept without its tokens."""
+
+    def __init__(self, fetcher: Fetcher, wanted: set[str], problems: dict[str, str]) -> None:
+        self._fetcher, self._wanted, self._problems = fetcher, wanted, problems
+        self._batches: dict[str, Loaded | Damage] = {}
+
+    def run(self, keys: Sequence[str]) -> Table:
+        self._load(keys)
+        found: dict[str, list[tuple[Contents, int]]] = {}
+        for key in keys:
+            batch = self._batches[key]
+            if isinstance(batch, Damage):
+                for call_id in self._wanted - found.keys():
+                    self._problems.setdefault(
+                        call_id, f"streamed {batch}, and may have held its newest tokens"
+                    )
+                continue
+            for call_id in batch.contents.rows.keys() - found.keys():
+                records, _, damage = chains.walk(call_id, self._ancestry(call_id, key))
+                if damage:
+                    self._problems.setdefault(call_id, f"{damage}, so its newest streamed tokens are lost")
+                else:
+                    found[call_id] = records
+        return self._table(dict(sorted(found.items())))
+
+    def _load(self, keys: Sequence[str]) -> None:
+        def load(key: str) -> Loaded | Damage:
+            batch = chains.load(self._fetcher, key)
+            if isinstance(batch, Damage):
+                return batch
+            return batch._replace(contents=batch.contents.only(self._wanted, tokens=False))
+
+        self._batches.update(zip(keys, self._fetcher.map(load, keys), strict=True))
+
+    def _ancestry(self, call_id: str, last: str) -> list[Loaded | Damage]:
+        """The batches that a record's parents name, oldest first, as far back as they can be followed."""
+        line: dict[str, Loaded | Damage] = {}
+        key: str | None = last
+        while key is not None and key not in line:
+            if key not in self._batches:
+                self._load([key])
+            batch = line[key] = self._batches[key]
+            if isinstance(batch, Damage) or call_id not in batch.contents.rows:
+                break
+            key = batch.contents.parents[batch.contents.rows[call_id]]
+        return list(line.values())[::-1]
+
+    def _table(self, found: dict[str, list[tuple[Contents, int]]]) -> Table:
+        places: dict[str, int] = {}
+        links = [places.setdefault(batch.key, len(places)) for chain in found.values() for batch, _ in chain]
+        digests = {key: batch.digest for key, batch in self._batches.items() if isinstance(batch, Loaded)}
+        tokens = [sum(batch.counts[row] for batch, row in chain) for chain in found.values()]
+        return Table(
+            call_ids=list(found),
+            reasons=numbers([DEADLINE] * len(found)),
+            tokens=numbers(tokens),
+            remaining=numbers(list(map(_remaining, found.values(), tokens))),
+            depths=numbers(list(map(len, found.values()))),
+            links=numbers(links),
+            keys=list(places),
+            digests=[digests[key] for key in places],
+        )
 
 
-def _follow(sink: Sink, lead: Lead, wanted: set[str], clock: Clock, problems: dict[str, str]) -> Table:
-    index = _Index(sink, wanted, clock)
-    index.load(lead.keys)
-    chains: dict[str, list[_Link]] = {}
-    for key in lead.keys:
-        links = index.batches[key]
-        if isinstance(links, str):
-            for call_id in wanted - chains.keys():
-                problems.setdefault(call_id, f"streamed {links}, and may have held its newest tokens")
-            continue
-        for call_id in links.keys() - chains.keys():
-            chain = index.chain(call_id, links[call_id])
-            if isinstance(chain, str):
-                problems.setdefault(call_id, f"{chain}, so its newest streamed tokens are lost")
-            else:
-                chains[call_id] = chain
-    known = lead.table
-    earlier = known.take(
-        [
-            row
-            for call_id, row in known.rows.items()
-            if known.depths[row] and call_id in wanted and call_id not in chains
-        ]
-    )
-    earlier.reasons[:] = DEADLINE
-    return Table.join([earlier, _table(dict(sorted(chains.items())))])
-
-
-def _table(chains: dict[str, list[_Link]]) -> Table:
-    batches: dict[tuple[str, int], int] = {}
-    links = [batches.setdefault(link[:2], len(batches)) for chain in chains.values() for link in chain]
-    return Table(
-        call_ids=list(chains),
-        reasons=numbers([DEADLINE] * len(chains)),
-        tokens=numbers([chain[-1].end for chain in chains.values()]),
-        remaining=numbers([_remaining(chain) for chain in chains.values()]),
-        depths=numbers([len(chain) for chain in chains.values()]),
-        links=numbers(links),
-        keys=[key for key, _ in batches],
-        digests=[digest for _, digest in batches],
-    )
-
-
-def _remaining(chain: list[_Link]) -> int:
-    """It only guides balancing, so context may count as generated."""
-    if any(link.finished for link in chain):
+def _remaining(chain: list[tuple[Contents, int]], tokens: int) -> int:
+    """The tokens left to generate. It only guides balancing, so context may count as generated."""
+    details = [batch.details[row] for batch, row in chain if row in batch.details]
+    if any(detail.finish_reason for detail in details):
         return 0
-    limit = chain[0].limit
-    return NO_LIMIT if limit is None else max(0, limit - chain[-1].end)
+    limit = details[0].head.max_new_tokens if details[0].head else None
+    return NO_LIMIT if limit is None else max(0, limit - tokens)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import os
 import reprlib
 from collections.abc import Iterable
 from typing import Any
@@ -18,7 +19,10 @@ _short.maxstring = 1_100
 
 def shown(value: object) -> str:
     """A value as an error message quotes it: escaped, and of bounded length."""
-    return _short.repr(value)
+    try:
+        return _short.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return f"a huge {type(value).__name__}"
 
 
 def some(values: Iterable[object]) -> str:
@@ -36,7 +40,7 @@ def whole_number(what: str, value: Any, minimum: int = 0) -> int:
     except TypeError:
         raise InvalidTypeError(f"{what} must be an integer, not {shown(value)}") from None
     if not minimum <= number <= MAX_INTEGER:
-        raise InvalidValueError(f"{what} must be at least {minimum} and at most 2**62, not {number}")
+        raise InvalidValueError(f"{what} must be at least {minimum} and at most 2**62, not {shown(number)}")
     return number
 
 
@@ -46,9 +50,13 @@ def seconds(what: str, value: object) -> float:
         return math.inf
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{what} must be a number of seconds, not {shown(value)}")
-    if not float(value) >= 0:
+    try:
+        number = float(value)
+    except OverflowError:
+        raise InvalidValueError(f"{what} is too large: give None for no limit, not {shown(value)}") from None
+    if not number >= 0:
         raise InvalidValueError(f"{what} must be zero or more seconds, not {value}")
-    return float(value)
+    return number
 
 
 def name(what: str, value: object) -> str:
@@ -57,6 +65,14 @@ def name(what: str, value: object) -> str:
     if not 0 < len(value) <= MAX_NAME_CHARS:
         raise InvalidValueError(f"{what} must have 1 to {MAX_NAME_CHARS:,} characters, not {len(value):,}")
     return str.__str__(value)
+
+
+def same_process(what: str, pid: int) -> None:
+    """Refuse a forked child, whose copy of an object would write under the same keys as its parent's."""
+    if os.getpid() != pid:
+        raise InvalidValueError(
+            f"{what} belongs to process {pid}, and this process is a fork of it: open a new one here"
+        )
 
 
 def inventory(calls: Iterable[str]) -> list[str]:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
+
+from rl_checkpoint.errors import TimedOutError
 
 
 class Clock:
@@ -50,6 +51,10 @@ class Deadline:
     def cancel(self) -> None:
         self._cancelled = True
 
+    def check_not_cancelled(self) -> None:
+        if self.cancelled:
+            raise TimedOutError("the operation was cancelled")
+
     def renew(self) -> None:
         """Note progress. Work that keeps doing so times out only after `seconds` without any."""
         self._end = max(self._end, self.clock.now() + self.seconds)
@@ -59,21 +64,3 @@ class Deadline:
         step = Deadline(self.clock, seconds, self)
         step._end = max(step._end, self._end)
         return step
-
-
-_PAUSES = (0.05, 0.15, 0.4)
-_PATIENCE = 2.0
-
-
-def looks(clock: Clock, since: float | None = None) -> Iterator[None]:
-    """Yield once for each look at something that may be hidden, pausing in between.
-
-    Looks that share a `since` stop pausing soon after it, so that a thousand lost keys cost no
-    more waiting than a few.
-    """
-    since = clock.now() if since is None else since
-    yield
-    for pause in _PAUSES:
-        if clock.now() - since < _PATIENCE:
-            clock.sleep(pause)
-        yield

@@ -10,6 +10,7 @@ import _thread
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from itertools import islice
 from typing import Generic, ParamSpec, TypeVar, cast
 
@@ -21,15 +22,49 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Task(Generic[T]):
-    """A function call that runs in the background."""
+class Promise(Generic[T]):
+    """A result that one thread gives, and another waits for."""
 
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self) -> None:
         self.done = False
         self._value: T | None = None
         self._errors: list[BaseException] = []
-        self._running = threading.Lock()
-        self._running.acquire()
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def give(self, value: T | None, error: BaseException | None = None) -> None:
+        self._value, self._errors = value, [] if error is None else [error]
+        self.done = True
+        self._pending.release()
+
+    def wait(self, deadline: Deadline | None = None) -> bool:
+        """Whether the result came in time."""
+        while not self.done:
+            if deadline is None:
+                self._pending.acquire(timeout=Clock.poll)
+            elif remaining := deadline.remaining:
+                self._pending.acquire(timeout=min(deadline.clock.poll, remaining))
+            else:
+                return False
+        return True
+
+    def result(self, deadline: Deadline | None = None, waiting_for: str = "the sink") -> T:
+        """The value, or its exception. Raises `TimedOutError` at the deadline, and the work goes on.
+
+        An exception is raised only once. Keeping it would make a reference cycle through its traceback.
+        """
+        if not self.wait(deadline) and deadline:
+            raise TimedOutError(f"{waiting_for} did not answer within {deadline.seconds:.3g} s")
+        if self._errors:
+            raise self._errors.pop()
+        return cast(T, self._value)
+
+
+class Task(Promise[T]):
+    """A function call that runs in the background."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
         if threading.get_ident() == threading.main_thread().ident:
             _thread.start_new_thread(self._start, (work,))  # `Thread.start` waits on a `Condition`.
         else:
@@ -39,56 +74,42 @@ class Task(Generic[T]):
         try:
             threading.Thread(target=self._run, args=(work,), name="rl-checkpoint", daemon=True).start()
         except RuntimeError as error:  # The process has run out of threads.
-            self._errors.append(error)
-            self._end()
+            self.give(None, error)
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
-            self._value = work()
+            self.give(work())
         except BaseException as error:
-            self._errors.append(error)
-        self._end()
-
-    def _end(self) -> None:
-        self.done = True
-        self._running.release()
-
-    def wait(self, deadline: Deadline | None = None) -> bool:
-        """Whether the task ended in time. If it did not, it goes on."""
-        while not self.done:
-            if deadline is None:
-                self._running.acquire(timeout=Clock.poll)
-            elif remaining := deadline.remaining:
-                self._running.acquire(timeout=min(deadline.clock.poll, remaining))
-            else:
-                return False
-        return True
-
-    def result(self, deadline: Deadline | None = None, waiting_for: str = "the sink") -> T:
-        """The function's value, or its exception. Raises `TimedOutError` at the deadline.
-
-        Ask only once: the task lets go of the exception, whose traceback would else keep both alive.
-        """
-        if not self.wait(deadline) and deadline:
-            raise TimedOutError(f"{waiting_for} did not answer within {deadline.seconds:.3g} s")
-        if self._errors:
-            raise self._errors.pop()
-        return cast(T, self._value)
+            self.give(None, error)
 
 
 def spawn(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Task[T]:
     return Task(lambda: function(*args, **kwargs))
 
 
+def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    """`spawn` for an event loop: give the result to `asyncio.wrap_future`."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    spawn(run)
+    return future
+
+
 def map_ahead(function: Callable[[T], R], items: Iterable[T], width: int, deadline: Deadline) -> Iterator[R]:
     """`map`, at most `width` items ahead of the consumer. Each result renews the deadline."""
+    deadline.renew()
     upcoming = (spawn(function, item) for item in items)
     pending = deque(islice(upcoming, width))
     while pending:
         result = pending.popleft().result(deadline)
-        deadline.renew()
-        if deadline.cancelled:
-            raise TimedOutError("the operation was cancelled")
+        deadline.check_not_cancelled()
         pending += islice(upcoming, 1)
         yield result
-        deadline.renew()  # The consumer's own time is no silence of the sink.
+        deadline.renew()  # Only now, since the consumer's time does not count against the sink.

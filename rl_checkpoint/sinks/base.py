@@ -1,12 +1,12 @@
 """What a sink is, and the one that keeps batches in a folder of named blobs."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, StorageError
-from rl_checkpoint.format.batch import Batch, parts_of
+from rl_checkpoint.format.batch import Batch, frame_of
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks
 
@@ -18,7 +18,7 @@ class Sink(Protocol):
     """A keyed store of batches, used from several threads at once.
 
     A sink whose `put` returns only once the batch would survive a power cut says so with the
-    attribute `durable = True`.
+    attribute `durable = True`. It declares anything else that it can do in `abilities`.
     """
 
     def put(self, batch: Batch) -> None:
@@ -32,6 +32,27 @@ class Sink(Protocol):
 
     def keys(self) -> Iterable[str]:
         """The keys of all stored batches."""
+
+
+def _do_nothing(*arguments: object) -> None:
+    pass
+
+
+class Abilities(NamedTuple):
+    """What a sink can do beyond its four methods. A wrapper keeps them by copying `abilities`."""
+
+    location: str | None = None
+    """Equal for two sinks only if they hold the same batches."""
+    sync: Callable[[], None] = _do_nothing
+    """Make durable the batches of a writer that died after they became visible, and before it synced."""
+    unfinished: Callable[[], list[str]] = list
+    """The keys of puts that have left something behind without ending."""
+    discard_unfinished: Callable[[Collection[str]], None] = _do_nothing
+
+
+def abilities_of(sink: Sink) -> Abilities:
+    declared = getattr(sink, "abilities", None)
+    return declared if isinstance(declared, Abilities) else Abilities()
 
 
 def checked_sink(sink: Sink) -> Sink:
@@ -50,10 +71,12 @@ def is_durable(sink: Sink) -> bool:
 
 def place_of(sink: Sink) -> object:
     """A value that is equal for two sinks only if they hold the same batches."""
-    return sink.folder.location if isinstance(sink, FolderSink) else _Identity(sink)
+    return abilities_of(sink).location or _Identity(sink)
 
 
 class _Identity:
+    """Compares sinks by identity, whatever their own `__eq__` says."""
+
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
 
@@ -89,7 +112,8 @@ class Blobs(Protocol):
     location: str
     durable: bool
 
-    def put(self, name: str, parts: Sequence[Bytes]) -> None: ...
+    def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        """Write a blob. If the name is taken, it raises unless the bytes are the same."""
 
     def get(self, name: str) -> bytes:
         """`KeyError` means that the folder is there and the blob is not."""
@@ -99,10 +123,17 @@ class Blobs(Protocol):
     def names(self) -> list[str]: ...
 
     def sync(self) -> None:
-        """Make durable the blobs of a writer that died between showing and syncing them."""
+        """See `Abilities`, also for the next two."""
 
-    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
-        """Remove what unfinished writes to such names have left behind."""
+    def unfinished(self) -> list[str]: ...
+
+    def discard_unfinished(self, names: Collection[str]) -> None: ...
+
+
+def check_same(blobs: Blobs, name: str, parts: Sequence[Bytes]) -> None:
+    """For a put that finds its name taken. The same bytes are a retry, and others must not replace them."""
+    if blobs.get(name) != b"".join(parts):
+        raise StorageError(f"{blobs.location}/{name} exists with other contents, and is never replaced")
 
 
 class Folder(Blobs, Protocol):
@@ -114,6 +145,9 @@ class Folder(Blobs, Protocol):
         """Bring the folder into being, if it takes that."""
 
     def exists(self) -> bool: ...
+
+    def inode(self) -> str | None:
+        """What identifies the folder if it is renamed, and differs for a copy. None if nothing does."""
 
     def stream(self, name: str) -> Iterator[bytes]:
         """As `get`, in pieces of about `PIECE_BYTES`."""
@@ -132,8 +166,13 @@ class FolderSink:
     def durable(self) -> bool:
         return self.folder.durable
 
+    @property
+    def abilities(self) -> Abilities:
+        folder = self.folder
+        return Abilities(folder.location, folder.sync, folder.unfinished, folder.discard_unfinished)
+
     def put(self, batch: Batch) -> None:
-        self.folder.put(batch.key, parts_of(batch))
+        self.folder.put(batch.key, frame_of(batch).parts)
 
     def get(self, key: str) -> Batch:
         return Batch.from_bytes(self.folder.get(key))

@@ -6,18 +6,20 @@ the name is synced too. So: write a temporary file, sync it, name it, sync the d
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, reaching
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, reaching
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
 
 
 class DirectoryFolder:
+    """A directory with one file for each blob."""
+
     durable = True
 
     def __init__(self, path: str) -> None:
@@ -38,8 +40,16 @@ class DirectoryFolder:
                 return False
             return True
 
+    def inode(self) -> str:
+        with reaching(f"read {self.location}"):
+            found = os.stat(self.location)
+        return f"{found.st_dev}:{found.st_ino}"
+
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         with self._staged(name, parts) as temporary:
+            # A check and a rename also work on mounts that have no hard links.
+            if os.access(self._path(name), os.F_OK):
+                check_same(self, name, parts)
             os.rename(temporary, self._path(name))
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
@@ -70,7 +80,7 @@ class DirectoryFolder:
             with reaching(f"read {path}"), suppress(FileNotFoundError), open(path, "rb") as file:
                 yield from iter(lambda: file.read(PIECE_BYTES), b"")
                 return
-        yield self.get(name)  # It tells an absent file from a lost mount.
+        yield self.get(name)  # This raises KeyError for an absent file, and StorageError for a lost mount.
 
     def delete(self, names: Iterable[str]) -> None:
         self._unlink(name for name in names if BLOB_NAME.fullmatch(name))
@@ -82,9 +92,15 @@ class DirectoryFolder:
         with reaching(f"sync {self.location}"):
             _sync(self.location)
 
-    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
-        partial = filter(None, map(_PARTIAL.fullmatch, self._entries()))
-        self._unlink(found[0] for found in partial if is_garbage(found[1]))
+    def unfinished(self) -> list[str]:
+        return list(self._partial_files().values())
+
+    def discard_unfinished(self, names: Collection[str]) -> None:
+        self._unlink(file for file, name in self._partial_files().items() if name in names)
+
+    def _partial_files(self) -> dict[str, str]:
+        """Each temporary file, with the name that it was meant to get."""
+        return {found[0]: found[1] for found in map(_PARTIAL.fullmatch, self._entries()) if found}
 
     def _path(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -94,9 +110,18 @@ class DirectoryFolder:
             return os.listdir(self.location)
 
     def _unlink(self, names: Iterable[str]) -> None:
+        """A file that cannot be deleted raises only after the others have gone."""
+        stuck = []
         for name in names:
-            with reaching(f"delete {self._path(name)}"), suppress(FileNotFoundError):
+            try:
                 os.unlink(self._path(name))
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                stuck.append((name, error))
+        if stuck:
+            with reaching(f"delete {self._path(stuck[0][0])}"):
+                raise stuck[0][1]
 
     @contextmanager
     def _staged(self, name: str, parts: Sequence[Bytes]) -> Iterator[str]:

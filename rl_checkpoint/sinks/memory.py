@@ -1,15 +1,18 @@
 """A folder in this process's memory."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.sinks.base import check_same
 
 
 class MemoryFolder:
+    """Blobs in a dict."""
+
     durable = False
 
     def __init__(self) -> None:
@@ -27,10 +30,12 @@ class MemoryFolder:
     def exists(self) -> bool:
         return True
 
+    def inode(self) -> None:
+        """Memory is never renamed."""
+
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        data = b"".join(parts)
-        with self._lock:
-            self._blobs[name] = data
+        if not self.create(name, parts):
+            check_same(self, name, parts)
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         data = b"".join(parts)
@@ -57,7 +62,10 @@ class MemoryFolder:
     def sync(self) -> None:
         """Nothing makes memory durable."""
 
-    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
+    def unfinished(self) -> list[str]:
+        return []
+
+    def discard_unfinished(self, names: Collection[str]) -> None:
         """A write here is never partial."""
 
     def __reduce__(self) -> NoReturn:

@@ -6,14 +6,15 @@ blob is seen to be there. Every other refusal is a `StorageError`.
 
 import io
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import s3_client
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same
 from rl_checkpoint.sinks.s3_client import Client, code_of
 
 SCHEME = "s3://"
@@ -44,6 +45,8 @@ def open_s3(url: str) -> "S3Folder":
 
 
 class S3Folder:
+    """A prefix with one object for each blob."""
+
     durable = True
 
     def __init__(self, client: Client, prefix: str) -> None:
@@ -63,9 +66,22 @@ class S3Folder:
         with self._client.asking(f"list {self.location}") as store:
             return bool(next(iter(store.list(self._prefix, chunk_size=1)), None))
 
+    def inode(self) -> None:
+        """A prefix cannot be renamed, only copied."""
+
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         key, size = self._new_key(name), sum(memoryview(part).nbytes for part in parts)
+        if size <= _PART_BYTES and self._client.accepts_conditions:
+            try:
+                if not self._create(name, b"".join(parts)):
+                    check_same(self, name, parts)
+                return
+            except s3_client.UnsupportedError:
+                self._client.accepts_conditions = False
         with self._client.asking(f"write {self.location}/{name}") as store:
+            with suppress(FileNotFoundError):  # This upload cannot be conditional, so ask first.
+                store.head(key)
+                return check_same(self, name, parts)
             if size <= _PART_BYTES:
                 store.put(key, b"".join(parts), use_multipart=False)
                 return
@@ -114,8 +130,12 @@ class S3Folder:
     def sync(self) -> None:
         """An object is durable before it shows."""
 
-    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
+    def unfinished(self) -> list[str]:
         """obstore cannot list unfinished uploads. They are for the bucket's lifecycle rule to remove."""
+        return []
+
+    def discard_unfinished(self, names: Collection[str]) -> None:
+        pass
 
     def _new_key(self, name: str) -> str:
         if not BLOB_NAME.fullmatch(name):
@@ -132,7 +152,7 @@ class S3Folder:
         with self._client.asking(what) as store:
             from obstore.exceptions import AlreadyExistsError
 
-            for tries in range(s3_client.RETRIES + 1):
+            for _ in config.S3_BACKOFF.tries(Clock()):
                 with suppress(AlreadyExistsError):
                     store.put(key, data, mode="create")
                     return True
@@ -140,11 +160,10 @@ class S3Folder:
                 with suppress(FileNotFoundError):
                     store.head(key)
                     return False
-                time.sleep(min(s3_client.FIRST_PAUSE * 2**tries, s3_client.LONGEST_PAUSE).total_seconds())
         raise StorageError(f"could not {what}: the server keeps reporting a conflict, and has no such object")
 
     def _check_conditions(self) -> None:
-        """The probe stays once it has passed, so that writers who open together cannot fool each other."""
+        """Create one object twice. It stays, since deleting it could mislead another writer's check."""
         if self._create(_PROBE, b"") and self._create(_PROBE, b""):
             with suppress(StorageError):
                 self._delete([_PROBE])

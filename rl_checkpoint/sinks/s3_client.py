@@ -7,18 +7,11 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 
 if TYPE_CHECKING:
     from obstore.store import S3Store
-
-RETRIES = 8
-FIRST_PAUSE = timedelta(seconds=0.1)
-LONGEST_PAUSE = timedelta(seconds=5)
-_RETRY_WINDOW = timedelta(seconds=60)
-_CONNECT = timedelta(seconds=5)
-_SILENCE = timedelta(seconds=30)
-_WHOLE_REQUEST = timedelta(hours=1)  # A state file of many gigabytes is read in one request.
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _URL = re.compile(r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?")
@@ -34,13 +27,20 @@ _first_user: int | None = None
 """The process that obstore's threads run in. They are started once, and a fork does not copy them."""
 
 
+class UnsupportedError(StorageError):
+    """The server does not implement something that the request asked for."""
+
+
 class Client:
     """One bucket's connections. A pickle holds the bucket's name and nothing else."""
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
         self.was_reached = False
+        self.accepts_conditions = True
+        """False once the server has refused a request for having If-None-Match."""
         self.honours_conditions = False
+        """True once the server is proven to obey If-None-Match."""
         self._store: S3Store | None = None
 
     def __reduce__(self) -> tuple[type["Client"], tuple[str]]:
@@ -64,7 +64,8 @@ class Client:
             raise
         except Exception as error:
             # Not chained: a server's reply can quote the request, session token included.
-            raise StorageError(f"could not {what}: {_brief(error)}") from None
+            kind = UnsupportedError if code_of(error) == "NotImplemented" else StorageError
+            raise kind(f"could not {what}: {_brief(error)}") from None
         self.was_reached = True
 
 
@@ -117,13 +118,17 @@ def _connect(bucket: str) -> "S3Store":
         config={"endpoint": endpoint} if endpoint else {},
         client_options={
             "allow_http": endpoint is not None and endpoint.startswith("http://"),
-            "connect_timeout": _CONNECT,
-            "read_timeout": _SILENCE,
-            "timeout": _WHOLE_REQUEST,
+            "connect_timeout": timedelta(seconds=config.S3_CONNECT_TIMEOUT),
+            "read_timeout": timedelta(seconds=config.S3_READ_TIMEOUT),
+            "timeout": timedelta(seconds=config.S3_REQUEST_TIMEOUT),
         },
         retry_config={
-            "max_retries": RETRIES,
-            "retry_timeout": _RETRY_WINDOW,
-            "backoff": {"init_backoff": FIRST_PAUSE, "max_backoff": LONGEST_PAUSE, "base": 2},
+            "max_retries": config.S3_BACKOFF.retries,
+            "retry_timeout": timedelta(seconds=config.S3_RETRY_TIMEOUT),
+            "backoff": {
+                "init_backoff": timedelta(seconds=config.S3_BACKOFF.first),
+                "max_backoff": timedelta(seconds=config.S3_BACKOFF.longest),
+                "base": config.S3_BACKOFF.factor,
+            },
         },
     )

@@ -5,19 +5,20 @@ moves the data afterwards, and gives a cleared row's number to the next put. So 
 by checking that the row is still its key's, and a row is not cleared while its put may be under way.
 """
 
-import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from tensordict import NonTensorStack, TensorDict
 from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
 
+from rl_checkpoint.config import REMOTE_SINK_TIMEOUT
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.sinks.base import FolderSink, reaching
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.sinks.base import FolderSink, check_same, reaching
 from rl_checkpoint.sinks.transferqueue_client import connection
 
 __all__ = ["TransferQueueSink"]
@@ -34,7 +35,9 @@ class TransferQueueSink(FolderSink):
     answer within `timeout` seconds is a `StorageError`.
     """
 
-    def __init__(self, partition: str = "rl_checkpoint", *, timeout: float | None = 120.0) -> None:
+    def __init__(
+        self, partition: str = "rl_checkpoint", *, timeout: float | None = REMOTE_SINK_TIMEOUT
+    ) -> None:
         self._rows = _Rows(checks.name("partition", partition), checks.seconds("timeout", timeout))
         super().__init__(self._rows)
         self._rows.names()  # A missing deployment is an error here, not at the first cut.
@@ -58,24 +61,29 @@ class _Rows:
 
     durable = False
 
-    def __init__(self, partition: str, patience: float) -> None:
-        self.partition, self._patience = partition, patience
+    def __init__(self, partition: str, timeout: float) -> None:
+        self.partition, self._timeout = partition, timeout
         self.location = f"transferqueue://{keys.token()}"
-        self._unfinished_since: dict[str, float] = {}
+        self._unfinished: dict[str, Deadline] = {}
+        """For each row without a tag, when its put must have given up."""
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         data = TensorDict({_FIELD: NonTensorStack(b"".join(parts))}, batch_size=[1])
 
-        async def write(client: Any) -> None:
+        async def write(client: Any) -> bool:
             row = await client.async_kv_retrieve_meta([name], self.partition, create=True)
+            if any(tag.get(_FIELD) for tag in row.get_all_custom_meta()):
+                return False
             await client.storage_manager.put_data(data, row)
             # That returns also when the controller never heard of the data.
             if not await self._still_holds(client, name, row):
                 raise StorageError(f"TransferQueue did not record batch {name}")
             row.update_custom_meta([{_FIELD: True}])
             await client.async_set_custom_meta(row)
+            return True
 
-        self._run(f"write batch {name} to", write)
+        if not self._run(f"write batch {name} to", write):
+            check_same(self, name, parts)
 
     def get(self, name: str) -> bytes:
         async def read(client: Any) -> bytes | None:
@@ -106,15 +114,17 @@ class _Rows:
     def sync(self) -> None:
         """Nothing makes memory durable."""
 
-    def discard_partial(self, is_garbage: Callable[[str], bool]) -> None:
-        """Clear the rows that have been unfinished for so long that their puts have given up."""
-        now, known = time.monotonic(), self._unfinished_since
-        since = {name: known.get(name, now) for name, tag in self._tags().items() if not tag}
-        self._unfinished_since = since
-        self._clear({name for name in since if now - since[name] > 2 * self._patience and is_garbage(name)})
+    def unfinished(self) -> list[str]:
+        """The rows that have been without a tag for so long that their puts have given up."""
+        known, new = self._unfinished, Deadline(Clock(), 2 * self._timeout)
+        self._unfinished = {name: known.get(name, new) for name, tag in self._tags().items() if not tag}
+        return [name for name, deadline in self._unfinished.items() if deadline.expired]
+
+    def discard_unfinished(self, names: Collection[str]) -> None:
+        self._clear(set(names))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_unfinished_since": {}}  # Those times mean nothing on another host.
+        return {**self.__dict__, "_unfinished": {}}  # Those times mean nothing on another host.
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         listed = self._run("list", lambda client: client.async_kv_list(self.partition))
@@ -139,4 +149,4 @@ class _Rows:
 
     def _run(self, what: str, work: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
         with reaching(f"{what} TransferQueue"):
-            return connection.run(work, self._patience)
+            return connection.run(work, Deadline(Clock(), self._timeout))

@@ -7,7 +7,6 @@ deployment, two threads can make it at once, and it waits for a dead controller 
 import asyncio
 import os
 import threading
-import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
@@ -15,11 +14,12 @@ from typing import Any, TypeVar
 import ray
 from transfer_queue.client import AsyncTransferQueueClient  # type: ignore[import-untyped]
 
+from rl_checkpoint.config import TRANSFERQUEUE_POLL
 from rl_checkpoint.errors import StorageError
+from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.runtime.pool import spawn
 
 T = TypeVar("T")
-
-_LOOK_EVERY = 0.25
 
 
 def _controller() -> Any:
@@ -31,15 +31,15 @@ def _controller() -> Any:
         raise StorageError("no TransferQueue runs on this Ray cluster: call transfer_queue.init()") from None
 
 
-def _join(controller: Any, deadline: float) -> Any:
+def _join(controller: Any, deadline: Deadline) -> Any:
     config = None
     while config is None:  # The controller has none until the storage units are up.
         try:
-            config = controller.get_config.remote().future().result(min(deadline - time.monotonic(), 1e9))
+            config = controller.get_config.remote().future().result(min(deadline.remaining, 1e9))
         except TimeoutError:
             raise StorageError("TransferQueue did not finish starting in time") from None
         if config is None:
-            time.sleep(_LOOK_EVERY)
+            deadline.clock.sleep(TRANSFERQUEUE_POLL)
     client = AsyncTransferQueueClient(
         f"rl_checkpoint_{os.getpid()}", config.controller.zmq_info, zmq_io_threads=1
     )
@@ -49,19 +49,20 @@ def _join(controller: Any, deadline: float) -> Any:
 
 
 class _Connection:
+    """A client on an event loop of its own, made anew whenever the deployment is restarted."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._controller: Any = None
         self._client: Any = None
 
-    def run(self, work: Callable[[Any], Coroutine[Any, Any, T]], patience: float) -> T:
+    def run(self, work: Callable[[Any], Coroutine[Any, Any, T]], deadline: Deadline) -> T:
         """Await `work(client)` against the deployment that runs now."""
-        deadline = time.monotonic() + patience
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, name="rl-checkpoint-tq", daemon=True).start()
+                spawn(self._loop.run_forever)
             controller = _controller()
             if controller != self._controller:
                 old, self._client = self._client, _join(controller, deadline)
@@ -70,11 +71,11 @@ class _Connection:
                     self._loop.call_soon_threadsafe(old.close)
             future = asyncio.run_coroutine_threadsafe(work(self._client), self._loop)
         try:
-            while not future.done() and not wait([future], _LOOK_EVERY).done:
+            while not future.done() and not wait([future], TRANSFERQUEUE_POLL).done:
                 if _controller() != controller:
                     raise CancelledError
-                if time.monotonic() > deadline:
-                    raise StorageError(f"TransferQueue did not answer within {patience:.3g} s")
+                if deadline.expired:
+                    raise StorageError(f"TransferQueue did not answer within {deadline.seconds:.3g} s")
             return future.result()
         except CancelledError:
             raise StorageError("TransferQueue was restarted before it answered") from None

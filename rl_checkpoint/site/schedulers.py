@@ -20,7 +20,7 @@ log = logging.getLogger("rl_checkpoint")
 # inside another scheduler's job, and its own time limit then comes earlier.
 _MARKS = {"flux": "FLUX_URI", "slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID"}
 _ASK_EVERY = 120.0  # Limits seldom change, and every query loads a controller that all jobs share.
-_PATIENCE = 20.0  # The timeout of one query, in seconds.
+_COMMAND_TIMEOUT = 20.0  # The timeout of one query, in seconds.
 _SLURM_SPAN = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)")
 
 
@@ -89,5 +89,10 @@ def _flux_left() -> float:
 
 def _answer(*command: str) -> str:
     return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE, check=True
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=_COMMAND_TIMEOUT,
+        check=True,
     ).stdout

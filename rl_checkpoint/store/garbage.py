@@ -1,163 +1,173 @@
-"""Finding garbage from outside the job, without an epoch.
+"""The one garbage collector. A save, the `gc` command and `sweep` differ only in what they know.
 
-Invariant: a file is garbage only if no writer that can still commit needs it, or can come to. That
-stays true for ever, so the deleting may stall for any time.
+Invariant: a file is garbage only if nobody needs it now or can come to need it. So a judgement stays
+right however late it is carried out, and beside any later work:
 
-An opening above the newest checkpoint has fenced every earlier writer, and its own writer starts from
-what that checkpoint keeps. All else of earlier epochs is garbage.
-
-Without one, the newest checkpoint's writer may be alive, and knows what no file tells. Its captures may
-hold calls that `calls=` left out, in batches of any epoch. Its commit may have raised and landed all the
-same, so that it goes on from any manifest that it has not swept. Only state files of earlier epochs that
-no manifest names are then beyond its reach.
+- A later writer starts from the newest checkpoint, and all its own files carry a later epoch.
+- The same writer's later state files and batches have higher sequence numbers than the judgement covers.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rl_checkpoint.checkpoint.retention import Garbage, Needs, garbage_after
-from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.manifest import Manifest, is_opening
-from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.sinks.base import Folder
-from rl_checkpoint.store import state
-from rl_checkpoint.store.layout import names_in
-from rl_checkpoint.store.manifest_log import name_of, number_of
-from rl_checkpoint.store.reader import MAX_OVERTAKINGS, View
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.runtime.pool import map_ahead
+from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, reaching
+from rl_checkpoint.store import sharing, state
+from rl_checkpoint.store.layout import Store, witnessed
+from rl_checkpoint.store.manifest_log import number_of
+from rl_checkpoint.store.sharing import RunIds
 
-_NO_CHECKPOINT = Manifest(0, "", 0, 0.0, {}, {}, False, Table())
-_NOTHING = Garbage(lambda number: False, lambda name: False, lambda name: False)
-_ALL_EPOCHS = 10**19
-_WRITER_MAY_LIVE = (
-    "the last writer may be alive, and may need them. Its next save, or that of the next job, deletes "
-    "those that it does not. If no job is running, open a Checkpointer on the store, close it, and run "
-    "gc again"
-)
+# On a network file system, one thread deletes more slowly than a hundred captures write.
+_DELETES_AT_ONCE = 16
+_LEAST_PER_DELETE, _MOST_PER_DELETE = 16, 256
+_FAILURES_IN_A_ROW = 3
+
+
+class Needs(NamedTuple):
+    """The names of files that must stay."""
+
+    batches: frozenset[str] = frozenset()
+    state: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Needs":
+        return cls(frozenset(manifest.table.keys), frozenset(file.name for file in manifest.state.values()))
+
+    @classmethod
+    def union(cls, needs: Iterable["Needs"]) -> "Needs":
+        return cls(*(frozenset[str]().union(*names) for names in zip(*needs, strict=True)))
+
+
+class Target(NamedTuple):
+    """A folder or sink to sweep, and the test of a name in it."""
+
+    sink: Sink
+    is_garbage: Callable[[str], bool]
+    may_hold_pins: bool = False
+    is_abandoned: Callable[[str], bool] | None = None
+    """The test of an unfinished write's name, if that is another."""
 
 
 class Pile(NamedTuple):
-    """Files of one folder."""
+    """The garbage that was found in a target."""
 
-    folder: Folder
+    sink: Sink
     names: list[str]
     unfinished: list[str]
     """The names that unfinished writes were meant for."""
 
-
-@dataclass
-class Plan:
-    garbage: list[Pile] = field(default_factory=list)
-    unjudged: list[Pile] = field(default_factory=list)
-    """No kept checkpoint is known to need these, and something else may."""
-    why: str = _WRITER_MAY_LIVE
-    unseen_sink: bool = False
-    """Whether tokens lie in a sink that was not given."""
-
-    def delete(self) -> None:
-        """Manifests go first, so that none is left without its files."""
-        for folder, names, unfinished in self.garbage:
-            folder.delete(names)
-            if unfinished:
-                folder.discard_partial(set(unfinished).__contains__)
-
-
-def plan(view: View) -> Plan:
-    """Raises `DamagedError` if the newest manifest is damaged, since it alone says what is kept."""
-    for _ in range(MAX_OVERTAKINGS):
-        numbers = view.log.numbers()
-        kept = view.kept()
-        if kept.damage:
-            raise DamagedError(f"{kept.damage}. Without it nothing can be judged, and nothing was deleted")
-        newest = kept.newest or _NO_CHECKPOINT
-        result, garbage, unkept = _judge(view, newest, numbers)
-        # A stalled writer may re-create a swept number. Its manifest is the newest in no steady listing.
-        if view.log.numbers() == numbers and newest.number <= max(numbers, default=0):
-            result.garbage = _piles(view, garbage)
-            result.unjudged = _piles(view, _less(unkept, garbage))
-            return result
-    raise view.overtaken()
-
-
-def _judge(view: View, newest: Manifest, numbers: list[int]) -> tuple[Plan, Garbage, Garbage]:
-    """A plan without its piles; what is garbage; and what no kept checkpoint needs."""
-    result, needs, top = Plan(), [Needs.of(newest)], max(numbers, default=0)
-    external, is_known = newest.external, True
-    for number in newest.kept.values():
-        try:
-            manifest = view.log.read(number)
-            needs.append(Needs.of(manifest))
-            external |= manifest.external
-        except DamagedError as error:
-            result.why = f"{error}, so what it needs is not known. The next save drops that step, and sweeps"
-            is_known = False
-    result.unseen_sink = external and view.outside is None
-    run_ids = _run_ids(view)
-    unkept = garbage_after(newest, needs, run_ids, _ALL_EPOCHS, lambda key, name: True)
-    if not is_known:
-        return result, _NOTHING, unkept
-    if top > newest.number:
-        return (
-            result,
-            garbage_after(newest, needs, run_ids, top - 1, lambda key, name: key.epoch < top),
-            unkept,
+    def only(self, wanted: Collection[str]) -> "Pile":
+        names, unfinished = (
+            [name for name in some if name in wanted] for some in (self.names, self.unfinished)
         )
-    return result, _beyond_a_live_writer(view, newest, needs, numbers), unkept
+        return Pile(self.sink, names, unfinished)
 
 
-def _beyond_a_live_writer(view: View, newest: Manifest, needs: list[Needs], numbers: list[int]) -> Garbage:
-    named = set[str]().union(*(need.state for need in needs))
-    epochs = [key.epoch for key in map(keys.parse, newest.table.keys) if key]
-    epochs += filter(None, map(state.epoch_of, named))
-    for number in set(numbers).difference(newest.steps.values()):
-        try:
-            data = view.store.manifests.get(name_of(number))
-            if is_opening(data, number):
-                epochs.append(number)
-            else:
-                named |= Needs.of(Manifest.from_bytes(data)).state
-        except (KeyError, DamagedError):
-            return _NOTHING
-    least_epoch = max(epochs, default=0)  # The writer's own is this or a later one.
-    return _NOTHING._replace(
-        state=lambda name: name not in named and 0 < (state.epoch_of(name) or 0) < least_epoch
-    )
+@dataclass(frozen=True)
+class Judgement:
+    """What is known to be needed. Of the rest, all that is settled is garbage."""
 
+    needs: Needs
+    epoch: float = 0
+    """Every file of an earlier epoch is settled, because its writer is fenced."""
+    marks: Mapping[str, float] = field(default_factory=dict)
+    """For each source of this epoch, the sequence number below which its batches are settled."""
+    state_mark: int = 0
+    """The same for this epoch's state files."""
+    newest: int = 0
+    """The number of the newest checkpoint."""
+    kept: Collection[int] = ()
 
-def _run_ids(view: View) -> list[str]:
-    """Without an id, no batch is known to be this run's."""
-    return view.store.run_ids() if view.store._ids.exists() else []
+    def targets(self, store: Store, ids: RunIds, outside: Sink | None) -> list[Target]:
+        """Manifests come first, so that none is left without its files."""
+        targets = [
+            Target(FolderSink(store.manifests), self._is_manifest, is_abandoned=self._is_taken),
+            Target(FolderSink(store.ids), lambda name: 0 < (witnessed(name) or 0) < self.newest),
+            Target(FolderSink(store.state), self._is_state),
+            Target(store.batches, lambda name: self.is_batch(name, [*ids.own, *ids.inherited])),
+        ]
+        if outside is not None:
+            pins = [] if sharing.foreign(self.needs.batches, ids) else list(map(sharing.pin_of, ids.own))
+            targets.append(Target(outside, lambda name: name in pins or self.is_batch(name, ids.own), True))
+        return targets
 
-
-def _less(these: Garbage, those: Garbage) -> Garbage:
-    return Garbage(
-        lambda number: these.manifest(number) and not those.manifest(number),
-        lambda name: these.state(name) and not those.state(name),
-        lambda name: these.batch(name) and not those.batch(name),
-    )
-
-
-def _piles(view: View, tests: Garbage) -> list[Pile]:
-    def is_manifest(name: str) -> bool:
+    def _is_manifest(self, name: str) -> bool:
+        # The number before the newest stays, so that a reader whose listing lags still finds the newest.
         number = number_of(name)
-        return bool(number and tests.manifest(number))
+        return number is not None and 0 < number < self.newest - 1 and number not in self.kept
 
-    sinks = {folder.location: folder for folder in (view.batches, view.outside) if folder is not None}
-    return [
-        _pile(view.store.manifests, is_manifest),
-        _pile(view.store.state, tests.state),
-        *(_pile(folder, tests.batch) for folder in sinks.values()),
-    ]
+    def _is_taken(self, name: str) -> bool:
+        return 0 < (number_of(name) or 0) <= self.newest
+
+    def _is_state(self, name: str) -> bool:
+        place = None if name in self.needs.state else state.parse_name(name)
+        return place is not None and (1, 0) <= place < (self.epoch, self.state_mark)
+
+    def is_batch(self, name: str, run_ids: Collection[str]) -> bool:
+        key = None if name in self.needs.batches else keys.parse(name)
+        if key is None or key.run not in run_ids:
+            return False
+        if key.source in self.marks:
+            return key.sequence < self.marks[key.source]
+        return key.epoch < self.epoch
 
 
-def _pile(folder: Folder, test: Callable[[str], bool]) -> Pile:
-    unfinished: list[str] = []
+def find(target: Target, deadline: Deadline) -> Pile:
+    fetcher = Fetcher(target.sink, deadline)
+    listing = fetcher.listing()
+    names = set(filter(target.is_garbage, listing))
+    if names and target.may_hold_pins:
+        names -= sharing.pinned(fetcher, listing)
+    with reaching("list the sink"):
+        unfinished = fetcher.call(abilities_of(target.sink).unfinished)
+    return Pile(
+        target.sink, sorted(names), sorted(filter(target.is_abandoned or target.is_garbage, unfinished))
+    )
 
-    def note(name: str) -> bool:
-        unfinished.append(name)
-        return False  # So nothing is discarded.
 
-    names = names_in(folder)
-    folder.discard_partial(note)
-    return Pile(folder, sorted(filter(test, names)), sorted(filter(test, unfinished)))
+def delete(pile: Pile, deadline: Deadline) -> None:
+    """Delete all of the pile that can be deleted, and then raise the first error, if there was one."""
+    size = min(max(math.ceil(len(pile.names) / _DELETES_AT_ONCE), _LEAST_PER_DELETE), _MOST_PER_DELETE)
+    chunks = [pile.names[start : start + size] for start in range(0, len(pile.names), size)]
+
+    def attempt(names: list[str]) -> CheckpointError | None:
+        try:
+            with reaching("delete from the sink"):
+                pile.sink.delete(names)
+        except CheckpointError as error:
+            return error
+        return None
+
+    def delete_chunk(names: list[str]) -> CheckpointError | None:
+        error, failures = attempt(names), 0
+        for name in names if error and len(names) > 1 else ():  # One key must not keep the others.
+            failures = failures + 1 if attempt([name]) else 0
+            if failures == _FAILURES_IN_A_ROW:
+                break
+        return error
+
+    errors = list(filter(None, map_ahead(delete_chunk, chunks, _DELETES_AT_ONCE, deadline)))
+    if pile.unfinished:
+        with reaching("delete from the sink"):
+            discard = abilities_of(pile.sink).discard_unfinished
+            Fetcher(pile.sink, deadline).call(lambda: discard(set(pile.unfinished)))
+    if errors:
+        raise errors[0]
+
+
+def collect(targets: Iterable[Target], deadline: Deadline) -> list[CheckpointError]:
+    """Sweep each target, whatever becomes of the others, and return the errors."""
+    errors = []
+    for target in targets:
+        try:
+            delete(find(target, deadline), deadline)
+        except CheckpointError as error:
+            errors.append(error)
+    return errors

@@ -1,15 +1,24 @@
-"""The folders of a store."""
+"""The folders of a store, and the small files in `id/`. docs/format.md has the layout."""
+
+import errno
+import os
+import re
+from contextlib import suppress
 
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.format import keys
 from rl_checkpoint.sinks import Location, open_folder
 from rl_checkpoint.sinks.base import Folder, FolderSink
+from rl_checkpoint.sinks.directory import DirectoryFolder
+from rl_checkpoint.sinks.memory import MemoryFolder
 
-_USED = "used"
+USED = "used"
+_RESERVE = "reserve"
+_RESERVE_BYTES = 16_384
+_WITNESS = re.compile(r"commit-([0-9]{1,19})")
 
 
 def names_in(folder: Folder) -> list[str]:
-    """A writer that died while opening may not have made every folder."""
+    """A folder's names. It may be absent, if a writer died while it opened the store."""
     try:
         return folder.names()
     except StorageError:
@@ -18,41 +27,69 @@ def names_in(folder: Folder) -> list[str]:
         return []
 
 
+def is_out_of_space(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def witnessed(name: str) -> int | None:
+    """The manifest number that a name in `id/` vouches for, if it is a witness."""
+    found = _WITNESS.fullmatch(name)
+    return int(found[1]) if found else None
+
+
 class Store:
-    def __init__(self, location: Location, *, writable: bool) -> None:
-        root = open_folder(location)
-        self.location = root.location
-        self.manifests = root.child("manifests")
-        self.state = root.child("state")
-        self._batches = root.child("batches")
-        self.batches = FolderSink(self._batches)
-        self._ids = root.child("id")
-        if writable:
-            for folder in (root, self.state, self._batches, self._ids, self.manifests):
-                folder.make()
-        elif not root.exists():
-            raise StorageError(f"there is no store at {self.location}")
+    """A store's folders. Making this object creates nothing."""
 
-    def run_ids(self) -> list[str]:
-        """What tells this run's keys from others' in a shared sink. It is a name, so it cannot be damaged."""
-        return sorted(name for name in self._ids.names() if keys.parse_source(keys.new_source(name)))
+    def __init__(self, location: Location) -> None:
+        self.root = open_folder(location)
+        self.location = self.root.location
+        self.manifests, self.state, self.ids, self.batch_folder = map(
+            self.root.child, ("manifests", "state", "id", "batches")
+        )
+        self.batches = FolderSink(self.batch_folder)
 
-    def claim_run_id(self) -> str:
-        found = self.run_ids()
-        if found:
-            return found[0]
-        stored = filter(None, map(keys.parse, self.batches.keys()))  # Only the id may have been lost.
-        run_id = next((key.run for key in stored if key.run != keys.NO_RUN), None) or keys.token()
-        for name in (_USED, run_id):
-            self._ids.put(name, [b""])
-        return run_id
+    def make(self) -> None:
+        for folder in (self.root, self.state, self.batch_folder, self.ids, self.manifests):
+            folder.make()
+
+    def take_removed_folders_for_empty(self) -> None:
+        """For inspection, so that a removed folder shows as missing files and not as storage that is down."""
+        self.state, self.batch_folder = self._or_empty(self.state), self._or_empty(self.batch_folder)
+        self.batches = FolderSink(self.batch_folder)
+
+    def _or_empty(self, folder: Folder) -> Folder:
+        # A symbolic link that leads nowhere may be a lost mount, so it is left to fail.
+        is_plain = isinstance(folder, DirectoryFolder) and os.path.dirname(folder.location) == self.location
+        if not is_plain or folder.exists() or os.path.basename(folder.location) not in ("state", "batches"):
+            return folder
+        empty = MemoryFolder()
+        empty.location = folder.location
+        return empty
 
     def was_opened(self) -> bool:
-        """Whether a manifest was ever written. It asks for a fixed name, since a listing can be stale."""
+        """Whether a manifest was ever written. It reads a fixed name, since a listing can be stale."""
         try:
-            return self._ids.exists() and self._ids.get(_USED) is not None
+            return self.ids.exists() and self.ids.get(USED) is not None
         except KeyError:
             return False
 
     def holds_data(self) -> bool:
-        return any(names_in(folder) for folder in (self.state, self._batches))
+        return any(names_in(folder) for folder in (self.state, self.batch_folder))
+
+    def witness(self, number: int) -> None:
+        """Note that a manifest was committed. Without this, its loss would look like a crash before it."""
+        self.ids.put(f"commit-{number}", [b""])
+
+    def highest_witness(self) -> int:
+        return max(filter(None, map(witnessed, names_in(self.ids))), default=0)
+
+    def keep_reserve(self) -> bool:
+        """Set a little space aside, if there is any. A writer must write its opening before it may sweep."""
+        with suppress(StorageError):
+            if _RESERVE not in self.ids.names():
+                self.ids.put(_RESERVE, [os.urandom(_RESERVE_BYTES)])  # Zeros might be compressed away.
+            return True
+        return False
+
+    def spend_reserve(self) -> None:
+        self.ids.delete([_RESERVE])

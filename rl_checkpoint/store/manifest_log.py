@@ -1,22 +1,31 @@
-"""The numbered manifests: the one commit point, and the fence.
+"""The numbered manifests, which are both the commit point and the fence against earlier writers.
 
-Invariant: a number is taken by create-if-absent, and each writer goes on from the last that it took.
-Opening for writing takes a number too, which is the writer's epoch; so an older writer finds its next
-number taken. Retention deletes only numbers below a later checkpoint, so a stalled writer that takes
-a deleted number finds a higher one when it looks afterwards, and no reader ever starts from its file.
-The newest checkpoint is the highest number that is no opening, and none above it is ever missing.
+Invariant: the newest checkpoint is the highest number that is not an opening, and no number above it is
+ever missing.
+
+A number is taken by create-if-absent, and a writer always takes the one after its last. Opening for
+writing takes a number too, which is the writer's epoch, so an older writer finds its next number taken.
+That still holds if the number has since been swept:
+
+1. Writer A stalls just before it creates number 8.
+2. Writer B opens as 8, commits 9, 10 and 11, and sweeps 8.
+3. A wakes and creates 8. It then lists the folder, finds a higher number, and raises `FencedError`.
+4. Readers start from the highest number, so they never meet A's file.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError, DamagedError, FencedError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.format.manifest import Manifest, is_opening, opening
-from rl_checkpoint.runtime.clock import Clock, looks
-from rl_checkpoint.store.layout import Store, names_in
+from rl_checkpoint.read.damage import Damage, DamagedFileError
+from rl_checkpoint.read.fetch import expected
+from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.store.layout import Store, is_out_of_space, names_in
 
 _DIGITS = 12
 _CREATE_TRIES = 3
@@ -31,7 +40,7 @@ def number_of(name: str) -> int | None:
     return int(name) if len(name) == _DIGITS and name.isascii() and name.isdigit() else None
 
 
-class Log:
+class ManifestLog:
     """Reads manifests. It writes nothing."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
@@ -46,42 +55,42 @@ class Log:
         except KeyError:
             return None
 
-    def _where(self, number: int) -> str:
-        return f"{self._folder.location}/{name_of(number)}"
+    def _expected_bytes(self, number: int) -> bytes | None:
+        return expected(lambda: self._folder.get(name_of(number)), self._clock)
+
+    def _damaged(self, number: int, cause: str | None = None) -> DamagedFileError:
+        return DamagedFileError(Damage("manifest", f"{self._folder.location}/{name_of(number)}", cause))
 
     def _decode(self, number: int, data: bytes) -> Manifest:
         try:
             manifest = Manifest.from_bytes(data)
         except DamagedError as error:
-            raise DamagedError(f"{self._where(number)}: {error}") from None
+            raise self._damaged(number, str(error)) from None
         if manifest.number != number:
-            raise DamagedError(
-                f"{self._where(number)}: damaged manifest: it was written as number {manifest.number}"
-            )
+            raise self._damaged(number, f"it was written as number {manifest.number}")
         return manifest
 
     def read(self, number: int) -> Manifest:
         """A checkpoint that should exist."""
-        for _ in looks(self._clock):
-            data = self._bytes(number)
-            if data is not None:
-                return self._decode(number, data)
-        raise DamagedError(f"{self._where(number)}: the manifest is missing")
+        data = self._expected_bytes(number)
+        if data is None:
+            raise self._damaged(number)
+        return self._decode(number, data)
 
-    def _top(self) -> int:
-        """The number to look down from. A listing can lag behind the files."""
-        top = max(self.numbers(), default=0)
+    def _highest(self) -> int:
+        """The number to search down from. A listing can lag behind the files, so this also reads upwards."""
+        witnessed, top = self._store.highest_witness(), max(self.numbers(), default=0)
         while top and self._bytes(top + 1) is not None:
             top += 1
-        return top
+        return max(top, witnessed) if top else 0
 
     def _is_surely_empty(self, top: int) -> bool:
         return not self._store.holds_data() and (top > 0 or not self._store.was_opened())
 
     def newest(self) -> Manifest | None:
         """The newest checkpoint, or None if there never was one."""
-        for _ in looks(self._clock):
-            number = top = self._top()
+        for _ in config.HIDDEN_FILE_BACKOFF.tries(self._clock):
+            number = top = self._highest()
             while number and (data := self._bytes(number)) is not None:
                 if not is_opening(data, number):
                     return self._decode(number, data)
@@ -89,45 +98,51 @@ class Log:
             if not number and self._is_surely_empty(top):
                 return None
         if number or not top:
-            raise DamagedError(f"{self._where(number or 1)}: the manifest is missing")
+            raise self._damaged(number or 1)
         return None  # The data is that of a run that has not committed yet.
 
     def intact(self) -> list[Manifest]:
         """Every checkpoint that can be read, oldest first, whether or not its data is still there."""
         found = []
         for number in self.numbers():
-            try:
+            with suppress(DamagedError):
                 found.append(self._decode(number, self._bytes(number) or b""))
-            except DamagedError:
-                continue
         return found
 
 
-class WritableLog(Log):
-    """Takes an epoch on opening, and commits until another has."""
+class WritableLog(ManifestLog):
+    """Takes an epoch on opening, and commits until another writer has taken one."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         super().__init__(store, clock)
-        self.writer = keys.token()
-        self.epoch = self._taken = self._take_epoch()
-        self._tried = self._taken
+        self._writer = keys.token()
+        self.opened_on_full_disk = False
+        try:
+            self.epoch = self._take_epoch()
+        except StorageError as error:
+            if not is_out_of_space(error):
+                raise
+            store.spend_reserve()
+            self.epoch, self.opened_on_full_disk = self._take_epoch(), True
+        self._taken = self._tried = self.epoch
         self._is_fenced = False
 
     def _take_epoch(self) -> int:
-        for _ in looks(self._clock):
-            # Data comes only after an opening, so look at the data first.
+        for _ in config.HIDDEN_FILE_BACKOFF.tries(self._clock):
+            # Data is written only after an opening, so check for data before listing the openings.
             used = self._store.was_opened() or self._store.holds_data()
             top = max(self.numbers(), default=0)
             if top or not used:
                 break
         else:
             raise DamagedError(f"{self._store.location} has been used, but its manifests are missing")
+        top = max(top, self._store.highest_witness())  # A lost manifest must stay a gap.
         for number in range(top + 1, top + _MAX_RACES):
-            if self._create(number, opening(self.writer, number)) is None:
+            if self._create(number, opening(self._writer, number)) is None:
                 return number
         raise StorageError(f"could not take an epoch in {self._store.location}: others keep writing to it")
 
-    def _top(self) -> int:
+    def _highest(self) -> int:
         return self._taken
 
     def _is_surely_empty(self, top: int) -> bool:
@@ -141,14 +156,11 @@ class WritableLog(Log):
                     return None
                 break
             except StorageError:
-                # Only the reply may have been lost. Then the next try meets its own success.
+                # Perhaps only the reply was lost. Then the next try finds its own bytes there.
                 if not tries_left:
                     raise
-        for _ in looks(self._clock):
-            found = self._bytes(number)
-            if found is not None:
-                return None if found == b"".join(parts) else found
-        return b""
+        found = self._expected_bytes(number) or b""
+        return None if found == b"".join(parts) else found
 
     def check_fence(self) -> None:
         if self._is_fenced or max(self.numbers(), default=0) > self._tried:
@@ -156,7 +168,7 @@ class WritableLog(Log):
 
     @contextmanager
     def unfenced(self) -> Iterator[None]:
-        """Work that needs the fence intact. A newer writer's sweep must not pass for another error."""
+        """Check the fence before some work, and again if it fails, since a newer writer may be the cause."""
         self.check_fence()
         try:
             yield
@@ -176,7 +188,7 @@ class WritableLog(Log):
     def commit(self, manifest: Manifest) -> Manifest:
         """Give the manifest the next number and make it durable."""
         while True:
-            numbered = replace(manifest, number=self._taken + 1, writer=self.writer)
+            numbered = replace(manifest, number=self._taken + 1, writer=self._writer)
             self._tried = numbered.number
             found = self._create(numbered.number, numbered.to_parts())
             if found is not None and not self._is_ours(found):
@@ -187,12 +199,14 @@ class WritableLog(Log):
                 return numbered
             # An earlier commit of ours raised, and landed all the same. This one goes on top of it.
 
+    def may_have_landed(self, error: BaseException) -> bool:
+        """Whether the commit that has just raised this error may yet turn out to be in the store."""
+        with suppress(StorageError):
+            return not is_out_of_space(error) or self._bytes(self._tried) is not None
+        return True
+
     def _is_ours(self, data: bytes) -> bool:
         try:
-            return Manifest.from_bytes(data).writer == self.writer
+            return Manifest.from_bytes(data).writer == self._writer
         except DamagedError:
             return False
-
-    def delete(self, is_garbage: Callable[[int], bool]) -> None:
-        self._folder.delete([name_of(number) for number in self.numbers() if is_garbage(number)])
-        self._folder.discard_partial(lambda name: 0 < (number_of(name) or 0) <= self._taken)

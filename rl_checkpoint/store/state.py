@@ -3,22 +3,28 @@
 import enum
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from rl_checkpoint.errors import CheckpointError, DamagedError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec, keys
 from rl_checkpoint.format.manifest import StateFile
+from rl_checkpoint.read.damage import Damage, DamagedFileError
+from rl_checkpoint.read.fetch import expected
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.clock import Clock, looks
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks.base import Folder
 
 STATE = codec.Kind("state file", b"RLCS")
-_NAME = re.compile(r"([0-9]{1,19})-[0-9a-f]+")
+_NAME = re.compile(r"([0-9]{1,19})-(?:([0-9a-f]{1,16})[0-9a-f]{12}|[0-9a-f]+)")
+
+T = TypeVar("T")
 
 
 class _Unchanged(enum.Enum):
+    """The type of `UNCHANGED`. As an enum, it survives pickling and copying."""
+
     UNCHANGED = "UNCHANGED"
 
     def __repr__(self) -> str:
@@ -39,23 +45,32 @@ def _torch() -> ModuleType:
     return torch
 
 
-def epoch_of(name: str) -> int | None:
+def parse_name(name: str) -> tuple[int, int] | None:
+    """A state file's epoch, and how many its writer had written before it. None if the name is not ours."""
     found = _NAME.fullmatch(name)
-    return int(found[1]) if found else None
+    return (int(found[1]), int(found[2] or "0", 16)) if found else None
 
 
-def checked(state: Mapping[str, Any] | None, last: Mapping[str, StateFile]) -> dict[str, Any]:
+def checked(state: Mapping[str, Any] | None) -> dict[str, Any]:
     if state is None:
         return {}
     if not isinstance(state, Mapping):
         raise InvalidTypeError(f"state must be a dict of named entries, not {type(state).__name__}")
-    for entry, value in state.items():
+    for entry in state:
         checks.name("the name of a state entry", entry)
+    return dict(state)
+
+
+def check_unchanged(entries: Mapping[str, Any], last: Mapping[str, StateFile]) -> None:
+    for entry, value in entries.items():
         if value is UNCHANGED and entry not in last:
             raise InvalidValueError(
                 f"state[{entry!r}] is UNCHANGED, but was not in what this Checkpointer last restored or saved"
             )
-    return dict(state)
+
+
+def freeze_changed(entries: Mapping[str, Any]) -> dict[str, codec.Frame]:
+    return {entry: freeze(entry, value) for entry, value in entries.items() if value is not UNCHANGED}
 
 
 def freeze(entry: str, value: Any) -> codec.Frame:
@@ -67,10 +82,8 @@ def freeze(entry: str, value: Any) -> codec.Frame:
             buffer.seek(0)
             torch.load(buffer, weights_only=True, map_location="meta")  # It copies no tensor.
         except Exception:
-            buffer.seek(0)
-            torch.load(
-                buffer, weights_only=True, map_location="cpu"
-            )  # Some, such as quantized ones, need data.
+            buffer.seek(0)  # Some tensors, such as quantized ones, load only with their data.
+            torch.load(buffer, weights_only=True, map_location="cpu")
     except MemoryError:
         raise
     except Exception as error:
@@ -83,32 +96,54 @@ def freeze(entry: str, value: Any) -> codec.Frame:
     return codec.seal(STATE, {}, buffer.getbuffer())
 
 
-def write(folder: Folder, epoch: int, frame: codec.Frame) -> StateFile:
-    name = f"{epoch}-{keys.token()}"
-    folder.put(name, frame.parts)
-    return StateFile(name, frame.digest)
+class StateWriter:
+    """Writes one epoch's state files. Their names count up, so that a sweep can spare those written later."""
+
+    def __init__(self, folder: Folder, epoch: int) -> None:
+        self._folder, self._epoch = folder, epoch
+        self.written = 0
+
+    def write(self, frame: codec.Frame) -> StateFile:
+        name = f"{self._epoch}-{self.written:06x}{keys.token()}"
+        self.written += 1
+        self._folder.put(name, frame.parts)
+        return StateFile(name, frame.digest)
 
 
-def verified(folder: Folder, file: StateFile, clock: Clock) -> memoryview:
-    where = f"{folder.location}/{file.name}"
-    for _ in looks(clock):
-        try:
-            frame = codec.unseal(STATE, folder.get(file.name))
-        except KeyError:
-            continue
-        except DamagedError as error:
-            raise DamagedError(f"{where}: {error}") from None
-        if frame.digest != file.digest:
-            raise DamagedError(f"{where}: damaged state file: it is not the one that was written")
-        return frame.body
-    raise DamagedError(f"{where}: the state file is missing")
+def _read(folder: Folder, file: StateFile, clock: Clock, read: Callable[[], tuple[int, T]]) -> T:
+    """`read` gives the file's digest and what it has made of the file."""
+    path = f"{folder.location}/{file.name}"
+    try:
+        found = expected(read, clock)
+    except DamagedError as error:
+        raise DamagedFileError(Damage("state file", path, str(error))) from None
+    if found is None or found[0] != file.digest:
+        raise DamagedFileError(Damage("state file", path, found and "it is not the file that was written"))
+    return found[1]
+
+
+def damage_to(folder: Folder, file: StateFile, clock: Clock) -> Damage | None:
+    """Check a file a piece at a time, since the weights may be larger than this machine's memory."""
+    try:
+        _read(folder, file, clock, lambda: (codec.verify(STATE, folder.stream(file.name)), None))
+    except DamagedFileError as error:
+        return error.damage
+    return None
+
+
+def _body(folder: Folder, file: StateFile, clock: Clock) -> memoryview:
+    def read() -> tuple[int, memoryview]:
+        frame = codec.unseal(STATE, folder.get(file.name))
+        return frame.digest, frame.body
+
+    return _read(folder, file, clock, read)
 
 
 def load(folder: Folder, files: Mapping[str, StateFile], clock: Clock) -> dict[str, Any]:
     """Every entry, with its tensors on the CPU."""
     state = {}
     for entry, file in files.items():
-        torch, data = _torch(), io.BytesIO(verified(folder, file, clock))
+        torch, data = _torch(), io.BytesIO(_body(folder, file, clock))
         try:
             state[entry] = torch.load(data, weights_only=True, map_location="cpu")
         except Exception as error:

@@ -1,11 +1,14 @@
-"""Deleting the batches that nobody needs."""
+"""The public `sweep`, for a sink that no `Checkpointer` looks after."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.receipt import Receipt
-from rl_checkpoint.sinks.base import FolderSink, Sink, checked_sink, list_keys, reaching
+from rl_checkpoint.format.receipt import Receipt, table_of
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.sinks.base import Sink, checked_sink
+from rl_checkpoint.store import garbage
 
 
 def sweep(sink: Sink, keep: Iterable[Receipt], *, others: bool = False, dry_run: bool = False) -> list[str]:
@@ -18,25 +21,15 @@ def sweep(sink: Sink, keep: Iterable[Receipt], *, others: bool = False, dry_run:
     receipts = list(keep) if isinstance(keep, Iterable) else [keep]
     if not all(isinstance(receipt, Receipt) for receipt in receipts):
         raise InvalidTypeError("keep must be a list of Receipts")
-    tables = sorted((receipt._table for receipt in receipts), key=lambda table: table.mark)
-    needed = {key for table in tables for key in table.keys}
-    marks = {table.source: table.mark for table in tables}
-
-    def is_garbage(name: str) -> bool:
-        key = keys.parse(name)
-        if key is None or key.run != keys.NO_RUN or name in needed:
-            return False
-        return key.sequence < marks[key.source] if key.source in marks else others
-
-    return delete_garbage(checked_sink(sink), is_garbage, dry_run=dry_run)
-
-
-def delete_garbage(sink: Sink, is_garbage: Callable[[str], bool], *, dry_run: bool = False) -> list[str]:
-    garbage = list(filter(is_garbage, list_keys(sink)))
+    tables = sorted(map(table_of, receipts), key=lambda table: table.mark)
+    judgement = garbage.Judgement(
+        garbage.Needs(frozenset(key for table in tables for key in table.keys)),
+        epoch=math.inf if others else 0,
+        marks={table.source: table.mark for table in tables},
+    )
+    target = garbage.Target(checked_sink(sink), lambda name: judgement.is_batch(name, [keys.NO_RUN]))
+    no_limit = Deadline(Clock())
+    pile = garbage.find(target, no_limit)
     if not dry_run:
-        with reaching("delete from the sink"):
-            if garbage:
-                sink.delete(garbage)
-            if isinstance(sink, FolderSink):
-                sink.folder.discard_partial(is_garbage)
-    return garbage
+        garbage.delete(pile, no_limit)
+    return pile.names

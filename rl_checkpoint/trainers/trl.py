@@ -87,7 +87,7 @@ class CheckpointedRollouts(TrainerCallback):
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         _check_trainer(trainer)
         max_new_tokens, sampling = _settings(trainer)
-        prompt_ids = trainer._tokenize_prompts(prompts)[0]
+        prompt_ids = trainer._tokenize_prompts(prompts)[0]  # noqa: SLF001
         model, step = _policy(trainer), trainer.state.global_step
         mode = "train" if trainer.model.training else "eval"
         place = _Place(step, self._drawn[mode, step])

@@ -223,8 +223,8 @@ class _Worker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
         self._running: set[tuple[str, int]] = set()
         self.llm_client = CheckpointedClient(
             config,
-            llm_client._load_balancer,
-            only_hybrid=llm_client._only_hybrid,
+            llm_client._load_balancer,  # noqa: SLF001
+            only_hybrid=llm_client._only_hybrid,  # noqa: SLF001
             capture=self._capture,
             model=replace(model, context_length=self.rollout_config.max_model_len or model.context_length),
         )

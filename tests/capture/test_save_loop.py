@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rl_checkpoint import Ack, Capture, Receipt, SaveConfig, restore
-from rl_checkpoint.runtime.threads import in_thread
+from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 
@@ -51,7 +51,7 @@ class Rig:
 
     def blocked_cut(self):
         self.sink.inject("land_late")
-        cut = in_thread(self.cut)
+        cut = spawn(self.cut)
         self.sink.wait_until_blocked()
         return cut
 
@@ -223,10 +223,10 @@ def test_the_inventory_is_answered_exactly():
 def test_ctrl_c_propagates_and_the_next_cut_saves_everything():
     rig = Rig(2, 3, 4, batch_size=1)
     rig.sink.inject(None, "hang")
-    in_thread(lambda: (rig.sink.wait_until_blocked(), _thread.interrupt_main()))
+    spawn(lambda: (rig.sink.wait_until_blocked(), _thread.interrupt_main()))
     with pytest.raises(KeyboardInterrupt):
         rig.cut(timeout=None)
-    assert rig.cut() == ([[4], [5]], ["saved"] * 3)
+    assert rig.cut() == ([[5], [4]], ["saved"] * 3)  # The call whose put still hangs goes last.
     assert rig.restored() == rig.tokens
     rig.sink.release()
 
@@ -246,7 +246,7 @@ def test_an_interrupt_raised_by_the_sink_propagates():
 def test_no_more_than_max_in_flight_puts_run_at_once():
     rig = Rig(*[1] * 5, batch_size=1, max_in_flight=3)
     rig.sink.inject(*["land_late"] * 3)
-    cut = in_thread(rig.cut)
+    cut = spawn(rig.cut)
     rig.sink.wait_until_blocked(3)
     time.sleep(0.05)
     assert len(rig.sink.puts) == 3
@@ -325,7 +325,7 @@ def test_threads_that_append_during_cuts_lose_and_double_nothing():
             rig.capture.append(call_id, [token + 3], [-token - 3], columns={"seen": [token + 4]})
             token += 4
 
-    decoders = [in_thread(decode, call_id) for call_id in "abc"]
+    decoders = [spawn(decode, call_id) for call_id in "abc"]
     for _ in range(15):
         rig.cut()
         for prefix in rig.prefixes().values():

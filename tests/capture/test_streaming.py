@@ -87,7 +87,9 @@ def test_a_dead_sink_shows_once_in_the_log_and_always_in_the_counters(clock, cap
 def test_a_capture_that_is_dropped_stops_streaming():
     before = set(threading.enumerate())
     capture = Capture(FaultySink(), CONFIG)
-    (thread,) = set(threading.enumerate()) - before
+    while not (started := set(threading.enumerate()) - before):
+        time.sleep(0.001)
+    (thread,) = started
     del capture
     gc.collect()
     thread.join(30)

@@ -6,6 +6,7 @@ import pytest
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Checkpointer, FencedError, SaveConfig
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.sinks import directory
 from rl_checkpoint.testing import FaultySink, ManualClock
 
@@ -30,6 +31,7 @@ class Job:
         grow(self.capture, self.name, step)
         self.run.save(step, [self.capture], state={"call": self.name})
         self.saved.append(step)
+        wait_for_sweep(self.run)
 
 
 class StallingOs:
@@ -153,6 +155,7 @@ def test_a_reader_that_a_running_job_overtakes_reads_the_newer_checkpoint(tmp_pa
                 capture.release("a")
                 grow(capture, "b", 2)
                 run.save(2, [capture])
+                wait_for_sweep(run)
             return super().get(key)
 
     sink = Overtaken()

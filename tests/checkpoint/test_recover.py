@@ -1,11 +1,10 @@
-import threading
-
 import pytest
 import torch
 from workload import grow, kept, lengths
 
 from rl_checkpoint import UNCHANGED, Checkpointer, SaveConfig, SaveError, StorageError, open_sink
 from rl_checkpoint.checkpoint import handover
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 
@@ -78,6 +77,7 @@ def test_captures_that_are_let_go_leave_nothing_behind(run, tmp_path, let_go):
         grow(capture, "a", 1)
         run.save(step, [capture])
         let_go(run, capture)
+    wait_for_sweep(run)
     assert len(list((tmp_path / "batches").iterdir())) <= 4
 
 
@@ -132,15 +132,14 @@ def test_an_interrupted_recovery_moves_nothing_and_can_be_repeated(run, monkeypa
     survivor, dead = run.capture("survivor"), run.capture("w")
     grow(dead, "a", 2)
     dead.cut()
-    result_of = handover.result_of
+    give = handover.Handover.give
 
-    def interrupted(future):
-        if isinstance(result_of(future), handover.Adoption):
-            monkeypatch.undo()
-            raise KeyboardInterrupt
-        return future.result()
+    def give_and_interrupt(*arguments):
+        monkeypatch.undo()
+        assert give(*arguments).assignment and survivor.calls() == ["a"]
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(handover, "result_of", interrupted)
+    monkeypatch.setattr(handover.Handover, "give", give_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         run.recover("w", [survivor], calls=["a"])
     assert survivor.calls() == []
@@ -163,21 +162,3 @@ def test_a_restore_that_fails_changes_nothing(tmp_path):
         assert run.steps() == [1, 2]
         run.save(3, state={"model": UNCHANGED})
         assert run.restore().state["model"] == 2
-
-
-def test_a_sink_that_hangs_in_every_method_does_not_hang_the_save(tmp_path, caplog):
-    class Frozen(FaultySink):
-        thawed = threading.Event()
-
-        def keys(self):
-            self.thawed.wait()
-            return super().keys()
-
-    sink = Frozen(open_sink(tmp_path / "sink"))
-    with Checkpointer(tmp_path / "store", sink=sink) as run:
-        capture = run.capture("w")
-        grow(capture, "a", 2)
-        capture.cut(), capture.close()
-        assert list(run.save(1, [capture], calls=["a"], timeout=0.1).problems) == ["a"]
-    sink.thawed.set()
-    assert caplog.text.count("did not answer within") == 2

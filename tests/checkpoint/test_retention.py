@@ -2,6 +2,7 @@ import pytest
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Checkpointer, SaveConfig, SaveError, open_sink
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 
@@ -91,6 +92,7 @@ def test_a_batch_that_lands_between_the_cut_and_the_sweep_stays(tmp_path):
         capture = run.capture("w")
         grow(capture, "a", 1)
         run.save(1, [capture])
+        wait_for_sweep(run)
         assert len(sink.puts) == 2
         run.save(2, [capture])
     assert kept(tmp_path / "store", sink=sink) == {2: {"a": 2}}
@@ -106,6 +108,7 @@ def test_a_put_that_lands_late_is_swept(tmp_path):
         with pytest.raises(SaveError):
             run.save(1, [capture])
         run.save(1, [capture])
+        wait_for_sweep(run)
         sink.release()
         assert sink.fired == ["land_late"] and len(sink.keys()) == 2
         run.save(1, [capture])
@@ -151,6 +154,7 @@ def test_a_sweep_that_fails_does_not_fail_the_save(tmp_path, caplog):
         for step, stored in ((1, 1), (2, 2), (3, 1)):
             replace_calls(capture, "a", step)
             run.save(step, [capture])
+            wait_for_sweep(run)
             assert len(sink.keys()) == stored
     assert "no deleting" in caplog.text
 

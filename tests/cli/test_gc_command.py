@@ -5,11 +5,12 @@ import pytest
 from stores import Commands, files, nth, opened, sample, saved, spoil
 
 from rl_checkpoint import UNCHANGED, Checkpointer, StorageError, open_sink
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.format.codec import seal
-from rl_checkpoint.store import garbage as collect
-from rl_checkpoint.store import state
+from rl_checkpoint.store import garbage, state
+from rl_checkpoint.store.leftovers import find_leftovers
 from rl_checkpoint.store.manifest_log import WritableLog
-from rl_checkpoint.store.reader import View
+from rl_checkpoint.store.reader import open_reader
 
 
 @pytest.fixture
@@ -65,6 +66,7 @@ def test_a_call_that_no_checkpoint_names_keeps_its_inherited_batches(cli):
         run.restore([capture])
         for step in (3, 4, 5):
             run.save(step, [capture], calls=["a"])
+        wait_for_sweep(run)
         assert len(cli.json("gc", "store", "--delete")["unjudged"]) == 2
         run.save(6, [capture])
     assert [row["tokens"] for row in cli.json("show", "store")["calls"]] == [2, 2]
@@ -87,7 +89,8 @@ def test_a_commit_that_raised_and_landed_leaves_unchanged_state_alone(cli, monke
                 run.save(step, state={"model": b"later"})
         patch.undo()
         Path("store/state/1-abc").touch()
-        assert [Path(path).name for path in cli.json("gc", "store", "--delete")["garbage"]] == ["1-abc"]
+        report = cli.json("gc", "store", "--delete")
+        assert not report["garbage"] and "1-abc" in [Path(path).name for path in report["unjudged"]]
         run.save(5, state={"model": UNCHANGED})
     cli("verify", "store")
 
@@ -98,9 +101,9 @@ def test_gc_before_each_commit_and_a_stalled_one_harm_nothing(cli, monkeypatch):
     commit, plans = WritableLog.commit, []
 
     def collect_first(log, manifest):
-        plans.append(collect.plan(View("store")))
-        for plan in plans:
-            plan.delete()
+        plans.append(find_leftovers(reader := open_reader("store")))
+        for pile in (pile for plan in plans for pile in plan.garbage):
+            garbage.delete(pile, reader.deadline)
         return commit(log, manifest)
 
     monkeypatch.setattr(WritableLog, "commit", collect_first)

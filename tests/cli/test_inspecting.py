@@ -12,18 +12,17 @@ import pytest
 import xxhash
 from stores import HOSTILE, SAMPLE, Commands, files, nth, opened, sample, saved, spoil
 
-from rl_checkpoint import Checkpointer, SaveConfig, open_sink
-from rl_checkpoint.cli.inspect import command as inspecting
+from rl_checkpoint import Checkpointer, SaveConfig, config, open_sink
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
+from rl_checkpoint.cli.inspect import command as inspect_command
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.read import fetch
-from rl_checkpoint.read import windows as scan
-from rl_checkpoint.runtime import clock
-from rl_checkpoint.store.reader import View
+from rl_checkpoint.read import fetch, windows
+from rl_checkpoint.store.reader import Reader
 
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(clock, "_PAUSES", (0,))
+    monkeypatch.setattr(config, "HIDDEN_FILE_BACKOFF", config.HIDDEN_FILE_BACKOFF._replace(first=0))
     monkeypatch.chdir(tmp_path)
     return Commands(capsys)
 
@@ -37,7 +36,7 @@ def test_ls_reads_no_tokens(cli, tmp_path):
     steps = cli.json("ls", store)["steps"]
     assert [(row["step"], row["calls"], row["tokens"]) for row in steps] == [(1, 3, 5), (2, 3, 9)]
     assert "model, cursor" in cli("ls", store, "--step", 2).out
-    assert "Steps for --step: 1, 2" in cli("ls", store, "--step", 7, status=1).err
+    assert "with --step: 1, 2" in cli("ls", store, "--step", 7, status=1).err
 
 
 def test_show_gives_lengths_versions_and_staleness(cli):
@@ -110,7 +109,7 @@ def test_verify_names_each_damaged_file_of_the_sample(cli, tmp_path):
         data = path.read_bytes()
         for harm in (spoil, lambda path: path.write_bytes(b""), Path.unlink):
             if harm is Path.unlink and path.name == "000000000004":
-                continue  # Without its newest manifest, a store is the one that it was before.
+                continue  # The release that wrote the sample left no witness of its commits.
             harm(path)
             assert [file["path"] for file in cli.json("verify", store, status=1)["files"]] == [str(path)]
             path.write_bytes(data)
@@ -134,7 +133,7 @@ def test_a_damaged_newest_manifest_leaves_the_older_steps(cli, tmp_path):
         (1, True)
     ]
     assert [row["step"] for row in cli.json("ls", store, status=1)["steps"]] == [1]
-    assert "Steps for --step: 1" in cli("show", store, status=1).err
+    assert "with --step: 1" in cli("show", store, status=1).err
     assert cli.json("show", store, "--step", 1)["step"] == 1
 
 
@@ -177,17 +176,18 @@ def test_a_checkpoint_that_is_swept_while_it_is_read_is_no_damage(cli, monkeypat
     run, capture = opened("store", keep=1)
     capture.begin("old", [1])
     run.save(1, [capture])
-    tokens_of = View.tokens_of
+    tokens_of = Reader.tokens_of
 
-    def overtake(view, manifest):
+    def overtake(reader, manifest):
         if manifest.step == 1:
             capture.release("old")
             capture.begin("new", [2])
             run.save(2, [capture])
+            wait_for_sweep(run)
             assert manifest.table.keys[0] not in os.listdir("store/batches")
-        return tokens_of(view, manifest)
+        return tokens_of(reader, manifest)
 
-    monkeypatch.setattr(View, "tokens_of", overtake)
+    monkeypatch.setattr(Reader, "tokens_of", overtake)
     with run:
         output = cli(*command, "store")
     assert "step 2" in output.out and "old" not in output.out and not output.err
@@ -204,7 +204,7 @@ def test_memory_does_not_follow_the_checkpoint(cli, monkeypatch):
                 capture.update(call_id, columns={"routes": np.full((1, 2**15), turn, np.uint8)})
             capture.cut()
         run.save(1, [capture])
-    monkeypatch.setattr(scan, "_WINDOW_BYTES", 2**20)
+    monkeypatch.setattr(windows, "_WINDOW_BYTES", 2**20)
     monkeypatch.setattr(fetch, "_AT_ONCE", 2)
     tracemalloc.start()
     try:
@@ -227,7 +227,7 @@ def test_any_error_is_one_line(cli, monkeypatch, error, line):
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(inspecting, "audit", fail)
+    monkeypatch.setattr(inspect_command, "verify_store", fail)
     assert line in cli("verify", SAMPLE, status=3).err
 
 

@@ -13,9 +13,11 @@ from fleet import Decoder, start, until
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Checkpointer, CheckpointError, SaveError, open_sink
-from rl_checkpoint.checkpoint.handles import member_of
+from rl_checkpoint.checkpoint.handles import handle_of
 from rl_checkpoint.cluster import CaptureActor, channel
-from rl_checkpoint.cluster.remote import RemoteMember
+from rl_checkpoint.cluster.remote import RemoteHandle
+from rl_checkpoint.format.receipt import table_of
+from rl_checkpoint.runtime.clock import Clock, Deadline
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -94,8 +96,8 @@ def test_one_deadline_covers_all_frozen_workers_and_a_late_adoption_is_undone(tm
         run.save(1, [capture])
         workers = list(start(run, "xyz").values())
         pids = ray.get([worker.pid.remote() for worker in workers])
-        members = [member_of(worker) for worker in workers]
-        table = capture.cut()._table
+        handles = [handle_of(worker) for worker in workers]
+        table = table_of(capture.cut())
         try:
             for pid in pids:
                 os.kill(pid, signal.SIGSTOP)
@@ -104,7 +106,7 @@ def test_one_deadline_covers_all_frozen_workers_and_a_late_adoption_is_undone(tm
                 run.save(2, workers, timeout=2)
             assert time.monotonic() - started < 3 * 2
             with pytest.raises(CheckpointError, match="did not answer"):
-                members[0].adopt(table, dict.fromkeys(table.keys, 1), (None, None), 0)
+                handles[0].adopt(table, dict.fromkeys(table.keys, 1), (None, None), Deadline(Clock(), 1))
         finally:
             for pid in pids:
                 os.kill(pid, signal.SIGCONT)
@@ -152,9 +154,9 @@ def test_the_channel_answers_only_who_has_the_secret():
     asked = []
     address = channel.serve("127.0.0.1", lambda question: channel.Answer(asked.append(question) or "hello"))
     with pytest.raises(ConnectionError):
-        channel.ask(address._replace(secret=bytes(32)), "first", 30, float("inf"))
+        channel.ask(address._replace(secret=bytes(32)), "first", 30, Deadline(Clock()))
     with socket.create_connection(address[:2]):  # One who says nothing holds up nobody.
-        assert channel.ask(address, "second", 30, float("inf")) == "hello"
+        assert channel.ask(address, "second", 30, Deadline(Clock())) == "hello"
     assert asked == ["second"]
 
 
@@ -185,7 +187,7 @@ def test_metrics_reach_the_driver_and_prometheus(tmp_path):
 def test_a_look_up_that_hangs_counts_as_silence():
     head_is_back = threading.Event()
     with pytest.raises(CheckpointError, match="head does not answer"):
-        RemoteMember("actor", lambda deadline: head_is_back.wait()).status(0)
+        RemoteHandle("actor", lambda *_: head_is_back.wait(), print).status(Deadline(Clock(), 0))
     head_is_back.set()
 
 

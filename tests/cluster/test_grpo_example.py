@@ -15,6 +15,7 @@ import torch
 from fleet import until
 
 from rl_checkpoint import Checkpointer
+from rl_checkpoint.store.reader import open_reader
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/grpo.py"
@@ -39,7 +40,7 @@ def open_tokens(checkpoint):
 
 def is_amid(store, step):
     """Whether the newest checkpoint is of that step, with tokens in open calls. It reads no weights."""
-    manifest = commits(store) > 1 and Checkpointer(store, read_only=True)._find(None)
+    manifest = commits(store) > 1 and open_reader(store).read_step(None, lambda newest: newest)
     return manifest and manifest.step >= step and manifest.table.tokens[manifest.table.remaining > 0].any()
 
 

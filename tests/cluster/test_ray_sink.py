@@ -16,7 +16,7 @@ from unit_backings import NodeLocal, Steered
 from rl_checkpoint import Checkpointer, DamagedError, StorageError, open_sink, sweep
 from rl_checkpoint.cluster.sink import RaySink
 from rl_checkpoint.cluster.unit import _Room, shard_of
-from rl_checkpoint.runtime.threads import in_thread
+from rl_checkpoint.runtime.pool import spawn_future
 from rl_checkpoint.testing import SinkConformance
 from rl_checkpoint.testing.conformance import _batches
 
@@ -124,7 +124,7 @@ def test_writers_wait_with_their_bytes_while_the_backing_is_slow(sink, backing):
 
     before = stored_bytes()
     (backing.signals / "hold").touch()
-    puts = [in_thread(sink.put, batch) for batch in batches]
+    puts = [spawn_future(sink.put, batch) for batch in batches]
     until(lambda: len(list(backing.signals.glob("held-*"))) >= fit)
     time.sleep(0.3)
     assert len(list(backing.signals.glob("held-*"))) == fit < len(batches)
@@ -160,7 +160,7 @@ def test_a_unit_killed_in_a_put_comes_back_syncs_and_is_swept(sink, backing):
 
 def test_a_frozen_unit_is_an_error_and_no_absence(sink):
     (batch,), hasty = for_unit(1, 1), pickle.loads(pickle.dumps(sink))
-    hasty._units._patience = 0.2
+    hasty._units._timeout = 0.2
     sink.put(batch)
     pid = inside(sink.actors[1], os.getpid)
     os.kill(pid, signal.SIGSTOP)

@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from rl_checkpoint import Capture, Checkpointer, SaveConfig, SaveError, StorageError, restore, sweep
-from rl_checkpoint.runtime.threads import in_thread
+from rl_checkpoint.runtime.pool import spawn_future
 from rl_checkpoint.testing import SinkConformance
 from rl_checkpoint.testing.conformance import _batches
 
@@ -150,7 +150,7 @@ def test_it_leaves_the_trainer_s_rows_and_threads_alone(sink):
     try:
         sink.put(batch)
         assert sink.get(batch.key) == batch
-        assert in_thread(torch.get_num_threads).result() == threads + 1
+        assert spawn_future(torch.get_num_threads).result() == threads + 1
     finally:
         torch.set_num_threads(threads)
     sink.delete(sink.keys())
@@ -163,7 +163,7 @@ def test_a_read_never_gets_the_batch_that_took_its_row(sink, monkeypatch):
     sink.put(first)
     row = tq.get_client().kv_retrieve_meta(first.key, sink._rows.partition).global_indexes
     held, go_on = hold(monkeypatch, "get_data")
-    reading = in_thread(sink.get, first.key)
+    reading = spawn_future(sink.get, first.key)
     assert held.wait(60)
     sink.delete([first.key])
     for other in [second, *_batches(500)]:  # Cleared rows are used again in their order.

@@ -22,8 +22,9 @@ from toy_job import Job, kept_ticks, lengths
 
 from rl_checkpoint import SaveConfig
 from rl_checkpoint.capture.loop import SaveLoop
-from rl_checkpoint.checkpoint.retention import Retention
+from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.store import garbage
 
 SIZE = 2_000
 LIVE_BYTES = 8 * sum(lengths(0, SIZE).values())
@@ -61,9 +62,15 @@ class Writer:
         return act(*arguments)
 
     def run(self, store, allowed):
-        Retention.sweep = self.within("retention")(Retention.sweep)
-        SaveLoop._rewrite = self.within("rewriting")(SaveLoop._rewrite)
-        SaveLoop.stream = self.within("streaming")(SaveLoop.stream)
+        send = SaveLoop._send
+
+        def send_and_tell(loop, put):
+            is_rewrite = put.records.marks[0][1] is None and put.records.calls[0].saved[1] is not None
+            return (self.within("rewriting")(send) if is_rewrite else send)(loop, put)
+
+        SaveLoop._send = send_and_tell
+        garbage.collect = self.within("retention")(garbage.collect)
+        Streamer._stream = self.within("streaming")(Streamer._stream)
         job = Job(store, allowed, size=SIZE, tell=lambda allowed: self.tell(allowed=allowed))
         with mounted(tap=self._tap):
             with self.within("opening"):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rl_checkpoint import UNCHANGED, Checkpointer, SaveConfig
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.testing import ManualClock
 
 KEEP = 2
@@ -119,4 +120,5 @@ class Job:
             saved = self.run.save(tick // 2, [self.capture], state={"model": model, "tick": tick})
             self.tick, self.saved = tick, saved
             self._allow(self.allowed[-1])
+            wait_for_sweep(self.run)
         return self

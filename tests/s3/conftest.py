@@ -1,12 +1,11 @@
 import os
-from datetime import timedelta
 
 import pytest
 from minio_server import BUCKET, NoMinioError, minio_server
 from s3_proxy import proxy_to
 
+from rl_checkpoint import config
 from rl_checkpoint.format import keys
-from rl_checkpoint.sinks import s3_client
 
 
 @pytest.fixture(scope="session")
@@ -27,8 +26,7 @@ def environment(minio, monkeypatch):
             monkeypatch.delenv(name)
     for name, value in minio.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(s3_client, "FIRST_PAUSE", timedelta(milliseconds=1))
-    monkeypatch.setattr(s3_client, "LONGEST_PAUSE", timedelta(milliseconds=2))
+    monkeypatch.setattr(config, "S3_BACKOFF", config.S3_BACKOFF._replace(first=0.001, longest=0.002))
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 import socket
 import traceback
-from datetime import timedelta
 
 import pytest
 from s3_proxy import proxy_to
 
-from rl_checkpoint import Checkpointer, StorageError, open_sink
+from rl_checkpoint import Checkpointer, StorageError, config, open_sink
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.sinks import open_folder, s3_client
+from rl_checkpoint.sinks import open_folder
 
 
 def assert_everything_fails(url, match):
@@ -58,11 +57,11 @@ def test_retries_are_bounded(url, proxy):
     fault = proxy.inject(503)
     with pytest.raises(StorageError, match="503"):
         open_folder(url).get("name")
-    assert fault.fired == s3_client.RETRIES + 1
+    assert fault.fired == config.S3_BACKOFF.retries + 1
 
 
 def test_a_silent_server_is_given_up_on(url, proxy, monkeypatch):
-    monkeypatch.setattr(s3_client, "_SILENCE", timedelta(milliseconds=30))
+    monkeypatch.setattr(config, "S3_READ_TIMEOUT", 0.03)
     fault = proxy.inject("hang")
     with pytest.raises(StorageError):
         open_folder(url).get("name")

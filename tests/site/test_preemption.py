@@ -197,7 +197,7 @@ def test_a_limit_that_is_lifted_no_longer_counts(command, monkeypatch):
 def test_a_failing_scheduler_warns_once_and_the_jobs_variable_counts(command, monkeypatch, caplog, body):
     if body is not None:
         command("squeue", body)
-    monkeypatch.setattr(schedulers, "_PATIENCE", 0.1)
+    monkeypatch.setattr(schedulers, "_COMMAND_TIMEOUT", 0.1)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 1000))
     with Preemption() as early:

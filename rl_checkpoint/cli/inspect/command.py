@@ -10,9 +10,11 @@ from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.format.receipt import statuses
-from rl_checkpoint.store import garbage as collect
-from rl_checkpoint.store.reader import MAX_OVERTAKINGS, View
-from rl_checkpoint.store.verify import Audit, audit
+from rl_checkpoint.sinks.base import abilities_of
+from rl_checkpoint.store import garbage
+from rl_checkpoint.store.leftovers import find_leftovers
+from rl_checkpoint.store.reader import Kept, Reader, ReplacedError, open_reader
+from rl_checkpoint.store.verify import Verdict, verify_store
 
 _CANNOT_TELL = 3
 _COUNTS = ("calls", "saved", "behind", "failed", "tokens", "batches")
@@ -42,10 +44,10 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def ls(args: argparse.Namespace) -> int:
-    view = View(args.store, args.sink)
-    rows, damage = _listing(view, args.step)
+    reader = open_reader(args.store, args.sink)
+    rows, damage = reader.retrying(lambda kept: _listing(reader, kept, args.step))
     if args.json:
-        print(dumps(plain({"store": view.store.location, "steps": rows, "damage": damage})))
+        print(dumps(plain({"store": reader.store.location, "steps": rows, "damage": damage})))
     elif rows:
         print(f"{'step':>8}  {'time (UTC)':<19}", *(f"{name:>10}" for name in _COUNTS), " state")
         for row in rows:
@@ -61,19 +63,17 @@ def ls(args: argparse.Namespace) -> int:
     return 0
 
 
-def _listing(view: View, step: int | None) -> tuple[list[dict[str, Any]], list[str]]:
-    for _ in range(MAX_OVERTAKINGS):
-        kept = view.kept()
-        rows, damage = [], [kept.damage] if kept.damage else []
-        for one in view.chosen(kept, step):
-            try:
-                rows.append(_summary(view.manifest(kept, one)))
-            except DamagedError as error:
-                if view.is_kept(kept.steps[one]):
-                    damage.append(str(error))
-        if rows or damage or not kept.steps:
-            return rows, damage
-    raise view.overtaken()
+def _listing(reader: Reader, kept: Kept, step: int | None) -> tuple[list[dict[str, Any]], list[str]]:
+    rows, damage = [], [str(kept.error)] if kept.error else []
+    for one in reader.chosen(kept, step):
+        try:
+            rows.append(_summary(reader.manifest(kept, one)))
+        except DamagedError as error:
+            if kept.steps[one] in reader.steps().values():
+                damage.append(str(error))
+    if kept.steps and not (rows or damage):
+        raise ReplacedError
+    return rows, damage
 
 
 def _summary(manifest: Manifest) -> dict[str, Any]:
@@ -100,17 +100,17 @@ def _date(seconds: float) -> str:
 
 
 def verify(args: argparse.Namespace) -> int:
-    view = View(args.store, args.sink)
-    found = audit(view, args.step)
+    reader = open_reader(args.store, args.sink)
+    found = verify_store(reader, args.step)
     whole = not found.files and all(finding.whole for finding in found.steps)
     if args.json:
-        print(dumps(plain({"store": view.store.location, "whole": whole, **_audit_fields(found)})))
+        print(dumps(plain({"store": reader.store.location, "whole": whole, **_verdict_fields(found)})))
     else:
-        _print_audit(found, whole)
+        _print_verdict(found, whole)
     return 0 if whole else 1
 
 
-def _audit_fields(found: Audit) -> dict[str, Any]:
+def _verdict_fields(found: Verdict) -> dict[str, Any]:
     return {
         "files": [{"path": path, "problem": problem} for path, problem in found.files.items()],
         "steps": [
@@ -127,7 +127,7 @@ def _audit_fields(found: Audit) -> dict[str, Any]:
     }
 
 
-def _print_audit(found: Audit, whole: bool) -> None:
+def _print_verdict(found: Verdict, whole: bool) -> None:
     for finding in found.steps:
         verdict = "restores, with losses in these calls" if finding.restores else "does not restore"
         print(f"step {finding.step}: {'whole' if finding.whole else f'damaged; it {verdict}'}")
@@ -145,29 +145,29 @@ def _print_audit(found: Audit, whole: bool) -> None:
 
 
 def gc(args: argparse.Namespace) -> int:
-    view = View(args.store, args.sink)
-    plan = collect.plan(view)
-    if args.delete:
-        plan.delete()
-    garbage, unjudged = _paths(plan.garbage), _paths(plan.unjudged)
+    reader = open_reader(args.store, args.sink)
+    plan = find_leftovers(reader)
+    for pile in plan.garbage if args.delete else ():
+        garbage.delete(pile, reader.deadline)
+    found, unjudged = _paths(plan.garbage), _paths(plan.unjudged)
     notes = [f"Files that could not be judged: {len(unjudged):,}; {plan.why}."] if unjudged else []
     if plan.unseen_sink:
         notes.append(
             "The sink outside the store was not looked at: name it with --sink. Each save sweeps it."
         )
     if args.json:
-        fields = {"deleted": args.delete, "garbage": garbage, "unjudged": unjudged, "notes": notes}
-        print(dumps(plain({"store": view.store.location, **fields})))
+        fields = {"deleted": args.delete, "garbage": found, "unjudged": unjudged, "notes": notes}
+        print(dumps(plain({"store": reader.store.location, **fields})))
         return 0
     verb = "Deleted" if args.delete else "Dry run. With --delete, it would delete"
-    for line in [*garbage, f"{verb} {len(garbage):,} {'file' if len(garbage) == 1 else 'files'}.", *notes]:
+    for line in [*found, f"{verb} {len(found):,} {'file' if len(found) == 1 else 'files'}.", *notes]:
         print(inert(line))
     return 0
 
 
-def _paths(piles: list[collect.Pile]) -> list[str]:
+def _paths(piles: list[garbage.Pile]) -> list[str]:
     return [
-        f"{pile.folder.location}/{name}"
+        f"{abilities_of(pile.sink).location}/{name}"
         for pile in piles
         for name in (*pile.names, *(f".{name}.*.tmp" for name in pile.unfinished))
     ]

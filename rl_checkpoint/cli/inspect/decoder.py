@@ -10,6 +10,8 @@ _FILE = "tokenizer.json"
 
 
 class Decoder:
+    """Turns token ids into text. It uses only the `tokenizers` library, so torch is not loaded."""
+
     def __init__(self, name: str) -> None:
         require("transformers", "tokenizers", "huggingface_hub")
         from tokenizers import Tokenizer

@@ -10,13 +10,15 @@ from typing import BinaryIO
 
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.windows import Call, calls_in
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.store.reader import View
+from rl_checkpoint.sinks.base import abilities_of
+from rl_checkpoint.store.reader import Reader, open_reader
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
 
@@ -32,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    view, out = View(args.store, args.sink), Path(args.out).expanduser()
+    reader, out = open_reader(args.store, args.sink), Path(args.out).expanduser()
     kind = args.format or _FORMATS.get(out.suffix.lower())
     if kind is None:
         raise InvalidValueError(
@@ -44,27 +46,27 @@ def run(args: argparse.Namespace) -> int:
         from rl_checkpoint.cli.inspect import parquet
 
         write = parquet.write
-    _check_target(view, out)
+    _check_target(reader, out)
 
     def export(manifest: Manifest) -> tuple[int, Counter[str]]:
         statuses = Counter[str]()
         with whole_file(out) as file:
-            write(file, manifest.step, _calls(view, manifest, args.salvage, statuses))
+            write(file, manifest.step, _calls(reader, manifest, args.salvage, statuses))
         return manifest.step, statuses
 
-    step, statuses = view.reading(args.step, export)
+    step, statuses = read_step(reader, args.step, export)
     if statuses["damaged"]:
         print(f"rl-checkpoint: warning: calls marked as damaged: {statuses['damaged']:,}", file=sys.stderr)
     if args.json:
         fields = {"step": step, "out": str(out), "format": kind, "calls": statuses.total()}
-        print(dumps(plain({"store": view.store.location, **fields, "statuses": dict(statuses)})))
+        print(dumps(plain({"store": reader.store.location, **fields, "statuses": dict(statuses)})))
     else:
         print(inert(f"Wrote {statuses.total():,} calls of step {step} to {out}."))
     return 0
 
 
-def _calls(view: View, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[Call]:
-    for call in calls_in(view.tokens_of(manifest), manifest.table, view.clock):
+def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[Call]:
+    for call in calls_in(reader.checked_tokens_of(manifest), manifest.table):
         if call.status == "damaged" and not salvage:
             raise DamagedError(
                 f"call {checks.shown(call.call_id)} of step {manifest.step} is damaged: {call.problem}. "
@@ -72,8 +74,8 @@ def _calls(view: View, manifest: Manifest, salvage: bool, statuses: Counter[str]
             )
         statuses[call.status] += 1
         yield call
-    if statuses["damaged"] and not view.is_kept(manifest.number):
-        raise DamagedError(f"step {manifest.step} was swept while it was read")
+    if statuses["damaged"]:
+        reader.check_still_kept(manifest.number)
 
 
 def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
@@ -81,13 +83,16 @@ def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
         file.write(f"{dumps({'step': step} | values.facts(call) | values.contents(call))}\n".encode())
 
 
-def _check_target(view: View, out: Path) -> None:
+def _check_target(reader: Reader, out: Path) -> None:
     """The store's folders may be links, and so may the target."""
-    store, target = view.store, Path(os.path.realpath(out))
+    store, target = reader.store, Path(os.path.realpath(out))
     if not target.parent.is_dir():
         raise InvalidValueError(f"cannot write {out}: --out takes a local file in a folder that exists")
-    folders = (store, store.manifests, store.state, store._ids, view.batches, view.outside)
-    guarded = [folder.location for folder in folders if folder and os.path.isdir(folder.location)]
+    folders = [
+        one.location for one in (store.root, store.manifests, store.state, store.ids, store.batch_folder)
+    ]
+    outside = reader.outside and abilities_of(reader.outside).location
+    guarded = [folder for folder in (*folders, outside) if folder and os.path.isdir(folder)]
     named_in = Path(os.path.realpath(out.parent))
     for parent in {*target.parents, named_in, *named_in.parents}:
         if any(os.path.samefile(parent, folder) for folder in guarded):

@@ -9,12 +9,13 @@ from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.decoder import Decoder
+from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.windows import Call, calls_in
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.store.reader import View
+from rl_checkpoint.store.reader import Reader, open_reader
 
 _SPOOL_BYTES = 64 << 20
 _LINE = "{:<8} {:>8} {:>8} {:>9} {:>11} {:>9}  {:<8} {}"
@@ -35,10 +36,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.policy_version is not None:
         checks.whole_number("--policy-version", args.policy_version)
-    view = View(args.store, args.sink)
+    reader = open_reader(args.store, args.sink)
     decoder = None if args.tokenizer is None else Decoder(args.tokenizer)
     with tempfile.SpooledTemporaryFile(_SPOOL_BYTES, "w+") as spool:
-        head = view.reading(args.step, lambda manifest: _gather(view, manifest, args, decoder, spool))
+        head = read_step(reader, args.step, lambda manifest: _gather(reader, manifest, args, decoder, spool))
         spool.seek(0)
         rows = (_with_staleness(json.loads(line), head["policy_version"]) for line in spool)
         (_print_json if args.json else _print_text)(head, rows)
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _gather(
-    view: View, manifest: Manifest, args: argparse.Namespace, decoder: Decoder | None, spool: IO[str]
+    reader: Reader, manifest: Manifest, args: argparse.Namespace, decoder: Decoder | None, spool: IO[str]
 ) -> dict[str, Any]:
     """Writes a row for each call that is to be shown, and returns what is said of them all."""
     table = manifest.table
@@ -59,7 +60,7 @@ def _gather(
     spool.seek(0)
     spool.truncate()
     statuses, newest, is_hurt = Counter[str](), None, False
-    for call in calls_in(view.tokens_of(manifest), table, view.clock):
+    for call in calls_in(reader.checked_tokens_of(manifest), table):
         is_hurt |= call.status == "damaged"
         if call.prefix and len(call.prefix.token_ids):
             newest = max(newest or 0, int(call.prefix.policy_versions[-1]))
@@ -67,10 +68,10 @@ def _gather(
             statuses[call.status] += 1
             details = {} if args.call is None else values.contents(call)
             spool.write(f"{dumps(_row(call, decoder) | details)}\n")
-    if is_hurt and not view.is_kept(manifest.number):
-        raise DamagedError(f"step {manifest.step} was swept while it was read")
+    if is_hurt:
+        reader.check_still_kept(manifest.number)
     return {
-        "store": plain(view.store.location),
+        "store": plain(reader.store.location),
         "step": manifest.step,
         "policy_version": newest if args.policy_version is None else args.policy_version,
         "statuses": dict(statuses),

@@ -1,0 +1,163 @@
+"""A capture as the rest of the library sees it. `Capture` is the user's view of the same object."""
+
+import os
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_checkpoint.capture.call import Call
+from rl_checkpoint.capture.call_table import REFUSALS, CallTable, about
+from rl_checkpoint.capture.loop import SaveLoop
+from rl_checkpoint.capture.protocol import Kind
+from rl_checkpoint.capture.streamer import Streamer
+from rl_checkpoint.config import SaveConfig
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format import codec
+from rl_checkpoint.format.prefix import Origin, Prefix, lineage_of, merged
+from rl_checkpoint.format.receipt import REASONS, Table
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.read.prefixes import read
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.sinks.base import Sink, place_of
+
+
+class Report(NamedTuple):
+    """A capture's answer to a `Checkpointer`."""
+
+    table: Table
+    carried: list[str]
+    """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
+    generation: int
+    """How many recoveries the run is known to have made before this capture was opened."""
+
+
+class Adoption(NamedTuple):
+    """What came of handing calls to a capture."""
+
+    report: Report
+    """On all the capture's calls, the new ones included."""
+    problems: dict[str, str]
+    prefixes: dict[str, Prefix]
+    """Those that were read in this process."""
+
+
+class CaptureInterface:
+    """One opening of a capture: its calls, its save loop, and what a `Checkpointer` asks of them.
+
+    `cut`, `status` and `adopt` run the save loop, so they must not be called from the main thread.
+    """
+
+    def __init__(
+        self, sink: Sink, config: SaveConfig, clock: Clock, source: str, name: str = "", generation: int = 0
+    ) -> None:
+        self.sink, self.clock, self.source, self.name = sink, clock, source, name
+        self.calls = CallTable()
+        self.on_close: list[Callable[[], None]] = []
+        self._generation, self._pid, self._place = generation, os.getpid(), place_of(sink)
+        self._loop = SaveLoop(self.calls, sink, config, clock, name, source)
+        self._last_cut_seconds = 0.0
+        self._streamer = None
+        if config.stream_every is not None:
+            self._streamer = Streamer(self._loop, clock, config.stream_every, name)
+            weakref.finalize(self, self._streamer.stop)
+
+    @property
+    def closed(self) -> bool:
+        return self.calls.closed
+
+    def check_caller(self) -> None:
+        """Refuse a forked child, and a signal handler that would wait for the method that it interrupted."""
+        checks.same_process("the capture", self._pid)
+        if any(lock._is_owned() for lock in (self.calls.lock, self._loop.lock)):  # type: ignore[attr-defined]  # noqa: SLF001
+            raise InvalidValueError(
+                "a signal handler cannot cut a capture whose method it has interrupted: "
+                "set a flag there, and save from the training loop"
+            )
+
+    def cut(
+        self, deadline: Deadline, lost: Collection[str] = (), call_ids: Sequence[str] | None = None
+    ) -> Report:
+        """Save these calls, or all, and answer for each. `lost` names batches that the sink has dropped."""
+        started = self.clock.now()
+        round_ = self._loop.run(Kind.CUT, deadline, call_ids, lost)
+        self._last_cut_seconds = self.clock.now() - started
+        counts = zip(REASONS, np.bincount(round_.receipt.reasons).tolist(), strict=False)
+        failures = {f"failures/{reason}": count for reason, count in counts if reason}
+        self._loop.count({"cuts": 1, "cut_seconds": self._last_cut_seconds, **failures})
+        return Report(round_.receipt, round_.carried, self._generation)
+
+    def status(self, deadline: Deadline) -> Report:
+        """What is durable now. No put that was started before this can count afterwards."""
+        round_ = self._loop.run(Kind.STATUS, deadline)
+        return Report(round_.receipt, round_.carried, self._generation)
+
+    def adopt(
+        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+    ) -> Adoption:
+        """Read these calls from the sink and resume them: all that can be read, or none."""
+        problems, prefixes = {}, {}
+        try:
+            for call_id, prefix, problem in read(Fetcher(self.sink, deadline), table, freshness, uses):
+                if prefix:
+                    self.resume(prefix, inherit=True)
+                    prefixes[call_id] = prefix
+                if problem:
+                    problems[call_id] = problem
+            deadline.renew()
+            return Adoption(self.status(deadline), problems, prefixes)
+        except BaseException:
+            self.release(prefixes)
+            raise
+
+    def resume(self, prefix: Prefix, *, inherit: bool) -> None:
+        """With `inherit`, the records that the prefix was read from are not written again."""
+        try:
+            call, origin = Call.resumed(prefix), lineage_of(prefix).origin
+            if not (inherit and origin and origin.place == self._place and _untouched(prefix, call, origin)):
+                origin, call.carried = None, True
+            self._loop.admit(call, origin, may_be_swept=not self.name)
+        except REFUSALS as error:
+            raise about(prefix.call_id, error) from None
+
+    def release(self, call_ids: Collection[str]) -> None:
+        """Release those of these calls that are live."""
+        for call_id in set(self.calls.ids()).intersection(call_ids):
+            self.calls.release(call_id)
+
+    def metrics(self) -> dict[str, float]:
+        with self._loop.lock:
+            calls, lengths, _, _ = self.calls.snapshot(None)
+            return self._loop.metrics() | {
+                "calls": len(calls),
+                "unsaved_tokens": sum(lengths) - sum([call.saved[0] for call in calls]),
+                "last_cut_seconds": self._last_cut_seconds,
+            }
+
+    def stop_streaming(self) -> None:
+        if self._streamer:
+            self._streamer.stop()
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child has none of the threads, and their locks may be held for ever.
+        self.calls.close()
+        if self._streamer:
+            self._streamer.stop()
+            self._streamer.join()
+        self._loop.close()
+        while self.on_close:
+            self.on_close.pop()()
+
+
+def _untouched(prefix: Prefix, call: Call, origin: Origin) -> bool:
+    """Whether the prefix's dicts, which anyone can change, still say what is stored."""
+    return (
+        call.head.sampling == origin.sampling
+        and call.state.metadata == codec.pack(merged(origin.metadata))
+        and prefix.columns.keys() == origin.columns.keys()
+        and all(rows is origin.columns[name] for name, rows in prefix.columns.items())
+    )

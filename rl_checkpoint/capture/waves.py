@@ -1,0 +1,94 @@
+"""The order in which one round puts its records, so that a slow or choosy sink still makes progress.
+
+A round normally puts everything in one *wave*. Two kinds of call wait for later waves, which start at
+one record and double:
+
+- A call whose earlier put is still under way. That put may be hung, or only slow, and then sending all
+  of it again would take the bandwidth that it needs to land.
+- A call that the sink keeps refusing. Small waves find the record at fault, and let the others through.
+
+Nothing here has a thread or a clock.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from rl_checkpoint.capture import batching
+from rl_checkpoint.capture.batching import Changes
+from rl_checkpoint.capture.call import Call
+from rl_checkpoint.capture.call_table import Snapshot
+
+_FAILURES_BEFORE_ISOLATING = 3
+_FAILED_PROBES = 3  # So many single records in a row are refused only by a sink that is down.
+_GOLDEN_RATIO = 0.618_033_988_75
+
+
+class Refusals:
+    """The calls whose puts have failed for good since they last landed. It outlives the rounds."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[Call]()
+        self.alone: set[Call] = set()
+        """Those that failed in a batch of their own."""
+
+    def failed(self, calls: Collection[Call]) -> bool:
+        """Note a failure. True if there have been so many that a bad record may be the cause."""
+        self._counts.update(calls)
+        isolate = bool(self.alone) or max(map(self._counts.__getitem__, calls)) >= _FAILURES_BEFORE_ISOLATING
+        if isolate and len(calls) == 1:
+            self.alone.update(calls)
+        return isolate
+
+    def landed(self, calls: Collection[Call]) -> None:
+        for call in calls if self._counts else ():
+            del self._counts[call]
+            self.alone.discard(call)
+
+    def prune(self, live: Mapping[str, Call]) -> None:
+        self.landed([call for call in self._counts if live.get(call.call_id) is not call])
+
+
+class Waves:
+    """One round's waves. The next is planned when the last has ended, from the marks as they are then."""
+
+    def __init__(self, snapshot: Snapshot, refusals: Refusals, *, oldest_first: bool) -> None:
+        self._snapshot, self._refusals, self._oldest_first = snapshot, refusals, oldest_first
+        self.more = True
+        """Whether there may be another wave."""
+        self.isolating = False
+        self._size = 1
+        self._failed_probes = 0
+        self._given_up: set[Call] = set()
+
+    def next(self, in_flight: set[Call], sequence: int) -> Changes:
+        """`in_flight` has the calls of earlier rounds' puts, and `sequence` is the next put's number."""
+        calls, lengths, states, _ = self._snapshot
+        unsaved = batching.changes(calls, [call.saved for call in calls], lengths, states)
+        doubtful = in_flight | self._refusals.alone
+        if not (doubtful or self.isolating or self._oldest_first):
+            self.more = False
+            return unsaved
+        rows = [row for row, call in enumerate(unsaved.calls) if call not in self._given_up]
+        if self._oldest_first:
+            rows.sort(key=lambda row: unsaved.marks[row][4])
+        wave = [] if self.isolating else [row for row in rows if unsaved.calls[row] not in doubtful]
+        if not wave:
+            if self.isolating:  # Start somewhere else each time, so that no bad record always goes first.
+                start = int(sequence * _GOLDEN_RATIO % 1 * len(rows))
+                rows = rows[start:] + rows[:start]
+            rows.sort(key=lambda row: unsaved.calls[row] in self._refusals.alone)
+            wave, self._size = rows[: self._size], 2 * self._size
+        self.more = len(wave) < len(rows)
+        return unsaved.take(wave)
+
+    def landed(self, calls: Collection[Call]) -> None:
+        self._failed_probes = 0
+        self._refusals.landed(calls)
+
+    def failed(self, calls: Collection[Call]) -> None:
+        """A put has failed, and is not retried. Either the round ends, or it goes on with one record."""
+        self._failed_probes += self.isolating and self._size == 2  # The wave had one record.
+        self.isolating = self._refusals.failed(calls) or self.isolating
+        self.more, self._size = self.isolating and self._failed_probes < _FAILED_PROBES, 1
+        if len(calls) == 1:
+            self._given_up.update(calls)

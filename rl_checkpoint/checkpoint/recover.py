@@ -1,0 +1,46 @@
+"""`Checkpointer.recover`: move a dead capture's calls to the survivors."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from rl_checkpoint.checkpoint import copy_batches
+from rl_checkpoint.checkpoint.handles import Handle
+from rl_checkpoint.checkpoint.handover import Handover
+from rl_checkpoint.checkpoint.incarnations import Incarnation
+from rl_checkpoint.checkpoint.results import Recovered
+from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.checkpoint.search import search
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format import keys
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.runtime.clock import Deadline
+
+
+def recover(
+    run: Run, name: str, survivors: list[Handle], call_ids: list[str], deadline: Deadline, undo: ExitStack
+) -> Recovered:
+    if name not in run.names:
+        raise InvalidValueError(f"this Checkpointer has opened no capture named {name!r}")
+    handover, incarnations, tag = (
+        Handover(run, survivors, deadline, undo),
+        run.incarnations,
+        keys.tag_of(name),
+    )
+    handover.check_can_take(call_ids)
+
+    def may_be_dead(one: Incarnation) -> bool:
+        return one.tag == tag and one.source not in handover.sources
+
+    if run.copies:  # A sink that is not durable may have died with the worker.
+        committed = incarnations.committed.only(set(call_ids))
+        copy_batches.copy_in(Fetcher(run.store.batches, deadline), Fetcher(run.sink, deadline), committed)
+    problems = search(run, may_be_dead, call_ids, survivors, deadline)
+    found = incarnations.last_durable(incarnations.select(may_be_dead), set(call_ids), fall_back=True)
+    given = handover.give(found, Freshness(), run.sink)
+    deadline.check_not_cancelled()
+    incarnations.recovered(tag, call_ids, handover.sources, given.assignment, undo)
+    handover.note_hosts()
+    nowhere = [call_id for call_id in call_ids if call_id not in found.rows]
+    unsaved = dict.fromkeys(nowhere, f"capture {name!r} had made nothing of it durable")
+    return replace(given, problems={**given.problems, **unsaved, **problems})

@@ -1,0 +1,81 @@
+"""What `save`, `restore` and `recover` share: the state of one opening of a store for writing."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from rl_checkpoint.capture.interface import CaptureInterface
+from rl_checkpoint.checkpoint.incarnations import Incarnations
+from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.format.manifest import StateFile
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.sinks.base import Sink, is_durable, place_of
+from rl_checkpoint.store import sharing
+from rl_checkpoint.store.garbage import Needs
+from rl_checkpoint.store.layout import Store
+from rl_checkpoint.store.manifest_log import WritableLog
+from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.store.retention import Retention
+from rl_checkpoint.store.state import StateWriter
+from rl_checkpoint.store.sweeper import Sweeper
+
+
+class Run:
+    """One epoch of a run. Making it fences every earlier writer. One operation at a time may use it."""
+
+    def __init__(self, store: Store, sink: Sink | None, keep: int, clock: Clock) -> None:
+        store.make()
+        self.store, self.clock, self._given_sink = store, clock, sink
+        self.sink = store.batches if sink is None else sink
+        """Where the captures put their batches."""
+        self._outside = None if place_of(self.sink) == place_of(store.batches) else sink
+        self.external = self._outside is not None and is_durable(self.sink)
+        """Whether the batches stay in a sink outside the store."""
+        self.copies = self._outside is not None and not self.external
+        """Whether each save must copy them into the store, because the sink is not durable."""
+
+        self.log = WritableLog(store, clock)
+        self.ids = sharing.claim_run_id(store, has_outside_sink=self._outside is not None)
+        self.retention = Retention(store, self.log, keep, clock)
+        self.sweeper = Sweeper(store, clock)
+        self.state = StateWriter(store.state, self.log.epoch)
+        self.incarnations = Incarnations(self.ids.own[0], self.log.epoch)
+
+        self.names: set[str] = set()
+        """The names that captures may have."""
+        self.local_captures: list[CaptureInterface] = []
+        self.on_close: dict[str, Callable[[], None]] = {}
+        """For each host that was asked, what removes its published address."""
+        self.state_files: dict[str, StateFile] = {}
+        """What `UNCHANGED` stands for."""
+        self.has_restored = False
+        self.lost: list[str] = []
+        """The batches that the last save found missing from a sink that is not durable."""
+
+        deadline = Deadline(clock, DEFAULT_TIMEOUT)
+        if self.external and self.ids.inherited:
+            needed = {key for one in self.log.intact() if one.external for key in one.table.keys}
+            sharing.pin(Fetcher(self.sink, deadline), self.ids.own[0], sharing.foreign(needed, self.ids))
+        if self.log.opened_on_full_disk or not store.keep_reserve():
+            self.sweeper.lacks_reserve = True
+            with suppress(CheckpointError):
+                self.find_kept_steps(deadline)
+                self.sweep()
+                self.sweeper.wait(Deadline(clock, CLOSE_TIMEOUT))
+
+    def reader(self, deadline: Deadline) -> Reader:
+        return Reader(self.store, self.log, self._given_sink, deadline)
+
+    def find_kept_steps(self, deadline: Deadline) -> dict[int, int]:
+        """Raises `DamagedError` if the newest manifest is damaged, and no older step has been restored."""
+        if self.retention.steps is None:
+            self.retention.steps = self.reader(deadline).read_step(None, lambda newest: newest.steps) or {}
+        return self.retention.steps
+
+    def sweep(self) -> None:
+        """Start deleting what nothing needs any more. The kept steps must be known."""
+        files = frozenset(file.name for file in self.state_files.values())
+        in_use = Needs(self.incarnations.in_use(), files)
+        judgement = self.retention.judge(in_use, self.incarnations.marks(), self.state.written)
+        self.sweeper.request(judgement.targets(self.store, self.ids, self._outside))

@@ -1,0 +1,244 @@
+"""`Checkpointer.save`: cut every capture, make one table of the answers, and commit it with the state.
+
+Invariant: the table answers each call once. With an inventory it answers exactly those ids. Without one,
+every call of every capture is in it with something durable, or the save fails.
+"""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rl_checkpoint.checkpoint import copy_batches
+from rl_checkpoint.checkpoint.handles import Handle, SilentError
+from rl_checkpoint.checkpoint.incarnations import Incarnation
+from rl_checkpoint.checkpoint.results import Saved
+from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.checkpoint.search import search
+from rl_checkpoint.config import GRACE
+from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
+from rl_checkpoint.format.codec import Frame
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.runtime.pool import Promise, spawn
+from rl_checkpoint.store import state
+
+log = logging.getLogger("rl_checkpoint")
+
+_ADVICE = "Nothing was committed, and the last checkpoint stands. With calls=, a save goes ahead without them"
+
+
+@dataclass
+class _Calls:
+    """The calls that a save is to commit, and what it has to say about them."""
+
+    table: Table = field(default_factory=Table)
+    answered: dict[Handle, Table] = field(default_factory=dict)
+    silences: list[str] = field(default_factory=list)
+    """Why captures did not answer."""
+    met_retired: bool = False
+    unanswered: set[str] = field(default_factory=set)
+    """The ids of the inventory that no capture answered for."""
+    holders: list[Incarnation] = field(default_factory=list)
+    """The silent incarnations that hold those."""
+    problems: dict[str, str] = field(default_factory=dict)
+    left_out: int = 0
+
+
+def save(
+    run: Run,
+    step: int,
+    handles: list[Handle],
+    entries: dict[str, object],
+    frozen: Promise[dict[str, Frame]],
+    inventory: list[str] | None,
+    deadline: Deadline,
+) -> Saved:
+    """`frozen` brings the bytes of the state's changed entries, which the caller makes during the cuts."""
+    started = run.clock.now()
+    state.check_unchanged(entries, run.state_files)
+    _warn_if_not_restored(run, step, deadline)
+    try:
+        calls = _cut_all(run, handles, inventory, deadline)
+        if run.copies:
+            _copy_out(run, calls, deadline.at_least(GRACE))
+        frames = frozen.result(Deadline(run.clock, parent=deadline))
+        files = {
+            name: run.state.write(frames.pop(name)) if name in frames else run.state_files[name]
+            for name in entries
+        }
+        deadline.check_not_cancelled()
+        manifest = run.retention.commit(Manifest(0, "", step, 0.0, {}, files, run.external, calls.table))
+    except CheckpointError as error:
+        if not isinstance(error, FencedError):  # A full disk may be the cause, and only a sweep frees it.
+            with suppress(CheckpointError):
+                run.sweep()
+                run.sweeper.wait(Deadline(run.clock, GRACE, deadline))
+        raise
+    run.state_files, run.incarnations.committed = files, calls.table
+    _let_go(run, manifest, calls.holders)
+    run.sweep()
+    return _outcome(step, calls, run.clock.now() - started)
+
+
+def _warn_if_not_restored(run: Run, step: int, deadline: Deadline) -> None:
+    is_first = run.retention.steps is None
+    steps = run.find_kept_steps(deadline)
+    if is_first and steps and not run.has_restored:
+        log.warning(
+            "step %d is saved to %s without a restore. Its earlier steps %s will be deleted as new ones "
+            "take their place (keep=%d). To continue from them, call restore first",
+            step,
+            run.store.location,
+            ", ".join(map(str, steps)),
+            run.retention.keep,
+        )
+
+
+def _cut_all(run: Run, handles: list[Handle], inventory: list[str] | None, deadline: Deadline) -> _Calls:
+    calls = _ask(run, handles, inventory is None, deadline)
+    tables = list(calls.answered.values())
+    if inventory is None:
+        calls.table = _joined(tables)
+        _check_whole(calls)
+        return calls
+    wanted = set(inventory)
+    calls.table = _joined([one if wanted.issuperset(one.call_ids) else one.only(wanted) for one in tables])
+    calls.left_out = sum(len(table.call_ids) for table in tables) - len(calls.table.call_ids)
+    if len(calls.table.call_ids) < len(wanted):
+        _add_unanswered(run, calls, [one for one in inventory if one not in calls.table.rows], deadline)
+    return calls
+
+
+def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadline) -> _Calls:
+    calls, reports = _Calls(), {}
+    for handle, cut in [(handle, spawn(handle.cut, deadline, run.lost)) for handle in handles]:
+        try:
+            reports[handle] = cut.result(Deadline(run.clock, parent=deadline))
+        except SilentError as error:
+            calls.silences.append(str(error))
+    for (handle, report), table in zip(
+        reports.items(), run.incarnations.hear([*reports.values()]), strict=True
+    ):
+        name = report.table.name
+        if table is not None:
+            calls.answered[handle] = table
+            if not run.incarnations.is_first_on(handle.host, table.source):
+                calls.silences.append(f"{handle.host} was restarted: recover the calls that {name!r} held")
+        elif must_be_whole and (orphans := run.incarnations.orphans(report.table)):
+            raise SaveError(
+                f"capture {name!r} was retired by recover, yet holds {checks.some(orphans)}, which "
+                "recover was not given. Nothing was committed: leave it out of captures, or pass calls="
+            )
+        else:
+            calls.met_retired = True
+            log.warning("capture %r was retired by recover, so its calls are left out of the save", name)
+    return calls
+
+
+def _add_unanswered(run: Run, calls: _Calls, missing: list[str], deadline: Deadline) -> None:
+    """Add what is durable of the calls that no capture answered for."""
+    heard = {table.source for table in calls.answered.values()}
+    # If every capture has answered, a call that none holds was released, and must not come back.
+    fall_back = bool(calls.silences) or calls.met_retired
+
+    def is_silent(one: Incarnation) -> bool:
+        return one.source not in heard
+
+    limit = deadline.at_least(GRACE)
+    reading = Deadline(run.clock, limit.remaining, deadline)
+    try:
+        calls.problems = search(run, is_silent, missing, list(calls.answered), reading, limit)
+    except StorageError as error:
+        calls.silences.append(f"what silent captures streamed since the last search is left out: {error}")
+    finally:
+        reading.cancel()
+    calls.unanswered = set(missing)
+    calls.holders = [one for one in run.incarnations.select(is_silent) if one.holds(missing)]
+    found = run.incarnations.last_durable(calls.holders, calls.unanswered, fall_back=fall_back)
+    nowhere = [call_id for call_id in missing if call_id not in found.rows]
+    absent = Table.absent(nowhere, DEADLINE if calls.silences else UNKNOWN_CALL)
+    calls.table = Table.join([calls.table, found, absent])
+
+
+def _joined(tables: list[Table]) -> Table:
+    joined = Table.join(tables)
+    if len(set(joined.call_ids)) < len(joined.call_ids):
+        owners: dict[str, Table] = {}
+        for table in tables:
+            for call_id in table.call_ids:
+                if (first := owners.setdefault(call_id, table)) is not table:
+                    raise SaveError(
+                        f"call {checks.shown(call_id)} has two owners, {first.name!r} and {table.name!r}. "
+                        "Nothing was committed: release it on one of them"
+                    )
+    is_named = np.bincount(joined.links, minlength=len(joined.keys)) > 0
+    return joined if is_named.all() else joined.take(np.arange(len(joined.call_ids)))
+
+
+def _check_whole(calls: _Calls) -> None:
+    table, silences = calls.table, calls.silences
+    if silences:
+        raise SaveError(
+            f"{len(silences)} of the captures did not answer: {'; '.join(silences[:3])}. {_ADVICE}"
+        )
+    if failed := list(absences(table)):
+        cause = f": {table.error}" if table.error else ""
+        raise SaveError(f"nothing is durable of {checks.some(failed)}; {summary(table)}{cause}. {_ADVICE}")
+
+
+def _copy_out(run: Run, calls: _Calls, deadline: Deadline) -> None:
+    """Copy the batches from a sink that is not durable, and deal with those that it has lost."""
+    table = calls.table
+    lost = copy_batches.copy_out(Fetcher(run.sink, deadline), run.store.batches, table)
+    run.lost = list(lost)
+    if not lost:
+        return
+    is_lost = np.array([key in lost for key in table.keys])
+    owners = np.repeat(np.arange(len(table.depths)), table.depths)
+    hit = {table.call_ids[row] for row in owners[is_lost[table.links]].tolist()}
+    if not hit <= calls.unanswered:
+        raise SaveError(
+            f"the sink has lost {len(lost)} batches ({lost[run.lost[0]]}). Nothing was committed, and "
+            "the last checkpoint stands. The next save writes their calls again"
+        )
+    # Their capture is silent, so nobody can write them again. They stay as they were last committed.
+    earlier = run.incarnations.committed.only(hit).behind()
+    gone = Table.absent(sorted(hit - earlier.rows.keys()), DEADLINE)
+    calls.table = Table.join([table.only(table.rows.keys() - hit), earlier, gone])
+    calls.problems |= dict.fromkeys(hit, "its capture is silent, and the sink has lost its newest tokens")
+
+
+def _let_go(run: Run, manifest: Manifest, holders: list[Incarnation]) -> None:
+    """Stop keeping the batches of captures that are retired, or closed and no longer needed."""
+    for capture in run.local_captures:
+        if capture.closed:
+            one = run.incarnations.of(capture.source)
+            one.presumed_dead = True
+            one.retired |= one not in holders and not capture.calls.ids()
+    gone = run.incarnations.let_go(manifest.step, manifest.steps, holders)
+    for capture in run.local_captures:
+        if capture.source in gone:
+            capture.stop_streaming()
+    run.local_captures = [capture for capture in run.local_captures if capture.source not in gone]
+
+
+def _outcome(step: int, calls: _Calls, seconds: float) -> Saved:
+    table, counts = calls.table, statuses(calls.table)
+    if table.reasons.any() or calls.silences:
+        causes = "".join(f"; {cause}" for cause in [table.error, *calls.silences[:3]] if cause)
+        log.warning("step %d is saved, but not whole: %s%s", step, summary(table), causes)
+    return Saved(
+        step=step,
+        calls=counts["saved"] + counts["behind"],
+        tokens=int(table.tokens.sum()),
+        behind=counts["behind"],
+        problems=absences(table) | calls.problems,
+        error=table.error,
+        seconds=seconds,
+        left_out=calls.left_out,
+    )

@@ -1,0 +1,41 @@
+"""Which policy versions a restarted trainer accepts."""
+
+from typing import NamedTuple
+
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import checks
+
+
+class Freshness(NamedTuple):
+    """The trainer's policy version, and how far behind it a token may be. The default accepts everything."""
+
+    policy_version: int | None = None
+    max_staleness: int | None = None
+
+    @classmethod
+    def checked(cls, policy_version: int | None, max_staleness: int | None) -> "Freshness":
+        if policy_version is None:
+            if max_staleness is not None:
+                raise InvalidValueError("max_staleness needs the trainer's policy_version to count from")
+            return cls()
+        return cls(
+            checks.whole_number("policy_version", policy_version),
+            None if max_staleness is None else checks.whole_number("max_staleness", max_staleness),
+        )
+
+    def objection(self, spans: list[int]) -> str | None:
+        """Why a call with these spans must go back to its prompt, if it must."""
+        if self.policy_version is None or not spans:
+            return None
+        if spans[-2] > self.policy_version:
+            return (
+                f"it holds tokens of policy version {spans[-2]}, "
+                f"newer than the trainer's {self.policy_version}"
+            )
+        oldest = next((spans[at + 1] for at in range(0, len(spans), 3) if spans[at + 2]), self.policy_version)
+        if self.max_staleness is not None and self.policy_version - oldest > self.max_staleness:
+            return (
+                f"it holds stale tokens of policy version {oldest}, over {self.max_staleness} "
+                f"behind the trainer's {self.policy_version}"
+            )
+        return None
