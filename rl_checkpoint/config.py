@@ -13,6 +13,8 @@ DEFAULT_TIMEOUT = 60.0
 METRICS_TIMEOUT = 5.0
 GRACE = 1.0
 """What the sink gets for a step that begins when its operation's deadline has all but passed."""
+GRACE_SHARE = 0.1
+"""In a save, such a step gets this share of the timeout instead, if that is more."""
 CLOSE_TIMEOUT = 5.0
 """How long cleaning up waits for storage or a worker that has stopped answering."""
 STREAM_TIMEOUT = 30.0

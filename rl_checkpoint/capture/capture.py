@@ -131,7 +131,7 @@ class Capture:
         try:
             ids, values = inputs.tokens(token_ids, logprobs)
             version, rows = inputs.version(policy_version), inputs.columns(columns)
-            inputs.one_each(len(call_ids), ids, columns)
+            inputs.one_each(len(call_ids), ids, columns or (), rows or {})
         except REFUSALS as error:
             at = getattr(error, "entry", len(call_ids))
             if at < len(call_ids):

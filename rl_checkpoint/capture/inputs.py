@@ -2,7 +2,7 @@
 
 import sys
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,11 +112,9 @@ def version(value: object) -> int | None:
     return None if value is None else checks.whole_number("the policy version", value)
 
 
-def one_each(count: int, ids: NDArray[Any], given: Mapping[str, Any] | None) -> None:
-    """Check that a step has a token, and a row of each column, for each of its calls."""
-    lengths = {"token ids": len(ids)} | {
-        f"rows of {name!r}": len(values) for name, values in (given or {}).items()
-    }
+def one_each(count: int, ids: NDArray[Any], names: Iterable[str], rows: Columns) -> None:
+    """Check that a step has a token, and a row of each named column, for each of its calls."""
+    lengths = {"token ids": len(ids)} | {f"rows of {name!r}": len(rows.get(name, ())) for name in names}
     for what, length in lengths.items():
         if length != count:
             raise InvalidValueError(f"call ids and {what} differ in length: {count} and {length}")
@@ -207,9 +205,10 @@ class _Measure:
             raise InvalidValueError(f"{self._what} cannot be stored: it is nested over {MAX_NESTING} deep")
         if not size:
             items = [*container, *container.values()] if isinstance(container, dict) else container
-            size = 1 + len(items)
-            _check_size(self._what, size)
-            for item in () if _SCALARS.issuperset(map(type, items)) else items:
+            _check_size(self._what, len(items))
+            types = list(map(type, items))
+            size = 1 + len(items) + 8 * types.count(float)
+            for item in () if _SCALARS.issuperset(types) else items:
                 if isinstance(item, str | bytes | bytearray | memoryview):
                     size += len(item)
                 elif isinstance(item, dict | list | tuple):

@@ -97,7 +97,6 @@ class Checkpointer:
         self._check_open()
         if self._run is None:
             raise InvalidValueError(f"{self._store.location} was opened read-only")
-        checks.same_process("the Checkpointer", self._pid)
         return self._run
 
     def _reader(self, deadline: Deadline) -> Reader:
@@ -115,6 +114,7 @@ class Checkpointer:
     ) -> T:
         """Run an operation, and `meanwhile` in the caller's thread. If either raises, undo the operation."""
         self._writing()
+        checks.same_process("the Checkpointer", self._pid)
         undo = ExitStack()
 
         def operate() -> T:

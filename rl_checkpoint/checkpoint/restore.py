@@ -58,7 +58,7 @@ def restore(
     whole = table.only(table.rows.keys() - given.problems.keys()) if given.problems else table
     set_undoably(incarnations, "committed", whole, undo)
     set_undoably(run, "state_files", manifest.state, undo)
-    set_undoably(run, "has_restored", True, undo)
+    set_undoably(run, "has_begun", True, undo)
     incarnations.supersede(others, undo)
     handover.note_hosts()
     return Checkpoint(given.prefixes, given.problems, given.assignment, manifest.step, entries)

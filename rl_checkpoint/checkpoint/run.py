@@ -49,7 +49,8 @@ class Run:
         """For each host that was asked, what removes its published address."""
         self.state_files: dict[str, StateFile] = {}
         """What `UNCHANGED` stands for."""
-        self.has_restored = False
+        self.has_begun = False
+        """Whether it has restored, or tried to save."""
         self.lost: list[str] = []
         """The batches that the last save found missing from a sink that is not durable."""
 

@@ -16,7 +16,7 @@ from rl_checkpoint.checkpoint.incarnations import Incarnation
 from rl_checkpoint.checkpoint.results import Saved
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.checkpoint.search import search
-from rl_checkpoint.config import GRACE
+from rl_checkpoint.config import GRACE, GRACE_SHARE
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
 from rl_checkpoint.format.codec import Frame
 from rl_checkpoint.format.manifest import Manifest
@@ -65,7 +65,7 @@ def save(
     try:
         calls = _cut_all(run, handles, inventory, deadline)
         if run.copies:
-            _copy_out(run, calls, deadline.at_least(GRACE))
+            _copy_out(run, calls, _after_the_cuts(deadline))
         frames = frozen.result(Deadline(run.clock, parent=deadline))
         files = {
             name: run.state.write(frames.pop(name)) if name in frames else run.state_files[name]
@@ -85,10 +85,14 @@ def save(
     return _outcome(step, calls, run.clock.now() - started)
 
 
+def _after_the_cuts(deadline: Deadline) -> Deadline:
+    """The deadline of a later step on the sink. A frozen worker may have used up all of the save's."""
+    return deadline.at_least(max(GRACE, GRACE_SHARE * deadline.seconds))
+
+
 def _warn_if_not_restored(run: Run, step: int, deadline: Deadline) -> None:
-    is_first = run.retention.steps is None
     steps = run.find_kept_steps(deadline)
-    if is_first and steps and not run.has_restored:
+    if steps and not run.has_begun:
         log.warning(
             "step %d is saved to %s without a restore. Its earlier steps %s will be deleted as new ones "
             "take their place (keep=%d). To continue from them, call restore first",
@@ -97,6 +101,7 @@ def _warn_if_not_restored(run: Run, step: int, deadline: Deadline) -> None:
             ", ".join(map(str, steps)),
             run.retention.keep,
         )
+    run.has_begun = True
 
 
 def _cut_all(run: Run, handles: list[Handle], inventory: list[str] | None, deadline: Deadline) -> _Calls:
@@ -149,7 +154,7 @@ def _add_unanswered(run: Run, calls: _Calls, missing: list[str], deadline: Deadl
     def is_silent(one: Incarnation) -> bool:
         return one.source not in heard
 
-    limit = deadline.at_least(GRACE)
+    limit = _after_the_cuts(deadline)
     reading = Deadline(run.clock, limit.remaining, deadline)
     try:
         calls.problems = search(run, is_silent, missing, list(calls.answered), reading, limit)

@@ -50,7 +50,7 @@ class Delta:
 class StreamingEngine(ABC):
     """The base class of asynchronous engines. It generates new and restored calls of `capture`.
 
-    Use it from one event loop. A subclass implements `_model` and `_stream`.
+    Use it from one event loop. A subclass implements `model_facts` and `stream`.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class StreamingEngine(ABC):
     ) -> None:
         if concurrency is not None:
             checks.whole_number("concurrency", concurrency, 1)
-        self._capture = capture
+        self.capture = capture
         self._policy_version = checks.whole_number("policy_version", policy_version)
         self._retries = checks.whole_number("retries", retries)
         self._slots = nullcontext() if concurrency is None else asyncio.Semaphore(concurrency)
@@ -76,23 +76,23 @@ class StreamingEngine(ABC):
         self.tokens_generated = 0
 
     @abstractmethod
-    async def _model(self) -> ModelFacts: ...
+    async def model_facts(self) -> ModelFacts: ...
 
     @abstractmethod
-    def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+    def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Sends one request and yields its deltas. Closing the generator aborts the request.
 
         The caller advances `request` with each delta, so read what you need from it before the first yield.
         """
 
-    async def _has_processor(self, request: Request) -> bool:
+    async def has_processor(self, request: Request) -> bool:
         """Whether the engine is known to run our logits processor.
 
         This is called only when the processor would avoid restarting a turn.
         """
         return False
 
-    async def _flush_cache(self) -> None:  # noqa: B027
+    async def flush_cache(self) -> None:  # noqa: B027
         """Drops the engine's KV cache of the old weights, if the engine lets us do that."""
 
     @property
@@ -129,7 +129,7 @@ class StreamingEngine(ABC):
             if self._attempts:
                 await asyncio.wait(self._attempts)
             yield
-            await self._flush_cache()
+            await self.flush_cache()
             self._policy_version = int(policy_version)
             self._serving.set()
 
@@ -138,11 +138,11 @@ class StreamingEngine(ABC):
 
         A failure counts against `retries` only if the response is no longer than it has been before.
         """
-        failures, furthest = 0, len(self._capture.prefix(call_id).token_ids)
+        failures, furthest = 0, len(self.capture.prefix(call_id).token_ids)
         while True:
             while not self._serving.is_set():
                 await self._serving.wait()
-            attempt = asyncio.create_task(self._attempt(call_id, keep_open))
+            attempt = asyncio.create_task(self.attempt(call_id, keep_open))
             self._attempts.add(attempt)
             attempt.add_done_callback(self._attempts.discard)
             try:
@@ -151,7 +151,7 @@ class StreamingEngine(ABC):
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
             except TransientError as error:
-                length = len(self._capture.prefix(call_id).token_ids)
+                length = len(self.capture.prefix(call_id).token_ids)
                 failures, furthest = 0 if length > furthest else failures + 1, max(length, furthest)
                 if failures > self._retries:
                     raise EngineError(f"call {call_id!r}: {error} (tried {failures} times)") from None
@@ -169,24 +169,24 @@ class StreamingEngine(ABC):
             log.warning(message)
             self._quiet_until = time.monotonic() + config.ENGINE_BACKOFF.longest
 
-    async def _attempt(self, call_id: str, keep_open: bool) -> str:
+    async def attempt(self, call_id: str, keep_open: bool) -> str:
         """Continues a call with at most one generation request, and returns why it ended."""
-        prefix = self._capture.prefix(call_id)
+        prefix = self.capture.prefix(call_id)
         if prefix.finish_reason is not None:
             return prefix.finish_reason
-        model = await self._model()
+        model = await self.model_facts()
         request = Request(prefix, model)
         if request.finish_reason is not None:
             if not keep_open:
-                self._capture.finish(call_id, request.finish_reason)
+                self.capture.finish(call_id, request.finish_reason)
             return request.finish_reason
         check_version(prefix, self.policy_version)
         if reason := await self._why_restart(request):
-            restart(self._capture, request, reason)
-            prefix = self._capture.prefix(call_id)
+            restart(self.capture, request, reason)
+            prefix = self.capture.prefix(call_id)
             request = Request(prefix, model)
         rows = len(prefix.columns.get(ROUTES, ()))
-        async with aclosing(self._stream(request)) as deltas:
+        async with aclosing(self.stream(request)) as deltas:
             async for delta in deltas:
                 reason, rows = self._take(request, delta, rows, keep_open)
                 if reason is not None:
@@ -196,7 +196,7 @@ class StreamingEngine(ABC):
     async def _why_restart(self, request: Request) -> str | None:
         """The reason why the current turn must be generated again, or None if it can be continued."""
         chosen, at_best = plan(request, processor=False), plan(request, processor=True)
-        if chosen.action == "restart" and at_best.action != "restart" and await self._has_processor(request):
+        if chosen.action == "restart" and at_best.action != "restart" and await self.has_processor(request):
             chosen = at_best
         return chosen.reason if chosen.action == "restart" else None
 
@@ -219,7 +219,7 @@ class StreamingEngine(ABC):
             # The tokens do not show that this turn is over, so record it for a later resume.
             metadata = {TURN_END: [request.position, reason]} if keep_open else None
         routes = () if delta.routes is None else delta.routes[rows : len(request.ids) - 1]
-        self._capture.append(
+        self.capture.append(
             request.call_id,
             list(delta.token_ids[:count]),
             list(delta.logprobs[:count]),

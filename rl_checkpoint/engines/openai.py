@@ -67,7 +67,7 @@ class OpenAIEngine(StreamingEngine):
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self._timeout),
         )
         try:
-            await self._model()
+            await self.model_facts()
         except BaseException:
             await self._open.close()
             raise
@@ -82,7 +82,7 @@ class OpenAIEngine(StreamingEngine):
             raise InvalidValueError("use an OpenAIEngine inside `async with`")
         return self._open
 
-    async def _model(self) -> ModelFacts:
+    async def model_facts(self) -> ModelFacts:
         """Reads the context length from the server's list of models, if the server reports it."""
         if self._listed:
             return self._facts
@@ -100,7 +100,7 @@ class OpenAIEngine(StreamingEngine):
             self._facts = dataclasses.replace(self._facts, context_length=length)
         return self._facts
 
-    async def _has_processor(self, request: Request) -> bool:
+    async def has_processor(self, request: Request) -> bool:
         """Sends a probe request that only our logits processor answers correctly.
 
         The result is not cached, because the server may be replaced at any time.
@@ -117,7 +117,7 @@ class OpenAIEngine(StreamingEngine):
             raise TransientError("the stream ended before the probe for the logits processor did")
         return tuple(token for delta in deltas for token in delta.token_ids) == PROBE_ANSWER
 
-    async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         """Holds the newest token back, since only the next event shows whether it ends the response."""
         if request.max_tokens is None:
             raise EngineError("it needs max_new_tokens, as the server does not say how long its context is")

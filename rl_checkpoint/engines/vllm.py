@@ -66,17 +66,17 @@ class VLLMEngine(StreamingEngine):
             decode=decoder(llm.tokenizer),
         )
 
-    async def _model(self) -> ModelFacts:
+    async def model_facts(self) -> ModelFacts:
         return self._facts
 
-    async def _has_processor(self, request: Request) -> bool:
+    async def has_processor(self, request: Request) -> bool:
         return self._processor
 
-    async def _flush_cache(self) -> None:
+    async def flush_cache(self) -> None:
         if not await self._llm.reset_prefix_cache(reset_running_requests=True):
             raise EngineError("vLLM could not drop the KV cache of the old weights")
 
-    async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         asked = settings(request)
         if self._processor:
             asked |= _GREEDY | {"extra_args": processor_arguments(request)}
@@ -86,8 +86,8 @@ class VLLMEngine(StreamingEngine):
                 logprobs = [top[token].logprob for token, top in zip(ids, output.logprobs or (), strict=True)]
                 yield Delta(ids, logprobs, output.finish_reason, output.routed_experts)
 
-    async def _attempt(self, call_id: str, keep_open: bool) -> str:
-        reason = await super()._attempt(call_id, keep_open)
+    async def attempt(self, call_id: str, keep_open: bool) -> str:
+        reason = await super().attempt(call_id, keep_open)
         if self._routes and reason != ABORT and not await self._fetch_routes(call_id):
             return ABORT
         return reason
@@ -98,14 +98,14 @@ class VLLMEngine(StreamingEngine):
         vLLM returns routes only when it ends a request itself, so a turn that we ended needs one more
         request.
         """
-        prefix = self._capture.prefix(call_id)
+        prefix = self.capture.prefix(call_id)
         ids = [*prefix.prompt_ids.tolist(), *prefix.token_ids.tolist()][:-1]
         rows = len(prefix.columns.get(ROUTES, ()))
         if rows >= len(ids):
             return True
         *_, last = [output async for output in self._outputs(ids, {"max_tokens": 1, "temperature": 0.0})]
         if last.routed_experts is not None:
-            self._capture.update(call_id, columns={ROUTES: last.routed_experts[rows : len(ids)]})
+            self.capture.update(call_id, columns={ROUTES: last.routed_experts[rows : len(ids)]})
         return bool(last.finish_reason != ABORT)
 
     async def _outputs(self, ids: list[int], asked: dict[str, Any]) -> AsyncGenerator[Any, None]:

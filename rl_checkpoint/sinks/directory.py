@@ -49,7 +49,8 @@ class DirectoryFolder:
         with self._staged(name, parts) as temporary:
             # A check and a rename also work on mounts that have no hard links.
             if os.access(self._path(name), os.F_OK):
-                check_same(self, name, parts)
+                with suppress(KeyError):  # It has just been deleted.
+                    check_same(self, name, parts)
             os.rename(temporary, self._path(name))
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:

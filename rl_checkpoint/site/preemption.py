@@ -74,8 +74,8 @@ class Preemption:
     def timeout(self) -> float:
         """The timeout to pass to `save`: a fifth of the time left.
 
-        A save can wait this long three times, and must then still write the state and commit. The timeout is
-        never zero, because a process that has outlived its grace period should still try to save.
+        The rest is for writing the state and the commit, which no timeout bounds. The timeout is never zero,
+        because a process that has outlived its grace period should still try to save.
         """
         return max(self.seconds_left, self._grace / 10) / 5
 

@@ -163,10 +163,10 @@ class _Attempt(StreamingEngine):
         super().__init__(capture, policy_version=int(capture.prefix(call_id).policy_versions.max(initial=0)))
         self._facts, self._ask = model, ask
 
-    async def _model(self) -> ModelFacts:
+    async def model_facts(self) -> ModelFacts:
         return self._facts
 
-    async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         reply = await self._ask(request)
         version = reply.extra_fields.get("global_steps")
         if version is not None and version < self.policy_version:
@@ -182,8 +182,8 @@ class _Attempt(StreamingEngine):
         Unlike a restart of the turn, this drops the prompt's routes, which came from the newer weights too.
         """
         log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
-        has_routes = ROUTES in self._capture.prefix(call_id).columns
-        self._capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
+        has_routes = ROUTES in self.capture.prefix(call_id).columns
+        self.capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
 
 
 def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:

@@ -10,6 +10,7 @@ from stores import SAMPLE, Commands, files, nth, opened, sample, saved, spoil, s
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.inspect import parquet
+from rl_checkpoint.store import state
 
 ODD = {
     "floats": [float("-inf"), float("nan"), -0.0, 2**64 - 1],
@@ -68,7 +69,7 @@ def test_the_sample_as_jsonl(cli):
 
 def test_the_sample_as_parquet_is_bit_for_bit(cli, monkeypatch):
     monkeypatch.setattr(parquet, "_GROUP_BYTES", 4_000)
-    monkeypatch.setattr(Checkpointer, "_state_of", lambda *arguments: {})  # It would load torch.
+    monkeypatch.setattr(state, "load", lambda *arguments: {})  # It would load torch.
     cli("export", SAMPLE, "--out", "out", "--format", "parquet")
     table, prefixes = pq.read_table("out"), Checkpointer(SAMPLE, read_only=True).restore().prefixes
     assert pq.ParquetFile("out").num_row_groups == 2

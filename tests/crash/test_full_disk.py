@@ -98,8 +98,10 @@ def test_opening_on_a_full_disk_raises_and_harms_nothing(saves):
         except StorageError as error:
             assert error.errno == errno.ENOSPC
         else:
-            assert nth > 5 and not shortage.fired
-            break
+            if not shortage.fired:
+                assert nth > 5
+                break
+            assert not saves  # Only a new store writes its reserve, and it opens without one too.
         with mounted(disk):
             job.open().restore().save()
         assert_stands(disk, job)

@@ -94,10 +94,7 @@ def test_hidden_manifests_never_mean_an_empty_start(which, ways, seconds, read_o
         paths = files_in(disk, "manifests")[-1 if which == "newest" else 0 :]
         found, fired = restore_through(disk, paths, ways, seconds, read_only)
         assert fired
-        if read_only and (which, ways) == ("newest", "listings and reads") and (saves > 1 or seconds > 1):
-            # To a reader this is the store just before that commit. A writer finds the number taken.
-            assert (-1 if found is None else tick_of(found)) == saves - 2
-        elif isinstance(found, DamagedError):
+        if isinstance(found, DamagedError):
             assert seconds > 1 and "missing" in str(found)
         else:
             assert tick_of(found) == saves - 1

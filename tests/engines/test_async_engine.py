@@ -22,10 +22,10 @@ class Scripted(StreamingEngine):
         self.scripts, self.prompts, self.open = list(scripts), [], 0
         self.waiting = asyncio.Event()
 
-    async def _model(self):
+    async def model_facts(self):
         return ModelFacts()
 
-    async def _stream(self, request):
+    async def stream(self, request):
         self.prompts.append(request.ids.tolist())
         self.open += 1
         try:

@@ -6,6 +6,7 @@ from workload import grow, kept, lengths
 
 from rl_checkpoint import Checkpointer, FencedError, StorageError, open_sink
 from rl_checkpoint.sinks import open_folder
+from rl_checkpoint.store.manifest_log import WritableLog
 
 
 def names(url, folder):
@@ -43,17 +44,17 @@ def test_a_newer_writer_fences_the_older(url):
     assert new.restore([new.capture("w")]).step == 1 and kept(url) == {1: {"a": 5}}
 
 
-def test_the_commit_itself_is_fenced(url):
+def test_the_commit_itself_is_fenced(url, monkeypatch):
     old, capture = started(url)
-    rivals = []
+    commit, rivals = WritableLog.commit, []
 
-    class OpensARival(dict):
-        def items(self):  # Read after the save's first look at the fence.
-            rivals.append(Checkpointer(url))
-            return super().items()
+    def open_a_rival_first(log, manifest):
+        rivals.append(Checkpointer(url))
+        return commit(log, manifest)
 
+    monkeypatch.setattr(WritableLog, "commit", open_a_rival_first)
     with pytest.raises(FencedError):
-        old.save(1, [capture], state=OpensARival())
+        old.save(1, [capture])
     assert rivals[-1].restore() is None
 
 

@@ -32,7 +32,9 @@ def test_the_commands_that_look_inside(store, tmp_path, capsys):
     assert main(["verify", "s3://no-such-bucket/run"]) == 3
     folder = open_folder(store).child("state")
     (name,) = folder.names()
-    folder.put(name, [folder.get(name)[:-1]])
+    truncated = folder.get(name)[:-1]
+    folder.delete([name])
+    folder.put(name, [truncated])
     assert main(["verify", store]) == 1
     folder.delete([name])
     assert main(["verify", store]) == 1

@@ -92,8 +92,8 @@ class ServedModel:
 class _AbortRetryingEngine(OpenAIEngine):
     """Retries an aborted request as it would a broken stream, since no trainer is there to handle it."""
 
-    async def _stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        async with aclosing(super()._stream(request)) as deltas:
+    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+        async with aclosing(super().stream(request)) as deltas:
             async for delta in deltas:
                 yield (
                     dataclasses.replace(delta, finish_reason=None) if delta.finish_reason == ABORT else delta
