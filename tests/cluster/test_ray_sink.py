@@ -174,7 +174,7 @@ def test_a_frozen_unit_is_an_error_and_no_absence(sink):
 
 
 def test_room_that_a_dead_writer_asked_for_is_given_back(monkeypatch):
-    monkeypatch.setattr("rl_checkpoint.cluster.unit._LEASE", 0.05)
+    monkeypatch.setattr("rl_checkpoint.cluster.unit.RESERVATION_TIMEOUT", 0.05)
 
     async def play():
         room = _Room(10)

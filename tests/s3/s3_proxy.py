@@ -45,7 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         action = self.server.action_for(self.command, self.path)
         if isinstance(action, int):
-            error = b"<Error><Code>Injected</Code><Message>a fault</Message><Echo>token</Echo></Error>"
+            code = b"NotImplemented" if action == 501 else b"Injected"
+            error = b"<Error><Code>%b</Code><Message>a fault</Message><Echo>token</Echo></Error>" % code
             self.answer(action, [("Content-Length", len(error))], error)
         elif action == "hang":
             self.server.stopped.wait()

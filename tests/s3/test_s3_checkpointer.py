@@ -4,7 +4,7 @@ import pickle
 import pytest
 from workload import grow, kept, lengths
 
-from rl_checkpoint import Checkpointer, FencedError, StorageError, open_sink
+from rl_checkpoint import Checkpointer, FencedError, StorageError, config, open_sink
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.store.manifest_log import WritableLog
 
@@ -105,6 +105,14 @@ def test_a_server_that_ignores_conditions_is_refused(url, proxy, tmp_path):
     assert fault.fired and not open_folder(url).exists()
     run, capture = started(tmp_path, sink=open_sink(url))
     run.save(1, [capture])
+    assert kept(tmp_path, sink=open_sink(url)) == {1: {"a": 5}}
+
+
+def test_a_server_that_refuses_conditions_still_serves_as_a_sink(url, proxy, tmp_path):
+    fault = proxy.inject(501, "PUT", times=config.S3_BACKOFF.retries + 1)
+    run, capture = started(tmp_path, sink=open_sink(url))
+    run.save(1, [capture])
+    assert fault.fired == fault.times and capture.metrics()["put_errors"] == 0
     assert kept(tmp_path, sink=open_sink(url)) == {1: {"a": 5}}
 
 
