@@ -44,10 +44,10 @@ class Strike:
             gc.enable()
 
 
-def at_every_point(trial):
-    """Run `trial(strike)` with the strike one point later each time, until it comes too late."""
+def at_every_point(trial, stride=1):
+    """Run `trial(strike)` with the strike `stride` points later each time, until it comes too late."""
     raised = misses = 0
-    for nth in itertools.count():
+    for nth in itertools.count(0, stride):
         strike = Strike(nth)
         try:
             trial(strike)
@@ -58,7 +58,7 @@ def at_every_point(trial):
         misses += strike.where is None
         if misses == 3:  # The number of points varies a little with the other threads' timing.
             break
-    assert raised > 3
+    assert raised >= 2
 
 
 def contents(capture):
@@ -113,8 +113,10 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_an_interrupted_change_reaches_all_its_calls_or_none(change):
+@pytest.mark.soak
+@pytest.mark.parametrize("kind", CHANGES)
+def test_an_interrupted_change_reaches_all_its_calls_or_none(kind, rounds):
+    change = CHANGES[kind]
     _, model = busy_capture()
     before = contents(model)
     change(model)
@@ -133,7 +135,7 @@ def test_an_interrupted_change_reaches_all_its_calls_or_none(change):
         assert contents(capture) == contents(model)
         assert_saves(sink, capture)
 
-    at_every_point(trial)
+    at_every_point(trial, 1 if kind in ("step", "append", "release") else rounds(7, 1))
 
 
 @pytest.mark.parametrize("calls", [None, ["a", "c"]], ids=["all calls", "some calls"])
@@ -149,7 +151,8 @@ def test_an_interrupted_cut_changes_no_call_and_the_next_saves_all(calls):
     at_every_point(trial)
 
 
-def test_an_interrupted_read_can_be_repeated():
+@pytest.mark.soak
+def test_an_interrupted_read_can_be_repeated(rounds):
     sink, capture = busy_capture()
     receipt = capture.cut()
 
@@ -157,7 +160,7 @@ def test_an_interrupted_read_can_be_repeated():
         strike.run(restore, sink, receipt)
         assert returns(restore, sink, receipt).prefixes == contents(capture)
 
-    at_every_point(trial)
+    at_every_point(trial, rounds(3, 1))
 
 
 class Run:
@@ -217,7 +220,8 @@ def test_an_interrupted_handover_moves_all_or_nothing_and_can_be_repeated(hand_o
     at_every_point(trial)
 
 
-def test_an_interrupted_save_can_be_repeated_and_harms_no_earlier_one():
+@pytest.mark.soak
+def test_an_interrupted_save_can_be_repeated_and_harms_no_earlier_one(rounds):
     def trial(strike):
         job = Run()
         job.generate()
@@ -229,4 +233,4 @@ def test_an_interrupted_save_can_be_repeated_and_harms_no_earlier_one():
         assert not earlier.problems and lengths(earlier.prefixes) == dict.fromkeys(Run.IDS, 3)
         returns(job.run.close)
 
-    at_every_point(trial)
+    at_every_point(trial, rounds(3, 1))

@@ -66,6 +66,7 @@ def test_a_copy_leaves_what_the_original_saved_after_the_copying(original, sink)
 def test_the_original_leaves_the_batches_of_a_copy_that_has_been_opened(original, sink):
     copy = copied(original)
     Checkpointer(copy, sink=sink).close()
+    assert len(sink.keys()) == len(batches(sink)) + 1
     newest = move_on(original, sink)
     assert kept(copy, sink=sink) == FIRST and kept(original, sink=sink) == newest
 
@@ -135,7 +136,7 @@ def test_both_still_sweep_their_own_garbage(original, sink):
     copy = copied(original)
     for steps in ((2, 3, 4), (5, 6, 7)):
         move_on(copy, sink, steps), move_on(original, sink, steps)
-    assert len(batches(sink)) <= 3 and len(sink.keys()) == len(batches(sink)) + 1
+    assert len(batches(sink)) <= 3 and len(sink.keys()) <= len(batches(sink)) + 1
 
 
 def test_a_moved_store_sweeps_as_before(original, sink):

@@ -85,7 +85,8 @@ def test_a_save_that_cannot_copy_from_a_memory_sink_raises_in_time(job):
 
 
 def test_closing_gives_up_on_a_sweep_that_hangs(job):
-    job.run.recover("dead", [], calls=[])
+    job.run.recover("dead", [job.live], calls=["a"])
+    job.live.release("a")
     job.hang("delete")
     for work in (lambda: job.run.save(2, [job.live]), job.run.close):
         task = spawn(work)

@@ -80,7 +80,8 @@ def fill_with_released_calls(run, capture, disk, flush):
 
 def save_at_the_second_try(run, step, capture, **options):
     with suppress(StorageError, SaveError):
-        run.save(step, [capture], **options)
+        if not run.save(step, [capture], **options).behind:
+            return
     assert not run.save(step, [capture], **options).behind
 
 
