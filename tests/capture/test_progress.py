@@ -159,6 +159,23 @@ def test_a_call_that_is_refused_later_keeps_what_it_had_and_holds_up_no_other(si
     assert receipt.acks["1"].status == "behind"
 
 
+@pytest.mark.parametrize("refused", ["0", "1"])
+def test_a_refusal_that_comes_only_after_the_deadline_costs_only_its_own_call(clock, refused):
+    class SlowToRefuse(FaultySink):
+        def put(self, batch):
+            is_refused = any(record.call_id == refused for record in batch.records)
+            (slow if is_refused else super()).put(batch)
+
+    slow, sink = FaultySink(clock=clock), SlowToRefuse()
+    slow.inject("hang", repeat=True)
+    capture = Capture(sink, clock=clock)
+    backlog(capture, 5, 1)
+    for _ in range(20):
+        receipt = capture.cut()
+        until(lambda: not capture.metrics()["puts_running"], slow.release)
+    assert slow.fired and durable(sink, receipt).keys() == set("01234") - {refused}
+
+
 def test_streaming_saves_the_calls_beside_a_refused_one(sink, clock):
     sink.refused.add("1")
     with Capture(sink, SaveConfig(stream_every=1), clock=clock) as capture:

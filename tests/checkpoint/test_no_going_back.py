@@ -137,6 +137,36 @@ def test_a_dead_workers_call_that_one_save_leaves_out_is_whole_in_the_next(job):
     assert job.save().tokens == 1_500 and job.sink.fired and job.newest() == {"a": 1_500}
 
 
+def recovered_in_part(job):
+    """A dead worker had 10 tokens of "a" and "b" committed and 100 durable. Only "a" has been recovered."""
+    grow(job.worker, "a", 10), grow(job.worker, "b", 10)
+    job.save(job.worker, calls=["a", "b"])
+    grow(job.worker, "a", 90), grow(job.worker, "b", 90)
+    job.worker.cut(), job.worker.close()
+    assert job.recover() == {"a": 100}
+
+
+def test_a_save_keeps_the_calls_that_a_recovery_has_not_moved_yet(job):
+    recovered_in_part(job)
+    assert not job.save(calls=["a", "b"]).problems and job.newest()["b"] >= 10
+
+
+def test_a_second_recovery_of_one_worker_gets_what_it_had_streamed(job):
+    recovered_in_part(job)
+    assert lengths(job.run.recover("w", [job.survivor], calls=["b"]).prefixes) == {"b": 100}
+
+
+def test_a_closed_captures_batches_stay_while_the_sink_cannot_be_searched_for_its_calls(job):
+    closed = job.run.capture("closed")
+    grow(closed, "a", 500)
+    closed.cut(), closed.close()
+    job.sink.inject("raise_before", on="keys", repeat=True)
+    job.save(closed), job.save(closed)
+    assert job.sink.fired
+    job.heal()
+    assert job.save(closed).tokens == 500
+
+
 def rewound(job, times=1):
     """1,000 tokens are durable, and the call goes back to 990."""
     grow(job.worker, "a", 1_000)

@@ -120,3 +120,15 @@ def test_a_call_that_returns_to_the_same_name_is_recovered_from_its_last_holder(
     grow(first, "a", 9)
     first.cut()
     assert lengths(run.recover("w", [opened(spec)], calls=["a"]).prefixes) == {"a": 4}
+
+
+def test_a_replacement_that_misses_some_saves_is_still_spared(run, tmp_path):
+    other, spec = run.capture("other"), run.capture_spec("w")
+    dead, replacement = spec.open(), spec.open()
+    grow(dead, "old", 3)
+    dead.cut()
+    run.save(0, [other, replacement], calls=["old"])
+    run.recover("w", [other], calls=["old"])
+    for step in (10, 11):
+        run.save(step, [other])
+    assert_works_on(run, tmp_path, other, replacement, {"old": 3, "new": 1})
