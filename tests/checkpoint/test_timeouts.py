@@ -65,10 +65,13 @@ def job(tmp_path, request):
     [(METHODS, {"hang", "keys:hang"}), (("put", "get", "delete"), {"hang", "get:hang"})],
     ids=["every method", "all but keys"],
 )
-def test_a_save_spends_its_timeout_once_on_a_sink_that_hangs(job, methods, met):
+@pytest.mark.parametrize(("timeout", "grace"), [(5, 1), (60, 6)])
+def test_a_save_spends_its_timeout_once_on_a_sink_that_hangs(job, methods, met, timeout, grace):
     grow(job.live, "b", 1)
     job.hang(*methods)
-    saved = job.within(lambda: job.run.save(2, [job.live, job.dead], calls=["a", "b"], timeout=60), 60)
+    saved = job.within(
+        lambda: job.run.save(2, [job.live, job.dead], calls=["a", "b"], timeout=timeout), timeout, grace + 0.5
+    )
     assert met <= set(job.sink.fired) and (saved.tokens, list(saved.problems)) == (2, ["b"])
     job.heal()
     job.run.save(3, [job.live, job.dead], calls=["a", "b"])
