@@ -16,7 +16,7 @@ Invariants:
 """
 
 import enum
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from operator import is_
@@ -144,9 +144,10 @@ class SaveProtocol:
         if turn or put in self._late:
             with self._calls.lock:  # A rewind must see the marks before this, or after.
                 tokens = self._ledger.landed(stored, put.sequence, put.records)
+            self._refusals.landed(put.records.calls)
             self._count(batches_saved=1, bytes_saved=stored.nbytes, tokens_saved=tokens)
         if turn:
-            turn.waves.landed(put.records.calls)
+            turn.waves.landed()
             turn.batches, turn.nbytes = turn.batches + 1, turn.nbytes + stored.nbytes
             turn.records += len(put.records.calls)
             self._count(calls_rewritten=turn.rewriting * len(put.records.calls))
@@ -159,8 +160,10 @@ class SaveProtocol:
 
     def failed(self, put: Put, error: str, now: float) -> list[Put]:
         turn = self._settle(put, now)
-        self._late.discard(put)
         self._count(put_errors=1)
+        if put in self._late:
+            self._late.remove(put)
+            self._refusals.failed(put.records.calls)
         if turn is None:
             return self.tick(now)
         if put.retry < self._config.retries and not turn.round.error:
@@ -168,6 +171,7 @@ class SaveProtocol:
         turn.queue.clear()
         if not turn.rewriting:  # A rewrite that fails leaves the old chain, which is no error.
             turn.round.error = turn.round.error or error
+            self._refusals.failed(put.records.calls)
             turn.waves.failed(put.records.calls)
         return self.tick(now)
 
@@ -249,7 +253,7 @@ class SaveProtocol:
     def _start_puts(self, turn: _Turn, now: float) -> list[Put]:
         if not (turn.puts or turn.queue or turn.rewriting):
             if turn.waves.more:
-                in_flight = {call for put in self._late for call in put.records.calls}
+                in_flight = Counter(call for put in self._late for call in put.records.calls)
                 turn.queue += batching.batches(turn.waves.next(in_flight, self._sequence), self._config)
             if not turn.queue:
                 self._begin_rewriting(turn, now)

@@ -27,25 +27,22 @@ class Refusals:
     """The calls whose puts have failed for good since they last landed. It outlives the rounds."""
 
     def __init__(self) -> None:
-        self._counts = Counter[Call]()
-        self.alone: set[Call] = set()
-        """Those that failed in a batch of their own."""
+        self.counts = Counter[Call]()
 
-    def failed(self, calls: Collection[Call]) -> bool:
-        """Note a failure. True if there have been so many that a bad record may be the cause."""
-        self._counts.update(calls)
-        isolate = bool(self.alone) or max(map(self._counts.__getitem__, calls)) >= _FAILURES_BEFORE_ISOLATING
-        if isolate and len(calls) == 1:
-            self.alone.update(calls)
-        return isolate
+    @property
+    def suspects(self) -> set[Call]:
+        """The calls that have failed so often that a bad record may be the cause."""
+        return {call for call, count in self.counts.items() if count >= _FAILURES_BEFORE_ISOLATING}
+
+    def failed(self, calls: Collection[Call]) -> None:
+        self.counts.update(calls)
 
     def landed(self, calls: Collection[Call]) -> None:
-        for call in calls if self._counts else ():
-            del self._counts[call]
-            self.alone.discard(call)
+        for call in calls if self.counts else ():
+            del self.counts[call]
 
     def prune(self, live: Mapping[str, Call]) -> None:
-        self.landed([call for call in self._counts if live.get(call.call_id) is not call])
+        self.landed([call for call in self.counts if live.get(call.call_id) is not call])
 
 
 class Waves:
@@ -60,11 +57,11 @@ class Waves:
         self._failed_probes = 0
         self._given_up: set[Call] = set()
 
-    def next(self, in_flight: set[Call], sequence: int) -> Changes:
-        """`in_flight` has the calls of earlier rounds' puts, and `sequence` is the next put's number."""
+    def next(self, in_flight: Counter[Call], sequence: int) -> Changes:
+        """`in_flight` counts each call's puts of earlier rounds, and `sequence` is the next put's number."""
         calls, lengths, states, _ = self._snapshot
         unsaved = batching.changes(calls, [call.saved for call in calls], lengths, states)
-        doubtful = in_flight | self._refusals.alone
+        doubtful = in_flight.keys() | self._refusals.suspects
         if not (doubtful or self.isolating or self._oldest_first):
             self.more = False
             return unsaved
@@ -76,19 +73,19 @@ class Waves:
             if self.isolating:  # Start somewhere else each time, so that no bad record always goes first.
                 start = int(sequence * _GOLDEN_RATIO % 1 * len(rows))
                 rows = rows[start:] + rows[:start]
-            rows.sort(key=lambda row: unsaved.calls[row] in self._refusals.alone)
+            trouble = in_flight + self._refusals.counts
+            rows.sort(key=lambda row: trouble[unsaved.calls[row]])
             wave, self._size = rows[: self._size], 2 * self._size
         self.more = len(wave) < len(rows)
         return unsaved.take(wave)
 
-    def landed(self, calls: Collection[Call]) -> None:
+    def landed(self) -> None:
         self._failed_probes = 0
-        self._refusals.landed(calls)
 
     def failed(self, calls: Collection[Call]) -> None:
         """A put has failed, and is not retried. Either the round ends, or it goes on with one record."""
         self._failed_probes += self.isolating and self._size == 2  # The wave had one record.
-        self.isolating = self._refusals.failed(calls) or self.isolating
+        self.isolating = self.isolating or bool(self._refusals.suspects)
         self.more, self._size = self.isolating and self._failed_probes < _FAILED_PROBES, 1
         if len(calls) == 1:
             self._given_up.update(calls)

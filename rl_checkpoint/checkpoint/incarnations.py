@@ -15,12 +15,15 @@ import math
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rl_checkpoint.capture.interface import Report
 from rl_checkpoint.checkpoint.spec import Generation
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.read.streamed_records import Streamed
+from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.undo import set_undoably
 
 
@@ -39,11 +42,13 @@ class Incarnation:
     handed: set[str] = field(default_factory=set)
     """The batches of calls that were sent to it, and that it has not confirmed."""
     retired: bool = False
-    """Its calls were recovered, so nothing that it says or writes counts any more."""
+    """A recovery has moved calls of it, so its answers count no more."""
+    moved: frozenset[str] = frozenset()
+    """The calls that have gone on elsewhere. Its others can still be saved or recovered."""
     superseded: bool = False
     """A restore has begun another history. It counts again if it answers."""
     presumed_dead: bool = False
-    """It was closed, or its name was recovered, and it has not answered since."""
+    """It was closed, or let go by a recovery without calls, and it has not answered since."""
     missed_step: int | None = None
     """The first step that was saved without it while it was presumed dead."""
 
@@ -64,7 +69,20 @@ class Incarnation:
         return these.only({one for one in these.call_ids if sequence(these, one) > sequence(those, one)})
 
     def holds(self, call_ids: Iterable[str]) -> set[str]:
-        return {one for one in call_ids if one in self.receipt.rows or one in self.streamed.rows}
+        return {one for one in call_ids if one in self.receipt.rows or one in self.streamed.rows} - self.moved
+
+
+class Search(NamedTuple):
+    """What a search of the sink has found."""
+
+    streamed: Streamed
+    heard: dict[Incarnation, int]
+    """Whose batches were searched, and each one's last answer at that time."""
+
+    def apply(self) -> None:
+        for one, heard in self.heard.items():
+            if one.heard == heard:  # After a newer answer, what was found may have been swept.
+                one.learn(self.streamed.tables[one.source])
 
 
 @dataclass(eq=False)
@@ -96,7 +114,9 @@ class Incarnations:
         self._run_id, self._epoch = run_id, epoch
         self.generation = Generation()
         self.committed = Table()
-        """The calls of the checkpoint that was last saved or restored. They are what a call falls back to."""
+        """The calls of the checkpoint that was last saved or restored."""
+        self._fallback = Table()
+        """Those, with what recoveries have found since. It stands in for a call that has no records."""
         self._known: dict[str, Incarnation] = {}
         self._gone: set[str] = set()
         """The sources that are retired for good, and of which nothing else is remembered."""
@@ -111,6 +131,10 @@ class Incarnations:
             assert key is not None
             self._known[source] = Incarnation(source, key.tag, retired=source in self._gone)
         return self._known[source]
+
+    def go_on_from(self, checkpoint: Table, undo: ExitStack) -> None:
+        set_undoably(self, "committed", checkpoint, undo)
+        set_undoably(self, "_fallback", checkpoint, undo)
 
     # Answers.
 
@@ -135,7 +159,7 @@ class Incarnations:
         self._answers += 1
         one.heard, one.superseded, one.presumed_dead, one.missed_step = self._answers, False, False, None
         one.receipt = (
-            table.overlaid(self.committed.only(set(report.carried)).behind()) if report.carried else table
+            table.overlaid(self._fallback.only(set(report.carried)).behind()) if report.carried else table
         )
         # A capture may not know that a put has landed, which an earlier save has already committed.
         unsaved = {
@@ -152,7 +176,8 @@ class Incarnations:
             if not recovery.suspects(report):
                 recovery.taken |= held
             elif held & recovery.taken:
-                self.of(report.table.source).retired = True
+                holder = self.of(report.table.source)
+                holder.retired, holder.moved = True, holder.moved | recovery.call_ids
             elif not held:
                 recovery.cleared.add(report.table.source)
 
@@ -162,9 +187,23 @@ class Incarnations:
 
     def orphans(self, table: Table) -> list[str]:
         """The calls of a retired capture that no recovery has answered for."""
-        tag = keys.tag_of(table.name)
-        moved = set[str]().union(*(one.call_ids for one in self._recoveries if one.tag == tag))
+        moved = self._moved_from(keys.tag_of(table.name))
         return [call_id for call_id in table.call_ids if call_id not in moved]
+
+    def check_not_recovered(self, name: str, call_ids: Collection[str]) -> None:
+        """Refuse to recover calls a second time while the capture that they went to still has them."""
+        tag = keys.tag_of(name)
+        again = self._moved_from(tag).intersection(call_ids)
+        for one in self.select(lambda one: one.tag == tag):
+            again -= one.holds(again)
+        for one in self.select(lambda one: not one.retired):
+            if held := one.holds(again):
+                raise InvalidValueError(
+                    f"an earlier recovery has moved {checks.some(sorted(held))} to {one.receipt.name!r}"
+                )
+
+    def _moved_from(self, tag: str) -> set[str]:
+        return set[str]().union(*(one.call_ids for one in self._recoveries if one.tag == tag))
 
     # Captures that do not answer.
 
@@ -172,8 +211,12 @@ class Incarnations:
         return (key.run, key.epoch) == (self._run_id, self._epoch)
 
     def select(self, wanted: Callable[[Incarnation], bool]) -> list[Incarnation]:
-        """Those that are wanted and still count, the most recently heard first."""
-        found = [one for one in self._known.values() if not (one.retired or one.superseded) and wanted(one)]
+        """Those that are wanted and whose records still count, the most recently heard first."""
+        found = [
+            one
+            for one in self._known.values()
+            if not (one.superseded or one.source in self._gone) and wanted(one)
+        ]
         return sorted(found, key=lambda one: (-one.heard, one.source))
 
     def unreported(self, listing: Iterable[str]) -> dict[str, list[str]]:
@@ -191,12 +234,12 @@ class Incarnations:
         """What is durable of these calls in incarnations from `select`. Calls with nothing are left out.
 
         Of two that both answered for a call, the later answer counts. Otherwise the longer chain does.
-        With `fall_back`, a call that none of them knows is as it was last committed.
+        With `fall_back`, a call that none of them knows is as it was last committed or recovered.
         """
         best: dict[str, Table] = {}
         answered: set[str] = set()
         for one in holders:
-            listed = one.receipt.rows.keys() & call_ids
+            listed = (one.receipt.rows.keys() & call_ids) - one.moved
             table = one.durable.only(one.holds(call_ids) - (listed & answered)).behind()
             answered |= listed
             for call_id, row in table.rows.items():
@@ -208,7 +251,7 @@ class Incarnations:
             for table in dict.fromkeys(best.values())
         ]
         if fall_back:
-            tables.append(self.committed.only(set(call_ids) - answered - best.keys()).behind())
+            tables.append(self._fallback.only(set(call_ids) - answered - best.keys()).behind())
         return Table.join(tables)
 
     # The ends of incarnations. `undo` gets what takes each change back.
@@ -224,7 +267,7 @@ class Incarnations:
         tag: str,
         call_ids: list[str],
         survivors: Collection[str],
-        moved: Collection[str],
+        moved: Table,
         undo: ExitStack,
     ) -> None:
         """Retire the incarnations of a name that held these calls. Its others may be replacements."""
@@ -232,17 +275,22 @@ class Incarnations:
         for one in self.select(lambda one: one.tag == tag and one.source not in survivors):
             held = one.holds(call_ids)
             unclaimed -= held
-            set_undoably(one, "retired" if held else "presumed_dead", True, undo)
-        taken, cleared = unclaimed.intersection(moved), set(survivors)
+            if held:
+                set_undoably(one, "retired", True, undo)
+                set_undoably(one, "moved", one.moved | set(call_ids), undo)
+            elif not call_ids:
+                set_undoably(one, "presumed_dead", True, undo)
+        taken, cleared = unclaimed.intersection(moved.call_ids), set(survivors)
         recovery = _Recovery(tag, self.generation.count, set(call_ids), unclaimed, taken, cleared)
         self.generation.count += 1
+        set_undoably(self, "_fallback", self._fallback.overlaid(moved), undo)
         set_undoably(self, "_recoveries", [*self._recoveries, recovery], undo)
         set_undoably(
             self, "_hosted", {host: one for host, one in self._hosted.items() if one.tag != tag}, undo
         )
 
     def let_go(self, step: int, kept_steps: Collection[int], needed: Collection[Incarnation]) -> set[str]:
-        """After a commit, forget the retired, and return their sources.
+        """After a commit, forget the retired that it did not need, and return their sources.
 
         One that is presumed dead can still be recovered for as long as the first step without it is kept.
         """
@@ -252,7 +300,7 @@ class Incarnations:
             elif one.presumed_dead:
                 one.missed_step = step if one.missed_step is None else one.missed_step
                 one.retired |= one.missed_step not in kept_steps
-        retired = {source for source, one in self._known.items() if one.retired}
+        retired = {source for source, one in self._known.items() if one.retired and one not in needed}
         self._gone |= retired
         self._known = {source: one for source, one in self._known.items() if source not in retired}
         self._hosted = {host: one for host, one in self._hosted.items() if host not in retired}
@@ -267,7 +315,7 @@ class Incarnations:
             for one in self._known.values()
             for keys_ in (one.receipt.keys, one.streamed.keys, one.handed)
         )
-        return frozenset(self.committed.keys).union(*lists)
+        return frozenset(self._fallback.keys).union(*lists)
 
     def marks(self) -> dict[str, float]:
         """For each source, the sequence number below which it needs no batch but those in use."""

@@ -36,10 +36,12 @@ def recover(
         committed = incarnations.committed.only(set(call_ids))
         copy_batches.copy_in(Fetcher(run.store.batches, deadline), Fetcher(run.sink, deadline), committed)
     problems = search(run, may_be_dead, call_ids, survivors, deadline)
+    incarnations.check_not_recovered(name, call_ids)
     found = incarnations.last_durable(incarnations.select(may_be_dead), set(call_ids), fall_back=True)
     given = handover.give(found, Freshness(), run.sink)
     deadline.check_not_cancelled()
-    incarnations.recovered(tag, call_ids, handover.sources, given.assignment, undo)
+    whole = found.only(given.assignment.keys() - given.problems.keys())
+    incarnations.recovered(tag, call_ids, handover.sources, whole, undo)
     handover.note_hosts()
     nowhere = [call_id for call_id in call_ids if call_id not in found.rows]
     unsaved = dict.fromkeys(nowhere, f"capture {name!r} had made nothing of it durable")

@@ -56,7 +56,7 @@ def restore(
     # A call that was damaged or too stale must not fall back to the checkpoint's version of it.
     table = manifest.table
     whole = table.only(table.rows.keys() - given.problems.keys()) if given.problems else table
-    set_undoably(incarnations, "committed", whole, undo)
+    incarnations.go_on_from(whole, undo)
     set_undoably(run, "state_files", manifest.state, undo)
     set_undoably(run, "has_begun", True, undo)
     incarnations.supersede(others, undo)

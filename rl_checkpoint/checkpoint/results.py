@@ -24,7 +24,7 @@ class Saved:
     behind: int
     """How many of them lack their newest changes, because of the deadline, the sink or a silent capture."""
     problems: Mapping[str, str]
-    """Ids in `calls=` of which nothing is durable, or less than was streamed, and why."""
+    """Ids in `calls=` that need attention, and why: nothing is durable, or damage, or no capture is left."""
     error: str | None
     """The text of a sink's error, if one stopped a cut."""
     seconds: float

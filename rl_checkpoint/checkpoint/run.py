@@ -4,12 +4,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rl_checkpoint.capture.interface import CaptureInterface
-from rl_checkpoint.checkpoint.incarnations import Incarnations
+from rl_checkpoint.checkpoint.incarnations import Incarnations, Search
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.format.manifest import StateFile
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import Task
 from rl_checkpoint.sinks.base import Sink, is_durable, place_of
 from rl_checkpoint.store import sharing
 from rl_checkpoint.store.garbage import Needs
@@ -51,6 +52,8 @@ class Run:
         """What `UNCHANGED` stands for."""
         self.has_begun = False
         """Whether it has restored, or tried to save."""
+        self.slow_search: Task[Search] | None = None
+        """A search that a save could not wait for. It goes on, and the next one takes up its result."""
         self.lost: list[str] = []
         """The batches that the last save found missing from a sink that is not durable."""
 

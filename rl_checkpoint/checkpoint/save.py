@@ -5,7 +5,7 @@ every call of every capture is in it with something durable, or the save fails.
 """
 
 import logging
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,7 +44,7 @@ class _Calls:
     unanswered: set[str] = field(default_factory=set)
     """The ids of the inventory that no capture answered for."""
     holders: list[Incarnation] = field(default_factory=list)
-    """The silent incarnations that hold those."""
+    """The silent incarnations that hold those, or may."""
     problems: dict[str, str] = field(default_factory=dict)
     left_out: int = 0
 
@@ -79,7 +79,8 @@ def save(
                 run.sweep()
                 run.sweeper.wait(Deadline(run.clock, GRACE, deadline))
         raise
-    run.state_files, run.incarnations.committed = files, calls.table
+    run.state_files = files
+    run.incarnations.go_on_from(calls.table, ExitStack())  # A commit is never undone.
     _let_go(run, manifest, calls.holders)
     run.sweep()
     return _outcome(step, calls, run.clock.now() - started)
@@ -155,16 +156,20 @@ def _add_unanswered(run: Run, calls: _Calls, missing: list[str], deadline: Deadl
         return one.source not in heard
 
     limit = _after_the_cuts(deadline)
-    reading = Deadline(run.clock, limit.remaining, deadline)
+    reading, is_searched = Deadline(run.clock, max(deadline.seconds, GRACE)), True
     try:
         calls.problems = search(run, is_silent, missing, list(calls.answered), reading, limit)
     except StorageError as error:
         calls.silences.append(f"what silent captures streamed since the last search is left out: {error}")
-    finally:
-        reading.cancel()
+        is_searched = False
     calls.unanswered = set(missing)
-    calls.holders = [one for one in run.incarnations.select(is_silent) if one.holds(missing)]
+    calls.holders = [
+        one for one in run.incarnations.select(is_silent) if one.holds(missing) or not is_searched
+    ]
     found = run.incarnations.last_durable(calls.holders, calls.unanswered, fall_back=fall_back)
+    for one in calls.holders:
+        why = "recover has retired its capture without moving it: recover it too, or draw it again"
+        calls.problems |= dict.fromkeys(one.holds(missing) if one.retired else (), why)
     nowhere = [call_id for call_id in missing if call_id not in found.rows]
     absent = Table.absent(nowhere, DEADLINE if calls.silences else UNKNOWN_CALL)
     calls.table = Table.join([calls.table, found, absent])

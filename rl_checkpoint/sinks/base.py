@@ -96,9 +96,14 @@ def reaching(what: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        failure = StorageError(f"could not {what}: {describe(error)}")
-        failure.errno = getattr(error, "errno", None)
-        raise failure from error
+        # No variable holds the new error: its traceback would hold this frame, and make a reference cycle.
+        raise _storage_error(what, error) from error
+
+
+def _storage_error(what: str, cause: Exception) -> StorageError:
+    error = StorageError(f"could not {what}: {describe(cause)}")
+    error.errno = getattr(cause, "errno", None)
+    return error
 
 
 def list_keys(sink: Sink) -> list[str]:
@@ -146,8 +151,8 @@ class Folder(Blobs, Protocol):
 
     def exists(self) -> bool: ...
 
-    def inode(self) -> str | None:
-        """What identifies the folder if it is renamed, and differs for a copy. None if nothing does."""
+    def inode(self) -> tuple[int, int] | None:
+        """Its device and inode numbers, if it has any. A rename keeps them, and a copy does not."""
 
     def stream(self, name: str) -> Iterator[bytes]:
         """As `get`, in pieces of about `PIECE_BYTES`."""

@@ -40,10 +40,10 @@ class DirectoryFolder:
                 return False
             return True
 
-    def inode(self) -> str:
+    def inode(self) -> tuple[int, int]:
         with reaching(f"read {self.location}"):
             found = os.stat(self.location)
-        return f"{found.st_dev}:{found.st_ino}"
+        return found.st_dev, found.st_ino
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         with self._staged(name, parts) as temporary:

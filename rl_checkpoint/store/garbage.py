@@ -162,12 +162,12 @@ def delete(pile: Pile, deadline: Deadline) -> None:
         raise errors[0]
 
 
-def collect(targets: Iterable[Target], deadline: Deadline) -> list[CheckpointError]:
-    """Sweep each target, whatever becomes of the others, and return the errors."""
+def collect(work: Iterable[Target | Pile], deadline: Deadline) -> list[CheckpointError]:
+    """Delete each pile, or each target's garbage, whatever becomes of the others. Returns the errors."""
     errors = []
-    for target in targets:
+    for one in work:
         try:
-            delete(find(target, deadline), deadline)
+            delete(one if isinstance(one, Pile) else find(one, deadline), deadline)
         except CheckpointError as error:
             errors.append(error)
     return errors

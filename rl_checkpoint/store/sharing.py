@@ -3,7 +3,8 @@
 Each key starts with its run's id, so runs that share a sink leave each other alone. But a copy of a store
 has the original's id, and needs the original's batches. So:
 
-1. A store records the *home* of its id: its location, and its inode, which survives a move.
+1. A store records the *home* of its id in two ways. Device and inode survive a move. Path and inode are
+   the same from every host of a network file system.
 2. A store that finds itself away from home is a copy. It takes a new id, and never deletes a batch of the
    old one from the sink.
 3. The copy leaves a *pin* in the sink, which lists the batches of other ids that it needs. Every sweep
@@ -24,7 +25,7 @@ from rl_checkpoint.sinks.base import reaching
 from rl_checkpoint.store.layout import USED, Store, names_in
 
 _RUN_ID = re.compile(r"[0-9a-f]+")
-_HOME = re.compile(r"home-([0-9a-f]+)-([0-9a-f]+)-([0-9a-f]+|none)")
+_HOME = re.compile(r"home-([0-9a-f]+)-([0-9a-f]+)-([0-9a-f]+)")
 _PIN = "pin-"
 
 
@@ -41,15 +42,15 @@ class RunIds(NamedTuple):
         names = names_in(store.ids)
         homes = list(filter(None, map(_HOME.fullmatch, names)))
         place, inode = _home_of(store) if homes else ("", "")
-        here = {home[1] for home in homes if home[2] == place or home[3] == inode != "none"}
+        here = {home[1] for home in homes if home[2] == place or home[3] == inode}
         away = {home[1] for home in homes} - here
         found = sorted(filter(_RUN_ID.fullmatch, names))
         return cls([run for run in found if run not in away], [run for run in found if run in away])
 
 
 def _home_of(store: Store) -> tuple[str, str]:
-    inode = store.ids.inode()
-    return keys.tag_of(store.location), keys.tag_of(inode) if inode else "none"
+    device, inode = store.ids.inode() or (store.location, None)
+    return keys.tag_of(f"{store.location}:{inode}"), keys.tag_of(f"{device}:{inode}")
 
 
 def claim_run_id(store: Store, *, has_outside_sink: bool) -> RunIds:

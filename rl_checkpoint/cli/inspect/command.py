@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_checkpoint.cli.inspect import export, show
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
-from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.format.receipt import statuses
 from rl_checkpoint.sinks.base import abilities_of
@@ -147,8 +147,8 @@ def _print_verdict(found: Verdict, whole: bool) -> None:
 def gc(args: argparse.Namespace) -> int:
     reader = open_reader(args.store, args.sink)
     plan = find_leftovers(reader)
-    for pile in plan.garbage if args.delete else ():
-        garbage.delete(pile, reader.deadline)
+    if args.delete and (errors := garbage.collect(plan.garbage, reader.deadline)):
+        raise StorageError(f"all else was deleted, but: {'; '.join(map(str, errors))}")
     found, unjudged = _paths(plan.garbage), _paths(plan.unjudged)
     notes = [f"Files that could not be judged: {len(unjudged):,}; {plan.why}."] if unjudged else []
     if plan.unseen_sink:
