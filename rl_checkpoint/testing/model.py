@@ -14,6 +14,10 @@ def _bits(logprobs: list[float]) -> bytes:
     return struct.pack(f"<{len(logprobs)}f", *logprobs)
 
 
+def _columns(routes: list[list[int]]) -> dict[str, Any] | None:
+    return {"routes": np.array(routes, np.int16)} if routes else None
+
+
 @dataclass(frozen=True)
 class Turn:
     """What one `append` brings, or with `logprobs=None` one `append_context`."""
@@ -43,6 +47,8 @@ class ModelCall:
     policy_versions: list[int] = field(default_factory=list)
     routes: list[list[int]] = field(default_factory=list)
     finish_reason: str | None = None
+    first_routes: list[list[int]] = field(default_factory=list)
+    """The rows that `begin` brings. Once the call has begun, `routes` starts with them."""
 
     @property
     def version(self) -> int:
@@ -62,12 +68,13 @@ class ModelCall:
             max_new_tokens=self.max_new_tokens,
             sampling=self.sampling,
             metadata=self.first_metadata,
+            columns=_columns(self.first_routes),
         )
-        return self
+        return replace(self, routes=self.first_routes) if self.first_routes else self
 
     def append(self, capture: Capture, turn: Turn) -> "ModelCall":
         version = self.version + turn.version_step
-        columns = {"routes": np.array(turn.routes, np.int16)} if turn.routes else None
+        columns = _columns(turn.routes)
         rest: dict[str, Any] = {"policy_version": version, "columns": columns, "metadata": turn.metadata}
         if turn.logprobs is None:
             capture.append_context(self.call_id, turn.token_ids, **rest)
@@ -91,15 +98,36 @@ class ModelCall:
         capture.finish(self.call_id, finish_reason)
         return replace(self, finish_reason=finish_reason)
 
+    def rewind(self, capture: Capture, tokens: int, rows: int | None = None) -> "ModelCall":
+        """Keep the first `tokens` of the response, and at most `rows` routes."""
+        capture.rewind(self.call_id, tokens, rows=None if rows is None else {"routes": rows})
+        return replace(
+            self,
+            token_ids=self.token_ids[:tokens],
+            logprobs=self.logprobs[:tokens],
+            loss_mask=self.loss_mask[:tokens],
+            policy_versions=self.policy_versions[:tokens],
+            routes=self.routes[:rows],
+            first_routes=self.first_routes[:rows],
+        )
+
     def at_its_prompt(self) -> "ModelCall":
+        """The call as it began, which is what a staleness bound leaves of it."""
         return ModelCall(
-            self.call_id, self.prompt_ids, self.max_new_tokens, self.sampling, self.first_metadata
+            self.call_id,
+            self.prompt_ids,
+            self.max_new_tokens,
+            self.sampling,
+            self.first_metadata,
+            routes=self.first_routes,
+            first_routes=self.first_routes,
         )
 
     def matches(self, prefix: Prefix) -> bool:
         """Whether the prefix is this, bit for bit."""
         return (
             (prefix.call_id, prefix.finish_reason) == (self.call_id, self.finish_reason)
+            and len(prefix.token_ids) == len(self.token_ids)
             and prefix.token_ids.tolist() == self.token_ids
             and prefix.prompt_ids.tolist() == self.prompt_ids
             and prefix.logprobs.tobytes() == _bits(self.logprobs)

@@ -17,6 +17,7 @@ _VALUES = (
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.text(max_size=4) | st.binary(max_size=4)
 )
 _MAPS = st.dictionaries(st.sampled_from("abc"), _VALUES | st.lists(_VALUES, max_size=2), max_size=2)
+_ROUTES = st.lists(st.lists(st.integers(-(2**15), 2**15 - 1), min_size=2, max_size=2), max_size=2)
 
 
 def call_ids() -> st.SearchStrategy[str]:
@@ -32,9 +33,11 @@ def logprobs() -> st.SearchStrategy[float]:
 
 
 def calls() -> st.SearchStrategy[ModelCall]:
-    """Calls as they begin. Many share a prompt."""
+    """Calls as they begin. Many share a prompt, and some bring rows of a column."""
     prompts = st.just([1, 2, 3]) | st.lists(token_ids(), max_size=5)
-    return st.builds(ModelCall, call_ids(), prompts, st.none() | st.integers(0, 12), _MAPS, _MAPS)
+    return st.builds(
+        ModelCall, call_ids(), prompts, st.none() | st.integers(0, 12), _MAPS, _MAPS, first_routes=_ROUTES
+    )
 
 
 @st.composite
@@ -49,7 +52,7 @@ def _turns(draw: st.DrawFn) -> Turn:
         ids,
         None if kind == "context" else [draw(logprobs()) for _ in ids],
         draw(st.sampled_from([0, 0, 1, 3])),
-        draw(st.lists(st.lists(st.integers(-(2**15), 2**15 - 1), min_size=2, max_size=2), max_size=2)),
+        draw(_ROUTES),
         draw(st.none() | _MAPS),
     )
 
