@@ -127,6 +127,11 @@ class Job:
     def puts_running(self) -> int:
         return sum(int(capture.metrics()["puts_running"]) for capture in self._opened)
 
+    def make_room_for_puts(self) -> None:
+        """At the cap on abandoned puts, even a sink that works gets no new one."""
+        if self.puts_running() >= min(self.config.max_abandoned / 2, 8):
+            self.settle()
+
     def heal(self) -> None:
         """From now on the sink works. What is blocked in it stays blocked."""
         for method in METHODS:

@@ -99,8 +99,9 @@ def save(
         assert inventory or not saved.problems, "whole: a save without calls= went ahead without a call"
         job.tally["saves"] += 1
         job.tally["saves_while_silent"] += any(worker.calls for worker in job.silent)
-    for worker in job.workers:
-        cut(job, worker, timeout=0.0)
+    if exposure.fired:  # The captures' own acks say how far each got.
+        for worker in job.workers:
+            cut(job, worker, timeout=0.0)
 
 
 def _check_saved(job: Job, saved: Saved, *, clean: bool) -> dict[str, ModelCall | None]:
@@ -116,6 +117,8 @@ def _check_saved(job: Job, saved: Saved, *, clean: bool) -> dict[str, ModelCall 
         for call_id, history in worker.calls.items():
             prefix = prefixes.get(call_id)
             held[call_id] = history.check_held(prefix, "a checkpoint", knows_acks=answers or clean)
+            if answers and clean:
+                history.acked = history.committed = len(history.states) - 1
             is_whole = prefix is not None and history.now.matches(prefix)
             behind += prefix is not None and not is_whole
             assert is_whole or not (answers and clean), (

@@ -57,8 +57,7 @@ class Exposure:
 
     def run(self, operation: Callable[[], T], what: str) -> T:
         job, trouble = self._job, self._trouble
-        if job.puts_running() >= min(job.config.max_abandoned / 2, 8):
-            job.settle()  # At the cap on abandoned puts, even a sink that works gets no new one.
+        job.make_room_for_puts()
         job.sink.inject(*trouble.schedule, on=trouble.on, repeat=trouble.repeat)
         try:
             return job.patiently(operation, f"{what} under {trouble}", self.hung)

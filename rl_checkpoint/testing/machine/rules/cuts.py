@@ -64,6 +64,7 @@ def grow_long_chains(job: Job, pick: int, trouble: Trouble) -> None:
 @RULES.add(pick=PICKS, interrupts=INTERRUPTS)
 def interrupt_cuts(job: Job, pick: int, interrupts: Interrupts) -> None:
     worker = job.worker(pick)
+    job.make_room_for_puts()
     for point in interrupts.points():
         operations.grow(job, worker)
         for history in worker.calls.values():

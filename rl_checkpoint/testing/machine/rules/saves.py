@@ -42,8 +42,7 @@ def read_every_kept_step(job: Job) -> None:
     operations.read_every_kept_step(job)
 
 
-@RULES.add()
-def save_leaves_no_garbage(job: Job) -> None:
+def _save_leaves_no_garbage(job: Job) -> None:
     while job.zombies:
         job.zombies.pop().capture.close()
     if job.config.stream_every:  # A background put may land after the sweep, unless nothing is left to put.
@@ -58,8 +57,7 @@ def save_leaves_no_garbage(job: Job) -> None:
         assert job.stored() == needed, "bounded: a batch that nobody needs is left"
 
 
-@RULES.add()
-def save_in_a_copy_of_the_store(job: Job) -> None:
+def _save_in_a_copy_of_the_store(job: Job) -> None:
     """The copy shares the sink, and keeps none of the steps. Its sweep must not harm the original."""
     if not (job.sink.durable and job.oracle.kept):
         return
@@ -71,10 +69,9 @@ def save_in_a_copy_of_the_store(job: Job) -> None:
     operations.read_every_kept_step(job)
 
 
-@RULES.add()
-def hide_the_newest_manifest(job: Job) -> None:
-    if not job.oracle.kept:
-        return
+def _hide_the_newest_manifest(job: Job) -> None:
+    """It saves first, since after a restart the highest number is an opening, whose loss costs nothing."""
+    operations.save(job)
     job.settle()
     newest = max(Path(job.store, "manifests").glob("[0-9]*"))
     data = newest.read_bytes()
@@ -88,6 +85,18 @@ def hide_the_newest_manifest(job: Job) -> None:
         raise AssertionError("no going back: the newest manifest is gone, and restore does not say so")
     finally:
         newest.write_bytes(data)
+
+
+_STORE_CHECKS = {
+    "garbage": _save_leaves_no_garbage,
+    "copy": _save_in_a_copy_of_the_store,
+    "lost manifest": _hide_the_newest_manifest,
+}
+
+
+@RULES.add(check=st.sampled_from(["garbage", *_STORE_CHECKS]))
+def check_the_store(job: Job, check: str) -> None:
+    _STORE_CHECKS[check](job)
 
 
 @RULES.add(
