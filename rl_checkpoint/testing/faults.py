@@ -11,7 +11,7 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_sink
-from rl_checkpoint.sinks.base import Sink, is_durable
+from rl_checkpoint.sinks.base import Sink, abilities_of, is_durable
 from rl_checkpoint.testing.clock import ManualClock
 
 Fault = Literal["raise_before", "raise_after", "hang", "land_late", "lose", "damage"]
@@ -99,6 +99,7 @@ class FaultySink:
         self._sink = open_sink("memory://") if sink is None else sink
         self._clock = clock
         self.durable = is_durable(self._sink)
+        self.abilities = abilities_of(self._sink)
         self.puts: list[Batch] = []
         """Every batch that was put, whatever became of it."""
         self.gets: list[str] = []
