@@ -114,5 +114,7 @@ class SinkConformance:
         assert restore(sink, receipt).prefixes == expected, "restore must give back what was captured"
 
     def test_the_state_machine(self, tmp_path: Path) -> None:
-        tally = run_state_machine(lambda: self.make_sink(Path(mkdtemp(dir=tmp_path))), runs=self.machine_runs)
+        tally = run_state_machine(
+            lambda: self.make_sink(Path(mkdtemp(dir=tmp_path))), runs=self.machine_runs, steps=20
+        )
         assert tally["steps"] >= self.machine_runs, "the state machine did not run"

@@ -7,6 +7,7 @@ import pytest
 from workload import grow
 
 from rl_checkpoint import Capture, SaveConfig, open_sink
+from rl_checkpoint.sinks.base import abilities_of
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 
@@ -149,3 +150,8 @@ def test_release_ends_a_slow_put_at_once(batches):
         start_put(pool, sink, batches[0])
         sink.release()
         assert (sink.keys(), sink.fired) == ([batches[0].key], ["slow"])
+
+
+def test_it_keeps_the_abilities_of_the_sink_that_it_wraps(tmp_path):
+    inner = open_sink(tmp_path)
+    assert abilities_of(FaultySink(inner)).location == abilities_of(inner).location is not None

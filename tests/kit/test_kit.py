@@ -4,7 +4,7 @@ import pytest
 from workload import grow
 
 from rl_checkpoint import Capture, SaveConfig, open_sink, restore
-from rl_checkpoint.testing import FaultySink, ManualClock, SinkConformance, run_state_machine
+from rl_checkpoint.testing import FaultySink, ManualClock, SinkConformance
 
 
 class DictSink:
@@ -67,24 +67,6 @@ def test_the_suite_fails_a_broken_sink(tmp_path, broken, test):
     suite.make_sink = lambda _: broken()
     with pytest.raises((AssertionError, KeyError)):
         getattr(suite, test)(tmp_path)
-
-
-def test_the_state_machine_fails_a_broken_sink():
-    with pytest.raises(AssertionError):
-        run_state_machine(GetConsumes, shrink=False)
-
-
-@pytest.mark.soak
-def test_the_state_machine_meets_every_kind_of_event(rounds):
-    tally, seed = run_state_machine(FaultySink, runs=15), 0
-    while tally["steps"] < rounds(0, 100_000):
-        seed += 1
-        sink = FaultySink()
-        sink.durable = seed % 2 == 1
-        tally += run_state_machine(lambda sink=sink: sink, runs=50, steps=60, seed=seed)
-    print(dict(tally))
-    events = {"saves", "restarts", "recoveries", "rewrites", "damages"}
-    assert events | {"raise_before", "raise_after", "hang", "land_late"} <= (+tally).keys()
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,13 @@ class History:
         if not self.states or self.states[-1] is not self.now:
             self.states.append(self.now)
 
+    def fall_back_to(self, checkpointed: ModelCall | None) -> None:
+        """The call was released and resumed by hand. All that must stay is what the last checkpoint holds."""
+        self.states = self.states[self.committed or 0 :]
+        self.acked = self.committed = None
+        if checkpointed:
+            self.states, self.committed = [checkpointed, *self.states], 0
+
     def check_ack(self, ack: Ack, prefix: Prefix | None) -> None:
         """Take in a cut's answer, and the prefix that its receipt restores."""
         assert (ack.status == "saved") == (ack.reason is None), f"whole: {ack} contradicts itself"
