@@ -27,6 +27,10 @@ PATIENCE = 120.0
 """The real seconds after which an operation counts as stuck. No passing run waits for it."""
 
 
+def _never() -> bool:
+    return False
+
+
 @dataclass(eq=False)
 class Worker:
     """One incarnation of a capture, with the histories of the calls that it holds."""
@@ -144,9 +148,14 @@ class Job:
         self.heal()
         self.sink.release()
         self.until(lambda: not self.puts_running(), "progress: a put never ends", self.sink.release)
-        self.patiently(lambda: wait_for_sweep(self.run), "the sweep")
+        self.wait_for_sweep()
 
-    def until(self, done: Callable[[], bool], complaint: str, meanwhile: Callable[[], object] = bool) -> None:
+    def wait_for_sweep(self, hangs: Callable[[], bool] = _never) -> None:
+        self.patiently(lambda: wait_for_sweep(self.run), "the sweep", hangs)
+
+    def until(
+        self, done: Callable[[], bool], complaint: str, meanwhile: Callable[[], object] = _never
+    ) -> None:
         """Wait for background threads. How long they take in real time decides nothing."""
         give_up = time.monotonic() + PATIENCE
         while not done():
@@ -154,7 +163,7 @@ class Job:
             meanwhile()
             time.sleep(0.001)
 
-    def patiently(self, operation: Callable[[], T], what: str, hangs: Callable[[], bool] = bool) -> T:
+    def patiently(self, operation: Callable[[], T], what: str, hangs: Callable[[], bool] = _never) -> T:
         """Do what may get stuck in another thread. While the sink `hangs`, time goes by."""
         outcome: Future[T] = Future()
 

@@ -4,7 +4,7 @@ Which put lands when is up to threads. So the oracle predicts no single answer: 
 that a save may have seen of a call, and the earliest of them that an answer may still hold.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,12 +102,15 @@ class Oracle:
         self.step = 0
         self.kept: dict[int, Committed] = {}
         self.used_ids: set[str] = set()
+        self.fallbacks: dict[str, ModelCall] = {}
+        """The calls of the last checkpoint, but for those that a restore found too stale."""
 
     @property
     def newest(self) -> Committed:
         return next(reversed(self.kept.values()), Committed({}, {}))
 
-    def commit(self, checkpoint: Committed) -> None:
+    def commit(self, checkpoint: Committed, stale: Collection[str] = ()) -> None:
+        self.fallbacks = {key: call for key, call in checkpoint.present.items() if key not in stale}
         self.kept.pop(self.step, None)
         self.kept = dict([*self.kept.items(), (self.step, checkpoint)][-self.keep :])
 

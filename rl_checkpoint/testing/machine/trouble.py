@@ -60,7 +60,10 @@ class Exposure:
         job.make_room_for_puts()
         job.sink.inject(*trouble.schedule, on=trouble.on, repeat=trouble.repeat)
         try:
-            return job.patiently(operation, f"{what} under {trouble}", self.hung)
+            result = job.patiently(operation, f"{what} under {trouble}", self.hung)
+            if trouble.on in ("keys", "delete"):  # A save's sweep is to meet the trouble too.
+                job.wait_for_sweep(self.hung)
+            return result
         finally:
             job.sink.inject(on=trouble.on)
             if trouble.on != "put":

@@ -152,6 +152,6 @@ def move_by_hand(job: Job, pick: int, to: int, then: Trouble | None) -> None:
     worker.capture.release(call_id)
     taker.capture.resume(prefix)
     taker.calls[call_id] = worker.calls.pop(call_id)
-    history.fall_back_to(job.oracle.newest.calls.get(call_id))
+    history.fall_back_to(job.oracle.fallbacks.get(call_id))
     if then:
         operations.save(job, then)

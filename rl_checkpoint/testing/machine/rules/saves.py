@@ -31,9 +31,13 @@ def save(job: Job, advance: bool, trouble: Trouble, inventory: bool, state: oper
     operations.save(job, trouble, advance=advance, inventory=inventory, state=state)
 
 
-@RULES.add(pick=PICKS, trouble=FAILING_PUTS | READ_TROUBLE | DELETE_TROUBLE, inventory=st.booleans())
+@RULES.add(pick=PICKS, trouble=DELETE_TROUBLE | READ_TROUBLE | FAILING_PUTS, inventory=st.booleans())
 def save_into_a_fault(job: Job, pick: int, trouble: Trouble, inventory: bool) -> None:
-    operations.grow(job, job.worker(pick))
+    worker = job.worker(pick)
+    if trouble.on == "delete":  # This leaves a batch that no receipt names, so the sweep has work.
+        operations.grow(job, worker)
+        operations.cut(job, worker, Trouble(["raise_after"]))
+    operations.grow(job, worker)
     operations.save(job, trouble, inventory=inventory)
 
 
@@ -153,9 +157,9 @@ def _restore(
     if not oracle.kept:
         return
     oracle.step = list(oracle.kept)[-1] if step is None else step
-    oracle.commit(committed)
     moved = operations.arrivals(job.workers)
     stale = {call_id for call_id, call in present.items() if is_stale(call, version, staleness)}
+    oracle.commit(committed, stale)
     assert moved.keys() == present.keys(), "whole: a restore resumed other calls than were saved"
     if finished and (last := finished.value):
         assert (last.step, last.state) == (oracle.step, committed.state), "exact: another step or state"
