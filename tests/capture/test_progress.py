@@ -232,6 +232,5 @@ def test_streaming_whose_puts_all_hang_warns_once_and_counts_it(clock, caplog, c
 
         sink.inject()
         sink.release()
-        stream_until(lambda: said("caught up"), capture, clock)
-        assert not capture.metrics()["unsaved_tokens"]
+        stream_until(lambda: said("caught up") and not capture.metrics()["unsaved_tokens"], capture, clock)
         assert (said("is behind"), said("caught up")) == ([logging.WARNING], [logging.INFO])

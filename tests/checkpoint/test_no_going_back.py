@@ -1,5 +1,6 @@
 """A later checkpoint or recovery never holds less of a call, unless the caller asked for that."""
 
+import threading
 from contextlib import suppress
 
 import pytest
@@ -148,7 +149,48 @@ def recovered_in_part(job):
 
 def test_a_save_keeps_the_calls_that_a_recovery_has_not_moved_yet(job):
     recovered_in_part(job)
-    assert not job.save(calls=["a", "b"]).problems and job.newest()["b"] >= 10
+    assert "recover it too" in job.save(calls=["a", "b"]).problems["b"]
+    assert job.newest() == {"a": 100, "b": 100}
+
+
+def test_a_recovery_that_has_succeeded_is_not_repeated_onto_another_capture(job):
+    recovered_in_part(job)
+    other = job.run.capture("other")
+    with pytest.raises(ValueError, match="earlier recovery has moved 'a' to 'survivor'"):
+        job.run.recover("w", [other], calls=["a"])
+    assert other.calls() == []
+
+
+def test_a_recovered_call_that_is_moved_by_hand_stays_as_it_was_recovered(job):
+    recovered_in_part(job)
+    prefix, other = job.survivor.prefix("a"), job.run.capture("other")
+    job.survivor.release("a"), other.resume(prefix)
+    job.sink.inject("raise_before")
+    assert job.save(other).behind == 1
+    assert (job.sink.fired, job.newest()) == (["raise_before"], {"a": 100})
+
+
+def test_a_search_that_outlasts_one_save_serves_the_next(job):
+    for _ in range(3):  # The receipt covers these, so the search reads them one after another.
+        grow(job.worker, "a", 10)
+        job.worker.cut()
+    job.save(job.worker)
+    grow(job.worker, "a", 70)
+    job.worker.cut(), job.worker.close()
+    get, save_has_ended = job.backing.get, threading.Event()
+
+    def slow_get(key):
+        if job.clock.now() < 60:
+            job.clock.advance(35)
+        else:
+            save_has_ended.wait()
+        return get(key)
+
+    job.backing.get = slow_get
+    assert job.save().tokens == 30
+    save_has_ended.set()
+    job.sink.inject("raise_before", on="keys", repeat=True)  # So that no new search can find them.
+    assert job.save().tokens == 100 and "keys:raise_before" in job.sink.fired
 
 
 def test_a_second_recovery_of_one_worker_gets_what_it_had_streamed(job):

@@ -37,7 +37,7 @@ class History:
             self.states.append(self.now)
 
     def fall_back_to(self, checkpointed: ModelCall | None) -> None:
-        """The call was released and resumed by hand. All that must stay is what the last checkpoint holds."""
+        """The call was released and resumed by hand. It falls back to the last checkpoint or recovery."""
         self.states = self.states[self.committed or 0 :]
         self.acked = self.committed = None
         if checkpointed:
@@ -103,7 +103,7 @@ class Oracle:
         self.kept: dict[int, Committed] = {}
         self.used_ids: set[str] = set()
         self.fallbacks: dict[str, ModelCall] = {}
-        """The calls of the last checkpoint, but for those that a restore found too stale."""
+        """The calls of the last checkpoint and of recoveries since, but for those that were too stale."""
 
     @property
     def newest(self) -> Committed:

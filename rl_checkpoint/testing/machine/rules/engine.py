@@ -143,7 +143,7 @@ def rewind(job: Job, pick: int, drop: int, rows: int | None, then: Trouble | Non
 
 @RULES.add(pick=PICKS, to=PICKS, then=st.none() | FAILING_PUTS)
 def move_by_hand(job: Job, pick: int, to: int, then: Trouble | None) -> None:
-    """Release a call and resume it. Until it is written again, only the last checkpoint holds it."""
+    """Release a call and resume it. Until it is written again, its capture has no record of it."""
     if not (picked := job.call(pick)):
         return
     (worker, history), taker = picked, job.worker(to)

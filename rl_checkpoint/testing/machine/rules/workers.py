@@ -138,6 +138,7 @@ def _recover(
         prefix = moved[call_id].capture.prefix(call_id) if call_id in moved else None
         if call := history.check_held(prefix, "a recovery", knows_acks=True):
             operations.adopt(job, moved[call_id], call)
+            job.oracle.fallbacks[call_id] = call
     if finished:
         result = finished.value
         operations.check_assignment(moved, result.assignment, result.prefixes)
