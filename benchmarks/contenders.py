@@ -11,6 +11,7 @@ from dataclasses import asdict
 import numpy as np
 
 from rl_checkpoint import Capture, Checkpointer, Receipt, open_sink, restore
+from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 
 ROWS = 256
 VOCABULARY = 150_000
@@ -39,6 +40,9 @@ class Contender:
 
     def feed(self, calls):
         self.new = calls
+
+    def settle(self):
+        """Wait for what a cut has left to do in the background."""
 
     def close(self):
         pass
@@ -89,6 +93,9 @@ class Save(Cut):
 
     def cut(self):
         self.run.save(0, [self.capture], timeout=None)
+
+    def settle(self):
+        wait_for_sweep(self.run)
 
     def restore(self):
         last = Checkpointer(self.folder, read_only=True).restore()

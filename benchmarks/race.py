@@ -45,6 +45,7 @@ def _run(make, folder, cuts, cold):
         contender.feed(calls)
         os.sync()  # Nobody pays for what another left to write.
         found[phase], _ = timed(contender.cut)
+        contender.settle()
     files = [path for path in folder.rglob("*") if path.is_file()]
     for path in files if cold else ():
         with open(path, "rb") as file:
