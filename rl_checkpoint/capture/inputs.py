@@ -17,6 +17,7 @@ MAX_TOKEN_ID = 2**32 - 1
 MAX_MAP_BYTES = 64 * 2**20
 MAX_NESTING = 100
 _SCALARS = frozenset({int, float, bool, type(None)})
+_STRINGS, _CONTAINERS = (str, bytes, bytearray, memoryview), (dict, list, tuple)
 
 if sys.byteorder != "little":
     raise ImportError("rl_checkpoint stores raw little-endian arrays, and needs a little-endian machine")
@@ -208,10 +209,12 @@ class _Measure:
             _check_size(self._what, len(items))
             types = list(map(type, items))
             size = 1 + len(items) + 8 * types.count(float)
-            for item in () if _SCALARS.issuperset(types) else items:
-                if isinstance(item, str | bytes | bytearray | memoryview):
+            for item, kind in () if _SCALARS.issuperset(types) else zip(items, types, strict=True):
+                if kind in _SCALARS:
+                    continue
+                if isinstance(item, _STRINGS):
                     size += len(item)
-                elif isinstance(item, dict | list | tuple):
+                elif isinstance(item, _CONTAINERS):
                     inner_size, inner_levels = self.of(item, depth + 1)
                     size, levels = size + inner_size - 1, max(levels, inner_levels + 1)
             self._seen[id(container)] = size, levels
