@@ -1,4 +1,4 @@
-"""The settings of the save loop, and the library's timing. Each default stands here and nowhere else."""
+"""The settings of the save loop, and the timeouts and back-offs. Each stands here and nowhere else."""
 
 import math
 from dataclasses import dataclass
@@ -22,10 +22,11 @@ STREAM_TIMEOUT = 30.0
 STREAM_LAG = 1.0
 """Streaming is behind once saving has taken this long, and also twice its interval."""
 PUT_BACKOFF = Backoff(0.02, 1.0)
+"""The pauses between a put's tries. `SaveConfig.retries` says how many there are."""
 HIDDEN_FILE_BACKOFF = Backoff(0.05, 0.4, factor=3, retries=3)
 """For a file that should exist. A network file system can hide a new one from a reader for a moment."""
-HIDDEN_FILE_BUDGET = 2.0
-"""The most that one read of many batches pauses for hidden ones, so that many lost ones cost no more."""
+RESUME_CHECK_TIMEOUT = 2.0
+"""For the listing by which a bare capture checks that the batches of a resumed call are still there."""
 
 ANSWER_GRACE = 0.5
 """For the answer that a worker made at the deadline to reach the driver."""
@@ -65,7 +66,7 @@ class SaveConfig:
     max_in_flight: int = 8
     """Puts at once."""
     max_abandoned: int = 32
-    """Puts that outlived their deadline and still hang. At this many, no new put starts."""
+    """Puts that run on after their deadline. At this many no put starts, and at half no background one."""
     retries: int = 2
     """Further tries of a put that raised."""
     stream_every: float | None = None

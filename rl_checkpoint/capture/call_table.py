@@ -19,7 +19,7 @@ from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.runtime import checks
 
-REFUSALS = (InvalidValueError, InvalidTypeError)
+BAD_ARGUMENTS = (InvalidValueError, InvalidTypeError)
 
 
 def about(call_id: object, error: Exception) -> Exception:
@@ -41,8 +41,8 @@ class CallTable:
     """The live calls by id, in the order they began."""
 
     def __init__(self) -> None:
-        # No method takes this lock twice. It is an RLock only because an RLock knows which thread holds
-        # it, so that a signal handler that has interrupted the holder can be detected.
+        # An RLock knows which thread holds it, so a signal handler that has interrupted the holder can be
+        # detected.
         self.lock = threading.RLock()
         self.live: dict[str, Call] = {}
         self.releases = 0
@@ -107,7 +107,7 @@ class CallTable:
                 try:
                     call = self.find(call_ids[at])
                     call.check(addition)
-                except REFUSALS as error:
+                except BAD_ARGUMENTS as error:
                     raise about(call_ids[at], error) from None
                 singly.append((call, addition))
             if singly:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from rl_checkpoint.capture import inputs
 from rl_checkpoint.capture.call import Call
-from rl_checkpoint.capture.call_table import REFUSALS, about
+from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, about
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError
@@ -71,7 +71,7 @@ class Capture:
             if rows:
                 call.add(inputs.Addition(columns=rows))
             self._calls.admit(call)
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
     def append(
@@ -132,7 +132,7 @@ class Capture:
             ids, values = inputs.tokens(token_ids, logprobs)
             version, rows = inputs.version(policy_version), inputs.columns(columns)
             inputs.one_each(len(call_ids), ids, columns or (), rows or {})
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             at = getattr(error, "entry", len(call_ids))
             if at < len(call_ids):
                 raise about(call_ids[at], error) from None
@@ -188,14 +188,14 @@ class Capture:
                 None if finish_reason is None else checks.name("the finish reason", finish_reason),
             )
             self._calls.add(call_id, addition)
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
     def release(self, call_id: str) -> None:
         """Forget a call that was trained on or abandoned. No later cut holds it."""
         try:
             self._calls.release(call_id)
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
     def rewind(
@@ -212,11 +212,11 @@ class Capture:
                 inputs.row_counts(rows),
                 inputs.Addition(metadata=inputs.packed_map("metadata", metadata)),
             )
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
     def resume(self, prefix: Prefix) -> None:
-        """Make a prefix a live call again. If it was restored from this sink, it is not written again."""
+        """Make a prefix a live call again. Outside a run, one from this sink is not written again."""
         if not isinstance(prefix, Prefix):
             raise InvalidTypeError(f"resume takes a Prefix, not {checks.shown(prefix)}")
         # In a run, a sweep may have taken a prefix's records, unless the `Checkpointer` handed it over.
@@ -226,7 +226,7 @@ class Capture:
         """A copy of the call as of now, saved or not."""
         try:
             return self._calls.prefix(call_id)
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
     def calls(self) -> list[str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_checkpoint.capture.call import Call
-from rl_checkpoint.capture.call_table import REFUSALS, CallTable, about
+from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
 from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.capture.protocol import Kind
 from rl_checkpoint.capture.streamer import Streamer
@@ -31,7 +31,7 @@ class Report(NamedTuple):
     table: Table
     carried: list[str]
     """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
-    generation: int
+    recoveries_before: int
     """How many recoveries the run is known to have made before this capture was opened."""
 
 
@@ -52,12 +52,18 @@ class CaptureInterface:
     """
 
     def __init__(
-        self, sink: Sink, config: SaveConfig, clock: Clock, source: str, name: str = "", generation: int = 0
+        self,
+        sink: Sink,
+        config: SaveConfig,
+        clock: Clock,
+        source: str,
+        name: str = "",
+        recoveries_before: int = 0,
     ) -> None:
         self.sink, self.clock, self.source, self.name = sink, clock, source, name
         self.calls = CallTable()
         self.on_close: list[Callable[[], None]] = []
-        self._generation, self._pid, self._place = generation, os.getpid(), place_of(sink)
+        self._recoveries_before, self._pid, self._place = recoveries_before, os.getpid(), place_of(sink)
         self._loop = SaveLoop(self.calls, sink, config, clock, name, source)
         self._last_cut_seconds = 0.0
         self._streamer = None
@@ -88,12 +94,12 @@ class CaptureInterface:
         counts = zip(REASONS, np.bincount(round_.receipt.reasons).tolist(), strict=False)
         failures = {f"failures/{reason}": count for reason, count in counts if reason}
         self._loop.count({"cuts": 1, "cut_seconds": self._last_cut_seconds, **failures})
-        return Report(round_.receipt, round_.carried, self._generation)
+        return Report(round_.receipt, round_.carried, self._recoveries_before)
 
     def status(self, deadline: Deadline) -> Report:
-        """What is durable now. No put that was started before this can count afterwards."""
+        """What is durable now. Unless it times out behind a cut, no earlier put can count afterwards."""
         round_ = self._loop.run(Kind.STATUS, deadline)
-        return Report(round_.receipt, round_.carried, self._generation)
+        return Report(round_.receipt, round_.carried, self._recoveries_before)
 
     def adopt(
         self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
@@ -120,7 +126,7 @@ class CaptureInterface:
             if not (inherit and origin and origin.place == self._place and _untouched(prefix, call, origin)):
                 origin, call.carried = None, True
             self._loop.admit(call, origin, may_be_swept=not self.name)
-        except REFUSALS as error:
+        except BAD_ARGUMENTS as error:
             raise about(prefix.call_id, error) from None
 
     def release(self, call_ids: Collection[str]) -> None:

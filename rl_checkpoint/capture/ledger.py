@@ -38,7 +38,7 @@ class Ledger:
         self.batches: dict[int, Stored] = {}
         self.inherited: dict[str, int] = {}
         self.shares: dict[str, float] = {}
-        """How many bytes of each inherited batch fell to this capture, its part of the dead ones included."""
+        """For each inherited batch, the bytes of our records, plus our share of those that nobody needs."""
         self._next = 0
 
     def _enter(self, stored: Stored) -> int:

@@ -13,7 +13,7 @@ from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.call import Call
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.protocol import Kind, Put, Round, SaveProtocol
-from rl_checkpoint.config import HIDDEN_FILE_BUDGET, SaveConfig
+from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, SaveConfig
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.format.batch import encode, frame_of
 from rl_checkpoint.format.prefix import Origin, Stored
@@ -65,11 +65,11 @@ class SaveLoop:
 
     def admit(self, call: Call, origin: Origin | None, *, may_be_swept: bool) -> None:
         """Make a resumed call live. With an `origin`, the records that it was read from count as its own."""
-        with self.lock:
+        with self.lock, self._calls.lock:
+            self._calls.admit(call)
             if origin:
                 self._protocol.resumed(call, origin)
                 self._unchecked.update(stored.key for stored in origin.batches if may_be_swept)
-            self._calls.admit(call)
             self._protocol.counters["tokens_recovered"] += len(call.ids)
 
     def count(self, amounts: dict[str, float]) -> None:
@@ -93,7 +93,7 @@ class SaveLoop:
             return set()
         swept: set[str] = set()
         with suppress(StorageError):
-            limit = Deadline(self._clock, min(HIDDEN_FILE_BUDGET, deadline.remaining / 2), deadline)
+            limit = Deadline(self._clock, min(RESUME_CHECK_TIMEOUT, deadline.remaining / 2), deadline)
             swept = unchecked.difference(spawn(list_keys, self._sink).result(limit))
         with self.lock:
             self._unchecked -= unchecked - swept

@@ -11,8 +11,8 @@ Invariants:
    back is not moving a mark, and a receipt is read off the marks.
 3. A put that outlives its round is *late*. It still counts if it lands, until all its records are out of
    date. Then it is *abandoned*: it can move no mark, and its key is never used again.
-4. A receipt lists the batches that a late put builds on, and its `mark` is not above that put's sequence
-   number. So no sweep deletes what a late put needs.
+4. A receipt lists the batches that a late put builds on, and does not count that put's sequence number
+   among the settled ones (see `Table.mark`). So no sweep deletes what a late put needs.
 """
 
 import enum
@@ -64,7 +64,7 @@ class Round:
     error: str | None = None
     """The sink's error, if a put failed for good."""
     behind_since: float | None = None
-    """When the first round began that was not complete, if none has saved every call since."""
+    """Since when rounds have been leaving calls unsaved. None once a round has saved them all."""
     receipt: Table = field(default_factory=Table)
     carried: list[str] = field(default_factory=list)
     """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
@@ -196,7 +196,7 @@ class SaveProtocol:
         return puts
 
     def resumed(self, call: Call, origin: Origin) -> None:
-        """A call that is about to become live is durable in the records that it was read from."""
+        """A call that has just become live is durable in the records that it was read from."""
         self._ledger.inherit(call, origin.batches, origin.sizes)
         self._rounds_since_resume = 0
 
@@ -263,7 +263,7 @@ class SaveProtocol:
         return puts
 
     def _has_room(self, turn: _Turn) -> bool:
-        """Late puts take up slots. But they may be hung, so a round has one, and another for each landing."""
+        """Late puts use up slots. They may hang, so a round always gets one, plus one for each landing."""
         limit, flying = self._config.max_in_flight, len(turn.puts)
         slots = min(limit, max(limit - len(self._late), 1 + turn.batches))
         # Background work leaves half of the allowance for hanging puts to cuts.

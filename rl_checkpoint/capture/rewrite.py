@@ -23,7 +23,7 @@ _MIN_BUDGET = 8 * 2**20
 
 
 def budget(records: int, nbytes: int) -> int:
-    """How many bytes may be rewritten after writing this much that was new: more than that can waste."""
+    """How many bytes may be rewritten: twice what was just written, so that rewriting outpaces the waste."""
     return max(_MIN_BUDGET, 2 * (nbytes + _BYTES_PER_LINK * records))
 
 
@@ -40,7 +40,9 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     live = np.bincount(batches, sizes, count)
     shares = ledger.shares if just_resumed else {}
     stored = np.array([shares.get(batch.key, batch.nbytes) for batch in ledger.batches.values()], np.float64)
-    pinned = np.bincount(owners, sizes * stored[batches] / live[batches], len(calls))
+    # Each call's share of the bytes that its batches take, dead records included.
+    occupied = np.bincount(owners, sizes * stored[batches] / live[batches], len(calls))
+    # What reading each call costs, counted in links.
     reads = np.bincount(
         owners, 1 + _LINKS_PER_BATCH / np.bincount(batches, minlength=count)[batches], len(calls)
     )
@@ -48,10 +50,11 @@ def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Cal
     # A call's exact size takes a Python call, so it is worked out only where its tokens alone would qualify.
     least = TOKEN_BYTES * np.array([mark[0] for mark in marks], np.float64)
     chosen = []
-    waste = pinned - RECORD_OVERHEAD * depths
+    waste = occupied - RECORD_OVERHEAD * depths
     if (waste - least).clip(0).sum() < _IGNORED_WASTE:
         waste[:] = 0
     long = np.where(depths > _FREE_LINKS, (reads - _FREE_LINKS) * _BYTES_PER_LINK, 0)
+    # What a rewrite would save, in bytes. It must be more than the call's size, which is at least `least`.
     worth = np.maximum(long, waste / (1 + _WASTE_RATIO))
     for at in np.flatnonzero(worth > least).tolist():
         state = calls[at].saved[1]

@@ -19,7 +19,8 @@ from rl_checkpoint.capture.call import Call
 from rl_checkpoint.capture.call_table import Snapshot
 
 _FAILURES_BEFORE_ISOLATING = 3
-_FAILED_PROBES = 3  # So many single records in a row are refused only by a sink that is down.
+# A *probe* is a wave of one record. If so many fail in a row, the sink is taken to be down.
+_FAILED_PROBES = 3
 _GOLDEN_RATIO = 0.618_033_988_75
 
 
@@ -53,6 +54,7 @@ class Waves:
         self.more = True
         """Whether there may be another wave."""
         self.isolating = False
+        """Whether the round has met a failure, and sends small waves to find the bad record."""
         self._size = 1
         self._failed_probes = 0
         self._given_up: set[Call] = set()

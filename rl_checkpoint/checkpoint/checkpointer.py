@@ -150,10 +150,8 @@ class Checkpointer:
         """What another process needs to open a capture of this run."""
         run, name = self._writing(), checks.name("a capture's name", name)
         run.names.add(name)
-        generation = run.incarnations.generation
-        return CaptureSpec(
-            name, self._config, run.sink, run.ids.own[0], run.log.epoch, self._clock, generation
-        )
+        count = run.incarnations.recovery_count
+        return CaptureSpec(name, self._config, run.sink, run.ids.own[0], run.log.epoch, self._clock, count)
 
     def capture(self, name: str) -> Capture:
         """A new capture in this process. It is closed with the `Checkpointer`."""

@@ -1,4 +1,4 @@
-"""Copying batches between the store and a sink that is not durable."""
+"""Copying batches between the store and a sink that lies outside it."""
 
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.receipt import Table

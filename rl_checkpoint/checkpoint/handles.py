@@ -1,4 +1,4 @@
-"""How a `Checkpointer` reaches a capture, wherever that runs. Only receipts cross this line, never tokens."""
+"""How a `Checkpointer` reaches a capture, wherever that runs. Between processes, no tokens are sent."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import singledispatch

@@ -28,7 +28,7 @@ from rl_checkpoint.sinks.base import Sink
 
 
 class Handover:
-    """The captures that are to take calls. Making it checks that each is there, before anything changes."""
+    """The captures that are to take calls. Making it checks that each is there, before any call moves."""
 
     def __init__(self, run: Run, handles: list[Handle], deadline: Deadline, undo: ExitStack) -> None:
         self._incarnations, self._deadline, self._undo = run.incarnations, deadline, undo
@@ -56,8 +56,8 @@ class Handover:
             if held := [call_id for call_id in table.call_ids if call_id in wanted]:
                 raise InvalidValueError(f"capture {table.name!r} already holds {checks.some(held)}")
 
-    def give(self, table: Table, freshness: Freshness, source: Sink) -> Recovered:
-        """Share the calls out. The result reads its prefixes from `source`, when they are asked for."""
+    def give(self, table: Table, freshness: Freshness, sink: Sink) -> Recovered:
+        """Share the calls out. The result reads its prefixes from `sink`, when they are asked for."""
         problems = absences(table)
         table = table.take(np.flatnonzero(table.depths))
         assignment: dict[str, str] = {}
@@ -70,14 +70,14 @@ class Handover:
         clock, seconds = self._deadline.clock, self._deadline.seconds
 
         def read(wanted: Table) -> Restored:
-            return read_all(Fetcher(source, Deadline(clock, seconds)), wanted, freshness)
+            return read_all(Fetcher(sink, Deadline(clock, seconds)), wanted, freshness)
 
         return Recovered(LazyPrefixes(table.only(assignment), loaded, read, problems), problems, assignment)
 
     def note_hosts(self) -> None:
         """From now on, a host that answers with another capture has been restarted."""
         for handle, table in self.held.items():
-            self._incarnations.is_first_on(handle.host, table.source)
+            self._incarnations.note_host(handle.host, table.source)
 
     def _adopt(self, table: Table, freshness: Freshness) -> list[tuple[Table, Adoption]]:
         if not table.call_ids:

@@ -1,7 +1,12 @@
 """Who holds which call: what a `Checkpointer` knows of the captures of its epoch.
 
 An *incarnation* is one opening of a capture. Several may have the same name, such as a dead worker and its
-replacement. They are told apart by the calls that they hold, and never by when they were opened.
+replacement. They are told apart by the calls that they hold, and by whether they were opened after a
+recovery, but never by a clock.
+
+An incarnation ends in one of three ways. A recovery that moves calls of it *retires* it. One that was closed
+or let go is *presumed dead*, and retired some saves later unless it answers. A retired one is forgotten at
+the first commit that holds no call of it. And a restore *supersedes* those that it was not given.
 
 Invariants:
 
@@ -18,7 +23,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rl_checkpoint.capture.interface import Report
-from rl_checkpoint.checkpoint.spec import Generation
+from rl_checkpoint.checkpoint.spec import RecoveryCount
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.receipt import Table
@@ -48,7 +53,7 @@ class Incarnation:
     superseded: bool = False
     """A restore has begun another history. It counts again if it answers."""
     presumed_dead: bool = False
-    """It was closed, or let go by a recovery without calls, and it has not answered since."""
+    """It was closed, or `recover(name, calls=[])` named it, and it has not answered since."""
     missed_step: int | None = None
     """The first step that was saved without it while it was presumed dead."""
 
@@ -90,7 +95,7 @@ class _Recovery:
     """A recovery, as far as it matters for captures that answer later."""
 
     tag: str
-    generation: int
+    recoveries_before: int
     call_ids: set[str]
     unclaimed: set[str]
     """The calls whose holder was not known. If it was only frozen, it will show itself by holding them."""
@@ -102,7 +107,7 @@ class _Recovery:
     def suspects(self, report: Report) -> bool:
         return (
             keys.tag_of(report.table.name) == self.tag
-            and report.generation <= self.generation
+            and report.recoveries_before <= self.recoveries_before
             and report.table.source not in self.cleared
         )
 
@@ -112,7 +117,7 @@ class Incarnations:
 
     def __init__(self, run_id: str, epoch: int) -> None:
         self._run_id, self._epoch = run_id, epoch
-        self.generation = Generation()
+        self.recovery_count = RecoveryCount()
         self.committed = Table()
         """The calls of the checkpoint that was last saved or restored."""
         self._fallback = Table()
@@ -181,9 +186,9 @@ class Incarnations:
             elif not held:
                 recovery.cleared.add(report.table.source)
 
-    def is_first_on(self, host: str, source: str) -> bool:
-        """False if the host has lost an earlier capture, and no recovery or restore has made up for that."""
-        return self._hosted.setdefault(host, self.of(source)).source == source
+    def note_host(self, host: str, source: str) -> str:
+        """Remember the first capture met on a host since the last recovery or restore, and return it."""
+        return self._hosted.setdefault(host, self.of(source)).source
 
     def orphans(self, table: Table) -> list[str]:
         """The calls of a retired capture that no recovery has answered for."""
@@ -218,6 +223,12 @@ class Incarnations:
             if not (one.superseded or one.source in self._gone) and wanted(one)
         ]
         return sorted(found, key=lambda one: (-one.heard, one.source))
+
+    def note_writers(self, listing: Iterable[str]) -> None:
+        """Get to know the incarnations that have written to the sink, and may never have answered."""
+        for key in filter(None, map(keys.parse, listing)):
+            if self._is_ours(key):
+                self.of(key.source)
 
     def unreported(self, listing: Iterable[str]) -> dict[str, list[str]]:
         """For each source, the batches in a listing that its last receipt does not cover, newest first."""
@@ -281,8 +292,8 @@ class Incarnations:
             elif not call_ids:
                 set_undoably(one, "presumed_dead", True, undo)
         taken, cleared = unclaimed.intersection(moved.call_ids), set(survivors)
-        recovery = _Recovery(tag, self.generation.count, set(call_ids), unclaimed, taken, cleared)
-        self.generation.count += 1
+        recovery = _Recovery(tag, self.recovery_count.count, set(call_ids), unclaimed, taken, cleared)
+        self.recovery_count.count += 1
         set_undoably(self, "_fallback", self._fallback.overlaid(moved), undo)
         set_undoably(self, "_recoveries", [*self._recoveries, recovery], undo)
         set_undoably(

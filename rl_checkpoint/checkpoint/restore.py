@@ -10,6 +10,7 @@ from rl_checkpoint.checkpoint.handover import Handover
 from rl_checkpoint.checkpoint.results import Checkpoint
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import read_all
@@ -43,8 +44,10 @@ def restore(
     if place_of(tokens.sink) != place_of(run.sink):
         copy_batches.copy_in(tokens, sink, manifest.table)
     incarnations = run.incarnations
-    incarnations.unreported(sink.listing())  # So that captures which have only written are known too.
+    incarnations.note_writers(sink.listing())
     others = incarnations.select(lambda one: one.source not in handover.sources)
+    # What was known belongs to the history that ends here, and no adopted call may fall back to it.
+    incarnations.go_on_from(Table(), undo)
     given = handover.give(manifest.table, freshness, tokens.sink)
     run.log.check_fence()  # A newer writer's sweep must not pass for damage.
     deadline.check_not_cancelled()

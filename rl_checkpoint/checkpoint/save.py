@@ -1,7 +1,7 @@
 """`Checkpointer.save`: cut every capture, make one table of the answers, and commit it with the state.
 
-Invariant: the table answers each call once. With an inventory it answers exactly those ids. Without one,
-every call of every capture is in it with something durable, or the save fails.
+Invariant: the table answers each call once. With an inventory (the `calls=` argument) it answers exactly
+those ids. Without one, every call of every capture is in it with something durable, or the save fails.
 """
 
 import logging
@@ -133,7 +133,7 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
         name = report.table.name
         if table is not None:
             calls.answered[handle] = table
-            if not run.incarnations.is_first_on(handle.host, table.source):
+            if run.incarnations.note_host(handle.host, table.source) != table.source:
                 calls.silences.append(f"{handle.host} was restarted: recover the calls that {name!r} held")
         elif must_be_whole and (orphans := run.incarnations.orphans(report.table)):
             raise SaveError(

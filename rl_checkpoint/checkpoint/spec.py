@@ -11,11 +11,11 @@ from rl_checkpoint.sinks.base import Sink
 
 
 @dataclass(eq=False)
-class Generation:
+class RecoveryCount:
     """How many recoveries a run has made. It orders captures against recoveries without any clock.
 
     A spec shares the run's counter, and a pickled spec has the count as of its pickling. So a capture
-    whose generation is above a recovery's was certainly opened after it.
+    whose count is above that at a recovery was certainly opened after it.
     """
 
     count: int = 0
@@ -31,11 +31,11 @@ class CaptureSpec:
     _run_id: str = field(repr=False)
     _epoch: int = field(repr=False)
     _clock: Clock = field(repr=False)
-    _generation: Generation = field(repr=False, compare=False)
+    _recoveries: RecoveryCount = field(repr=False, compare=False)
 
     def open(self) -> Capture:
         """A new, empty capture. Each opening is an incarnation of its own."""
         source = keys.new_source(self._clock.unix_time(), self._run_id, self._epoch, self.name)
         return capture_over(
-            CaptureInterface(self._sink, self.config, self._clock, source, self.name, self._generation.count)
+            CaptureInterface(self._sink, self.config, self._clock, source, self.name, self._recoveries.count)
         )

@@ -4,7 +4,8 @@ Ray runs an actor's methods on the threads or the event loop that its engine kee
 cannot come that way. It comes here, to a thread of its own.
 
 Invariant: nothing is decoded before the asker has shown the secret, and nothing is ever unpickled.
-An answer that the asker does not confirm is undone, so that giving up on a frozen process is safe.
+Calls that were adopted are released again unless the asker confirms the answer, so that giving up on a
+frozen process is safe.
 """
 
 import errno
@@ -133,6 +134,8 @@ def _converse(connection: socket.socket, respond: Callable[[Any], Answer]) -> No
         connection.setblocking(True)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         work = spawn(respond, codec.unpack(_receive_message(connection)))
+        if work.done:
+            work.result()  # It raises if no thread could be started.
         confirmed = False
         try:
             while not work.wait(Deadline(Clock(), HEARTBEAT_EVERY)):

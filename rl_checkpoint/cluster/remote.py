@@ -89,7 +89,7 @@ class RemoteHandle:
 
 
 def _packed(report: Report) -> tuple[bytes, list[str], int]:
-    return report.table.to_bytes(), report.carried, report.generation
+    return report.table.to_bytes(), report.carried, report.recoveries_before
 
 
 def _report_from(packed: list[Any]) -> Report:

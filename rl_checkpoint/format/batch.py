@@ -55,7 +55,7 @@ class Rows(NamedTuple):
     start: int
     length: int
     data: Bytes
-    """Just these rows, but in a `Draft` the whole column."""
+    """When decoded, these rows' bytes. In a `Draft`, the whole column, which `encode` slices."""
 
 
 class Detail(NamedTuple):

@@ -65,7 +65,7 @@ class Table:
     name: str = ""
     source: str = ""
     mark: int = 0
-    """No put of `source` below this sequence number can still enter a call's chain."""
+    """The puts of `source` below this sequence number are *settled*: none can still enter a call's chain."""
 
     @classmethod
     def absent(cls, call_ids: list[str], reason: int) -> "Table":

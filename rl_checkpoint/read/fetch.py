@@ -19,11 +19,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _AT_ONCE = 8
+_MISSES_WAITED_FOR = 8  # After so many batches that stayed absent, more are lost and not hidden.
 
 
-def expected(read: Callable[[], T], clock: Clock, budget: Deadline | None = None) -> T | None:
+def expected(read: Callable[[], T], clock: Clock, *, wait: bool = True) -> T | None:
     """Read something that should exist, with retries while it raises `KeyError`. None if it stays absent."""
-    for _ in config.HIDDEN_FILE_BACKOFF.tries(clock, budget):
+    for _ in config.HIDDEN_FILE_BACKOFF.tries(clock) if wait else [None]:
         try:
             return read()
         except KeyError:
@@ -36,16 +37,19 @@ class Fetcher:
 
     def __init__(self, sink: Sink, deadline: Deadline) -> None:
         self.sink, self.deadline = sink, deadline
-        self._pauses = Deadline(deadline.clock, config.HIDDEN_FILE_BUDGET)
+        self._misses = 0
 
     def batch(self, key: str, digest: int | None = None) -> Batch | Damage:
         """One verified batch. This waits for as long as the sink takes, so call it through `map`."""
         try:
             with reaching(f"read batch {key}"):
-                batch = expected(lambda: self._get(key), self.deadline.clock, self._pauses)
+                batch = expected(
+                    lambda: self._get(key), self.deadline.clock, wait=self._misses < _MISSES_WAITED_FOR
+                )
         except DamagedError as error:
             return Damage("batch", key, str(error))
         if batch is None:
+            self._misses += 1
             return Damage("batch", key)
         if batch.key != key or digest not in (None, frame_of(batch).digest):
             return Damage("batch", key, "it is not the batch that was written")

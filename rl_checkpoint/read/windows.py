@@ -21,7 +21,7 @@ _OBJECTS = 4  # In memory, Python's objects for a record take about this many ti
 _FIRST_RATIO = 64.0
 
 
-class Call(NamedTuple):
+class StoredCall(NamedTuple):
     """One call of a checkpoint, with what was acknowledged and what could be read."""
 
     call_id: str
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     problem: str | None
 
 
-def calls_in(fetcher: Fetcher, table: Table) -> Iterator[Call]:
+def calls_in(fetcher: Fetcher, table: Table) -> Iterator[StoredCall]:
     """Every call, in the table's order, verified as a restore verifies it."""
     # The table tells nothing of prompts, metadata and columns. So each window measures the ratio of its
     # true size to this estimate, and the next one is sized by that. The first assumes a high ratio.
@@ -51,5 +51,5 @@ def calls_in(fetcher: Fetcher, table: Table) -> Iterator[Call]:
             status = "failed" if not window.depths[row] else "damaged" if problem else acked
             origin = lineage_of(prefix).origin if prefix else None
             size += sum(origin.sizes) if origin else 0
-            yield Call(call_id, status, reason, int(window.tokens[row]), prefix, problem)
+            yield StoredCall(call_id, status, reason, int(window.tokens[row]), prefix, problem)
         start, ratio = stop, max(1.0, ratio / 8, size / (estimates[stop] - estimates[start]))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.clock import Clock
 
 
 class Backoff(NamedTuple):
@@ -19,10 +19,9 @@ class Backoff(NamedTuple):
         """The seconds to wait before a retry, counted from 1. The first try, number 0, has no pause."""
         return min(self.first * self.factor ** min(retry - 1, 32), self.longest) if retry else 0.0
 
-    def tries(self, clock: Clock, budget: Deadline | None = None) -> Iterator[None]:
-        """Yield once for each try, pausing in between. Once `budget` has run out, there are no pauses."""
+    def tries(self, clock: Clock) -> Iterator[None]:
+        """Yield once for each try, pausing in between."""
         yield
         for retry in range(1, self.retries + 1):
-            if budget is None or not budget.expired:
-                clock.sleep(self.pause(retry))
+            clock.sleep(self.pause(retry))
             yield

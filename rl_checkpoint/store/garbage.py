@@ -72,7 +72,10 @@ class Pile(NamedTuple):
 
 @dataclass(frozen=True)
 class Judgement:
-    """What is known to be needed. Of the rest, all that is settled is garbage."""
+    """What is known to be needed.
+
+    Any other file is garbage once it is *settled*, which means that no later checkpoint can come to name it.
+    """
 
     needs: Needs
     epoch: float = 0

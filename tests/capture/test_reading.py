@@ -52,6 +52,24 @@ def test_a_key_that_is_missing_for_a_moment_is_asked_for_again():
     assert (lengths(restored.prefixes), restored.problems, len(sink.gets)) == ({"0": 2}, {}, 2)
 
 
+def test_a_key_is_waited_for_late_in_a_long_read_but_not_after_many_are_lost():
+    class SlowAndHiding(FaultySink):
+        def get(self, key):
+            if key not in self.gets:
+                clock.advance(0.3)
+            elif key == last:  # It shows only after a pause.
+                self.lost -= {last} if 0.05 in pauses else set()
+            return super().get(key)
+
+    clock, sink, pauses = ManualClock(), SlowAndHiding(), []
+    clock.sleep = pauses.append
+    receipt = saved(sink, calls=400, cuts=1)
+    sink.lost = {last := max(sink.keys())}
+    assert not restore(sink, receipt, clock=clock).problems and pauses == [0.05] and clock.now() > 20
+    sink.delete(sink.keys())
+    assert len(restore(sink, receipt, clock=clock).problems) == 400 and sum(pauses) < 20 * 0.6
+
+
 @pytest.fixture
 def versioned():
     sink = FaultySink()

@@ -337,3 +337,13 @@ def test_a_memory_sink_that_is_emptied_while_puts_fail_takes_no_committed_token(
         with suppress(SaveError):
             job.save(job.worker)
     assert job.sink.fired and job.newest()["a"] >= 10
+
+
+def test_tokens_that_a_restore_has_refused_never_come_back_as_a_fallback(job):
+    grow(job.worker, "a", 10, policy_version=5)
+    job.save(job.worker)
+    job.worker.close()
+    restarted = job.run.capture("w")
+    assert "newer" in job.run.restore([restarted], policy_version=3).problems["a"]
+    restarted.close()
+    assert not job.run.recover("w", [job.survivor], calls=["a"]).prefixes

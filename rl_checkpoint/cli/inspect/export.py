@@ -15,7 +15,7 @@ from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.read.windows import Call, calls_in
+from rl_checkpoint.read.windows import StoredCall, calls_in
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.sinks.base import abilities_of
 from rl_checkpoint.store.reader import Reader, open_reader
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[Call]:
+def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[StoredCall]:
     for call in calls_in(reader.checked_tokens_of(manifest), manifest.table):
         if call.status == "damaged" and not salvage:
             raise DamagedError(
@@ -78,7 +78,7 @@ def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[
         reader.check_still_kept(manifest.number)
 
 
-def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
+def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[StoredCall]) -> None:
     for call in calls:
         file.write(f"{dumps({'step': step} | values.facts(call) | values.contents(call))}\n".encode())
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.values import dumps, plain
-from rl_checkpoint.read.windows import Call
+from rl_checkpoint.read.windows import StoredCall
 
 _GROUP_BYTES = 32 << 20
 _ROW_BYTES = 2_000  # Python's objects for one row.
@@ -33,7 +33,7 @@ _SCHEMA = pa.schema(
 )
 
 
-def write(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
+def write(file: BinaryIO, step: int, calls: Iterable[StoredCall]) -> None:
     rows: list[dict[str, Any]] = []
     held = 0
     with pq.ParquetWriter(file, _SCHEMA) as writer:
@@ -48,7 +48,7 @@ def write(file: BinaryIO, step: int, calls: Iterable[Call]) -> None:
             writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
 
 
-def _contents(call: Call) -> tuple[dict[str, Any], int]:
+def _contents(call: StoredCall) -> tuple[dict[str, Any], int]:
     """Its arrays, maps and columns, and their size in bytes."""
     if call.prefix is None:
         return {}, 0

@@ -13,7 +13,7 @@ from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.read.windows import Call, calls_in
+from rl_checkpoint.read.windows import StoredCall, calls_in
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.store.reader import Reader, open_reader
 
@@ -78,7 +78,7 @@ def _gather(
     }
 
 
-def _row(call: Call, decoder: Decoder | None) -> dict[str, Any]:
+def _row(call: StoredCall, decoder: Decoder | None) -> dict[str, Any]:
     prefix = call.prefix
     versions: Any = prefix.policy_versions[prefix.loss_mask] if prefix else []
     row = values.facts(call) | {

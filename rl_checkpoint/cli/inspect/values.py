@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.read.windows import Call
+from rl_checkpoint.read.windows import StoredCall
 
 _TEXT = "$text:"
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -67,7 +67,7 @@ ARRAYS = ("prompt_ids", "token_ids", "logprobs", "loss_mask", "policy_versions")
 MAPS = ("sampling", "metadata")
 
 
-def facts(call: Call) -> dict[str, Any]:
+def facts(call: StoredCall) -> dict[str, Any]:
     """All of a call but its arrays and maps."""
     return {
         "call_id": plain(call.call_id),
@@ -79,7 +79,7 @@ def facts(call: Call) -> dict[str, Any]:
     }
 
 
-def contents(call: Call) -> dict[str, Any]:
+def contents(call: StoredCall) -> dict[str, Any]:
     """The rest of it. All is null where nothing of the call can be read."""
     if call.prefix is None:
         return dict.fromkeys((*ARRAYS, *MAPS, "columns"))
