@@ -16,7 +16,7 @@ test-slow: .venv/.model
 	$(WRAP) $(BIN)/pytest -m slow -n 2 --dist loadfile
 
 soak: .venv/.installed
-	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rP
+	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rPfE -n 2 --dist worksteal
 
 # PARTS names some of the benchmark's parts, and may hold its flags.
 bench: .venv/.model minio
