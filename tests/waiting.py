@@ -5,12 +5,12 @@ import time
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 
-PATIENCE = 30.0
+STUCK_TIMEOUT = 30.0
 
 
 def until(condition, meanwhile=lambda: None):
     """The condition's first true value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + STUCK_TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         meanwhile()
@@ -19,7 +19,7 @@ def until(condition, meanwhile=lambda: None):
 
 
 def outcome(task):
-    assert task.wait(Deadline(Clock(), PATIENCE)), "it hangs"
+    assert task.wait(Deadline(Clock(), STUCK_TIMEOUT)), "it hangs"
     return task.result()
 
 

@@ -20,7 +20,7 @@ Method = Literal["put", "get", "keys", "delete"]
 METHODS: tuple[Method, ...] = get_args(Method)
 
 _HANG_SECONDS = 3_600.0
-_REAL_PATIENCE = 60.0
+_BLOCKING_TIMEOUT = 60.0
 _STEPS = 20
 """In how many steps a slow operation moves a manual clock, so that a deadline on the way is noticed."""
 _ROUNDING = 1e-6
@@ -155,7 +155,7 @@ class FaultySink:
             return sum(operation.blocked for operation in self._held)
 
         with self._changed:
-            if not self._changed.wait_for(lambda: blocked() >= puts, _REAL_PATIENCE):
+            if not self._changed.wait_for(lambda: blocked() >= puts, _BLOCKING_TIMEOUT):
                 raise AssertionError(f"{blocked()} operations are blocked, not {puts}")
 
     def release(self) -> None:

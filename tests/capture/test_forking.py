@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from format.frames import opened, sealed
-from waiting import PATIENCE
+from waiting import STUCK_TIMEOUT
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Batch, Capture, Checkpointer, CheckpointError, SaveConfig, open_sink, restore
@@ -35,7 +35,7 @@ class Child:
     def error(self):
         self._pipe.send("go")
         try:
-            assert self._pipe.poll(PATIENCE), "the child hangs"
+            assert self._pipe.poll(STUCK_TIMEOUT), "the child hangs"
             return self._pipe.recv()
         finally:
             self._process.kill()

@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from waiting import PATIENCE, outcome, returns, until
+from waiting import STUCK_TIMEOUT, outcome, returns, until
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Capture, Checkpointer, SaveConfig, StorageError, open_sink, restore
@@ -220,7 +220,7 @@ sink.inject("hang", on="get", repeat=True)
 
 def exits(tmp_path, script):
     command = [sys.executable, "-c", PROCESS + textwrap.dedent(script), tmp_path]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=2 * STUCK_TIMEOUT)
     assert ended.returncode == 0, ended.stderr
     return ended.stdout.split()
 

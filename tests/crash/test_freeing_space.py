@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from model_disk import failure
 from system_calls import mounted
-from waiting import PATIENCE, returns, until
+from waiting import STUCK_TIMEOUT, returns, until
 from workload import grow, kept
 
 from rl_checkpoint import Checkpointer, SaveConfig, SaveError, StorageError, open_sink
@@ -176,7 +176,7 @@ class StuckDeletes:
     def __call__(self, name, act, *arguments):
         if name == "unlink" and arguments[0].startswith(self._folder) and "/." not in arguments[0]:
             self.held.append(arguments[0])
-            self.gate.wait(2 * PATIENCE)
+            self.gate.wait(2 * STUCK_TIMEOUT)
         return act(*arguments)
 
 

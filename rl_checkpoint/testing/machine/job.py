@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 TIMEOUT = 100.0
 """The timeout of cuts, saves and handovers, on the manual clock."""
-PATIENCE = 120.0
+STUCK_TIMEOUT = 120.0
 """The real seconds after which an operation counts as stuck. No passing run waits for it."""
 
 
@@ -157,7 +157,7 @@ class Job:
         self, done: Callable[[], bool], complaint: str, meanwhile: Callable[[], object] = _never
     ) -> None:
         """Wait for background threads. How long they take in real time decides nothing."""
-        give_up = time.monotonic() + PATIENCE
+        give_up = time.monotonic() + STUCK_TIMEOUT
         while not done():
             assert time.monotonic() < give_up, complaint
             meanwhile()
