@@ -33,6 +33,8 @@ class Report(NamedTuple):
     """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
     recoveries_before: int
     """How many recoveries the run is known to have made before this capture was opened."""
+    out_of_space: bool = False
+    """Whether a full disk kept the cut from saving everything."""
 
 
 class Adoption(NamedTuple):
@@ -94,7 +96,7 @@ class CaptureInterface:
         counts = zip(REASONS, np.bincount(round_.receipt.reasons).tolist(), strict=False)
         failures = {f"failures/{reason}": count for reason, count in counts if reason}
         self._loop.count({"cuts": 1, "cut_seconds": self._last_cut_seconds, **failures})
-        return Report(round_.receipt, round_.carried, self._recoveries_before)
+        return Report(round_.receipt, round_.carried, self._recoveries_before, round_.out_of_space)
 
     def status(self, deadline: Deadline) -> Report:
         """What is durable now. Unless it times out behind a cut, no earlier put can count afterwards."""

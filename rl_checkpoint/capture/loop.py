@@ -19,7 +19,7 @@ from rl_checkpoint.format.batch import encode, frame_of
 from rl_checkpoint.format.prefix import Origin, Stored
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
-from rl_checkpoint.sinks.base import Sink, describe, list_keys
+from rl_checkpoint.sinks.base import Sink, describe, is_out_of_space, list_keys
 
 _MAX_ERROR_CHARACTERS = 2_000
 
@@ -108,12 +108,12 @@ class SaveLoop:
         self._changed.notify_all()
 
     def _put(self, put: Put) -> None:
-        protocol, stored, error = self._protocol, None, None
+        protocol, stored, error, is_full = self._protocol, None, None, False
         try:
             stored = self._send(put)
         except Exception as raised:
             # Only the text is kept, because the traceback holds the whole batch.
-            error = describe(raised)[:_MAX_ERROR_CHARACTERS]
+            error, is_full = describe(raised)[:_MAX_ERROR_CHARACTERS], is_out_of_space(raised)
         except BaseException as raised:  # A sink raised KeyboardInterrupt or SystemExit: so does the cut.
             with self.lock:
                 self._interrupts[put.round] = raised.with_traceback(None)
@@ -123,7 +123,7 @@ class SaveLoop:
             if stored:
                 self._start(protocol.landed(put, stored, self._clock.now()))
             elif error is not None:
-                self._start(protocol.failed(put, error, self._clock.now()))
+                self._start(protocol.failed(put, error, self._clock.now(), out_of_space=is_full))
             else:
                 self._start(protocol.skipped(put, self._clock.now()))
 

@@ -63,6 +63,8 @@ class Round:
     """Whether its whole snapshot is durable."""
     error: str | None = None
     """The sink's error, if a put failed for good."""
+    out_of_space: bool = False
+    """Whether that error was a full disk."""
     behind_since: float | None = None
     """Since when rounds have been leaving calls unsaved. None once a round has saved them all."""
     receipt: Table = field(default_factory=Table)
@@ -158,7 +160,7 @@ class SaveProtocol:
         self._abandon_outdated()
         return self.tick(now)
 
-    def failed(self, put: Put, error: str, now: float) -> list[Put]:
+    def failed(self, put: Put, error: str, now: float, *, out_of_space: bool = False) -> list[Put]:
         turn = self._settle(put, now)
         self._count(put_errors=1)
         if put in self._late:
@@ -171,6 +173,7 @@ class SaveProtocol:
         turn.queue.clear()
         if not turn.rewriting:  # A rewrite that fails leaves the old chain, which is no error.
             turn.round.error = turn.round.error or error
+            turn.round.out_of_space |= out_of_space
             self._refusals.failed(put.records.calls)
             turn.waves.failed(put.records.calls)
         return self.tick(now)
@@ -254,7 +257,8 @@ class SaveProtocol:
         if not (turn.puts or turn.queue or turn.rewriting):
             if turn.waves.more:
                 in_flight = Counter(call for put in self._late for call in put.records.calls)
-                turn.queue += batching.batches(turn.waves.next(in_flight, self._sequence), self._config)
+                for group in turn.waves.next(in_flight, self._sequence):
+                    turn.queue += batching.batches(group, self._config)
             if not turn.queue:
                 self._begin_rewriting(turn, now)
         puts = []

@@ -1,11 +1,11 @@
 """The order in which one round puts its records, so that a slow or choosy sink still makes progress.
 
-A round normally puts everything in one *wave*. Two kinds of call wait for later waves, which start at
-one record and double:
+A round normally puts everything in one *wave*. Of two kinds of call, a wave takes only one at first, in
+a batch of its own, and then twice as many each time:
 
 - A call whose earlier put is still under way. That put may be hung, or only slow, and then sending all
   of it again would take the bandwidth that it needs to land.
-- A call that the sink keeps refusing. Small waves find the record at fault, and let the others through.
+- A call that the sink keeps refusing. Small batches find the record at fault, and let the others through.
 
 Nothing here has a thread or a clock.
 """
@@ -29,6 +29,8 @@ class Refusals:
 
     def __init__(self) -> None:
         self.counts = Counter[Call]()
+        self.window = 1
+        """How many suspects to try at once. It is kept here, since a round may end before its puts do."""
 
     @property
     def suspects(self) -> set[Call]:
@@ -37,13 +39,13 @@ class Refusals:
 
     def failed(self, calls: Collection[Call]) -> None:
         self.counts.update(calls)
+        self.window = 1
 
     def landed(self, calls: Collection[Call]) -> None:
-        for call in calls if self.counts else ():
-            del self.counts[call]
+        self.window += sum(self.counts.pop(call, 0) > 0 for call in calls) if self.counts else 0
 
     def prune(self, live: Mapping[str, Call]) -> None:
-        self.landed([call for call in self.counts if live.get(call.call_id) is not call])
+        self.counts = Counter({call: n for call, n in self.counts.items() if live.get(call.call_id) is call})
 
 
 class Waves:
@@ -59,27 +61,37 @@ class Waves:
         self._failed_probes = 0
         self._given_up: set[Call] = set()
 
-    def next(self, in_flight: Counter[Call], sequence: int) -> Changes:
-        """`in_flight` counts each call's puts of earlier rounds, and `sequence` is the next put's number."""
+    def next(self, in_flight: Counter[Call], sequence: int) -> list[Changes]:
+        """The wave, in groups that must not share a batch.
+
+        `in_flight` counts each call's puts of earlier rounds, and `sequence` is the next put's number.
+        """
         calls, lengths, states, _ = self._snapshot
         unsaved = batching.changes(calls, [call.saved for call in calls], lengths, states)
-        doubtful = in_flight.keys() | self._refusals.suspects
-        if not (doubtful or self.isolating or self._oldest_first):
+        suspects = self._refusals.suspects
+        if not (in_flight or suspects or self.isolating or self._oldest_first):
             self.more = False
-            return unsaved
+            return [unsaved]
         rows = [row for row, call in enumerate(unsaved.calls) if call not in self._given_up]
-        if self._oldest_first:
+        if self.isolating:  # Start somewhere else each time, so that no bad record always goes first.
+            start = int(sequence * _GOLDEN_RATIO % 1 * len(rows))
+            rows = rows[start:] + rows[:start]
+        elif self._oldest_first:
             rows.sort(key=lambda row: unsaved.marks[row][4])
-        wave = [] if self.isolating else [row for row in rows if unsaved.calls[row] not in doubtful]
-        if not wave:
-            if self.isolating:  # Start somewhere else each time, so that no bad record always goes first.
-                start = int(sequence * _GOLDEN_RATIO % 1 * len(rows))
-                rows = rows[start:] + rows[:start]
-            trouble = in_flight + self._refusals.counts
-            rows.sort(key=lambda row: trouble[unsaved.calls[row]])
-            wave, self._size = rows[: self._size], 2 * self._size
-        self.more = len(wave) < len(rows)
-        return unsaved.take(wave)
+        trouble = in_flight + Counter({call: self._refusals.counts[call] for call in suspects})
+        rows.sort(key=lambda row: trouble[unsaved.calls[row]])
+        if self.isolating:
+            groups = [rows[: self._size]]
+        else:
+            repeats = [row for row in rows if unsaved.calls[row] in in_flight]
+            suspects.difference_update(in_flight)
+            doubted = [row for row in rows if unsaved.calls[row] in suspects]
+            clear = [row for row in rows if unsaved.calls[row] not in trouble]
+            groups = [clear, doubted[: self._refusals.window], repeats[: self._size]]
+            if self._oldest_first and sequence % 2:  # With few slots, neither kind may always be last.
+                groups.reverse()
+        self.more, self._size = sum(map(len, groups)) < len(rows), 2 * self._size
+        return [unsaved.take(group) for group in groups]
 
     def landed(self) -> None:
         self._failed_probes = 0

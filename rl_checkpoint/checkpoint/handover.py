@@ -5,6 +5,7 @@ or is interrupted, `undo` takes back all that was given.
 """
 
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import Restored, read_all, uses_of
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import Task, spawn
 from rl_checkpoint.sinks.base import Sink
 
@@ -67,11 +68,7 @@ class Handover:
             loaded |= adoption.prefixes
             now = adoption.report.table
             assignment |= {call_id: now.name for call_id in share.call_ids if call_id in now.rows}
-        clock, seconds = self._deadline.clock, self._deadline.seconds
-
-        def read(wanted: Table) -> Restored:
-            return read_all(Fetcher(sink, Deadline(clock, seconds)), wanted, freshness)
-
+        read = partial(_read_later, sink, freshness, self._deadline.clock, self._deadline.seconds)
         return Recovered(LazyPrefixes(table.only(assignment), loaded, read, problems), problems, assignment)
 
     def note_hosts(self) -> None:
@@ -110,3 +107,8 @@ class Handover:
         with suppress(CheckpointError):
             handle.release(share.call_ids, Deadline(self._deadline.clock, CLOSE_TIMEOUT))
             one.handed.difference_update(share.keys)
+
+
+def _read_later(sink: Sink, freshness: Freshness, clock: Clock, timeout: float, table: Table) -> Restored:
+    """It is no closure, so that the result of a restore can be pickled."""
+    return read_all(Fetcher(sink, Deadline(clock, timeout)), table, freshness)

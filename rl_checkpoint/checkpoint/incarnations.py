@@ -190,6 +190,9 @@ class Incarnations:
         """Remember the first capture met on a host since the last recovery or restore, and return it."""
         return self._hosted.setdefault(host, self.of(source)).source
 
+    def name_on(self, host: str) -> str | None:
+        return self._hosted[host].receipt.name if host in self._hosted else None
+
     def orphans(self, table: Table) -> list[str]:
         """The calls of a retired capture that no recovery has answered for."""
         moved = self._moved_from(keys.tag_of(table.name))

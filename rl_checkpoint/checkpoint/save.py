@@ -4,6 +4,7 @@ Invariant: the table answers each call once. With an inventory (the `calls=` arg
 those ids. Without one, every call of every capture is in it with something durable, or the save fails.
 """
 
+import errno
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import Promise, spawn
+from rl_checkpoint.sinks.base import is_out_of_space
 from rl_checkpoint.store import state
 
 log = logging.getLogger("rl_checkpoint")
@@ -41,6 +43,7 @@ class _Calls:
     silences: list[str] = field(default_factory=list)
     """Why captures did not answer."""
     met_retired: bool = False
+    out_of_space: bool = False
     unanswered: set[str] = field(default_factory=set)
     """The ids of the inventory that no capture answered for."""
     holders: list[Incarnation] = field(default_factory=list)
@@ -62,28 +65,46 @@ def save(
     started = run.clock.now()
     state.check_unchanged(entries, run.state_files)
     _warn_if_not_restored(run, step, deadline)
-    try:
-        calls = _cut_all(run, handles, inventory, deadline)
+
+    def attempt(*, is_last: bool) -> tuple[Manifest, _Calls]:
+        calls = _ask(run, handles, inventory is None, deadline)
+        if calls.out_of_space and not is_last:
+            raise StorageError(errno.ENOSPC, "the sink is full")
+        _make_table(run, calls, inventory, deadline)
         if run.copies:
             _copy_out(run, calls, _after_the_cuts(deadline))
         frames = frozen.result(Deadline(run.clock, parent=deadline))
         files = {
-            name: run.state.write(frames.pop(name)) if name in frames else run.state_files[name]
+            name: run.state.write(frames[name]) if name in frames else run.state_files[name]
             for name in entries
         }
         deadline.check_not_cancelled()
-        manifest = run.retention.commit(Manifest(0, "", step, 0.0, {}, files, run.external, calls.table))
+        return run.retention.commit(Manifest(0, "", step, 0.0, {}, files, run.external, calls.table)), calls
+
+    try:
+        try:
+            manifest, calls = attempt(is_last=False)
+        except StorageError as error:
+            if not is_out_of_space(error):
+                raise
+            # The space may be taken by garbage: of calls released since, or of a sweep that is under way.
+            _sweep_and_wait(run, _after_the_cuts(deadline))
+            manifest, calls = attempt(is_last=True)
     except CheckpointError as error:
-        if not isinstance(error, FencedError):  # A full disk may be the cause, and only a sweep frees it.
-            with suppress(CheckpointError):
-                run.sweep()
-                run.sweeper.wait(Deadline(run.clock, GRACE, deadline))
+        if not isinstance(error, FencedError):  # What it has written must not pile up.
+            _sweep_and_wait(run, Deadline(run.clock, GRACE, deadline))
         raise
-    run.state_files = files
+    run.state_files = manifest.state
     run.incarnations.go_on_from(calls.table, ExitStack())  # A commit is never undone.
     _let_go(run, manifest, calls.holders)
     run.sweep()
     return _outcome(step, calls, run.clock.now() - started)
+
+
+def _sweep_and_wait(run: Run, deadline: Deadline) -> None:
+    with suppress(CheckpointError):
+        run.sweep()
+        run.sweeper.wait(deadline)
 
 
 def _after_the_cuts(deadline: Deadline) -> Deadline:
@@ -105,19 +126,17 @@ def _warn_if_not_restored(run: Run, step: int, deadline: Deadline) -> None:
     run.has_begun = True
 
 
-def _cut_all(run: Run, handles: list[Handle], inventory: list[str] | None, deadline: Deadline) -> _Calls:
-    calls = _ask(run, handles, inventory is None, deadline)
+def _make_table(run: Run, calls: _Calls, inventory: list[str] | None, deadline: Deadline) -> None:
     tables = list(calls.answered.values())
     if inventory is None:
         calls.table = _joined(tables)
         _check_whole(calls)
-        return calls
+        return
     wanted = set(inventory)
     calls.table = _joined([one if wanted.issuperset(one.call_ids) else one.only(wanted) for one in tables])
     calls.left_out = sum(len(table.call_ids) for table in tables) - len(calls.table.call_ids)
     if len(calls.table.call_ids) < len(wanted):
         _add_unanswered(run, calls, [one for one in inventory if one not in calls.table.rows], deadline)
-    return calls
 
 
 def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadline) -> _Calls:
@@ -126,11 +145,13 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
         try:
             reports[handle] = cut.result(Deadline(run.clock, parent=deadline))
         except SilentError as error:
-            calls.silences.append(str(error))
+            name = run.incarnations.name_on(handle.host)
+            calls.silences.append(f"{error} (it ran capture {name!r})" if name else str(error))
     for (handle, report), table in zip(
         reports.items(), run.incarnations.hear([*reports.values()]), strict=True
     ):
         name = report.table.name
+        calls.out_of_space |= report.out_of_space
         if table is not None:
             calls.answered[handle] = table
             if run.incarnations.note_host(handle.host, table.source) != table.source:
@@ -197,7 +218,7 @@ def _check_whole(calls: _Calls) -> None:
             f"{len(silences)} of the captures did not answer: {'; '.join(silences[:3])}. {_ADVICE}"
         )
     if failed := list(absences(table)):
-        cause = f": {table.error}" if table.error else ""
+        cause = f": {table.error}" if table.error else ". A longer timeout may be enough"
         raise SaveError(f"nothing is durable of {checks.some(failed)}; {summary(table)}{cause}. {_ADVICE}")
 
 

@@ -88,8 +88,8 @@ class RemoteHandle:
         return Streamed({source: Table.from_bytes(table) for source, table in tables.items()}, problems)
 
 
-def _packed(report: Report) -> tuple[bytes, list[str], int]:
-    return report.table.to_bytes(), report.carried, report.recoveries_before
+def _packed(report: Report) -> tuple[object, ...]:
+    return report.table.to_bytes(), *report[1:]
 
 
 def _report_from(packed: list[Any]) -> Report:

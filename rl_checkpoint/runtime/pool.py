@@ -48,13 +48,15 @@ class Promise(Generic[T]):
                 return False
         return True
 
-    def result(self, deadline: Deadline | None = None, waiting_for: str = "the sink") -> T:
+    def result(self, deadline: Deadline | None = None) -> T:
         """The value, or its exception. Raises `TimedOutError` at the deadline, and the work goes on.
 
         An exception is raised only once. Keeping it would make a reference cycle through its traceback.
         """
         if not self.wait(deadline) and deadline:
-            raise TimedOutError(f"{waiting_for} did not answer within {deadline.seconds:.3g} s")
+            raise TimedOutError(
+                f"the sink did not answer within {deadline.seconds:.3g} s (a slow one needs a longer timeout)"
+            )
         if self._errors:
             raise self._errors.pop()
         return cast(T, self._value)

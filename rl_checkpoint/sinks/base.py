@@ -1,5 +1,6 @@
 """What a sink is, and the one that keeps batches in a folder of named blobs."""
 
+import errno
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -104,6 +105,10 @@ def _storage_error(what: str, cause: Exception) -> StorageError:
     error = StorageError(f"could not {what}: {describe(cause)}")
     error.errno = getattr(cause, "errno", None)
     return error
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def list_keys(sink: Sink) -> list[str]:

@@ -1,6 +1,5 @@
 """The folders of a store, and the small files in `id/`. docs/format.md has the layout."""
 
-import errno
 import os
 import re
 from contextlib import suppress
@@ -25,10 +24,6 @@ def names_in(folder: Folder) -> list[str]:
         if folder.exists():
             raise
         return []
-
-
-def is_out_of_space(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def witnessed(name: str) -> int | None:

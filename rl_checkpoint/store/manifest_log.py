@@ -25,7 +25,8 @@ from rl_checkpoint.format.manifest import Manifest, is_opening, opening
 from rl_checkpoint.read.damage import Damage, DamagedFileError
 from rl_checkpoint.read.fetch import expected
 from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.store.layout import Store, is_out_of_space, names_in
+from rl_checkpoint.sinks.base import is_out_of_space
+from rl_checkpoint.store.layout import Store, names_in
 
 _DIGITS = 12
 _CREATE_TRIES = 3

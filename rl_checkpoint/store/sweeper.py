@@ -1,9 +1,11 @@
 """Running the garbage collector in the background, so that no save waits for it."""
 
+import atexit
 import logging
+import os
 import threading
 
-from rl_checkpoint.config import DEFAULT_TIMEOUT
+from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import Task, spawn
 from rl_checkpoint.store import garbage
@@ -27,6 +29,7 @@ class Sweeper:
         with self._lock:
             self._next = targets
             if self._task is None or self._task.done:
+                _busy.add(self)
                 self._task = spawn(self._run)
 
     def wait(self, deadline: Deadline) -> bool:
@@ -42,6 +45,7 @@ class Sweeper:
             targets, self._next = self._next, None
             if targets is None:
                 self._task = None
+                _busy.discard(self)
             return targets
 
     def _run(self) -> None:
@@ -51,3 +55,15 @@ class Sweeper:
                 log.warning("some old files stay until the next save: %s", "; ".join(map(str, errors)))
             if self.lacks_reserve:
                 self.lacks_reserve = not self._store.keep_reserve()
+
+
+_busy: set[Sweeper] = set()
+os.register_at_fork(after_in_child=_busy.clear)
+
+
+@atexit.register
+def _let_sweeps_end() -> None:
+    """Without this, a program that saves once and exits without `close` would never sweep."""
+    deadline = Deadline(Clock(), CLOSE_TIMEOUT)
+    for sweeper in list(_busy):
+        sweeper.wait(deadline)

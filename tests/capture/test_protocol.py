@@ -158,7 +158,7 @@ def test_late_puts_are_repeated_one_record_first_and_after_the_other_calls():
     script.begin(call_ids="abcdef")
     script.wait(10)
     script.begin()
-    assert [script.started, *map(script.land, (1, 2, 3))] == [["g"], ["a"], ["bc"], ["def"]]
+    assert [script.started, *map(script.land, (1, 2, 3))] == [["g", "a"], [], ["bc"], ["def"]]
 
 
 def test_late_puts_take_up_slots_but_never_the_last_one():
@@ -216,12 +216,25 @@ def test_a_refused_record_is_isolated_in_the_third_round_and_then_costs_one_put(
     assert script.play(script.begin(), refused="b")["a"] == ("saved", 3) and len(script.puts) - before == 2
 
 
-def test_a_sink_that_is_down_costs_at_most_three_more_puts_a_round():
+def test_calls_beside_a_refused_one_are_saved_though_every_put_ends_after_its_round():
+    script = Script(call_ids := "abcdefghijklmnop")
+    for _ in range(20):
+        script.begin()
+        script.wait(10)
+        for put in sorted(script.protocol.running, key=lambda put: put.key):
+            is_bad = "c" in [call.call_id for call in put.records.calls]
+            (script.fail if is_bad else script.land)(put.sequence)
+        for call_id in call_ids:
+            script.grow(call_id, 1)
+    assert [call_id for call_id, (_, tokens) in script.durable().items() if tokens != 21] == ["c"]
+
+
+def test_a_sink_that_is_down_costs_at_most_four_more_puts_a_round():
     script = Script("abcdefghijklmnop")
     for _ in range(20):
         before = len(script.puts)
         script.play(script.begin(), refused="abcdefghijklmnop")
-        assert len(script.puts) - before <= 4
+        assert len(script.puts) - before <= 5
     assert set(script.play(script.begin()).values()) == {("saved", 2)}
 
 

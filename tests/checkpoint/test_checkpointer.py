@@ -191,3 +191,25 @@ def test_quantized_tensors_are_saved(tmp_path):
     weights = torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint8)
     Checkpointer(tmp_path).save(1, state={"model": weights})
     assert look(tmp_path).state["model"].dequantize().tolist() == [1, 1, 1]
+
+
+def test_what_restore_and_recover_return_can_be_pickled(tmp_path):
+    with Checkpointer(tmp_path) as run:
+        capture = run.capture("old")
+        begin(capture, "a")
+        run.save(1, [capture])
+        for result in (run.restore([run.capture("w")]), run.recover("w", [run.capture("x")], calls=["a"])):
+            assert pickle.loads(pickle.dumps(result)).prefixes == {"a": capture.prefix("a")}
+
+
+def test_a_program_that_exits_without_closing_still_sweeps(tmp_path):
+    program = """
+import sys, rl_checkpoint
+run = rl_checkpoint.Checkpointer(sys.argv[1], keep=1)
+capture = run.capture("w")
+capture.begin("a", [1])
+run.save(1, [capture])
+"""
+    for _ in range(4):
+        subprocess.run([sys.executable, "-c", program, tmp_path], check=True, capture_output=True)
+    assert len(list((tmp_path / "batches").iterdir())) == 1

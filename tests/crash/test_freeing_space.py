@@ -12,7 +12,7 @@ from system_calls import mounted
 from waiting import STUCK_TIMEOUT, returns, until
 from workload import grow, kept
 
-from rl_checkpoint import Checkpointer, SaveConfig, SaveError, StorageError, open_sink
+from rl_checkpoint import Checkpointer, SaveConfig, StorageError, open_sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.testing import FaultySink, ManualClock
@@ -78,11 +78,25 @@ def fill_with_released_calls(run, capture, disk, flush):
     assert disk.used() == disk.blocks
 
 
-def save_at_the_second_try(run, step, capture, **options):
-    with suppress(StorageError, SaveError):
-        if not run.save(step, [capture], **options).behind:
-            return
+def save_whole(run, step, capture, **options):
     assert not run.save(step, [capture], **options).behind
+
+
+def test_a_disk_with_room_for_two_checkpoints_takes_saves_back_to_back(tmp_path, disk):
+    def tap(name, act, *arguments):
+        if name == "unlink" and ".tmp" not in arguments[0]:  # No sweep gets ahead of the next save.
+            until(lambda: disk.refusals > refusals or step == 11)
+        return disk(name, act, *arguments)
+
+    run, capture = opened(tmp_path)
+    disk.leave(2 * 21 + 10)
+    with mounted(tap=tap), run:
+        for step in range(12):
+            refusals = disk.refusals
+            grow(capture, str(step), 10_000)
+            save_whole(run, step, capture)
+            capture.release(str(step))
+    assert disk.refusals and kept(tmp_path) == {11: {"11": 10_000}}
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["cuts", "streaming"])
@@ -96,7 +110,7 @@ def test_saves_go_on_after_released_calls_have_filled_the_disk(tmp_path, disk, s
     with run:
         fill_with_released_calls(run, capture, disk, stream if streams else capture.cut)
         grow(capture, "a", 1), grow(capture, "b", 1)
-        save_at_the_second_try(run, 2, capture, calls=calls)
+        save_whole(run, 2, capture, calls=calls)
     assert kept(tmp_path) == {2: {"a": 6, "b": 1}}
 
 
@@ -135,7 +149,7 @@ def test_saves_that_fail_half_way_do_not_use_up_the_space_that_comes_back(tmp_pa
         run, capture = opened(tmp_path)
     with run:
         for step in (2, 3, 4):
-            save_at_the_second_try(run, step, capture, state=state)
+            save_whole(run, step, capture, state=state)
     assert kept(tmp_path) == {4: {"a": 5}}
 
 

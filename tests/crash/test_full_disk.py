@@ -84,7 +84,8 @@ def test_the_last_checkpoint_stands_and_the_same_step_then_commits(code, calls, 
             if not shortage.fired:
                 break
             fired.add(shortage.fired[0])
-    assert errors and fired == {"open", "writev", "fsync", "close", "rename", "link"}
+    assert bool(errors) == (calls > 1)  # A save tries once more, so a shortage that passes fails none.
+    assert fired == {"open", "writev", "fsync", "close", "rename", "link"}
 
 
 @pytest.mark.parametrize("saves", [0, 2], ids=["new store", "old store"])
