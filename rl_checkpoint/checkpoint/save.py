@@ -42,7 +42,6 @@ class _Calls:
     answered: dict[Handle, Table] = field(default_factory=dict)
     silences: list[str] = field(default_factory=list)
     """Why captures did not answer."""
-    met_retired: bool = False
     out_of_space: bool = False
     unanswered: set[str] = field(default_factory=set)
     """The ids of the inventory that no capture answered for."""
@@ -162,7 +161,6 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
                 "recover was not given. Nothing was committed: leave it out of captures, or pass calls="
             )
         else:
-            calls.met_retired = True
             log.warning("capture %r was retired by recover, so its calls are left out of the save", name)
     return calls
 
@@ -170,8 +168,6 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
 def _add_unanswered(run: Run, calls: _Calls, missing: list[str], deadline: Deadline) -> None:
     """Add what is durable of the calls that no capture answered for."""
     heard = {table.source for table in calls.answered.values()}
-    # If every capture has answered, a call that none holds was released, and must not come back.
-    fall_back = bool(calls.silences) or calls.met_retired
 
     def is_silent(one: Incarnation) -> bool:
         return one.source not in heard
@@ -184,13 +180,14 @@ def _add_unanswered(run: Run, calls: _Calls, missing: list[str], deadline: Deadl
         calls.silences.append(f"what silent captures streamed since the last search is left out: {error}")
         is_searched = False
     calls.unanswered = set(missing)
-    calls.holders = [
-        one for one in run.incarnations.select(is_silent) if one.holds(missing) or not is_searched
-    ]
+    silent = run.incarnations.select(is_silent)
+    calls.holders = [one for one in silent if one.holds(missing) or not is_searched]
+    # If every capture has answered, a call that none holds was released, and must not come back.
+    fall_back = bool(silent or calls.silences)
     found = run.incarnations.last_durable(calls.holders, calls.unanswered, fall_back=fall_back)
-    for one in calls.holders:
-        why = "recover has retired its capture without moving it: recover it too, or draw it again"
-        calls.problems |= dict.fromkeys(one.holds(missing) if one.retired else (), why)
+    owned = set[str]().union(*(one.holds(missing) for one in calls.holders if not one.retired))
+    why = "no capture in use is known to hold it, so it stays as it was: recover it, or draw it again"
+    calls.problems |= dict.fromkeys(found.rows.keys() - owned, why)
     nowhere = [call_id for call_id in missing if call_id not in found.rows]
     absent = Table.absent(nowhere, DEADLINE if calls.silences else UNKNOWN_CALL)
     calls.table = Table.join([calls.table, found, absent])

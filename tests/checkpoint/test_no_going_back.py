@@ -149,7 +149,7 @@ def recovered_in_part(job):
 
 def test_a_save_keeps_the_calls_that_a_recovery_has_not_moved_yet(job):
     recovered_in_part(job)
-    assert "recover it too" in job.save(calls=["a", "b"]).problems["b"]
+    assert "recover it" in job.save(calls=["a", "b"]).problems["b"]
     assert job.newest() == {"a": 100, "b": 100}
 
 
@@ -168,6 +168,21 @@ def test_a_recovered_call_that_is_moved_by_hand_stays_as_it_was_recovered(job):
     job.sink.inject("raise_before")
     assert job.save(other).behind == 1
     assert (job.sink.fired, job.newest()) == (["raise_before"], {"a": 100})
+
+
+def test_a_call_that_is_moved_by_hand_to_a_capture_which_is_left_out_stays(job):
+    grow(job.survivor, "a", 10)
+    job.save(job.worker)
+    job.worker.resume(job.survivor.prefix("a")), job.survivor.release("a")
+    assert "no capture in use" in job.save().problems["a"] and job.newest() == {"a": 10}
+
+
+def test_a_call_that_is_released_does_not_come_back_for_being_named(job):
+    grow(job.survivor, "a", 10)
+    job.save(job.worker)
+    job.survivor.release("a")
+    saved = job.save(job.worker)
+    assert saved.tokens == 0 and "unknown_call" in saved.problems["a"]
 
 
 def test_a_search_that_outlasts_one_save_serves_the_next(job):

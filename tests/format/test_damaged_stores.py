@@ -7,7 +7,6 @@ import pytest
 from damage import HARMS, KINDS, Known, files_by_kind, harm, look, offered, open_run, restored
 
 from rl_checkpoint import Capture, DamagedError, StorageError, open_sink, restore
-from rl_checkpoint.format.manifest import is_opening
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 both_ways = pytest.mark.parametrize("read_only", [True, False])
@@ -18,13 +17,6 @@ def known(tmp_path_factory):
     known = Known.build(tmp_path_factory.mktemp("known") / "store")
     assert known.manifests[4].table.depths.max() >= 3 and list(known.manifests[4].steps) == [2, 3, 4]
     return known
-
-
-def looks_uncommitted(before):
-    """The limit that docs/format.md states: nothing but openings follows the commit before the last."""
-    above = sorted(path for path in before.parent.iterdir() if path > before)
-    gapless = int(above[-1].name) == int(before.name) + len(above)
-    return gapless and all(is_opening(path.read_bytes(), int(path.name)) for path in above)
 
 
 @pytest.mark.soak
@@ -41,12 +33,8 @@ def test_a_damaged_store_gives_exact_data_a_named_problem_or_an_error(known, tmp
         other = draw.choice(draw.choice([[one for one in files[kind] if one in others] or others, others]))
         harmed = harm(path, how, other, draw)
         assert path.name in harmed
-        if looks_uncommitted(known.manifest_path(store, 3)):
-            known.check(look(store), 3, harmed)
-            tally[kind, "the commit before"] += 1
-        else:
-            (outcome,) = {known.judge(store, harmed, read_only) for read_only in (True, False)}
-            tally[kind, outcome] += 1
+        (outcome,) = {known.judge(store, harmed, read_only) for read_only in (True, False)}
+        tally[kind, outcome] += 1
         shutil.rmtree(store)
     print(*sorted(tally.items()), sep="\n")
     assert {("batch", "named problem"), ("manifest", "error"), ("state", "error"), ("id", "exact")} <= {

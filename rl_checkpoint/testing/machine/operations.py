@@ -127,7 +127,9 @@ def _check_saved(job: Job, saved: Saved, *, clean: bool) -> dict[str, ModelCall 
     absent = held.keys() - prefixes.keys()
     assert found.problems.keys() == absent, f"bounded: a new checkpoint is damaged: {found.problems}"
     assert absent <= saved.problems.keys(), "loud: a save did not name a call that it lacks"
-    assert saved.problems.keys() == absent or (job.silent and not clean), f"loud: {saved.problems}"
+    # A call that was moved by hand to a worker which then fell silent has no known holder.
+    unowned = {key for worker in job.silent for key, one in worker.calls.items() if one.acked is None}
+    assert saved.problems.keys() <= absent | unowned or (job.silent and not clean), f"loud: {saved.problems}"
     tokens = sum(len(prefix.token_ids) for prefix in prefixes.values())
     assert (saved.calls, saved.tokens) == (len(prefixes), tokens), f"whole: {saved} miscounts"
     assert saved.behind >= behind, f"loud: {saved} hides calls that are behind"
