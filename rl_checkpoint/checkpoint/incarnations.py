@@ -177,7 +177,7 @@ class Incarnations:
         """Retire a suspect that holds a recovered call which has since gone on elsewhere."""
         counted = [report for report in reports if not self.of(report.table.source).retired]
         for report in sorted(counted, key=recovery.suspects):
-            held = recovery.unclaimed.intersection(report.table.call_ids)
+            held = report.table.rows.keys() & recovery.unclaimed
             if not recovery.suspects(report):
                 recovery.taken |= held
             elif held & recovery.taken:

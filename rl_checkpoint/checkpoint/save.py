@@ -87,7 +87,7 @@ def save(
             if not is_out_of_space(error):
                 raise
             # The space may be taken by garbage: of calls released since, or of a sweep that is under way.
-            _sweep_and_wait(run, _after_the_cuts(deadline))
+            _sweep_and_wait(run, Deadline(run.clock, max(deadline.remaining / 2, GRACE), deadline))
             manifest, calls = attempt(is_last=True)
     except CheckpointError as error:
         if not isinstance(error, FencedError):  # What it has written must not pile up.
