@@ -56,6 +56,8 @@ class Job:
         """Those that are dead or frozen, and not yet recovered."""
         self.zombies: list[Worker] = []
         """Those that were recovered while frozen. Nothing that they do counts any more."""
+        self.spared: dict[str, set[str]] = {}
+        """For each capture that a recovery could not tell from a replacement, the batches stored by then."""
         self._fixed_config = config
         self._runs: list[Checkpointer] = []
         self._opened: list[Capture] = []
@@ -82,6 +84,7 @@ class Job:
             )
         )
         self.workers, self.silent, self.zombies = [], [], []
+        self.spared.clear()
         self.oracle.used_ids.clear()
         for _ in range(count):
             self.add_worker()
@@ -127,6 +130,14 @@ class Job:
 
     def stored(self) -> set[str]:
         return set(self.sink.keys()) - self._strangers
+
+    def kept_for_the_spared(self) -> set[str]:
+        """The batches that may stay for a spared capture: what it may have held, and what it writes."""
+        return {
+            key
+            for key in self.stored()
+            if any(key in earlier or key.startswith(source) for source, earlier in self.spared.items())
+        }
 
     def puts_running(self) -> int:
         return sum(int(capture.metrics()["puts_running"]) for capture in self._opened)

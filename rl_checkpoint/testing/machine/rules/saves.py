@@ -58,7 +58,9 @@ def _save_leaves_no_garbage(job: Job) -> None:
     needed = operations.read_every_kept_step(job)
     # A silent worker's batches must stay. Without a durable sink, the reader went to the store's copies.
     if job.sink.durable and not job.silent:
-        assert job.stored() == needed, "bounded: a batch that nobody needs is left"
+        assert job.stored() == needed | job.kept_for_the_spared(), (
+            "bounded: a batch that nobody needs is left"
+        )
 
 
 def _save_in_a_copy_of_the_store(job: Job) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 
 from rl_checkpoint import Recovered
+from rl_checkpoint.capture.capture import interface_of
 from rl_checkpoint.testing.machine import operations
 from rl_checkpoint.testing.machine.interrupts import INTERRUPTS, Interrupts
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job, Worker
@@ -134,6 +135,8 @@ def _recover(
     finished = operations.hand_over(job, recover, "a recovery", trouble, takers, due)
     moved = operations.arrivals(takers)
     job.silent.remove(silent)
+    if all(history.acked is None for history in silent.calls.values()):
+        job.spared[interface_of(silent.capture).source] = job.stored()
     for call_id, history in silent.calls.items():
         prefix = moved[call_id].capture.prefix(call_id) if call_id in moved else None
         if call := history.check_held(prefix, "a recovery", knows_acks=True):
