@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
+from rl_checkpoint.runtime import versions
 
 if TYPE_CHECKING:
     from obstore.store import S3Store
@@ -111,6 +112,7 @@ def _connect(bucket: str) -> "S3Store":
         raise CheckpointError(
             "s3:// is reached with obstore: install rl-checkpoint with its extra [s3]"
         ) from error
+    versions.check("obstore")
     endpoint = _endpoint()
     _check_credentials()
     return S3Store(

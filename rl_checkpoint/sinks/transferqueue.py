@@ -9,17 +9,19 @@ from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from tensordict import NonTensorStack, TensorDict
-from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
 
 from rl_checkpoint.config import REMOTE_SINK_TIMEOUT
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import FolderSink, check_same, reaching
 from rl_checkpoint.sinks.transferqueue_client import connection
+
+with versions.importing("transfer_queue"):
+    from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
 
 __all__ = ["TransferQueueSink"]
 

@@ -12,12 +12,15 @@ from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
 
 import ray
-from transfer_queue.client import AsyncTransferQueueClient  # type: ignore[import-untyped]
 
 from rl_checkpoint.config import TRANSFERQUEUE_POLL
 from rl_checkpoint.errors import StorageError
+from rl_checkpoint.runtime import versions
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import spawn
+
+with versions.importing("transfer_queue"):
+    from transfer_queue.client import AsyncTransferQueueClient  # type: ignore[import-untyped]
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from rl_checkpoint.format import codec, keys
 from rl_checkpoint.format.manifest import StateFile
 from rl_checkpoint.read.damage import Damage, DamagedFileError
 from rl_checkpoint.read.fetch import expected
-from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks.base import Folder
 
@@ -42,6 +42,7 @@ def _torch() -> ModuleType:
         raise CheckpointError(
             "state is stored with torch: install rl-checkpoint with its extra [torch]"
         ) from error
+    versions.check("torch")
     return torch
 
 

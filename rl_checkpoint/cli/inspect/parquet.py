@@ -9,6 +9,9 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.values import dumps, plain
 from rl_checkpoint.read.windows import StoredCall
+from rl_checkpoint.runtime import versions
+
+versions.check("pyarrow")
 
 _GROUP_BYTES = 32 << 20
 _ROW_BYTES = 2_000  # Python's objects for one row.
