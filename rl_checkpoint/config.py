@@ -51,6 +51,13 @@ S3_REQUEST_TIMEOUT = 3_600.0
 """A state file of many gigabytes is read in one request."""
 
 ENGINE_BACKOFF = Backoff(0.5, 30.0)
+SERVER_CONNECT_TIMEOUT = 10.0
+SERVER_SILENCE_TIMEOUT = 600.0
+"""A request may wait this long in an inference server's queue."""
+SERVER_HANG_UP_DELAY = 3.0
+"""SGLang ends a request 2 s after its client has hung up."""
+SERVER_EVIDENCE_LIFETIME = 30.0
+"""How long we trust what a probe showed of an inference server. Starting another server takes longer."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,10 @@ def event(body):
     return f"data: {json.dumps(body)}\n\n".encode()
 
 
-def chunk(ids, finish_reason=None):
+def chunk(ids, finish_reason=None, count=None):
     logprobs = {"token_logprobs": [-token / 128 for token in ids]} if ids else None
-    return event(
-        {"choices": [{"text": "", "token_ids": ids, "logprobs": logprobs, "finish_reason": finish_reason}]}
-    )
+    choice = {"text": "", "token_ids": ids, "logprobs": logprobs, "finish_reason": finish_reason}
+    return event({"choices": [choice], "usage": count and {"completion_tokens": count}})
 
 
 def events(body):
@@ -40,11 +39,13 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self):
+    def __init__(self, route="/v1/completions"):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.faults, self.requests, self.keys = [], [], []
-        self.context_length = None
+        self.route = route
+        self.faults, self.requests, self.headers, self.aborted = [], [], [], []
+        self.context_length = self.listing = None
+        self.paths = []
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -70,20 +71,26 @@ class Server(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.server.context_length is None:
+        if self.server.listing:
+            self.answer(*self.server.listing)
+        elif self.server.context_length is None:
             self.send_error(501)
         else:
             self.answer(200, json.dumps({"data": [{"id": "m", "max_model_len": self.server.context_length}]}))
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
+        self.server.paths.append(self.path)
+        if self.path.endswith("/abort_request"):
+            self.server.aborted.append(body["rid"])
+            return self.answer(200, "")
         self.server.requests.append(body)
-        self.server.keys.append(self.headers["Authorization"])
+        self.server.headers.append(self.headers)
         try:
             fault = self.server.faults.pop(0)
         except IndexError:
             fault = events
-        if self.path != "/v1/completions":
+        if self.path != self.server.route:
             fault = (404, "")
         if isinstance(fault, tuple):
             return self.answer(*fault)

@@ -17,8 +17,8 @@ EXAMPLES = {
 }
 
 
-def needs_vllm(code):
-    return "vllm" in code or "OpenAIEngine" in code
+def needs_an_engine(code):
+    return "vllm" in code or "OpenAIEngine" in code or "SGLangEngine" in code
 
 
 def run_example(code, folder):

@@ -6,7 +6,7 @@ import re
 import tomllib
 
 import pytest
-from manual import EXAMPLES, PAGES, ROOT, needs_vllm, run_example
+from manual import EXAMPLES, PAGES, ROOT, needs_an_engine, run_example
 
 import rl_checkpoint
 from rl_checkpoint.cli.main import main
@@ -20,7 +20,7 @@ _HEAVY = re.compile(r"import (ray|transfer_queue)|from (transformers|trl|rl_chec
     [
         pytest.param(name, marks=[pytest.mark.slow] if _HEAVY.search(code) else [])
         for name, code in EXAMPLES.items()
-        if not needs_vllm(code)  # vllm_env/ runs those.
+        if not needs_an_engine(code)  # vllm_env/ and sglang_env/ run those.
     ],
 )
 def test_an_example_runs_and_prints_what_it_says(tmp_path, name):

@@ -1,5 +1,35 @@
 """A small, random Llama with a real tokenizer."""
 
+A, B = 1, 2
+
+
+def sentencepiece_tokenizer():
+    """It has the words `A` and `B`, and drops a text's leading space as Llama 2's and Mistral's do."""
+    import tokenizers
+    import transformers
+
+    pieces = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "▁a": A, "▁b": B}, "<unk>"))
+    pieces.pre_tokenizer, pieces.decoder = (
+        tokenizers.pre_tokenizers.Metaspace(),
+        tokenizers.decoders.Metaspace(),
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=pieces)
+
+
+def save_byte_tokenizer(folder):
+    """Token i is byte i, and token 2 ends a text."""
+    import tokenizers
+    import transformers
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    letters = bytes_to_unicode()
+    plain = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: byte for byte, letter in letters.items()}, [])
+    )
+    plain.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    plain.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=plain, eos_token=letters[2]).save_pretrained(folder)
+
 
 def make_model(folder, layers, context):
     import torch

@@ -13,3 +13,6 @@ DEFAULT_BATCH_SIZE = 16
 
 DEFAULT_RETRIES = 5
 """How many times a failed request is retried while the retries produce no new token."""
+
+DEFAULT_CONCURRENCY = 256
+"""How many calls an engine keeps on a server at once."""

@@ -1,63 +1,55 @@
 """The loop that streams an asynchronous engine's tokens into a capture.
 
 Invariant: the capture is the only record of a call. Every request is built from the capture's contents, so a
-retry, a weight update and a process restart are all handled by the same code. A token that ends its turn is
-appended together with the finish reason, so no checkpoint holds one without the other.
+retry, a weight update and a process restart are all handled by the same code.
 """
 
 import asyncio
+import dataclasses
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
-from rl_checkpoint import Capture, config
+from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.engines import DEFAULT_RETRIES
-from rl_checkpoint.engines.plan import ROUTES, plan, restart
-from rl_checkpoint.engines.resume import TURN_END, ModelFacts, Request, check_version
+from rl_checkpoint.engines.columns import Routes
+from rl_checkpoint.engines.driver import ABORT, BadStreamError, Driver, Options, Submission, TransientError
+from rl_checkpoint.engines.logprobs import RAW, STAGES, equal_stages
+from rl_checkpoint.engines.plan import as_restarted, restart, seed_for, why_restart
+from rl_checkpoint.engines.recorder import Recorder
+from rl_checkpoint.engines.resume import TURN_END, Request, check_version
+from rl_checkpoint.engines.turns import turn_settings
 from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.runtime import checks
 
-ABORT = "abort"
+LORA = "engine_lora"
+"""The metadata entry that names the LoRA adapter of a call's newest tokens."""
+LOGPROBS = "engine_logprobs"
+"""The metadata entry that lists `[response index, stage]` wherever a server's log-probs changed stage."""
 
 log = logging.getLogger("rl_checkpoint")
-
-
-class TransientError(EngineError):
-    """A request failed in a way that a retry may fix."""
-
-
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """The tokens that a request has produced since its previous delta.
-
-    An end token must come in the same delta as its `finish_reason`.
-    """
-
-    token_ids: Sequence[int] = ()
-    logprobs: Sequence[float] = ()
-    finish_reason: str | None = None
-    """The reason "abort" ends the request and leaves the call open."""
-    routes: Any = None
-    """Expert routes from the first token of the prompt on. Rows that the call already has are skipped."""
-    policy_version: int | None = None
-    """Overrides `StreamingEngine.policy_version`, for an engine that reports its own version."""
 
 
 class StreamingEngine(ABC):
     """The base class of asynchronous engines. It generates new and restored calls of `capture`.
 
-    Use it from one event loop. A subclass implements `model_facts` and `stream`.
+    Use it from one event loop. A subclass supplies the `driver`.
     """
+
+    retries_aborts = False
+    """Whether an aborted request is retried like a broken stream, where no trainer is there to handle it."""
+    takes_any_logprobs = False
+    """Whether a call that names no `logprobs_mode` takes what the engine gives, if that is not raw."""
 
     def __init__(
         self,
         capture: Capture,
         *,
         policy_version: int = 0,
+        lora: Any = None,
         concurrency: int | None = None,
         retries: int = DEFAULT_RETRIES,
     ) -> None:
@@ -65,6 +57,7 @@ class StreamingEngine(ABC):
             checks.whole_number("concurrency", concurrency, 1)
         self.capture = capture
         self._policy_version = checks.whole_number("policy_version", policy_version)
+        self._lora = lora
         self._retries = checks.whole_number("retries", retries)
         self._slots = nullcontext() if concurrency is None else asyncio.Semaphore(concurrency)
         self._generating: set[str] = set()
@@ -76,64 +69,70 @@ class StreamingEngine(ABC):
         self.tokens_generated = 0
 
     @abstractmethod
-    async def model_facts(self) -> ModelFacts: ...
-
-    @abstractmethod
-    def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        """Sends one request and yields its deltas. Closing the generator aborts the request.
-
-        The caller advances `request` with each delta, so read what you need from it before the first yield.
-        """
-
-    async def has_processor(self, request: Request) -> bool:
-        """Whether the engine is known to run our logits processor.
-
-        This is called only when the processor would avoid restarting a turn.
-        """
-        return False
-
-    async def flush_cache(self) -> None:  # noqa: B027
-        """Drops the engine's KV cache of the old weights, if the engine lets us do that."""
+    async def driver(self) -> Driver: ...
 
     @property
     def policy_version(self) -> int:
         return self._policy_version
 
-    async def generate(self, call_id: str, *, keep_open: bool = False) -> str:
+    async def generate(
+        self,
+        call_id: str,
+        *,
+        keep_open: bool = False,
+        max_tokens: int | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        lora: Any = None,
+        priority: int | None = None,
+        cache_salt: str | None = None,
+        data_parallel_rank: int | None = None,
+    ) -> str:
         """Continues a call to the end of its turn, and returns "stop", "length" or "abort".
 
         After "abort", an error or a cancellation the call is open, and can be generated again. With
         `keep_open` it stays open in any case, so that context can be appended for another turn.
+        `max_tokens` and `sampling` hold for this turn, and are stored with it. The other arguments go to
+        the engine with each request.
         """
+        options = Options(lora, priority, cache_salt, data_parallel_rank)
         if call_id in self._generating:
             raise InvalidValueError(f"call {call_id!r} is already being generated")
         self._generating.add(call_id)
         try:
-            async with self._slots:
-                return await self._generate_with_retries(call_id, keep_open)
+            with turn_settings(self.capture, call_id, max_tokens, sampling):
+                async with self._slots:
+                    return await self._generate_with_retries(call_id, keep_open, options)
         finally:
             self._generating.remove(call_id)
 
     @asynccontextmanager
-    async def weight_update(self, policy_version: int) -> AsyncIterator[None]:
+    async def weight_update(self, policy_version: int, *, lora: Any = None) -> AsyncIterator[None]:
         """Change the weights inside this block. Calls pause, and then continue under the new version.
 
-        If the block raises, the weights may be half updated, so calls stay paused until an update succeeds.
+        `lora` becomes the engine's adapter. If the block raises, the weights may be half updated, so calls
+        stay paused until an update succeeds.
         """
         async with self._updating:
             if checks.whole_number("policy_version", policy_version) < self._policy_version:
                 raise InvalidValueError(f"policy version {policy_version} is below {self._policy_version}")
             self._serving.clear()
-            for attempt in self._attempts:
-                attempt.cancel()
-            if self._attempts:
-                await asyncio.wait(self._attempts)
+            await self._end_requests()
             yield
-            await self.flush_cache()
+            await self._flush_cache()
             self._policy_version = int(policy_version)
+            self._lora = self._lora if lora is None else lora
             self._serving.set()
 
-    async def _generate_with_retries(self, call_id: str, keep_open: bool) -> str:
+    async def _end_requests(self) -> None:
+        for attempt in self._attempts:
+            attempt.cancel()
+        if self._attempts:
+            await asyncio.wait(self._attempts)
+
+    async def _flush_cache(self) -> None:
+        await (await self.driver()).flush_cache()
+
+    async def _generate_with_retries(self, call_id: str, keep_open: bool, options: Options) -> str:
         """Sends requests until the turn ends.
 
         A failure counts against `retries` only if the response is no longer than it has been before.
@@ -142,7 +141,7 @@ class StreamingEngine(ABC):
         while True:
             while not self._serving.is_set():
                 await self._serving.wait()
-            attempt = asyncio.create_task(self.attempt(call_id, keep_open))
+            attempt = asyncio.create_task(self._attempt(call_id, keep_open, options))
             self._attempts.add(attempt)
             attempt.add_done_callback(self._attempts.discard)
             try:
@@ -155,78 +154,120 @@ class StreamingEngine(ABC):
                 failures, furthest = 0 if length > furthest else failures + 1, max(length, furthest)
                 if failures > self._retries:
                     raise EngineError(f"call {call_id!r}: {error} (tried {failures} times)") from None
-                self._log_retry(f"call {call_id!r} will go on from {length} tokens: {error}")
+                self._warn(f"call {call_id!r} will go on from {length} tokens: {error}")
                 if failures:
                     await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
             except EngineError as error:
                 raise EngineError(f"call {call_id!r}: {error}") from error.__cause__
 
-    def _log_retry(self, message: str) -> None:
-        """An outage fails every call at once, so retries soon after a warning are logged only at INFO."""
+    def _warn(self, message: str) -> None:
+        """What befalls one call befalls them all, so messages soon after a warning are logged at INFO."""
         if time.monotonic() < self._quiet_until:
             log.info(message)
         else:
             log.warning(message)
             self._quiet_until = time.monotonic() + config.ENGINE_BACKOFF.longest
 
-    async def attempt(self, call_id: str, keep_open: bool) -> str:
+    async def _attempt(self, call_id: str, keep_open: bool, options: Options) -> str:
         """Continues a call with at most one generation request, and returns why it ended."""
+        driver = await self.driver()
+        if options.lora is None:
+            options = dataclasses.replace(options, lora=self._lora)
+        reason = await self._finish_turn(driver, call_id, keep_open, options)
+        if reason != ABORT and not await self._complete_routes(driver, call_id, options):
+            reason = ABORT
+        if reason == ABORT and self.retries_aborts:
+            raise TransientError("the engine aborted the request")
+        return reason
+
+    async def _finish_turn(self, driver: Driver, call_id: str, keep_open: bool, options: Options) -> str:
         prefix = self.capture.prefix(call_id)
         if prefix.finish_reason is not None:
             return prefix.finish_reason
-        model = await self.model_facts()
-        request = Request(prefix, model)
+        request = Request(prefix, driver.facts)
         if request.finish_reason is not None:
             if not keep_open:
                 self.capture.finish(call_id, request.finish_reason)
             return request.finish_reason
-        check_version(prefix, self.policy_version)
-        if reason := await self._why_restart(request):
-            restart(self.capture, request, reason)
-            prefix = self.capture.prefix(call_id)
-            request = Request(prefix, model)
-        rows = len(prefix.columns.get(ROUTES, ()))
-        async with aclosing(self.stream(request)) as deltas:
-            async for delta in deltas:
-                reason, rows = self._take(request, delta, rows, keep_open)
-                if reason is not None:
-                    return reason
+        if not driver.reports_versions:
+            check_version(prefix, self.policy_version)
+        driver.check(request, options)
+        notes = _lora_note(prefix, options)
+        stage, as_asked = await self._logprobs_stage(driver, request)
+        saved, turn_start = prefix, request.turn_start - request.prompt_length
+        if must_restart := await why_restart(request, driver):
+            prefix = as_restarted(prefix, request.sampling, turn_start)
+            request = Request(prefix, driver.facts)
+        notes |= _logprobs_note(prefix, RAW if as_asked else stage)
+        notes |= {TURN_END: None} if prefix.metadata.get(TURN_END) else {}
+        routes = Routes(prefix)
+        submission = Submission(request, options, await seed_for(request, driver), stage, routes.rows)
+        recorder = Recorder(self.capture, request, routes, notes, keep_open=keep_open)
+        try:
+            async with aclosing(driver.stream(submission)) as deltas:
+                async for delta in deltas:
+                    if must_restart:  # Only now is it certain that the engine takes the request.
+                        if delta.policy_version is not None:
+                            check_version(saved, delta.policy_version)
+                        restart(self.capture, call_id, request.sampling, turn_start, must_restart)
+                        must_restart = None
+                    self.tokens_generated += recorder.take(delta, self.policy_version)
+                    if recorder.ended is not None:
+                        return recorder.ended
+        except BadStreamError as error:
+            if (sound := len(prefix.token_ids) + error.sound) < request.position:
+                restart(self.capture, call_id, request.sampling, sound, str(error))
+            raise
         raise TransientError("the stream ended before the call did")
 
-    async def _why_restart(self, request: Request) -> str | None:
-        """The reason why the current turn must be generated again, or None if it can be continued."""
-        chosen, at_best = plan(request, processor=False), plan(request, processor=True)
-        if chosen.action == "restart" and at_best.action != "restart" and await self.has_processor(request):
-            chosen = at_best
-        return chosen.reason if chosen.action == "restart" else None
+    async def _logprobs_stage(self, driver: Driver, request: Request) -> tuple[str, bool]:
+        """The stage of log-probs to take from the engine, and whether they are what the call asks for."""
+        mode = request.sampling.logprobs_mode
+        right = equal_stages(request.sampling, mode or RAW)
+        if len(right) == len(STAGES):  # Any will do, so there is no need to probe a server.
+            return RAW, True
+        given = await driver.logprobs_stages(request.sampling)
+        if stage := next((stage for stage in given if stage in right), None):
+            return stage, True
+        problem = f"the engine gives {given[0]} log-probs, which differ from {mode or RAW} ones for this call"
+        if mode is not None or not self.takes_any_logprobs:
+            raise EngineError(f"{problem}: change logprobs_mode in its sampling, or {driver.logprobs_advice}")
+        self._warn(f"call {request.call_id!r}: {problem}; name a logprobs_mode in its sampling")
+        return given[0], False
 
-    def _take(self, request: Request, delta: Delta, rows: int, keep_open: bool) -> tuple[str | None, int]:
-        """Appends a delta to the capture, dropping any tokens past the end of the turn.
+    async def _complete_routes(self, driver: Driver, call_id: str, options: Options) -> bool:
+        """Fetches the routes that an ended turn lacks. Returns False if the engine aborted that request.
 
-        Returns why the request is over (None if it is not), and how many rows of routes the call now has.
+        Engines return routes only when they end a request themselves, so a turn that we ended needs one
+        more request.
         """
-        if len(delta.token_ids) != len(delta.logprobs):
-            raise EngineError(f"got {len(delta.token_ids)} tokens with {len(delta.logprobs)} log-probs")
-        if delta.finish_reason == "error":
-            raise TransientError("the engine ended the request with an error")
-        count, reason = 0, None
-        while reason is None and count < len(delta.token_ids):
-            reason = request.advance(delta.token_ids[count])
-            count += 1
-        metadata = None
-        if reason is None and delta.finish_reason not in (None, ABORT):
-            reason = delta.finish_reason
-            # The tokens do not show that this turn is over, so record it for a later resume.
-            metadata = {TURN_END: [request.position, reason]} if keep_open else None
-        routes = () if delta.routes is None else delta.routes[rows : len(request.ids) - 1]
-        self.capture.append(
-            request.call_id,
-            list(delta.token_ids[:count]),
-            list(delta.logprobs[:count]),
-            self.policy_version if delta.policy_version is None else delta.policy_version,
-            {ROUTES: routes} if len(routes) else None,
-            None if keep_open else reason,
-            metadata,
-        )
-        self.tokens_generated += count
-        return reason or delta.finish_reason, rows + len(routes)
+        prefix = self.capture.prefix(call_id)
+        routes, tokens = Routes(prefix), len(prefix.prompt_ids) + len(prefix.token_ids)
+        if driver.gives_routes and routes.rows < tokens - 1:
+            _lora_note(prefix, options)
+            ids = [*prefix.prompt_ids.tolist(), *prefix.token_ids.tolist()][:-1]
+            delta = await driver.fetch_routes(ids, routes.rows, options)
+            self.capture.update(call_id, columns=routes.take(delta.routes, delta.first_route, tokens))
+            if delta.finish_reason == ABORT:
+                return False
+        if (driver.gives_routes or routes.rows) and routes.rows < tokens - 1:
+            raise EngineError(
+                f"the engine gave too few expert routes: the call has {routes.rows} rows, and needs "
+                f"{tokens - 1}; its tokens are kept, and `generate` asks for the rest again"
+            )
+        return True
+
+
+def _lora_note(prefix: Prefix, options: Options) -> dict[str, Any]:
+    """An adapter may change with the policy version, but a call must not fall back to the base model."""
+    name, before = getattr(options.lora, "lora_name", options.lora), prefix.metadata.get(LORA)
+    if name is None and before is not None:
+        raise EngineError(f"its tokens come from the LoRA adapter {before!r}, so it needs lora=")
+    return {} if name == before else {LORA: name}
+
+
+def _logprobs_note(prefix: Prefix, stage: str) -> dict[str, Any]:
+    earlier = [entry for entry in prefix.metadata.get(LOGPROBS, ()) if entry[0] < len(prefix.token_ids)]
+    if stage != (earlier[-1][1] if earlier else RAW):
+        earlier.append([len(prefix.token_ids), stage])
+    return {} if earlier == prefix.metadata.get(LOGPROBS, []) else {LOGPROBS: earlier}

@@ -1,24 +1,31 @@
-"""Stateless sampling: the next token is the argmax of the logits plus Gumbel noise.
+"""Stateless sampling of a whole batch: the next token is the argmax of the logits plus Gumbel noise.
 
 Invariant: the noise depends only on the seed, the call id, the position and the token id. So there is no
 random generator state to checkpoint, and neither the batch nor earlier draws affect it. Changing the noise
 would change how every stored call continues.
+
+Each function takes float32 logits with a row for each call, and changes them in place. It runs the same
+number of tensor operations for any number of rows, and none makes the host wait for a GPU. The order is
+`add_bias`, `penalise`, `hold_back_ends`, `temper`, `truncate`, `pick`.
 """
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import xxhash
 
 from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.runtime import versions
+
+versions.check("torch")
 
 # SplitMix64's constants, converted to signed integers because the arithmetic is in torch's int64.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-# The top-p set usually fits in this many tokens, which avoids sorting the whole vocabulary.
+# The top-p set usually fits in this many tokens, which spares a CPU sorting the whole vocabulary.
 _LIKELY_NUCLEUS = 512
 
 
@@ -30,10 +37,6 @@ class Draw(Protocol):
     @property
     def sampling(self) -> Sampling: ...
     @property
-    def ids(self) -> Sequence[int]: ...
-    @property
-    def turn_start(self) -> int: ...
-    @property
     def position(self) -> int: ...
     @property
     def min_tokens(self) -> int: ...
@@ -41,62 +44,141 @@ class Draw(Protocol):
     def end_token_ids(self) -> Collection[int]: ...
 
 
-def scores(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
-    """Turns one call's logits into new float32 scores whose argmax is a sample of its next token.
-
-    The order is penalties, `min_tokens`, temperature, top-k, top-p, noise. When this is used as a logits
-    processor, the engine must sample greedily from the result.
-    """
-    sampling = draw.sampling
-    row = logits.to(torch.float32, copy=True)
-    _penalise(row, draw)
-    if draw.min_tokens:
-        row[list(draw.end_token_ids)] = -math.inf
-    if sampling.temperature == 0:
-        return row
-    row = (row - row.max()) / max(sampling.temperature, torch.finfo(torch.float32).tiny)
-    if 0 < sampling.top_k < len(row):
-        row.masked_fill_(row < row.topk(sampling.top_k).values[-1], -math.inf)
-    if sampling.top_p < 1:
-        row.masked_fill_(row < _nucleus_floor(row, sampling.top_p), -math.inf)
-    return row + gumbel_noise(sampling.seed, draw.call_id, draw.position, len(row), row.device)
+def to_device(values: Any, dtype: type, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
 
 
-def gumbel_noise(seed: int, call_id: str, position: int, size: int, device: torch.device) -> torch.Tensor:
-    """One standard Gumbel value for each token id below `size`. Its bits are the same on any device."""
-    name = position.to_bytes(8, "little") + call_id.encode("utf-8", "surrogatepass")
-    key = int.from_bytes(xxhash.xxh3_64_digest(name, seed), signed=True)
-    bits = torch.arange(size, dtype=torch.int64, device=device).mul_(_INCREMENT).add_(key)
+def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
+    """Token ids as one tensor, with zeros after each sequence's end."""
+    table = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+    for row, ids in zip(table, sequences, strict=True):
+        row[: len(ids)] = ids
+    return to_device(table, np.int64, device)
+
+
+def add_bias(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+    biases = (draw.sampling.logit_bias or {} for draw in draws)
+    _add_at(logits, [(row, token, value) for row, bias in enumerate(biases) for token, value in bias.items()])
+
+
+def hold_back_ends(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+    """Bars the tokens that would end a turn before its `min_tokens`."""
+    early = [(row, draw) for row, draw in enumerate(draws) if draw.min_tokens]
+    _add_at(logits, [(row, token, -math.inf) for row, draw in early for token in draw.end_token_ids])
+
+
+def has_penalty(sampling: Sampling) -> bool:
+    return sampling.repetition_penalty != 1 or sampling.penalises_turn
+
+
+def penalise(
+    logits: torch.Tensor,
+    samplings: Sequence[Sampling],
+    ids: torch.Tensor,
+    turn_starts: Sequence[int],
+    lengths: Sequence[int],
+) -> None:
+    """Row i has the tokens `ids[i, : lengths[i]]`, and what lies beyond them is ignored."""
+    index = torch.arange(ids.shape[1], device=logits.device)
+    present = index < _column(lengths, logits, np.int64)
+    ids = ids.long().where(present, 0)
+
+    def counts(counted: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(logits).scatter_add_(1, ids, counted.float())
+
+    if any(sampling.repetition_penalty != 1 for sampling in samplings):
+        factor = _column([sampling.repetition_penalty for sampling in samplings], logits)
+        seen = logits.gather(1, ids)
+        lowered = torch.where(seen > 0, seen / factor, seen * factor)
+        # The padding stands for token 0, and must write the same value as a real token 0 does.
+        logits.scatter_(1, ids, torch.where(counts(present).gather(1, ids) > 0, lowered, seen))
+    if any(sampling.penalises_turn for sampling in samplings):
+        times = counts(present & (index >= _column(turn_starts, logits, np.int64))).gather(1, ids)
+        frequency = _column([sampling.frequency_penalty for sampling in samplings], logits)
+        presence = _column([sampling.presence_penalty for sampling in samplings], logits)
+        logits.scatter_(1, ids, logits.gather(1, ids) - (frequency * times + presence * (times > 0)))
+
+
+def temper(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+    """Divides by the temperature, and makes each row's best score 0. A greedy row is not divided."""
+    smallest = torch.finfo(torch.float32).tiny
+    temperatures = [max(draw.sampling.temperature or 1.0, smallest) for draw in draws]
+    logits.sub_(logits.amax(1, keepdim=True)).div_(_column(temperatures, logits))
+
+
+def truncate(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+    """Applies min-p, top-k and top-p in this order, as vLLM does. It needs the scores that `temper` left."""
+    size, off = logits.shape[1], Sampling()
+    samplings = [draw.sampling if draw.sampling.truncates else off for draw in draws]
+    if any(sampling.min_p for sampling in samplings):
+        _drop_below(logits, _column([sampling.min_p for sampling in samplings], logits).log())
+    if any(top_k := [sampling.top_k if sampling.top_k < size else 0 for sampling in samplings]):
+        k = _column(top_k, logits, np.int64)
+        floor = logits.topk(max(top_k)).values.gather(1, (k - 1).clamp(min=0))
+        _drop_below(logits, floor.where(k > 0, -math.inf))
+    if nuclei := [k or size for k, sampling in zip(top_k, samplings, strict=True) if sampling.top_p < 1]:
+        top_p = _column([sampling.top_p for sampling in samplings], logits)
+        _drop_below(logits, _nucleus_floor(logits, top_p, max(nuclei)).where(top_p < 1, -math.inf))
+
+
+def pick(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """Draws each row's token. This one leaves `logits` as they are."""
+    if not any(draw.sampling.temperature for draw in draws):
+        return logits.argmax(1)
+    noise = gumbel_noise(draws, logits.shape[1], logits.device)
+    sampled = _column([draw.sampling.temperature > 0 for draw in draws], logits)
+    return noise.mul_(sampled).add_(logits).argmax(1)
+
+
+def gumbel_noise(draws: Sequence[Draw], size: int, device: torch.device) -> torch.Tensor:
+    """Standard Gumbel noise for each draw and token id below `size`. Its bits are the same on any device."""
+    keys = to_device([_key(draw) for draw in draws], np.int64, device)
+    bits = torch.arange(size, dtype=torch.int64, device=device).mul_(_INCREMENT) + keys[:, None]
+    shifted = torch.empty_like(bits)
     for shift, multiplier in _ROUNDS:
-        bits.bitwise_xor_(_shift_right(bits, shift)).mul_(multiplier)
+        bits.bitwise_xor_(_shift_right(bits, shift, shifted)).mul_(multiplier)
     # The large noise that lets an unlikely token win comes from uniforms near 0, where float32 is precise.
-    uniform = _shift_right(bits, 1).to(torch.float32).mul_(2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
+    uniform = _shift_right(bits, 1, shifted).to(torch.float32).mul_(2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _shift_right(bits: torch.Tensor, shift: int) -> torch.Tensor:
+def _key(draw: Draw) -> int:
+    name = draw.position.to_bytes(8, "little") + draw.call_id.encode("utf-8", "surrogatepass")
+    return int.from_bytes(xxhash.xxh3_64_digest(name, draw.sampling.seed), signed=True)
+
+
+def _shift_right(bits: torch.Tensor, shift: int, out: torch.Tensor) -> torch.Tensor:
     """An unsigned right shift, which torch lacks for int64."""
-    return (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
+    return torch.bitwise_right_shift(bits, shift, out=out).bitwise_and_(2 ** (64 - shift) - 1)
 
 
-def _penalise(row: torch.Tensor, draw: Draw) -> None:
-    sampling = draw.sampling
-    if sampling.repetition_penalty != 1:
-        seen = torch.tensor(np.array(draw.ids, dtype=np.int64), device=row.device)
-        old = row[seen]
-        row[seen] = torch.where(old > 0, old / sampling.repetition_penalty, old * sampling.repetition_penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        turn = torch.tensor(np.array(draw.ids[draw.turn_start :], dtype=np.int64), device=row.device)
-        counts = torch.bincount(turn, minlength=len(row))
-        row -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+def _column(values: Sequence[Any], logits: torch.Tensor, dtype: type = np.float32) -> torch.Tensor:
+    with np.errstate(over="ignore"):
+        return to_device(values, dtype, logits.device)[:, None]
 
 
-def _nucleus_floor(row: torch.Tensor, top_p: float) -> torch.Tensor:
-    """The lowest score in the smallest set of best tokens that holds `top_p` of the probability."""
-    total = row.logsumexp(0)
-    for size in (min(_LIKELY_NUCLEUS, len(row)), len(row)):
-        best = row.topk(size).values
-        short = int(((best - total).exp().cumsum(0) < top_p).sum())
-        if short < size:
-            return best[short]
-    return best[-1]
+def _add_at(logits: torch.Tensor, entries: Sequence[tuple[int, int, float]]) -> None:
+    if entries:
+        rows, tokens, values = zip(*entries, strict=True)
+        index = to_device([rows, tokens], np.int64, logits.device)
+        logits.index_put_(tuple(index), to_device(values, np.float32, logits.device), accumulate=True)
+
+
+def _drop_below(logits: torch.Tensor, floor: torch.Tensor) -> None:
+    logits.masked_fill_(logits < floor, -math.inf)
+
+
+def _nucleus_floor(logits: torch.Tensor, top_p: torch.Tensor, bound: int) -> torch.Tensor:
+    """The lowest score in each row's smallest set of best tokens that holds `top_p` of the probability.
+
+    No row needs more than its `bound` best tokens.
+    """
+    total = logits.logsumexp(1, keepdim=True)
+    # On a GPU, checking whether the guess was enough would cost more than sorting does.
+    guesses = [_LIKELY_NUCLEUS] if logits.is_cpu and bound > _LIKELY_NUCLEUS else []
+    for size in (*guesses, bound):
+        best = logits.topk(size).values
+        short = ((best - total).exp_().cumsum(1) < top_p).sum(1, keepdim=True)
+        if size == bound or bool(((short < size) | (top_p == 1)).all()):
+            break
+    return best.gather(1, short.clamp(max=size - 1))

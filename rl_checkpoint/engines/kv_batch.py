@@ -4,11 +4,21 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
-from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import versions
+
+with versions.importing("transformers"):
+    from transformers import PreTrainedModel
+    from transformers.cache_utils import DynamicCache, DynamicLayer
+
+# A prefill takes at most this many tokens, padding included, unless one sequence is longer.
+_PREFILL_TOKENS = 16_384
+# Up to this many tokens of padding cost less than another pass through the model.
+_CHEAP_PADDING = 256
 
 
 class KVBatch:
@@ -19,38 +29,41 @@ class KVBatch:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._accepted = set(inspect.signature(model.forward).parameters)
+        self.inner: Any = next((part for part in model.modules() if isinstance(part, PreTrainedModel)), model)
+        """The model inside a wrapper, such as `torch.compile`'s, which hides its arguments."""
+        self._accepted = set(inspect.signature(self.inner.forward).parameters)
         # transformers renamed the argument between two 5.x releases.
         names = [name for name in ("cache", "past_key_values") if name in self._accepted]
-        if not names or model.config.is_encoder_decoder:
+        if not names or self.inner.config.is_encoder_decoder:
             raise InvalidValueError(f"{type(model).__name__} is not a decoder-only model with a KV cache")
         self._cache_name = names[0]
-        # Sliding windows and recurrent state cannot be padded later, so such rows must start together.
-        self._paddable = all(
-            type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers
-        )
+        layers = DynamicCache(config=self.inner.config).layers
+        # In transformers 5.0 a hybrid model has a cache class of its own, and only its config tells.
+        kinds = set(getattr(self.inner.config, "layer_types", None) or ())
+        is_hybrid = getattr(self.inner, "_is_stateful", False) or kinds - {"full_attention"}
+        self.paddable = not is_hybrid and all(type(layer) is DynamicLayer for layer in layers)
+        """Sliding windows and recurrent state cannot be padded later, so such rows must start together."""
         self.clear()
 
     def clear(self) -> None:
         self._cache: Any = None
         self._mask = torch.empty(0, 0)
 
-    @property
-    def can_join(self) -> bool:
-        return self._paddable or self._cache is None
-
     def join(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
-        """Adds a row for each sequence, and returns their next-token logits."""
-        if not self._paddable:
-            logits, self._cache, self._mask = self._prefill(sequences)
-            return logits
-        # Each distinct sequence is prefilled alone. That spends no work or memory on padding, and the
-        # samples of one prompt share a prefill.
+        """Adds a row for each sequence, and returns their next-token logits. Equal ones share a prefill."""
         keys = [tuple(ids) for ids in sequences]
-        filled = {key: self._prefill([key]) for key in dict.fromkeys(keys)}
+        distinct = sorted(dict.fromkeys(keys), key=len, reverse=True)
+        filled = [self._prefill(group) for group in (_similar(distinct) if self.paddable else [distinct])]
+        logits = torch.cat([part[0] for part in filled])
+        cache, mask = _merged([part[1:] for part in filled])
+        if keys != distinct:
+            rows = {key: row for row, key in enumerate(distinct)}
+            index = torch.tensor([rows[key] for key in keys], device=mask.device)
+            cache.reorder_cache(index)
+            logits, mask = logits[index], mask[index]
         present = [] if self._cache is None else [(self._cache, self._mask)]
-        self._merge(present + [filled[key][1:] for key in keys])
-        return torch.cat([filled[key][0] for key in keys])
+        self._cache, self._mask = _merged([*present, (cache, mask)])
+        return logits
 
     def extend(self, token_ids: Sequence[int]) -> torch.Tensor:
         """Adds one token to each row, and returns the next-token logits."""
@@ -67,16 +80,18 @@ class KVBatch:
             index = torch.tensor(rows, device=self._mask.device)
             self._cache.reorder_cache(index)
             self._mask = self._mask[index]
-            if self._paddable:
+            if self.paddable:
                 width = int(self._mask.sum(1).max())
                 self._mask = self._mask[:, -width:]
                 for layer in self._cache.layers:
                     layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
 
     def _prefill(self, sequences: Sequence[Sequence[int]]) -> tuple[torch.Tensor, Any, torch.Tensor]:
-        rows = [torch.tensor([list(ids)], device=self._model.device) for ids in sequences]
-        mask = _stack([torch.ones_like(row) for row in rows], axis=-1)
-        return *self._forward(_stack(rows, axis=-1), mask, None), mask
+        table = np.zeros((2, len(sequences), max(map(len, sequences))), np.int64)
+        for row, sequence in enumerate(sequences):
+            table[0, row, -len(sequence) :], table[1, row, -len(sequence) :] = sequence, 1
+        ids, mask = torch.from_numpy(table).to(self.inner.device)
+        return *self._forward(ids, mask, None), mask
 
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, cache: Any) -> tuple[torch.Tensor, Any]:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -85,12 +100,29 @@ class KVBatch:
         output = self._model(input_ids=ids, attention_mask=mask, use_cache=True, **arguments)
         return output.logits[:, -1].float(), output[self._cache_name]
 
-    def _merge(self, parts: Sequence[tuple[Any, torch.Tensor]]) -> None:
-        self._cache = parts[0][0]
-        self._mask = _stack([mask for _, mask in parts], axis=-1)
-        for layers in zip(*(cache.layers for cache, _ in parts), strict=True):
-            layers[0].keys = _stack([layer.keys for layer in layers], axis=-2)
-            layers[0].values = _stack([layer.values for layer in layers], axis=-2)
+
+def _similar(sequences: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:
+    """Splits sequences, longest first, into groups that are worth prefilling together."""
+    groups: list[list[Sequence[int]]] = []
+    padding = 0
+    for ids in sequences:
+        width = len(groups[-1][0]) if groups else 0
+        size, padding = width * (len(groups[-1]) + 1) if groups else 0, padding + width - len(ids)
+        if not groups or size > _PREFILL_TOKENS or padding > max(_CHEAP_PADDING, size // 8):
+            groups.append([])
+            padding = 0
+        groups[-1].append(ids)
+    return groups
+
+
+def _merged(parts: Sequence[tuple[Any, torch.Tensor]]) -> tuple[Any, torch.Tensor]:
+    """Makes one cache and mask of several. The first cache is reused."""
+    if len(parts) == 1:
+        return parts[0]
+    for layers in zip(*(cache.layers for cache, _ in parts), strict=True):
+        layers[0].keys = _stack([layer.keys for layer in layers], axis=-2)
+        layers[0].values = _stack([layer.values for layer in layers], axis=-2)
+    return parts[0][0], _stack([mask for _, mask in parts], axis=-1)
 
 
 def _stack(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:

@@ -5,46 +5,23 @@ for newly sampled and for restored tokens. So a call ends at the same token wher
 
 A *turn* is the run of generated tokens since the prompt or the last context token. `max_new_tokens` counts
 the whole call; `min_tokens`, stop strings and the presence and frequency penalties concern the current turn.
+A turn may have a token limit and sampling settings of its own, which `turns.py` keeps in the call's metadata.
 """
 
-import functools
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from rl_checkpoint import Prefix
-from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.columns import check_rows
+from rl_checkpoint.engines.model_facts import ModelFacts, text_after
+from rl_checkpoint.engines.turns import current_turn
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 
 TURN_END = "engine_turn_end"
 """The metadata key for `[response length, reason]`, set when the tokens do not show why a turn ended."""
 
 _CHARACTER_BYTES = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelFacts:
-    """A model's end tokens, limits and decoder. An engine leaves out those that it does not know."""
-
-    eos_token_ids: frozenset[int] = frozenset()
-    context_length: int | None = None
-    vocab_size: int | None = None
-    decode: Callable[[list[int]], str] | None = None
-    """Decodes token ids to text, and keeps special tokens. Only stop strings need it."""
-
-    def check_ids(self, ids: Sequence[int]) -> None:
-        if self.vocab_size is not None and (highest := int(np.max(ids, initial=0))) >= self.vocab_size:
-            raise InvalidValueError(f"token id {highest} is outside the model's {self.vocab_size:,} tokens")
-
-
-def decoder(tokenizer: Any) -> Callable[[list[int]], str] | None:
-    """Makes `ModelFacts.decode` from a Hugging Face tokenizer. Without a tokenizer, it returns None."""
-    if tokenizer is None:
-        return None
-    return functools.partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 class Request:
@@ -61,24 +38,25 @@ class Request:
         )
         """The prompt and the whole response, as token ids: encoding their text again could give other ids."""
         self.prompt_length = len(prefix.prompt_ids)
-        context = np.flatnonzero(prefix.loss_mask == 0)
-        self.turn_start = self.prompt_length + (int(context[-1]) + 1 if len(context) else 0)
+        turn = current_turn(prefix)
+        self.turn_start = self.prompt_length + turn.start
         """Where in `ids` the current turn begins."""
         self._model = model
         limits = [
             model.context_length,
             None if prefix.remaining is None else len(self.ids) + prefix.remaining,
+            None if turn.max_tokens is None else self.turn_start + turn.max_tokens,
         ]
         self._max_length = min((limit for limit in limits if limit is not None), default=None)
         try:
-            self.sampling = Sampling.from_dict(prefix.sampling)
-            self._check()
+            self.sampling = turn.sampling_of(prefix)
+            self._check(prefix)
         except (InvalidValueError, InvalidTypeError) as error:
             raise type(error)(f"call {self.call_id!r}: {error}") from None
         eos = frozenset() if self.sampling.ignore_eos else model.eos_token_ids
         self.end_token_ids: frozenset[int] = eos | frozenset(self.sampling.stop_token_ids)
         length, reason = prefix.metadata.get(TURN_END) or (None, None)
-        told = prefix.finish_reason or (reason if length == self.position else None)
+        told = prefix.finish_reason or (reason if length == self.position and self.in_mid_turn else None)
         self.finish_reason: str | None = told or self._earlier_stop() or self._ending()
 
     @property
@@ -87,8 +65,12 @@ class Request:
         return len(self.ids) - self.prompt_length
 
     @property
+    def in_mid_turn(self) -> bool:
+        return len(self.ids) > self.turn_start
+
+    @property
     def max_tokens(self) -> int | None:
-        """How many more tokens `max_new_tokens` and the context length allow, or None if neither is set."""
+        """How many more tokens the limits of the call, the turn and the context allow. None is no limit."""
         return None if self._max_length is None else max(0, self._max_length - len(self.ids))
 
     @property
@@ -103,13 +85,15 @@ class Request:
         self.finish_reason = self._ending()
         return self.finish_reason
 
-    def _check(self) -> None:
+    def _check(self, prefix: Prefix) -> None:
         if not self.ids:
             raise InvalidValueError("the prompt is empty, so there is nothing to continue")
         if self.sampling.stop and self._model.decode is None:
             raise InvalidValueError("stop strings need a tokenizer")
+        check_rows(prefix, self.sampling)
         self._model.check_ids(self.ids)
-        self._model.check_ids(self.sampling.stop_token_ids)
+        self._model.check_sampling(self.sampling)
+        self._model.check_no_media(np.concatenate([prefix.prompt_ids, prefix.token_ids[~prefix.loss_mask]]))
 
     def _ending(self) -> str | None:
         end = len(self.ids)
@@ -147,7 +131,8 @@ class Request:
 
     def _text(self, start: int, end: int) -> str:
         assert self._model.decode is not None
-        return self._model.decode(self.ids[start:end].tolist())
+        before = self.ids[:start] if start == self.turn_start else ()
+        return text_after(self._model.decode, before, self.ids[start:end])
 
 
 def check_version(prefix: Prefix, policy_version: int) -> None:

@@ -13,23 +13,36 @@ from rl_checkpoint.runtime import checks
 
 _Rule = tuple[type, Callable[[Any], bool], str]
 
+_PENALTY: _Rule = (float, lambda x: abs(x) <= 1e30, "finite, and small enough for float32")
 _NUMBERS: dict[str, _Rule] = {
     "seed": (int, lambda x: 0 <= x < 2**64, "from 0 to 2**64 - 1"),
     "temperature": (float, lambda x: 0 <= x < math.inf, "finite and at least 0"),
-    "top_k": (int, lambda x: 0 <= x < 2**32, "from 0 (off) to 2**32 - 1"),
+    "top_k": (int, lambda x: -1 <= x < 2**32, "at most 2**32 - 1, and 0 or -1 for off"),
     "top_p": (float, lambda x: 0 < x <= 1, "above 0 and at most 1"),
     "repetition_penalty": (float, lambda x: 0 < x < math.inf, "finite and above 0"),
-    "presence_penalty": (float, math.isfinite, "finite"),
-    "frequency_penalty": (float, math.isfinite, "finite"),
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
     "min_tokens": (int, lambda x: 0 <= x < 2**32, "from 0 to 2**32 - 1"),
+    "min_p": (float, lambda x: 0 <= x <= 1, "from 0 (off) to 1"),
+    "top_logprobs": (int, lambda x: 0 <= x < 2**32, "from 0 to 2**32 - 1"),
 }
 _TOKEN_ID: _Rule = (int, lambda x: 0 <= x < 2**32, "from 0 to 2**32 - 1")
+# vLLM's server silently clamps a larger bias, and more entries than this crash its V2 model runner.
+_BIAS: _Rule = (float, lambda x: -100 <= x <= 100, "from -100 to 100")
+_MAX_BIASES = 1024
 _GRAMMARS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+
+LOGPROBS_MODES = ("raw", "tempered", "processed")
+RECORDING = ("logprobs_mode", "top_logprobs", "sampling_mask")
+"""The settings that say what is recorded with each token. They hold for the whole call."""
+# `to_dict` leaves these out when they are not set. Release 0.1.0 did not have them, and a saved call is
+# reused only if its dict equals the one that is asked for now.
+_OMITTED_IF_UNSET = ("min_p", "logit_bias", *RECORDING)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """The settings that decide a call's next token and where its turn ends. The names are vLLM's."""
+    """What decides a call's next token, where its turn ends, and what is recorded. The names are vLLM's."""
 
     seed: int = 0
     temperature: float = 1.0
@@ -43,6 +56,11 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     structured_outputs: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    logprobs_mode: str | None = None
+    top_logprobs: int = 0
+    sampling_mask: bool = False
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -56,10 +74,31 @@ class Sampling:
         )
         if self.structured_outputs is not None:
             checked["structured_outputs"] = _grammar(self.structured_outputs)
-        if not isinstance(self.ignore_eos, bool):
-            raise InvalidTypeError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        if self.logit_bias is not None:
+            checked["logit_bias"] = _biases(self.logit_bias) or None
+        if checked["top_k"] == -1:
+            checked["top_k"] = 0
+        for name in ("ignore_eos", "sampling_mask"):
+            if not isinstance(getattr(self, name), bool):
+                raise InvalidTypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.logprobs_mode not in (None, *LOGPROBS_MODES):
+            raise InvalidValueError(
+                f"logprobs_mode must be one of {', '.join(LOGPROBS_MODES)}, not {self.logprobs_mode!r}"
+            )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if self.sampling_mask and not self.truncates:
+            raise InvalidValueError("sampling_mask needs top_k, top_p or min_p, and a temperature above 0")
+
+    @property
+    def truncates(self) -> bool:
+        """Whether top-k, top-p or min-p can rule out a token. A greedy call ignores them."""
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def penalises_turn(self) -> bool:
+        """Whether a penalty depends on where the current turn begins."""
+        return bool(self.presence_penalty or self.frequency_penalty)
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any] | None) -> Self:
@@ -77,8 +116,12 @@ class Sampling:
         return cls(**given)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every setting, defaults included, in the form that `Capture.begin(sampling=...)` stores."""
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in vars(self).items()}
+        """The settings in the form that `Capture.begin(sampling=...)` stores."""
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in vars(self).items()
+            if value or name not in _OMITTED_IF_UNSET
+        }
 
 
 def _number(name: str, value: Any, rule: _Rule) -> object:
@@ -105,6 +148,18 @@ def _items(name: str, value: object) -> Sequence[object]:
     if not isinstance(value, list | tuple):
         raise InvalidTypeError(f"{name} must be a list, not {value!r}")
     return value
+
+
+def _biases(value: object) -> dict[object, object]:
+    if not isinstance(value, Mapping):
+        raise InvalidTypeError(f"logit_bias must map token ids to numbers, not be {_shown(value)}")
+    if len(value) > _MAX_BIASES:
+        raise InvalidValueError(f"logit_bias may hold {_MAX_BIASES:,} tokens, not {len(value):,}")
+    biases = {}
+    for key, bias in value.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON's keys are strings.
+        biases[_number("a token of logit_bias", token, _TOKEN_ID)] = _number("logit_bias", bias, _BIAS)
+    return biases
 
 
 def _grammar(value: object) -> object:

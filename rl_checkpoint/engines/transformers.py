@@ -4,18 +4,24 @@ Invariant: the capture is the only record of a call. The engine's state can alwa
 rebuilt after a weight update or a failed step. So resuming after a restart needs no special code.
 """
 
+import asyncio
+import math
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
-from rl_checkpoint.engines.gumbel import scores
-from rl_checkpoint.engines.kv_batch import KVBatch
-from rl_checkpoint.engines.resume import ModelFacts, Request, check_version, decoder
+from rl_checkpoint.engines.awaiting import Stepper
+from rl_checkpoint.engines.kv_groups import KVGroups
+from rl_checkpoint.engines.model_facts import model_facts
+from rl_checkpoint.engines.resume import Request, check_version
+from rl_checkpoint.engines.sample_step import sample_step
+from rl_checkpoint.engines.turns import turn_settings
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
 
@@ -25,9 +31,8 @@ __all__ = ["TransformersEngine"]
 class TransformersEngine:
     """Decodes new and restored calls of `capture`, at most `batch_size` at a time.
 
-    It has no background thread: all decoding happens inside `step` and `run`. Use it from one thread at a
-    time; the capture may be cut from any thread meanwhile. `tokenizer` may be None if no call has stop
-    strings.
+    Either submit calls and step it, from one thread at a time, or await `generate` from one event loop. The
+    capture may be cut from any thread meanwhile. `tokenizer` may be None if no call has stop strings.
     """
 
     def __init__(
@@ -42,33 +47,48 @@ class TransformersEngine:
         checks.whole_number("batch_size", batch_size, minimum=1)
         checks.whole_number("policy_version", policy_version, minimum=0)
         self._model = model
-        self._capture = capture
+        self.capture = capture
         self._batch_size = batch_size
         self._policy_version = policy_version
-        self._facts = model_facts(model.config, tokenizer, getattr(model, "generation_config", None))
-        self._batch = KVBatch(model)
-        self._running: list[Request] = []  # There is one for each row of the batch.
+        self._caches = KVGroups(model)
+        inner = self._caches.model
+        self._facts = model_facts(inner.config, tokenizer, getattr(inner, "generation_config", None))
+        self._stepper: Stepper | None = None
+        self._is_updating = False  # It stays true after an update that failed, in any later event loop too.
+        self._running: list[Request] = []
         self._waiting: OrderedDict[str, None] = OrderedDict()
         self._keep_open: dict[str, bool] = {}  # Its keys are all running and waiting calls.
-        self._ended: dict[
-            str, str
-        ] = {}  # Ended calls stay here until a step returns them, even if one raises.
+        # Ended calls stay here until a step returns them, even if one raises.
+        self._ended: dict[str, str] = {}
         self.tokens_generated = 0
+
+    @property
+    def policy_version(self) -> int:
+        return self._policy_version
 
     @property
     def pending(self) -> int:
         """How many submitted calls `step` has yet to report as ended."""
         return len(self._keep_open) + len(self._ended)
 
-    def submit(self, call_id: str, *, keep_open: bool = False) -> None:
+    def submit(
+        self,
+        call_id: str,
+        *,
+        keep_open: bool = False,
+        max_tokens: int | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
         """Queues a call of the capture, to be continued from its last token.
 
         With `keep_open`, the end of the turn is reported but the call is not finished, so that the caller can
-        append context and submit it again.
+        append context and submit it again. `max_tokens` and `sampling` hold for this turn, and are stored
+        with it.
         """
         if call_id in self._keep_open or call_id in self._ended:
             raise InvalidValueError(f"call {call_id!r} is already submitted")
-        self._request(call_id)  # Validate the call now, so that it does not fail a step of the whole batch.
+        with turn_settings(self.capture, call_id, max_tokens, sampling):
+            self._request(call_id)  # Validate it now, so that it does not fail a step of the whole batch.
         self._keep_open[call_id] = keep_open
         self._waiting[call_id] = None
 
@@ -84,16 +104,16 @@ class TransformersEngine:
 
         The KV cache is dropped, as it is by a restart, so no token or log-prob mixes two sets of weights.
         """
-        checks.whole_number("policy_version", policy_version, minimum=self._policy_version)
-        self._policy_version = policy_version
+        self._check_next_version(policy_version)
+        self._policy_version, self._is_updating = policy_version, False
         self._requeue()
 
     def step(self) -> dict[str, str]:
         """Appends one token to each running call. Returns the calls that ended, each with its reason."""
         try:
-            joining = self._admit()
+            self._admit()
             if self._running:
-                self._decode(joining)
+                self._decode()
         except BaseException:
             self._requeue()
             raise
@@ -107,8 +127,42 @@ class TransformersEngine:
             ended |= self.step()
         return ended
 
+    async def generate(
+        self,
+        call_id: str,
+        *,
+        keep_open: bool = False,
+        max_tokens: int | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Submits a call, and returns why its turn ended. The steps run in a worker thread meanwhile.
+
+        After an error or a cancellation the call is open, and can be generated again.
+        """
+        submit = partial(self.submit, call_id, keep_open=keep_open, max_tokens=max_tokens, sampling=sampling)
+        return await self._stepper_of_this_loop().generate(call_id, submit)
+
+    @asynccontextmanager
+    async def weight_update(self, policy_version: int) -> AsyncIterator[None]:
+        """Change the weights inside this block. Awaited calls pause, and then continue under the new version.
+
+        If the block raises, the weights may be half updated, so calls stay paused until an update succeeds.
+        """
+        check, resume = (partial(f, policy_version) for f in (self._check_next_version, self.weights_updated))
+        async with self._stepper_of_this_loop().paused(check, resume):
+            self._is_updating = True
+            yield
+
+    def _stepper_of_this_loop(self) -> Stepper:
+        if self._stepper is None or self._stepper.loop is not asyncio.get_running_loop():
+            self._stepper = Stepper(self.step, self.abort, serving=not self._is_updating)
+        return self._stepper
+
+    def _check_next_version(self, policy_version: int) -> None:
+        checks.whole_number("policy_version", policy_version, minimum=self._policy_version)
+
     def _request(self, call_id: str) -> Request:
-        prefix = self._capture.prefix(call_id)
+        prefix = self.capture.prefix(call_id)
         request = Request(prefix, self._facts)
         if request.finish_reason is None:
             check_version(prefix, self._policy_version)
@@ -116,10 +170,11 @@ class TransformersEngine:
                 raise InvalidValueError(f"call {call_id!r}: structured_outputs needs vLLM or a server")
         return request
 
-    def _admit(self) -> int:
-        """Moves waiting calls to the end of the batch while there is room, and returns how many joined."""
-        before = len(self._running)
-        while self._waiting and len(self._running) < self._batch_size and self._batch.can_join:
+    def _admit(self) -> None:
+        """Moves waiting calls into the batch while there is room."""
+        if self._running and not self._caches.paddable:
+            return
+        while self._waiting and len(self._running) < self._batch_size:
             call_id = next(iter(self._waiting))
             try:
                 request = self._request(call_id)
@@ -131,64 +186,49 @@ class TransformersEngine:
             else:
                 self._end(call_id, request.finish_reason)
             del self._waiting[call_id]
-        return len(self._running) - before
 
-    def _decode(self, joining: int) -> None:
-        requests = self._running
-        staying = len(requests) - joining
+    def _decode(self) -> None:
         with _inference(self._model):
-            parts = (
-                [self._batch.extend([request.ids[-1] for request in requests[:staying]])] if staying else []
-            )
-            if joining:
-                parts.append(self._batch.join([request.ids for request in requests[staying:]]))
-        logits = torch.cat(parts)
-        tokens = torch.stack([scores(row, r).argmax() for row, r in zip(logits, requests, strict=True)])
-        logprobs = logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
-        if logprobs.isnan().any():
-            call_id = requests[int(logprobs.isnan().nonzero()[0])].call_id
-            raise InvalidValueError(
-                f"call {call_id!r}: the model's logits are NaN; check its weights and dtype"
-            )
-        call_ids = [request.call_id for request in requests]
-        self._capture.append_step(call_ids, tokens, logprobs, policy_version=self._policy_version)
+            requests, logits = self._caches.next_logits(self._running)
+        tokens, logprobs, columns = sample_step(logits, requests)
+        call_ids, version = [request.call_id for request in requests], self._policy_version
+        for call_id, logprob in zip(call_ids, logprobs, strict=True):
+            if math.isnan(logprob):
+                raise InvalidValueError(
+                    f"call {call_id!r}: the model's logits are NaN; check its weights and dtype"
+                )
+        # The columns of two calls may differ in their shapes, so a call that has any is appended alone.
+        plain = [row for row in range(len(requests)) if row not in columns]
+        self.capture.append_step(
+            [call_ids[row] for row in plain],
+            [tokens[row] for row in plain],
+            [logprobs[row] for row in plain],
+            policy_version=version,
+        )
+        for row, rows in columns.items():
+            self.capture.append(call_ids[row], [tokens[row]], [logprobs[row]], version, rows)
         self.tokens_generated += len(requests)
-        for request, token in zip(requests, tokens.tolist(), strict=True):
+        for request, token in zip(requests, tokens, strict=True):
             if reason := request.advance(token):
                 self._end(request.call_id, reason)
         self._drop_rows()
 
     def _end(self, call_id: str, reason: str) -> None:
-        if not self._keep_open[call_id] and self._capture.prefix(call_id).finish_reason is None:
-            self._capture.finish(call_id, reason)
+        if not self._keep_open[call_id] and self.capture.prefix(call_id).finish_reason is None:
+            self.capture.finish(call_id, reason)
         self._ended[call_id] = reason
         del self._keep_open[call_id]
 
     def _drop_rows(self) -> None:
-        rows = [row for row, request in enumerate(self._running) if request.call_id in self._keep_open]
-        self._batch.keep(rows)
-        self._running = [self._running[row] for row in rows]
+        self._running = [request for request in self._running if request.call_id in self._keep_open]
+        if not self._running:
+            self._caches.clear()
 
     def _requeue(self) -> None:
         """Drops the KV cache, and queues every pending call again in the order of submission."""
         self._waiting = OrderedDict.fromkeys(self._keep_open)
         self._running = []
-        self._batch.clear()
-
-
-def model_facts(config: Any, tokenizer: Any, generation_config: Any = None) -> ModelFacts:
-    """Reads the end tokens and limits of a transformers model. Its sampling defaults are not used."""
-    config = config.get_text_config()
-    ends: set[int] = set()
-    for source in (generation_config or config, tokenizer):
-        eos = getattr(source, "eos_token_id", None)
-        ends.update([eos] if isinstance(eos, int) else eos or [])
-    return ModelFacts(
-        eos_token_ids=frozenset(token for token in ends if token < config.vocab_size),
-        context_length=getattr(config, "max_position_embeddings", None),
-        vocab_size=config.vocab_size,
-        decode=decoder(tokenizer),
-    )
+        self._caches.clear()
 
 
 @contextmanager

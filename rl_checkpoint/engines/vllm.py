@@ -1,43 +1,34 @@
-"""Generates a capture's calls on vLLM's `AsyncLLM`.
+"""Generates a capture's calls on vLLM in this process: on an `AsyncLLM`, or on the synchronous `LLM`."""
 
-The logits processor here makes a resumed call sample the same tokens as an uninterrupted one.
-"""
-
-import functools
-import json
-import math
+import asyncio
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from vllm import SamplingParams
-from vllm.exceptions import VLLMError
-from vllm.inputs import tokens_input
-from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
-from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
-
 from rl_checkpoint import Capture
-from rl_checkpoint.engines.async_engine import ABORT, Delta, StreamingEngine
-from rl_checkpoint.engines.gumbel import scores
-from rl_checkpoint.engines.plan import (
-    PROBE,
-    PROBE_ANSWER,
-    PROCESSOR_KEY,
-    ROUTES,
-    processor_arguments,
-    settings,
-)
-from rl_checkpoint.engines.resume import ModelFacts, Request, decoder
+from rl_checkpoint.engines.async_engine import StreamingEngine
+from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
+from rl_checkpoint.engines.keyed_sampler import KeyedSampler
+from rl_checkpoint.engines.logprobs import PROCESSED, RAW
+from rl_checkpoint.engines.model_facts import ModelFacts, decoder, media_of_config, token_ids
+from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.errors import EngineError, InvalidValueError
-from rl_checkpoint.runtime import checks
+from rl_checkpoint.engines.vllm_offline import OfflineLLM
+from rl_checkpoint.engines.vllm_request import ONE_TOKEN, ProcessorArgument, check_limits, settings
+from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.runtime import checks, versions
+
+with versions.importing("vllm"):
+    from vllm import SamplingParams
+    from vllm.inputs import tokens_input
+    from vllm.lora.request import LoRARequest
+    from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 __all__ = ["KeyedSampler", "VLLMEngine"]
 
-# When our logits processor picks the token, these settings turn off vLLM's own sampling and penalties.
+_STAGES = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
+# When our logits processor draws the token, these settings spare vLLM its own sampling and penalties.
 _GREEDY = {
     "temperature": 0.0,
     "seed": None,
@@ -48,166 +39,155 @@ _GREEDY = {
 
 
 class VLLMEngine(StreamingEngine):
-    """Generates the calls of `capture` on an `AsyncLLM`, which the caller must still shut down."""
+    """Generates the calls of `capture` on an `AsyncLLM` or an `LLM`, which the caller must still shut down.
 
-    def __init__(self, llm: Any, capture: Capture, *, policy_version: int = 0) -> None:
-        super().__init__(capture, policy_version=policy_version)
-        config = llm.model_config
-        _check_logprobs(config)
+    `lora` is the `LoRARequest` of calls that name none.
+    """
+
+    def __init__(self, llm: Any, capture: Capture, *, policy_version: int = 0, lora: Any = None) -> None:
+        super().__init__(capture, policy_version=policy_version, lora=lora)
+        self._offline = hasattr(llm, "llm_engine")
+        self._driver = _InProcess(OfflineLLM(llm) if self._offline else llm)
+
+    async def driver(self) -> Driver:
+        return self._driver
+
+    def run(self, call_ids: Iterable[str], *, timeout: float | None = None, **options: Any) -> dict[str, str]:
+        """Generates these calls on an `LLM` together, for a caller without an event loop.
+
+        It returns the calls that ended, each with its reason. After `timeout` seconds the others are
+        stopped, and stay open. `options` are those of `generate`.
+        """
+        self._need_offline("run", "await generate")
+        if not self._serving.is_set():
+            raise EngineError("the last weight update failed, so call weights_updated again first")
+        seconds = None if timeout is None else checks.seconds("timeout", timeout)
+        return asyncio.run(self._run(checks.inventory(call_ids), seconds, options))
+
+    def weights_updated(self, policy_version: int, *, lora: Any = None) -> None:
+        """Tells the engine, between two runs, that the weights of its `LLM` have changed."""
+
+        async def update() -> None:
+            async with self.weight_update(policy_version, lora=lora):
+                pass
+
+        self._need_offline("weights_updated", "weight_update")
+        asyncio.run(update())
+
+    def _need_offline(self, method: str, other: str) -> None:
+        if not self._offline:
+            raise InvalidValueError(f"{method} is for vLLM's synchronous LLM; with AsyncLLM, use {other}")
+
+    async def _run(
+        self, call_ids: list[str], timeout: float | None, options: dict[str, Any]
+    ) -> dict[str, str]:
+        """`asyncio.run` cancels the tasks that are left, which aborts their requests."""
+        tasks = {call_id: asyncio.create_task(self.generate(call_id, **options)) for call_id in call_ids}
+        if tasks:
+            await asyncio.wait(tasks.values(), timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
+        done = {call_id: task for call_id, task in tasks.items() if task.done()}
+        for error in [task.exception() for task in done.values()]:
+            if error is not None:
+                raise error
+        return {call_id: task.result() for call_id, task in done.items()}
+
+
+class _InProcess(Driver):
+    """Drives an `AsyncLLM`, whose config says what it can do."""
+
+    logprobs_advice = "start vLLM with logprobs_mode 'raw_logprobs' or 'processed_logprobs' to match"
+
+    def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._processor = any(given in (KeyedSampler, _NAME) for given in config.logits_processors or ())
-        self._routes: bool = llm.vllm_config.aux_output_config.enable_return_routed_experts
-        eos = config.try_get_generation_config().get("eos_token_id")
-        ends = {*(eos if isinstance(eos, list) else [eos]), getattr(llm.tokenizer, "eos_token_id", None)}
-        self._facts = ModelFacts(
-            eos_token_ids=frozenset(token for token in ends if token is not None),
-            context_length=config.max_model_len,
-            vocab_size=config.get_vocab_size(),
+        config, model = llm.vllm_config, llm.vllm_config.model_config
+        if model.logprobs_mode not in _STAGES:
+            raise InvalidValueError(
+                f"logprobs_mode must be 'raw_logprobs' or 'processed_logprobs', not {model.logprobs_mode!r}"
+            )
+        self._stage = _STAGES[model.logprobs_mode]
+        names = (KeyedSampler, *(f"{at}:KeyedSampler" for at in (__name__, KeyedSampler.__module__)))
+        self._processor = any(given in names for given in model.logits_processors or ())
+        # The releases that have only the V2 runner have dropped this property.
+        self._keyed = getattr(config, "use_v2_model_runner", True) and config.speculative_config is None
+        self._masks = getattr(model, "return_sampling_mask", False)
+        self.gives_routes = getattr(config, "aux_output_config", model).enable_return_routed_experts
+        ends = token_ids(model.try_get_generation_config().get("eos_token_id"))
+        self.facts = ModelFacts(
+            eos_token_ids=ends | token_ids(getattr(llm.tokenizer, "eos_token_id", None)),
+            context_length=model.max_model_len,
+            vocab_size=model.get_vocab_size(),
             decode=decoder(llm.tokenizer),
+            media_token_ids=media_of_config(model.hf_config),
         )
 
-    async def model_facts(self) -> ModelFacts:
-        return self._facts
+    def check(self, request: Request, options: Options) -> None:
+        check_limits(request)
+        if options.lora is not None and not isinstance(options.lora, LoRARequest):
+            raise InvalidTypeError(f"lora must be a LoRARequest, not {checks.shown(options.lora)}")
+        if request.sampling.sampling_mask and not self._masks:
+            raise EngineError("sampling_mask needs a vLLM that was started with return_sampling_mask")
 
-    async def has_processor(self, request: Request) -> bool:
+    async def has_processor(self) -> bool:
         return self._processor
 
+    async def keys_noise(self) -> bool:
+        return bool(self._keyed)
+
+    async def logprobs_stages(self, sampling: Sampling) -> Sequence[str]:
+        return [self._stage]
+
     async def flush_cache(self) -> None:
-        if not await self._llm.reset_prefix_cache(reset_running_requests=True):
+        """`reset_connector` also drops the KV that was offloaded to the CPU or to disk."""
+        if not await self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise EngineError("vLLM could not drop the KV cache of the old weights")
 
-    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        asked = settings(request)
+    async def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
+        asked, first = settings(submission), submission.first_route
         if self._processor:
-            asked |= _GREEDY | {"extra_args": processor_arguments(request)}
-        async with aclosing(self._outputs(request.ids.tolist(), asked)) as outputs:
+            asked["extra_args"] = ProcessorArgument.of(submission.request).extra_args()
+            asked |= _GREEDY if self._stage == RAW else {}
+        outputs = self._outputs(submission.request.ids.tolist(), asked, first, submission.options)
+        async with aclosing(outputs):
             async for output in outputs:
                 ids = list(output.token_ids)
-                logprobs = [top[token].logprob for token, top in zip(ids, output.logprobs or (), strict=True)]
-                yield Delta(ids, logprobs, output.finish_reason, output.routed_experts)
+                rows = output.logprobs if ids else ()  # With an abort, vLLM 0.24 repeats all earlier ones.
+                top = [{token: one.logprob for token, one in row.items()} for row in rows or ()]
+                mask = getattr(output, "sampling_mask", None)
+                yield Delta(
+                    ids,
+                    [row[token] for token, row in zip(ids, top, strict=True)],
+                    output.finish_reason,
+                    output.routed_experts,
+                    first_route=first,
+                    top_logprobs=top,
+                    masks=() if mask is None else mask.token_ids,
+                )
 
-    async def attempt(self, call_id: str, keep_open: bool) -> str:
-        reason = await super().attempt(call_id, keep_open)
-        if self._routes and reason != ABORT and not await self._fetch_routes(call_id):
-            return ABORT
-        return reason
+    async def fetch_routes(self, ids: list[int], first: int, options: Options) -> Delta:
+        *_, last = [output async for output in self._outputs(ids, ONE_TOKEN, first, options)]
+        return Delta(finish_reason=last.finish_reason, routes=last.routed_experts, first_route=first)
 
-    async def _fetch_routes(self, call_id: str) -> bool:
-        """Fetches the call's missing expert routes. Returns False if vLLM aborted that request.
-
-        vLLM returns routes only when it ends a request itself, so a turn that we ended needs one more
-        request.
-        """
-        prefix = self.capture.prefix(call_id)
-        ids = [*prefix.prompt_ids.tolist(), *prefix.token_ids.tolist()][:-1]
-        rows = len(prefix.columns.get(ROUTES, ()))
-        if rows >= len(ids):
-            return True
-        *_, last = [output async for output in self._outputs(ids, {"max_tokens": 1, "temperature": 0.0})]
-        if last.routed_experts is not None:
-            self.capture.update(call_id, columns={ROUTES: last.routed_experts[rows : len(ids)]})
-        return bool(last.finish_reason != ABORT)
-
-    async def _outputs(self, ids: list[int], asked: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    async def _outputs(
+        self, ids: list[int], asked: dict[str, Any], first_route: int, options: Options
+    ) -> AsyncGenerator[Any, None]:
+        keywords = {
+            "lora_request": options.lora,
+            "priority": options.priority,
+            "data_parallel_rank": options.data_parallel_rank,
+        }
         try:
             if grammar := asked.get("structured_outputs"):
                 asked = asked | {"structured_outputs": StructuredOutputsParams(**grammar)}
-            params = SamplingParams(
-                **asked, logprobs=0, detokenize=False, output_kind=RequestOutputKind.DELTA
+            if self.gives_routes:
+                asked = asked | {"routed_experts_prompt_start": first_route}
+            results = self._llm.generate(
+                tokens_input(ids, cache_salt=options.cache_salt),
+                SamplingParams(**asked, detokenize=False, output_kind=RequestOutputKind.DELTA),
+                uuid.uuid4().hex,
+                **{name: value for name, value in keywords.items() if value is not None},
             )
-            results = self._llm.generate(tokens_input(ids), params, uuid.uuid4().hex)
             async with aclosing(results):
                 async for result in results:
                     yield result.outputs[0]
-        except (VLLMError, ValueError) as error:
-            raise EngineError(f"vLLM: {error or type(error).__name__}") from error
-
-
-class KeyedSampler(AdapterLogitsProcessor):  # type: ignore[misc]
-    """A vLLM logits processor that samples our requests with `gumbel.scores`, and ignores other requests.
-
-    Every token but the sampled one gets -inf, so vLLM's own sampling parameters no longer matter.
-    """
-
-    def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
-        super().__init__(vllm_config, device, is_pin_memory)
-        _check_logprobs(vllm_config.model_config)
-
-    @classmethod
-    def validate_params(cls, params: Any) -> None:
-        """Rejects a bad request early, because an exception during sampling would crash the whole engine."""
-        told = (params.extra_args or {}).get(PROCESSOR_KEY)
-        if told not in (None, PROBE):
-            _Turn.parse(told)
-
-    def is_argmax_invariant(self) -> bool:
-        return False
-
-    def new_req_logits_processor(self, params: Any) -> Callable[..., torch.Tensor] | None:
-        told = (params.extra_args or {}).get(PROCESSOR_KEY)
-        if told == PROBE:
-            return _answer_probe
-        return None if told is None else functools.partial(_pick, _Turn.parse(told))
-
-
-_NAME = f"{__name__}:{KeyedSampler.__name__}"
-
-
-@dataclass(frozen=True)
-class _Turn:
-    """The parsed form of the argument that `processor_arguments` sends with a request."""
-
-    call_id: str
-    sampling: Sampling
-    prompt_length: int
-    turn_start: int
-    min_length: int
-    end_token_ids: list[int]
-
-    @classmethod
-    def parse(cls, text: str) -> "_Turn":
-        try:
-            told = json.loads(text)
-            lengths = ("prompt_length", "turn_start", "min_length")
-            return cls(
-                call_id=checks.name("call_id", told["call_id"]),
-                sampling=Sampling.from_dict(told["sampling"]),
-                end_token_ids=[checks.whole_number("an end token", token) for token in told["end_token_ids"]],
-                **{name: checks.whole_number(name, told[name]) for name in lengths},
-            )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise InvalidValueError(f"bad {PROCESSOR_KEY} argument: {error!r}") from None
-
-
-class _Draw:
-    """The `gumbel.Draw` for one decoding step. `given` is vLLM's prompt, which includes the saved prefix."""
-
-    def __init__(self, turn: _Turn, given: list[int], generated: list[int], vocab_size: int) -> None:
-        self._given, self._generated = given, generated
-        length = len(given) + len(generated)
-        self.call_id, self.sampling, self.turn_start = turn.call_id, turn.sampling, turn.turn_start
-        self.position = max(0, length - turn.prompt_length)
-        self.min_tokens = max(0, turn.min_length - length)
-        self.end_token_ids = [token for token in turn.end_token_ids if token < vocab_size]
-
-    @functools.cached_property
-    def ids(self) -> Sequence[int]:
-        return self._given + self._generated
-
-
-def _pick(turn: _Turn, given: list[int], generated: list[int], logits: torch.Tensor) -> torch.Tensor:
-    return _only(scores(logits, _Draw(turn, given, generated, len(logits))).argmax(), logits)
-
-
-def _answer_probe(generated: list[int], logits: torch.Tensor) -> torch.Tensor:
-    token = PROBE_ANSWER[len(generated) % len(PROBE_ANSWER)] % len(logits)
-    return _only(torch.tensor(token, device=logits.device), logits)
-
-
-def _only(token: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-    return torch.full_like(logits, -math.inf).index_fill_(0, token[None], 0.0)
-
-
-def _check_logprobs(config: Any) -> None:
-    if config.logprobs_mode != "raw_logprobs":
-        raise InvalidValueError(f"logprobs_mode must be 'raw_logprobs', not {config.logprobs_mode!r}")
+        except Exception as error:  # vLLM's errors have no common base class in all of its releases.
+            raise EngineError(f"vLLM: {str(error) or error.__cause__ or type(error).__name__}") from error

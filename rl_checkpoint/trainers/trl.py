@@ -20,8 +20,10 @@ from rl_checkpoint import Capture, Checkpointer, SaveError, StorageError, open_s
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.pool import Task, spawn
+
+versions.check("trl")
 
 __all__ = ["CheckpointedRollouts"]
 
@@ -216,9 +218,9 @@ def _check_trainer(trainer: Any) -> None:
         "FSDP": trainer.is_fsdp_enabled,
         "DeepSpeed ZeRO-3": deepspeed and deepspeed.zero_stage == 3,
         "parallelism_config": parallelism and parallelism.non_data_parallel_size > 1,
-        # TRL would compare our raw log-probs with ones that it has divided by the temperature.
-        "off_policy_mask_threshold at a temperature other than 1": (
-            args.off_policy_mask_threshold is not None and args.temperature != 1
+        # TRL would compare our log-probs with ones that it has taken at its own temperature.
+        "off_policy_mask_threshold with generation_kwargs that change the temperature": (
+            args.off_policy_mask_threshold is not None and (_temperature(trainer) or 1) != args.temperature
         ),
     }
     if names := [name for name, used in refused.items() if used]:
@@ -229,8 +231,8 @@ def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
     """The token limit and the sampling settings that TRL would have passed to `generate`."""
     given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
     max_new_tokens, ends = given.pop("max_new_tokens", None), given.pop("eos_token_id", [])
-    if not given.pop("do_sample", True):
-        given["temperature"] = 0.0
+    given.pop("do_sample", None)
+    given["temperature"] = _temperature(trainer)
     if given.get("min_p") == 0:
         del given["min_p"]
     if unknown := sorted(given.keys() - _OUR_NAMES.keys() - _NO_EFFECT_ON_SAMPLES):
@@ -239,9 +241,16 @@ def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
         seed=trainer.args.seed,
         ignore_eos=True,  # TRL's end tokens replace the model's.
         stop_token_ids=[ends] if isinstance(ends, int) else ends,
+        # TRL divides its own logits by the temperature, and compares the result with these log-probs.
+        logprobs_mode=None if given["temperature"] in (0, 1) else "tempered",
         **{_OUR_NAMES[name]: value for name, value in given.items() if name in _OUR_NAMES},
     )
     return max_new_tokens, sampling.to_dict()
+
+
+def _temperature(trainer: Any) -> float:
+    given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
+    return float(given.get("temperature", 1.0)) if given.get("do_sample", True) else 0.0
 
 
 def _policy(trainer: Any) -> Any:

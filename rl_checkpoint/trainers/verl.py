@@ -22,20 +22,24 @@ from typing import Any
 import ray
 import transfer_queue  # type: ignore[import-untyped]
 import xxhash
-from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
-from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
-from verl.utils import normalize_token_ids
-from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
-from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
-from verl.workers.rollout.replica import TokenOutput
 
 from rl_checkpoint import Capture, Checkpointer, Prefix, open_sink
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.async_engine import ABORT, Delta, StreamingEngine
-from rl_checkpoint.engines.plan import ROUTES, derived_seed, plan
-from rl_checkpoint.engines.resume import ModelFacts, Request
-from rl_checkpoint.engines.transformers import model_facts
+from rl_checkpoint.engines.async_engine import StreamingEngine
+from rl_checkpoint.engines.columns import ROUTES
+from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Submission
+from rl_checkpoint.engines.model_facts import ModelFacts, model_facts
+from rl_checkpoint.engines.sampling import RECORDING
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import versions
+
+with versions.importing("verl"):
+    from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
+    from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
+    from verl.utils import normalize_token_ids
+    from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
+    from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
+    from verl.workers.rollout.replica import TokenOutput
 
 __all__ = ["CheckpointedClient", "RolloutCallback", "RolloutManager"]
 
@@ -45,7 +49,7 @@ _FOLDER = "rollouts"
 _PAUSE_AFTER_ABORT = 1.0
 _LIMITS = ("max_tokens", "max_new_tokens")
 _MEDIA = ("image_data", "video_data", "audio_data")
-_KNOWN = {field.name for field in fields(Sampling)} | {*_LIMITS, "logprobs"}
+_KNOWN = {field.name for field in fields(Sampling) if field.name not in RECORDING} | {*_LIMITS, "logprobs"}
 
 _session: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("session", default=None)
 
@@ -60,7 +64,8 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         self, config: Any, load_balancer_handle: Any, *, capture: Capture, model: ModelFacts, **kwargs: Any
     ) -> None:
         super().__init__(config, load_balancer_handle, **kwargs)
-        self._capture, self._model = capture, model
+        # verl sends a request's images with it, so their placeholders are no reason to refuse a call.
+        self._capture, self._model = capture, replace(model, media_token_ids=frozenset())
         self._rollout = config.actor_rollout_ref.rollout
         self._unknown_settings: set[str] = set()
 
@@ -84,7 +89,9 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         self._begin(call_id, normalize_token_ids(prompt_ids), sampling_params)
         replies: list[Any] = []
         ask = partial(self._ask, request_id, sampling_params, kwargs, replies)
-        while await _Attempt(self._capture, call_id, self._model, ask).generate(call_id) == ABORT:
+        while (
+            await _Attempt(self._capture, call_id, self._model, self._rollout, ask).generate(call_id) == ABORT
+        ):
             if not self.config.get("async_training", {}).get("partial_rollout", True):
                 break
             await asyncio.sleep(_PAUSE_AFTER_ABORT)
@@ -110,8 +117,6 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         limit = next(limits, self._rollout.response_length)
         given = {name: value for name, value in params.items() if name not in (*_LIMITS, "logprobs")}
         given.setdefault("ignore_eos", self._rollout.get("ignore_eos"))
-        if given.get("top_k") == -1:
-            del given["top_k"]
         sampling = Sampling.from_dict(given).to_dict()
         try:
             saved = self._capture.prefix(call_id)
@@ -134,18 +139,18 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         params: dict[str, Any],
         kwargs: dict[str, Any],
         replies: list[Any],
-        request: Request,
+        submission: Submission,
     ) -> Any:
         """Sends one request with the caller's own settings, since vLLM and SGLang take different ones."""
+        request = submission.request
         params = {name: value for name, value in params.items() if name not in _LIMITS}
         params |= {"max_tokens": request.max_tokens, "logprobs": True}
         if "min_tokens" in params:
             params["min_tokens"] = request.min_tokens
         server_seeds = self._rollout.name == "vllm" and self._rollout.get("full_determinism")
-        if (params.get("seed") is not None or server_seeds) and plan(
-            request, processor=False
-        ).action == "reseed":
-            params["seed"] = derived_seed(request)
+        seeded = params.get("seed") is not None or server_seeds
+        if seeded and request.in_mid_turn and request.sampling.temperature:
+            params["seed"] = submission.seed  # The same seed might repeat the draws that made the prefix.
         reply = await LLMServerClient.generate(
             self, request_id, prompt_ids=request.ids.tolist(), sampling_params=params, **kwargs
         )
@@ -153,24 +158,30 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         return reply
 
 
-class _Attempt(StreamingEngine):
+class _Attempt(StreamingEngine, Driver):
     """One request to a verl server, which replies only once: when the request ends or is aborted."""
 
     def __init__(
-        self, capture: Capture, call_id: str, model: ModelFacts, ask: Callable[[Request], Awaitable[Any]]
+        self,
+        capture: Capture,
+        call_id: str,
+        model: ModelFacts,
+        rollout: Any,
+        ask: Callable[[Submission], Awaitable[Any]],
     ) -> None:
         # The server's version is known only from its reply.
         super().__init__(capture, policy_version=int(capture.prefix(call_id).policy_versions.max(initial=0)))
-        self._facts, self._ask = model, ask
+        self.facts, self._ask = model, ask
+        self.penalises_prompt = rollout.name != "sglang"
 
-    async def model_facts(self) -> ModelFacts:
-        return self._facts
+    async def driver(self) -> Driver:
+        return self
 
-    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        reply = await self._ask(request)
+    async def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
+        reply = await self._ask(submission)
         version = reply.extra_fields.get("global_steps")
         if version is not None and version < self.policy_version:
-            self._begin_again(request.call_id)
+            self._begin_again(submission.request.call_id)
             yield Delta(finish_reason=ABORT, policy_version=version)
         else:
             reason = ABORT if reply.stop_reason in ("abort", "aborted") else reply.stop_reason or "stop"

@@ -8,6 +8,8 @@ import threading
 from pathlib import Path
 
 import pytest
+from completions_server import Server, chunk
+from tiny_llama import B, sentencepiece_tokenizer
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.main import main
@@ -51,6 +53,20 @@ def generate(command, capsys):
         return {event["event"]: event for event in map(json.loads, capsys.readouterr().out.splitlines())}
 
     return run
+
+
+def test_the_text_keeps_the_space_that_sentencepiece_drops_at_the_start(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sentencepiece_tokenizer().save_pretrained("tokenizer")
+    write_prompts([{"prompt": "a"}])
+    with Server() as server:
+        server.faults = [lambda body: [chunk([B, B], "length")]]
+        served = ["--server", server.url, "--model", "m", "--tokenizer", "tokenizer", "--max-new-tokens", "2"]
+        assert main(["generate", "p.jsonl", "--store", "store", "--out", "out.jsonl", *served]) == 0
+    assert rows()[0]["text"] == " b b"
+    capsys.readouterr()
+    assert main(["show", "store", "--tokenizer", "tokenizer", "--json"]) == 0
+    assert '" b b"' in capsys.readouterr().out
 
 
 @pytest.fixture

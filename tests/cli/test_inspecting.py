@@ -56,8 +56,8 @@ def test_stored_text_is_inert(cli, tmp_path):
     Tokenizer(models.WordLevel({"hello": 1, HOSTILE: 2}, "hello")).save("tokenizer.json")
     store = saved(tmp_path / HOSTILE, steps=3, calls=[HOSTILE, "\ud800"])
     row = cli.json("show", store, "--tokenizer", tmp_path)["calls"][0]
-    assert (row["call_id"], row["text"]) == (HOSTILE, f"hello {HOSTILE}<id 3>")
-    assert r"text: hello a\x1b[2J\x9b\u202e\r\n\x7f" in cli("show", store, HOSTILE, "--tokenizer", ".").out
+    assert (row["call_id"], row["text"]) == (HOSTILE, f" hello {HOSTILE}<id 3>")
+    assert r"text:  hello a\x1b[2J\x9b\u202e\r\n\x7f" in cli("show", store, HOSTILE, "--tokenizer", ".").out
     assert "cannot load" in cli("show", store, "--tokenizer", "./absent", status=1).err
     spoil(nth(store / "batches", 0))
     for command in EACH[1:3] + EACH[4:]:

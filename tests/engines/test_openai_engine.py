@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 from completions_server import END, Server, after, chunk, event, events
@@ -11,7 +12,7 @@ from manual import function_in_the_manual
 from rl_checkpoint import Capture, config, restore
 from rl_checkpoint.engines import EngineError
 from rl_checkpoint.engines.openai import OpenAIEngine
-from rl_checkpoint.engines.plan import PROBE_ANSWER
+from rl_checkpoint.engines.vllm_request import PROBE_ANSWER
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_limit_8_cut_at_5_asks_for_3_and_leaves_no_setting_to_the_server(server,
     (body,) = server.requests
     assert (body["prompt"], body["max_tokens"], body["min_tokens"]) == ([*range(6)], 3, 2)
     assert {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"} <= body.keys()
-    assert server.keys == [None]
+    assert [headers["Authorization"] for headers in server.headers] == [None]
 
 
 def test_a_cut_at_the_limit_makes_no_request(server, capture, generate):
@@ -94,6 +95,60 @@ def test_a_broken_stream_goes_on_from_the_prefix(server, capture, generate, tail
     server.faults = [after(3, *tail), after(3, *tail)]
     assert generate(retries=0) == ["length"] and tokens(capture) == [*range(1, 9)]
     assert server.prompts == [[0], [0, 1, 2], [0, 1, 2, 3, 4]]
+
+
+def final_count(count):
+    return event({"choices": [], "usage": {"completion_tokens": count}})
+
+
+@pytest.mark.parametrize(
+    ("wrong", "second_prompt"),
+    [
+        ([chunk([1, 2], count=2), chunk([4], count=4), chunk([5], count=5)], [0, 1]),
+        ([chunk([1], count=1), chunk([1, 2], count=2)], [0]),
+        ([chunk([1, 2]), chunk([4, 5, 6, 7, 8], "length"), final_count(8)], [0]),
+        ([chunk([1]), chunk([1, 2]), chunk([1, 2, 3]), chunk([1, 2, 3, 4])], [0]),
+    ],
+    ids=["dropped", "cumulative", "dropped, with only a final count", "cumulative, with no count"],
+)
+def test_a_stream_that_drops_or_repeats_ids_is_noticed(server, capture, generate, wrong, second_prompt):
+    begin(capture)
+    server.faults = [lambda body: wrong]
+    assert generate() == ["length"] and tokens(capture) == [*range(1, 9)]
+    assert server.prompts == [[0], second_prompt]
+    assert server.requests[0]["stream_options"] == {"include_usage": True, "continuous_usage_stats": True}
+
+
+def test_a_server_that_always_miscounts_is_named(server, capture, generate):
+    begin(capture)
+    server.faults = [lambda body: [chunk([1], count=1), chunk([1, 2], count=2)]] * 3
+    with pytest.raises(EngineError, match="brought 3 tokens, but the server counts 2"):
+        generate(retries=2)
+    assert tokens(capture) == []
+
+
+def test_options_reach_the_server(server, capture):
+    begin(capture, min_p=0.1, logit_bias={5: -1})
+
+    async def scenario():
+        async with OpenAIEngine(server.url, "m", capture) as engine:
+            await engine.generate("a", lora="adapter", priority=-2, cache_salt="s", data_parallel_rank=1)
+
+    asyncio.run(scenario())
+    sent = {"model": "adapter", "priority": -2, "cache_salt": "s", "min_p": 0.1, "logit_bias": {"5": -1.0}}
+    assert server.requests[0].items() >= sent.items() and server.headers[0]["X-data-parallel-rank"] == "1"
+
+
+def test_routes_are_refused_on_a_server_of_unknown_kind(generate):
+    with pytest.raises(EngineError, match="routes need vLLM or SGLang"):
+        generate(routes=True)
+
+
+def test_an_image_placeholder_that_the_tokenizer_knows_is_refused(server, capture, generate):
+    begin(capture, first=7)
+    with pytest.raises(ValueError, match="call 'a': token 7 stands for an image"):
+        generate(tokenizer=SimpleNamespace(decode=str, get_added_vocab=lambda: {"<|image_pad|>": 7}))
+    assert not server.requests
 
 
 def test_a_silent_server_is_asked_again(server, capture, generate):
@@ -146,7 +201,7 @@ def test_the_key_is_sent_and_never_shown(server, capture, generate, monkeypatch,
     server.faults = [(500, "sk-secret broke it"), (401, json.dumps({"error": {"message": "bad sk-secret"}}))]
     with pytest.raises(EngineError, match="check OPENAI_API_KEY") as caught:
         generate()
-    assert server.keys == ["Bearer sk-secret"] * 2
+    assert [headers["Authorization"] for headers in server.headers] == ["Bearer sk-secret"] * 2
     assert "broke it" in caplog.text and "secret" not in caplog.text + str(caught.value)
 
 
@@ -245,3 +300,31 @@ def test_the_example_in_the_docs_continues_its_run(server, tmp_path, monkeypatch
         asyncio.run(roll_out(server.url, "m", {"a": [0]}))
     (prefix,) = asyncio.run(roll_out(server.url, "m", {"a": [0]}))
     assert prefix.token_ids.tolist() == [*range(1, 65)] and server.prompts[-1] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("status", [500, 503])
+def test_an_update_resets_the_cache_though_the_list_of_models_fails(server, capture, status):
+    async def scenario():
+        async with OpenAIEngine(server.url, "m", capture) as engine, engine.weight_update(1):
+            server.listing = status, "{}"
+
+    server.listing = 200, json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]})
+    asyncio.run(scenario())
+    assert server.paths == ["/reset_prefix_cache?reset_running_requests=true&reset_external=true"]
+
+
+@pytest.mark.parametrize("logprob", [7.5, float("nan")])
+def test_a_number_that_is_no_log_prob_is_refused(server, capture, generate, logprob):
+    begin(capture)
+    choice = {"token_ids": [1], "logprobs": {"token_logprobs": [logprob]}, "finish_reason": "stop"}
+    server.faults = [after(0, event({"choices": [choice]}))]
+    with pytest.raises(EngineError, match="NaN or above 0"):
+        generate()
+    assert tokens(capture) == []
+
+
+def test_an_adapter_without_a_name_is_refused(server, capture, generate):
+    begin(capture)
+    with pytest.raises(ValueError, match="lora"):
+        generate(lora="")
+    assert not server.requests

@@ -2,9 +2,11 @@ import subprocess
 import sys
 
 import pytest
+from tiny_llama import A, B, sentencepiece_tokenizer
 
 from rl_checkpoint import Capture, open_sink
-from rl_checkpoint.engines.resume import ModelFacts, Request
+from rl_checkpoint.engines.model_facts import ModelFacts, decoder, text_after
+from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.errors import CheckpointError
 
 EOS = 256
@@ -96,6 +98,16 @@ def test_a_stop_string_does_not_match_in_the_prompt():
     assert request(b"wer>", prompt=b"</ans", stop=["</answer>"]).finish_reason is None
 
 
+def test_a_stop_string_sees_the_space_that_sentencepiece_drops_at_the_start():
+    facts = ModelFacts(decode=decoder(sentencepiece_tokenizer()))
+    assert facts.decode([B, B]) == "b b" and text_after(facts.decode, [A], [B, B]) == " b b"
+    assert ends([B, B], prompt=[A], stop=[" b"], facts=facts) == {(1, "stop")}
+
+
+def test_text_after_half_a_character_is_decoded_alone():
+    assert text_after(decode, "é".encode()[:1], b"\xa9ok") == "\ufffdok"
+
+
 def test_context_starts_a_new_turn():
     turn = request([*b"<call>", EOS], b"<call> result <ca", b"ll>", stop=["<call>"], min_tokens=5, limit=20)
     assert (turn.finish_reason, turn.min_tokens, turn.max_tokens, turn.position) == (None, 2, 10, 27)
@@ -108,6 +120,8 @@ def test_context_starts_a_new_turn():
         ({"grammar": "json"}, "unknown sampling setting 'grammar'"),
         ({"prompt": [300]}, "token id 300 is outside"),
         ({"stop_token_ids": [300]}, "token id 300 is outside"),
+        ({"logit_bias": {300: 1}}, "token id 300 is outside"),
+        ({"top_logprobs": 300}, "top_logprobs is above"),
         ({"stop": ["x"], "facts": ModelFacts()}, "stop strings need a tokenizer"),
     ],
 )

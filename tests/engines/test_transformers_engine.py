@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from rl_checkpoint import Capture, Receipt, open_sink, restore
+from rl_checkpoint.engines.model_facts import model_facts
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import CheckpointError
 
@@ -152,6 +153,83 @@ def test_samples_of_one_prompt_differ_and_share_its_prefill(model):
     assert len(forwards) == 1
     results = worker.finish()
     assert results["p/0"] != results["p/1"]
+
+
+def test_prompts_are_prefilled_together_unless_padding_would_cost_more(model):
+    shapes = []
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape)):
+        worker = mixed_calls(Worker(model).begin("long", [7] * 400, 3), ignore_eos=True).steps(1)
+    assert shapes == [(1, 400), (4, 11)]
+    for call_id in worker.finish():
+        prefix = worker.capture.prefix(call_id)
+        np.testing.assert_allclose(prefix.logprobs, plain_logprobs(model, prefix), atol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 64])
+def test_longrope_gives_the_same_tokens_across_a_cut_and_beside_any_call(window):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0, 8.0, 16.0, 32.0]}
+    lengths = {
+        "max_position_embeddings": 64,
+        "original_max_position_embeddings": 16,
+        "sliding_window": window,
+    }
+    model = tiny(
+        transformers.Phi3Config(vocab_size=300, pad_token_id=0, rope_parameters=rope, **lengths, **SIZE)
+    )
+    calls = {"crossing": (range(10, 22), 24), "short": (range(30, 33), 8), "long": (range(40, 60), 12)}
+
+    def start(names):
+        worker = Worker(model)
+        for name in names:
+            worker.begin(name, list(calls[name][0]), calls[name][1], ignore_eos=True)
+        return worker
+
+    alone = {name: start([name]).finish()[name] for name in calls}
+    for cut in (0, 4, 5, 9):
+        worker = start(calls).steps(cut).restart()
+        assert worker.finish() == alone
+    for name in calls:
+        prefix = worker.capture.prefix(name)
+        ids = torch.tensor([[*prefix.prompt_ids.tolist(), *prefix.token_ids.tolist()]])
+        with torch.no_grad():
+            ends = range(len(prefix.prompt_ids), ids.shape[1])
+            plain = [model(ids[:, :end]).logits[0, -1].log_softmax(0)[ids[0, end]] for end in ends]
+        np.testing.assert_allclose(prefix.logprobs, plain, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "length"),
+    [
+        (lambda: transformers.MptConfig(max_seq_len=12), 12),
+        (lambda: transformers.GPT2Config(n_positions=12), 12),
+        (lambda: transformers.BloomConfig(), None),
+        (lambda: transformers.LlavaConfig(text_config={"max_position_embeddings": 12}), 12),
+        (lambda: stretched(16, rope_type="yarn", factor=4.0, original_max_position_embeddings=16), 64),
+        (lambda: stretched(64, rope_type="yarn", factor=4.0, original_max_position_embeddings=16), 64),
+        (lambda: stretched(16, rope_type="linear", factor=2.0), 32),
+        # Beyond its length, dynamic scaling would encode all earlier positions anew for each token.
+        (lambda: stretched(16, rope_type="dynamic", factor=2.0), 16),
+    ],
+)
+def test_the_context_length_is_read_under_each_of_its_names(config, length):
+    assert model_facts(config(), None).context_length == length
+
+
+def stretched(length, **rope):
+    return transformers.LlamaConfig(
+        max_position_embeddings=length, rope_parameters={"rope_theta": 1e4} | rope
+    )
+
+
+def test_a_compiled_model_and_top_k_of_minus_1_work(model):
+    compiled = torch.compile(model, backend="eager", dynamic=True)
+    assert Worker(compiled).begin(limit=3, top_k=-1).finish() == Worker(model).begin(limit=3).finish()
+
+
+def test_an_image_placeholder_is_refused_by_name(model):
+    model.config.image_token_id = 6
+    with pytest.raises(CheckpointError, match="call 'c': token 6 stands for an image"):
+        Worker(model).begin()
 
 
 def test_limit_8_cut_at_5_gives_3_more_also_over_two_restarts(model):

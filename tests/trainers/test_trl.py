@@ -161,6 +161,16 @@ def test_chat_prompts_and_settings_give_what_trl_itself_generates(model, tmp_pat
     assert log[0]["completion_ids"] == trainer._generate_single_turn(prompt_ids, None, {}, 2)[0]
 
 
+def test_on_policy_ratios_are_1_at_a_temperature_of_0_7(model, tmp_path):
+    settings = {"temperature": 0.7, "top_k": 50, "off_policy_mask_threshold": 0.5, "bf16": False}
+    trainer, log = build(model, tmp_path, max_steps=1, learning_rate=0.0, **settings)
+    trainer.train()
+    prompt, completion = log[0]["prompt_ids"][0], log[0]["completion_ids"][0]
+    logits = trainer.model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    expected = (logits / 0.7).log_softmax(1)[range(len(completion)), completion]
+    assert log[0]["logprobs"][0] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
 def test_mixed_precision_returns_the_log_probs_of_the_model(model, tmp_path):
     trainer, log = build(model, tmp_path, max_steps=1, learning_rate=0.0, bf16=True)
     trainer.train()
@@ -175,7 +185,10 @@ def test_mixed_precision_returns_the_log_probs_of_the_model(model, tmp_path):
     [
         ({"min_p": 0.1}, "min_p"),
         ({"generation_kwargs": {"no_repeat_ngram_size": 2}}, "no_repeat_ngram_size"),
-        ({"off_policy_mask_threshold": 0.5, "temperature": 0.7}, "off_policy_mask_threshold"),
+        (
+            {"off_policy_mask_threshold": 0.5, "generation_kwargs": {"temperature": 0.7}},
+            "off_policy_mask_threshold",
+        ),
         ({"prompts": ["x" * 300] * 2}, "fills the model's context"),
     ],
 )

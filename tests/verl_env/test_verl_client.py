@@ -7,8 +7,8 @@ from stand_in import verl_config
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient
 
 from rl_checkpoint import Checkpointer
+from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.plan import RESTARTS
-from rl_checkpoint.engines.resume import ModelFacts
 from rl_checkpoint.trainers import verl
 from rl_checkpoint.trainers.verl import CheckpointedClient
 
@@ -148,6 +148,6 @@ def test_a_later_turn_goes_on_only_if_the_tool_gave_the_same(life, servers, tool
 
 
 def test_an_unknown_setting_is_left_to_verl_and_named(life, servers, caplog):
-    assert life(0, (8, "completed"), min_p=0.1).token_ids == EIGHT
-    assert asked(servers, "min_p") == [0.1] and life.capture.calls() == []
-    assert "'min_p' are not checkpointed" in caplog.text
+    assert life(0, (8, "completed"), bad_words=["x"]).token_ids == EIGHT
+    assert asked(servers, "bad_words") == [["x"]] and life.capture.calls() == []
+    assert "'bad_words' are not checkpointed" in caplog.text

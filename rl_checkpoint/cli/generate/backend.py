@@ -24,8 +24,8 @@ class Backend(Protocol):
     def encode(self, prompt: Prompt) -> Sequence[int]:
         """Returns the prompt's token ids. Raises `InvalidValueError` if the model cannot continue them."""
 
-    def decode(self, token_ids: list[int]) -> str | None:
-        """Returns a response's text, or None if there is no tokenizer."""
+    def decode(self, prompt_ids: list[int], token_ids: list[int]) -> str | None:
+        """Returns the text that a response adds to its prompt, or None if there is no tokenizer."""
 
     def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
         """Finishes every call. It takes the next id from `call_ids` only when its batch has room.

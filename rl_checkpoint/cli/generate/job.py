@@ -165,6 +165,6 @@ class Job:
                 "sample": sample.number,
                 "token_ids": token_ids,
                 "logprobs": prefix.logprobs.tolist(),
-                "text": self._backend.decode(token_ids),
+                "text": self._backend.decode(prefix.prompt_ids.tolist(), token_ids),
                 "finish_reason": prefix.finish_reason,
             }

@@ -13,7 +13,8 @@ from rl_checkpoint import Capture
 from rl_checkpoint.cli.generate import pretrained
 from rl_checkpoint.cli.generate.prompts import Prompt
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.transformers import TransformersEngine, model_facts
+from rl_checkpoint.engines.model_facts import model_facts
+from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
 
 
@@ -43,7 +44,7 @@ class LocalModel:
         return _fingerprint(self._model, self._tokenizer)
 
     def check(self, sampling: Sampling) -> None:
-        self._facts.check_ids(sampling.stop_token_ids)
+        self._facts.check_sampling(sampling)
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         ids = pretrained.encode(self._tokenizer, prompt)
@@ -55,8 +56,8 @@ class LocalModel:
         self._facts.check_ids(ids)
         return ids
 
-    def decode(self, token_ids: list[int]) -> str:
-        return pretrained.decode(self._tokenizer, token_ids)
+    def decode(self, prompt_ids: list[int], token_ids: list[int]) -> str:
+        return pretrained.decode(self._tokenizer, prompt_ids, token_ids)
 
     def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
         engine = TransformersEngine(self._model, self._tokenizer, capture, batch_size=self._batch_size)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import transformers
 from jinja2 import TemplateError
 
 from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.engines.model_facts import text_after
 from rl_checkpoint.errors import InvalidValueError
 
 
@@ -24,8 +26,9 @@ def encode(tokenizer: Any, prompt: Prompt) -> Sequence[int]:
     return array("I", ids)
 
 
-def decode(tokenizer: Any, token_ids: list[int]) -> str:
-    return str(tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+def decode(tokenizer: Any, prompt_ids: list[int], token_ids: list[int]) -> str:
+    plain = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    return text_after(plain, prompt_ids, token_ids)
 
 
 def _chat(tokenizer: Any, messages: list[dict[str, Any]]) -> str:

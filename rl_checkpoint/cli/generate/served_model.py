@@ -1,20 +1,17 @@
 """The backend of `generate` that asks an OpenAI-compatible server."""
 
 import asyncio
-import dataclasses
 import itertools
 from array import array
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rl_checkpoint import Capture
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.generate.prompts import Prompt
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.async_engine import ABORT, Delta
-from rl_checkpoint.engines.openai import OpenAIEngine, checked_url
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.openai import OpenAIEngine
+from rl_checkpoint.engines.servers.connection import checked_url
 from rl_checkpoint.errors import InvalidValueError
 
 _PROGRESS_SECONDS = 0.2
@@ -41,12 +38,12 @@ class ServedModel:
 
         return pretrained.encode(self._tokenizer, prompt)
 
-    def decode(self, token_ids: list[int]) -> str | None:
+    def decode(self, prompt_ids: list[int], token_ids: list[int]) -> str | None:
         if self._tokenizer is None:
             return None
         from rl_checkpoint.cli.generate import pretrained
 
-        return pretrained.decode(self._tokenizer, token_ids)
+        return pretrained.decode(self._tokenizer, prompt_ids, token_ids)
 
     def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
         asyncio.run(self._run(capture, call_ids, progress))
@@ -92,12 +89,7 @@ class ServedModel:
 class _AbortRetryingEngine(OpenAIEngine):
     """Retries an aborted request as it would a broken stream, since no trainer is there to handle it."""
 
-    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
-        async with aclosing(super().stream(request)) as deltas:
-            async for delta in deltas:
-                yield (
-                    dataclasses.replace(delta, finish_reason=None) if delta.finish_reason == ABORT else delta
-                )
+    retries_aborts = True
 
 
 def _load_tokenizer(name: str) -> Any:

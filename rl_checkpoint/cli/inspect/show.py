@@ -11,6 +11,7 @@ from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.decoder import Decoder
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.engines.model_facts import text_after
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.windows import StoredCall, calls_in
@@ -90,7 +91,9 @@ def _row(call: StoredCall, decoder: Decoder | None) -> dict[str, Any]:
     }
     if decoder:
         row["prompt_text"] = prefix and plain(decoder(prefix.prompt_ids.tolist()))
-        row["text"] = prefix and plain(decoder(prefix.token_ids.tolist()))
+        row["text"] = prefix and plain(
+            text_after(decoder, prefix.prompt_ids.tolist(), prefix.token_ids.tolist())
+        )
     return row
 
 

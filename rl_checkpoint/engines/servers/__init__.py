@@ -1,0 +1,1 @@
+"""Drivers for inference servers, and the HTTP client that they share."""
