@@ -28,18 +28,58 @@ lint: .venv/.installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-# vLLM and verl each have an environment of their own.
-.PHONY: test-engines test-vllm
-test-engines: test-vllm test-verl
+# vLLM, SGLang, verl and the oldest libraries each have an environment of their own.
+.PHONY: test-engines test-vllm test-vllm-quick test-vllm-oldest test-sglang test-verl test-oldest test-newest
+test-engines: test-vllm test-vllm-oldest test-sglang test-verl
+ENGINE_TESTS = $(WRAP) $(<D)/bin/python -m pytest --timeout=900
 
 test-vllm: .venv-vllm/.installed .venv/.model
-	$(WRAP) .venv-vllm/bin/pytest tests/vllm_env --timeout=600
+	$(ENGINE_TESTS) tests/vllm_env/v2
+	$(ENGINE_TESTS) tests/vllm_env/v1
 
-.venv-vllm/.installed: tests/vllm_env/requirements.lock
-	test -x .venv-vllm/bin/pip || $(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install --quiet --no-deps -r $<
-	.venv-vllm/bin/pip install --quiet --no-deps --editable .
-	touch $@
+test-vllm-quick: .venv-vllm/.installed
+	$(ENGINE_TESTS) tests/vllm_env/v2 -k TestWithNoProcessor
+
+test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model
+	$(ENGINE_TESTS) tests/vllm_env/v1
+
+test-sglang: .venv-sglang/.installed
+	$(ENGINE_TESTS) tests/sglang_env
+
+test-verl: .venv-verl/.installed .venv/.model
+	$(ENGINE_TESTS) tests/verl_env
+
+# It leaves out what needs TRL or TransferQueue, whose lower bounds are the versions in requirements.lock.
+test-oldest: .venv-oldest/.installed .venv/.model minio
+	$(WRAP) .venv-oldest/bin/pytest -n 2 --dist loadfile --ignore tests/trainers/test_trl.py \
+		--ignore tests/cluster/test_transferqueue_sink.py -k "not trl and not TransferQueue"
+
+# It takes whatever the package index has today.
+test-newest: .venv/.installed
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra verl --extra vllm > /dev/null
+	rm -rf .venv/newest
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --dest .venv/newest vllm
+	$(WRAP) $(BIN)/pytest tests/vllm_env/newest
+
+define INSTALL
+test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+$(@D)/bin/pip install --quiet --no-compile --no-deps -r $< --editable .
+touch $@
+endef
+SITE = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('purelib', 'venv', {'base': '.'}))")
+define ON_TOP_OF_VLLM
+$(INSTALL)
+echo $(CURDIR)/.venv-vllm/$(SITE) > $(@D)/$(SITE)/vllm_env.pth
+endef
+
+.venv-%/.installed: tests/%_env/requirements.lock
+	$(INSTALL)
+
+.venv-sglang/.installed: tests/sglang_env/requirements.lock .venv-vllm/.installed
+	$(ON_TOP_OF_VLLM)
+
+.venv-vllm-oldest/.installed: tests/vllm_env/oldest.lock .venv-vllm/.installed
+	$(ON_TOP_OF_VLLM)
 
 # The server for the S3 tests, which skip without it.
 minio: .venv/minio/bin/minio
@@ -59,16 +99,5 @@ lock:
 	touch $@
 
 .venv/.model: .venv/.installed
-	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include '*.safetensors'
-	touch $@
-
-.PHONY: test-verl
-test-verl: .venv-verl/.installed
-	$(WRAP) .venv-verl/bin/pytest tests/verl_env
-
-.venv-verl/.installed: tests/verl_env/requirements.lock
-	test -x .venv-verl/bin/pip || $(PYTHON) -m venv .venv-verl
-	.venv-verl/bin/pip install --quiet -r $<
-	.venv-verl/bin/pip install --quiet --no-deps --editable .
-	.venv-verl/bin/hf download --quiet $(MODEL) --include '*.json' --include '*.txt'
+	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include '*.md' --include '*.safetensors'
 	touch $@

@@ -1,6 +1,4 @@
-"""How the tests start vLLM, and the calls that they compare across a kill."""
-
-import os
+"""How the tests start vLLM with its V1 model runner, and the calls that they compare across a kill."""
 
 import numpy as np
 from manual import function_in_the_manual
@@ -19,16 +17,6 @@ ENGINE = {
     "enforce_eager": True,
     "distributed_executor_backend": "uni",
 }
-ENVIRONMENT = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker then shares the core's process.
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
-}
 TOKENS = 20
 SETTINGS = {
     "greedy": Sampling(temperature=0, ignore_eos=True),
@@ -46,7 +34,6 @@ PROMPTS = {
 
 def start_llm():
     """As the manual does it."""
-    os.environ.update(ENVIRONMENT)
     llm, _ = function_in_the_manual("open_engine")(Capture(open_sink("memory://")), **ENGINE)
     return llm
 

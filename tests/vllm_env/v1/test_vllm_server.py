@@ -1,10 +1,9 @@
 import asyncio
 import json
-import socket
-import time
 from contextlib import contextmanager
 
 import pytest
+import real_engines
 from manual import function_in_the_manual
 from vllm_setup import ENGINE, MODEL, PROCESSOR, SETTINGS, assert_same
 
@@ -15,30 +14,12 @@ from rl_checkpoint.engines.openai import OpenAIEngine
 KEY = "a-key-for-this-test"
 
 
-@pytest.fixture(scope="module")
-def serve(spawn):
-    @contextmanager
-    def start(*extra):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in ENGINE.items()]
-        flags += ["--host=127.0.0.1", f"--port={port}", *extra]
-        with (
-            spawn("-m", "vllm.entrypoints.openai.api_server", *flags, VLLM_API_KEY=KEY) as server,
-            pytest.MonkeyPatch.context() as patch,
-        ):
-            patch.setenv("OPENAI_API_KEY", KEY)
-            while not listening(port):
-                assert server.poll() is None
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/v1"
-
-    return start
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+@contextmanager
+def serve(*extra):
+    command = ["-m", "vllm.entrypoints.openai.api_server", *real_engines.flags(ENGINE), *extra]
+    with real_engines.server(*command, VLLM_API_KEY=KEY) as root, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_API_KEY", KEY)
+        yield f"{root}/v1"
 
 
 def generate_all(url, capture, tokenizer=None):
@@ -58,7 +39,7 @@ def capture():
 class TestWithTheProcessor:
     @pytest.fixture(scope="class")
     @classmethod
-    def url(cls, killed, serve):
+    def url(cls, killed):
         with serve(f"--logits-processors={PROCESSOR}") as url:
             yield url
 
@@ -79,7 +60,7 @@ class TestWithTheProcessor:
 class TestWithoutIt:
     @pytest.fixture(scope="class")
     @classmethod
-    def url(cls, killed, serve):
+    def url(cls, killed):
         with serve() as url:
             yield url
 
@@ -97,6 +78,14 @@ class TestWithoutIt:
         assert seeded.token_ids.tobytes().startswith(killed.saved["seeded/tea"].token_ids.tobytes())
         assert seeded.metadata == {}
         assert "penalties" in capture.prefix("penalties/tea").metadata["engine_restarts"][0]["reason"]
+
+    def test_it_is_not_taken_for_v2_so_a_continuation_does_not_repeat_draws(self, url, capture):
+        async def scenario():
+            async with OpenAIEngine(url, MODEL, capture) as engine:
+                driver = await engine.driver()
+                return await driver.keys_noise(), await driver.has_processor()
+
+        assert asyncio.run(scenario()) == (False, False)
 
     def test_the_servers_context_limits_a_call(self, url, capture):
         capture.begin("a", [30] * 505, max_new_tokens=100, sampling={"ignore_eos": True})

@@ -1,39 +1,21 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+import real_engines
 from doomed_trainer import STOP_SPAN
-from vllm_setup import ENVIRONMENT, PROMPTS, TOKENS, assert_same, load_tokenizer
+from vllm_setup import PROMPTS, TOKENS, assert_same, load_tokenizer
 
 from rl_checkpoint import Checkpointer
+
+os.environ.update(real_engines.VLLM_ON_THE_CPU, VLLM_USE_V2_MODEL_RUNNER="0")
 
 
 @pytest.fixture(scope="session")
 def tokenizer():
     return load_tokenizer()
-
-
-@pytest.fixture(scope="session")
-def spawn():
-    """`with spawn(arguments)` runs Python in a process group of its own, and kills the group at the end."""
-
-    @contextmanager
-    def run(*arguments, **variables):
-        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[1])} | variables
-        process = subprocess.Popen([sys.executable, *arguments], env=environment, start_new_session=True)
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-    return run
 
 
 class Killed:
@@ -71,8 +53,8 @@ class Killed:
 
 
 @pytest.fixture(scope="session")
-def killed(tmp_path_factory, spawn):
+def killed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("killed")
-    with spawn(Path(__file__).with_name("doomed_trainer.py"), folder) as trainer:
+    with real_engines.python(Path(__file__).with_name("doomed_trainer.py"), folder) as trainer:
         assert trainer.wait() == -signal.SIGKILL
     return Killed(folder)

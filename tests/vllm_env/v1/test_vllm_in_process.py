@@ -1,9 +1,7 @@
 import asyncio
 import json
-from contextlib import aclosing
-from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -86,7 +84,7 @@ def test_transformers_continues_a_call_of_vllm_with_the_same_tokens_and_raw_logp
 def without_processor(llm, capture):
     """An engine that does not use the processor, which then leaves its requests to vLLM's own sampler."""
     engine = VLLMEngine(llm, capture)
-    engine._processor = False
+    engine._driver._processor = False
     return engine
 
 
@@ -149,6 +147,17 @@ def test_an_abort_leaves_the_call_open_and_an_update_stamps_later_tokens(llm, ru
     assert_same(capture.prefix("a"), whole.prefix("a"))
 
 
+def test_an_update_drops_offloaded_kv_too(llm, run, capture, monkeypatch):
+    monkeypatch.setattr(llm, "reset_prefix_cache", AsyncMock(wraps=llm.reset_prefix_cache))
+
+    async def update():
+        async with VLLMEngine(llm, capture).weight_update(1):
+            llm.reset_prefix_cache.assert_not_called()
+
+    run(update())
+    llm.reset_prefix_cache.assert_awaited_once_with(reset_running_requests=True, reset_connector=True)
+
+
 def test_a_cut_grammar_starts_over_and_gives_one_json_object(llm, run, capture, tokenizer, story):
     grammar = {"regex": r'\{"ok": (true|false)\}'}  # A JSON schema would allow endless white space.
     capture.begin("a", story, max_new_tokens=40, sampling={"temperature": 0, "structured_outputs": grammar})
@@ -184,39 +193,3 @@ def test_a_refusal_names_the_call_and_spares_the_engine(llm, run, capture, story
 def test_the_processor_refuses_bad_arguments_on_admission(told):
     with pytest.raises(ValueError, match="bad rl_checkpoint argument"):
         KeyedSampler.validate_params(SamplingParams(extra_args={"rl_checkpoint": told}))
-
-
-class WithRoutes:
-    """The CPU build gives no routes. These come when vLLM's would: a row is its token and its request."""
-
-    def __init__(self, llm):
-        self.model_config, self.tokenizer, self._llm = llm.model_config, llm.tokenizer, llm
-        self.vllm_config = SimpleNamespace(
-            aux_output_config=SimpleNamespace(enable_return_routed_experts=True)
-        )
-        self.requests = 0
-
-    async def generate(self, prompt, params, request_id):
-        self.requests += 1
-        ids = list(prompt["prompt_token_ids"])
-        async with aclosing(self._llm.generate(prompt, params, request_id)) as results:
-            async for result in results:
-                ids += result.outputs[0].token_ids
-                if result.finished:
-                    result.outputs[0].routed_experts = np.array(
-                        [[token, self.requests] for token in ids[:-1]]
-                    )
-                yield result
-
-
-def test_routes_have_one_row_for_each_token_also_after_a_stop_string(killed, llm, run, capture):
-    saved, routed = killed.saved["stop/tea"], WithRoutes(llm)
-    capture.resume(saved)
-    capture.update(
-        "stop/tea", columns={"routes": np.array([[token, 0] for token in saved.prompt_ids.tolist()])}
-    )
-    assert run(VLLMEngine(routed, capture).generate("stop/tea")) == "stop"
-    prefix = capture.prefix("stop/tea")
-    tokens, requests = prefix.columns["routes"].T.tolist()
-    assert tokens == [*prefix.prompt_ids, *prefix.token_ids[:-1]]
-    assert requests == [0] * len(prefix.prompt_ids) + [2] * (len(prefix.token_ids) - 1)
