@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+import decoding
 import engine_side
 from contenders import Cut, Floor, Queue, Save, Straw, tokens
 from race import PHASES, race, report, scratch, table
@@ -162,7 +163,15 @@ def driver(rounds):
         driver_side.driver(rounds)
 
 
-PARTS = [peers, engine_side.appends, engine_side.decoding, engine_side.stalls, scale, shared_prompts]
+PARTS = [
+    peers,
+    engine_side.appends,
+    engine_side.decoding,
+    decoding.generate,
+    engine_side.stalls,
+    scale,
+    shared_prompts,
+]
 PARTS += [batch_sizes, routes, cold, sinks, driver]
 
 if __name__ == "__main__":
