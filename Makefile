@@ -52,7 +52,8 @@ test-verl: .venv-verl/.installed .venv/.model
 # It leaves out what needs TRL or TransferQueue, whose lower bounds are the versions in requirements.lock.
 test-oldest: .venv-oldest/.installed .venv/.model minio
 	$(WRAP) .venv-oldest/bin/pytest -n 2 --dist loadfile --ignore tests/trainers/test_trl.py \
-		--ignore tests/cluster/test_transferqueue_sink.py -k "not trl and not TransferQueue"
+		--ignore tests/cluster/test_transferqueue_sink.py \
+		-k "not trl and not TransferQueue and not sinks.md and not trainers.md"
 
 # It takes whatever the package index has today.
 test-newest: .venv/.installed

@@ -161,7 +161,8 @@ def test_the_channel_answers_only_who_has_the_secret():
 
 
 def test_metrics_reach_the_driver_and_prometheus(tmp_path):
-    token = {"Authorization": f"Bearer {Path(os.environ['RAY_AUTH_TOKEN_PATH']).read_text().strip()}"}
+    path = os.environ.get("RAY_AUTH_TOKEN_PATH")  # Older releases of Ray have no token.
+    token = {"Authorization": f"Bearer {Path(path).read_text().strip()}"} if path else {}
 
     def scraped():
         ports = [node["MetricsExportPort"] for node in ray.nodes() if node["Alive"]]
