@@ -100,6 +100,7 @@ def race(store, monkeypatch, at, newcomer_saves, going_back):
 
 
 @pytest.mark.parametrize(("newcomer_saves", "going_back"), [(0, False), (1, True), (4, False)])
+@pytest.mark.slow
 def test_an_old_writer_stalled_at_any_operation_harms_nothing(
     tmp_path, monkeypatch, newcomer_saves, going_back
 ):

@@ -118,6 +118,7 @@ def test_a_finished_run_writes_its_output_again_from_a_moved_model_and_a_resaved
     assert Path("new/again.jsonl").read_bytes() == Path("out.jsonl").read_bytes()
 
 
+@pytest.mark.slow
 def test_after_sigkill_every_sample_appears_once_and_no_saved_token_is_drawn_again(command, generate):
     flags = ["--max-new-tokens", "150", "--batch-size", "2", "--save-every", "0.01"]
     total = generate(*flags, "--store", "whole", "--out", "whole.jsonl")["done"]["generated"]
@@ -144,6 +145,7 @@ def test_ctrl_c_loses_no_token(command, generate, monkeypatch):
     assert (recovered["tokens"], recovered["finished"], recovered["partial"]) == (4 * 5 + 2 * 3, 2, 4)
 
 
+@pytest.mark.slow
 def test_sigterm_loses_no_token_and_asks_for_a_requeue(command, generate):
     flags = ["--max-new-tokens", "150", "--save-every", "1000"]
     total = generate(*flags, "--store", "whole", "--out", "whole.jsonl")["done"]["generated"]

@@ -221,6 +221,7 @@ def stretched(length, **rope):
     )
 
 
+@pytest.mark.slow
 def test_a_compiled_model_and_top_k_of_minus_1_work(model):
     compiled = torch.compile(model, backend="eager", dynamic=True)
     assert Worker(compiled).begin(limit=3, top_k=-1).finish() == Worker(model).begin(limit=3).finish()
