@@ -43,12 +43,26 @@ RESERVATION_TIMEOUT = 3.0
 TRANSFERQUEUE_POLL = 0.25
 """How often a request checks whether TransferQueue has been restarted under it."""
 
+LATER_VERSIONS = 16
+"""For how many policy versions saves carry a call of `Checkpoint.later` that nobody has taken up."""
+HISTORY_EVENTS = 100
+"""How many starts a store's history keeps, and as many saves and recoveries."""
+
 S3_BACKOFF = Backoff(0.1, 5.0, retries=8)
 S3_RETRY_TIMEOUT = 60.0
 S3_CONNECT_TIMEOUT = 5.0
 S3_READ_TIMEOUT = 30.0
 S3_REQUEST_TIMEOUT = 3_600.0
 """A state file of many gigabytes is read in one request."""
+
+STREAM_EVERY = 1.0
+"""For `generate`, and for the workers of a `RolloutPool` whose run has no `stream_every`."""
+POOL_DEATHS_PER_GROUP = 5
+"""A group whose workers have died this often is taken to be the cause."""
+REPLAY_WAIT = 2.0
+"""How long a replayed episode may take to reach its next recorded step, or to cancel what it did before."""
+UPDATE_CUT_TIMEOUT = 5.0
+"""For the cut that a pool's worker makes while it loads new weights."""
 
 ENGINE_BACKOFF = Backoff(0.5, 30.0)
 SERVER_CONNECT_TIMEOUT = 10.0

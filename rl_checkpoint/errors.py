@@ -39,3 +39,18 @@ class SaveError(CheckpointError):
 
 class EngineError(CheckpointError):
     """The engine refused a call, or failed. The call stays open, with every token so far."""
+
+
+class EpisodeError(CheckpointError):
+    """An episode's code raised. Its call keeps all that it had, and the next `take` plays it again."""
+
+    group: int
+    """The number of its group."""
+
+
+class ReplayError(EpisodeError):
+    """An episode's code took another path than the one that is recorded in its call."""
+
+
+class StepError(CheckpointError):
+    """The function of an episode's step raised. It holds only that error's text, so that a replay can too."""

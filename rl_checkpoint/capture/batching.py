@@ -15,7 +15,7 @@ from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.format.batch import TOKEN_BYTES, Draft
 from rl_checkpoint.format.receipt import Numbers, numbers
 
-_BATCH_OVERHEAD = 256
+_BATCH_OVERHEAD = 320
 
 
 class Changes(NamedTuple):
@@ -89,6 +89,7 @@ def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
 def draft(records: Changes) -> Draft:
     calls, marks, _, states = records[:4]
     starts, sinces, _, parents, _ = zip(*marks, strict=True)
+    changed = list(compress(range(len(calls)), map(is_not, sinces, states)))
     return Draft(
         [call.call_id for call in calls],
         list(parents),
@@ -96,8 +97,10 @@ def draft(records: Changes) -> Draft:
         records.new_tokens.tolist(),
         [call.ids for call in calls],
         [call.logprobs for call in calls],
+        {row: calls[row].detail(sinces[row], states[row]) for row in changed},
         {
-            row: calls[row].detail(sinces[row], states[row])
-            for row in compress(range(len(calls)), map(is_not, sinces, states))
+            row: states[row].context
+            for row in changed
+            if states[row].context != (sinces[row].context if sinces[row] else 0)
         },
     )

@@ -42,6 +42,8 @@ class State(NamedTuple):
     finish_reason: str | None
     metadata: bytes
     columns: Mapping[str, Column]
+    version: int
+    """The policy version of the last token."""
 
 
 # A *mark* says what is durable of a call: its length and state, its chain (see `Ledger`), and the key and
@@ -121,7 +123,17 @@ class Call:
     ) -> State:
         limit = self.head.max_new_tokens
         max_length = 0 if finish_reason else checks.MAX_INTEGER if limit is None else limit + context
-        return State(spans, context, max_length, finish_reason, metadata, columns)
+        version = self.spans[spans - 2] if spans else 0
+        return State(spans, context, max_length, finish_reason, metadata, columns, version)
+
+    @property
+    def _empty_state(self) -> tuple[int, int, int, None, bytes, Mapping[str, Column], int]:
+        """The fields of the state that `begin` gives. A plain tuple is quicker to make."""
+        return 0, 0, 0, None, self.head.metadata, _NO_COLUMNS, 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.ids) - self.state.context
 
     def refresh(self) -> None:
         """Recompute `version` and `plain_until`."""
@@ -224,14 +236,7 @@ class Call:
 
     def detail(self, since: State | None, state: State) -> Detail:
         """What changed between two states. If `since` is None, that is everything."""
-        spans, _, _, finish_reason, metadata, columns = since or (
-            0,
-            0,
-            0,
-            None,
-            self.head.metadata,
-            _NO_COLUMNS,
-        )
+        spans, _, _, finish_reason, metadata, columns, _ = since or self._empty_state
         return Detail(
             None if since else self.head,
             self.spans[spans : state.spans].tolist(),
@@ -246,7 +251,7 @@ class Call:
 
     def detail_size(self, since: State | None, state: State) -> int:
         """The size of `detail`, without making it."""
-        spans, _, _, _, metadata, columns = since or (0, 0, 0, None, self.head.metadata, _NO_COLUMNS)
+        spans, _, _, _, metadata, columns, _ = since or self._empty_state
         return detail_size(
             None if since else self.head,
             state.spans - spans,

@@ -5,8 +5,9 @@ does. So a snapshot sees all that one method call brought, or none of it.
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -35,12 +36,14 @@ class Snapshot(NamedTuple):
     states: list[State]
     releases: int
     """`CallTable.releases` at that instant."""
+    generated: int
+    """How many generated tokens the capture had been given, those of other and released calls included."""
 
 
 class CallTable:
     """The live calls by id, in the order they began."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, notes_releases: bool = False) -> None:
         # An RLock knows which thread holds it, so a signal handler that has interrupted the holder can be
         # detected.
         self.lock = threading.RLock()
@@ -48,6 +51,11 @@ class CallTable:
         self.releases = 0
         """How many calls were released or rewound, and so may have left dead records."""
         self.closed = False
+        self._generated_elsewhere = 0
+        """The generated tokens that have left the live calls, less those that came in resumed ones."""
+        self._released: set[str] = set()
+        self._watched: set[str] | None = None if notes_releases else set()
+        """The ids whose release is noted. None stands for all."""
         self._steps = StepLog()
 
     def check_open(self) -> None:
@@ -67,6 +75,7 @@ class CallTable:
             if call.call_id in self.live:
                 raise InvalidValueError("it is already live: release it first, or use another id")
             self.live[call.call_id] = call
+            self._generated_elsewhere -= call.generated
 
     def find(self, call_id: str) -> Call:
         """A live call, with all its tokens in its buffers. Hold `lock`."""
@@ -144,8 +153,22 @@ class CallTable:
 
     def release(self, call_id: str) -> None:
         with self.lock:
-            del self.live[self.find(call_id).call_id]
+            call = self.find(call_id)
+            del self.live[call_id]
             self.releases += 1
+            self._generated_elsewhere += call.generated
+            if self._watched is None or call_id in self._watched:
+                self._released.add(call_id)
+
+    def watch(self, call_ids: Collection[str] | None) -> list[str]:
+        """Note only these calls' releases from now on, and return those of them that have been released.
+
+        With None, forget the releases so far, and note every one.
+        """
+        with self.lock:
+            self._watched = None if call_ids is None else set(call_ids)
+            self._released &= self._watched or set()
+            return list(self._released)
 
     def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], addition: inputs.Addition) -> None:
         """Replace a call by a shorter copy, since its buffers may only grow."""
@@ -168,6 +191,7 @@ class CallTable:
             shorter.head = shorter.head._replace(first_rows=tuple(counts))
             (shorter.fallback,), shorter.carried = standing([call]), call.carried
             self.releases += 1
+            self._generated_elsewhere += call.generated - shorter.generated
             self.live[call_id] = call.successor = shorter
 
     def snapshot(self, call_ids: Sequence[str] | None) -> Snapshot:
@@ -175,12 +199,15 @@ class CallTable:
         with self.lock:
             self._steps.drain()
             calls = list(self.live.values())
-            if call_ids is not None:
-                wanted = set(call_ids)
-                calls = [call for call in calls if call.call_id in wanted]
-            return Snapshot(
-                calls, [len(call.ids) for call in calls], [call.state for call in calls], self.releases
-            )
+            lengths, states = [len(call.ids) for call in calls], [call.state for call in calls]
+            releases, generated = self.releases, self._generated_elsewhere
+        generated += sum(lengths) - sum([state.context for state in states])
+        if call_ids is not None:
+            wanted = set(call_ids)
+            keep = [call.call_id in wanted for call in calls]
+            calls, lengths = list(compress(calls, keep)), list(compress(lengths, keep))
+            states = list(compress(states, keep))
+        return Snapshot(calls, lengths, states, releases, generated)
 
 
 def _repeated(call_ids: Sequence[str]) -> str:

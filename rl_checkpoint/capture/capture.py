@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 from rl_checkpoint.capture import inputs
@@ -256,6 +257,30 @@ class Capture:
             return await asyncio.wrap_future(spawn_future(self._cut, deadline, call_ids))
         finally:
             deadline.cancel()
+
+    async def until_saved(self, call_id: str) -> None:
+        """Wait until a cut or a background save leaves the call with nothing unsaved. It starts neither.
+
+        It raises if the call is released meanwhile, or the capture closed.
+        """
+        import asyncio
+
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The event loop has been closed.
+                loop.call_soon_threadsafe(done.set)
+
+        try:
+            self._interface.watchers.add(call_id, wake)
+            await done.wait()
+            with self._lock:
+                self._calls.check_open()
+                self._calls.find(call_id)
+        except BAD_ARGUMENTS as error:
+            raise about(call_id, error) from None
+        finally:
+            self._interface.watchers.remove(wake)
 
     def _cut_arguments(
         self, timeout: float | None, calls: Iterable[str] | None

@@ -10,12 +10,13 @@ import numpy as np
 from rl_checkpoint.capture.call import Call
 from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
 from rl_checkpoint.capture.loop import SaveLoop
-from rl_checkpoint.capture.protocol import Kind
+from rl_checkpoint.capture.protocol import Kind, Round
 from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.prefix import Origin, Prefix, lineage_of, merged
+from rl_checkpoint.format.progress import Pass, Position
 from rl_checkpoint.format.receipt import REASONS, Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
@@ -33,8 +34,20 @@ class Report(NamedTuple):
     """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
     recoveries_before: int
     """How many recoveries the run is known to have made before this capture was opened."""
+    position: Position
     out_of_space: bool = False
     """Whether a full disk kept the cut from saving everything."""
+    released: Sequence[str] = ()
+    """Those of the watched calls that it has released."""
+
+
+class Progress(NamedTuple):
+    """A capture's metrics, and what it takes to tell how many of its tokens would survive a restart."""
+
+    metrics: dict[str, float]
+    source: str
+    generated: int
+    complete_passes: list[Pass]
 
 
 class Adoption(NamedTuple):
@@ -63,10 +76,11 @@ class CaptureInterface:
         recoveries_before: int = 0,
     ) -> None:
         self.sink, self.clock, self.source, self.name = sink, clock, source, name
-        self.calls = CallTable()
+        self.calls = CallTable(notes_releases=bool(name))
         self.on_close: list[Callable[[], None]] = []
         self._recoveries_before, self._pid, self._place = recoveries_before, os.getpid(), place_of(sink)
-        self._loop = SaveLoop(self.calls, sink, config, clock, name, source)
+        self._loop = SaveLoop(self.calls, sink, config, clock, name, source, recoveries_before)
+        self.watchers = self._loop.watchers
         self._last_cut_seconds = 0.0
         self._streamer = None
         if config.stream_every is not None:
@@ -96,12 +110,16 @@ class CaptureInterface:
         counts = zip(REASONS, np.bincount(round_.receipt.reasons).tolist(), strict=False)
         failures = {f"failures/{reason}": count for reason, count in counts if reason}
         self._loop.count({"cuts": 1, "cut_seconds": self._last_cut_seconds, **failures})
-        return Report(round_.receipt, round_.carried, self._recoveries_before, round_.out_of_space)
+        return self._report(round_)
 
     def status(self, deadline: Deadline) -> Report:
         """What is durable now. Unless it times out behind a cut, no earlier put can count afterwards."""
-        round_ = self._loop.run(Kind.STATUS, deadline)
-        return Report(round_.receipt, round_.carried, self._recoveries_before)
+        return self._report(self._loop.run(Kind.STATUS, deadline))
+
+    def _report(self, round_: Round) -> Report:
+        return Report(
+            round_.receipt, round_.carried, self._recoveries_before, round_.position, round_.out_of_space
+        )
 
     def adopt(
         self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
@@ -137,13 +155,17 @@ class CaptureInterface:
             self.calls.release(call_id)
 
     def metrics(self) -> dict[str, float]:
+        return self.progress().metrics
+
+    def progress(self) -> Progress:
         with self._loop.lock:
-            calls, lengths, _, _ = self.calls.snapshot(None)
-            return self._loop.metrics() | {
+            calls, lengths, _, _, generated = self.calls.snapshot(None)
+            metrics = self._loop.metrics() | {
                 "calls": len(calls),
                 "unsaved_tokens": sum(lengths) - sum([call.saved[0] for call in calls]),
                 "last_cut_seconds": self._last_cut_seconds,
             }
+            return Progress(metrics, self.source, generated, self._loop.complete_passes())
 
     def stop_streaming(self) -> None:
         if self._streamer:

@@ -13,10 +13,12 @@ from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.call import Call
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.protocol import Kind, Put, Round, SaveProtocol
+from rl_checkpoint.capture.watchers import Watchers
 from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, SaveConfig
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.format.batch import encode, frame_of
 from rl_checkpoint.format.prefix import Origin, Stored
+from rl_checkpoint.format.progress import Pass
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import Sink, describe, is_out_of_space, list_keys
@@ -28,8 +30,16 @@ class SaveLoop:
     """Runs the rounds of one capture."""
 
     def __init__(
-        self, calls: CallTable, sink: Sink, config: SaveConfig, clock: Clock, name: str, source: str
+        self,
+        calls: CallTable,
+        sink: Sink,
+        config: SaveConfig,
+        clock: Clock,
+        name: str,
+        source: str,
+        recoveries_before: int,
     ) -> None:
+        self._recoveries_before, self.watchers = recoveries_before, Watchers(calls)
         self._calls, self._sink, self._clock = calls, sink, clock
         self._protocol = SaveProtocol(calls, config, name, source)
         self.lock = threading.RLock()
@@ -59,6 +69,7 @@ class SaveLoop:
                 elif not self._changed.wait(min(clock.poll, deadline.remaining)):
                     self._start(protocol.tick(clock.now()))
             self._unchecked.difference_update(lost)
+        self.watchers.check()
         if round_ in self._interrupts:
             raise self._interrupts.pop(round_)
         return round_
@@ -81,9 +92,14 @@ class SaveLoop:
         with self.lock:
             return self._protocol.counters | {"puts_running": len(self._protocol.running)}
 
+    def complete_passes(self) -> list[Pass]:
+        with self.lock:
+            return list(self._protocol.complete_passes)
+
     def close(self) -> None:
         with self.lock:
             self._protocol.abandon_late_puts()
+        self.watchers.check()
 
     def _swept(self, deadline: Deadline) -> set[str]:
         """The inherited batches that the sink no longer lists. If it cannot say, it is taken to have them."""
@@ -131,8 +147,10 @@ class SaveLoop:
         """None if the put was abandoned before it reached the sink."""
         if put.pause:
             self._clock.sleep(put.pause)
+        now = max(0, int(1000 * self._clock.unix_time()))
+        its_pass = put.round.its_pass._replace(recoveries_before=self._recoveries_before, time=now)
         with self._encoding:
-            batch = encode(put.key, batching.draft(put.records))
+            batch = encode(put.key, batching.draft(put.records), its_pass)
         with self.lock:
             if not self._protocol.counts(put):
                 return None

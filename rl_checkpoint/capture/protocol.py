@@ -33,10 +33,12 @@ from rl_checkpoint.capture.waves import Refusals, Waves
 from rl_checkpoint.config import PUT_BACKOFF, SaveConfig
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.prefix import Origin, Stored
+from rl_checkpoint.format.progress import Pass, Position
 from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Table, numbers
 from rl_checkpoint.runtime.checks import MAX_INTEGER
 
 _ROUNDS_AFTER_RESUME = 8
+_VERSIONS_REMEMBERED = 64
 
 
 class Kind(enum.Enum):
@@ -70,6 +72,10 @@ class Round:
     receipt: Table = field(default_factory=Table)
     carried: list[str] = field(default_factory=list)
     """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
+    its_pass: Pass = field(default_factory=Pass)
+    """What its batches say of it. It is set when the round takes its snapshot."""
+    position: Position = field(default_factory=Position)
+    """Where the capture stands as of the receipt."""
 
 
 @dataclass(eq=False)
@@ -122,7 +128,9 @@ class SaveProtocol:
         self._waiting: list[Round] = []
         self._turn: _Turn | None = None
         self._ledger, self._refusals = Ledger(), Refusals()
-        self._sequence = 0
+        self._sequence = self._passes = 0
+        self.complete_passes: deque[Pass] = deque(maxlen=_VERSIONS_REMEMBERED)
+        """The passes that saved every call. Of several in a row with one version, it keeps the last."""
         self._releases_seen = 0
         self._rounds_since_resume = _ROUNDS_AFTER_RESUME
         self._behind_since: float | None = None
@@ -224,6 +232,9 @@ class SaveProtocol:
                 self._ledger.forget(list(self._calls.live.values()), round_.lost)
         self._abandon_outdated()
         snapshot = self._calls.snapshot(round_.call_ids)
+        version = max([state.version for state in snapshot.states], default=0)
+        round_.its_pass = Pass(self._passes, version, snapshot.generated)
+        self._passes += 1
         # A sink that cannot keep up must not always be spent on the calls that began first.
         waves = Waves(snapshot, self._refusals, oldest_first=self._ran_out_of_time)
         self._turn = _Turn(
@@ -239,6 +250,9 @@ class SaveProtocol:
             self._late |= turn.puts
         if round_.complete and round_.call_ids is None:
             self._behind_since, self._ran_out_of_time = None, False
+            if self.complete_passes and self.complete_passes[-1].version == round_.its_pass.version:
+                self.complete_passes.pop()
+            self.complete_passes.append(round_.its_pass)
         elif turn.puts or turn.queue or round_.error or round_.kind is Kind.STREAM:
             self._behind_since = turn.began if self._behind_since is None else self._behind_since
             self._ran_out_of_time |= unfinished and bool(turn.queue)
@@ -304,7 +318,7 @@ class SaveProtocol:
         just_resumed = self._rounds_since_resume <= _ROUNDS_AFTER_RESUME
         if chosen := rewrite.choose(self._ledger, self._calls.calls(), just_resumed=just_resumed):
             # To rewrite a call that is behind would put an older record after a newer one.
-            calls, lengths, states, _ = turn.snapshot
+            calls, lengths, states = turn.snapshot[:3]
             rows = zip(calls, lengths, states, strict=True)
             saved = {call for call, length, state in rows if _is_at(call, length, state)}
             budget = rewrite.budget(turn.records, turn.nbytes)
@@ -323,13 +337,17 @@ class SaveProtocol:
             round_.receipt = table = self._receipt(snapshot, round_.error)
             unsaved = [snapshot.calls[row] for row in np.flatnonzero(table.depths == 0).tolist()]
             round_.carried = [call.call_id for call in unsaved if call.carried]
+            behind = np.flatnonzero(table.reasons)
+            live = [snapshot.lengths[row] - snapshot.states[row].context for row in behind.tolist()]
+            lacking = int((numbers(live) - table.generated[behind]).clip(0).sum())
+            round_.position = Position(table.mark, self._passes, max(0, snapshot.generated - lacking))
             if round_.call_ids is not None and len(round_.call_ids) > len(table.call_ids):
                 unknown = [call_id for call_id in round_.call_ids if call_id not in table.rows]
                 round_.receipt = table.overlaid(Table.absent(unknown, UNKNOWN_CALL))
         round_.behind_since, round_.over = self._behind_since, True
 
     def _receipt(self, snapshot: Snapshot, error: str | None) -> Table:
-        calls, lengths, states, _ = snapshot
+        calls, lengths, states = snapshot[:3]
         marks = standing(calls)
         tokens, durable = numbers([mark[0] for mark in marks]), [mark[1] for mark in marks]
         same_state = np.frombuffer(bytes(map(is_, durable, states)), np.bool_)
@@ -344,6 +362,8 @@ class SaveProtocol:
             tokens=tokens,
             remaining=np.where(ends >= MAX_INTEGER, NO_LIMIT, (ends - tokens).clip(0)),
             depths=links.depths,
+            context=numbers([state.context if state else 0 for state in durable]),
+            versions=numbers([state.version if state else 0 for state in durable]),
             links=links.batches,
             keys=[stored.key for stored in batches],
             digests=[stored.digest for stored in batches],

@@ -66,7 +66,7 @@ class Waves:
 
         `in_flight` counts each call's puts of earlier rounds, and `sequence` is the next put's number.
         """
-        calls, lengths, states, _ = self._snapshot
+        calls, lengths, states = self._snapshot[:3]
         unsaved = batching.changes(calls, [call.saved for call in calls], lengths, states)
         suspects = self._refusals.suspects
         if not (in_flight or suspects or self.isolating or self._oldest_first):

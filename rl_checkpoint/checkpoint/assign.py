@@ -1,7 +1,7 @@
 """Sharing calls out among captures."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,7 @@ def assign(remaining: Numbers, held: Sequence[Numbers]) -> list[NDArray[np.intp]
     Loads end up within one call of each other, unless they began further apart. Neighbours stay
     together, because they share batches, and a capture reads the whole of each batch that it needs.
     """
-    everything = np.concatenate([remaining, *held])
-    typical = everything[everything > 0].mean() if (everything > 0).any() else 1.0
+    typical = _typical(remaining, held)
 
     def work_of(values: Numbers) -> NDArray[np.float64]:
         return np.where(values == NO_LIMIT, typical, values) + 1e-3  # A finished call still takes room.
@@ -42,6 +41,24 @@ def assign(remaining: Numbers, held: Sequence[Numbers]) -> list[NDArray[np.intp]
     return np.split(
         np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners, minlength=len(held)))[:-1]
     )
+
+
+def assign_groups(
+    remaining: Numbers, groups: Sequence[Hashable], held: Sequence[Numbers]
+) -> list[NDArray[np.intp]]:
+    """As `assign`, but the rows of one group all go to one capture."""
+    places: dict[Hashable, int] = {}
+    group_of = np.array([places.setdefault(group, len(places)) for group in groups], np.intp)
+    typical = int(_typical(remaining, held))
+    totals = np.bincount(group_of, np.where(remaining == NO_LIMIT, typical, remaining)).astype(np.int64)
+    held = [np.where(values == NO_LIMIT, typical, values) for values in held]
+    return [np.flatnonzero(np.isin(group_of, its)) for its in assign(totals, held)]
+
+
+def _typical(remaining: Numbers, held: Sequence[Numbers]) -> float:
+    """The work that a call without a limit is taken to need."""
+    everything = np.concatenate([remaining, *held])
+    return float(everything[everything > 0].mean()) if (everything > 0).any() else 1.0
 
 
 def _level(loads: list[float], work: float) -> float:

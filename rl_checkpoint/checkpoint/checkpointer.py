@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from rl_checkpoint.capture.capture import Capture, interface_of
 from rl_checkpoint.checkpoint.handles import Handle, handles_of
+from rl_checkpoint.checkpoint.handover import GroupBy
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.recover import recover
 from rl_checkpoint.checkpoint.restore import look, restore
@@ -29,6 +30,7 @@ from rl_checkpoint.config import (
 )
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format.codec import Frame
+from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
 from rl_checkpoint.runtime import checks
@@ -174,6 +176,7 @@ class Checkpointer:
         *,
         state: Mapping[str, Any] | None = None,
         calls: Iterable[str] | None = None,
+        policy_version: int | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Saved:
         """Cut every capture within `timeout` seconds, then commit their calls and `state` as one.
@@ -181,14 +184,18 @@ class Checkpointer:
         `calls` names all that the trainer has drawn and not yet trained into the saved weights.
         Without it, begin and release nothing meanwhile; a silent capture, or a call with nothing
         durable, then raises `SaveError`. If this raises, an earlier checkpoint is never harmed.
+
+        `policy_version` is that of the saved weights. With it, a restore also gets what these weights
+        generate after the save, as far as it has been streamed or cut.
         """
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
         step, handles = checks.whole_number("step", step), handles_of(captures)
         inventory = None if calls is None else checks.inventory(calls)
+        version = None if policy_version is None else checks.whole_number("policy_version", policy_version)
         with self._saves.attempt():
             entries, frozen = state_files.checked(state), Promise[dict[str, Frame]]()
             saved = self._operate(
-                lambda run, _: save(run, step, handles, entries, frozen, inventory, deadline),
+                lambda run, _: save(run, step, handles, entries, frozen, inventory, version, deadline),
                 handles,
                 deadline,
                 # Tensors are read in the caller's thread, which has the CUDA stream that they were made on.
@@ -203,12 +210,14 @@ class Checkpointer:
         *,
         policy_version: int | None = None,
         max_staleness: int | None = None,
+        group_by: GroupBy = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Checkpoint | None:
         """Resume every call of the newest checkpoint, or of `step`, on one of the captures.
 
-        None means that nothing was ever saved. An older step is committed as the newest. It raises if a
-        capture or the sink makes no progress for `timeout` seconds, and no capture then has any call of it.
+        None means that nothing was ever saved. The newest checkpoint rolls forward if it was saved with a
+        `policy_version`. An older step is committed as the newest. It raises if a capture or the sink makes
+        no progress for `timeout` seconds, and no capture then has any call of it.
         """
         freshness, handles = Freshness.checked(policy_version, max_staleness), handles_of(captures)
         step = None if step is None else checks.whole_number("step", step)
@@ -216,7 +225,9 @@ class Checkpointer:
         if self._run is None and not handles:
             return look(self._reader(deadline), step, freshness)
         return self._operate(
-            lambda run, undo: restore(run, handles, step, freshness, deadline, undo), handles, deadline
+            lambda run, undo: restore(run, handles, step, freshness, group_by, deadline, undo),
+            handles,
+            deadline,
         )
 
     def recover(
@@ -225,6 +236,7 @@ class Checkpointer:
         survivors: Iterable[object],
         *,
         calls: Iterable[str],
+        group_by: GroupBy = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Recovered:
         """Hand the last durable prefixes of a dead capture's `calls` to the survivors, and retire it.
@@ -235,7 +247,9 @@ class Checkpointer:
         name, handles = checks.name("a capture's name", name), handles_of(survivors)
         call_ids, deadline = checks.inventory(calls), reading_deadline(self._clock, timeout)
         return self._operate(
-            lambda run, undo: recover(run, name, handles, call_ids, deadline, undo), handles, deadline
+            lambda run, undo: recover(run, name, handles, call_ids, group_by, deadline, undo),
+            handles,
+            deadline,
         )
 
     def metrics(
@@ -243,7 +257,9 @@ class Checkpointer:
     ) -> dict[str, float]:
         """A flat dict about the saves so far, with the totals of the captures that answer in time."""
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
-        return self._saves.values | totals(handles_of(captures), deadline)
+        checkpoint = self._run and self._run.checkpoint
+        forward = checkpoint.forward if checkpoint else Forward()
+        return self._saves.values | totals(handles_of(captures), forward, deadline)
 
     def close(self) -> None:
         """Close the captures that `capture` opened, and let the last sweep end. It saves nothing."""

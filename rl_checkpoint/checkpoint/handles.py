@@ -5,12 +5,12 @@ from functools import singledispatch
 from typing import Protocol
 
 from rl_checkpoint.capture.capture import Capture, interface_of
-from rl_checkpoint.capture.interface import Adoption, CaptureInterface, Report
+from rl_checkpoint.capture.interface import Adoption, CaptureInterface, Progress, Report
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.streamed_records import Streamed, find_streamed
+from rl_checkpoint.read.streamed_records import Query, Streamed, find_streamed
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Deadline
 
@@ -27,10 +27,11 @@ class Handle(Protocol):
     forget: Callable[[], None]
     """Removes what the host has published about itself. It does not keep the host alive."""
 
-    def status(self, deadline: Deadline) -> Report:
-        """It waits for a host that is being restarted."""
+    def status(self, deadline: Deadline, anew: bool = False) -> Report:
+        """It waits for a host that is being restarted. With `anew`, earlier releases are forgotten."""
 
-    def cut(self, deadline: Deadline, lost: Collection[str]) -> Report: ...
+    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> Report:
+        """The report says which of the `watched` calls the capture has released."""
 
     def adopt(
         self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
@@ -38,11 +39,9 @@ class Handle(Protocol):
 
     def release(self, call_ids: Sequence[str], deadline: Deadline) -> None: ...
 
-    def metrics(self, deadline: Deadline) -> dict[str, float]: ...
+    def progress(self, deadline: Deadline) -> Progress: ...
 
-    def find_streamed(
-        self, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str], deadline: Deadline
-    ) -> Streamed:
+    def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
         """Search the sink for another capture's records, so that the driver need not read them."""
 
 
@@ -59,11 +58,13 @@ class LocalHandle:
             raise SilentError(f"capture {self._capture.name!r} is closed")
         return self._capture
 
-    def status(self, deadline: Deadline) -> Report:
+    def status(self, deadline: Deadline, anew: bool = False) -> Report:
+        if anew:
+            self._capture.calls.watch(None)
         return self._open().status(deadline)
 
-    def cut(self, deadline: Deadline, lost: Collection[str]) -> Report:
-        return self._open().cut(deadline, lost)
+    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> Report:
+        return self._open().cut(deadline, lost)._replace(released=self._capture.calls.watch(watched))
 
     def adopt(
         self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
@@ -73,13 +74,11 @@ class LocalHandle:
     def release(self, call_ids: Sequence[str], deadline: Deadline) -> None:
         self._capture.release(call_ids)
 
-    def metrics(self, deadline: Deadline) -> dict[str, float]:
-        return self._capture.metrics()
+    def progress(self, deadline: Deadline) -> Progress:
+        return self._capture.progress()
 
-    def find_streamed(
-        self, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str], deadline: Deadline
-    ) -> Streamed:
-        return find_streamed(Fetcher(self._capture.sink, deadline), keys, call_ids)
+    def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
+        return find_streamed(Fetcher(self._capture.sink, deadline), query)
 
 
 def _nothing_is_published() -> None:

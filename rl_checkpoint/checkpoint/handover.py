@@ -4,16 +4,16 @@ Invariant: it ends with each call that can be read on exactly one capture. If th
 or is interrupted, `undo` takes back all that was given.
 """
 
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
-from functools import partial
 
 import numpy as np
 
 from rl_checkpoint.capture.interface import Adoption
-from rl_checkpoint.checkpoint.assign import assign
+from rl_checkpoint.checkpoint.assign import assign, assign_groups
 from rl_checkpoint.checkpoint.handles import Handle
 from rl_checkpoint.checkpoint.incarnations import Incarnation
-from rl_checkpoint.checkpoint.results import LazyPrefixes, Recovered
+from rl_checkpoint.checkpoint.results import Recovered, lazily
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.config import CLOSE_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
@@ -21,19 +21,24 @@ from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table, absences
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.prefixes import Restored, read_all, uses_of
+from rl_checkpoint.read.prefixes import uses_of
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import Task, spawn
 from rl_checkpoint.sinks.base import Sink
+
+GroupBy = Callable[[str], Hashable] | None
+"""Gives a call's group from its id. The calls of a group go to one capture."""
 
 
 class Handover:
     """The captures that are to take calls. Making it checks that each is there, before any call moves."""
 
-    def __init__(self, run: Run, handles: list[Handle], deadline: Deadline, undo: ExitStack) -> None:
+    def __init__(
+        self, run: Run, handles: list[Handle], deadline: Deadline, undo: ExitStack, *, anew: bool = False
+    ) -> None:
         self._incarnations, self._deadline, self._undo = run.incarnations, deadline, undo
-        asked = [spawn(handle.status, deadline) for handle in handles]
+        asked = [spawn(handle.status, deadline, anew) for handle in handles]
         reports = [answer.result(Deadline(run.clock, parent=deadline)) for answer in asked]
         self.held = {handle: report.table for handle, report in zip(handles, reports, strict=True)}
         """What each capture holds already."""
@@ -57,31 +62,35 @@ class Handover:
             if held := [call_id for call_id in table.call_ids if call_id in wanted]:
                 raise InvalidValueError(f"capture {table.name!r} already holds {checks.some(held)}")
 
-    def give(self, table: Table, freshness: Freshness, sink: Sink) -> Recovered:
+    def give(self, table: Table, freshness: Freshness, sink: Sink, group_by: GroupBy) -> Recovered:
         """Share the calls out. The result reads its prefixes from `sink`, when they are asked for."""
         problems = absences(table)
         table = table.take(np.flatnonzero(table.depths))
         assignment: dict[str, str] = {}
         loaded: dict[str, Prefix] = {}
-        for share, adoption in self._adopt(table, freshness):
+        for share, adoption in self._adopt(table, freshness, group_by):
             problems |= adoption.problems
             loaded |= adoption.prefixes
             now = adoption.report.table
             assignment |= {call_id: now.name for call_id in share.call_ids if call_id in now.rows}
-        read = partial(_read_later, sink, freshness, self._deadline.clock, self._deadline.seconds)
-        return Recovered(LazyPrefixes(table.only(assignment), loaded, read, problems), problems, assignment)
+        prefixes = lazily(table.only(assignment), loaded, Fetcher(sink, self._deadline), freshness, problems)
+        return Recovered(prefixes, problems, assignment)
 
     def note_hosts(self) -> None:
         """From now on, a host that answers with another capture has been restarted."""
         for handle, table in self.held.items():
             self._incarnations.note_host(handle.host, table.source)
 
-    def _adopt(self, table: Table, freshness: Freshness) -> list[tuple[Table, Adoption]]:
+    def _adopt(self, table: Table, freshness: Freshness, group_by: GroupBy) -> list[tuple[Table, Adoption]]:
         if not table.call_ids:
             return []
         self._deadline.check_not_cancelled()
         self._deadline.renew()
-        rows, uses = assign(table.remaining, [held.remaining for held in self.held.values()]), uses_of(table)
+        loads, uses = [held.remaining for held in self.held.values()], uses_of(table)
+        if group_by is None:
+            rows = assign(table.remaining, loads)
+        else:
+            rows = assign_groups(table.remaining, list(map(group_by, table.call_ids)), loads)
         given: list[tuple[Handle, Incarnation, Table, Task[Adoption]]] = []
         self._undo.callback(self._take_back_all, given)
         for (handle, held), its_rows in zip(self.held.items(), rows, strict=True):
@@ -107,8 +116,3 @@ class Handover:
         with suppress(CheckpointError):
             handle.release(share.call_ids, Deadline(self._deadline.clock, CLOSE_TIMEOUT))
             one.handed.difference_update(share.keys)
-
-
-def _read_later(sink: Sink, freshness: Freshness, clock: Clock, timeout: float, table: Table) -> Restored:
-    """It is no closure, so that the result of a restore can be pickled."""
-    return read_all(Fetcher(sink, Deadline(clock, timeout)), table, freshness)

@@ -26,6 +26,8 @@ from rl_checkpoint.capture.interface import Report
 from rl_checkpoint.checkpoint.spec import RecoveryCount
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
+from rl_checkpoint.format.forward import Suspicion
+from rl_checkpoint.format.progress import CLOSED, NEVER, Position
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.streamed_records import Streamed
 from rl_checkpoint.runtime import checks
@@ -42,6 +44,9 @@ class Incarnation:
     """Its last answer."""
     heard: int = 0
     """Which answer that was, counted over the whole run."""
+    position: Position = field(default_factory=Position)
+    """Where it stood at that answer."""
+    has_written: bool = False
     streamed: Table = field(default_factory=Table)
     """The chains that were found in the sink, and are newer than those in the receipt."""
     handed: set[str] = field(default_factory=set)
@@ -163,6 +168,7 @@ class Incarnations:
             return None
         self._answers += 1
         one.heard, one.superseded, one.presumed_dead, one.missed_step = self._answers, False, False, None
+        one.position = report.position
         one.receipt = (
             table.overlaid(self._fallback.only(set(report.carried)).behind()) if report.carried else table
         )
@@ -231,16 +237,14 @@ class Incarnations:
         """Get to know the incarnations that have written to the sink, and may never have answered."""
         for key in filter(None, map(keys.parse, listing)):
             if self._is_ours(key):
-                self.of(key.source)
+                self.of(key.source).has_written = True
 
     def unreported(self, listing: Iterable[str]) -> dict[str, list[str]]:
-        """For each source, the batches in a listing that its last receipt does not cover, newest first."""
-        found: dict[str, list[tuple[int, str]]] = {}
-        for name in listing:
-            key = keys.parse(name)
-            if key and self._is_ours(key) and key.sequence >= self.of(key.source).receipt.mark:
-                found.setdefault(key.source, []).append((key.sequence, name))
-        return {source: [name for _, name in sorted(its, reverse=True)] for source, its in found.items()}
+        """For each source, the batches in a listing that its last receipt does not cover, oldest first."""
+        ours = [key for key in map(keys.parse, listing) if key and self._is_ours(key)]
+        for source in {key.source for key in ours}:
+            self.of(source).has_written = True
+        return keys.by_source(key for key in ours if key.sequence >= self.of(key.source).receipt.mark)
 
     def last_durable(
         self, holders: list[Incarnation], call_ids: Collection[str], *, fall_back: bool
@@ -319,6 +323,35 @@ class Incarnations:
         self._known = {source: one for source, one in self._known.items() if source not in retired}
         self._hosted = {host: one for host, one in self._hosted.items() if host not in retired}
         return retired
+
+    # Rolling forward.
+
+    def positions(self, answered: Collection[str]) -> dict[str, Position]:
+        """For a commit that these sources have just answered: from where each source's batches count.
+
+        One that was silent may have released calls since its last answer, and nothing says which. So only
+        the checkpoint's own calls roll forward from it.
+        """
+        positions = dict.fromkeys(self._gone, CLOSED)
+        for source, one in self._known.items():
+            is_in_use = one.heard or one.has_written
+            if one.retired or (one.superseded and is_in_use):
+                positions[source] = CLOSED
+            elif source in answered:
+                positions[source] = one.position
+            elif is_in_use:
+                positions[source] = one.position._replace(first_pass=NEVER)
+        return positions
+
+    def retired(self) -> set[str]:
+        return {source for source, one in self._known.items() if one.retired}
+
+    def suspicions(self) -> list[Suspicion]:
+        return [
+            Suspicion(one.tag, one.recoveries_before, sorted(one.unclaimed), sorted(one.cleared))
+            for one in self._recoveries
+            if one.unclaimed
+        ]
 
     # Sweeping.
 

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rl_checkpoint.capture.counters import COUNTERS, GAUGES
+from rl_checkpoint.capture.interface import Progress
 from rl_checkpoint.checkpoint.handles import Handle, SilentError
 from rl_checkpoint.checkpoint.results import Saved
+from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import spawn
 
@@ -40,14 +42,29 @@ def _last(saved: Saved) -> dict[str, float]:
     }
 
 
-def totals(handles: list[Handle], deadline: Deadline) -> dict[str, float]:
-    heard = []
-    for answer in [spawn(handle.metrics, deadline) for handle in handles]:
+def totals(handles: list[Handle], forward: Forward, deadline: Deadline) -> dict[str, float]:
+    heard, at_risk = [], 0
+    for answer in [spawn(handle.progress, deadline) for handle in handles]:
         try:
-            heard.append(answer.result())
+            progress = answer.result()
         except SilentError:
             continue
+        heard.append(progress.metrics)
+        at_risk += _at_risk(progress, forward)
     return {name: sum(one[name] for one in heard) for name in (*COUNTERS, *GAUGES)} | {
         "last_cut_seconds": max((one["last_cut_seconds"] for one in heard), default=0.0),
         "silent_captures": len(handles) - len(heard),
+        "tokens_at_risk": at_risk,
     }
+
+
+def _at_risk(progress: Progress, forward: Forward) -> int:
+    """The tokens that a capture has generated, and that a restore would not bring back."""
+    position = forward.position(progress.source)
+    safe = position.generated
+    for one in progress.complete_passes if forward.rolls else ():
+        if one.number >= position.first_pass:
+            if one.version > (forward.policy_version or 0):
+                break
+            safe = one.generated
+    return max(0, progress.generated - safe)

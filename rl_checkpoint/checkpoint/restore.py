@@ -1,24 +1,73 @@
 """`Checkpointer.restore`: for a writer, onto its captures; for a reader, only to look."""
 
-from contextlib import ExitStack
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.checkpoint import copy_batches
+from rl_checkpoint.checkpoint import copy_batches, roll_forward
 from rl_checkpoint.checkpoint.handles import Handle
-from rl_checkpoint.checkpoint.handover import Handover
-from rl_checkpoint.checkpoint.results import Checkpoint
+from rl_checkpoint.checkpoint.handover import GroupBy, Handover
+from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, lazily
+from rl_checkpoint.checkpoint.roll_forward import NO_PASS_COUNTS, Extent
 from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.format import event
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.freshness import Freshness
+from rl_checkpoint.read.freshness import Freshness, is_objection
 from rl_checkpoint.read.prefixes import read_all
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.undo import set_undoably
 from rl_checkpoint.sinks.base import place_of
 from rl_checkpoint.store import state
 from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.store.sharing import RunIds
+
+log = logging.getLogger("rl_checkpoint")
+
+_NEWER_WEIGHTS, _NO_VERSION = "newer weights", "no policy_version"
+_OLDER_STEP, _COPY = "an older step was restored", "the sink is another store's"
+_ADVICE = {
+    _NO_VERSION: "pass policy_version= to save",
+    _OLDER_STEP: "restore the newest step, and pass policy_version= to save",
+    _COPY: "restore the original store, whose sink it is in",
+}
+
+
+class _Loaded(NamedTuple):
+    """A checkpoint, with all that rolls forward."""
+
+    saved: Manifest
+    manifest: Manifest
+    problems: dict[str, str]
+    extent: Extent | None
+    """It is None if nothing can roll forward, and `hindrance` then says why."""
+    hindrance: str | None
+    state: dict[str, object]
+
+
+def _load(
+    reader: Reader, saved: Manifest, step: int | None, freshness: Freshness, workers: list[Handle]
+) -> _Loaded:
+    """`workers` share the search. They must write to the sink that the checkpoint's captures did."""
+    entries, forward = state.load(reader.store.state, saved.state, reader.deadline.clock), saved.forward
+    if step is not None and not reader.is_newest(saved):
+        return _Loaded(saved, saved, {}, None, _OLDER_STEP, entries)
+    if forward.policy_version is None or not forward.rolls:
+        return _Loaded(saved, saved, {}, None, _NO_VERSION, entries)
+    if saved.external and forward.run not in RunIds.of(reader.store).own:
+        return _Loaded(saved, saved, {}, None, _COPY, entries)
+    version = min(one for one in (forward.policy_version, freshness.policy_version) if one is not None)
+    streamed = roll_forward.find_since(saved, version, reader.sink_of(saved), workers)
+    manifest = roll_forward.rolled(saved, streamed, streamed.tables)
+    problems = {one: why for one, why in streamed.problems.items() if one in saved.table.rows}
+    return _Loaded(saved, manifest, problems, roll_forward.extent(forward, streamed), None, entries)
 
 
 def restore(
@@ -26,55 +75,143 @@ def restore(
     handles: list[Handle],
     step: int | None,
     freshness: Freshness,
+    group_by: GroupBy,
     deadline: Deadline,
     undo: ExitStack,
 ) -> Checkpoint | None:
-    handover, reader = Handover(run, handles, deadline, undo), run.reader(deadline)
+    handover, reader = Handover(run, handles, deadline, undo, anew=True), run.reader(deadline)
 
-    def load(manifest: Manifest) -> tuple[Manifest, Fetcher, dict[str, object]]:
-        table, tokens = manifest.table, reader.tokens_of(manifest)
+    def workers_for(manifest: Manifest) -> list[Handle]:
+        return handles if manifest.external == run.external and not run.copies else []
+
+    def load(saved: Manifest) -> tuple[_Loaded, Fetcher]:
+        loaded = _load(reader, saved, step, freshness, workers_for(saved))
+        table, tokens = loaded.manifest.table, reader.tokens_of(loaded.manifest)
         handover.check_can_take([table.call_ids[row] for row in np.flatnonzero(table.depths).tolist()])
-        return manifest, tokens, state.load(run.store.state, manifest.state, run.clock)
+        return loaded, tokens
 
     if (found := reader.read_step(step, load)) is None:
         handover.note_hosts()
+        run.history.add(event.START, step=None)
         return None
-    manifest, tokens, entries = found
-    sink = Fetcher(run.sink, deadline)
+    loaded, tokens = found
+    newest = loaded.saved
+    if loaded.hindrance == _OLDER_STEP:
+        with suppress(CheckpointError):  # Damage to it may be why an older step is wanted.
+            newest = reader.log.newest() or newest
+    manifest, sink = loaded.manifest, Fetcher(run.sink, deadline)
     if place_of(tokens.sink) != place_of(run.sink):
-        copy_batches.copy_in(tokens, sink, manifest.table)
+        copy_batches.copy_in(tokens, sink, manifest.all_calls)
     incarnations = run.incarnations
     incarnations.note_writers(sink.listing())
     others = incarnations.select(lambda one: one.source not in handover.sources)
     # What was known belongs to the history that ends here, and no adopted call may fall back to it.
     incarnations.go_on_from(Table(), undo)
-    given = handover.give(manifest.table, freshness, tokens.sink)
+    given = handover.give(manifest.table, freshness, tokens.sink, group_by)
     run.log.check_fence()  # A newer writer's sweep must not pass for damage.
     deadline.check_not_cancelled()
-    if step is None:
-        run.retention.steps = manifest.steps
-    else:
-        run.retention.steps = reader.steps()
-        run.retention.commit(manifest)
+    incarnations.supersede(others, undo)
+    _go_on_from(run, manifest, handover, reader.steps() if step is not None else None, undo)
     # A call that was damaged or too stale must not fall back to the checkpoint's version of it.
     table = manifest.table
     whole = table.only(table.rows.keys() - given.problems.keys()) if given.problems else table
     incarnations.go_on_from(whole, undo)
     set_undoably(run, "state_files", manifest.state, undo)
     set_undoably(run, "has_begun", True, undo)
-    incarnations.supersede(others, undo)
     handover.note_hosts()
-    return Checkpoint(given.prefixes, given.problems, given.assignment, manifest.step, entries)
+    checkpoint = _checkpoint(loaded, given, tokens, freshness)
+    _report(
+        run, loaded, loaded.extent or _left_behind(reader, newest, workers_for(newest)), given, checkpoint
+    )
+    return checkpoint
+
+
+def _left_behind(reader: Reader, newest: Manifest, workers: list[Handle]) -> Extent:
+    """What was written after the newest save. It only serves a warning, so a failure here fails nothing."""
+    if newest.forward.epoch:
+        with suppress(CheckpointError):
+            streamed = roll_forward.find_since(newest, NO_PASS_COUNTS, reader.sink_of(newest), workers)
+            return roll_forward.extent(newest.forward, streamed)
+    return Extent(0, 0, False, 0.0)
+
+
+def _go_on_from(
+    run: Run, manifest: Manifest, handover: Handover, steps: dict[int, int] | None, undo: ExitStack
+) -> None:
+    """Make this epoch's captures the ones that follow the checkpoint. `steps` is given for a chosen step."""
+    old = manifest.forward
+    trained = old.trained if old.epoch == run.log.epoch else []  # Only then can a capture still hold them.
+    forward = replace(run.forward_from(old.policy_version, handover.sources), trained=trained)
+    forward = replace(forward, later=old.later, gains=old.gains)
+    manifest = replace(manifest, forward=forward, external=manifest.external if run.copies else run.external)
+    run.retention.steps = manifest.steps if steps is None else steps
+    set_undoably(run, "later", old.later, undo)
+    if steps is None and old.policy_version is None:
+        set_undoably(run, "checkpoint", manifest, undo)
+    else:
+        run.commit_again(manifest)
+
+
+def _checkpoint(loaded: _Loaded, given: Recovered, tokens: Fetcher, freshness: Freshness) -> Checkpoint:
+    forward = loaded.manifest.forward
+    return Checkpoint(
+        given.prefixes,
+        {**loaded.problems, **given.problems},
+        given.assignment,
+        loaded.manifest.step,
+        loaded.state,
+        forward.policy_version,
+        lazily(forward.later, {}, tokens, freshness, {}),
+        roll_forward.tokens_beyond_the_save(forward, forward.gains.keys() - given.problems.keys()),
+    )
+
+
+def _report(run: Run, loaded: _Loaded, extent: Extent, given: Recovered, checkpoint: Checkpoint) -> None:
+    """Write the start into the history, and warn of work that could have been kept."""
+    saved, manifest = loaded.saved, loaded.manifest
+    discarded = _lost_calls(manifest.table, given.problems)
+    kept = int(manifest.all_calls.generated.sum()) - discarded.total()
+    gained = int(manifest.all_calls.generated.sum() - saved.all_calls.generated.sum())
+    discarded[loaded.hindrance or _NEWER_WEIGHTS] += extent.left_out
+    discarded["released or rewound"] += extent.counted - gained if loaded.extent else 0
+    run.history.add(
+        event.START,
+        step=manifest.step,
+        policy_version=checkpoint.policy_version,
+        downtime=max(0.0, run.clock.unix_time() - max(saved.time, extent.last_time)),
+        calls=len(given.assignment),
+        restored=kept - checkpoint.tokens_rolled_forward,
+        rolled_forward=checkpoint.tokens_rolled_forward,
+        discarded=dict(+discarded),
+    )
+    if loaded.hindrance and extent.has_left_out:
+        log.warning(
+            "step %d is restored without what was streamed or cut after the last save (%d generated tokens). "
+            "To keep such work, %s",
+            manifest.step,
+            extent.left_out,
+            _ADVICE[loaded.hindrance],
+        )
+
+
+def _lost_calls(table: Table, problems: Mapping[str, str]) -> Counter[str]:
+    """The generated tokens of the calls that have a problem, by its kind."""
+    lost, generated = Counter[str](), table.generated
+    for call_id, problem in problems.items():
+        kind = "outside the accepted versions" if is_objection(problem) else "in damaged calls"
+        lost[kind] += int(generated[table.rows[call_id]])
+    return lost
 
 
 def look(reader: Reader, step: int | None, freshness: Freshness) -> Checkpoint | None:
     """Read a checkpoint without taking part in the run."""
 
-    def read(manifest: Manifest) -> Checkpoint:
-        found = read_all(reader.tokens_of(manifest), manifest.table, freshness)
-        entries = state.load(reader.store.state, manifest.state, reader.deadline.clock)
-        if found.problems:
-            reader.check_still_kept(manifest.number)
-        return Checkpoint(found.prefixes, found.problems, {}, manifest.step, entries)
+    def read(saved: Manifest) -> Checkpoint:
+        loaded = _load(reader, saved, step, freshness, [])
+        tokens = reader.tokens_of(loaded.manifest)
+        found = read_all(tokens, loaded.manifest.table, freshness)
+        if found.problems or loaded.extent:  # A job that has saved again may have swept what we searched.
+            reader.check_still_kept(saved.number)
+        return _checkpoint(loaded, Recovered(found.prefixes, found.problems, {}), tokens, freshness)
 
     return reader.read_step(step, read)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,11 @@ import numpy as np
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.prefixes import Restored
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.freshness import Freshness, is_objection
+from rl_checkpoint.read.prefixes import Restored, read_all
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.sinks.base import Sink
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,12 @@ class Checkpoint(Recovered):
 
     step: int
     state: dict[str, Any] = field(repr=False)
+    policy_version: int | None = None
+    """The version of the weights in it, if `save` was told."""
+    later: Mapping[str, Prefix] = field(default_factory=dict)
+    """The calls that began after the save. They are not resumed: the trainer will draw them again."""
+    tokens_rolled_forward: int = 0
+    """The generated tokens in `prefixes` and `later` that the save itself did not hold."""
 
 
 class LazyPrefixes(Mapping[str, Prefix]):
@@ -89,7 +100,7 @@ class LazyPrefixes(Mapping[str, Prefix]):
             self._table.take([row for row in rows if self._table.call_ids[row] not in self._loaded])
         )
         for call_id, problem in restored.problems.items():
-            if problem != self._known_problems.get(call_id):
+            if problem != self._known_problems.get(call_id) and not is_objection(problem):
                 raise DamagedError(
                     f"call {call_id!r} can no longer be read as it was restored: {problem}. "
                     "Later saves sweep its records, so read prefixes before saving, or ask the capture"
@@ -98,3 +109,20 @@ class LazyPrefixes(Mapping[str, Prefix]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} prefixes>"
+
+
+def lazily(
+    table: Table,
+    loaded: dict[str, Prefix],
+    source: Fetcher,
+    freshness: Freshness,
+    problems: Mapping[str, str],
+) -> Mapping[str, Prefix]:
+    """The table's prefixes. Those not yet `loaded` are read from the fetcher's sink, with its timeout."""
+    read = partial(_read, source.sink, freshness, source.deadline.clock, source.deadline.seconds)
+    return LazyPrefixes(table, loaded, read, problems) if table.call_ids else {}
+
+
+def _read(sink: Sink, freshness: Freshness, clock: Clock, timeout: float, table: Table) -> Restored:
+    """It is no closure, so that the result of a restore can be pickled."""
+    return read_all(Fetcher(sink, Deadline(clock, timeout)), table, freshness)

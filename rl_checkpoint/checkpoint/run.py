@@ -1,19 +1,23 @@
 """What `save`, `restore` and `recover` share: the state of one opening of a store for writing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.checkpoint.incarnations import Incarnations, Search
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
-from rl_checkpoint.errors import CheckpointError
-from rl_checkpoint.format.manifest import StateFile
+from rl_checkpoint.errors import CheckpointError, StorageError
+from rl_checkpoint.format.forward import Forward
+from rl_checkpoint.format.manifest import Manifest, StateFile
+from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import Task
-from rl_checkpoint.sinks.base import Sink, is_durable, place_of
+from rl_checkpoint.sinks.base import Sink, is_durable, is_out_of_space, place_of
 from rl_checkpoint.store import sharing
 from rl_checkpoint.store.garbage import Needs
+from rl_checkpoint.store.history import History
 from rl_checkpoint.store.layout import Store
 from rl_checkpoint.store.manifest_log import WritableLog
 from rl_checkpoint.store.reader import Reader
@@ -41,6 +45,7 @@ class Run:
         self.retention = Retention(store, self.log, keep, clock)
         self.sweeper = Sweeper(store, clock)
         self.state = StateWriter(store.state, self.log.epoch)
+        self.history = History(store, self.log.epoch, clock)
         self.incarnations = Incarnations(self.ids.own[0], self.log.epoch)
 
         self.names: set[str] = set()
@@ -50,6 +55,10 @@ class Run:
         """For each host that was asked, what removes its published address."""
         self.state_files: dict[str, StateFile] = {}
         """What `UNCHANGED` stands for."""
+        self.checkpoint: Manifest | None = None
+        """The one that it has last saved or restored, with the positions of this epoch's captures."""
+        self.later = Table()
+        """The calls that a restore found to have begun after its checkpoint, and nobody has taken up."""
         self.has_begun = False
         """Whether it has restored, or tried to save."""
         self.slow_search: Task[Search] | None = None
@@ -59,7 +68,7 @@ class Run:
 
         deadline = Deadline(clock, DEFAULT_TIMEOUT)
         if self.external and self.ids.inherited:
-            needed = {key for one in self.log.intact() if one.external for key in one.table.keys}
+            needed = {key for one in self.log.intact() if one.external for key in one.all_calls.keys}
             sharing.pin(Fetcher(self.sink, deadline), self.ids.own[0], sharing.foreign(needed, self.ids))
         if self.log.opened_on_full_disk or not store.keep_reserve():
             self.sweeper.lacks_reserve = True
@@ -77,9 +86,33 @@ class Run:
             self.retention.steps = self.reader(deadline).read_step(None, lambda newest: newest.steps) or {}
         return self.retention.steps
 
-    def sweep(self) -> None:
-        """Start deleting what nothing needs any more. The kept steps must be known."""
+    def forward_from(self, policy_version: int | None, answered: Collection[str]) -> Forward:
+        """For a checkpoint that these sources have just answered for: which batches may be added to it."""
+        positions, suspicions = self.incarnations.positions(answered), self.incarnations.suspicions()
+        epoch = 0 if self.copies else self.log.epoch
+        return Forward(policy_version, self.ids.own[0], epoch, positions, suspicions=suspicions)
+
+    def commit_again(self, manifest: Manifest) -> None:
+        """Commit a kept checkpoint as the newest, with what has been rolled forward."""
+        try:
+            self.checkpoint = self.retention.commit(manifest)
+        except StorageError as error:
+            if not is_out_of_space(error):
+                raise
+            self.sweep(sparing=Needs.of(manifest))
+            self.sweeper.wait(Deadline(self.clock, DEFAULT_TIMEOUT))
+            self.checkpoint = self.retention.commit(manifest)
+
+    def sweep(self, *, sparing: Needs | None = None) -> None:
+        """Start deleting what nothing needs any more. The kept steps must be known.
+
+        `sparing` is for a full disk. What could roll forward then goes too, unless it is named there.
+        """
         files = frozenset(file.name for file in self.state_files.values())
-        in_use = Needs(self.incarnations.in_use(), files)
+        in_use = Needs.union(
+            [Needs(self.incarnations.in_use().union(self.later.keys), files), sparing or Needs()]
+        )
         judgement = self.retention.judge(in_use, self.incarnations.marks(), self.state.written)
+        if sparing is not None:
+            judgement = replace(judgement, spared=())
         self.sweeper.request(judgement.targets(self.store, self.ids, self._outside))

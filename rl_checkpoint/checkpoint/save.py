@@ -7,7 +7,7 @@ those ids. Without one, every call of every capture is in it with something dura
 import errno
 import logging
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from rl_checkpoint.checkpoint.incarnations import Incarnation
 from rl_checkpoint.checkpoint.results import Saved
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.checkpoint.search import search
-from rl_checkpoint.config import GRACE, GRACE_SHARE
+from rl_checkpoint.config import GRACE, GRACE_SHARE, LATER_VERSIONS
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
+from rl_checkpoint.format import event
 from rl_checkpoint.format.codec import Frame
+from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
 from rl_checkpoint.read.fetch import Fetcher
@@ -28,6 +30,7 @@ from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import Promise, spawn
 from rl_checkpoint.sinks.base import is_out_of_space
 from rl_checkpoint.store import state
+from rl_checkpoint.store.garbage import Needs
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -58,6 +61,7 @@ def save(
     entries: dict[str, object],
     frozen: Promise[dict[str, Frame]],
     inventory: list[str] | None,
+    policy_version: int | None,
     deadline: Deadline,
 ) -> Saved:
     """`frozen` brings the bytes of the state's changed entries, which the caller makes during the cuts."""
@@ -70,6 +74,7 @@ def save(
         if calls.out_of_space and not is_last:
             raise StorageError(errno.ENOSPC, "the sink is full")
         _make_table(run, calls, inventory, deadline)
+        _check_versions(calls.table, policy_version)
         if run.copies:
             _copy_out(run, calls, _after_the_cuts(deadline))
         frames = frozen.result(Deadline(run.clock, parent=deadline))
@@ -78,7 +83,10 @@ def save(
             for name in entries
         }
         deadline.check_not_cancelled()
-        return run.retention.commit(Manifest(0, "", step, 0.0, {}, files, run.external, calls.table)), calls
+        forward = _forward(run, calls, policy_version)
+        return run.retention.commit(
+            Manifest(0, "", step, 0.0, {}, files, run.external, calls.table, forward)
+        ), calls
 
     try:
         try:
@@ -87,22 +95,29 @@ def save(
             if not is_out_of_space(error):
                 raise
             # The space may be taken by garbage: of calls released since, or of a sweep that is under way.
-            _sweep_and_wait(run, Deadline(run.clock, max(deadline.remaining / 2, GRACE), deadline))
+            _sweep_and_wait(run, Deadline(run.clock, max(deadline.remaining / 2, GRACE), deadline), Needs())
             manifest, calls = attempt(is_last=True)
     except CheckpointError as error:
         if not isinstance(error, FencedError):  # What it has written must not pile up.
             _sweep_and_wait(run, Deadline(run.clock, GRACE, deadline))
         raise
-    run.state_files = manifest.state
+    run.checkpoint, run.state_files, run.later = manifest, manifest.state, manifest.forward.later
     run.incarnations.go_on_from(calls.table, ExitStack())  # A commit is never undone.
     _let_go(run, manifest, calls.holders)
+    run.history.add(
+        event.SAVE,
+        step=step,
+        policy_version=policy_version,
+        calls=int(np.count_nonzero(calls.table.depths)),
+        tokens=int(calls.table.generated.sum()),
+    )
     run.sweep()
     return _outcome(step, calls, run.clock.now() - started)
 
 
-def _sweep_and_wait(run: Run, deadline: Deadline) -> None:
+def _sweep_and_wait(run: Run, deadline: Deadline, sparing: Needs | None = None) -> None:
     with suppress(CheckpointError):
-        run.sweep()
+        run.sweep(sparing=sparing)
         run.sweeper.wait(deadline)
 
 
@@ -128,7 +143,7 @@ def _warn_if_not_restored(run: Run, step: int, deadline: Deadline) -> None:
 def _make_table(run: Run, calls: _Calls, inventory: list[str] | None, deadline: Deadline) -> None:
     tables = list(calls.answered.values())
     if inventory is None:
-        calls.table = _joined(tables)
+        calls.table = _with_later(_joined(tables), run.later)
         _check_whole(calls)
         return
     wanted = set(inventory)
@@ -136,11 +151,41 @@ def _make_table(run: Run, calls: _Calls, inventory: list[str] | None, deadline: 
     calls.left_out = sum(len(table.call_ids) for table in tables) - len(calls.table.call_ids)
     if len(calls.table.call_ids) < len(wanted):
         _add_unanswered(run, calls, [one for one in inventory if one not in calls.table.rows], deadline)
+    calls.table = _with_later(calls.table, run.later)
+
+
+def _with_later(table: Table, later: Table) -> Table:
+    """A call that has been drawn again, and has nothing durable yet, keeps what it had before the restart."""
+    return table.overlaid(later.only(absences(table))).trimmed() if later.call_ids else table
+
+
+def _check_versions(table: Table, policy_version: int | None) -> None:
+    if policy_version is not None and (newest := table.versions.max(initial=0)) > policy_version:
+        newer = [table.call_ids[row] for row in np.flatnonzero(table.versions > policy_version).tolist()]
+        raise SaveError(
+            f"tokens of policy version {newest}, newer than the {policy_version} of the weights to be saved, "
+            f"are in {checks.some(newer)}. Nothing was committed: save before the engines get newer weights"
+        )
+
+
+def _forward(run: Run, calls: _Calls, version: int | None) -> Forward:
+    forward = run.forward_from(version, {table.source for table in calls.answered.values()})
+    if version is None:
+        return forward
+    held = (call_id for table in calls.answered.values() for call_id in table.call_ids)
+    trained = [call_id for call_id in held if call_id not in calls.table.rows] if calls.left_out else []
+    ages = version - run.later.versions
+    later = run.later.take(np.flatnonzero((ages >= 0) & (ages <= LATER_VERSIONS)))
+    if later.call_ids:
+        later = later.only(later.rows.keys() - calls.table.rows.keys() - set(trained))
+    return replace(forward, trained=trained, later=later)
 
 
 def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadline) -> _Calls:
     calls, reports = _Calls(), {}
-    for handle, cut in [(handle, spawn(handle.cut, deadline, run.lost)) for handle in handles]:
+    for handle, cut in [
+        (handle, spawn(handle.cut, deadline, run.lost, run.later.call_ids)) for handle in handles
+    ]:
         try:
             reports[handle] = cut.result(Deadline(run.clock, parent=deadline))
         except SilentError as error:
@@ -152,6 +197,8 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
         name = report.table.name
         calls.out_of_space |= report.out_of_space
         if table is not None:
+            if report.released:
+                run.later = run.later.only(run.later.rows.keys() - set(report.released))
             calls.answered[handle] = table
             if run.incarnations.note_host(handle.host, table.source) != table.source:
                 calls.silences.append(f"{handle.host} was restarted: recover the calls that {name!r} held")
@@ -204,8 +251,7 @@ def _joined(tables: list[Table]) -> Table:
                         f"call {checks.shown(call_id)} has two owners, {first.name!r} and {table.name!r}. "
                         "Nothing was committed: release it on one of them"
                     )
-    is_named = np.bincount(joined.links, minlength=len(joined.keys)) > 0
-    return joined if is_named.all() else joined.take(np.arange(len(joined.call_ids)))
+    return joined.trimmed()
 
 
 def _check_whole(calls: _Calls) -> None:

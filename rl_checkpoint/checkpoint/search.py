@@ -8,9 +8,11 @@ from rl_checkpoint.checkpoint.incarnations import Incarnation, Search
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.errors import CheckpointError, TimedOutError
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.streamed_records import find_streamed
+from rl_checkpoint.read.streamed_records import Query, Streamed, find_streamed
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import spawn
+
+_SEARCHERS = 16  # Each is sent all the known chains.
 
 
 def search(
@@ -39,16 +41,32 @@ def search(
     if not keys or not call_ids:
         return {}
 
-    def find() -> Search:
-        for worker in workers[:1]:  # A worker does the reading if it can, to keep tokens out of the driver.
-            with suppress(SilentError):
-                return Search(worker.find_streamed(keys, call_ids, reading), silent)
-        return Search(find_streamed(fetcher, keys, call_ids), silent)
-
-    task = spawn(find)
+    task = spawn(lambda: Search(find_through(workers, fetcher, Query(keys, call_ids)), silent))
     if not task.wait(limit):
         run.slow_search = task
         raise TimedOutError("the sink did not answer within the save's timeout")
     found = task.result()
     found.apply()
     return found.streamed.problems
+
+
+def find_through(workers: Sequence[Handle], fetcher: Fetcher, query: Query) -> Streamed:
+    """Share a search out among workers, to keep tokens out of the driver. It stands in for a silent one."""
+    sources = list(query.keys)
+    count = min(len(sources), len(workers) or 1, _SEARCHERS)
+
+    def find(at: int) -> Streamed:
+        share = query._replace(keys={source: query.keys[source] for source in sources[at::count]})
+        for worker in workers[at : at + 1]:
+            with suppress(SilentError):
+                return worker.find_streamed(share, fetcher.deadline)
+        return find_streamed(fetcher, share)
+
+    whole = Streamed({}, {}, {}, {})
+    for task in [spawn(find, at) for at in range(count)]:
+        part = task.result()
+        whole.tables.update(part.tables)
+        whole.problems.update(part.problems)
+        whole.passes.update(part.passes)
+        whole.first_left_out.update(part.first_left_out)
+    return whole

@@ -5,14 +5,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rl_checkpoint import errors
-from rl_checkpoint.capture.interface import Adoption, Report
+from rl_checkpoint.capture.interface import Adoption, Progress, Report
 from rl_checkpoint.checkpoint.handles import Handle, SilentError
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.channel import Address, Answer
 from rl_checkpoint.config import ANSWER_GRACE
+from rl_checkpoint.format.progress import Pass, Position
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.streamed_records import Streamed
+from rl_checkpoint.read.streamed_records import Query, Streamed
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import describe
@@ -63,11 +64,11 @@ class RemoteHandle:
             raise _ERRORS.get(error, errors.CheckpointError)(f"{self.host}: {value}")
         return value
 
-    def status(self, deadline: Deadline) -> Report:
-        return _report_from(self._ask("status", deadline))
+    def status(self, deadline: Deadline, anew: bool = False) -> Report:
+        return _report_from(self._ask("status", deadline, anew))
 
-    def cut(self, deadline: Deadline, lost: Collection[str]) -> Report:
-        return _report_from(self._ask("cut", deadline, list(lost)))
+    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> Report:
+        return _report_from(self._ask("cut", deadline, list(lost), watched))
 
     def adopt(
         self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
@@ -78,14 +79,19 @@ class RemoteHandle:
     def release(self, call_ids: Sequence[str], deadline: Deadline) -> None:
         self._ask("release", deadline, call_ids)
 
-    def metrics(self, deadline: Deadline) -> dict[str, float]:
-        return dict(self._ask("metrics", deadline))
+    def progress(self, deadline: Deadline) -> Progress:
+        metrics, source, generated, passes = self._ask("progress", deadline)
+        return Progress(metrics, source, generated, list(map(Pass.parse, passes)))
 
-    def find_streamed(
-        self, keys: Mapping[str, Sequence[str]], call_ids: Sequence[str], deadline: Deadline
-    ) -> Streamed:
-        tables, problems = self._ask("find_streamed", deadline, keys, call_ids)
-        return Streamed({source: Table.from_bytes(table) for source, table in tables.items()}, problems)
+    def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
+        question = (query.keys, query.call_ids, query.known.to_bytes(), query.version)
+        tables, problems, passes, first_left_out = self._ask("find_streamed", deadline, *question)
+        return Streamed(
+            {source: Table.from_bytes(table) for source, table in tables.items()},
+            problems,
+            {key: Pass.parse(fields) for key, fields in passes.items()},
+            first_left_out,
+        )
 
 
 def _packed(report: Report) -> tuple[object, ...]:
@@ -93,7 +99,8 @@ def _packed(report: Report) -> tuple[object, ...]:
 
 
 def _report_from(packed: list[Any]) -> Report:
-    return Report(Table.from_bytes(packed[0]), *packed[1:])
+    table, carried, recoveries_before, position, *rest = packed
+    return Report(Table.from_bytes(table), carried, recoveries_before, Position(*position), *rest)
 
 
 def respond(handle: Handle, clock: Clock, question: Any) -> Answer:
@@ -108,24 +115,24 @@ def respond(handle: Handle, clock: Clock, question: Any) -> Answer:
 
 def _answer(handle: Handle, question: list[Any], deadline: Deadline) -> Answer:
     match question:
-        case ["status"]:
-            return Answer(_packed(handle.status(deadline)))
-        case ["cut", lost]:
-            return Answer(_packed(handle.cut(deadline, lost)))
+        case ["status", anew]:
+            return Answer(_packed(handle.status(deadline, anew)))
+        case ["cut", lost, watched]:
+            return Answer(_packed(handle.cut(deadline, lost, watched)))
         case ["adopt", table, uses, freshness]:
             report, problems, prefixes = handle.adopt(
                 Table.from_bytes(table), uses, Freshness(*freshness), deadline
             )
             adopted = list(prefixes)
             return Answer((_packed(report), problems), lambda: handle.release(adopted, deadline))
-        case ["metrics"]:
-            return Answer(handle.metrics(deadline))
+        case ["progress"]:
+            return Answer(handle.progress(deadline))
         case ["release", call_ids]:
             handle.release(call_ids, deadline)
             return Answer(None)
-        case ["find_streamed", keys, call_ids]:
-            tables, problems = handle.find_streamed(keys, call_ids, deadline)
-            return Answer(({source: table.to_bytes() for source, table in tables.items()}, problems))
+        case ["find_streamed", keys, call_ids, known, version]:
+            found = handle.find_streamed(Query(keys, call_ids, Table.from_bytes(known), version), deadline)
+            return Answer(({source: table.to_bytes() for source, table in found.tables.items()}, *found[1:]))
     raise errors.CheckpointError(
         f"cannot answer {question[0]!r}: driver and workers must run the same release"
     )

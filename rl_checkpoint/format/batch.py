@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.buffers import blank
 from rl_checkpoint.format.codec import Bytes, natural, naturals, require, strings, typed
+from rl_checkpoint.format.progress import Pass
 
 BATCH = codec.Kind("batch", b"RLCB")
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
@@ -105,6 +106,8 @@ class Draft:
     logprobs: "list[array[float]]" = field(default_factory=list)
     """Each call's whole buffers, which may be growing. `starts` and `counts` say which part is meant."""
     details: dict[int, Detail] = field(default_factory=dict)
+    contexts: dict[int, int] = field(default_factory=dict)
+    """For a record that adds context or begins a chain that has some: how much the call has by its end."""
 
 
 class Contents(NamedTuple):
@@ -119,6 +122,8 @@ class Contents(NamedTuple):
     ids: memoryview
     logprobs: memoryview
     details: dict[int, Detail]
+    contexts: dict[int, int]
+    its_pass: Pass
 
     def only(self, call_ids: Collection[str], *, tokens: bool = True) -> "Contents":
         """A copy of these calls' records, which does not keep the whole batch in memory.
@@ -142,6 +147,8 @@ class Contents(NamedTuple):
             memoryview(b"".join([self.ids[stretch] for stretch in stretches])),
             memoryview(b"".join([self.logprobs[stretch] for stretch in stretches])),
             details,
+            {at: self.contexts[row] for at, row in enumerate(rows.values()) if row in self.contexts},
+            self.its_pass,
         )
 
 
@@ -216,7 +223,7 @@ def contents_of(batch: Batch) -> Contents:
     return batch._contents or _decode(frame_of(batch))  # noqa: SLF001
 
 
-def encode(key: str, draft: Draft) -> Batch:
+def encode(key: str, draft: Draft, its_pass: Pass | None = None) -> Batch:
     prompts: dict[bytes, int] = {}
     stretches: list[tuple[Bytes, int, int]] = []
     details, first_rows = [], []
@@ -229,7 +236,7 @@ def encode(key: str, draft: Draft) -> Batch:
             size = _row_bytes(rows.dtype, rows.shape)
             stretches.append((rows.data, size * rows.start, size * rows.length))
     parents = {parent: at for at, parent in enumerate(dict.fromkeys([None, *draft.parents]))}
-    header = {
+    header: dict[str, object] = {
         "key": key,
         "calls": draft.call_ids,
         "parent_keys": list(parents)[1:],
@@ -238,7 +245,9 @@ def encode(key: str, draft: Draft) -> Batch:
         "counts": draft.counts,
         "prompts": [len(prompt) // 4 for prompt in prompts],
         "details": details,
-    } | ({"first_rows": first_rows} if first_rows else {})
+    }
+    optional = {"first_rows": first_rows, "contexts": list(draft.contexts.items()), "pass": its_pass}
+    header |= {name: value for name, value in optional.items() if value}
     return Batch(
         key,
         codec.seal(BATCH, header, _body(draft, [(prompt, 0, len(prompt)) for prompt in prompts] + stretches)),
@@ -303,8 +312,11 @@ def _decode(frame: codec.Frame) -> Contents:
             details[row] = detail._replace(head=typed(detail.head, Head)._replace(first_rows=tuple(pairs)))
         firsts = {row for row, parent in enumerate(parents) if parent is None}
         require(firsts == {row for row, detail in details.items() if detail.head}, "a misplaced prompt")
+        contexts = {natural(row): natural(n) for row, n in typed(header.get("contexts", []), list)}
+        require(all(n <= starts[row] + counts[row] for row, n in contexts.items()), "too much context")
+        key, its_pass = typed(header["key"], str), Pass.parse(header.get("pass", []))
         return Contents(
-            typed(header["key"], str), rows, parents, starts, counts, offsets, ids, logprobs, details
+            key, rows, parents, starts, counts, offsets, ids, logprobs, details, contexts, its_pass
         )
 
 

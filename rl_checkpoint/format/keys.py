@@ -8,6 +8,7 @@ time of that opening, only so that a listing reads in order.
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import xxhash
@@ -47,6 +48,22 @@ def parse(key: str) -> Key | None:
     """The parts of a key, or None for a name that is not one of ours."""
     found = _KEY.fullmatch(key) if isinstance(key, str) else None
     return Key(found[1], found[2], int(found[3]), found[4], int(found[5])) if found else None
+
+
+def source_of(key: str) -> str:
+    return key.rpartition("-")[0]
+
+
+def sequence_of(key: str) -> int:
+    return int(key.rpartition("-")[2])
+
+
+def by_source(batches: Iterable[Key]) -> dict[str, list[str]]:
+    """Each source's keys, oldest first."""
+    found: dict[str, list[str]] = {}
+    for key in sorted(batches):
+        found.setdefault(key.source, []).append(key_of(key.source, key.sequence))
+    return found
 
 
 def parse_source(source: str) -> Key | None:

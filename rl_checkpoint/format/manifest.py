@@ -1,12 +1,14 @@
 """A manifest: one committed checkpoint, or the opening of an epoch. docs/format.md has the layout."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.codec import natural, require, typed
+from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.receipt import Table
 
 MANIFEST = codec.Kind("manifest", b"RLCM")
@@ -35,6 +37,12 @@ class Manifest:
     external: bool
     """Whether the batches lie only in a sink outside the store."""
     table: Table
+    forward: Forward = field(default_factory=Forward)
+
+    @cached_property
+    def all_calls(self) -> Table:
+        """The checkpoint's own calls, and the later ones that it carries."""
+        return self.table.overlaid(self.forward.later)
 
     @property
     def steps(self) -> dict[int, int]:
@@ -49,6 +57,7 @@ class Manifest:
             "kept": list(self.kept.items()),
             "state": self.state,
             "external": self.external,
+            "forward": self.forward.to_header(),
         }
         return codec.seal(MANIFEST, header, self.table.to_bytes()).parts
 
@@ -69,6 +78,7 @@ class Manifest:
                 },
                 typed(header["external"], bool),
                 Table.from_bytes(frame.body),
+                Forward.from_header(header["forward"]) if "forward" in header else Forward(),
             )
             require(
                 all(number < manifest.number for number in manifest.kept.values()), "it keeps a later one"

@@ -26,7 +26,8 @@ REASONS: tuple[Reason | None, ...] = (None, "deadline", "sink_error", "unknown_c
 SAVED, DEADLINE, SINK_ERROR, UNKNOWN_CALL = range(4)
 NO_LIMIT = -1
 
-_PER_CALL = ("reasons", "tokens", "remaining", "depths")
+_PER_CALL = ("reasons", "tokens", "remaining", "depths", "context", "versions")
+_ZERO_IF_ABSENT = ("context", "versions")
 _WIDTHS = {1: "<i1", 2: "<i2", 4: "<i4", 8: "<i8"}
 
 
@@ -56,6 +57,10 @@ class Table:
     """Tokens still to generate: 0 once finished, else `NO_LIMIT` if there is none."""
     depths: Numbers = field(default_factory=numbers)
     """How many records make up each call. Zero means that nothing of it is durable."""
+    context: Numbers = field(default_factory=numbers)
+    """How many of `tokens` were not generated."""
+    versions: Numbers = field(default_factory=numbers)
+    """The policy version of each call's last durable token."""
     links: Numbers = field(default_factory=numbers)
     """For each record, call after call, its batch's place in `keys`."""
     keys: list[str] = field(default_factory=list)
@@ -70,7 +75,7 @@ class Table:
     @classmethod
     def absent(cls, call_ids: list[str], reason: int) -> "Table":
         zeros = np.zeros(len(call_ids), np.int64)
-        return cls(call_ids, zeros + reason, zeros, zeros, zeros)
+        return cls(call_ids, zeros + reason, zeros, zeros, zeros, zeros, zeros)
 
     @cached_property
     def bounds(self) -> Numbers:
@@ -80,6 +85,13 @@ class Table:
     @cached_property
     def rows(self) -> dict[str, int]:
         return dict(zip(self.call_ids, range(len(self.call_ids)), strict=True))
+
+    @property
+    def generated(self) -> Numbers:
+        return self.tokens - self.context
+
+    def first_key(self, row: int) -> str | None:
+        return self.keys[self.links[self.bounds[row]]] if self.depths[row] else None
 
     def last_key(self, row: int) -> str | None:
         """The batch with a call's newest record, if it has any."""
@@ -101,6 +113,11 @@ class Table:
             digests=[self.digests[at] for at in places],
             **{column: getattr(self, column)[rows] for column in _PER_CALL},
         )
+
+    def trimmed(self) -> "Table":
+        """Without the batches that no link names."""
+        is_named = np.bincount(self.links, minlength=len(self.keys)) > 0
+        return self if is_named.all() else self.take(np.arange(len(self.call_ids)))
 
     def only(self, call_ids: Any) -> "Table":
         """The rows whose id is in the given set."""
@@ -153,7 +170,7 @@ class Table:
 
     def to_bytes(self) -> bytes:
         table = self._distinct()
-        header = {
+        header: dict[str, object] = {
             "calls": self.call_ids,
             "keys": table.keys,
             "digests": np.array(table.digests, "<u8").tobytes(),
@@ -161,7 +178,10 @@ class Table:
             "name": self.name,
             "source": self.source,
             "mark": self.mark,
-        } | {column: _narrowed(getattr(table, column)) for column in (*_PER_CALL, "links")}
+        }
+        for column in (*_PER_CALL, "links"):
+            if column not in _ZERO_IF_ABSENT or getattr(table, column).any():
+                header[column] = _narrowed(getattr(table, column))
         return codec.seal(RECEIPT, header).to_bytes()
 
     @classmethod
@@ -169,6 +189,7 @@ class Table:
         frame = codec.unseal(RECEIPT, data)
         with codec.decoding(RECEIPT):
             header = typed(codec.unpack(frame.header), dict)
+            header = dict.fromkeys(_ZERO_IF_ABSENT, (1, bytes(len(header["calls"])))) | header
             columns: dict[str, Any] = {column: _widened(*header[column]) for column in (*_PER_CALL, "links")}
             table = cls(
                 call_ids=strings(header["calls"]),
@@ -191,6 +212,9 @@ class Table:
         for values, low, high in (
             (self.reasons, 0, len(REASONS) - 1),
             (self.tokens, 0, 2**62),
+            (self.generated, 0, 2**62),
+            (self.context, 0, 2**62),
+            (self.versions, 0, 2**62),
             (self.remaining, NO_LIMIT, 2**62),
             (self.depths, 0, len(self.links)),
             (self.links, 0, len(self.keys) - 1),

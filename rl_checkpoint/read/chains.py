@@ -28,15 +28,14 @@ def load(fetcher: Fetcher, key: str, digest: int | None = None) -> Loaded | Dama
 
 
 def walk(
-    call_id: str, batches: Iterable[Loaded | Damage]
+    call_id: str, batches: Iterable[Loaded | Damage], length: int = 0, parent: str | None = None
 ) -> tuple[list[tuple[Contents, int]], int, Damage | None]:
-    """Follow a call through its batches, oldest first.
+    """Follow a call through its batches, oldest first, from its start or from the end of a known chain.
 
     Returns the records that count, each as a batch and a row in it; their tokens; and what ended the
     walk early, if anything did.
     """
     records: list[tuple[Contents, int]] = []
-    length, parent = 0, None
     for batch in batches:
         if isinstance(batch, Damage):
             return records, length, batch

@@ -5,6 +5,13 @@ from typing import NamedTuple
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
 
+_SENT_BACK = "sent back to its prompt: "
+
+
+def is_objection(problem: str) -> bool:
+    """Whether a call's problem is its policy versions, and not damage."""
+    return problem.startswith(_SENT_BACK)
+
 
 class Freshness(NamedTuple):
     """The trainer's policy version, and how far behind it a token may be. The default accepts everything."""
@@ -29,13 +36,13 @@ class Freshness(NamedTuple):
             return None
         if spans[-2] > self.policy_version:
             return (
-                f"it holds tokens of policy version {spans[-2]}, "
+                f"{_SENT_BACK}it holds tokens of policy version {spans[-2]}, "
                 f"newer than the trainer's {self.policy_version}"
             )
         oldest = next((spans[at + 1] for at in range(0, len(spans), 3) if spans[at + 2]), self.policy_version)
         if self.max_staleness is not None and self.policy_version - oldest > self.max_staleness:
             return (
-                f"it holds stale tokens of policy version {oldest}, over {self.max_staleness} "
+                f"{_SENT_BACK}it holds stale tokens of policy version {oldest}, over {self.max_staleness} "
                 f"behind the trainer's {self.policy_version}"
             )
         return None

@@ -153,7 +153,7 @@ class _Assembler:
             return None, str(damage)
         ids, logprobs, details, batches, sizes = [], [], [], [], []
         overhead = record_overhead(call_id)
-        for (key, _, _, _, counts, offsets, all_ids, all_logprobs, all_details), row in records:
+        for (key, _, _, _, counts, offsets, all_ids, all_logprobs, all_details, _, _), row in records:
             start, end = offsets[row], offsets[row + 1]
             ids.append(all_ids[start:end])
             logprobs.append(all_logprobs[start:end])
@@ -172,7 +172,7 @@ class _Assembler:
             prefix, spans = _prefix(call_id, *tokens, details, (self.place, batches, sizes))
             if objection := self.freshness.objection(spans):
                 begun, _ = _prefix(call_id, *_NO_TOKENS, [_as_begun(details[0])], None)
-                return begun, f"sent back to its prompt: {objection}"
+                return begun, objection
         except codec.MALFORMED as error:
             return None, f"its records are damaged ({str(error)[:200]})"
         return prefix, f"{damage}; {length} of its {acked} tokens remain" if damage else None

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.format import keys
+from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Deadline
@@ -38,7 +39,9 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Needs":
-        return cls(frozenset(manifest.table.keys), frozenset(file.name for file in manifest.state.values()))
+        return cls(
+            frozenset(manifest.all_calls.keys), frozenset(file.name for file in manifest.state.values())
+        )
 
     @classmethod
     def union(cls, needs: Iterable["Needs"]) -> "Needs":
@@ -87,6 +90,8 @@ class Judgement:
     newest: int = 0
     """The number of the newest checkpoint."""
     kept: Collection[int] = ()
+    spared: Collection[Forward] = ()
+    """Of the checkpoints that may be the newest. A restart may need any batch that follows one of them."""
 
     def targets(self, store: Store, ids: RunIds, outside: Sink | None) -> list[Target]:
         """Manifests come first, so that none is left without its files."""
@@ -116,6 +121,8 @@ class Judgement:
     def is_batch(self, name: str, run_ids: Collection[str]) -> bool:
         key = None if name in self.needs.batches else keys.parse(name)
         if key is None or key.run not in run_ids:
+            return False
+        if any(forward.rolls and forward.precedes(key) for forward in self.spared):
             return False
         if key.source in self.marks:
             return key.sequence < self.marks[key.source]

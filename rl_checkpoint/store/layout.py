@@ -42,6 +42,7 @@ class Store:
             self.root.child, ("manifests", "state", "id", "batches")
         )
         self.batches = FolderSink(self.batch_folder)
+        self.history = self.root.child("history")
 
     def make(self) -> None:
         for folder in (self.root, self.state, self.batch_folder, self.ids, self.manifests):

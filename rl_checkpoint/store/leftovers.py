@@ -1,7 +1,8 @@
 """What a dead job has left behind, as far as that can be judged from outside and without taking an epoch.
 
 An opening above the newest checkpoint has fenced every earlier writer, and its own writer starts from
-what that checkpoint keeps. So all else of earlier epochs is garbage.
+what that checkpoint keeps. So all else of earlier epochs is garbage, but for the batches that a restore
+may roll forward.
 
 Without such an opening the last writer may be alive. It may then have a save under way, or hold calls
 that `calls=` left out, in batches of any epoch. No file tells, so nothing is judged.
@@ -55,7 +56,11 @@ def _find(reader: Reader, kept: Kept) -> Leftovers:
     if reader.steps() != kept.steps or top < newest:
         raise ReplacedError
     settled = Judgement(
-        Needs.union(map(Needs.of, manifests)), top, newest=newest, kept=set(kept.steps.values())
+        Needs.union(map(Needs.of, manifests)),
+        top,
+        newest=newest,
+        kept=set(kept.steps.values()),
+        spared=[kept.newest.forward] if kept.newest else [],
     )
     ids, found, unjudged = RunIds.of(reader.store), [], []
     for sure, any_epoch in zip(

@@ -95,6 +95,9 @@ class Reader:
         if number not in self.steps().values():
             raise ReplacedError
 
+    def is_newest(self, manifest: Manifest) -> bool:
+        return self.retrying(lambda kept: kept.newest is not None and kept.newest.number == manifest.number)
+
     def manifest(self, kept: Kept, step: int) -> Manifest:
         number = kept.steps[step]
         return kept.newest if kept.newest and kept.newest.number == number else self.log.read(number)
@@ -129,7 +132,13 @@ class Reader:
 
     def tokens_of(self, manifest: Manifest) -> Fetcher:
         """Reads from wherever the checkpoint's batches lie."""
-        if not manifest.external or not manifest.table.keys:
+        return (
+            self.sink_of(manifest) if manifest.all_calls.keys else Fetcher(self.store.batches, self.deadline)
+        )
+
+    def sink_of(self, manifest: Manifest) -> Fetcher:
+        """The same, also for a checkpoint that has no batch: others may have followed it there."""
+        if not manifest.external:
             return Fetcher(self.store.batches, self.deadline)
         if self.outside is None:
             raise InvalidValueError(
@@ -141,7 +150,7 @@ class Reader:
     def checked_tokens_of(self, manifest: Manifest) -> Fetcher:
         """`tokens_of`, but a sink that is mistyped or not mounted raises, and does not pass for damage."""
         fetcher = self.tokens_of(manifest)
-        if fetcher.sink is self.outside and _runs_in(manifest.table.keys).isdisjoint(
+        if fetcher.sink is self.outside and _runs_in(manifest.all_calls.keys).isdisjoint(
             _runs_in(fetcher.listing())
         ):
             self.check_still_kept(manifest.number)
@@ -156,7 +165,7 @@ class Reader:
         steps: dict[int, int] = {}
         for manifest in self.log.intact():
             has_state = files.issuperset(file.name for file in manifest.state.values())
-            if has_state and (outside if manifest.external else batches).issuperset(manifest.table.keys):
+            if has_state and (outside if manifest.external else batches).issuperset(manifest.all_calls.keys):
                 steps.pop(manifest.step, None)
                 steps[manifest.step] = manifest.number
         return steps

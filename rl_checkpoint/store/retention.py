@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rl_checkpoint.errors import DamagedError, StorageError
+from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.store.garbage import Judgement, Needs
@@ -28,6 +29,8 @@ class Retention:
         self._needs: dict[int, Needs] = {}
         self._unconfirmed = Needs()
         """What the commits need that have raised since the last success, and may have landed all the same."""
+        self._forwards: list[Forward] | None = None
+        """Of the newest checkpoint, and of those commits. None until it is known."""
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Commit it as the newest checkpoint. `steps` must be known."""
@@ -40,7 +43,7 @@ class Retention:
                     kept.append((step, number))
                 except DamagedError as error:
                     log.warning("step %d is no longer kept: %s", step, error)
-        needs = Needs.of(manifest)
+        needs, forwards = Needs.of(manifest), self._newest_forwards()
         try:
             manifest = self._log.commit(
                 replace(manifest, kept=dict(reversed(kept)), time=self._clock.unix_time())
@@ -48,9 +51,10 @@ class Retention:
         except BaseException as error:
             if self._log.may_have_landed(error):
                 self._unconfirmed = Needs.union([self._unconfirmed, needs])
+                self._forwards = [*forwards, manifest.forward]
             raise
         self._needs = {number: self._needs[number] for _, number in kept} | {manifest.number: needs}
-        self.steps, self._unconfirmed = manifest.steps, Needs()
+        self.steps, self._unconfirmed, self._forwards = manifest.steps, Needs(), [manifest.forward]
         try:
             self._store.witness(manifest.number)
         except StorageError as error:
@@ -64,7 +68,17 @@ class Retention:
         assert self.steps is not None
         kept = set(self.steps.values())
         needs = Needs.union([in_use, self._unconfirmed, *map(self._needs_of, kept)])
-        return Judgement(needs, self._log.epoch, marks, state_mark, max(kept, default=0), kept)
+        return Judgement(
+            needs, self._log.epoch, marks, state_mark, max(kept, default=0), kept, self._newest_forwards()
+        )
+
+    def _newest_forwards(self) -> list[Forward]:
+        if self._forwards is None:
+            try:
+                self._forwards = [self._log.read(max(self.steps.values())).forward] if self.steps else []
+            except DamagedError:  # Nothing can roll forward from it.
+                self._forwards = []
+        return self._forwards
 
     def _needs_of(self, number: int) -> Needs:
         if number not in self._needs:

@@ -85,11 +85,11 @@ def _check(reader: Reader, kept: Kept, step: int, states: dict[StateFile, Damage
 
 def _check_tokens(reader: Reader, manifest: Manifest) -> Finding:
     finding, fetcher = Finding(manifest.step), reader.checked_tokens_of(manifest)
-    for call in calls_in(fetcher, manifest.table):
+    for call in calls_in(fetcher, manifest.all_calls):
         if call.status == "damaged":
             finding.calls[call.call_id] = str(call.problem)
     # A call's problem names only the first bad batch of its chain, so check the others too.
-    suspects, folder = manifest.table.only(finding.calls), abilities_of(fetcher.sink).location
+    suspects, folder = manifest.all_calls.only(finding.calls), abilities_of(fetcher.sink).location
     for batch in fetcher.map(
         lambda wanted: fetcher.batch(*wanted), zip(suspects.keys, suspects.digests, strict=True)
     ):

@@ -1,0 +1,42 @@
+"""Telling those who wait for it that a call has nothing unsaved. Waiting never starts a save."""
+
+from collections.abc import Callable
+
+from rl_checkpoint.capture.call_table import CallTable
+
+
+class Watchers:
+    """The callbacks that wait for calls. They must not block, as they run under the call table's lock."""
+
+    def __init__(self, calls: CallTable) -> None:
+        self._calls = calls
+        self._waiting: dict[Callable[[], None], str] = {}
+
+    def add(self, call_id: str, callback: Callable[[], None]) -> None:
+        with self._calls.lock:
+            self._calls.check_open()
+            self._calls.find(call_id)
+            if self._is_settled(call_id):
+                callback()
+            else:
+                self._waiting[callback] = call_id
+
+    def remove(self, callback: Callable[[], None]) -> None:
+        with self._calls.lock:
+            self._waiting.pop(callback, None)
+
+    def check(self) -> None:
+        """Call back for each call that is saved or released, or for all once the capture is closed."""
+        if not self._waiting:
+            return
+        with self._calls.lock:
+            for callback, call_id in list(self._waiting.items()):
+                if self._calls.closed or self._is_settled(call_id):
+                    del self._waiting[callback]
+                    callback()
+
+    def _is_settled(self, call_id: str) -> bool:
+        if call_id not in self._calls.live:
+            return True
+        call = self._calls.find(call_id)
+        return call.saved[0] == len(call.ids) and call.saved[1] is call.state
