@@ -12,7 +12,7 @@ from rl_checkpoint.testing.machine.oracle import History
 
 EVENTS = {"saves", "restarts", "recoveries", "rewinds", "interrupts", "streams", "raise_before", "hang"}
 RARE_EVENTS = {
-    *("saves_while_silent", "replacements", "skews", "rewrites", "damages"),
+    *("saves_while_silent", "replacements", "skews", "rewrites", "damages", "tokens_rolled_forward"),
     *("raise_after", "land_late", "refused", "slow"),
     *(f"{method}:{fault}" for method in ("get", "keys", "delete") for fault in ("raise_before", "hang")),
 }
@@ -65,6 +65,7 @@ def test_it_names_a_lack_of_progress(monkeypatch):
         run_state_machine(FaultySink, config=SaveConfig(), shrink=False)
 
 
+@pytest.mark.slow
 def test_it_names_a_step_that_reaches_only_some_calls(monkeypatch):
     def one_by_one(self, call_ids, token_ids, logprobs):
         for call_id, token, logprob in zip(call_ids, token_ids, logprobs, strict=True):

@@ -18,10 +18,10 @@ from rl_checkpoint import SaveConfig, Sink
 from rl_checkpoint.testing import strategies
 from rl_checkpoint.testing.machine.job import Job
 from rl_checkpoint.testing.machine.rule import CONFIGS, Rule
-from rl_checkpoint.testing.machine.rules import cuts, engine, saves, workers
+from rl_checkpoint.testing.machine.rules import cuts, engine, forward, saves, workers
 from rl_checkpoint.testing.model import ModelCall
 
-_RULES = [*engine.RULES, *cuts.RULES, *saves.RULES, *workers.RULES]
+_RULES = [*engine.RULES, *cuts.RULES, *saves.RULES, *forward.RULES, *workers.RULES]
 
 
 class _Machine(stateful.RuleBasedStateMachine):
@@ -86,7 +86,7 @@ def run_state_machine(
 
     Without `config`, each run draws its own, and some of those stream. `shrink` cuts a failing run
     down, which can take minutes. Returns how many steps, saves, restarts, recoveries, rewinds,
-    interrupts, rewrites and faults of each kind there were.
+    interrupts, rewrites, tokens rolled forward and faults of each kind there were.
     """
     tally: Counter[str] = Counter()
     settings = hypothesis.settings(

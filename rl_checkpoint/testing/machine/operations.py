@@ -61,6 +61,7 @@ def save(
     advance: bool = True,
     inventory: bool = True,
     state: StateChoice = "none",
+    policy_version: int | None = None,
 ) -> None:
     """Save, and read the checkpoint back. While a worker is silent, it always passes `calls=`."""
     oracle, calls = job.oracle, job.calls
@@ -83,6 +84,7 @@ def save(
                 [worker.capture for worker in asked],
                 state=entries,
                 calls=list(calls) if inventory else None,
+                policy_version=policy_version,
                 timeout=TIMEOUT,
             ),
             "a save",
@@ -102,6 +104,19 @@ def save(
     if exposure.fired:  # The captures' own acks say how far each got.
         for worker in job.workers:
             cut(job, worker, timeout=0.0)
+
+
+def refused_save(job: Job, policy_version: int) -> None:
+    """Save with a policy version that is older than some call's newest token."""
+    job.settle()
+    for history in job.calls.values():
+        history.note()
+    try:
+        job.run.save(job.oracle.step + 1, job.captures, policy_version=policy_version, timeout=TIMEOUT)
+    except SaveError:
+        job.wait_for_sweep()
+    else:
+        raise AssertionError("exact: a save took tokens that are newer than its weights")
 
 
 def _check_saved(job: Job, saved: Saved, *, clean: bool) -> dict[str, ModelCall | None]:
