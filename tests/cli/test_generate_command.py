@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from completions_server import Server, chunk
 from tiny_llama import B, sentencepiece_tokenizer
+from waiting import until
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.main import main
@@ -136,6 +137,22 @@ def test_after_sigkill_every_sample_appears_once_and_no_saved_token_is_drawn_aga
     assert events["recovered"]["partial"] > 0
     assert events["recovered"]["tokens"] + events["done"]["generated"] == total
     assert without_logprobs() == without_logprobs("whole.jsonl")
+
+
+def test_a_kill_between_two_checkpoints_keeps_what_was_streamed(command, generate, monkeypatch):
+    def streamed():
+        last = Checkpointer("store", read_only=True).restore()
+        return last.tokens_rolled_forward == 4 * 4 + 2 * 3
+
+    def copy_the_store():  # It is then what a kill would leave.
+        until(streamed)
+        shutil.copytree("store", "killed")
+
+    before_step(monkeypatch, 5, copy_the_store)
+    generate("--save-every", "1000", "--stream-every", "0.01")
+    events = generate("--store", "killed", "--out", "again.jsonl")
+    assert [events["recovered"][key] for key in ("tokens", "finished", "partial")] == [22, 2, 4]
+    assert events["done"]["generated"] == 8 and without_logprobs("again.jsonl") == without_logprobs()
 
 
 def test_ctrl_c_loses_no_token(command, generate, monkeypatch):

@@ -6,6 +6,7 @@ import os
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.cli.generate.run_identity import RunIdentity
 from rl_checkpoint.cli.generate.watchdog import Watchdog
 from rl_checkpoint.cli.output import check_writable
+from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.site.preemption import Preemption
@@ -64,6 +66,8 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     _option(parser, "--samples", 1, "samples for each prompt", _positive(int))
     _option(parser, "--max-new-tokens", 256, "for prompts that set none", _positive(int))
     _option(parser, "--save-every", 5.0, "time between checkpoints", _positive(float), "SECONDS")
+    streaming = "time between writes of new tokens, which is all that a kill costs"
+    _option(parser, "--stream-every", STREAM_EVERY, streaming, _positive(float), "SECONDS")
     parser.add_argument(
         "--profile",
         metavar="NAME",
@@ -180,7 +184,9 @@ def _generate(
     identity.fingerprint = backend.fingerprint
     if state is not None:
         identity.check(state)
-    with Checkpointer(args.store, profile=profile) as checkpointer:
+    with Checkpointer(
+        args.store, config=replace(profile.config, stream_every=args.stream_every)
+    ) as checkpointer:
         job.run(checkpointer, identity, args.save_every, args.out, watchdog)
 
 

@@ -114,7 +114,9 @@ class Job:
             call_id, why = next(iter(last.problems.items()))
             lost = f"{len(last.problems):,} samples lack tokens, which will be generated again"
             self._report("warning", message=f"{lost}, such as {call_id}: {why}")
-        prefixes = last.prefixes.values()
+        for prefix in last.later.values():  # They began after the last checkpoint, and were streamed.
+            capture.resume(prefix)
+        prefixes = [*last.prefixes.values(), *last.later.values()]
         finished = {prefix.call_id for prefix in prefixes if prefix.finish_reason is not None}
         self._report(
             "recovered",

@@ -36,7 +36,7 @@ class Report:
             if self._as_json:
                 print(json.dumps({"event": event, **fields}), flush=True)
             elif event == "saved":
-                self._saved = f"; {fields['tokens']:,} tokens saved"
+                self._saved = f"; {fields['tokens']:,} tokens in the last checkpoint"
             elif event != "progress":
                 self.close()
                 print(one_line(_SENTENCES[event].format(**fields)), file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ from rl_checkpoint.errors import CheckpointError, FencedError, SaveError
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.site.preemption import Preemption
 
-# The weights never change, so every checkpoint has the same step number and replaces the one before.
+# The weights never change, so this is every checkpoint's step and policy version. Each replaces the last.
 _STEP = 0
 
 
@@ -61,7 +61,7 @@ class Saver:
         A full disk may clear, and the output does not depend on the store, so the run can go on.
         """
         try:
-            # Without the lock, an older list of calls could be committed after a newer one.
+            # The watchdog saves from a thread of its own.
             with self._one_at_a_time:
                 self._save()
         except FencedError:
@@ -73,12 +73,11 @@ class Saver:
 
     def _save(self) -> None:
         timeout = self._preemption.timeout if self._preemption.requested else DEFAULT_TIMEOUT
-        calls = self._capture.calls()  # Listing the calls lets the engine begin others during the save.
-        saved = self._run.save(_STEP, [self._capture], state=self._state, calls=calls, timeout=timeout)
+        # It lists no calls. One that began after the list was made would pass for trained, and be lost.
+        saved = self._run.save(
+            _STEP, [self._capture], state=self._state, policy_version=_STEP, timeout=timeout
+        )
         self._state = dict.fromkeys(self._state, UNCHANGED)
         self._report("saved", tokens=saved.tokens, calls=saved.calls, seconds=saved.seconds)
-        if saved.problems:
-            call_id, why = next(iter(saved.problems.items()))
-            raise SaveError(f"{len(saved.problems):,} samples were not saved whole, such as {call_id}: {why}")
         if saved.behind:
             raise SaveError(f"{saved.behind:,} samples are behind, because the store is slow or failing")
