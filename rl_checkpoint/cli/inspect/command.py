@@ -2,11 +2,10 @@
 
 import argparse
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Any
 
-from rl_checkpoint.cli.inspect import export, show
-from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.cli.inspect import export, history, show
+from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.format.receipt import statuses
@@ -33,6 +32,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
     add("ls", ls, "list a store's checkpoints", "all")
     show.add_flags(add("show", show.run, "show a checkpoint's calls, or one of them", "the newest"))
+    history.add_flags(add("history", history.run, "tell what each restart kept and lost", None))
     exits = f"0 if whole, 1 if damaged, 2 if it is no store, {_CANNOT_TELL} if it cannot tell"
     add("verify", verify, f"check a store; the status is {exits}", "all").set_defaults(failure=_CANNOT_TELL)
     export.add_flags(
@@ -55,7 +55,7 @@ def ls(args: argparse.Namespace) -> int:
             notes += ["(tokens in an outside sink)"] if row["external"] else []
             notes += [f"(sink error: {row['error']})"] if row["error"] else []
             counts = (f"{row[name]:>10,}" for name in _COUNTS)
-            print(f"{row['step']:>8}  {_date(row['time']):<19}", *counts, "", inert(" ".join(notes)))
+            print(f"{row['step']:>8}  {date(row['time']):<19}", *counts, "", inert(" ".join(notes)))
     elif not damage:
         print("No checkpoint yet.")
     if damage:
@@ -90,13 +90,6 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
         "external": manifest.external,
         "error": table.error,
     }
-
-
-def _date(seconds: float) -> str:
-    try:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
-    except (OverflowError, OSError, ValueError):
-        return str(seconds)
 
 
 def verify(args: argparse.Namespace) -> int:

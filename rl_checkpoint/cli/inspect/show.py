@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.decoder import Decoder
+from rl_checkpoint.cli.inspect.state import show_state
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.engines.model_facts import text_after
@@ -27,6 +28,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("call", metavar="[CALL]", help="a call's id, to see all of it").required = False
     parser.add_argument("--tokenizer", metavar="NAME", help="decode with this Hugging Face name or folder")
     parser.add_argument(
+        "--state",
+        nargs="*",
+        metavar="ENTRY",
+        help="print these entries of the trainer's state, or all, and no call",
+    )
+    parser.add_argument(
         "--policy-version",
         type=int,
         metavar="N",
@@ -38,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     if args.policy_version is not None:
         checks.whole_number("--policy-version", args.policy_version)
     reader = open_reader(args.store, args.sink)
+    if args.state is not None:
+        return show_state(reader, args.step, args.state, as_json=args.json)
     decoder = None if args.tokenizer is None else Decoder(args.tokenizer)
     with tempfile.SpooledTemporaryFile(_SPOOL_BYTES, "w+") as spool:
         head = read_step(reader, args.step, lambda manifest: _gather(reader, manifest, args, decoder, spool))

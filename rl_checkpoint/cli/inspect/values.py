@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+from datetime import UTC, datetime
 from typing import Any
 
 import msgpack
@@ -19,6 +20,13 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def inert(text: str) -> str:
     """With an escape for each character that is not printable, so that different texts look different."""
     return "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
+
+
+def date(seconds: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+    except (OverflowError, OSError, ValueError):
+        return str(seconds)
 
 
 def dumps(value: Any) -> str:

@@ -1,0 +1,93 @@
+"""`rl-checkpoint history`: a store's starts, saves and recoveries, and what each restart kept and lost."""
+
+import argparse
+from itertools import groupby
+from pathlib import Path
+
+from rl_checkpoint.cli.extras import require
+from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
+from rl_checkpoint.cli.output import check_writable, whole_file
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format.event import RECOVERY, SAVE, START, Event
+from rl_checkpoint.store.history import read_history
+from rl_checkpoint.store.reader import open_reader
+
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help=f"draw the restarts: {', '.join(_PLOT_FORMATS)}"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.plot is not None:
+        if args.plot.suffix.lower() not in _PLOT_FORMATS:
+            raise InvalidValueError(f"--plot must end in one of {', '.join(_PLOT_FORMATS)}")
+        require("plot", "matplotlib")
+        check_writable(args.plot)
+    store = open_reader(args.store, args.sink).store
+    events = read_history(store)
+    if args.json:
+        print(dumps(plain({"store": store.location, "events": events})))
+    else:
+        print(*map(inert, _lines(events) or ["The store has no history yet."]), sep="\n")
+    if args.plot is not None:
+        _plot([event for event in events if event["event"] == START and event["step"] is not None], args.plot)
+    return 0
+
+
+def _lines(events: list[Event]) -> list[str]:
+    """A line for each event, but one for all the saves in a row."""
+    lines = []
+    for kind, group in groupby(events, lambda event: event["event"]):
+        its = list(group)
+        if kind == SAVE:
+            steps = f"{len(its)} saves, the last of step" if len(its) > 1 else "saved step"
+            lines.append(f"{date(its[-1]['time'])}  {steps} {its[-1]['step']}: {_held(its[-1])}")
+        else:
+            lines += [f"{date(event['time'])}  {_told(event)}" for event in its]
+    return lines
+
+
+def _held(event: Event) -> str:
+    calls = "1 call" if event["calls"] == 1 else f"{event['calls']:,} calls"
+    return f"{calls} with {event['tokens']:,} generated tokens"
+
+
+def _told(event: Event) -> str:
+    if event["event"] == RECOVERY:
+        return f"recovered {event['capture']}: {_held(event)}"
+    if event["step"] is None:
+        return "started"
+    discarded = sum(event["discarded"].values())
+    reasons = "; ".join(f"{tokens:,}: {reason}" for reason, tokens in event["discarded"].items())
+    return (
+        f"restarted at step {event['step']} after {event['downtime']:,.1f} s: {event['restored']:,} tokens "
+        f"restored, {event['rolled_forward']:,} rolled forward, {discarded:,} discarded"
+        + (f" ({reasons})" if reasons else "")
+    )
+
+
+def _plot(restarts: list[Event], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 5), layout="constrained")
+    tokens, downtime = figure.subplots(2, sharex=True, height_ratios=(3, 1))
+    places, heights = range(1, len(restarts) + 1), [0] * len(restarts)
+    parts = {
+        name.replace("_", " "): [one[name] for one in restarts] for name in ("restored", "rolled_forward")
+    }
+    for reason in dict.fromkeys(reason for one in restarts for reason in one["discarded"]):
+        parts[f"discarded: {reason}"] = [one["discarded"].get(reason, 0) for one in restarts]
+    for label, counts in parts.items():
+        tokens.bar(places, counts, bottom=heights, label=label, hatch="//" if "discarded" in label else None)
+        heights = [height + count for height, count in zip(heights, counts, strict=True)]
+    tokens.set(ylabel="generated tokens", title="What each restart kept" if restarts else "No restart yet")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    downtime.bar(places, [one["downtime"] for one in restarts], color="grey")
+    downtime.set(ylabel="downtime, s", xlabel="restart")
+    downtime.xaxis.get_major_locator().set_params(integer=True)
+    with whole_file(path) as file:
+        figure.savefig(file, format=path.suffix.lower()[1:])

@@ -1,0 +1,48 @@
+"""`rl-checkpoint show --state`: the plain parts of a trainer's state, such as its cursor."""
+
+from typing import Any
+
+from rl_checkpoint.cli.inspect.steps import read_step
+from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.store import state
+from rl_checkpoint.store.reader import Reader
+
+
+def show_state(reader: Reader, step: int | None, entries: list[str], *, as_json: bool) -> int:
+    def read(manifest: Manifest) -> tuple[int, dict[str, Any]]:
+        if unknown := [entry for entry in entries if entry not in manifest.state]:
+            known = checks.some(manifest.state) or "none"
+            raise InvalidValueError(
+                f"step {manifest.step} has no entry {checks.some(unknown)}; it has {known}"
+            )
+        found: dict[str, Any] = {}
+        for entry in entries or manifest.state:  # One at a time, since the weights may fill the memory.
+            found |= _described(
+                state.load(reader.store.state, {entry: manifest.state[entry]}, reader.deadline.clock)
+            )
+        return manifest.step, found
+
+    step, found = read_step(reader, step, read)
+    if as_json:
+        print(dumps(plain({"store": reader.store.location, "step": step, "state": found})))
+    else:
+        print(f"step {step}: {len(found)} state {'entry' if len(found) == 1 else 'entries'}")
+        for entry, value in found.items():
+            print(f"{inert(entry)}: {dumps(plain(value))}")
+    return 0
+
+
+def _described(value: Any) -> Any:
+    """The value as plain data. Anything else is described, and a tensor by its type and shape."""
+    if isinstance(value, dict):
+        return {
+            key if isinstance(key, str | int) else repr(key): _described(one) for key, one in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    return f"<{value.dtype} {list(value.shape)}>" if hasattr(value, "shape") else f"<{value!r}>"
