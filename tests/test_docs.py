@@ -77,7 +77,7 @@ def test_the_api_page_has_every_public_name_with_its_arguments_and_defaults():
         for name, method in inspect.getmembers(owner, inspect.isfunction):
             if not name.startswith("_") and name != "acut":
                 arguments = list(inspect.signature(method).parameters)[1:]
-                shown = re.findall(rf"`{name}\((.*?)\)`", page)
+                shown = re.findall(rf"`(?:await )?{name}\((.*?)\)`", page)
                 assert arguments in [re.findall(r"(?:^|, )(\w+)", one) for one in shown], name
     for field in dataclasses.fields(rl_checkpoint.SaveConfig):
         assert f"| `{field.name}` | {field.default} |" in page

@@ -75,6 +75,17 @@ class StreamingEngine(ABC):
     def policy_version(self) -> int:
         return self._policy_version
 
+    async def context_length(self) -> int | None:
+        """How many tokens a call can hold, its prompt included. None if the engine does not say."""
+        failures = 0
+        while True:
+            try:
+                return (await self.driver()).facts.context_length
+            except TransientError as error:
+                if (failures := failures + 1) > self._retries:
+                    raise EngineError(f"{error} (tried {failures} times)") from None
+                await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
+
     async def generate(
         self,
         call_id: str,

@@ -127,6 +127,10 @@ class TransformersEngine:
             ended |= self.step()
         return ended
 
+    async def context_length(self) -> int | None:
+        """How many tokens a call can hold, its prompt included. None if the model does not say."""
+        return self._facts.context_length
+
     async def generate(
         self,
         call_id: str,

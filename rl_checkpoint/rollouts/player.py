@@ -1,0 +1,125 @@
+"""The worker's end of a pool: it plays the groups that it is given, on the worker's event loop."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import Any, NamedTuple
+
+from rl_checkpoint import Capture, Prefix, config
+from rl_checkpoint.errors import EpisodeError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.rollouts.episode import Episode, Play, run_episode
+from rl_checkpoint.rollouts.user_code import result_of
+
+
+class Script(NamedTuple):
+    """What is the same for all the episodes of a pool."""
+
+    play: Play
+    sampling: Mapping[str, Any]
+
+
+class Order(NamedTuple):
+    """A group to play. Its calls may be in the capture already, or in `earlier`, or nowhere yet."""
+
+    number: int
+    task: Any
+    call_ids: list[str]
+    earlier: Mapping[str, Prefix]
+
+
+Outcome = tuple[int, list[Prefix] | BaseException]
+
+
+class Player:
+    """Each public method is a request of the pool's."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._capture: Capture = worker.capture
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+        self._engine, self._pause = AsyncExitStack(), AsyncExitStack()
+
+    async def start(self, script: Script) -> None:
+        self._script = script
+        engine = await result_of(self._worker.open_engine())
+        if isinstance(engine, AbstractAsyncContextManager):
+            engine = await self._engine.enter_async_context(engine)
+        if getattr(engine, "capture", None) is not self._capture:
+            raise InvalidTypeError("open_engine must return an engine that was made with self.capture")
+        self._worker.engine = engine
+
+    async def ping(self) -> None:
+        pass
+
+    async def play(self, orders: Sequence[Order], run_id: str) -> None:
+        held = set(self._capture.calls())
+        for order in orders:
+            for call_id in order.earlier.keys() - held:
+                self._capture.resume(order.earlier[call_id])
+            its = {one for one in order.call_ids if one in held or one in order.earlier}
+            self._spawn(self._play(order, its, run_id))
+
+    async def outcomes(self) -> list[Outcome]:
+        """Waits for a group to end, and returns all that have."""
+        first = await self._outcomes.get()
+        return [first, *(self._outcomes.get_nowait() for _ in range(self._outcomes.qsize()))]
+
+    async def release(self, call_ids: Sequence[str]) -> None:
+        """Releases calls once they are in the sink, so that they roll forward whole if this step is lost."""
+
+        async def release() -> None:
+            for call_id in call_ids:
+                with suppress(InvalidValueError):  # The capture has been closed.
+                    await self._capture.until_saved(call_id)
+                    self._capture.release(call_id)
+
+        self._spawn(release())
+
+    async def pause(self, version: int) -> None:
+        # After an update that failed on another worker, this one is still paused, and must stay so.
+        await self._pause.__aexit__(EpisodeError, EpisodeError("the weight update failed"), None)
+        await self._pause.enter_async_context(self._worker.engine.weight_update(version))
+
+    async def load(self, weights: Any) -> None:
+        """Meanwhile it saves the old weights' last tokens. In a pass with newer ones, they would be lost."""
+        saving = asyncio.ensure_future(self._capture.acut(config.UPDATE_CUT_TIMEOUT))
+        await asyncio.sleep(0)
+        try:
+            await result_of(self._worker.load_weights(weights))
+        finally:
+            await saving
+
+    async def go_on(self) -> None:
+        await self._pause.aclose()
+
+    async def stop(self, timeout: float) -> None:
+        """Stops every episode, and saves what they have."""
+        for task in self._tasks:
+            task.cancel()
+        await self._capture.acut(timeout)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._engine.aclose()
+        self._capture.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _play(self, order: Order, held: set[str], run_id: str) -> None:
+        """An episode that fails leaves the others to end, so that none of their steps is run again."""
+        play, sampling = self._script
+        episodes = [
+            run_episode(
+                Episode(call_id, sample, self._worker, sampling, run_id),
+                play,
+                order.task,
+                self._capture.prefix(call_id) if call_id in held else None,
+            )
+            for sample, call_id in enumerate(order.call_ids)
+        ]
+        errors = [error for error in await asyncio.gather(*episodes, return_exceptions=True) if error]
+        self._outcomes.put_nowait(
+            (order.number, errors[0] if errors else list(map(self._capture.prefix, order.call_ids)))
+        )

@@ -1,0 +1,384 @@
+"""`RolloutPool`: draws groups from a dataset, has workers play them, and checkpoints its own position.
+
+Invariant: each task below the cursor is in `_drawn`, or was taken or skipped. A save commits the cursor,
+`_drawn` and the trainer's state as one. So over any number of restarts, each task is trained exactly once.
+"""
+
+import logging
+import math
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from rl_checkpoint import Checkpointer, Prefix, Saved, config
+from rl_checkpoint.engines import Sampling
+from rl_checkpoint.errors import (
+    CheckpointError,
+    DamagedError,
+    EpisodeError,
+    FormatVersionError,
+    InvalidTypeError,
+    InvalidValueError,
+)
+from rl_checkpoint.rollouts import journal
+from rl_checkpoint.rollouts.crew import Crew, MakeWorker, Member
+from rl_checkpoint.rollouts.episode import Play, SpentError
+from rl_checkpoint.rollouts.player import Order, Script
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.site import Preemption
+
+log = logging.getLogger("rl_checkpoint")
+
+_STATE_KEY, _STATE_FORMAT = "rollout_pool", 1
+
+
+@dataclass(frozen=True)
+class Group:
+    """The finished episodes of one task."""
+
+    number: int
+    """How many groups were drawn before it. In the first epoch, that is the task's index."""
+    task: Any
+    prefixes: list[Prefix]
+    results: list[Any]
+    """What each episode returned."""
+
+
+@dataclass(eq=False)
+class _Drawn:
+    """A group that has been drawn and not yet taken."""
+
+    number: int
+    attempt: int = 0
+    """How often it has been drawn again."""
+    holder: Member | None = None
+    is_playing: bool = False
+    prefixes: list[Prefix] | None = field(default=None, repr=False)
+    earlier: dict[str, Prefix] = field(default_factory=dict, repr=False)
+    """Prefixes that no worker holds, for its next holder to resume."""
+    deaths: int = 0
+
+    def call_ids(self, samples: int) -> list[str]:
+        name = f"{self.number}.{self.attempt}" if self.attempt else str(self.number)
+        return [f"{name}/{sample}" for sample in range(samples)]
+
+
+def _group_of(call_id: str) -> str:
+    return call_id.partition("/")[0]
+
+
+class RolloutPool:
+    """Restores the run, or starts it, and then supplies finished groups. Use it from one thread, in `with`.
+
+    Each of `workers` makes a `RolloutWorker`, or an actor that is one, from a capture's spec. `play(episode,
+    task)` is run `samples` times for each task of `dataset`. `ahead` groups are kept drawn, counting those
+    that `take` is waiting for. A step's number is also the policy version of its weights.
+    """
+
+    def __init__(
+        self,
+        run: Checkpointer,
+        workers: Sequence[MakeWorker],
+        play: Play,
+        dataset: Sequence[Any],
+        *,
+        samples: int = 1,
+        ahead: int = 0,
+        epochs: int | None = 1,
+        sampling: Mapping[str, Any] | None = None,
+        max_staleness: int | None = None,
+        preemption: Preemption | None = None,
+    ) -> None:
+        if not isinstance(workers, Sequence) or not workers or not all(map(callable, workers)):
+            raise InvalidTypeError(
+                "workers must be a list of callables that each make a worker from a spec, such as "
+                f"[MyWorker] or [ray.remote(MyWorker).remote] * 4, not {checks.shown(workers)}"
+            )
+        if not callable(play):
+            raise InvalidTypeError(f"play must be an async function, not {checks.shown(play)}")
+        is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if not is_indexed or isinstance(dataset, str | bytes | Mapping) or not len(dataset):
+            raise InvalidTypeError(
+                f"dataset must hold tasks by position, as a list does, not {checks.shown(dataset)}"
+            )
+        if not isinstance(sampling, Mapping | None):
+            raise InvalidTypeError(f"sampling must be a dict, not {checks.shown(sampling)}")
+        self._run, self._dataset = run, dataset
+        self._samples, self._ahead = (
+            checks.whole_number("samples", samples, 1),
+            checks.whole_number("ahead", ahead),
+        )
+        self._end = math.inf if epochs is None else checks.whole_number("epochs", epochs, 1) * len(dataset)
+        self._max_staleness = (
+            None if max_staleness is None else checks.whole_number("max_staleness", max_staleness)
+        )
+        self.preemption, self._owns_preemption = preemption or Preemption(), preemption is None
+        """Pass it on to a second pool."""
+        self._exits = ExitStack()
+        self.step = 0
+        """The step that was last saved or restored."""
+        self.state: dict[str, Any] = {}
+        """The trainer's state as it was restored. It is empty at the start of a run."""
+        self._restored_step = 0
+        self._cursor, self._id = 0, secrets.token_hex(8)
+        self._drawn: dict[int, _Drawn] = {}
+        self._later: Mapping[str, Prefix] = {}
+        self._has_taken_since_update = False
+        # A few tasks from all over the dataset show another order, and cost little to read.
+        self._fingerprint = journal.fingerprint([dataset[len(dataset) * at // 8] for at in range(8)])
+        self._crew = Crew(run, Script(play, Sampling.from_dict(sampling).to_dict()))
+        try:
+            self._crew.start(workers)
+            self._restore()
+        except BaseException:
+            self._crew.stop(0)
+            raise
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the job has been told to stop, or is near its time limit."""
+        return self.preemption.requested
+
+    def take(self, count: int, *, in_order: bool = True) -> list[Group]:
+        """Waits for the next `count` groups, in the order they were drawn. Train on them before `save`.
+
+        It returns fewer at the dataset's end, and none after that or when the job is `stopping`. Without
+        `in_order` it takes those that end first, which puts short answers early.
+        """
+        count = checks.whole_number("count", count, 1)
+        if self._crew.version < self._restored_step:
+            raise InvalidValueError(
+                f"the workers have the weights of step {self._crew.version}, but the run is at {self.step}: "
+                f"call update_weights({self.step}, ...) first"
+            )
+        if self._crew.is_updating:
+            raise InvalidValueError("the last update_weights failed, so call it again first")
+        while len(self._drawn) < max(count, self._ahead) and self._cursor < self._end and not self.stopping:
+            self._drawn[self._cursor] = _Drawn(self._cursor)
+            self._cursor += 1
+        while not self.stopping:
+            self._draw_stale_again()
+            self._hand_out()
+            waited_for = list(self._drawn.values())[: count if in_order else None]
+            ready = [group for group in waited_for if group.prefixes is not None][:count]
+            if len(ready) == min(count, len(self._drawn)):
+                return self._taken(ready)
+            self._hear(Clock.poll)
+        return []
+
+    def update_weights(self, step: int, weights: Any) -> None:
+        """Pauses the workers, has each `load_weights(weights)`, and lets their episodes go on under them."""
+        step, self._has_taken_since_update = self._checked_step(step), False
+        self._crew.update_weights(step, weights)
+
+    def redraw(self, number: int) -> None:
+        """Drops all that a group which has failed had done. The next `take` plays it from its start."""
+        group = self._failed(number)
+        self._release([group])
+        self._drawn[number] = _Drawn(number, group.attempt + 1)
+
+    def skip(self, number: int) -> None:
+        """Drops a group which has failed, so that its task is not trained on in this epoch."""
+        self._release([self._failed(number)])
+        del self._drawn[number]
+
+    def save(self, step: int, state: Mapping[str, Any] | None = None) -> Saved:
+        """Commits `state` with the pool's position. Train on all that was taken first."""
+        step = self._checked_step(step)
+        if _STATE_KEY in (state or {}):
+            raise InvalidValueError(f"the entry {_STATE_KEY!r} of state is the pool's own")
+        ours = {
+            "format": _STATE_FORMAT,
+            "id": self._id,
+            "samples": self._samples,
+            "tasks": len(self._dataset),
+            "fingerprint": self._fingerprint,
+            "cursor": self._cursor,
+            "drawn": {group.number: group.attempt for group in self._drawn.values()},
+        }
+        saved = self._run.save(
+            step,
+            self._crew.captures,
+            state={**(state or {}), _STATE_KEY: ours},
+            calls=[one for group in self._drawn.values() for one in group.call_ids(self._samples)],
+            policy_version=step,
+            timeout=self._timeout,
+        )
+        self.step = step
+        return saved
+
+    def metrics(self) -> dict[str, float]:
+        """The run's metrics, and `workers`, `groups_drawn` and `groups_ready`."""
+        ready = sum(group.prefixes is not None for group in self._drawn.values())
+        ours = {"workers": len(self._crew.ready), "groups_drawn": len(self._drawn), "groups_ready": ready}
+        return self._run.metrics(self._crew.captures) | ours
+
+    def close(self) -> None:
+        """Stops the episodes, writes their last tokens to the sink, and ends the workers."""
+        self._crew.stop(self._timeout)
+
+    def __enter__(self) -> Self:
+        if self._owns_preemption:
+            self._exits.enter_context(self.preemption)
+        self._exits.callback(self.close)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._exits.__exit__(*exception)
+
+    @property
+    def _timeout(self) -> float:
+        return self.preemption.timeout if self.stopping else config.DEFAULT_TIMEOUT
+
+    def _checked_step(self, step: int) -> int:
+        self._crew.check_open()
+        step, version = checks.whole_number("step", step), self._crew.version
+        if step < self.step:
+            raise InvalidValueError(f"step {step} is before step {self.step}, which is saved")
+        if step < version + self._has_taken_since_update:
+            raise InvalidValueError(
+                f"the workers have the weights of step {version}, so the step must be at least that, and "
+                f"higher once groups have been taken from them, not {step}"
+            )
+        return step
+
+    def _failed(self, number: int) -> _Drawn:
+        group = self._drawn.get(checks.whole_number("a group's number", number))
+        if group is None or group.is_playing:
+            raise InvalidValueError(f"group {number} has not failed since the last take began")
+        return group
+
+    def _restore(self) -> None:
+        last = self._run.restore(self._crew.captures, group_by=_group_of)
+        if last is None:
+            self.save(0)  # What is generated before the trainer's first save then rolls forward too.
+            return
+        ours = last.state.pop(_STATE_KEY, None)
+        if ours is None:
+            raise InvalidValueError(f"step {last.step} was not saved by a RolloutPool: use another store")
+        if ours["format"] > _STATE_FORMAT:
+            raise FormatVersionError(f"the pool's state has format {ours['format']}, from a newer release")
+        for name, now in (("samples", self._samples), ("tasks", len(self._dataset))):
+            if ours[name] != now:
+                raise InvalidValueError(
+                    f"the run was saved with {ours[name]} {name}, and cannot go on with {now}"
+                )
+        if ours["fingerprint"] != self._fingerprint:
+            log.warning(
+                "the dataset or its order has changed since step %d was saved. In another order, some tasks "
+                "will be trained on twice and others never: shuffle it with a fixed seed",
+                last.step,
+            )
+        self.step, self.state, self._later = last.step, last.state, last.later
+        self._cursor, self._id, self._restored_step = ours["cursor"], ours["id"], last.step
+        self._drawn = {number: _Drawn(number, attempt) for number, attempt in ours["drawn"].items()}
+        self._place(list(self._drawn.values()), last.assignment)
+
+    def _place(self, groups: list[_Drawn], assignment: Mapping[str, str]) -> None:
+        """Notes where a restore or a recovery has put these groups' calls."""
+        members = {member.name: member for member in self._crew.ready}
+        holders = {_group_of(call_id): members[name] for call_id, name in assignment.items()}
+        for group in groups:
+            group.holder, group.is_playing = holders.get(_group_of(group.call_ids(1)[0])), False
+
+    def _hand_out(self) -> None:
+        """Moves dead workers' groups, and starts every group that is neither finished nor being played."""
+        while self._crew.dead:
+            self._recover(self._crew.dead[0])
+        self._crew.wait_for_one()
+        loads = Counter(group.holder for group in self._drawn.values() if group.prefixes is None)
+        orders: dict[Member, list[Order]] = {}
+        for group in self._drawn.values():
+            if group.prefixes is None and not group.is_playing:
+                if group.holder is None:
+                    group.holder = min(self._crew.ready, key=loads.__getitem__)
+                    loads[group.holder] += 1
+                orders.setdefault(group.holder, []).append(self._order(group))
+        for member, its_orders in orders.items():
+            self._crew.ask([member], "play", its_orders, self._id)
+            for order in its_orders:
+                self._drawn[order.number].is_playing = True
+
+    def _order(self, group: _Drawn) -> Order:
+        call_ids, earlier = group.call_ids(self._samples), dict(group.earlier)
+        for call_id in () if earlier else call_ids:
+            with suppress(KeyError, DamagedError):  # Saves carry such a call only for so long.
+                earlier[call_id] = self._later[call_id]
+        return Order(group.number, self._task_of(group), call_ids, earlier)
+
+    def _task_of(self, group: _Drawn) -> Any:
+        return self._dataset[group.number % len(self._dataset)]
+
+    def _recover(self, dead: Member) -> None:
+        self._crew.wait_for_one()
+        groups = [group for group in self._drawn.values() if group.holder is dead]
+        # A group that has ended goes on from our own copy, which may be newer than the sink's.
+        calls = [one for group in groups if not group.prefixes for one in group.call_ids(self._samples)]
+        try:
+            moved = self._run.recover(dead.name, self._crew.captures, calls=calls, group_by=_group_of)
+        except CheckpointError:
+            known = len(self._crew.dead)
+            self._crew.ask(list(self._crew.ready), "ping")
+            if len(self._crew.dead) == known:
+                raise
+            return  # A survivor has died too, so the caller tries again.
+        self._crew.dead.remove(dead)
+        for group in groups:
+            group.deaths += group.is_playing
+            group.earlier |= {prefix.call_id: prefix for prefix in group.prefixes or ()}
+            group.prefixes = None
+        self._place(groups, moved.assignment)
+        for group in groups:
+            if group.deaths >= config.POOL_DEATHS_PER_GROUP:
+                error = EpisodeError(
+                    f"{group.deaths} workers have died while they played group {group.number}"
+                )
+                error.group, group.deaths = group.number, 0
+                raise error
+
+    def _hear(self, timeout: float) -> None:
+        errors = []
+        for number, outcome in self._crew.poll(timeout):
+            group = self._drawn[number]
+            group.is_playing = False
+            if isinstance(outcome, list):
+                group.prefixes = outcome
+            elif isinstance(outcome, SpentError):
+                log.warning("group %d would fail as before, and is drawn again: %s", number, outcome)
+                self.redraw(number)
+            else:
+                if isinstance(outcome, EpisodeError):
+                    outcome.group = number
+                errors.append(outcome)
+        if errors:
+            raise errors[0]
+
+    def _draw_stale_again(self) -> None:
+        if self._max_staleness is None:
+            return
+        oldest = self._crew.version - self._max_staleness
+        for group in list(self._drawn.values()):
+            if any((one.policy_versions[one.loss_mask] < oldest).any() for one in group.prefixes or ()):
+                log.info("group %d has tokens from before step %d, and is drawn again", group.number, oldest)
+                self.redraw(group.number)
+
+    def _taken(self, groups: list[_Drawn]) -> list[Group]:
+        taken = []
+        for group in groups:
+            assert group.prefixes is not None
+            results = [prefix.metadata[journal.RESULT] for prefix in group.prefixes]
+            taken.append(Group(group.number, self._task_of(group), group.prefixes, results))
+        self._release(groups)
+        for group in groups:
+            del self._drawn[group.number]
+        self._has_taken_since_update |= bool(groups)
+        return taken
+
+    def _release(self, groups: list[_Drawn]) -> None:
+        for member in {group.holder for group in groups if group.holder}:
+            its = [one for group in groups if group.holder is member for one in group.call_ids(self._samples)]
+            self._crew.ask([member], "release", its)

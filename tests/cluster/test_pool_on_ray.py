@@ -1,0 +1,98 @@
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+import scripted
+from scripted import WORDS, ScriptedWorker
+
+from rl_checkpoint import Checkpointer, CheckpointError, SaveConfig
+from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.rollouts import RolloutPool
+from rl_checkpoint.store.history import read_history
+from rl_checkpoint.store.layout import Store
+
+pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow]
+CONFIG = SaveConfig(stream_every=0.05)
+
+
+@pytest.fixture(autouse=True)
+def workers_get_our_code():
+    for module in (scripted, sys.modules[__name__]):
+        ray.cloudpickle.register_pickle_by_value(module)
+
+
+def order(folder, fatal, task, words, idempotency_key):
+    """It kills its worker the first time that it runs for a fatal task."""
+    with open(f"{folder}/orders", "a") as orders:
+        print(task, idempotency_key, words, file=orders)
+    if fatal and not Path(folder, f"died-{task}").exists():
+        Path(folder, f"died-{task}").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return os.getpid()
+
+
+async def play(episode, task):
+    turn = await episode.generate([1])
+    await episode.step(order, *task, turn.token_ids)
+    await episode.generate([2])
+    return os.getpid()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_dead_workers_are_replaced_and_their_groups_go_on_together(tmp_path, workers):
+    tasks = [(str(tmp_path), number in (2, 5), number) for number in range(8)]
+    makers, weights = [ray.remote(num_cpus=0)(ScriptedWorker).remote] * workers, 7
+    with (
+        Checkpointer(tmp_path / "store", config=CONFIG) as run,
+        RolloutPool(run, makers, play, tasks, samples=3, ahead=3) as pool,
+    ):
+        pool.update_weights(0, weights)
+        groups = []
+        while taken := pool.take(2):
+            groups += taken
+            pool.save(pool.step + 1)
+    assert [group.number for group in groups] == list(range(8))
+    assert {
+        int(token) // WORDS for g in groups for one in g.prefixes for token in one.token_ids[one.loss_mask]
+    } == {7}
+    orders = (tmp_path / "orders").read_text().splitlines()
+    assert len(orders) >= 26 and len(set(orders)) == 24
+    assert [event["event"] for event in read_history(Store(tmp_path / "store"))].count("recovery") == 2
+
+
+def test_a_pool_whose_workers_cannot_be_replaced_says_so(tmp_path):
+    class Once(ScriptedWorker):
+        def __init__(self, spec):
+            Path(tmp_path, "started").touch(exist_ok=False)
+            super().__init__(spec)
+
+    with (
+        Checkpointer(tmp_path / "store", config=CONFIG) as run,
+        RolloutPool(run, [ray.remote(num_cpus=0)(Once).remote], play, [(str(tmp_path), True, 0)]) as pool,
+        pytest.raises(CheckpointError, match="every worker has died"),
+    ):
+        pool.take(1)
+
+
+def test_a_restart_rolls_forward_with_no_batch_read_in_the_driver(tmp_path, monkeypatch):
+    makers, tasks = (
+        [ray.remote(num_cpus=0)(ScriptedWorker).remote],
+        [(str(tmp_path), False, n) for n in range(6)],
+    )
+    with (
+        Checkpointer(tmp_path / "store", config=CONFIG) as run,
+        RolloutPool(run, makers * 2, play, tasks, ahead=6) as pool,
+    ):
+        pool.take(1)
+        pool.save(1)
+        lost = pool.take(5)
+    monkeypatch.setattr(Fetcher, "batch", lambda *_: pytest.fail("the driver read a batch"))
+    with (
+        Checkpointer(tmp_path / "store", config=CONFIG) as run,
+        RolloutPool(run, makers, play, tasks) as pool,
+    ):
+        pool.update_weights(1, 0)
+        assert pool.take(5) == lost

@@ -1,0 +1,61 @@
+"""A pool is killed at random moments. The order of its log, and no clock, says what it may have lost."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from killed_trainer import BATCH
+from lives import read_log
+
+from rl_checkpoint import Checkpointer
+
+
+def check_tokens(life, step, restored):
+    """Every token of the saved weights that came before a pass that landed is back. Returns how many."""
+    landed = {line[1] for line in life if line[0] == "landed"}
+    owed, unsaved = {}, {}
+    for kind, *fields in life:
+        if kind == "tokens":
+            worker, call_id, _, length, version = fields
+            if version <= step and int(call_id.partition("/")[0]) >= BATCH * step:
+                unsaved.setdefault(worker, {})[call_id] = length
+        elif kind == "life":
+            unsaved.clear()
+        elif kind == "pass" and fields[0] in landed:
+            owed |= unsaved.pop(fields[1], {})
+    assert {
+        one: (restored.get(one), length) for one, length in owed.items() if restored.get(one, 0) < length
+    } == {}
+    return len(owed)
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+def test_a_kill_costs_one_interval_and_repeats_no_tool_call_blindly(tmp_path, rounds):
+    kills, script = rounds(30, 200), Path(__file__).with_name("killed_trainer.py")
+    path = os.pathsep.join(sys.path)
+    subprocess.run(
+        [sys.executable, script, tmp_path, str(kills)], env=os.environ | {"PYTHONPATH": path}, check=True
+    )
+    life, tools, seen = [], {}, Counter()
+    for line in read_log(tmp_path / "log"):
+        if line[0] == "restored":
+            _, step, restored = line
+            seen["calls owed"] += check_tokens(life, step, restored)
+            seen["lost steps"] += any(one[0] == "tokens" and one[-1] > step for one in life)
+            life, tools = [], {name: call for name, call in tools.items() if call[-1] <= step}
+        elif line[0] == "tool":
+            _, call_id, turn, *call = line
+            seen["tool calls"] += 1
+            seen["repeats"] += (call_id, turn) in tools
+            assert tools.setdefault((call_id, turn), call)[:2] == call[:2]
+        else:
+            life.append(line)
+    with Checkpointer(tmp_path / "store", read_only=True) as reader:
+        last = reader.restore()
+    assert last.state["trained"] == list(range(BATCH * last.step))
+    assert min(seen.values()) > 0, seen
+    print(f"{kills} kills, {last.step} steps: {dict(seen)}")
