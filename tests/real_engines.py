@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -14,9 +15,11 @@ from json import dumps
 from pathlib import Path
 
 import numpy as np
+from waiting import until
 
 from rl_checkpoint import Capture, Checkpointer, open_sink
 from rl_checkpoint.engines import Sampling
+from rl_checkpoint.rollouts import RolloutPool
 
 VOCABULARY, LAYERS, EXPERTS_PER_TOKEN, CONTEXT = 256, 2, 2, 128
 TOKENS = 24
@@ -101,7 +104,8 @@ def assert_logprobs_are_of_their_versions(prefix, models, tolerance=2e-3):
     by_version = np.stack([expected_logprobs(model, prefix) for model in models])
     positions = np.arange(len(prefix.token_ids))
     expected = by_version[prefix.policy_versions, positions]
-    np.testing.assert_allclose(prefix.logprobs, expected[positions, prefix.token_ids], atol=tolerance)
+    drawn = expected[positions, prefix.token_ids] * prefix.loss_mask
+    np.testing.assert_allclose(prefix.logprobs, drawn, atol=tolerance)
     sampling = Sampling.from_dict(prefix.sampling)
     if width := sampling.top_logprobs:
         best = np.argsort(-expected, axis=1)[:, :width]
@@ -161,6 +165,48 @@ async def update_in_mid_call(engine, call_ids, change_weights, version=1):
     await running
     for call_id in call_ids:
         assert set(engine.capture.prefix(call_id).policy_versions.tolist()) == {version - 1, version}
+
+
+def assert_a_pool_goes_on_across_an_update_and_a_restart(store, worker, weights, models):
+    """Episodes of two turns. `weights` are for `load_weights`, and `models` the same for a forward pass."""
+    tools, may_end = [], threading.Event()
+
+    async def play(episode, task):
+        turn = await episode.generate([10 + task, 20], max_tokens=4)
+        result = await episode.step(lambda ids: tools.append(episode.id) or [ids[0], 7], turn.token_ids)
+        await episode.generate(result, max_tokens=4 if task == 0 else 40)
+        if task:
+            await episode.step(may_end.wait, pure=True)
+
+    @contextmanager
+    def open_pool():
+        options = {"samples": 2, "ahead": 2, "sampling": {"ignore_eos": True}}
+        with Checkpointer(store) as run, RolloutPool(run, [worker], play, range(2), **options) as pool:
+            yield pool
+
+    def restorable():
+        return dict(Checkpointer(store, read_only=True).restore().prefixes)
+
+    def has_rolled_forward():
+        return all(prefix.policy_versions.any() for prefix in restorable().values())
+
+    with open_pool() as pool:
+        pool.take(1)
+        pool.save(1)
+        pool.update_weights(1, weights[1])
+        until(has_rolled_forward, lambda: time.sleep(0.1))
+    before = restorable()
+    may_end.set()
+    with open_pool() as pool:
+        pool.update_weights(1, weights[1])
+        (group,) = pool.take(1)
+        pool.update_weights(2, weights[0])  # Other tests may need the first weights.
+    assert sorted(tools) == ["0/0", "0/1", "1/0", "1/1"]
+    for prefix in group.prefixes:
+        assert prefix.loss_mask.tolist() == [1] * 4 + [0] * 2 + [1] * 40
+        assert prefix.token_ids.tobytes().startswith(before[prefix.call_id].token_ids.tobytes())
+        assert set(prefix.policy_versions.tolist()) == {0, 1}
+        assert_logprobs_are_of_their_versions(prefix, models)
 
 
 async def run_whole_and_die(folder, open_engine, settings, count):

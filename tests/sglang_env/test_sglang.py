@@ -11,6 +11,7 @@ from tiny_llama import save_byte_tokenizer
 from rl_checkpoint.engines import EngineError
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.sglang import SGLangEngine
+from rl_checkpoint.rollouts import RolloutWorker
 
 PROCESSED = {"logprobs_mode": "processed", "top_k": 20, "top_logprobs": 4, "sampling_mask": True}
 
@@ -120,6 +121,16 @@ class TestWithCumulativeStreams(OnAnyServer):
     def root(cls, killed, weights):
         with sglang_setup.serve(weights[0]) as root:
             yield root
+
+    def test_a_pool_goes_on_across_an_update_and_a_restart(self, tmp_path, root, weights, models):
+        class Worker(RolloutWorker):
+            def open_engine(self):
+                return SGLangEngine(root, self.capture)
+
+            async def load_weights(self, folder):
+                await admin(root, "update_weights_from_disk", model_path=folder)
+
+        real_engines.assert_a_pool_goes_on_across_an_update_and_a_restart(tmp_path, Worker, weights, models)
 
     @each_engine
     @pytest.mark.parametrize(
