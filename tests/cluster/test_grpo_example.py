@@ -10,76 +10,92 @@ import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from fleet import until
 
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.store.reader import open_reader
+from rl_checkpoint.store.history import read_history
+from rl_checkpoint.store.layout import Store
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/grpo.py"
 
 
 def start(store, *flags):
-    command = [sys.executable, EXAMPLE, store, "--save-every=0.2", *flags]
-    return subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return subprocess.Popen(
+        [sys.executable, EXAMPLE, store, *flags], env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
 
 
 def newest(store):
     return Checkpointer(store, read_only=True).restore()
 
 
-def commits(store):
-    return max((int(path.name) for path in store.glob("manifests/0*")), default=0)
+def events(store, kind):
+    return [event for event in read_history(Store(store)) if event["event"] == kind]
 
 
-def open_tokens(checkpoint):
-    return sum(len(prefix.token_ids) for prefix in checkpoint.prefixes.values() if not prefix.finish_reason)
+def has_streamed_since(store, step):
+    """Whether that step is saved, and a worker has written since. It reads no weights."""
+    saves = [event["time"] for event in events(store, "save") if event["step"] >= step]
+    return saves and (store / "batches").stat().st_mtime > saves[0]
 
 
-def is_amid(store, step):
-    """Whether the newest checkpoint is of that step, with tokens in open calls. It reads no weights."""
-    manifest = commits(store) > 1 and open_reader(store).read_step(None, lambda newest: newest)
-    return manifest and manifest.step >= step and manifest.table.tokens[manifest.table.remaining > 0].any()
+def has_rolled_forward(store, step):
+    return has_streamed_since(store, step) and newest(store).tokens_rolled_forward
 
 
-def killed(store, flags, moment, delay=0):
-    """Kill it `delay` seconds after the moment has come, and give the checkpoint that stands."""
+def kill_a_worker():
+    """The cluster's processes are this one's descendants."""
+    ours = psutil.Process().children(recursive=True)
+    next(process for process in ours if process.name().startswith("ray::Worker")).kill()
+
+
+def run_until(store, flags, *moments):
+    """At each `(condition, action)` in turn. After the last, the trainer is killed."""
     with start(store, *flags) as trainer:
         try:
-            until(lambda: moment() or trainer.poll() is not None, patience=600)
-            time.sleep(delay)
+            for condition, action in moments:
+                until(lambda: condition() or trainer.poll() is not None, patience=600)  # noqa: B023
+                action()
         finally:
             trainer.kill()
     assert trainer.returncode == -signal.SIGKILL
     return newest(store)
 
 
-def test_it_learns_and_trains_each_prompt_once_though_it_is_killed_five_times(tmp_path):
-    rng, flags = random.Random(0), ["--prompts=48"]
-    steps = [rng.randrange(first, first + 3) for first in range(0, 20, 4)]
-    left = [killed(tmp_path, flags, partial(is_amid, tmp_path, step), 2 * rng.random()) for step in steps]
-    assert sum(map(open_tokens, left)) > 0
-    assert start(tmp_path, *flags).wait() == 0
-    last = newest(tmp_path)
-    data = last.state["data"]
-    assert (sorted(data["trained"]), data["drawn"], dict(last.prefixes)) == (list(range(48)), {}, {})
-    assert last.step == last.state["optimizer"]["state"][0]["step"] == 24
-    early, late = statistics.mean(data["rewards"][:6]), statistics.mean(data["rewards"][-6:])
-    print(f"killed at steps {[one.step for one in left]}; reward {early:.2f} -> {late:.2f}")
+def test_it_learns_and_trains_each_prompt_once_though_it_and_its_workers_are_killed(tmp_path):
+    rng, flags, store = random.Random(0), ["--prompts=28"], tmp_path / "store"
+    for step in (2, 7):
+        worker_dies = partial(has_streamed_since, store, step), kill_a_worker
+        job_dies = partial(has_streamed_since, store, step + 3), partial(time.sleep, 2 * rng.random())
+        run_until(store, flags, worker_dies, job_dies)
+    assert start(store, *flags).wait() == 0
+    last = newest(store)
+    assert [number for step in last.state["log"] for number in step["groups"]] == list(range(28))
+    assert last.step == last.state["optimizer"]["state"][0]["step"] == 14 and not last.prefixes
+    assert len(events(store, "recovery")) == 2
+    assert (
+        sum(event.get("restored", 0) + event.get("rolled_forward", 0) for event in events(store, "start")) > 0
+    )
+    rewards = [step["reward"] for step in last.state["log"]]
+    early, late = statistics.mean(rewards[:4]), statistics.mean(rewards[-4:])
+    print(f"reward {early:.2f} -> {late:.2f}; {len(os.listdir(f'{store}-orders'))} orders for 224 episodes")
     assert late > early + 0.1
 
 
 def test_synchronous_training_ends_with_the_weights_of_an_uninterrupted_run(tmp_path):
-    flags = ["--prompts=8", "--sync", "--workers=1"]
-    store = tmp_path / "killed"
-    first, later = [killed(store, flags, partial(is_amid, store, step)) for step in (0, 2)]
-    assert first.step == 0 and later.step >= 2 and open_tokens(first) + open_tokens(later) > 0
+    flags, store = ["--prompts=8", "--sync", "--workers=1"], tmp_path / "killed"
+    first, later = [
+        run_until(store, flags, (partial(has_rolled_forward, store, step), print)) for step in (1, 2)
+    ]
+    assert first.tokens_rolled_forward and later.tokens_rolled_forward
     for name in ("killed", "whole"):
         assert start(tmp_path / name, *flags).wait() == 0
-    resumed, whole = newest(tmp_path / "killed").state, newest(tmp_path / "whole").state
-    assert resumed["data"] == whole["data"]
+    resumed, whole = newest(store).state, newest(tmp_path / "whole").state
+    assert resumed["log"] == whole["log"]
 
     def distance(a, b):
         return (
