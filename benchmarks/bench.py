@@ -15,6 +15,7 @@ import decoding
 import engine_side
 from contenders import Cut, Floor, Queue, Save, Straw, tokens
 from race import PHASES, race, report, scratch, table
+from restarts import restarts
 
 from rl_checkpoint import Capture, SaveConfig, open_sink
 from rl_checkpoint.cluster import RaySink, local_cluster
@@ -172,16 +173,16 @@ PARTS = [
     scale,
     shared_prompts,
 ]
-PARTS += [batch_sizes, routes, cold, sinks, driver]
+PARTS += [batch_sizes, routes, cold, sinks, driver, restarts]
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (*PARTS, ours)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--plot", help="where `peers` draws its plot")
+    parser.add_argument("--plot", help="where `peers` or `restarts` draws its plot")
     args = parser.parse_args()
-    parts["peers"] = partial(peers, plot=args.plot)
+    parts |= {part.__name__: partial(part, plot=args.plot) for part in (peers, restarts)}
     print(f"\n{os.cpu_count()} cores, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}")
     if len(args.parts) == 1:
         parts[args.parts[0]](args.rounds)
