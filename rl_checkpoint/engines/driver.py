@@ -80,6 +80,8 @@ class Delta:
     """For each token, the log-probs of the likeliest tokens by id. The sampled token may be there too."""
     masks: Sequence[Sequence[int]] = ()
     """For each token, the ids that truncation left."""
+    columns: Mapping[str, Any] | None = None
+    """Rows of the driver's own columns. Such a driver must not bring tokens past the end of the turn."""
 
 
 class Driver(ABC):

@@ -22,9 +22,11 @@ log = logging.getLogger("rl_checkpoint")
 
 async def why_restart(request: Request, driver: Driver) -> str | None:
     """The reason why the current turn must be generated again, or None if it can be continued."""
-    sampling = request.sampling
-    if not request.in_mid_turn:
-        return None
+    return await why_not_continued(request.sampling, driver) if request.in_mid_turn else None
+
+
+async def why_not_continued(sampling: Sampling, driver: Driver) -> str | None:
+    """The reason why the engine cannot take up a turn with these settings in its middle, or None."""
     if sampling.structured_outputs:
         return "the engine cannot take up a grammar in the middle of its output"
     if sampling.repetition_penalty != 1 and not driver.penalises_prompt:

@@ -43,6 +43,7 @@ class Recorder:
                 metadata[TURN_END] = [request.position, reason]
         columns = token_columns(request.sampling, count, delta.top_logprobs, delta.masks)
         columns |= self._routes.take(delta.routes, delta.first_route, len(request.ids))
+        columns |= delta.columns or {}
         self._capture.append(
             request.call_id,
             list(delta.token_ids[:count]),

@@ -33,14 +33,40 @@ class RefusedError(EngineError):
         self.status = status
 
 
-class Connection:
-    """Sends requests between `open` and `close`. One that gets no data for `timeout` seconds fails."""
+class EventLines:
+    """Splits a stream into its server-sent events, which are a line each. A truncated last one is dropped."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self) -> None:
+        self._rest = b""
+        self.is_done = False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The payloads of the events that `data` completes, up to the one that ends the stream."""
+        if len(self._rest) > _MAX_EVENT_BYTES:
+            raise EngineError("the server sent an event without an end")
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        payloads = [] if self.is_done else [line[5:].strip() for line in lines if line.startswith(b"data:")]
+        if b"[DONE]" in payloads:
+            self.is_done = True
+            del payloads[payloads.index(b"[DONE]") :]
+        return payloads
+
+
+def is_error(event: Mapping[str, Any]) -> bool:
+    return bool(event.get("error")) or event.get("object") == "error"
+
+
+class Connection:
+    """Sends requests between `open` and `close`. One that gets no data for `timeout` seconds fails.
+
+    Without `key`, it takes the one in the environment.
+    """
+
+    def __init__(self, timeout: float, key: str | None = None) -> None:
         if not 0 < checks.seconds("timeout", timeout) < 2**32:
             raise InvalidValueError(f"timeout must be above 0 and finite, not {timeout}")
         self._timeout = timeout
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = os.environ.get(KEY_VARIABLE, "").strip() if key is None else key
         if not (self._key.isascii() and self._key.isprintable()):
             raise InvalidValueError(f"{KEY_VARIABLE} holds characters that no key has")
         self._open: aiohttp.ClientSession | None = None
@@ -152,22 +178,18 @@ class Connection:
         await asyncio.sleep(max(0.0, self._hang_ups_noticed_at - time.monotonic()))
 
     async def _read(self, url: str, response: aiohttp.ClientResponse) -> AsyncGenerator[dict[str, Any], None]:
-        """Events are one line each. A truncated last line is dropped."""
         if response.content_type in ("application/json", "text/html"):
             raise EngineError(f"the server answered with {response.content_type}, not with a stream")
-        rest = b""
+        lines = EventLines()
         async for data in response.content.iter_any():
-            *lines, rest = (rest + data).split(b"\n")
-            for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                if payload == b"[DONE]":
-                    return
+            for payload in lines.feed(data):
                 if not isinstance(event := _parsed(payload), dict):
                     raise TransientError("the server sent an event that is not a JSON object")
-                if event.get("error") or event.get("object") == "error":
+                if is_error(event):
                     raise self.failure(url, None, json.dumps(event))
                 yield event
-            if len(rest) > _MAX_EVENT_BYTES:
-                raise EngineError("the server sent an event without an end")
+            if lines.is_done:
+                return
 
     @asynccontextmanager
     async def _posting(
@@ -201,14 +223,14 @@ class Connection:
         return " ".join((text.replace(self._key, "***") if self._key else text).split())[:_SHOWN_CHARACTERS]
 
 
-def checked_url(url: str, example: str = "http://localhost:8000/v1") -> str:
+def checked_url(url: str, example: str = "http://localhost:8000/v1", key: str = KEY_VARIABLE) -> str:
     try:
         parts = urlsplit(checks.name("the server's URL", url))
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
     if not usable or parts.username is not None or parts.query or parts.fragment:
-        raise InvalidValueError(f"the server's URL must be like {example}; a key goes in {KEY_VARIABLE}")
+        raise InvalidValueError(f"the server's URL must be like {example}; a key goes in {key}")
     return url.rstrip("/")
 
 

@@ -15,6 +15,21 @@ from rl_checkpoint.errors import EngineError
 log = logging.getLogger("rl_checkpoint")
 
 
+def new_entries(entries: list[Any], name: str, had: int, count: int) -> list[Any]:
+    """The entries of an event's list that belong to its new tokens, from token `had` up to `count`.
+
+    A cumulative list may run ahead of the count. The event that aborts a waiting request has a cumulative
+    list even in an incremental stream.
+    """
+    if len(entries) >= count >= had:
+        return entries[had:count]
+    if len(entries) == count - had:
+        return entries
+    raise BadStreamError(
+        f"the stream brought {had + len(entries)} of {name}, but the server counts {count}", had
+    )
+
+
 class Stream:
     """The reply to the request `body`.
 
@@ -50,20 +65,7 @@ class Stream:
         return [Delta(ids, logprobs, reason, policy_version=version, top_logprobs=top, masks=masks)]
 
     def _new(self, meta: dict[str, Any], name: str) -> list[Any]:
-        """The entries of a list that belong to the event's new tokens.
-
-        A cumulative list may run ahead of the count. The event that aborts a waiting request has a
-        cumulative list even in an incremental stream.
-        """
-        entries, count = meta.get(name) or [], meta["completion_tokens"]
-        if len(entries) >= count >= self._count:
-            return list(entries[self._count : count])
-        if len(entries) == count - self._count:
-            return list(entries)
-        raise BadStreamError(
-            f"the stream brought {self._count + len(entries)} of {name}, but the server counts {count}",
-            self._count,
-        )
+        return new_entries(meta.get(name) or [], name, self._count, meta["completion_tokens"])
 
     def _reason(self, finish: dict[str, Any] | None) -> str | None:
         if not finish:
