@@ -73,6 +73,23 @@ SERVER_HANG_UP_DELAY = 3.0
 SERVER_EVIDENCE_LIFETIME = 30.0
 """How long we trust what a probe showed of an inference server. Starting another server takes longer."""
 
+GATEWAY_SAVE_EVERY = 30.0
+"""What streams in between rolls forward, so these saves only free disk and keep a restart short."""
+GATEWAY_HEARTBEAT = 5.0
+"""How often the gateway stores that it is still watching its upstreams."""
+GATEWAY_SAVE_WAIT = 5.0
+"""How long a weight update waits for the save that records its version."""
+GATEWAY_CONTROL_TIMEOUT = 150.0
+"""How long a trainer waits for the gateway to record a save or a restore."""
+UPSTREAM_WAIT = 600.0
+"""How long a request waits for an upstream that can serve it."""
+UPSTREAM_POLL_UP, UPSTREAM_POLL_DOWN = 2.0, 0.25
+"""How often the gateway checks an upstream. No inference server restarts within the first."""
+UPSTREAM_POLL_TIMEOUT = 30.0
+UPSTREAM_KEEPALIVE = 2.0
+"""The servers close an idle connection after 5 s, and a request that met one closing would fail."""
+CLIENT_KEEPALIVE = 75.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class SaveConfig:

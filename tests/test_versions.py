@@ -25,7 +25,16 @@ def test_the_adapters_check_the_bounds_of_pyproject():
     checked = {(module.replace("_", ""), oldest) for module, oldest in versions.OLDEST.items()}
     unchecked = {name for name, _ in lower_bounds() - checked}
     assert checked < lower_bounds()
-    assert unchecked == {"hypothesis", "matplotlib", "msgpack", "numpy", "pytest", "renderers", "xxhash"}
+    assert unchecked == {
+        "hypothesis",
+        "matplotlib",
+        "msgpack",
+        "msgspec",
+        "numpy",
+        "pytest",
+        "renderers",
+        "xxhash",
+    }
 
 
 def test_each_bound_is_pinned_in_an_environment_of_the_tests():

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
-from rl_checkpoint.cli import profile
+from rl_checkpoint.cli import profile, serve
 from rl_checkpoint.cli.demo import command as demo
 from rl_checkpoint.cli.generate import command as generate
 from rl_checkpoint.cli.inspect import command as inspect
@@ -18,7 +18,7 @@ from rl_checkpoint.cli.tune import command as tune
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.store.reader import NoStoreError
 
-_COMMANDS = (generate, demo, inspect, profile, tune)
+_COMMANDS = (serve, generate, demo, inspect, profile, tune)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,126 @@
+"""`rl-checkpoint serve`: the gateway's flags, its signals, and the choice between one process and Ray."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import signal
+import socket
+from contextlib import ExitStack
+from typing import Any
+
+from rl_checkpoint.cli.extras import require
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.gateway.settings import KEY_VARIABLE, Settings
+
+MODULES = ("aiohttp", "msgspec", "prometheus_client")
+"""What the extra `gateway` installs."""
+
+
+def register(commands: "argparse._SubParsersAction[Any]") -> None:
+    parser = commands.add_parser(
+        "serve",
+        help="stand in front of vLLM or SGLang, and make its generations durable",
+        description="Answers as the upstreams would, and records each generation while it grows. A request "
+        f"outlives its server, and a retry or a replay goes on from its tokens. With {KEY_VARIABLE} set, "
+        "clients must bring that key.",
+    )
+    parser.add_argument("--store", required=True, help="a folder, or s3://bucket/prefix")
+    parser.add_argument(
+        "--upstream",
+        required=True,
+        action="append",
+        metavar="URL",
+        help="a server's root, without /v1; repeat it for several",
+    )
+
+    def option(name: str, text: str, **options: Any) -> None:
+        default = getattr(Settings, name.replace("-", "_"))
+        if isinstance(default, bool):
+            options["action"] = "store_true"
+        elif default is not None:
+            options["type"], text = type(default), f"{text} (default: {default})"
+        parser.add_argument(f"--{name}", default=default, help=text, **options)
+
+    option("host", f"the address to listen on; any but loopback needs {KEY_VARIABLE}")
+    option("port", "the port to listen on; 0 picks a free one", metavar="N")
+    option("stream-every", "the time between background saves", metavar="SECONDS")
+    option("replay", "the clients have started over on the same weights, so give them their stored calls")
+    option("hide-aborts", "go on with a request that an upstream aborts, unless it was aborted by its id")
+    option("adapter-suffix", "the end of an adapter's name that only gives its version", metavar="REGEX")
+    option("keep-versions", "calls expire after this many weight updates", metavar="N")
+    option("keep-seconds", "calls expire at this age", metavar="SECONDS")
+    option("keep-bytes", "the oldest calls expire when all together are larger", metavar="N")
+    option(
+        "replicas",
+        "processes that share the port, on Ray: the cluster at RAY_ADDRESS, or a local one",
+        metavar="N",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    require("gateway", *MODULES)
+    import asyncio
+
+    from rl_checkpoint.engines.servers.connection import checked_url
+    from rl_checkpoint.gateway.service import Service, prepare_process
+
+    given = {
+        field.name: getattr(args, field.name) for field in dataclasses.fields(Settings) if field.name in args
+    }
+    upstreams = tuple(
+        checked_url(url, "http://localhost:8000", "the clients' requests") for url in args.upstream
+    )
+    store = args.store if "://" in args.store else os.path.abspath(os.path.expanduser(args.store))
+    settings = Settings(
+        **given | {"store": store}, upstreams=upstreams, key=os.environ.get(KEY_VARIABLE, "").strip()
+    )
+    _check_port(settings)
+    logging.basicConfig(format="rl-checkpoint: %(message)s")
+    with ExitStack() as stack:
+        service: Any = Service(settings) if settings.replicas == 1 else _on_ray(settings, stack)
+        prepare_process()
+        asyncio.run(_serve(service, settings.host))
+    return 0
+
+
+def _check_port(settings: Settings) -> None:
+    """It comes before the store is opened, which would fence a gateway that already serves on this port."""
+    try:
+        family = socket.getaddrinfo(settings.host, settings.port)[0][0]
+        socket.create_server((settings.host, settings.port), family=family).close()
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot listen on {settings.host} port {settings.port}: {error.strerror}"
+        ) from None
+
+
+def _on_ray(settings: Settings, stack: ExitStack) -> object:
+    require("ray", "ray")
+    import ray
+
+    from rl_checkpoint.cluster import local_cluster
+    from rl_checkpoint.gateway.on_ray import RayService
+
+    stack.enter_context(ray.init() if "RAY_ADDRESS" in os.environ else local_cluster())
+    return RayService(settings)
+
+
+async def _serve(service: Any, host: str) -> None:
+    import asyncio
+
+    port, loop = await service.start(), asyncio.get_running_loop()
+    running, saves = asyncio.create_task(service.run()), set()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, running.cancel)
+    # A scheduler's warning is meant for the trainer, which still needs the gateway for its last step.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        loop.add_signal_handler(number, lambda: saves.add(asyncio.create_task(service.save())))
+    print(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    await asyncio.wait([running])
+    try:
+        await service.stop()
+    finally:  # What ended the serving is also why the last save failed.
+        if not running.cancelled():
+            running.result()

@@ -1,0 +1,104 @@
+"""The gateway's own routes: what a trainer tells it, and what it tells of itself."""
+
+from collections.abc import Iterator
+from typing import Annotated, TypeVar
+
+import msgspec
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.gateway.answers import Answer, Json, Message, refusal
+from rl_checkpoint.gateway.control import Control
+from rl_checkpoint.gateway.settings import CONTROL, check_suffix
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Name = Annotated[str, msgspec.Meta(max_length=1_024)]
+
+_PREFIX = "rl_checkpoint_gateway_"
+_COUNTS = {
+    "calls": "Samples that were asked for, by where their call came from.",
+    "calls_dropped": "Stored calls that were let go, by the reason.",
+    "continuations": "Upstream requests that went on from a prefix.",
+    "passed_through": "Requests that were not recorded, by the reason.",
+    "tokens": "Tokens that were generated, reused, or cut because their weights were lost.",
+}
+
+
+class _Saved(msgspec.Struct, forbid_unknown_fields=True):
+    step: Count
+    trained: list[str]
+    checkpoint: Name | None = None
+
+
+class _Restored(msgspec.Struct, forbid_unknown_fields=True):
+    step: Count
+    checkpoint: Name | None = None
+    max_staleness: Count | None = None
+    adapter_suffix: Name | None = None
+
+
+class _Confirm(msgspec.Struct, forbid_unknown_fields=True):
+    upstream: str | None = None
+
+
+async def answer(control: Control, route: str, message: Message) -> Answer:
+    match message.method, route:
+        case "GET", "status":
+            return Answer.of(await control.status())
+        case "GET", "metrics":
+            registry = CollectorRegistry()
+            registry.register(_Metrics(await control.status()))
+            return Answer(200, [("Content-Type", "text/plain; version=0.0.4")], generate_latest(registry))
+        case "POST", "saved":
+            saved = _parsed(message, _Saved)
+            return Answer.of(await control.saved(saved.step, saved.checkpoint, saved.trained))
+        case "POST", "restored":
+            told = _parsed(message, _Restored)
+            try:
+                check_suffix(told.adapter_suffix)
+            except InvalidValueError as error:
+                raise refusal(400, str(error)) from None
+            return Answer.of(await control.restored(*msgspec.structs.astuple(told)))
+        case "POST", "confirm":
+            return Answer.of(await control.confirm(_parsed(message, _Confirm).upstream))
+    raise refusal(404, f"under {CONTROL} are GET status and metrics, and POST saved, restored and confirm")
+
+
+def _parsed(message: Message, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(message.body or b"{}", type=kind)
+    except ValueError as error:
+        raise refusal(400, f"{message.target}: {error}") from None
+
+
+class _Metrics(Collector):
+    """The status, for Prometheus."""
+
+    def __init__(self, status: Json) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        for name, description in _COUNTS.items():
+            counter = CounterMetricFamily(_PREFIX + name, description, labels=["kind"])
+            for kind, count in status["counts"].get(name, {}).items():
+                counter.add_metric([kind], count)
+            yield counter
+        gauges = {"version": status["version"], "replicas": status["replicas"]}
+        gauges |= {f"kept_{name}": value for name, value in status["kept"].items()}
+        gauges |= {
+            f"store_{name.replace('/', '_')}": value
+            for name, value in status["store"].items()
+            if name != "error"
+        }
+        for name, value in gauges.items():
+            yield GaugeMetricFamily(_PREFIX + name, "The field of that name in the status.", value)
+        load = GaugeMetricFamily(
+            f"{_PREFIX}upstream_requests", "Requests under way.", labels=["url", "state"]
+        )
+        for upstream in status["upstreams"]:
+            load.add_metric([upstream["url"], upstream["state"]], upstream["requests"])
+        yield load

@@ -1,0 +1,220 @@
+"""Which stored call a request gets, and when calls expire. It holds no tokens, and does no I/O.
+
+Invariant: the choice never depends on how an answer turned out. It looks at keys, seeds, versions and the
+order in which calls began, and never at lengths or finish reasons. All calls of a key expire together.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
+
+from rl_checkpoint import Prefix
+from rl_checkpoint.gateway.answers import refusal
+
+_CALL_BYTES = 2_048
+"""About the memory that a call takes beside its tokens."""
+
+
+class Want(NamedTuple):
+    """One sample that a request asks for, under weights of `version`."""
+
+    key: str
+    seed: int | None
+    version: int
+
+
+class Ticket(NamedTuple):
+    """Hashes of a request's `Idempotency-Key` with its credential, and of its body."""
+
+    name: str
+    body: str
+
+
+class Extent(NamedTuple):
+    """A call's size, and the versions of its first and last tokens."""
+
+    nbytes: int
+    oldest: int
+    newest: int
+
+    @classmethod
+    def of(cls, prefix: Prefix) -> Self | None:
+        """None for a call that is not worth keeping."""
+        if not len(versions := prefix.policy_versions) or prefix.metadata.get("expired"):
+            return None
+        nbytes = 8 * len(versions) + sum(rows.nbytes for rows in prefix.columns.values())
+        return cls(nbytes + _CALL_BYTES, int(versions[0]), int(versions[-1]))
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Entry:
+    """One call. The fields up to `left_at` are stored as its metadata."""
+
+    key: str
+    number: list[int]
+    """The gateway's start and a count within it. They give the order in which calls began."""
+    began: float
+    seed: int | None
+    """The seed that draws its tokens."""
+    asked_seed: int | None = None
+    """The seed of the last request that had it."""
+    ticket: list[Any] | None = None
+    """That request's `Ticket`, and the call's place among its samples."""
+    delivered: bool = False
+    left_at: int | None = None
+    """The depth of the weights when it became free."""
+    holder: str = ""
+    extent: Extent | None = None
+    is_busy: bool = False
+    is_leaving: bool = False
+    """Whether its client has gone, so that it will be free in a moment."""
+    is_replayable: bool = False
+
+    @property
+    def call_id(self) -> str:
+        return f"{self.key[:16]}-{self.number[0]}-{self.number[1]}"
+
+    def metadata(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED}
+
+    @classmethod
+    def of(cls, prefix: Prefix, holder: str) -> Self:
+        return cls(
+            **{name: prefix.metadata[name] for name in _STORED}, holder=holder, extent=Extent.of(prefix)
+        )
+
+
+_STORED = ("key", "number", "began", "seed", "asked_seed", "ticket", "delivered", "left_at")
+
+
+@dataclasses.dataclass
+class _Key:
+    """The calls of one key."""
+
+    calls: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    open_to_claims: dict[str, Entry] = dataclasses.field(default_factory=dict)
+
+
+class Index:
+    """`start` numbers this start of the gateway. `counts` says where calls came from, and why they went."""
+
+    def __init__(self, start: int) -> None:
+        self._start, self._begun = start, 0
+        self._keys: dict[str, _Key] = {}
+        self._tickets: dict[str, dict[int, Entry]] = {}
+        self._spare_seeds: dict[tuple[str, int | None], int | None] = {}
+        """If a replay gave a call to a request with another seed, that seed is spare, under the call's own.
+
+        A later request with the call's seed draws with the spare one. It would otherwise repeat that answer.
+        """
+        self.entries: dict[str, Entry] = {}
+        self.nbytes = 0
+        self.counts: Counter[tuple[str, str]] = Counter()
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry.call_id] = self._keys.setdefault(entry.key, _Key()).calls[entry.call_id] = entry
+        self.nbytes += entry.extent.nbytes if entry.extent else 0
+        if entry.ticket:
+            self._tickets.setdefault(entry.ticket[0], {})[entry.ticket[2]] = entry
+
+    def remove(self, entries: Iterable[Entry], why: str | None) -> list[Entry]:
+        removed = list(entries)
+        for entry in removed:
+            key = self._keys[entry.key]
+            del self.entries[entry.call_id], key.calls[entry.call_id]
+            key.open_to_claims.pop(entry.call_id, None)
+            if not key.calls:
+                del self._keys[entry.key]
+            self._drop_ticket(entry)
+            self.nbytes -= entry.extent.nbytes if entry.extent else 0
+        if why and removed:
+            self.counts["calls_dropped", why] += len(removed)
+        return removed
+
+    def _drop_ticket(self, entry: Entry) -> None:
+        if entry.ticket and (places := self._tickets.get(entry.ticket[0], {})).get(entry.ticket[2]) is entry:
+            del places[entry.ticket[2]]
+            if not places:
+                del self._tickets[entry.ticket[0]]
+
+    def must_wait(self, wants: list[Want], ticket: Ticket | None) -> bool:
+        """Whether the request may be a retry of one that has not let go of its calls yet."""
+        held = list(self._tickets.get(ticket.name, {}).values()) if ticket else []
+        if ticket and any(entry.ticket and entry.ticket[1] != ticket.body for entry in held):
+            raise refusal(422, "this Idempotency-Key was used with another request")
+        keys = [self._keys[key] for key in {want.key for want in wants} if key in self._keys]
+        return any(one.is_busy for one in held) or any(
+            one.is_leaving for key in keys for one in key.open_to_claims.values()
+        )
+
+    def claim(self, wants: list[Want], ticket: Ticket | None, depth: int, now: float) -> list[Entry]:
+        """A call for each want. A new one has no `holder` yet."""
+        held = dict(self._tickets.get(ticket.name, {})) if ticket else {}
+        claimed = []
+        for place, want in enumerate(wants):
+            key = self._keys.setdefault(want.key, _Key())
+            entry, source = held.get(place), "retry"
+            if entry is None or entry.is_busy or entry.key != want.key:
+                entry, source = self._find(key, want, depth)
+                seed = (
+                    self._spare_seeds.pop((want.key, want.seed), want.seed)
+                    if source != "retry"
+                    else want.seed
+                )
+                if entry is None:
+                    self._begun += 1
+                    self.add(entry := Entry(want.key, [self._start, self._begun], now, seed))
+                elif source == "replay" and entry.seed not in (None, seed):
+                    self._spare_seeds[want.key, entry.seed] = seed
+            key.open_to_claims.pop(entry.call_id, None)
+            self._drop_ticket(entry)
+            entry.is_busy, entry.is_replayable, entry.delivered, entry.left_at = True, False, False, None
+            entry.asked_seed, entry.ticket = want.seed, [*ticket, place] if ticket else None
+            if ticket:
+                self._tickets.setdefault(ticket.name, {})[place] = entry
+            self.counts["calls", source] += 1
+            claimed.append(entry)
+        return claimed
+
+    def _find(self, key: _Key, want: Want, depth: int) -> tuple[Entry | None, str]:
+        """A stored call and the rule that gives it, or None and the reason for a new one."""
+        free = key.open_to_claims.values()
+        usable = [one for one in free if one.extent and one.extent.newest <= want.version]
+        retried = [one for one in usable if not one.is_replayable and one.asked_seed == want.seed]
+        # After an update, an equal seed may as well come from a trainer that has started over unannounced.
+        if found := next((one for one in retried if one.left_at == depth), None):
+            return found, "retry"
+        if stored := [one for one in usable if one.is_replayable]:
+            seed = self._spare_seeds.get((want.key, want.seed), want.seed)
+            return min(stored, key=lambda one: (seed is None or one.seed != seed, one.number)), "replay"
+        return None, "weights_changed" if retried or len(usable) < len(free) else "new"
+
+    def leave(self, entry: Entry) -> None:
+        entry.is_leaving = True
+        self._keys[entry.key].open_to_claims[entry.call_id] = entry
+
+    def free(self, entry: Entry, extent: Extent, depth: int, *, replay: bool = False) -> None:
+        """No request has the call now."""
+        self.nbytes += extent.nbytes - (entry.extent.nbytes if entry.extent else 0)
+        entry.extent, entry.left_at, entry.is_busy, entry.is_leaving = extent, depth, False, False
+        entry.is_replayable |= replay
+        claimable = self._keys[entry.key].open_to_claims
+        if entry.is_replayable or (entry.asked_seed is not None and not entry.delivered):
+            claimable[entry.call_id] = entry
+        else:
+            claimable.pop(entry.call_id, None)
+
+    def expire(self, is_old: Callable[[Entry], bool], why: str) -> list[Entry]:
+        """Removes every key that has an old call."""
+        keys = [key for key in self._keys.values() if any(map(is_old, key.calls.values()))]
+        return self.remove([entry for key in keys for entry in key.calls.values()], why)
+
+    def shrink(self, calls: int, nbytes: int) -> list[Entry]:
+        """Removes the oldest keys until the rest are within these limits."""
+        removed = []
+        while len(self._spare_seeds) > calls:
+            del self._spare_seeds[next(iter(self._spare_seeds))]
+        while len(self.entries) > calls or self.nbytes > nbytes:
+            removed += self.remove(next(iter(self._keys.values())).calls.values(), "full")
+        return removed

@@ -1,0 +1,66 @@
+"""Runs a gateway in this process: the control and one replica, on one event loop."""
+
+import asyncio
+import gc
+import resource
+from contextlib import suppress
+
+from rl_checkpoint import config
+from rl_checkpoint.gateway.control import Control, Member
+from rl_checkpoint.gateway.replica import Replica
+from rl_checkpoint.gateway.server import Server
+from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, Settings
+from rl_checkpoint.gateway.storage import Storage, in_thread
+
+
+def prepare_process() -> None:
+    """Makes room for a replica's sockets, and keeps the garbage collector from walking its calls so often."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 2 * (MAX_CONNECTIONS + MAX_RUNNING)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard) if hard > 0 else wanted), hard)
+        )
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+class Service:
+    """Call `start`, which returns the port, then `run` until it is time to `stop`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    async def start(self) -> int:
+        self._storage = Storage(self._settings)
+        self.control = Control(self._settings, self._storage)
+        capture = self._storage.run.capture("replica-0")
+        replica = Replica(capture, self._settings, self.control)
+        self._server = Server(replica, self._settings)
+        self.control.members[capture.name] = Member(replica, capture)
+        try:
+            await self.control.start()
+            return await self._server.listen(self._settings.port)
+        except BaseException:
+            await replica.close()
+            await self._close()
+            raise
+
+    async def run(self) -> None:
+        await self.control.run()
+
+    async def save(self) -> None:
+        await self.control.save()
+
+    async def stop(self) -> None:
+        """Stops serving, and saves a last time."""
+        try:
+            await self._server.close()
+            await self.control.last_save()
+        finally:
+            await self._close()
+
+    async def _close(self) -> None:
+        await self.control.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(in_thread(self._storage.run.close), 2 * config.CLOSE_TIMEOUT)

@@ -1,0 +1,150 @@
+"""`rl-checkpoint serve` as a process: its flags, its signals, and its replicas on Ray."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+import psutil
+import pytest
+from gateways import PROMPT, Client, drawn, eventually
+
+from rl_checkpoint.cli.main import main
+from rl_checkpoint.cluster import local_cluster
+
+pytestmark = pytest.mark.anyio
+
+
+@asynccontextmanager
+async def serving(store, server, *flags):
+    """Yields the process and a client that opens a connection for each request, so it meets every replica."""
+    command = [
+        "-m",
+        "rl_checkpoint.cli",
+        "serve",
+        f"--store={store}",
+        f"--upstream={server.root}",
+        "--port=0",
+    ]
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *command, *flags, stdout=asyncio.subprocess.PIPE
+    )
+    try:
+        while not (line := (await process.stdout.readline()).decode()).startswith("serving on "):
+            assert line
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
+            yield process, Client(session, line.split()[-1])
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def cut_calls(client, server, seeds):
+    """Begins a call for each seed, and holds them at three tokens."""
+    before = await client.count("tokens", "generated")
+    server.hold_at(len(PROMPT) + 3)
+    running = [client.begin(seed=seed) for seed in seeds]
+    await client.until_generated(before + 3 * len(seeds))
+    return running
+
+
+async def assert_they_go_on(client, server, seeds):
+    server.hold_at(None)
+    samples = await asyncio.gather(*(client.sample(seed=seed) for seed in seeds))
+    assert [(one.ids, one.note["reused_tokens"]) for one in samples] == [
+        (drawn(seed, 8), 3) for seed in seeds
+    ]
+
+
+@pytest.mark.parametrize(("number", "every"), [(signal.SIGTERM, 600), (signal.SIGKILL, 0.01)])
+async def test_a_retry_finds_its_tokens_after_a_signal(world, tmp_path, number, every):
+    server = await world.server()
+    async with serving(tmp_path / "store", server, f"--stream-every={every}") as (process, client):
+        (running,) = await cut_calls(client, server, [1])
+        if number == signal.SIGKILL:
+            await client.until_restorable()
+        process.send_signal(number)
+        assert await process.wait() == (0 if number == signal.SIGTERM else -number)
+        with pytest.raises(aiohttp.ClientError):
+            await running
+    async with serving(tmp_path / "store", server) as (_, client):
+        await assert_they_go_on(client, server, [1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--upstream=http://127.0.0.1:1/v1"], "leave /v1 off"),
+        (["--upstream=127.0.0.1:1"], "http://"),
+        (["--upstream=http://127.0.0.1:2/"], "named twice"),
+        (["--host=0.0.0.0"], "needs a key"),
+        (["--port=70000"], "--port"),
+        (["--replicas=0"], "--replicas"),
+        (["--stream-every=-1"], "every"),
+        (["--adapter-suffix=("], "regular expression"),
+    ],
+)
+def test_a_bad_flag_is_named_before_the_store_is_touched(tmp_path, capsys, flags, words):
+    assert main(["serve", f"--store={tmp_path / 'store'}", "--upstream=http://127.0.0.1:2", *flags]) == 1
+    assert words in capsys.readouterr().err and not (tmp_path / "store").exists()
+
+
+def test_a_port_in_use_is_named_before_the_store_is_touched(tmp_path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [f"--store={tmp_path / 'store'}", f"--port={taken.getsockname()[1]}"]
+        assert main(["serve", "--upstream=http://127.0.0.1:2", *flags]) == 1
+    assert "cannot listen" in capsys.readouterr().err and not (tmp_path / "store").exists()
+
+
+def replicas_of_this_test():
+    children = psutil.Process().children(recursive=True)
+    return [
+        child for child in children if child.is_running() and "_ReplicaActor" in " ".join(_command(child))
+    ]
+
+
+def _command(process):
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+@pytest.mark.slow
+async def test_a_request_finds_its_call_whichever_replica_it_meets(world, tmp_path):
+    server, store, flags = await world.server(), tmp_path / "store", ["--stream-every=0.01"]
+
+    async def hang_up(running):
+        for task in running:
+            task.cancel()
+        await eventually(lambda: not server.running)
+
+    with local_cluster():
+        async with serving(store, server, *flags, "--replicas=3") as (process, client):
+            await hang_up(await cut_calls(client, server, range(12)))
+            await assert_they_go_on(client, server, range(12))
+
+            running = await cut_calls(client, server, range(12, 36))
+            await client.until_restorable()
+            os.kill(replicas_of_this_test()[0].pid, signal.SIGKILL)
+            broken, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            assert isinstance(broken.pop().exception(), aiohttp.ClientError)
+            await hang_up(running)
+            await assert_they_go_on(client, server, range(12, 36))
+
+            async def is_whole():
+                return (await client.status())["replicas"] == 3
+
+            await eventually(is_whole)
+            await cut_calls(client, server, range(36, 60))
+            await client.until_restorable()
+        await eventually(lambda: not replicas_of_this_test())
+        async with serving(store, server, *flags, "--replicas=2") as (process, client):
+            await assert_they_go_on(client, server, range(36, 48))
+            process.terminate()
+            assert await process.wait() == 0
+    async with serving(store, server) as (_, client):
+        await assert_they_go_on(client, server, range(48, 60))
