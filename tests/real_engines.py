@@ -10,8 +10,9 @@ import sys
 import threading
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
-from json import dumps
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from json import dumps, loads
 from pathlib import Path
 
 import numpy as np
@@ -292,22 +293,98 @@ def killed_run(script, folder, *arguments, **variables):
     return Killed(folder)
 
 
-@contextmanager
-def server(*arguments, **variables):
-    """Starts a server on a free port of the loopback address, and yields its root once it is healthy."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+@contextmanager
+def server(*arguments, port=None, health="/health", **variables):
+    """Starts a server on the loopback address, and yields its root once it is healthy. The end is SIGKILL."""
+    port = port or free_port()
     with python(*arguments, "--host=127.0.0.1", f"--port={port}", **variables) as process:
-        while not _is_healthy(f"http://127.0.0.1:{port}"):
+        while not _is_healthy(f"http://127.0.0.1:{port}{health}"):
             assert process.poll() is None
-            time.sleep(0.5)
+            time.sleep(0.2)
         yield f"http://127.0.0.1:{port}"
 
 
-def _is_healthy(root):
-    with suppress(OSError), urllib.request.urlopen(f"{root}/health", timeout=30):
+def _is_healthy(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=30):
         return True
     return False
+
+
+class Servers:
+    """Servers that a test can kill. `serve(**settings)` is a context manager that yields a root."""
+
+    def __init__(self, serve):
+        self._serve, self._stacks = serve, {}
+
+    @property
+    def roots(self):
+        return list(self._stacks)
+
+    def start(self, *settings):
+        """Starts a server for each dict of settings, all at once."""
+        stacks = [ExitStack() for _ in settings]
+        with ThreadPoolExecutor() as pool:
+            roots = list(
+                pool.map(lambda stack, one: stack.enter_context(self._serve(**one)), stacks, settings)
+            )
+        self._stacks.update(zip(roots, stacks, strict=True))
+        return roots
+
+    def kill(self, *roots):
+        for root in roots:
+            self._stacks.pop(root).close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill(*self.roots)
+
+
+def gateway(store, upstreams, *extra, **options):
+    command = ["-m", "rl_checkpoint.cli", "serve", f"--store={store}", "--stream-every=0.05", *extra]
+    command += [f"--upstream={root}" for root in upstreams]
+    return server(*command, health="/rl-checkpoint/status", **options)
+
+
+def status(gateway):
+    with urllib.request.urlopen(f"{gateway}/rl-checkpoint/status") as response:
+        return loads(response.read())
+
+
+def count(gateway, name, kind):
+    return status(gateway)["counts"].get(name, {}).get(kind, 0)
+
+
+def until_generated(gateway, more):
+    target = count(gateway, "tokens", "generated") + more
+    until(lambda: count(gateway, "tokens", "generated") >= target, lambda: time.sleep(0.01))
+
+
+def assert_alike(got, expected, path="", ignoring=()):
+    """A gateway's reply has every value of the server's own. It may leave out those that are null."""
+    if isinstance(expected, dict) and isinstance(got, dict):
+        for name in (expected.keys() | got.keys()) - {
+            "id",
+            "created",
+            "request_id",
+            "rl_checkpoint",
+            *ignoring,
+        }:
+            assert_alike(got.get(name), expected.get(name), f"{path}.{name}", ignoring)
+    elif isinstance(expected, list) and isinstance(got, list):
+        assert len(got) == len(expected), (path, got, expected)
+        for at, pair in enumerate(zip(got, expected, strict=True)):
+            assert_alike(*pair, f"{path}[{at}]", ignoring)
+    elif isinstance(expected, float):
+        assert abs(got - expected) < 2e-3, (path, got, expected)
+    else:
+        assert got == expected, (path, got, expected)
 
 
 def flags(settings):

@@ -53,6 +53,9 @@ ON_THE_WIRE = [
     '"/inference/v1/generate"',
     '"/reset_prefix_cache"',
     "reset_external",
+    *(f'"/v1/chat/completions/{step}"' for step in ("render", "derender")),
+    *(f'"/{route}"' for route in ("pause", "resume", "collective_rpc", "v1/load_lora_adapter")),
+    *(f'"/{route}"' for route in ("start_weight_update", "update_weights", "finish_weight_update")),
     '"X-data-parallel-rank"',
 ]
 # The newest releases have no V1 runner, and `KeyedSampler` does without this class there.
