@@ -28,9 +28,9 @@ lint: .venv/.installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-# vLLM, SGLang, verl and the oldest libraries each have an environment of their own.
-.PHONY: test-engines test-vllm test-vllm-quick test-vllm-oldest test-sglang test-verl test-oldest test-newest
-test-engines: test-vllm test-vllm-oldest test-sglang test-verl
+# vLLM, SGLang, TRL on vLLM, verl and the oldest libraries each have an environment of their own.
+.PHONY: test-engines test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
+test-engines: test-vllm test-vllm-oldest test-sglang test-trl test-verl
 ENGINE_TESTS = $(WRAP) $(<D)/bin/python -m pytest --timeout=900
 
 test-vllm: .venv-vllm/.installed .venv/.model
@@ -45,6 +45,9 @@ test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model
 
 test-sglang: .venv-sglang/.installed
 	$(ENGINE_TESTS) tests/sglang_env
+
+test-trl: .venv-trl/.installed .venv/.model
+	$(ENGINE_TESTS) tests/trl_env
 
 test-verl: .venv-verl/.installed .venv/.model
 	$(ENGINE_TESTS) tests/verl_env
@@ -77,6 +80,9 @@ endef
 	$(INSTALL)
 
 .venv-sglang/.installed: tests/sglang_env/requirements.lock .venv-vllm/.installed
+	$(ON_TOP_OF_VLLM)
+
+.venv-trl/.installed: tests/trl_env/requirements.lock .venv-vllm/.installed
 	$(ON_TOP_OF_VLLM)
 
 .venv-vllm-oldest/.installed: tests/vllm_env/oldest.lock .venv-vllm/.installed

@@ -8,8 +8,10 @@ current weights, and applies no off-policy correction.
 
 import logging
 import os
-import time
+import threading
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +23,12 @@ from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks, versions
-from rl_checkpoint.runtime.pool import Task, spawn
+from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.trainers.trl_gateway import GatewayCallback
 
 versions.check("trl")
 
-__all__ = ["CheckpointedRollouts"]
+__all__ = ["CheckpointedRollouts", "GatewayCallback"]
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -37,6 +40,7 @@ _OUR_NAMES = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
+_VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _NO_EFFECT_ON_SAMPLES = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
 
 
@@ -88,9 +92,9 @@ class CheckpointedRollouts(TrainerCallback):
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         _check_trainer(trainer)
-        max_new_tokens, sampling = _settings(trainer)
+        max_new_tokens, sampling = (_vllm_settings if trainer.use_vllm else _settings)(trainer)
         prompt_ids = trainer._tokenize_prompts(prompts)[0]  # noqa: SLF001
-        model, step = _policy(trainer), trainer.state.global_step
+        step = trainer.state.global_step
         mode = "train" if trainer.model.training else "eval"
         place = _Place(step, self._drawn[mode, step])
         self._drawn[mode, step] += 1
@@ -100,20 +104,12 @@ class CheckpointedRollouts(TrainerCallback):
 
         if mode == "train":
             capture = self._training_capture(place)
-            metadata = {"weights": _digest(model)}
+            metadata = {"weights": _digest(_policy(trainer))}
         else:
             capture, metadata = Capture(open_sink("memory://")), {}
         self._begin(capture, rows, max_new_tokens, sampling, metadata)
-        engine = TransformersEngine(
-            model, trainer.processing_class, capture, batch_size=len(rows), policy_version=step
-        )
-        for call_id in rows:
-            engine.submit(call_id)
-        if mode == "train":
-            self._decode_and_save(engine, step)
-        else:
-            engine.run()
-        self.tokens_generated += engine.tokens_generated
+        decode = partial(_decode_on_vllm if trainer.use_vllm else _decode, trainer, capture, list(rows), step)
+        self.tokens_generated += self._while_saving(decode, step) if mode == "train" else decode()
 
         prefixes = [capture.prefix(call_id) for call_id in rows]
         if not all(len(prefix.token_ids) for prefix in prefixes):
@@ -159,19 +155,19 @@ class CheckpointedRollouts(TrainerCallback):
         if dropped:
             log.warning("%d saved rollouts start again: their weights, prompts or settings differ", dropped)
 
-    def _decode_and_save(self, engine: TransformersEngine, step: int) -> None:
-        saving: Task[None] | None = None
-        due = time.monotonic() + self._every
+    def _while_saving(self, decode: Callable[[], int], step: int) -> int:
+        def save_now_and_then() -> None:
+            while not is_over.wait(self._every):
+                self._save(step)
+
+        is_over = threading.Event()
+        saving = spawn(save_now_and_then)
         try:
-            while engine.pending:
-                engine.step()
-                if time.monotonic() >= due and (saving is None or saving.done):
-                    if saving:
-                        saving.result()
-                    saving, due = spawn(self._save, step), time.monotonic() + self._every
+            return decode()
         finally:  # Save the tokens after an error or Ctrl-C too.
-            if saving:
-                saving.wait()
+            is_over.set()
+            saving.wait()
+            saving.result()
             self._save(step)
 
     def _save(self, step: int) -> None:
@@ -207,8 +203,17 @@ def _check_trainer(trainer: Any) -> None:
     deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
     parallelism = accelerator.parallelism_config
     adapter = getattr(trainer.model, "active_peft_config", None)
+    vllm = trainer.vllm_generation if args.use_vllm else None
+    if vllm and vllm.mode == "server":
+        raise InvalidValueError(
+            "in vLLM's server mode the gateway saves the rollouts: "
+            "point vllm_server_base_url at `rl-checkpoint serve`, and use GatewayCallback instead"
+        )
     refused = {
-        "use_vllm": args.use_vllm,
+        "vllm_tensor_parallel_size above 1": vllm and vllm.tensor_parallel_size > 1,
+        "vllm_structured_outputs_regex": vllm and vllm.structured_outputs_regex,
+        # TRL takes no sampling masks from a rollout function, and its ratios are biased without them.
+        "top_k, top_p or min_p with vllm_importance_sampling_correction": vllm and vllm.return_sampling_mask,
         "use_transformers_continuous_batching": trainer.use_transformers_continuous_batching,
         "tools": trainer.tools,
         "environment_factory": trainer.environment_factories,
@@ -220,7 +225,9 @@ def _check_trainer(trainer: Any) -> None:
         "parallelism_config": parallelism and parallelism.non_data_parallel_size > 1,
         # TRL would compare our log-probs with ones that it has taken at its own temperature.
         "off_policy_mask_threshold with generation_kwargs that change the temperature": (
-            args.off_policy_mask_threshold is not None and (_temperature(trainer) or 1) != args.temperature
+            args.off_policy_mask_threshold is not None
+            and not vllm
+            and (_temperature(_given(trainer)) or 1) != args.temperature
         ),
     }
     if names := [name for name, used in refused.items() if used]:
@@ -229,10 +236,10 @@ def _check_trainer(trainer: Any) -> None:
 
 def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
     """The token limit and the sampling settings that TRL would have passed to `generate`."""
-    given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
+    given = _given(trainer)
     max_new_tokens, ends = given.pop("max_new_tokens", None), given.pop("eos_token_id", [])
+    given["temperature"] = _temperature(given)
     given.pop("do_sample", None)
-    given["temperature"] = _temperature(trainer)
     if given.get("min_p") == 0:
         del given["min_p"]
     if unknown := sorted(given.keys() - _OUR_NAMES.keys() - _NO_EFFECT_ON_SAMPLES):
@@ -248,8 +255,49 @@ def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
     return max_new_tokens, sampling.to_dict()
 
 
-def _temperature(trainer: Any) -> float:
-    given = {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
+def _vllm_settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
+    """The same for a colocated vLLM. TRL starts it with processed log-probs."""
+    vllm = trainer.vllm_generation
+    given = {name: getattr(vllm, name) for name in _VLLM_FIELDS} | {"max_tokens": vllm.max_completion_length}
+    given = {name: value for name, value in (given | vllm.generation_kwargs).items() if value is not None}
+    max_new_tokens = given.pop("max_tokens", None)
+    sampling = Sampling.from_dict({"seed": trainer.args.seed} | given | {"logprobs_mode": "processed"})
+    return max_new_tokens, sampling.to_dict()
+
+
+def _decode(trainer: Any, capture: Capture, call_ids: list[str], step: int) -> int:
+    """Generates the calls to their ends, and returns how many tokens that took."""
+    engine = TransformersEngine(
+        _policy(trainer), trainer.processing_class, capture, batch_size=len(call_ids), policy_version=step
+    )
+    for call_id in call_ids:
+        engine.submit(call_id)
+    engine.run()
+    return engine.tokens_generated
+
+
+def _decode_on_vllm(trainer: Any, capture: Capture, call_ids: list[str], step: int) -> int:
+    """In sleep mode, vLLM is woken and put back to sleep as TRL's own generation does it."""
+    from rl_checkpoint.engines.vllm import VLLMEngine
+
+    vllm = trainer.vllm_generation
+    if vllm.enable_sleep_mode:
+        if vllm._llm_weights_sleeping:  # noqa: SLF001
+            vllm.sync_weights()
+        vllm.llm.wake_up(tags=["kv_cache"])
+    engine = VLLMEngine(vllm.llm, capture, policy_version=step)
+    engine.run(call_ids)
+    if vllm.enable_sleep_mode:
+        vllm.llm.sleep(level=2)
+        vllm._llm_weights_sleeping = True  # noqa: SLF001
+    return engine.tokens_generated
+
+
+def _given(trainer: Any) -> dict[str, Any]:
+    return {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
+
+
+def _temperature(given: dict[str, Any]) -> float:
     return float(given.get("temperature", 1.0)) if given.get("do_sample", True) else 0.0
 
 

@@ -1,0 +1,229 @@
+"""Ties the checkpoints of a TRL trainer to the gateway through which it generates.
+
+Invariant: the gateway hears of a restore after the servers hold the restored weights and before the first
+request, and of a save while they hold no newer weights than the saved ones. Each checkpoint has a name of its
+own, so a report that a kill has prevented costs the stored calls, and never brings a wrong one back.
+"""
+
+import json
+import logging
+import signal
+import uuid
+from collections import defaultdict
+from contextvars import ContextVar
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from transformers import TrainerCallback
+
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.gateway.client import GatewayError, tell
+from rl_checkpoint.gateway.settings import REPLY_FIELD
+from rl_checkpoint.site import Preemption
+
+log = logging.getLogger("rl_checkpoint")
+
+_NAME = "rl_checkpoint"
+"""The entry of TRL's saved state that holds the checkpoint's name."""
+_ADAPTER_SUFFIX = r"-v\d+"
+_SAMPLED_VALUES = 1_024
+
+_group: ContextVar[int] = ContextVar("group")
+
+
+class GatewayCallback(TrainerCallback):
+    """Tells the gateway what `trainer` has saved, trained and restored, and saves before a pre-emption.
+
+    `trainer` is an `AsyncGRPOTrainer`, or a `GRPOTrainer` in vLLM's server mode, whose URL is the gateway's.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        is_async = hasattr(trainer, "rollout_worker")
+        if not is_async and not (getattr(trainer, "use_vllm", False) and trainer.vllm_mode == "server"):
+            raise InvalidValueError(
+                "GatewayCallback is for an AsyncGRPOTrainer, or a GRPOTrainer with vllm_mode='server': "
+                "for other rollouts, use CheckpointedRollouts"
+            )
+        self._trainer = trainer
+        self._reports: _Reports | None = None
+        if trainer.accelerator.is_main_process:
+            self._reports = _AsyncReports(trainer) if is_async else _SyncReports(trainer)
+        train = trainer.train
+
+        @wraps(train)
+        def train_until_preempted(*args: Any, **kwargs: Any) -> Any:
+            if self not in trainer.callback_handler.callbacks:
+                raise InvalidValueError("pass the GatewayCallback to trainer.add_callback")
+            with Preemption() as self._preemption:
+                return train(*args, **kwargs)
+
+        trainer.train = train_until_preempted
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._reports:
+            self._reports.begun()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.stateful_callbacks[_NAME] = {"checkpoint": uuid.uuid4().hex}
+        accelerator = self._trainer.accelerator
+        wanted = torch.tensor(int(self._preemption.requested), device=accelerator.device)
+        if accelerator.reduce(wanted, reduction="sum").item():  # All processes stop at one step.
+            control.should_save = control.should_training_stop = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._reports:
+            self._reports.checkpointed()
+
+
+class _Reports:
+    """What the main process tells the gateway at `root`."""
+
+    def __init__(self, trainer: Any, root: str) -> None:
+        self._trainer, self._root = trainer, root
+
+    def begun(self) -> None:
+        """Training has begun, from a checkpoint or from the start."""
+
+    def checkpointed(self) -> None:
+        raise NotImplementedError
+
+    def _checkpoint(self) -> dict[str, Any]:
+        state = self._trainer.state
+        name = state.stateful_callbacks.get(_NAME, {}).get("checkpoint")
+        return {"step": state.global_step, "checkpoint": name or _fingerprint(self._trainer.model)}
+
+    def _restored(self, **options: Any) -> None:
+        try:
+            calls = tell(self._root, "restored", **self._checkpoint(), **options)["calls"]
+            log.info("the gateway has %d calls for this run to go on with", calls)
+        except GatewayError as error:
+            if error.status != 503:  # With that status it has taken note, and only its store is down.
+                raise
+            log.warning("%s", error)
+
+    def _saved(self, trained: list[str]) -> bool:
+        try:
+            tell(self._root, "saved", **self._checkpoint(), trained=trained)
+        except GatewayError as error:
+            log.warning("a resume from this checkpoint may generate its rollouts anew: %s", error)
+            return False
+        return True
+
+
+class _AsyncReports(_Reports):
+    """TRL's rollouts run in a process of their own, which writes each group's call ids to a file."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer, trainer.args.vllm_server_base_url)
+        worker = trainer.rollout_worker
+        if not hasattr(worker, "_loop_cls"):
+            raise InvalidValueError("GatewayCallback needs TRL's own rollout worker, or a subclass of it")
+        self._path = Path(trainer.args.output_dir, "_rl_checkpoint_calls.jsonl").absolute()
+        self._calls: defaultdict[int, list[str]] = defaultdict(list)
+        self._read = 0
+        worker._loop_cls = partial(_reporting_loop, worker._loop_cls, self._path)  # noqa: SLF001
+        self._start_worker, worker.start = worker.start, self._start
+
+    def _start(self) -> None:
+        """TRL has just published the weights that it starts from."""
+        self._restored(max_staleness=self._trainer.args.max_staleness, adapter_suffix=_ADAPTER_SUFFIX)
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.write_bytes(b"")
+        self._calls.clear()
+        self._read = 0
+        self._start_worker()
+
+    def checkpointed(self) -> None:
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            *lines, _unfinished = file.read().split(b"\n")
+        for line in lines:
+            group, call_ids = json.loads(line)
+            self._calls[group] += call_ids
+            self._read += len(line) + 1
+        trainer = self._trainer
+        used = self._calls.keys() & (trainer._trained_groups | trainer._dropped_groups)  # noqa: SLF001
+        if self._saved([call_id for group in used for call_id in self._calls[group]]):
+            for group in used:
+                del self._calls[group]
+
+
+def _reporting_loop(loop_class: Any, path: Path, **arguments: Any) -> Any:
+    """Builds TRL's rollout loop, or the user's subclass of it, in the rollout process."""
+
+    class ReportingLoop(loop_class):  # type: ignore[misc]
+        async def generate_one(self, *args: Any, group_id: int = 0, **kwargs: Any) -> Any:
+            _group.set(group_id)
+            return await super().generate_one(*args, group_id=group_id, **kwargs)
+
+        async def _post(self, *args: Any, **kwargs: Any) -> Any:
+            reply = await super()._post(*args, **kwargs)
+            if (group := _group.get(None)) is not None:
+                calls[group] += [
+                    (call["call_id"], self.model_version - call["age"] if call["reused_tokens"] else None)
+                    for call in reply.get(REPLY_FIELD, ())
+                ]
+            return reply
+
+        async def _score_group(self, group: Any) -> Any:
+            """TRL dates a group by when it asked for it, which would make stored tokens look fresh."""
+            own = calls.pop(group.group_id, [])
+            group.model_version = min([group.model_version, *(old for _, old in own if old is not None)])
+            with path.open("a") as file:
+                file.write(json.dumps([group.group_id, [call_id for call_id, _ in own]]) + "\n")
+            return await super()._score_group(group)
+
+    calls: defaultdict[int, list[tuple[str, int | None]]] = defaultdict(list)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # The trainer needs rollouts for its last step.
+        signal.signal(number, signal.SIG_IGN)
+    return ReportingLoop(**arguments)
+
+
+class _SyncReports(_Reports):
+    """`GRPOTrainer` publishes its weights only when it next generates, so the reports wait until then."""
+
+    def __init__(self, trainer: Any) -> None:
+        generation = trainer.vllm_generation
+        client = generation.vllm_client
+        super().__init__(trainer, client.base_url)
+        self._has_begun, self._saved_step = False, -1
+        self._delivered: list[str] = []
+        self._generate, generation.generate = generation.generate, self._report_and_generate
+        self._post, client._post = client._post, self._post_and_note  # noqa: SLF001
+
+    def begun(self) -> None:
+        self._has_begun = True
+
+    def checkpointed(self) -> None:
+        self._saved_step = self._trainer.state.global_step
+
+    def _report_and_generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_begun:
+            self._restored(max_staleness=0)
+        elif self._saved_step == self._trainer.state.global_step:
+            self._saved(self._delivered)
+            self._delivered = []
+        self._has_begun, self._saved_step = False, -1
+        return self._generate(*args, **kwargs)
+
+    def _post_and_note(self, *args: Any, **kwargs: Any) -> Any:
+        reply = self._post(*args, **kwargs)
+        if isinstance(reply, dict):
+            self._delivered += [call["call_id"] for call in reply.get(REPLY_FIELD, ())]
+        return reply
+
+
+def _fingerprint(model: Any) -> str:
+    """Names the weights that a run starts from, by the first values of each tensor in this process.
+
+    A new LoRA adapter's random half is left out: its other half is zero, so it changes no token.
+    """
+    digest = xxhash.xxh3_128(str(model.name_or_path).encode())
+    for name, tensor in model.named_parameters():
+        if "lora_A" not in name:
+            values = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach().reshape(-1)
+            digest.update(values[:_SAMPLED_VALUES].cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

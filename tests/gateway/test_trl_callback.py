@@ -1,0 +1,63 @@
+"""The callback's reports, from a stand-in for `GRPOTrainer`. `tests/trl_env` runs TRL's real trainers."""
+
+import asyncio
+import json
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+import torch
+from gateways import COMPLETIONS, body_for
+
+from rl_checkpoint.errors import CheckpointError, InvalidValueError
+from rl_checkpoint.trainers.trl_gateway import GatewayCallback
+
+pytestmark = pytest.mark.anyio
+
+
+class Trainer:
+    use_vllm, vllm_mode = True, "server"
+    accelerator = SimpleNamespace(is_main_process=True)
+    model = SimpleNamespace(name_or_path="m", named_parameters=lambda: [("w", torch.ones(2))])
+
+    def __init__(self, root, step=0):
+        self.state = SimpleNamespace(global_step=step, stateful_callbacks={})
+        client = SimpleNamespace(base_url=root, _post=self._post)
+        self.vllm_generation = SimpleNamespace(vllm_client=client, generate=lambda: client._post(root))
+        self.callback_handler = SimpleNamespace(callbacks=[])
+        self.callback = GatewayCallback(self)
+        self.callback.on_train_begin(None, self.state, None)
+
+    def train(self):
+        pass
+
+    def _post(self, root):
+        with urllib.request.urlopen(root + COMPLETIONS, json.dumps(body_for(COMPLETIONS)).encode()) as reply:
+            return json.load(reply)
+
+    async def generate(self):
+        return (await asyncio.to_thread(self.vllm_generation.generate))["rl_checkpoint"][0]
+
+
+async def test_a_resumed_trainer_gets_its_untrained_call_and_never_a_trained_one(world):
+    gateway = await world.gateway(await world.server())
+    trainer = Trainer(gateway.root)
+    trained = await trainer.generate()
+    trainer.state.global_step = 1
+    trainer.callback.on_save(None, trainer.state, None)
+    untrained = await trainer.generate()
+
+    resumed = Trainer(gateway.root, step=1)
+    first, second = await resumed.generate(), await resumed.generate()
+    assert (first["call_id"], first["reused_tokens"]) == (untrained["call_id"], 8)
+    assert second["call_id"] != trained["call_id"] and not second["reused_tokens"]
+
+
+async def test_the_url_of_a_bare_server_is_an_error(world):
+    with pytest.raises(CheckpointError, match="is no gateway"):
+        await Trainer((await world.server()).root).generate()
+
+
+def test_a_callback_that_was_not_added_is_an_error():
+    with pytest.raises(InvalidValueError, match="add_callback"):
+        Trainer("http://127.0.0.1:1").train()
