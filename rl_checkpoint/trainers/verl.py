@@ -1,21 +1,26 @@
 """Checkpointed rollouts for verl's asynchronous trainers.
 
 verl saves the prompts that are in flight, and generates them from scratch on resume. Here each agent-loop
-worker records its requests in a capture, and the calls are saved in the folder of verl's checkpoint.
+worker is a capture actor that streams into a store beside verl's checkpoints, and is saved with each of them.
 
-Invariant: saved tokens are restored only with the verl checkpoint that they were saved in. So when a restart
-rolls the weights back, it also discards the tokens that the newer weights generated.
+Invariant: saved tokens come back only with the verl checkpoint that they follow, and only as far as its
+weights generated them.
+
+The calls of one prompt are a *group*, and their ids are `group/session_id/turn`. verl gives a prompt a random
+uid each time it draws it, so a group's name begins with a hash of the prompt. By that, a prompt that was
+first drawn after the checkpoint finds its calls when it is drawn again.
 """
 
 import asyncio
-import itertools
+import json
 import logging
+import os
+import pickle
+import tempfile
+import uuid
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import fields, replace
-from functools import partial
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,252 +28,89 @@ import ray
 import transfer_queue  # type: ignore[import-untyped]
 import xxhash
 
-from rl_checkpoint import Capture, Checkpointer, Prefix, open_sink
-from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.async_engine import StreamingEngine
-from rl_checkpoint.engines.columns import ROUTES
-from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Submission
-from rl_checkpoint.engines.model_facts import ModelFacts, model_facts
-from rl_checkpoint.engines.sampling import RECORDING
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint import CaptureSpec, Checkpoint, Checkpointer, Prefix, open_sink
+from rl_checkpoint.cluster import CaptureActor, RaySink
+from rl_checkpoint.config import STREAM_EVERY
+from rl_checkpoint.engines.model_facts import model_facts
+from rl_checkpoint.errors import CheckpointError, FencedError, InvalidValueError
 from rl_checkpoint.runtime import versions
+from rl_checkpoint.site import load_profile
+from rl_checkpoint.trainers.verl_client import CheckpointedClient, chunk_tokens
 
 with versions.importing("verl"):
     from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
     from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
-    from verl.utils import normalize_token_ids
     from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
-    from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
-    from verl.workers.rollout.replica import TokenOutput
+    from verl.utils.tensordict_utils import index_select_tensor_dict
+    from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient
 
 __all__ = ["CheckpointedClient", "RolloutCallback", "RolloutManager"]
 
 log = logging.getLogger("rl_checkpoint")
 
-_FOLDER = "rollouts"
-_PAUSE_AFTER_ABORT = 1.0
-_LIMITS = ("max_tokens", "max_new_tokens")
-_MEDIA = ("image_data", "video_data", "audio_data")
-_KNOWN = {field.name for field in fields(Sampling) if field.name not in RECORDING} | {*_LIMITS, "logprobs"}
-
-_session: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("session", default=None)
+_FOLDER, _TOKENS = "rollouts", "rollout_tokens"
+_KEEP = 100
+"""How many steps the store keeps if verl keeps all its checkpoints."""
 
 
-class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
-    """verl's LLM client, extended to record in `capture` each request that is made in a `session`.
+class _Worker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # type: ignore[misc]
+    """verl's agent-loop worker. Once it is started, it has a `CheckpointedClient` in place of verl's."""
 
-    If the capture already holds tokens of a request, generation continues from them.
-    """
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)  # Ray would pickle an inherited constructor by value, and break its `super`.
+        self._groups: dict[str, str] = {}
+        self._running: dict[tuple[str, int], str] = {}
 
-    def __init__(
-        self, config: Any, load_balancer_handle: Any, *, capture: Capture, model: ModelFacts, **kwargs: Any
-    ) -> None:
-        super().__init__(config, load_balancer_handle, **kwargs)
-        # verl sends a request's images with it, so their placeholders are no reason to refuse a call.
-        self._capture, self._model = capture, replace(model, media_token_ids=frozenset())
-        self._rollout = config.actor_rollout_ref.rollout
-        self._unknown_settings: set[str] = set()
+    async def sees(self, path: str) -> bool:
+        return os.path.exists(path)
 
-    @contextmanager
-    def session(self, uid: str, session_id: int) -> Iterator[None]:
-        """Gives this task's requests the call ids `uid/session_id/turn`, as verl's own ids are random."""
-        token = _session.set((f"{uid}/{session_id}", itertools.count()))
-        try:
-            yield
-        finally:
-            _session.reset(token)
-
-    async def generate(
-        self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **kwargs: Any
-    ) -> Any:
-        call_id = self._call_id(sampling_params, kwargs)
-        if call_id is None:
-            return await super().generate(
-                request_id, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs
-            )
-        self._begin(call_id, normalize_token_ids(prompt_ids), sampling_params)
-        replies: list[Any] = []
-        ask = partial(self._ask, request_id, sampling_params, kwargs, replies)
-        while (
-            await _Attempt(self._capture, call_id, self._model, self._rollout, ask).generate(call_id) == ABORT
-        ):
-            if not self.config.get("async_training", {}).get("partial_rollout", True):
-                break
-            await asyncio.sleep(_PAUSE_AFTER_ABORT)
-        return _output(self._capture.prefix(call_id), replies, bool(sampling_params.get("logprobs")))
-
-    def _call_id(self, params: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
-        """The request's call id, or None if it is not checkpointed and goes to verl's own client."""
-        if (session := _session.get()) is None:
-            return None
-        name, turn = session[0], next(session[1])
-        if unknown := params.keys() - _KNOWN:
-            for setting in unknown - self._unknown_settings:
-                log.warning("requests with the sampling setting %r are not checkpointed", setting)
-            self._unknown_settings |= unknown
-            return None
-        # A tool that runs again may return a different image under the same placeholder tokens, so
-        # later turns with media are not checkpointed.
-        return None if turn and any(kwargs.get(kind) for kind in _MEDIA) else f"{name}/{turn}"
-
-    def _begin(self, call_id: str, prompt_ids: list[int], params: dict[str, Any]) -> None:
-        """Begins the call, unless the capture already has it with the same prompt and settings."""
-        limits = (params[name] for name in _LIMITS if params.get(name) is not None)
-        limit = next(limits, self._rollout.response_length)
-        given = {name: value for name, value in params.items() if name not in (*_LIMITS, "logprobs")}
-        given.setdefault("ignore_eos", self._rollout.get("ignore_eos"))
-        sampling = Sampling.from_dict(given).to_dict()
-        try:
-            saved = self._capture.prefix(call_id)
-        except InvalidValueError:
-            pass
-        else:
-            if (saved.prompt_ids.tolist(), saved.max_new_tokens, saved.sampling) == (
-                prompt_ids,
-                limit,
-                sampling,
-            ):
-                return
-            log.warning("call %r starts again: its prompt or settings differ from the saved ones", call_id)
-            self._capture.release(call_id)
-        self._capture.begin(call_id, prompt_ids, max_new_tokens=limit, sampling=sampling)
-
-    async def _ask(
-        self,
-        request_id: str,
-        params: dict[str, Any],
-        kwargs: dict[str, Any],
-        replies: list[Any],
-        submission: Submission,
-    ) -> Any:
-        """Sends one request with the caller's own settings, since vLLM and SGLang take different ones."""
-        request = submission.request
-        params = {name: value for name, value in params.items() if name not in _LIMITS}
-        params |= {"max_tokens": request.max_tokens, "logprobs": True}
-        if "min_tokens" in params:
-            params["min_tokens"] = request.min_tokens
-        server_seeds = self._rollout.name == "vllm" and self._rollout.get("full_determinism")
-        seeded = params.get("seed") is not None or server_seeds
-        if seeded and request.in_mid_turn and request.sampling.temperature:
-            params["seed"] = submission.seed  # The same seed might repeat the draws that made the prefix.
-        reply = await LLMServerClient.generate(
-            self, request_id, prompt_ids=request.ids.tolist(), sampling_params=params, **kwargs
-        )
-        replies.append(reply)
-        return reply
-
-
-class _Attempt(StreamingEngine, Driver):
-    """One request to a verl server, which replies only once: when the request ends or is aborted."""
-
-    def __init__(
-        self,
-        capture: Capture,
-        call_id: str,
-        model: ModelFacts,
-        rollout: Any,
-        ask: Callable[[Submission], Awaitable[Any]],
-    ) -> None:
-        # The server's version is known only from its reply.
-        super().__init__(capture, policy_version=int(capture.prefix(call_id).policy_versions.max(initial=0)))
-        self.facts, self._ask = model, ask
-        self.penalises_prompt = rollout.name != "sglang"
-
-    async def driver(self) -> Driver:
-        return self
-
-    async def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
-        reply = await self._ask(submission)
-        version = reply.extra_fields.get("global_steps")
-        if version is not None and version < self.policy_version:
-            self._begin_again(submission.request.call_id)
-            yield Delta(finish_reason=ABORT, policy_version=version)
-        else:
-            reason = ABORT if reply.stop_reason in ("abort", "aborted") else reply.stop_reason or "stop"
-            yield Delta(reply.token_ids, reply.log_probs or (), reason, reply.routed_experts, version)
-
-    def _begin_again(self, call_id: str) -> None:
-        """Rewinds the call to its prompt.
-
-        Unlike a restart of the turn, this drops the prompt's routes, which came from the newer weights too.
-        """
-        log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
-        has_routes = ROUTES in self.capture.prefix(call_id).columns
-        self.capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
-
-
-def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:
-    """The call as verl's `TokenOutput`.
-
-    It reports the tokens' own policy versions, so verl's metrics show how stale a restored prefix is.
-    """
-    versions = (
-        prefix.policy_versions.tolist() or [r.extra_fields.get("global_steps") for r in replies] or [None]
-    )
-    reason = prefix.finish_reason or "aborted"
-    return TokenOutput(
-        token_ids=prefix.token_ids.tolist(),
-        log_probs=prefix.logprobs.tolist() if with_logprobs else [],
-        routed_experts=prefix.columns[ROUTES].copy() if ROUTES in prefix.columns else None,
-        stop_reason="completed" if reason == "stop" else reason,
-        num_preempted=sum(reply.num_preempted or 0 for reply in replies),
-        extra_fields={
-            "global_steps": versions[-1],
-            "min_global_steps": versions[0],
-            "max_global_steps": versions[-1],
-            "num_cached_tokens": replies[0].extra_fields.get("num_cached_tokens") if replies else None,
-        },
-    )
-
-
-class _Worker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[misc]
-    """verl's agent-loop worker, with a `CheckpointedClient` in place of its own client.
-
-    The worker never saves its capture: the manager copies the calls into each of verl's checkpoints.
-    """
-
-    def __init__(self, config: Any, llm_client: Any, *args: Any) -> None:
-        super().__init__(config, llm_client, *args)
+    async def start(self, spec: CaptureSpec) -> None:
+        CaptureActor.__init__(self, spec)
         model = model_facts(self.model_config.hf_config, self.tokenizer, self.model_config.generation_config)
-        self._capture = Capture(open_sink("memory://"))
-        self._running: set[tuple[str, int]] = set()
-        self.llm_client = CheckpointedClient(
-            config,
-            llm_client._load_balancer,  # noqa: SLF001
-            only_hybrid=llm_client._only_hybrid,  # noqa: SLF001
-            capture=self._capture,
+        self.llm_client: Any = CheckpointedClient(
+            self.config,
+            self.llm_client._load_balancer,  # noqa: SLF001
+            only_hybrid=self.llm_client._only_hybrid,  # noqa: SLF001
+            capture=self.capture,
             model=replace(model, context_length=self.rollout_config.max_model_len or model.context_length),
         )
         self.llm_client.tokenizer = self.tokenizer  # verl's tracing decodes with it.
 
     async def _run_agent_loop(self, sampling_params: Any, trajectory: Any, **kwargs: Any) -> Any:
-        if trajectory["validate"]:
+        uid, session_id = kwargs["uid"], kwargs["session_id"]
+        if trajectory["validate"] or uid not in self._groups:
             return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
-        session = kwargs["uid"], kwargs["session_id"]
-        self._running.add(session)
+        group = self._running[uid, session_id] = self._groups[uid]
         try:
-            with self.llm_client.session(*session):
+            with self.llm_client.session(group, session_id):
                 return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
         finally:
-            self._running.discard(session)
+            del self._running[uid, session_id]
 
-    async def hold(self, uids: set[str], restored: list[Prefix]) -> None:
-        """Releases the calls of prompts that are neither in `uids` nor running, and resumes `restored`."""
-        needed = uids | {uid for uid, _ in self._running}
-        for call_id in self._capture.calls():
-            if _uid(call_id) not in needed:
-                self._capture.release(call_id)
-        for prefix in restored:
-            self._capture.resume(prefix)
+    async def hold(
+        self, groups: dict[str, str], prefixes: Collection[Prefix] = (), asked: Collection[str] = ()
+    ) -> dict[str, int]:
+        """Resumes `prefixes`, and releases the calls that are neither running nor in one of `groups`.
 
-    async def prefixes(self, uids: set[str]) -> list[Prefix]:
-        return [self._capture.prefix(call_id) for call_id in self._capture.calls() if _uid(call_id) in uids]
+        `groups` names the group of each untrained prompt, by uid. It returns the oldest policy version of
+        each of the `asked` groups that has a token.
+        """
+        self._groups, needed = groups, {*groups.values(), *self._running.values()}
+        for prefix in prefixes:
+            self.capture.resume(prefix)
+        oldest: dict[str, int] = {}
+        for call_id in self.capture.calls():
+            if (group := _group(call_id)) not in needed:
+                self.capture.release(call_id)
+            elif group in asked and len(its := self.capture.prefix(call_id).policy_versions):
+                oldest[group] = min(int(its[0]), oldest.get(group, int(its[0])))
+        return oldest
 
 
 class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
     """The class to set as `rollout.agent.agent_loop_manager_class`.
 
-    On resume, it sends each prompt's saved calls to the worker that is given the prompt.
+    On resume, it sends each prompt to the worker that holds its saved calls.
     """
 
     def __init__(self, config: Any, llm_client: Any, *args: Any, **kwargs: Any) -> None:
@@ -282,42 +124,154 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
                 "nothing would save the rollouts: "
                 f"set trainer.checkpoint_callback_class={__name__}.RolloutCallback"
             )
+        chunk_tokens(config)
         super().__init__(config, llm_client, *args, **kwargs)
         self.agent_loop_workers_class = ray.remote(_Worker)
-        self._restored: defaultdict[str, list[Prefix]] = defaultdict(list)
-        for prefix in _restore(config.trainer):
-            self._restored[_uid(prefix.call_id)].append(prefix)
+        self._store = Path(config.trainer.default_local_dir, _FOLDER).absolute()
+        self._lineage = uuid.uuid4().hex
+        """It goes into each prompt's hash, so a run that starts over finds no group of an earlier one."""
+        self._groups: dict[str, str] = {}
+        """The group of each untrained prompt, by uid."""
+        self._holders: dict[str, int] = {}
+        """Which worker a restored group is on, until its prompt is sent there."""
+        self._unplaced: Mapping[str, Prefix] = {}
+        """The restored calls that are on no worker. `_waiting` has their ids, by group."""
+        self._waiting: defaultdict[str, list[str]] = defaultdict(list)
+
+    async def _init_agent_loop_workers(self) -> None:
+        await super()._init_agent_loop_workers()
+        await asyncio.to_thread(self._start)
+
+    def _start(self) -> None:
+        """Opens the store, restores it and saves once, so that a store that fails is noticed now."""
+        workers, trainer = self.agent_loop_workers, self.config.trainer
+        kept, site = trainer.get("max_actor_ckpt_to_keep"), load_profile().config
+        self._run = Checkpointer(
+            self._store,
+            keep=kept + 1 if kept else _KEEP,  # verl may save in the background, and so lag by a step.
+            sink=self._sink(),
+            config=replace(site, stream_every=site.stream_every or STREAM_EVERY),
+        )
+        ray.get([one.start.remote(self._run.capture_spec(f"worker-{at}")) for at, one in enumerate(workers)])
+        folder = _resumed_checkpoint(trainer)
+        step, digest = (
+            (int(folder.name.split("global_step_")[-1]), _queue_digest(folder)) if folder else (0, None)
+        )
+        if folder and not self._restore(folder, step, digest):
+            log.warning("no rollouts were saved with %s, so those in flight start from their prompts", folder)
+        self._save(step, digest)
+
+    def _sink(self) -> RaySink | None:
+        """None if every worker can write to the store. Otherwise an actor on this node writes for them."""
+        tokens = self._store.with_name(_TOKENS)
+        self._store.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=self._store.parent) as probe:
+            is_shared = all(ray.get([worker.sees.remote(probe.name) for worker in self.agent_loop_workers]))
+        if not is_shared:
+            log.warning("not all workers can reach %s, so their tokens pass through this node", self._store)
+        elif not tokens.exists():
+            return None
+        return RaySink(tokens, units=1, nodes=[ray.get_runtime_context().get_node_id()])
+
+    def _restore(self, folder: Path, step: int, digest: str | None) -> bool:
+        """Takes up the calls that follow verl's checkpoint in `folder`. Returns whether it found them."""
+        last: Checkpoint | None = None
+        # Release 0.1.0 kept a store in each checkpoint. The other lies beside them, perhaps in another run.
+        for store in (folder / _FOLDER, folder.parent / _FOLDER):
+            if store.resolve() == self._store.resolve():
+                if step in self._run.steps():
+                    last = self._run.restore(self.agent_loop_workers, step, group_by=_group)
+            elif store.exists():
+                tokens = store.with_name(_TOKENS)
+                with Checkpointer(
+                    store, sink=open_sink(tokens) if tokens.exists() else None, read_only=True
+                ) as run:
+                    last = run.restore(step=step) if step in run.steps() else None
+            if last and last.state["queue"] == digest:
+                break
+        else:
+            return False
+        for call_id, problem in last.problems.items():
+            log.warning("part of rollout %s will be generated again: %s", call_id, problem)
+        saved = {_group(call_id) for call_id in last.prefixes}
+        self._lineage = last.state.get("lineage", self._lineage)
+        self._groups = last.state.get("groups", {uid: uid for uid in saved})
+        self._holders = {_group(one): int(name.split("-")[1]) for one, name in last.assignment.items()}
+        self._unplaced = last.later if last.assignment else {**last.prefixes, **last.later}
+        evicted = saved - set(self._groups.values())
+        for call_id in self._unplaced:
+            if _group(call_id) not in evicted:
+                self._waiting[_group(call_id)].append(call_id)
+        return True
 
     def generate_sequences(self, prompts: Any) -> None:
+        if prompts.get("validate"):
+            super().generate_sequences(prompts)
+            return
+        self._forget_trained()
+        self._name_groups(prompts)
+        workers, uids = self.agent_loop_workers, list(prompts["uid"])
+        rows: list[list[int]] = [[] for _ in workers]
+        asked: list[set[str]] = [set() for _ in workers]
+        prefixes: list[list[Prefix]] = [[] for _ in workers]
+        for row, uid in enumerate(uids):
+            group = self._groups[uid]
+            at = self._holders.get(group, row * len(workers) // len(uids))
+            rows[at].append(row)
+            if self._holders.pop(group, None) is not None or group in self._waiting:
+                asked[at].add(group)
+                prefixes[at] += self._take(group)
+        holds = [
+            one.hold.remote(self._groups, *its) for one, *its in zip(workers, prefixes, asked, strict=True)
+        ]
+        oldest = {group: version for found in ray.get(holds) for group, version in found.items()}
+        for uid in uids:
+            # verl takes a reissued prompt for new, which would hide its old tokens from the staleness limit.
+            if (version := oldest.get(self._groups[uid])) is not None:
+                tag = {"global_steps": version + 1}  # Step n samples from the weights of version n - 1.
+                transfer_queue.kv_put(key=uid, partition_id="train", tag=tag)
+        shares = [(one, its) for one, its in zip(workers, rows, strict=True) if its]
+        ray.get(
+            [one.generate_sequences.remote(index_select_tensor_dict(prompts, its)) for one, its in shares]
+        )
+
+    def _forget_trained(self) -> None:
         uids = _untrained_uids()
-        for uid in self._restored.keys() - uids:
-            del self._restored[uid]
-        workers = self.agent_loop_workers
-        chunks = prompts.chunk(len(workers))
-        shares = [[prefix for uid in chunk["uid"] for prefix in self._take(uid)] for chunk in chunks]
-        ray.get([w.hold.remote(uids, share or []) for w, share in itertools.zip_longest(workers, shares)])
-        ray.get([w.generate_sequences.remote(chunk) for w, chunk in zip(workers, chunks, strict=False)])
+        for uid in self._groups.keys() - uids:
+            self._waiting.pop(self._groups.pop(uid), None)
 
-    def _take(self, uid: str) -> list[Prefix]:
-        """Removes and returns a prompt's restored calls, and dates the prompt by their oldest token.
+    def _name_groups(self, prompts: Any) -> None:
+        """Gives each new prompt a group that waits for it, or else a new one."""
+        free = defaultdict(list)
+        for group in sorted(self._waiting.keys() - set(self._groups.values())):
+            free[group.partition("-")[0]].append(group)
+        for uid, prompt in zip(prompts["uid"], prompts["raw_prompt"], strict=True):
+            if uid not in self._groups:
+                text = json.dumps([self._lineage, prompt], default=_hash_of)
+                digest = xxhash.xxh3_128_hexdigest(text.encode())
+                self._groups[uid] = free[digest].pop() if free[digest] else f"{digest}-{uid}"
 
-        verl treats a reissued prompt as new, which would hide its old tokens from the staleness limit.
-        """
-        prefixes = self._restored.pop(uid, [])
-        if versions := [int(prefix.policy_versions[0]) for prefix in prefixes if len(prefix.token_ids)]:
-            # Step n samples from the weights of version n - 1.
-            transfer_queue.kv_put(key=uid, partition_id="train", tag={"global_steps": min(versions) + 1})
-        return prefixes
+    def _take(self, group: str) -> list[Prefix]:
+        try:
+            return [self._unplaced[call_id] for call_id in self._waiting.pop(group, ())]
+        except CheckpointError as error:  # Saves do not carry a call for ever.
+            log.warning("the rollouts of %s start from their prompt: %s", group, error)
+            return []
 
     def save_rollouts(self, step: int, folder: Path) -> None:
-        """Saves the calls of all untrained prompts into verl's checkpoint in `folder`."""
-        uids = _untrained_uids()
-        held = ray.get([worker.prefixes.remote(uids) for worker in self.agent_loop_workers])
-        with Checkpointer(folder / _FOLDER, keep=1) as run:
-            capture = run.capture("verl")
-            for prefix in itertools.chain(*held):
-                capture.resume(prefix)
-            run.save(step, [capture], state={"queue": _queue_digest(folder)}, timeout=None)
+        """Saves the calls of all untrained prompts, to go with verl's checkpoint in `folder`."""
+        self._forget_trained()
+        try:
+            self._save(step, _queue_digest(folder))
+        except FencedError:
+            raise
+        except (CheckpointError, OSError) as error:
+            log.warning("a resume from step %d will generate its rollouts in flight anew: %s", step, error)
+
+    def _save(self, step: int, digest: str | None) -> None:
+        ray.get([worker.hold.remote(self._groups) for worker in self.agent_loop_workers])
+        state = {"queue": digest, "lineage": self._lineage, "groups": self._groups}
+        self._run.save(step, self.agent_loop_workers, state=state, policy_version=step)
 
 
 class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
@@ -335,25 +289,14 @@ class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
         trainer.agent_loop_manager.save_rollouts(global_step, Path(checkpoint_dir))
 
 
-def _restore(trainer: Any) -> list[Prefix]:
-    """The calls in the checkpoint that verl resumes from."""
+def _resumed_checkpoint(trainer: Any) -> Path | None:
+    """The folder of the checkpoint that verl resumes from."""
     found = None
     if trainer.resume_mode == "auto":
         found = find_latest_ckpt_path(trainer.default_local_dir)
     elif trainer.resume_mode == "resume_path":
         found = trainer.resume_from_path
-    if found is None:
-        return []
-    last, store = None, Path(found, _FOLDER)
-    if store.exists():
-        with Checkpointer(store, read_only=True) as run:
-            last = run.restore()
-    if last is None or last.state["queue"] != _queue_digest(Path(found)):
-        log.warning("no rollouts were saved with %s, so those in flight start from their prompts", found)
-        return []
-    for call_id, problem in last.problems.items():
-        log.warning("part of rollout %s will be generated again: %s", call_id, problem)
-    return list(last.prefixes.values())
+    return None if found is None else Path(found).absolute()
 
 
 def _queue_digest(folder: Path) -> str:
@@ -378,5 +321,10 @@ def _untrained_uids() -> set[str]:
     return {key for key, tag in tags.items() if tag.get("is_prompt")}
 
 
-def _uid(call_id: str) -> str:
+def _hash_of(value: object) -> str:
+    """Stands for a part of a prompt that is not JSON, such as an image."""
+    return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
+
+
+def _group(call_id: str) -> str:
     return call_id.rsplit("/", 2)[0]

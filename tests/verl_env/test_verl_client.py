@@ -9,7 +9,7 @@ from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.plan import RESTARTS
-from rl_checkpoint.trainers import verl
+from rl_checkpoint.trainers import verl_client
 from rl_checkpoint.trainers.verl import CheckpointedClient
 
 PROMPT, END = [1, 2, 3], 9
@@ -25,7 +25,7 @@ def config():
 
 @pytest.fixture
 def life(servers, config, tmp_path, monkeypatch):
-    monkeypatch.setattr(verl, "_PAUSE_AFTER_ABORT", 0)
+    monkeypatch.setattr(verl_client, "_PAUSE_AFTER_ABORT", 0)
 
     async def live(client, replies, session, prompts, params):
         async def turns():
@@ -151,3 +151,31 @@ def test_an_unknown_setting_is_left_to_verl_and_named(life, servers, caplog):
     assert life(0, (8, "completed"), bad_words=["x"]).token_ids == EIGHT
     assert asked(servers, "bad_words") == [["x"]] and life.capture.calls() == []
     assert "'bad_words' are not checkpointed" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def chunked():
+    return verl_config("data.max_response_length=8", "+rl_checkpoint.chunk_tokens=3")
+
+
+@pytest.mark.parametrize("reason", ["completed", "length"])
+def test_a_request_that_is_never_aborted_loses_at_most_a_chunk(life, servers, chunked, reason):
+    assert life(0, (99, reason), (99, reason), config=chunked, min_tokens=7) is None
+    assert (asked(servers, "max_tokens"), asked(servers, "min_tokens")) == ([3, 3, 2], [3, 3, 1])
+    output = life(0, (99, reason), config=chunked, min_tokens=7)
+    assert (output.token_ids, output.stop_reason, len(servers.seen())) == (EIGHT, "length", 1)
+    assert output.routed_experts[:, 0, 0].tolist() == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "reason"), [([103, 104, END], "completed"), ([103, 104, 105], "stop"), ([103], "completed")]
+)
+def test_a_chunk_that_ends_the_answer_is_the_last(life, servers, chunked, tokens, reason):
+    output = life(0, (tokens, reason), config=chunked)
+    assert (output.token_ids, output.stop_reason, len(servers.seen())) == (tokens, "completed", 1)
+
+
+@pytest.mark.parametrize("setting", [{"seed": 1}, {"frequency_penalty": 0.5}])
+def test_a_request_that_chunks_would_change_is_sent_whole(life, servers, chunked, setting):
+    assert life(0, (99, "completed"), config=chunked, **setting).token_ids == EIGHT
+    assert asked(servers, "max_tokens") == [8]

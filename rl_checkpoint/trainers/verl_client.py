@@ -1,0 +1,234 @@
+"""verl's LLM client, on a capture: it records each request, and continues one that has saved tokens."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+from rl_checkpoint import Capture, Prefix
+from rl_checkpoint.engines import Sampling
+from rl_checkpoint.engines.async_engine import StreamingEngine
+from rl_checkpoint.engines.columns import ROUTES
+from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Submission
+from rl_checkpoint.engines.model_facts import ModelFacts
+from rl_checkpoint.engines.plan import why_not_continued
+from rl_checkpoint.engines.sampling import RECORDING
+from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.runtime import checks, versions
+
+with versions.importing("verl"):
+    from verl.utils import normalize_token_ids
+    from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
+    from verl.workers.rollout.replica import TokenOutput
+
+log = logging.getLogger("rl_checkpoint")
+
+_PAUSE_AFTER_ABORT = 1.0
+_CHUNK_TOKENS = 1_024
+_LIMITS = ("max_tokens", "max_new_tokens")
+_MEDIA = ("image_data", "video_data", "audio_data")
+_KNOWN = {field.name for field in fields(Sampling) if field.name not in RECORDING} | {*_LIMITS, "logprobs"}
+
+_session: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("session", default=None)
+
+
+class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
+    """verl's LLM client, extended to record in `capture` each request that is made in a `session`.
+
+    If the capture already holds tokens of a request, generation continues from them.
+    """
+
+    def __init__(
+        self, config: Any, load_balancer_handle: Any, *, capture: Capture, model: ModelFacts, **kwargs: Any
+    ) -> None:
+        super().__init__(config, load_balancer_handle, **kwargs)
+        # verl sends a request's images with it, so their placeholders are no reason to refuse a call.
+        self._capture, self._model = capture, replace(model, media_token_ids=frozenset())
+        self._rollout = config.actor_rollout_ref.rollout
+        self._unknown_settings: set[str] = set()
+        self._chunk_tokens = chunk_tokens(config)
+        self._continues = config.get("async_training", {}).get("partial_rollout", True)
+
+    @contextmanager
+    def session(self, uid: str, session_id: int) -> Iterator[None]:
+        """Gives this task's requests the call ids `uid/session_id/turn`, as verl's own ids are random."""
+        token = _session.set((f"{uid}/{session_id}", itertools.count()))
+        try:
+            yield
+        finally:
+            _session.reset(token)
+
+    async def generate(
+        self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **kwargs: Any
+    ) -> Any:
+        call_id = self._call_id(sampling_params, kwargs)
+        if call_id is None:
+            return await super().generate(
+                request_id, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs
+            )
+        self._begin(call_id, normalize_token_ids(prompt_ids), sampling_params)
+        replies: list[Any] = []
+        ask = partial(self._ask, request_id, sampling_params, kwargs, replies)
+        chunk = self._chunk_tokens if self._may_split(sampling_params, kwargs) else 0
+        attempt = partial(_Attempt, self._capture, call_id, self._model, self._rollout, ask, chunk)
+        while await attempt().generate(call_id) == ABORT and self._continues:
+            await asyncio.sleep(_PAUSE_AFTER_ABORT)
+        return _output(self._capture.prefix(call_id), replies, bool(sampling_params.get("logprobs")))
+
+    def _is_seeded(self, params: dict[str, Any]) -> bool:
+        server_seeds = self._rollout.name == "vllm" and self._rollout.get("full_determinism")
+        return bool(params.get("seed") is not None or server_seeds)
+
+    def _may_split(self, params: dict[str, Any], kwargs: dict[str, Any]) -> bool:
+        """Asking in chunks would change a seed's tokens, and is slow with media or without a prefix cache."""
+        is_cheap = self._rollout.get("enable_prefix_caching") and not any(map(kwargs.get, _MEDIA))
+        return bool(is_cheap and self._continues and not self._is_seeded(params))
+
+    def _call_id(self, params: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
+        """The request's call id, or None if it is not checkpointed and goes to verl's own client."""
+        if (session := _session.get()) is None:
+            return None
+        name, turn = session[0], next(session[1])
+        if unknown := params.keys() - _KNOWN:
+            for setting in unknown - self._unknown_settings:
+                log.warning("requests with the sampling setting %r are not checkpointed", setting)
+            self._unknown_settings |= unknown
+            return None
+        # A tool that runs again may return a different image under the same placeholder tokens, so
+        # later turns with media are not checkpointed.
+        return None if turn and any(kwargs.get(kind) for kind in _MEDIA) else f"{name}/{turn}"
+
+    def _begin(self, call_id: str, prompt_ids: list[int], params: dict[str, Any]) -> None:
+        """Begins the call, unless the capture already has it with the same prompt and settings."""
+        limits = (params[name] for name in _LIMITS if params.get(name) is not None)
+        limit = next(limits, self._rollout.response_length)
+        given = {name: value for name, value in params.items() if name not in (*_LIMITS, "logprobs")}
+        given.setdefault("ignore_eos", self._rollout.get("ignore_eos"))
+        sampling = Sampling.from_dict(given).to_dict()
+        try:
+            saved = self._capture.prefix(call_id)
+        except InvalidValueError:
+            pass
+        else:
+            if (saved.prompt_ids.tolist(), saved.max_new_tokens, saved.sampling) == (
+                prompt_ids,
+                limit,
+                sampling,
+            ):
+                return
+            log.warning("call %r starts again: its prompt or settings differ from the saved ones", call_id)
+            self._capture.release(call_id)
+        self._capture.begin(call_id, prompt_ids, max_new_tokens=limit, sampling=sampling)
+
+    async def _ask(
+        self,
+        request_id: str,
+        params: dict[str, Any],
+        kwargs: dict[str, Any],
+        replies: list[Any],
+        submission: Submission,
+        max_tokens: int,
+    ) -> Any:
+        """Sends one request with the caller's own settings, since vLLM and SGLang take different ones."""
+        request = submission.request
+        params = {name: value for name, value in params.items() if name not in _LIMITS}
+        params |= {"max_tokens": max_tokens, "logprobs": True}
+        if "min_tokens" in params:
+            params["min_tokens"] = min(request.min_tokens, max_tokens)
+        if self._is_seeded(params) and request.in_mid_turn and request.sampling.temperature:
+            params["seed"] = submission.seed  # The same seed might repeat the draws that made the prefix.
+        reply = await LLMServerClient.generate(
+            self, request_id, prompt_ids=request.ids.tolist(), sampling_params=params, **kwargs
+        )
+        replies.append(reply)
+        return reply
+
+
+class _Attempt(StreamingEngine, Driver):
+    """Generates a call until it ends or is aborted.
+
+    A verl server replies only when a request is over. So it is asked for `chunk` tokens at a time, which
+    bounds what a kill can cost. With 0, it is asked for all at once.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        call_id: str,
+        model: ModelFacts,
+        rollout: Any,
+        ask: Callable[[Submission, int], Awaitable[Any]],
+        chunk: int,
+    ) -> None:
+        # The server's version is known only from its reply.
+        super().__init__(capture, policy_version=_newest_version(capture, call_id))
+        self.facts, self._ask, self._chunk = model, ask, chunk
+        self.penalises_prompt = rollout.name != "sglang"
+
+    async def driver(self) -> Driver:
+        return self
+
+    async def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
+        request = submission.request
+        chunk = 0 if await why_not_continued(request.sampling, self) else self._chunk
+        while left := request.max_tokens:
+            asked = min(left, chunk or left)
+            reply = await self._ask(submission, asked)
+            version = reply.extra_fields.get("global_steps")
+            if version is not None and version < _newest_version(self.capture, request.call_id):
+                self._begin_again(request.call_id)
+                yield Delta(finish_reason=ABORT, policy_version=version)
+                return
+            reason = ABORT if reply.stop_reason in ("abort", "aborted") else reply.stop_reason or "stop"
+            # verl calls a stop and a limit "completed" alike. An end token is noticed when it is recorded.
+            is_partial = len(reply.token_ids) == asked < left and reason in ("completed", "length")
+            logprobs, routes = reply.log_probs or (), reply.routed_experts
+            yield Delta(reply.token_ids, logprobs, None if is_partial else reason, routes, version)
+
+    def _begin_again(self, call_id: str) -> None:
+        """Rewinds the call to its prompt.
+
+        Unlike a restart of the turn, this drops the prompt's routes, which came from the newer weights too.
+        """
+        log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
+        has_routes = ROUTES in self.capture.prefix(call_id).columns
+        self.capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
+
+
+def chunk_tokens(config: Any) -> int:
+    """The setting `rl_checkpoint.chunk_tokens`."""
+    given = config.get("rl_checkpoint", {}).get("chunk_tokens", _CHUNK_TOKENS)
+    return checks.whole_number("rl_checkpoint.chunk_tokens", given)
+
+
+def _newest_version(capture: Capture, call_id: str) -> int:
+    return int(capture.prefix(call_id).policy_versions.max(initial=0))
+
+
+def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:
+    """The call as verl's `TokenOutput`.
+
+    It reports the tokens' own policy versions, so verl's metrics show how stale a restored prefix is.
+    """
+    versions = (
+        prefix.policy_versions.tolist() or [r.extra_fields.get("global_steps") for r in replies] or [None]
+    )
+    reason = prefix.finish_reason or "aborted"
+    return TokenOutput(
+        token_ids=prefix.token_ids.tolist(),
+        log_probs=prefix.logprobs.tolist() if with_logprobs else [],
+        routed_experts=prefix.columns[ROUTES].copy() if ROUTES in prefix.columns else None,
+        stop_reason="completed" if reason == "stop" else reason,
+        num_preempted=sum(reply.num_preempted or 0 for reply in replies),
+        extra_fields={
+            "global_steps": versions[-1],
+            "min_global_steps": versions[0],
+            "max_global_steps": versions[-1],
+            "num_cached_tokens": replies[0].extra_fields.get("num_cached_tokens") if replies else None,
+        },
+    )
