@@ -14,6 +14,7 @@ from pathlib import Path
 import decoding
 import engine_side
 from contenders import Cut, Floor, Queue, Save, Straw, tokens
+from gateway_side import gateway
 from race import PHASES, race, report, scratch, table
 from restarts import restarts
 
@@ -173,7 +174,7 @@ PARTS = [
     scale,
     shared_prompts,
 ]
-PARTS += [batch_sizes, routes, cold, sinks, driver, restarts]
+PARTS += [batch_sizes, routes, cold, sinks, driver, restarts, gateway]
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (*PARTS, ours)}

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rl_checkpoint.cli.demo import gateway
 from rl_checkpoint.cli.demo.local import run_demo
 
 pytestmark = pytest.mark.slow
@@ -21,6 +22,13 @@ def test_the_demo_kills_resumes_and_compares(tiny_model, capsys):
     assert recovered + number(r"(\d+) more tokens") == number(r"samples, (\d+) tokens")
     assert number(r"generated again +(\d+)") == 0
     assert "8 of 8 samples" in out
+
+
+def test_the_gateways_demo_kills_everything_and_replays(tiny_model, capsys):
+    assert gateway.run_demo(str(tiny_model), max_new_tokens=600) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"tokens recovered +[1-9]", out)
+    assert "generated again  0" in out and "4 of 4 answers" in out
 
 
 def test_the_ray_demo_survives_a_dead_worker_and_a_dead_trainer(tiny_model):

@@ -14,7 +14,7 @@ from rl_checkpoint.errors import CheckpointError
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "seed": 1}
 _FLAGS = ("--samples=2", "--device=cpu", *(f"--{key.replace('_', '-')}={SAMPLING[key]}" for key in SAMPLING))
-_QUESTIONS = (
+QUESTIONS = (
     "Tell a short story about a lighthouse keeper.",
     "Why is the sky blue?",
     "Explain how a hash table works.",
@@ -43,7 +43,7 @@ class Run:
 def run_uninterrupted(folder: Path, model: str, max_new_tokens: int) -> tuple[list[str], Run]:
     """Makes the run that a demo compares with. Also returns its arguments; the first is the prompts file."""
     prompts = folder / "prompts.jsonl"
-    chats = [{"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS]
+    chats = [{"messages": [{"role": "user", "content": question}]} for question in QUESTIONS]
     prompts.write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
     flags = [str(prompts), "--model", model, "--max-new-tokens", str(max_new_tokens), *_FLAGS]
     print(f"1. Generating with {model}, uninterrupted...", flush=True)

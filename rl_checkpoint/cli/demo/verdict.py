@@ -1,4 +1,4 @@
-"""How both demos check their result: reading what a store holds, and passing or failing."""
+"""How the demos check their result: reading what a store holds, and passing or failing."""
 
 from pathlib import Path
 

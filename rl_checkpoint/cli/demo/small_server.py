@@ -1,0 +1,55 @@
+"""Stands in for vLLM in the gateway's demo: a real model on the CPU, behind greedy, streamed completions.
+
+Run it with a model's name. It takes prompts as token ids, and prints its address once it serves.
+"""
+
+import asyncio
+import json
+import sys
+import uuid
+
+import torch
+from aiohttp import web
+
+from rl_checkpoint import Capture, open_sink
+from rl_checkpoint.cli.generate import pretrained
+from rl_checkpoint.engines.transformers import TransformersEngine
+
+_POLL_SECONDS = 0.01
+
+
+async def _serve(name: str) -> None:
+    model = pretrained.load("AutoModelForCausalLM", name, dtype=torch.float32)
+    capture = Capture(open_sink("memory://"))
+    engine = TransformersEngine(model, pretrained.load("AutoTokenizer", name), capture)
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        body, call_id, sent = await request.json(), uuid.uuid4().hex, 0
+        capture.begin(call_id, body["prompt"], max_new_tokens=body["max_tokens"], sampling={"temperature": 0})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        generating, reason = asyncio.create_task(engine.generate(call_id)), None
+        while reason is None:
+            await asyncio.wait([generating], timeout=_POLL_SECONDS)
+            reason = generating.result() if generating.done() else None
+            ids = capture.prefix(call_id).token_ids[sent:].tolist()
+            if ids or reason:
+                sent += len(ids)
+                event = {"choices": [{"index": 0, "token_ids": ids, "finish_reason": reason}]}
+                await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    async def count(_: web.Request) -> web.Response:
+        return web.json_response({"generated": engine.tokens_generated})
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/completions", complete), web.get("/count", count)])
+    await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    print(f"serving on http://127.0.0.1:{runner.addresses[0][1]}", flush=True)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(sys.argv[1]))
