@@ -13,7 +13,8 @@ from pathlib import Path
 
 import decoding
 import engine_side
-from contenders import Cut, Floor, Queue, Save, Straw, tokens
+import growth
+from contenders import Cut, Queue, Save, Straw, floor, tokens
 from gateway_side import gateway
 from race import PHASES, race, report, scratch, table
 from restarts import restarts
@@ -21,12 +22,13 @@ from restarts import restarts
 from rl_checkpoint import Capture, SaveConfig, open_sink
 from rl_checkpoint.cluster import RaySink, local_cluster
 
-OURS = {"floor": Floor, "`Capture.cut`": Cut, "`Checkpointer.save`": Save}
+OURS = {"floor": floor(), "`Capture.cut`": Cut, "`Checkpointer.save`": Save}
 
 
 def ours(rounds):
     """For tuning. `peers` includes it."""
-    report(race(OURS, rounds), "floor")
+    straw = partial(Straw, calls_per_record=256, writers=2)
+    report(race(OURS | {"straw, packed by hand, 2 writers": straw}, rounds), "floor")
 
 
 def peers(rounds, plot=None):
@@ -68,23 +70,19 @@ def batch_sizes(rounds):
         f"{size:,}": partial(Cut, config=SaveConfig(batch_size=size))
         for size in (1, 4, 16, 64, 256, 1_024, 4_096)
     }
-    report(race({"floor": Floor} | sizes, min(rounds, 3)), "floor", "batch size")
+    report(race({"floor": floor()} | sizes, min(rounds, 3)), "floor", "batch size")
 
 
 def routes(rounds):
-    class RoutedFloor(Floor):
-        def feed(self, calls):
-            self.data = os.urandom(776 * sum(len(ids) for ids, _ in calls))
-
-    makers = {"floor": RoutedFloor, "`Capture.cut`": partial(Cut, route_bytes=768)}
+    makers = {"floor": floor(token_bytes=776), "`Capture.cut`": partial(Cut, route_bytes=768)}
     report(race(makers, min(rounds, 3), calls=256), "floor", "256 calls with 768 bytes of routes a token")
 
 
 def cold(rounds):
-    results = race({"floor": Floor, "`restore`": Cut}, rounds, cold=True)
-    floor = results["floor"]["restore"]
+    results = race({"floor": floor(), "`Checkpointer.restore`": Save}, rounds, cold=True)
+    best = results["floor"]["restart"]
     rows = [
-        [name, f"{1000 * one['restore']:,.0f} ({one['restore'] / floor:.2f}x)"]
+        [name, f"{1000 * one['restart']:,.0f} ({one['restart'] / best:.2f}x)"]
         for name, one in results.items()
     ]
     table(["from a cold page cache", "ms"], rows)
@@ -109,8 +107,8 @@ def _memory(calls, mean):
 def scale(rounds):
     rows = []
     for calls, mean in ((4_096, 4_096), (4_096, 40_960), (40_960, 4_096), (8_192, 16_384)):
-        floor, found = race({"floor": Floor, "cut": Cut}, min(rounds, 3), calls, mean).values()
-        cells = [f"{1000 * found[phase]:,.0f} ({found[phase] / floor[phase]:.2f}x)" for phase in PHASES]
+        best, found = race({"floor": floor(), "save": Save}, min(rounds, 3), calls, mean).values()
+        cells = [f"{1000 * found[phase]:,.0f} ({found[phase] / best[phase]:.2f}x)" for phase in PHASES]
         rows.append([f"{calls:,} x {mean:,}", *cells, *_memory(calls, mean)])
     table(["calls x tokens", *PHASES, "memory / tokens' bytes", "a cut adds, MiB"], rows)
 
@@ -155,7 +153,7 @@ def sinks(rounds):
                 self.sink.delete(self.sink.keys())
 
         makers = {name: partial(Emptied, sink=sink) for name, sink in others.items()}
-        report(race({"floor": Floor, "directory": Cut} | makers, min(rounds, 5)), "floor", "sink")
+        report(race({"floor": floor(), "directory": Cut} | makers, min(rounds, 5)), "floor", "sink")
 
 
 def driver(rounds):
@@ -174,7 +172,18 @@ PARTS = [
     scale,
     shared_prompts,
 ]
-PARTS += [batch_sizes, routes, cold, sinks, driver, restarts, gateway]
+PARTS += [
+    growth.long_call,
+    growth.many_calls,
+    growth.many_turns,
+    batch_sizes,
+    routes,
+    cold,
+    sinks,
+    driver,
+    restarts,
+    gateway,
+]
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (*PARTS, ours)}

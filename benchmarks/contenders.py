@@ -7,6 +7,7 @@ and `restore` gives each call's ids and log-probs back.
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 
@@ -48,19 +49,40 @@ class Contender:
         pass
 
 
-class Floor(Contender):
-    """One write and one sync of bytes that are already packed; a plain read."""
+class Plain(Contender):
+    """Writes and syncs bytes that are already packed, as `files` files on `threads` threads; a plain read."""
+
+    def __init__(self, folder, files, threads, token_bytes=8):
+        self.folder, self.files, self.token_bytes = folder, files, token_bytes
+        self.pool = ThreadPoolExecutor(threads)
 
     def feed(self, calls):
-        self.data = b"".join(array for call in calls for array in call)
+        self.parts = np.array_split(
+            np.ones(self.token_bytes * sum(len(ids) for ids, _ in calls), np.uint8), self.files
+        )
+        self.paths = [self.folder / f"{len(os.listdir(self.folder))}-{at}" for at in range(self.files)]
 
-    def cut(self):
-        with open(self.folder / str(len(os.listdir(self.folder))), "wb", buffering=0) as file:
-            file.write(self.data)
+    def _write(self, path, part):
+        with open(path, "wb", buffering=0) as file:
+            file.write(part)
             os.fsync(file.fileno())
 
+    def cut(self):
+        list(self.pool.map(self._write, self.paths, self.parts))
+
     def restore(self):
-        self.data = [path.read_bytes() for path in self.folder.iterdir()]
+        self.read = list(self.pool.map(lambda path: np.fromfile(path, np.uint8), self.folder.iterdir()))
+
+    def close(self):
+        self.pool.shutdown()
+
+
+def floor(**options):
+    """The plain ways. In each phase, the best of them is the floor."""
+    return [
+        partial(Plain, files=files, threads=threads, **options)
+        for files, threads in ((1, 1), (2, 2), (16, 16))
+    ]
 
 
 class Cut(Contender):
@@ -98,8 +120,15 @@ class Save(Cut):
         wait_for_sweep(self.run)
 
     def restore(self):
-        last = Checkpointer(self.folder, read_only=True).restore()
-        return [(prefix.token_ids, prefix.logprobs) for prefix in last.prefixes.values()]
+        """A restart: it ends with every call live in a new capture, ready for its next token."""
+        self.restarted = Checkpointer(self.folder)
+        capture = self.restarted.capture("worker")
+        self.restarted.restore([capture])
+        return ((prefix.token_ids, prefix.logprobs) for prefix in map(capture.prefix, capture.calls()))
+
+    def close(self):
+        self.run.close()
+        self.restarted.close()
 
 
 class Straw(Contender):

@@ -1,14 +1,12 @@
 """What a capture costs the engine that feeds it."""
 
-import itertools
 import statistics
 import threading
 import time
-import timeit
 
 import numpy as np
 from contenders import Cut, tokens
-from race import scratch, table
+from race import scratch, table, timed
 
 from rl_checkpoint import Capture, SaveConfig, open_sink
 
@@ -16,36 +14,47 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _appending(calls=4_096, steps=128):
-    """Nanoseconds a token, for each way to hand over `steps` tokens of each call."""
-    names, lists = [f"call-{number}" for number in range(calls)], [([], []) for _ in range(calls)]
-    one, other = Capture(open_sink("memory://")), Capture(open_sink("memory://"))
-    for capture, name in itertools.product((one, other), names):
-        capture.begin(name, [1], max_new_tokens=4_096)
+    """Nanoseconds a token, for each way to hand over the first `steps` tokens of each call."""
+    names = [f"call-{number}" for number in range(calls)]
     token, logprob, ids, logprobs = [50_000], [-0.5], np.arange(calls), -np.ones(calls, np.float32)
+    small, routes = np.ones((calls, 2), np.int16), np.ones((calls, 48, 8), np.int16)
 
     def extend(pair, token_ids, logprobs):
         pair[0].extend(token_ids)
         pair[1].extend(logprobs)
 
-    def plain():
+    def plain(capture, step):
         for pair in lists:
             extend(pair, token, logprob)
 
-    def append():
+    def append(capture, step):
         for name in names:
-            one.append(name, token, logprob)
+            capture.append(name, token, logprob)
 
-    def append_step():
-        other.append_step(names, ids, logprobs)
+    def stepping(every=steps, columns=None):
+        return lambda capture, step: capture.append_step(names, ids, logprobs, step // every, columns)
 
-    ways = {"a function that extends two lists": plain, "`append`": append, "`append_step`": append_step}
-    for way in ways.values():
-        way()
-    return {name: timeit.timeit(way, number=steps) / steps / calls * 1e9 for name, way in ways.items()}
+    ways = {
+        "a function that extends two lists": plain,
+        "`append`": append,
+        "`append_step`": stepping(),
+        "with a new policy version every fourth step": stepping(4),
+        "with a column of 4 bytes": stepping(columns={"small": small}),
+        "with 768 bytes of routes": stepping(columns={"routes": routes}),
+        "a plain copy of those routes, which is kept": lambda capture, step: lists.append(routes.copy()),
+    }
+    found = {}
+    for name, way in ways.items():
+        capture, lists = Capture(open_sink("memory://")), [([], []) for _ in range(calls)]
+        for call_id in names:
+            capture.begin(call_id, [1], max_new_tokens=4_096)
+        seconds, _ = timed(lambda: [way(capture, step) for step in range(steps)])  # noqa: B023
+        found[name] = seconds / steps / calls * 1e9
+    return found
 
 
 def appends(rounds):
-    runs = [_appending() for _ in range(rounds)]
+    runs = [_appending() for _ in range(1 + rounds)][1:]
     medians = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     plain = next(iter(medians.values()))
     table(

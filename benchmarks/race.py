@@ -1,6 +1,7 @@
 """Timing contenders against each other, interleaved, and checking what they restore."""
 
 import gc
+import itertools
 import os
 import statistics
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from contenders import tokens
 
-PHASES = ("first cut", "next cut", "restore")
+PHASES = ("first cut", "next cut", "restart")
 
 
 def timed(work):
@@ -27,15 +28,21 @@ def scratch():
 
 
 def race(makers, rounds, calls=4_096, mean=4_096, cold=False):
-    """For each contender, the median seconds of each phase, and the bytes that it stored for a token."""
+    """For each contender, the median seconds of each phase, and the bytes that it stored for a token.
+
+    A contender may be a list of ways, of which the best counts in each phase. The first round is not counted:
+    memory that a virtual machine has never touched costs more than the disk does.
+    """
     cuts, seen = (tokens(calls, mean), tokens(calls, 256, seed=1)), defaultdict(lambda: defaultdict(list))
-    for _ in range(rounds):
-        for name, make in makers.items():
+    ways = {name: make if isinstance(make, list) else [make] for name, make in makers.items()}
+    for _ in range(1 + rounds):
+        for make in itertools.chain(*ways.values()):
             with scratch() as folder:
                 for phase, value in _run(make, Path(folder).absolute(), cuts, cold).items():
-                    seen[name][phase].append(value)
+                    seen[make][phase].append(value)
     return {
-        name: {phase: statistics.median(values) for phase, values in seen[name].items()} for name in makers
+        name: {phase: min(statistics.median(seen[make][phase][1:]) for make in its) for phase in seen[its[0]]}
+        for name, its in ways.items()
     }
 
 
@@ -50,7 +57,7 @@ def _run(make, folder, cuts, cold):
     for path in files if cold else ():
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    found["restore"], restored = timed(contender.restore)
+    found["restart"], restored = timed(contender.restore)
     for got, *pieces in zip(restored, *cuts, strict=True) if restored else ():
         for field, parts in zip(got, zip(*pieces, strict=True), strict=True):
             assert np.array_equal(field, np.concatenate(parts))

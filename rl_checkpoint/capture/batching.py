@@ -1,67 +1,116 @@
 """From a snapshot to batches: what changed, how it is grouped, and its records.
 
-A cut has a few microseconds for each call, so the records are kept in columns.
+A record that brings only tokens is planned and copied by array operations. Only the others cost Python's
+time.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import compress
-from operator import is_not
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.capture.call import Call, Mark, State
+from rl_checkpoint.capture import metadata
+from rl_checkpoint.capture.call import (
+    LENGTH,
+    NO_EXTRAS,
+    NOTHING,
+    REVISION,
+    SUPERSEDED,
+    VERSION,
+    Marks,
+    Objects,
+    State,
+)
+from rl_checkpoint.capture.snapshot import Contents, Snapshot
 from rl_checkpoint.config import SaveConfig
-from rl_checkpoint.format.batch import TOKEN_BYTES, Draft
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.batch import TOKEN_BYTES, Detail, Draft, Rows, detail_size
+from rl_checkpoint.format.receipt import Numbers
 
 _BATCH_OVERHEAD = 320
 
 
 class Changes(NamedTuple):
-    """The records that are to be written. Each takes a call from its mark to a length and a state."""
+    """The records that are to be written. Each takes a call from the mark `since` to a point and a state."""
 
-    calls: Sequence[Call]
-    marks: Sequence[Mark]
-    lengths: Sequence[int]
-    states: Sequence[State]
-    new_tokens: Numbers
+    contents: Contents
+    since: Marks
+    call_ids: Objects
+    rows: Numbers
+    serials: Numbers
+    points: Numbers
+    states: Objects
+    details: Objects
+    """None for a record that has only tokens. The columns' bytes are left out until the batch is made."""
     tokens: Numbers
-    """The same, with the prompts."""
+    """The new tokens, with the prompts."""
     sizes: Numbers
     """In bytes, at most."""
 
-    def rows(self, start: int, stop: int) -> "Changes":
-        return Changes._make(column[start:stop] for column in self)
+    def take(self, places: Any) -> "Changes":
+        return Changes(self.contents, self.since.take(places), *[column[places] for column in self[2:]])
 
-    def take(self, rows: list[int]) -> "Changes":
-        return Changes._make(
-            column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
-            for column in self
+
+def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
+    """A record for each of these calls of the snapshot, given their marks. It takes `since` over."""
+    since.clear(since.points[:, REVISION] < 0)
+    points, rows = snapshot.points[places], snapshot.rows[places]
+    points[:, SUPERSEDED] = since.points[:, SUPERSEDED]
+    tokens = points[:, LENGTH] - since.points[:, LENGTH]
+    sizes = TOKEN_BYTES * tokens + snapshot.overheads[places]
+    states, details = since.states.copy(), np.empty(len(rows), object)
+    if len(revised := np.flatnonzero(points[:, REVISION] != since.points[:, REVISION])):
+        columns = (
+            places[revised],
+            rows[revised],
+            since.states[revised],
+            *points[revised, REVISION:VERSION].T,
         )
+        found = [
+            _detailed(snapshot, *one) for one in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+        new_states, new_details, more_bytes, prompt_bytes, superseded = zip(*found, strict=True)
+        states[revised], details[revised] = np.fromiter(new_states, object), np.fromiter(new_details, object)
+        sizes[revised] += more_bytes
+        tokens[revised] += np.array(prompt_bytes) // 4
+        points[revised, SUPERSEDED] = superseded
+    call_ids, serials = snapshot.call_ids[places], snapshot.serials[places]
+    return Changes(snapshot.contents, since, call_ids, rows, serials, points, states, details, tokens, sizes)
 
 
-def changes(
-    calls: Sequence[Call], marks: Sequence[Mark], lengths: Sequence[int], states: Sequence[State]
-) -> Changes:
-    """A record for each call that has changed since its mark."""
-    new_tokens = numbers(lengths) - numbers([mark[0] for mark in marks])
-    tokens, sizes = new_tokens.copy(), TOKEN_BYTES * new_tokens + numbers([call.overhead for call in calls])
-    sinces = [mark[1] for mark in marks]
-    rows = list(compress(range(len(calls)), map(is_not, sinces, states)))
-    sizes[rows] += numbers([calls[row].detail_size(sinces[row], states[row]) for row in rows])
-    tokens[rows] += numbers([0 if sinces[row] else len(calls[row].head.prompt) // 4 for row in rows])
-    changed = new_tokens > 0
-    changed[rows] = True
-    keep = changed.tolist()
-    return Changes(
-        list(compress(calls, keep)),
-        list(compress(marks, keep)),
-        list(compress(lengths, keep)),
-        list(compress(states, keep)),
-        new_tokens[changed],
-        tokens[changed],
-        sizes[changed],
+def _detailed(
+    snapshot: Snapshot, place: int, row: int, since: State | None, revision: int, spans: int, context: int
+) -> tuple[State, Detail, int, int, int]:
+    """A record's state and detail; the sizes of that detail and of its prompt; and the superseded bytes."""
+    extras, before = snapshot.extras[place], since or NOTHING
+    head = None if since else snapshot.contents.heads[row]
+    counts, finish_reason, entries, written, superseded = (
+        NOTHING.column_rows,
+        None,
+        None,
+        before.metadata_bytes,
+        0,
+    )
+    columns: list[Rows] = []
+    column_bytes = []
+    if extras is not NO_EXTRAS:
+        finish_reason = None if before.extras.finish_reason else extras.finish_reason
+        if extras.metadata:
+            if extras.metadata is not before.extras.metadata:
+                entries = metadata.joined(extras.metadata.changes(before.extras.metadata))
+                written += len(entries)
+            superseded = max(0, written - (extras.metadata.size or written))
+        counts = snapshot.column_rows(extras) if extras.columns else counts
+        for name, (dtype, shape, pool, _) in extras.columns.items():
+            if counts[name] != before.column_rows.get(name):
+                start = before.column_rows.get(name, 0)
+                columns.append(Rows(name, dtype, shape, start, counts[name] - start, b""))
+                column_bytes.append((name, (counts[name] - start) * pool.width if pool else 0))
+    return (
+        State(revision, spans, context, extras, counts, written, since),
+        Detail(head, snapshot.contents.spans[row][before.spans : spans], finish_reason, entries, columns),
+        detail_size(head, spans - before.spans, finish_reason, entries, column_bytes),
+        len(head.prompt) if head else 0,
+        superseded,
     )
 
 
@@ -75,32 +124,38 @@ def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
         )
     ]
     start = 0
-    while start < len(records.calls):
-        stop = min(start + config.batch_size, len(records.calls))
+    while start < len(records.rows):
+        stop = min(start + config.batch_size, len(records.rows))
         for totals, limit in limits:
             full = totals[start] + limit
             if totals[stop] >= full:
                 reached = int(totals.searchsorted(full))
                 stop = max(start + 1, reached - bool(totals[reached] > full))
-        yield records.rows(start, stop)
+        yield records.take(slice(start, stop))
         start = stop
 
 
 def draft(records: Changes) -> Draft:
-    calls, marks, _, states = records[:4]
-    starts, sinces, _, parents, _ = zip(*marks, strict=True)
-    changed = list(compress(range(len(calls)), map(is_not, sinces, states)))
+    starts, ends = records.since.points[:, LENGTH], records.points[:, LENGTH]
+    details, contexts = {}, {}
+    for at in np.flatnonzero(records.points[:, REVISION] != records.since.points[:, REVISION]).tolist():
+        detail, state = records.details[at], records.states[at]
+        if detail.columns:
+            held = state.extras.columns
+            columns = [
+                rows._replace(data=held[rows.name].read(rows.start, rows.start + rows.length))
+                for rows in detail.columns
+            ]
+            detail = detail._replace(columns=columns)
+        details[at] = detail
+        if state.context != (state.earlier or NOTHING).context:
+            contexts[at] = state.context
     return Draft(
-        [call.call_id for call in calls],
-        list(parents),
-        list(starts),
-        records.new_tokens.tolist(),
-        [call.ids for call in calls],
-        [call.logprobs for call in calls],
-        {row: calls[row].detail(sinces[row], states[row]) for row in changed},
-        {
-            row: states[row].context
-            for row in changed
-            if states[row].context != (sinces[row].context if sinces[row] else 0)
-        },
+        records.call_ids.tolist(),
+        records.since.keys.tolist(),
+        starts.tolist(),
+        (ends - starts).tolist(),
+        records.contents.tokens.gather(records.rows, starts, ends),
+        details,
+        contexts,
     )

@@ -1,26 +1,51 @@
-"""The live calls of one capture.
+"""The live calls of one capture: a row of numbers for each, and their tokens in pooled pages.
 
-Invariant: every change happens under `lock`, after all its checks have passed, and no I/O ever
-does. So a snapshot sees all that one method call brought, or none of it.
+Invariants:
+
+1. Every change happens under `lock`, after all its checks have passed, and no I/O ever does. So a snapshot
+   sees all that one method call brought, or none of it.
+2. A change first writes beyond what counts, and then makes it count by assignments that are completed even if
+   Ctrl-C strikes among them.
+3. A row that is *pinned* keeps its contents, even after its call has been released.
 """
 
+import math
 import threading
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
-from typing import NamedTuple
+from itertools import repeat
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.capture.call import Call, State, standing
-from rl_checkpoint.capture.step_log import StepLog
+from rl_checkpoint.capture.call import (
+    FIELDS,
+    NO_EXTRAS,
+    REVISION,
+    SEQUENCE,
+    Column,
+    Extras,
+    Marks,
+    Objects,
+    State,
+)
+from rl_checkpoint.capture.metadata import Metadata, updated
+from rl_checkpoint.capture.pages import ColumnPool, TokenPool, Vector
+from rl_checkpoint.capture.snapshot import Contents, Snapshot
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
-from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.batch import Head, record_overhead
+from rl_checkpoint.format.prefix import Parts, Prefix, context_tokens, merged
+from rl_checkpoint.format.receipt import Numbers, numbers
 from rl_checkpoint.runtime import checks
 
 BAD_ARGUMENTS = (InvalidValueError, InvalidTypeError)
+_UNKNOWN = "unknown call: it was never begun, or has been released"
+
+Assignment = tuple[Any, Any, Any]
+"""A container, an index into it, and the value to put there."""
 
 
 def about(call_id: object, error: Exception) -> Exception:
@@ -28,35 +53,47 @@ def about(call_id: object, error: Exception) -> Exception:
     return type(error)(f"call {checks.shown(call_id)}: {error}")
 
 
-class Snapshot(NamedTuple):
-    """Some calls, in the order they began, as of one instant."""
-
-    calls: list[Call]
-    lengths: list[int]
-    states: list[State]
-    releases: int
-    """`CallTable.releases` at that instant."""
-    generated: int
-    """How many generated tokens the capture had been given, those of other and released calls included."""
-
-
 class CallTable:
-    """The live calls by id, in the order they began."""
+    """`live` has each call's row, in the order they began. A call's row is also its tape in `tokens`."""
 
     def __init__(self, *, notes_releases: bool = False) -> None:
         # An RLock knows which thread holds it, so a signal handler that has interrupted the holder can be
         # detected.
         self.lock = threading.RLock()
-        self.live: dict[str, Call] = {}
+        self.live: dict[str, int] = {}
+        self.tokens = TokenPool()
+        self.marks = Marks.unsaved(0)
         self.releases = 0
         """How many calls were released or rewound, and so may have left dead records."""
         self.closed = False
+        self.unpin_later: deque[Numbers] = deque()
+        """For finalizers, which must not take the lock."""
+
+        self._vectors = [Vector() for _ in range(12)]
+        self._revisions, self._span_counts, self._contexts, self.versions, self._max_lengths = self._vectors[
+            :5
+        ]
+        self.plain_until = self._vectors[5]
+        """Up to this length, a generated token of the call's version changes nothing but its length."""
+        self.carried = self._vectors[6]
+        """Whether an earlier checkpoint may hold the call, in records that this capture does not have."""
+        self.gone = self._vectors[7]
+        """Whether the row's call has been released or rewound."""
+        self._pins, self._overheads, self._serials, self._first_serials = self._vectors[8:]
+        self._contents = Contents(self.tokens, [], [])
+        self._extras: list[Extras] = []
+        self._pools: dict[tuple[str, str, tuple[int, ...]], ColumnPool] = {}
+        self._capacity = self._admitted = 0
+
+        self._listing: tuple[Objects, Numbers] | None = None
+        """The ids and rows of `live`, until it changes."""
+        self._stepped: tuple[list[str], Numbers] | None = None
+        """The ids and rows of the last step, until a call is released."""
         self._generated_elsewhere = 0
         """The generated tokens that have left the live calls, less those that came in resumed ones."""
         self._released: set[str] = set()
         self._watched: set[str] | None = None if notes_releases else set()
         """The ids whose release is noted. None stands for all."""
-        self._steps = StepLog()
 
     def check_open(self) -> None:
         if self.closed:
@@ -64,101 +101,163 @@ class CallTable:
 
     def close(self) -> None:
         with self.lock:
-            self.closed = True
-            for call in self.live.values():
-                self._steps.leave(call)
-                call.plain_until = -1
+            self.closed, self.plain_until.all[:] = True, 0
 
-    def admit(self, call: Call) -> None:
+    def find(self, call_id: str) -> int:
+        """A live call's row. Hold `lock`."""
+        row = self.live.get(call_id) if isinstance(call_id, str) else None
+        if row is None:
+            raise InvalidValueError(_UNKNOWN)
+        return row
+
+    # Rows.
+
+    def admit(self, parts: Parts, *, carried: bool = False) -> int:
+        """Makes a call live, with nothing of it saved, and returns its row."""
         with self.lock:
             self.check_open()
-            if call.call_id in self.live:
+            if parts.call_id in self.live:
                 raise InvalidValueError("it is already live: release it first, or use another id")
-            self.live[call.call_id] = call
-            self._generated_elsewhere -= call.generated
+            row = self._new_row(parts)
+            self.carried.one[row] = carried
+            self._generated_elsewhere -= parts.length - self._contexts.one[row]
+            self.live[parts.call_id], self._listing = row, None
+            return row
 
-    def find(self, call_id: str) -> Call:
-        """A live call, with all its tokens in its buffers. Hold `lock`."""
-        call = self.live.get(call_id) if isinstance(call_id, str) else None
-        if call is None:
-            raise InvalidValueError("unknown call: it was never begun, or has been released")
-        self._steps.leave(call)
-        return call
+    def _new_row(self, parts: Parts) -> int:
+        call_id, head, spans, finish_reason, metadata, columns, length, ids, logprobs, _, _ = parts
+        row = self.tokens.open()
+        if row >= self._capacity:
+            self._grow()
+        self.tokens.write(row, length, ids, logprobs)
+        extras = NO_EXTRAS
+        if finish_reason is not None or metadata or columns:
+            placed = {}
+            for name, (dtype, shape, count, pieces) in columns.items():
+                placed[name] = column = self._column(row, name, dtype, shape, count)
+                if column.pool:
+                    column.pool.write(column.tape, count, pieces)
+                    column.pool.lengths.one[column.tape] = count
+            extras = Extras(
+                finish_reason, Metadata.of(metadata, 0) if metadata else None, placed or extras.columns
+            )
+        self._contents.heads[row], self._contents.spans[row], self._extras[row] = head, spans, extras
+        context = context_tokens(spans, length)
+        limit = _max_length(head, context, finish_reason)
+        self.tokens.lengths.one[row], self._revisions.one[row], self._contexts.one[row] = length, 0, context
+        self._span_counts.one[row], self.versions.one[row] = len(spans), spans[-2] if spans else 0
+        self._max_lengths.one[row], self.plain_until.one[row] = limit, limit if spans and spans[-1] else 0
+        self._overheads.one[row], self.gone.one[row] = record_overhead(call_id), False
+        self._serials.one[row] = self._first_serials.one[row] = self._admitted = self._admitted + 1
+        return row
 
-    def add(self, call_id: str, addition: inputs.Addition) -> None:
+    def _grow(self) -> None:
+        size = self.tokens.capacity
+        for vector in self._vectors:
+            vector.reserve(size)
+        self.marks = self.marks.enlarged(size)
+        for values in cast(list[list[None]], [self._contents.heads, self._contents.spans, self._extras]):
+            values += [None] * (size - len(values))
+        self._capacity = size
+
+    def _column(self, row: int, name: str, dtype: str, shape: tuple[int, ...], count: int) -> Column:
+        """The place for a column that is about to get its first `count` rows."""
+        if not count:
+            return Column(dtype, shape)
+        pool = self._pool(name, dtype, shape)
+        tape = pool.tape_of(row)
+        pool.lengths.one[tape] = pool.rooms.one[tape] = 0  # An interrupted change may have left rows there.
+        return Column(dtype, shape, pool, tape)
+
+    def _pool(self, name: str, dtype: str, shape: tuple[int, ...]) -> ColumnPool:
+        if (pool := self._pools.get((name, dtype, shape))) is None:
+            pool = self._pools[name, dtype, shape] = ColumnPool(math.prod(shape) * np.dtype(dtype).itemsize)
+        return pool
+
+    def _free(self, row: int) -> None:
+        for name, (dtype, shape, pool, _) in self._extras[row].columns.items():
+            if pool:
+                pool.close(pool.tapes.pop(row))
+                if pool.is_empty:
+                    del self._pools[name, dtype, shape]
+        self._contents.heads[row] = self._contents.spans[row] = self._extras[row] = cast(Any, None)
+        self.marks.clear(row)
+        self.tokens.close(row)
+
+    def pin(self, rows: Numbers) -> None:
         with self.lock:
-            self.check_open()
-            call = self.find(call_id)
-            call.check(addition)
-            call.add(addition)
+            self._pins.all[rows] += 1
 
-    def add_step(
-        self,
-        call_ids: Sequence[str],
-        ids: NDArray[np.uint32],
-        logprobs: NDArray[np.float32],
-        version: int | None,
-        columns: inputs.Columns | None,
-    ) -> None:
-        """One token for each call. Those that it would change in no other way go through the step log."""
+    def unpin(self, rows: Numbers) -> None:
         with self.lock:
-            self.check_open()
-            try:
-                lanes = self._steps.lanes(call_ids)
-            except TypeError:
-                raise InvalidTypeError(f"call ids must be strings, not {checks.some(call_ids)}") from None
-            ready = np.zeros(len(lanes), np.bool_) if columns else self._steps.ready(lanes, version)
-            singly = []
-            for at in np.flatnonzero(~ready).tolist():
-                one = slice(at, at + 1)
-                rows = {name: values[one] for name, values in (columns or {}).items()}
-                addition = inputs.Addition(ids[one].tobytes(), logprobs[one].tobytes(), True, version, rows)
-                try:
-                    call = self.find(call_ids[at])
-                    call.check(addition)
-                except BAD_ARGUMENTS as error:
-                    raise about(call_ids[at], error) from None
-                singly.append((call, addition))
-            if singly:
-                lanes, ids, logprobs = lanes[ready], ids[ready], logprobs[ready]
-            if np.bincount(lanes).max(initial=0) > 1 or len({call for call, _ in singly}) < len(singly):
-                raise about(_repeated(call_ids), InvalidValueError("it stands twice in one step"))
-            lengths = self._steps.lengths(lanes)
-            before = [(call, len(call.ids), call.state) for call, _ in singly]
-            try:
-                self._steps.add(lanes, ids, logprobs)
-                for call, addition in singly:
-                    call.add(addition)
-            except BaseException:  # Ctrl-C must not leave the step in only some of its calls.
-                self._steps.undo(lanes, lengths)
-                for call, length, state in before:
-                    call.undo(length, state)
-                raise
-            for call, _ in () if columns else singly:
-                self._steps.join(call)
-
-    def prefix(self, call_id: str) -> Prefix:
-        with self.lock:
-            call = self.find(call_id)
-            length, state = len(call.ids), call.state
-        return call.prefix(length, state)
-
-    def ids(self) -> list[str]:
-        with self.lock:
-            return list(self.live)
-
-    def calls(self) -> list[Call]:
-        with self.lock:
-            return list(self.live.values())
+            self._pins.all[rows] -= 1
+            for row in rows[self.gone.all[rows] > self._pins.all[rows]].tolist():
+                self._free(row)
 
     def release(self, call_id: str) -> None:
         with self.lock:
-            call = self.find(call_id)
+            self._replace(call_id, self.find(call_id), None)
+
+    def _replace(self, call_id: str, row: int, heir: int | None) -> None:
+        """No function is called among the first statements, so Ctrl-C cannot come between them."""
+        lengths, contexts = self.tokens.lengths.one, self._contexts.one
+        self._generated_elsewhere += lengths[row] - contexts[row]
+        self.releases += 1
+        self.gone.one[row], self._listing, self._stepped = True, None, None
+        if heir is None:
             del self.live[call_id]
-            self.releases += 1
-            self._generated_elsewhere += call.generated
             if self._watched is None or call_id in self._watched:
                 self._released.add(call_id)
+        else:
+            self._generated_elsewhere -= lengths[heir] - contexts[heir]
+            self.live[call_id] = heir
+        if not self._pins.one[row]:
+            self._free(row)
+        while self.unpin_later:
+            self.unpin(self.unpin_later.popleft())
+
+    def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], metadata: bytes) -> None:
+        """Replaces a call by a shorter copy, since what a row holds may only grow."""
+        with self.lock:
+            self.check_open()
+            row = self.find(call_id)
+            state, length = self._state(row), self.tokens.lengths.one[row]
+            if (reason := state.extras.finish_reason) is not None:
+                raise InvalidValueError(f"it is finished ({reason}), and cannot be rewound")
+            if tokens > length:
+                raise InvalidValueError(f"it has {length} tokens, so it cannot keep {tokens}")
+            if unknown := [name for name in rows if name not in state.column_rows]:
+                known = checks.some(state.column_rows) or "none"
+                raise InvalidValueError(f"it has no column {checks.some(unknown)}; its columns are: {known}")
+            spans = 3 * sum(start < tokens for start in self._contents.spans[row][0 : state.spans : 3])
+            counts = {name: min(count, rows.get(name, count)) for name, count in state.column_rows.items()}
+            kept = self._contents.prefix(
+                call_id, row, tokens, state._replace(spans=spans, column_rows=counts)
+            )
+            parts = inputs.parts_of(replace(kept, metadata=kept.metadata | merged([metadata])))
+            first_rows = tuple((name, min(n, counts.get(name, 0))) for name, n in parts.head.first_rows)
+            heir = self._new_row(parts._replace(head=parts.head._replace(first_rows=first_rows)))
+            self.carried.one[heir], self._first_serials.one[heir] = (
+                self.carried.one[row],
+                self._first_serials.one[row],
+            )
+            self._pass_on_mark(row, heir)
+            self._replace(call_id, row, heir)
+
+    def _pass_on_mark(self, row: int, heir: int) -> None:
+        mark = self.marks.take([row])
+        mark.points[:, REVISION] = -1
+        self.marks.put([heir], mark)
+
+    def move_marks(self, call_ids: Objects, rows: Numbers, marks: Marks) -> None:
+        """Hold `lock`. A call that was rewound while its put was under way falls back to that record."""
+        self.marks.put(rows, marks)
+        points, firsts = self.marks.points, self._first_serials.one
+        for at in np.flatnonzero(self.gone.all[rows]).tolist():
+            row, heir = int(rows[at]), self.live.get(call_ids[at])
+            is_heir = heir is not None and firsts[heir] == firsts[row] and points[heir, REVISION] < 0
+            if heir is not None and is_heir and points[heir, SEQUENCE] < points[row, SEQUENCE]:
+                self._pass_on_mark(row, heir)
 
     def watch(self, call_ids: Collection[str] | None) -> list[str]:
         """Note only these calls' releases from now on, and return those of them that have been released.
@@ -170,46 +269,278 @@ class CallTable:
             self._released &= self._watched or set()
             return list(self._released)
 
-    def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], addition: inputs.Addition) -> None:
-        """Replace a call by a shorter copy, since its buffers may only grow."""
+    # Adding to one call.
+
+    def add(self, call_id: str, addition: inputs.Addition) -> None:
         with self.lock:
             self.check_open()
-            call = self.find(call_id)
-            if call.state.finish_reason is not None:
-                raise InvalidValueError(f"it is finished ({call.state.finish_reason}), and cannot be rewound")
-            if tokens > len(call.ids):
-                raise InvalidValueError(f"it has {len(call.ids)} tokens, so it cannot keep {tokens}")
-            if unknown := [name for name in rows if name not in call.state.columns]:
-                known = checks.some(call.state.columns) or "none"
-                raise InvalidValueError(f"it has no column {checks.some(unknown)}; its columns are: {known}")
-            spans = 3 * sum(start < tokens for start in call.spans[0::3])
-            kept = call.prefix(tokens, call.state._replace(spans=spans))
-            columns = {name: values[: rows.get(name)] for name, values in kept.columns.items()}
-            shorter = Call.resumed(replace(kept, columns=columns))
-            shorter.add(addition)
-            counts = [(name, min(count, len(columns.get(name, ())))) for name, count in call.head.first_rows]
-            shorter.head = shorter.head._replace(first_rows=tuple(counts))
-            (shorter.fallback,), shorter.carried = standing([call]), call.carried
-            self.releases += 1
-            self._generated_elsewhere += call.generated - shorter.generated
-            self.live[call_id] = call.successor = shorter
+            row = self.find(call_id)
+            ids, logprobs, generated, version, columns, metadata, finish_reason = addition
+            count, length = len(ids) // 4, self.tokens.lengths.one[row]
+            self._check(row, count, generated, version, columns, finish_reason)
+            extras = before = self._extras[row]
+            if metadata is not None:
+                changed = updated(extras.metadata, self._contents.heads[row].metadata, metadata)
+                extras = extras if changed is extras.metadata else Extras(extras[0], changed, extras[2])
+            if finish_reason and not extras.finish_reason:
+                extras = Extras(finish_reason, *extras[1:])
+            changes: list[Assignment] = []
+            for name, rows in columns.items() if columns else ():
+                extras = self._with_column(row, extras, name, rows)
+                _, _, pool, tape = extras.columns[name]
+                if pool and len(rows):
+                    pool.write(tape, len(rows), [rows.reshape(-1).view(np.uint8).data])
+                    changes.append((pool.lengths.one, tape, pool.lengths.one[tape] + len(rows)))
+            spans, end = self._contents.spans[row], self._span_counts.one[row]
+            version = self.versions.one[row] if version is None else version
+            if count and (not end or spans[end - 2] != version or spans[end - 1] != generated):
+                spans[end:] = length, version, int(generated)
+                end += 3
+                changes += (self._span_counts.one, row, end), (self.versions.one, row, version)
+            if changes or extras is not before or (count and not generated):
+                context = self._contexts.one[row] + (0 if generated else count)
+                limit = _max_length(self._contents.heads[row], context, extras.finish_reason)
+                changes += (
+                    (self._extras, row, extras),
+                    (self._contexts.one, row, context),
+                    (self._max_lengths.one, row, limit),
+                    (self.plain_until.one, row, limit if end and spans[end - 1] else 0),
+                    (self._revisions.one, row, self._revisions.one[row] + 1),
+                )
+            self.tokens.write(row, count, [ids], [logprobs])
+            _assign([*changes, (self.tokens.lengths.one, row, length + count)])
 
-    def snapshot(self, call_ids: Sequence[str] | None) -> Snapshot:
-        """Those of these calls that are live, or all."""
+    def _check(
+        self,
+        row: int,
+        count: int,
+        generated: bool,
+        version: int | None,
+        columns: inputs.Columns | None,
+        finish_reason: str | None = None,
+    ) -> None:
+        (finished, _, held), length = self._extras[row], self.tokens.lengths.one[row]
+        if finished is not None:
+            if count:
+                raise InvalidValueError(f"it is finished ({finished}), and takes no more tokens")
+            if finish_reason not in (None, finished):
+                raise InvalidValueError(f"it is already finished, with reason {finished!r}")
+        if count and generated and length + count > self._max_lengths.one[row]:
+            raise InvalidValueError(
+                f"{length - self._contexts.one[row]} + {count} tokens exceed "
+                f"max_new_tokens={self._contents.heads[row].max_new_tokens}"
+            )
+        if version is not None and version < self.versions.one[row]:
+            raise InvalidValueError(
+                f"policy version {version} is lower than its last, {self.versions.one[row]}"
+            )
+        for name, rows in columns.items() if columns else ():
+            column = held.get(name)
+            if column and column.pool and len(rows) and column[:2] != (rows.dtype.str, rows.shape[1:]):
+                raise InvalidValueError(
+                    f"column {name!r} has dtype {np.dtype(column.dtype)} and row shape {column.shape}, "
+                    f"not dtype {rows.dtype} and row shape {rows.shape[1:]}"
+                )
+
+    def _with_column(self, row: int, extras: Extras, name: str, rows: NDArray[Any]) -> Extras:
+        """Extras with a column that can take these rows. A column's first real row fixes its type."""
+        column = extras.columns.get(name)
+        if column and (column.pool or not len(rows)):
+            return extras
+        column = self._column(row, name, rows.dtype.str, rows.shape[1:], len(rows))
+        return Extras(extras.finish_reason, extras.metadata, {**extras.columns, name: column})
+
+    # Adding to many calls.
+
+    def add_step(
+        self,
+        call_ids: list[str],
+        ids: NDArray[np.uint32],
+        logprobs: NDArray[np.float32],
+        version: int | None,
+        columns: inputs.Columns | None,
+    ) -> None:
+        """One token, and one row of each column, for each call."""
         with self.lock:
-            self._steps.drain()
-            calls = list(self.live.values())
-            lengths, states = [len(call.ids) for call in calls], [call.state for call in calls]
-            releases, generated = self.releases, self._generated_elsewhere
-        generated += sum(lengths) - sum([state.context for state in states])
-        if call_ids is not None:
-            wanted = set(call_ids)
-            keep = [call.call_id in wanted for call in calls]
-            calls, lengths = list(compress(calls, keep)), list(compress(lengths, keep))
-            states = list(compress(states, keep))
-        return Snapshot(calls, lengths, states, releases, generated)
+            self.check_open()
+            rows = self._rows_of_step(call_ids)
+            lengths = self.tokens.lengths.all[rows]
+            is_turning = lengths >= self.plain_until.all[rows]
+            if version is not None:
+                is_turning |= self.versions.all[rows] != version
+            changes: list[Assignment] = [(self.tokens.lengths.all, rows, lengths + 1)]
+            if len(turning := np.flatnonzero(is_turning)):
+                changes += self._begin_spans(call_ids, turning, rows[turning], version)
+            if columns and call_ids:
+                changes += self._step_columns(call_ids, rows, columns)
+            if len(changes) > 1:
+                revised = rows if columns else rows[turning]
+                changes.append((self._revisions.all, revised, self._revisions.all[revised] + 1))
+            self.tokens.scatter(rows, lengths, ids, logprobs)
+            _assign(changes)
+
+    def _rows_of_step(self, call_ids: list[str]) -> Numbers:
+        try:
+            if self._stepped and self._stepped[0] == call_ids:
+                return self._stepped[1]
+            rows = list(map(self.live.__getitem__, call_ids))
+        except (TypeError, ValueError):
+            raise InvalidTypeError(f"call ids must be strings, not {checks.some(call_ids)}") from None
+        except KeyError as error:
+            raise about(error.args[0], InvalidValueError(_UNKNOWN)) from None
+        if len(set(rows)) < len(rows):
+            last = {call_id: at for at, call_id in enumerate(call_ids)}
+            repeated = next(call_id for at, call_id in enumerate(call_ids) if last[call_id] != at)
+            raise about(repeated, InvalidValueError("it stands twice in one step"))
+        self._stepped = call_ids, np.fromiter(rows, np.int64, len(rows))
+        return self._stepped[1]
+
+    def _check_in_step(self, call_id: str, version: int | None, columns: inputs.Columns | None) -> None:
+        try:
+            self._check(self.live[call_id], 1, True, version, columns)
+        except BAD_ARGUMENTS as error:
+            raise about(call_id, error) from None
+
+    def _begin_spans(
+        self, call_ids: list[str], places: Numbers, rows: Numbers, version: int | None
+    ) -> list[Assignment]:
+        lengths, limits, ends = (
+            self.tokens.lengths.all[rows],
+            self._max_lengths.all[rows],
+            self._span_counts.all[rows],
+        )
+        before = self.versions.all[rows]
+        versions = before if version is None else np.full_like(before, version)
+        for at in places[(lengths >= limits) | (versions < before)][:1].tolist():
+            self._check_in_step(call_ids[at], version, None)
+        new = zip(lengths.tolist(), versions.tolist() if version is None else repeat(version), repeat(1))
+        spans = self._contents.spans
+        for row, end, span in zip(rows.tolist(), ends.tolist(), new, strict=True):
+            spans[row][end:] = span
+        return [
+            (self._span_counts.all, rows, ends + 3),
+            (self.versions.all, rows, versions),
+            (self.plain_until.all, rows, limits),
+        ]
+
+    def _step_columns(self, call_ids: list[str], rows: Numbers, columns: inputs.Columns) -> list[Assignment]:
+        changes: list[Assignment] = []
+        listed, extras = rows.tolist(), dict[int, Extras]()
+        for name, values in columns.items():
+            pool = self._pools.get((name, values.dtype.str, values.shape[1:]))
+            tapes = np.fromiter(
+                map((pool.tapes if pool else {}).get, listed, repeat(-1)), np.int64, len(rows)
+            )
+            is_new = (tapes < 0) | (pool.lengths.all[tapes] == 0) if pool and pool.tapes else tapes < 0
+            for at in (new := np.flatnonzero(is_new).tolist()):
+                if name in self._extras[listed[at]].columns:
+                    self._check_in_step(call_ids[at], None, {name: values})
+            for at in new:
+                row = listed[at]
+                extras[row] = self._with_column(row, extras.get(row) or self._extras[row], name, values)
+                _, _, pool, tapes[at] = extras[row].columns[name]
+            assert pool is not None
+            lengths = pool.lengths.all[tapes]
+            pool.scatter(tapes, lengths, values)
+            changes.append((pool.lengths.all, tapes, lengths + 1))
+        return changes + [(self._extras, row, new) for row, new in extras.items()]
+
+    # Reading.
+
+    def _state(self, row: int) -> State:
+        extras = self._extras[row]
+        counts = {
+            name: pool.lengths.one[tape] if pool else 0 for name, (_, _, pool, tape) in extras.columns.items()
+        }
+        return State(
+            self._revisions.one[row], self._span_counts.one[row], self._contexts.one[row], extras, counts
+        )
+
+    def prefix(self, call_id: str) -> Prefix:
+        with self.lock:
+            row = self.find(call_id)
+            return self._contents.prefix(call_id, row, self.tokens.lengths.one[row], self._state(row))
+
+    def is_saved(self, row: int) -> bool:
+        """Hold `lock`."""
+        return bool(self.marks.take([row]).are_at(self._points(numbers([row])))[0])
+
+    def ids(self) -> list[str]:
+        with self.lock:
+            return list(self.live)
+
+    def listing(self) -> tuple[Objects, Numbers]:
+        """The ids and rows of the live calls. Hold `lock`."""
+        if self._listing is None:
+            count = len(self.live)
+            self._listing = (
+                np.fromiter(self.live, object, count),
+                np.fromiter(self.live.values(), np.int64, count),
+            )
+        return self._listing
+
+    def serials(self) -> list[int]:
+        with self.lock:
+            return cast(list[int], self._serials.all[self.listing()[1]].tolist())
+
+    def totals(self) -> tuple[int, int, int]:
+        """The number of live calls, their unsaved tokens, and the generated tokens given so far."""
+        with self.lock:
+            rows = self.listing()[1]
+            tokens = int(self.tokens.lengths.all[rows].sum())
+            return len(rows), tokens - int(self.marks.take(rows).saved_lengths.sum()), self._generated()
+
+    def _generated(self) -> int:
+        rows = self.listing()[1]
+        return self._generated_elsewhere + int(
+            (self.tokens.lengths.all[rows] - self._contexts.all[rows]).sum()
+        )
+
+    def _points(self, rows: Numbers) -> Numbers:
+        points = np.zeros((len(rows), FIELDS), np.int64)
+        for field, vector in enumerate([self.tokens.lengths, *self._vectors[:5]]):
+            points[:, field] = vector.all[rows]
+        return points
+
+    def snapshot(self, call_ids: Collection[str] | None) -> Snapshot:
+        """Those of these calls that are live, or all, in the order they began."""
+        with self.lock:
+            ids, rows = self.listing()
+            if call_ids is not None:
+                is_wanted = np.zeros(self._capacity + 1, np.bool_)
+                is_wanted[np.fromiter(map(self.live.get, call_ids, repeat(-1)), np.int64)] = True
+                ids, rows = ids[is_wanted[rows]], rows[is_wanted[rows]]
+            return self.describe(ids, rows)._replace(generated=self._generated())
+
+    def describe(self, call_ids: Objects, rows: Numbers) -> Snapshot:
+        """A snapshot of these rows, without the count of generated tokens. Hold `lock`."""
+        self.pin(rows)
+        return Snapshot(
+            self._contents,
+            call_ids,
+            rows,
+            self._serials.all[rows],
+            self._points(rows),
+            self._overheads.all[rows],
+            list(map(self._extras.__getitem__, rows.tolist())),
+            {pool: pool.lengths.all.copy() for pool in self._pools.values()},
+            self.releases,
+            0,
+        )
 
 
-def _repeated(call_ids: Sequence[str]) -> str:
-    last = {call_id: at for at, call_id in enumerate(call_ids)}
-    return next(call_id for at, call_id in enumerate(call_ids) if last[call_id] != at)
+def _max_length(head: Head, context: int, finish_reason: str | None) -> int:
+    if finish_reason:
+        return 0
+    limit = head.max_new_tokens
+    return checks.MAX_INTEGER if limit is None or limit + context > checks.MAX_INTEGER else limit + context
+
+
+def _assign(changes: Sequence[Assignment]) -> None:
+    try:
+        for container, index, value in changes:
+            container[index] = value
+    except BaseException:  # Ctrl-C must not leave a part of a change.
+        for container, index, value in changes:
+            container[index] = value
+        raise

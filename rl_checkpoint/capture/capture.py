@@ -6,14 +6,13 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.capture.call import Call
 from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, about
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.prefix import Parts, Prefix
 from rl_checkpoint.format.receipt import Receipt, summary
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
@@ -41,7 +40,6 @@ class Capture:
 
     def _bind(self, interface: CaptureInterface) -> None:
         self._interface, self._calls = interface, interface.calls
-        self._lock, self._live = self._calls.lock, self._calls.live  # `append` has no time for more look-ups.
 
     @property
     def name(self) -> str:
@@ -68,10 +66,9 @@ class Capture:
                 inputs.packed_map("metadata", metadata),
                 tuple((name, len(values)) for name, values in rows.items()),
             )
-            call = Call(checks.name("a call id", call_id), head)
-            if rows:
-                call.add(inputs.Addition(columns=rows))
-            self._calls.admit(call)
+            self._calls.admit(
+                Parts(checks.name("a call id", call_id), head, [], None, [], inputs.column_parts(rows))
+            )
         except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
@@ -87,32 +84,36 @@ class Capture:
     ) -> None:
         """Add generated tokens. `policy_version` defaults to that of the call's last token, at first 0."""
         if columns is None and finish_reason is None and metadata is None and type(token_ids) is list:
-            # This runs for every token, so tokens that change no state go straight into the buffers.
-            # `fromlist` refuses the same values as the checks in `_add`, which then give the message.
-            length = None
+            # This runs for every token, so those that change nothing but a call's length go straight into its
+            # page. The typed views refuse the same values as the checks in `_add`, which then give the
+            # message.
+            calls = self._calls
             try:
-                self._lock.acquire()  # `with` would add a quarter to the time.
-                call, count = self._live[call_id], len(token_ids)
-                length = len(call.ids)
+                calls.lock.acquire()  # `with` would add a quarter to the time.
+                row, pool, count = calls.live[call_id], calls.tokens, len(token_ids)
+                length = pool.lengths.one[row]
+                end = length + count
                 if (
-                    (
-                        policy_version is None
-                        or (type(policy_version) is int and policy_version == call.version)
-                    )
+                    length < end <= calls.plain_until.one[row]
                     and count == len(logprobs)
-                    and length + count <= call.plain_until
+                    and type(logprobs) is list
+                    and (
+                        policy_version is None
+                        or (type(policy_version) is int and policy_version == calls.versions.one[row])
+                    )
+                    and (end <= pool.rooms.one[row] or end <= pool.turn_page(row))
                 ):
-                    call.ids.fromlist(token_ids)
-                    call.logprobs.fromlist(logprobs)
+                    at = pool.offsets.one[row] + length
+                    while count:
+                        count -= 1
+                        pool.ids[at + count], pool.logprobs[at + count] = token_ids[count], logprobs[count]
+                    pool.lengths.one[row] = end
                     return
-            except BaseException as error:
-                if length is not None:
-                    del call.ids[length:], call.logprobs[length:]
-                if not isinstance(error, Exception):
-                    raise
+            except Exception:
+                pass
             finally:
                 try:  # noqa: SIM105
-                    self._lock.release()
+                    calls.lock.release()
                 except RuntimeError:  # The interrupt came while it waited for the lock.
                     pass
         self._add(call_id, token_ids, logprobs, True, policy_version, columns, metadata, finish_reason)
@@ -211,7 +212,7 @@ class Capture:
                 call_id,
                 checks.whole_number("tokens", tokens),
                 inputs.row_counts(rows),
-                inputs.Addition(metadata=inputs.packed_map("metadata", metadata)),
+                inputs.packed_map("metadata", metadata),
             )
         except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
@@ -274,7 +275,7 @@ class Capture:
         try:
             self._interface.watchers.add(call_id, wake)
             await done.wait()
-            with self._lock:
+            with self._calls.lock:
                 self._calls.check_open()
                 self._calls.find(call_id)
         except BAD_ARGUMENTS as error:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.batch import MAX_ROW_DIMENSIONS, is_column_dtype
+from rl_checkpoint.format.batch import MAX_ROW_DIMENSIONS, Head, is_column_dtype
+from rl_checkpoint.format.prefix import ColumnParts, Parts, Prefix, lineage_of, merged
 from rl_checkpoint.runtime import checks
 
 MAX_TOKEN_ID = 2**32 - 1
@@ -169,10 +170,10 @@ def packed_map(what: str, values: object) -> bytes:
     if not isinstance(values, Mapping):
         raise InvalidTypeError(f"{what} must be a dict, not {checks.shown(values)}")
     plain = dict(values)
-    _check_size(what, _Measure(what).of(plain, 1)[0])  # Packing shared values could take far too long.
+    check_size(what, _Measure(what).of(plain, 1)[0])  # Packing shared values could take far too long.
     try:
         packed = codec.pack(plain, default=_plain)
-        _check_size(what, len(packed))
+        check_size(what, len(packed))
         codec.require(codec.unpack(packed).keys() == values.keys(), "a key does not read back as it was")
     except InvalidValueError:
         raise
@@ -181,7 +182,40 @@ def packed_map(what: str, values: object) -> bytes:
     return packed
 
 
-def _check_size(what: str, size: int) -> None:
+def column_parts(checked: Columns | None) -> dict[str, ColumnParts]:
+    return {
+        name: ColumnParts(rows.dtype.str, rows.shape[1:], len(rows), [rows.reshape(-1).view(np.uint8).data])
+        for name, rows in (checked or {}).items()
+    }
+
+
+def parts_of(prefix: Prefix) -> Parts:
+    """A prefix as a call table takes it. Anyone may have changed its fields, so they are checked."""
+    prompt, sampling = token_ids(prefix.prompt_ids, "prompt ids"), packed_map("sampling", prefix.sampling)
+    spans, first_metadata, first_rows, _ = lineage_of(prefix)
+    ids, logprobs = tokens(prefix.token_ids, prefix.logprobs)
+    if (len(ids) <= spans[-3]) if spans else len(ids):
+        raise InvalidValueError("the prefix's tokens do not match its loss mask and versions")
+    now, first = codec.unpack(packed_map("metadata", prefix.metadata)), merged([first_metadata])
+    if first.keys() - now.keys():  # Later records can replace an entry, but not remove it.
+        first_metadata = codec.pack({key: value for key, value in first.items() if key in now})
+    new = {
+        key: one for key, one in now.items() if key not in first or codec.pack(one) != codec.pack(first[key])
+    }
+    return Parts(
+        prefix.call_id,
+        Head(prompt.tobytes(), prefix.max_new_tokens, sampling, first_metadata, first_rows),
+        list(spans),
+        prefix.finish_reason,
+        [codec.pack(new)] if new else [],
+        column_parts(columns(prefix.columns)),
+        len(ids),
+        [ids.tobytes()],
+        [logprobs.tobytes()],
+    )
+
+
+def check_size(what: str, size: int) -> None:
     if size > MAX_MAP_BYTES:
         raise InvalidValueError(f"{what} cannot be stored: it takes over {MAX_MAP_BYTES:,} bytes")
 
@@ -206,7 +240,7 @@ class _Measure:
             raise InvalidValueError(f"{self._what} cannot be stored: it is nested over {MAX_NESTING} deep")
         if not size:
             items = [*container, *container.values()] if isinstance(container, dict) else container
-            _check_size(self._what, len(items))
+            check_size(self._what, len(items))
             types = list(map(type, items))
             size = 1 + len(items) + 8 * types.count(float)
             for item, kind in () if _SCALARS.issuperset(types) else zip(items, types, strict=True):

@@ -3,11 +3,14 @@
 import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.capture.call import Call
+from rl_checkpoint.capture import inputs
+from rl_checkpoint.capture.adopted import Adopted
 from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
 from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.capture.protocol import Kind, Round
@@ -20,10 +23,13 @@ from rl_checkpoint.format.progress import Pass, Position
 from rl_checkpoint.format.receipt import REASONS, Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.prefixes import read
+from rl_checkpoint.read.prefixes import read_parts
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import Sink, place_of
+
+_ADMITTED_AT_ONCE = 256
+"""An adoption holds the lock for this many calls at a time."""
 
 
 class Report(NamedTuple):
@@ -56,7 +62,7 @@ class Adoption(NamedTuple):
     report: Report
     """On all the capture's calls, the new ones included."""
     problems: dict[str, str]
-    prefixes: dict[str, Prefix]
+    prefixes: Mapping[str, Prefix]
     """Those that were read in this process."""
 
 
@@ -125,29 +131,37 @@ class CaptureInterface:
         self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
     ) -> Adoption:
         """Read these calls from the sink and resume them: all that can be read, or none."""
-        problems, prefixes = {}, {}
+        problems: dict[str, str] = {}
+        admitted: list[str] = []
+        with self.calls.lock, suppress(MemoryError, ValueError):  # A damaged table may claim any size.
+            self.calls.tokens.expect(int(table.tokens.sum()), len(table.call_ids))
+        found = read_parts(Fetcher(self.sink, deadline), table, freshness, uses)
         try:
-            for call_id, prefix, problem in read(Fetcher(self.sink, deadline), table, freshness, uses):
-                if prefix:
-                    self.resume(prefix, inherit=True)
-                    prefixes[call_id] = prefix
-                if problem:
-                    problems[call_id] = problem
+            while some := list(islice(found, _ADMITTED_AT_ONCE)):
+                self._loop.admit(
+                    [parts for _, parts, _ in some if parts], admitted, may_be_swept=not self.name
+                )
+                problems |= {call_id: problem for call_id, _, problem in some if problem}
             deadline.renew()
-            return Adoption(self.status(deadline), problems, prefixes)
+            return Adoption(self.status(deadline), problems, Adopted(self.calls, admitted))
         except BaseException:
-            self.release(prefixes)
+            self.release(admitted)
             raise
 
     def resume(self, prefix: Prefix, *, inherit: bool) -> None:
         """With `inherit`, the records that the prefix was read from are not written again."""
         try:
-            call, origin = Call.resumed(prefix), lineage_of(prefix).origin
-            if not (inherit and origin and origin.place == self._place and _untouched(prefix, call, origin)):
-                origin, call.carried = None, True
-            self._loop.admit(call, origin, may_be_swept=not self.name)
+            parts, origin = inputs.parts_of(prefix), lineage_of(prefix).origin
         except BAD_ARGUMENTS as error:
             raise about(prefix.call_id, error) from None
+        if (
+            inherit
+            and origin
+            and origin.place == self._place
+            and _untouched(prefix, parts.head.sampling, origin)
+        ):
+            parts = parts._replace(batches=origin.batches, sizes=origin.sizes)
+        self._loop.admit([parts], [], may_be_swept=not self.name)
 
     def release(self, call_ids: Collection[str]) -> None:
         """Release those of these calls that are live."""
@@ -159,10 +173,10 @@ class CaptureInterface:
 
     def progress(self) -> Progress:
         with self._loop.lock:
-            calls, lengths, _, _, generated = self.calls.snapshot(None)
+            calls, unsaved, generated = self.calls.totals()
             metrics = self._loop.metrics() | {
-                "calls": len(calls),
-                "unsaved_tokens": sum(lengths) - sum([call.saved[0] for call in calls]),
+                "calls": calls,
+                "unsaved_tokens": unsaved,
                 "last_cut_seconds": self._last_cut_seconds,
             }
             return Progress(metrics, self.source, generated, self._loop.complete_passes())
@@ -183,11 +197,11 @@ class CaptureInterface:
             self.on_close.pop()()
 
 
-def _untouched(prefix: Prefix, call: Call, origin: Origin) -> bool:
+def _untouched(prefix: Prefix, sampling: bytes, origin: Origin) -> bool:
     """Whether the prefix's dicts, which anyone can change, still say what is stored."""
     return (
-        call.head.sampling == origin.sampling
-        and call.state.metadata == codec.pack(merged(origin.metadata))
+        sampling == origin.sampling
+        and inputs.packed_map("metadata", prefix.metadata) == codec.pack(merged(origin.metadata))
         and prefix.columns.keys() == origin.columns.keys()
         and all(rows is origin.columns[name] for name, rows in prefix.columns.items())
     )

@@ -2,24 +2,25 @@
 
 Invariant: a batch is entered before any mark names it, and stays until no mark that is in use does.
 
-A call's chain is a byte string with one link for each record: the batch's number here, and the
-record's size. So the chains of all calls become one array with a single join.
+A call's chain is a byte string with one link for each record. So the chains of all calls become one array
+with a single join.
 """
 
-import struct
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import UNSAVED, Call, Mark, standing
-from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.capture.call import CONTEXT, LENGTH, NOTHING, REVISION, SEQUENCE, Marks, Objects, State
+from rl_checkpoint.capture.call_table import CallTable
+from rl_checkpoint.format.prefix import Parts, Stored
 from rl_checkpoint.format.receipt import Numbers, numbers
 
-_LINK = struct.Struct("<If")
-_LINKS = np.dtype([("batch", "<u4"), ("size", "<f4")])
+_LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("length", "<i8"), ("revision", "<i8")])
+"""A record's batch and size, and the call's point after it. The revision is negative if that is not known."""
 
 
 class Links(NamedTuple):
@@ -29,12 +30,14 @@ class Links(NamedTuple):
     batches: Numbers
     """Places in the ledger, in its order."""
     sizes: NDArray[np.float32]
+    revisions: Numbers
 
 
 class Ledger:
-    """The durable batches that a capture needs. It alone moves the calls' marks."""
+    """The durable batches that a capture needs. It alone moves the marks, under the table's lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: CallTable) -> None:
+        self._calls = calls
         self.batches: dict[int, Stored] = {}
         self.inherited: dict[str, int] = {}
         self.shares: dict[str, float] = {}
@@ -47,48 +50,115 @@ class Ledger:
         self.batches[number] = stored
         return number
 
+    def marks(self, rows: Numbers) -> Marks:
+        """A copy of the marks of these rows, which are pinned."""
+        with self._calls.lock:
+            return self._calls.marks.take(rows)
+
+    def live(self) -> tuple[Numbers, Marks]:
+        """The rows and marks of all live calls."""
+        with self._calls.lock:
+            rows = self._calls.listing()[1]
+            return rows, self._calls.marks.take(rows)
+
     def landed(self, stored: Stored, sequence: int, records: Changes) -> int:
         """Move the marks of a batch that is now durable, and return how many tokens that has added.
 
         Puts can land out of order. A record is passed over if a later put has already moved its call's mark.
         """
-        number, key, link, added = self._enter(stored), stored.key, _LINK.pack, 0
-        for call, mark, length, state, size in zip(*records[:4], records.sizes.tolist(), strict=True):
-            if sequence > call.saved[4]:
-                added += length - call.saved[0]
-                call.saved = (length, state, mark[2] + link(number, size), key, sequence)
-                call.fallback, heir = UNSAVED, call.successor
-                while heir and heir.saved is UNSAVED:  # It was rewound while this put was under way.
-                    heir.fallback, heir = call.saved, heir.successor
-        return added
+        before = self.marks(records.rows)
+        if not (is_newer := sequence > before.points[:, SEQUENCE]).all():
+            records, before = records.take(is_newer), before.take(is_newer)
+        points, links = records.points.copy(), np.empty(len(records.rows), _LINK)
+        points[:, SEQUENCE] = sequence
+        links["batch"], links["size"] = self._enter(stored), records.sizes
+        links["length"], links["revision"] = points[:, LENGTH], points[:, REVISION]
+        chains = records.since.chains + links.view(f"V{_LINK.itemsize}").astype(object)
+        keys = np.empty(len(links), object)
+        keys[:] = stored.key
+        with self._calls.lock:
+            self._calls.move_marks(
+                records.call_ids, records.rows, Marks(points, chains, keys, records.states)
+            )
+        return int((points[:, LENGTH] - before.saved_lengths).sum())
 
-    def inherit(self, call: Call, batches: Sequence[Stored], sizes: Sequence[int]) -> None:
-        """Mark a resumed call as durable in the records that it was read from."""
-        for stored, size in zip(batches, sizes, strict=True):
-            if stored.key not in self.inherited:
-                self.inherited[stored.key] = self._enter(stored)
+    def inherit(self, rows: Numbers, calls: Sequence[Parts]) -> None:
+        """Mark calls that have just been admitted as durable in the records that they were read from."""
+        batches = [stored for parts in calls for stored in parts.batches]
+        distinct = {stored.key: stored for stored in batches}
+        for key, stored in distinct.items():
+            if key not in self.inherited:
+                self.inherited[key] = self._enter(stored)
+        links = np.empty(len(batches), _LINK)
+        links["batch"] = [self.inherited[stored.key] for stored in batches]
+        links["size"], links["revision"] = [size for parts in calls for size in parts.sizes], -1
+        used, places = np.unique(links["batch"], return_inverse=True)
+        for number, size in zip(used.tolist(), np.bincount(places, links["size"]).tolist(), strict=True):
+            stored = distinct[self.batches[number].key]
             self.shares[stored.key] = self.shares.get(stored.key, 0) + size / stored.alive
-        chain = b"".join(map(_LINK.pack, [self.inherited[stored.key] for stored in batches], sizes))
-        call.saved = (len(call.ids), call.state, chain, batches[-1].key, -1)
 
-    def forget(self, calls: Sequence[Call], lost_keys: Iterable[str]) -> None:
+        call_ids = np.fromiter((parts.call_id for parts in calls), object)
+        snapshot, ends = (
+            self._calls.describe(call_ids, rows),
+            np.cumsum([len(parts.sizes) for parts in calls]),
+        )
+        self._calls.unpin(rows)
+        points = snapshot.points
+        points[:, SEQUENCE], links["length"][ends - 1], links["revision"][ends - 1] = -1, points[:, LENGTH], 0
+        data, bounds = links.tobytes(), [0, *(ends * _LINK.itemsize).tolist()]
+        states = (
+            State(
+                0,
+                len(parts.spans),
+                context,
+                extras,
+                snapshot.column_rows(extras) if extras.columns else NOTHING.column_rows,
+                sum(map(len, parts.metadata)),
+            )
+            for parts, context, extras in zip(
+                calls, points[:, CONTEXT].tolist(), snapshot.extras, strict=True
+            )
+        )
+        chains = np.fromiter((data[start:end] for start, end in pairwise(bounds)), object)
+        keys = np.fromiter((parts.batches[-1].key for parts in calls), object)
+        self._calls.move_marks(call_ids, rows, Marks(points, chains, keys, np.fromiter(states, object)))
+
+    def forget(self, lost_keys: Iterable[str]) -> None:
         """Have every call that needs one of these batches written whole again."""
         lost = set(lost_keys)
         is_lost = np.array([stored.key in lost for stored in self.batches.values()], np.bool_)
-        links = self.links(standing(calls))
-        for at in np.repeat(np.arange(len(calls)), links.depths)[is_lost[links.batches]].tolist():
-            calls[at].saved = calls[at].fallback = UNSAVED
-            calls[at].carried = True
+        with self._calls.lock:
+            rows, marks = self.live()
+            links = self.links(marks.chains)
+            rows = np.repeat(rows, links.depths)[is_lost[links.batches]]
+            self._calls.marks.clear(rows)
+            self._calls.carried.all[rows] = True
 
-    def links(self, marks: Sequence[Mark]) -> Links:
-        chains = [mark[2] for mark in marks]
-        links = np.frombuffer(b"".join(chains), _LINKS)
-        depths = np.fromiter(map(len, chains), np.int64, len(chains)) // _LINK.size
-        return Links(depths, np.searchsorted(numbers(list(self.batches)), links["batch"]), links["size"])
+    def shortened(self, marks: Marks, depths: Numbers) -> Marks:
+        """What these marks were when their chains had only so many records."""
+        short = Marks.unsaved(len(depths))
+        for at in np.flatnonzero(depths).tolist():
+            chain, state = marks.chains[at][: depths[at] * _LINK.itemsize], marks.states[at]
+            batch, _, length, revision = np.frombuffer(chain, _LINK)[-1].tolist()
+            while state.revision > revision:
+                state = state.earlier
+            short.points[at, LENGTH], short.points[at, REVISION] = length, revision
+            short.chains[at], short.keys[at], short.states[at] = chain, self.batches[batch].key, state
+        return short
 
-    def prune(self, marks: Sequence[Mark]) -> None:
-        """Drop the batches that none of these marks names."""
-        used = np.bincount(self.links(marks).batches, minlength=len(self.batches))
+    def links(self, chains: Objects) -> Links:
+        listed = chains.tolist()
+        links = np.frombuffer(b"".join(listed), _LINK)
+        depths = np.fromiter(map(len, listed), np.int64, len(listed)) // _LINK.itemsize
+        return Links(depths, self._places(links), links["size"], links["revision"])
+
+    def _places(self, links: NDArray[np.void]) -> Numbers:
+        return np.searchsorted(numbers(list(self.batches)), links["batch"])
+
+    def prune(self, chains: Iterable[Objects]) -> None:
+        """Drop the batches that none of these chains names."""
+        links = np.frombuffer(b"".join([b"".join(some.tolist()) for some in chains]), _LINK)
+        used = np.bincount(self._places(links), minlength=len(self.batches))
         if not used.all():
             kept = {
                 number: stored

@@ -10,15 +10,15 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.call import Call
-from rl_checkpoint.capture.call_table import CallTable
+from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
 from rl_checkpoint.capture.protocol import Kind, Put, Round, SaveProtocol
 from rl_checkpoint.capture.watchers import Watchers
 from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, SaveConfig
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.format.batch import encode, frame_of
-from rl_checkpoint.format.prefix import Origin, Stored
+from rl_checkpoint.format.prefix import Parts, Stored
 from rl_checkpoint.format.progress import Pass
+from rl_checkpoint.format.receipt import numbers
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import Sink, describe, is_out_of_space, list_keys
@@ -74,14 +74,24 @@ class SaveLoop:
             raise self._interrupts.pop(round_)
         return round_
 
-    def admit(self, call: Call, origin: Origin | None, *, may_be_swept: bool) -> None:
-        """Make a resumed call live. With an `origin`, the records that it was read from count as its own."""
+    def admit(self, calls: Sequence[Parts], admitted: list[str], *, may_be_swept: bool) -> None:
+        """Make resumed calls live, and add their ids to `admitted`. Their `batches` count as their own."""
+        rows, inherited = [], []
         with self.lock, self._calls.lock:
-            self._calls.admit(call)
-            if origin:
-                self._protocol.resumed(call, origin)
-                self._unchecked.update(stored.key for stored in origin.batches if may_be_swept)
-            self._protocol.counters["tokens_recovered"] += len(call.ids)
+            try:
+                for parts in calls:
+                    row = self._calls.admit(parts, carried=not parts.batches)
+                    admitted.append(parts.call_id)
+                    if parts.batches:
+                        rows.append(row)
+                        inherited.append(parts)
+            except BAD_ARGUMENTS as error:
+                raise about(parts.call_id, error) from None
+            if inherited:
+                if may_be_swept:
+                    self._unchecked.update(stored.key for parts in inherited for stored in parts.batches)
+                self._protocol.resumed(numbers(rows), inherited)
+            self._protocol.counters["tokens_recovered"] += sum([parts.length for parts in calls])
 
     def count(self, amounts: dict[str, float]) -> None:
         with self.lock:

@@ -13,28 +13,29 @@ Invariants:
    date. Then it is *abandoned*: it can move no mark, and its key is never used again.
 4. A receipt lists the batches that a late put builds on, and does not count that put's sequence number
    among the settled ones (see `Table.mark`). So no sweep deletes what a late put needs.
+5. A round pins the rows of its snapshot, and a put its own until it reports.
 """
 
 import enum
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from operator import is_
 
 import numpy as np
 
 from rl_checkpoint.capture import batching, rewrite
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import Call, standing
-from rl_checkpoint.capture.call_table import CallTable, Snapshot
+from rl_checkpoint.capture.call import CONTEXT, LENGTH, MAX_LENGTH, SEQUENCE, VERSION
+from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.counters import COUNTERS
 from rl_checkpoint.capture.ledger import Ledger
+from rl_checkpoint.capture.snapshot import Snapshot
 from rl_checkpoint.capture.waves import Refusals, Waves
 from rl_checkpoint.config import PUT_BACKOFF, SaveConfig
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.prefix import Origin, Stored
+from rl_checkpoint.format.prefix import Parts, Stored
 from rl_checkpoint.format.progress import Pass, Position
-from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Table, numbers
+from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Numbers, Table
 from rl_checkpoint.runtime.checks import MAX_INTEGER
 
 _ROUNDS_AFTER_RESUME = 8
@@ -89,6 +90,12 @@ class Put:
     retry: int = 0
 
     @property
+    def calls(self) -> list[int]:
+        """Their serial numbers."""
+        serials: list[int] = self.records.serials.tolist()
+        return serials
+
+    @property
     def pause(self) -> float:
         return PUT_BACKOFF.pause(self.retry)
 
@@ -127,7 +134,7 @@ class SaveProtocol:
         self._late: set[Put] = set()
         self._waiting: list[Round] = []
         self._turn: _Turn | None = None
-        self._ledger, self._refusals = Ledger(), Refusals()
+        self._ledger, self._refusals = Ledger(calls), Refusals()
         self._sequence = self._passes = 0
         self.complete_passes: deque[Pass] = deque(maxlen=_VERSIONS_REMEMBERED)
         """The passes that saved every call. Of several in a row with one version, it keeps the last."""
@@ -152,28 +159,29 @@ class SaveProtocol:
     def landed(self, put: Put, stored: Stored, now: float) -> list[Put]:
         turn = self._settle(put, now)
         if turn or put in self._late:
-            with self._calls.lock:  # A rewind must see the marks before this, or after.
-                tokens = self._ledger.landed(stored, put.sequence, put.records)
-            self._refusals.landed(put.records.calls)
+            tokens = self._ledger.landed(stored, put.sequence, put.records)
+            self._refusals.landed(put.calls)
             self._count(batches_saved=1, bytes_saved=stored.nbytes, tokens_saved=tokens)
         if turn:
             turn.waves.landed()
             turn.batches, turn.nbytes = turn.batches + 1, turn.nbytes + stored.nbytes
-            turn.records += len(put.records.calls)
-            self._count(calls_rewritten=turn.rewriting * len(put.records.calls))
+            turn.records += len(put.calls)
+            self._count(calls_rewritten=turn.rewriting * len(put.calls))
         elif put in self._late:
             self._late.remove(put)
             if self._turn and not self._turn.rewriting:  # The round need not wait for its own copy.
-                self._turn.puts = {own for own in self._turn.puts if _is_news(own, None)}
+                self._turn.puts = {own for own in self._turn.puts if self._is_news(own)}
         self._abandon_outdated()
+        self._calls.unpin(put.records.rows)
         return self.tick(now)
 
     def failed(self, put: Put, error: str, now: float, *, out_of_space: bool = False) -> list[Put]:
         turn = self._settle(put, now)
+        self._calls.unpin(put.records.rows)  # A retry is safe, since its round still pins them.
         self._count(put_errors=1)
         if put in self._late:
             self._late.remove(put)
-            self._refusals.failed(put.records.calls)
+            self._refusals.failed(put.calls)
         if turn is None:
             return self.tick(now)
         if put.retry < self._config.retries and not turn.round.error:
@@ -182,13 +190,14 @@ class SaveProtocol:
         if not turn.rewriting:  # A rewrite that fails leaves the old chain, which is no error.
             turn.round.error = turn.round.error or error
             turn.round.out_of_space |= out_of_space
-            self._refusals.failed(put.records.calls)
-            turn.waves.failed(put.records.calls)
+            self._refusals.failed(put.calls)
+            turn.waves.failed(put.calls)
         return self.tick(now)
 
     def skipped(self, put: Put, now: float) -> list[Put]:
         """The loop did not send a put, because it no longer `counts`."""
         self._settle(put, now)
+        self._calls.unpin(put.records.rows)
         return self.tick(now)
 
     def tick(self, now: float) -> list[Put]:
@@ -206,9 +215,9 @@ class SaveProtocol:
             self._answer(round_, self._calls.snapshot(round_.call_ids))
         return puts
 
-    def resumed(self, call: Call, origin: Origin) -> None:
-        """A call that has just become live is durable in the records that it was read from."""
-        self._ledger.inherit(call, origin.batches, origin.sizes)
+    def resumed(self, rows: Numbers, calls: Sequence[Parts]) -> None:
+        """Calls that have just become live are durable in the records that they were read from."""
+        self._ledger.inherit(rows, calls)
         self._rounds_since_resume = 0
 
     def abandon_late_puts(self) -> None:
@@ -228,11 +237,10 @@ class SaveProtocol:
         if round_.lost or round_.kind is Kind.STATUS:
             self.abandon_late_puts()
         if round_.lost:
-            with self._calls.lock:
-                self._ledger.forget(list(self._calls.live.values()), round_.lost)
+            self._ledger.forget(round_.lost)
         self._abandon_outdated()
         snapshot = self._calls.snapshot(round_.call_ids)
-        version = max([state.version for state in snapshot.states], default=0)
+        version = int(snapshot.points[:, VERSION].max(initial=0))
         round_.its_pass = Pass(self._passes, version, snapshot.generated)
         self._passes += 1
         # A sink that cannot keep up must not always be spent on the calls that began first.
@@ -257,12 +265,13 @@ class SaveProtocol:
             self._behind_since = turn.began if self._behind_since is None else self._behind_since
             self._ran_out_of_time |= unfinished and bool(turn.queue)
         self._abandon_outdated()
-        self._refusals.prune(self._calls.live)
+        if self._refusals.counts:
+            self._refusals.prune(self._calls.serials())
         with self._calls.lock:
-            marks = standing(self._calls.live.values())
+            marks = [self._ledger.live()[1], *(put.records.since for put in self._late)]
             if self._calls.releases != turn.snapshot.releases:
-                marks += standing(turn.snapshot.calls)
-        self._ledger.prune([*marks, *(mark for put in self._late for mark in put.records.marks)])
+                marks.append(self._ledger.marks(turn.snapshot.rows))
+        self._ledger.prune(some.chains for some in marks)
         self._answer(round_, turn.snapshot)
 
     # Puts.
@@ -270,8 +279,10 @@ class SaveProtocol:
     def _start_puts(self, turn: _Turn, now: float) -> list[Put]:
         if not (turn.puts or turn.queue or turn.rewriting):
             if turn.waves.more:
-                in_flight = Counter(call for put in self._late for call in put.records.calls)
-                for group in turn.waves.next(in_flight, self._sequence):
+                in_flight = Counter(call for put in self._late for call in put.calls)
+                for group in turn.waves.next(
+                    self._ledger.marks(turn.snapshot.rows), in_flight, self._sequence
+                ):
                     turn.queue += batching.batches(group, self._config)
             if not turn.queue:
                 self._begin_rewriting(turn, now)
@@ -291,6 +302,7 @@ class SaveProtocol:
     def _new_put(self, turn: _Turn, records: Changes, retry: int = 0) -> Put:
         put = Put(keys.key_of(self._source, self._sequence), self._sequence, records, turn.round, retry)
         self._sequence += 1
+        self._calls.pin(records.rows)
         turn.puts.add(put)
         self.running.add(put)
         return put
@@ -306,7 +318,13 @@ class SaveProtocol:
         return self._turn
 
     def _abandon_outdated(self) -> None:
-        self._late = {put for put in self._late if _is_news(put, self._calls.live)}
+        self._late = {put for put in self._late if self._is_news(put, only_live=True)}
+
+    def _is_news(self, put: Put, *, only_live: bool = False) -> bool:
+        """Whether the put has anything that is not durable yet."""
+        marks = self._ledger.marks(put.records.rows)
+        is_new = (put.sequence > marks.points[:, SEQUENCE]) & ~marks.are_at(put.records.points)
+        return bool((is_new & (self._calls.gone.all[put.records.rows] == 0) if only_live else is_new).any())
 
     def _begin_rewriting(self, turn: _Turn, now: float) -> None:
         """What is new is durable by now, so this may fail or give way without harm."""
@@ -316,13 +334,8 @@ class SaveProtocol:
             return
         self._rounds_since_resume += 1
         just_resumed = self._rounds_since_resume <= _ROUNDS_AFTER_RESUME
-        if chosen := rewrite.choose(self._ledger, self._calls.calls(), just_resumed=just_resumed):
-            # To rewrite a call that is behind would put an older record after a newer one.
-            calls, lengths, states = turn.snapshot[:3]
-            rows = zip(calls, lengths, states, strict=True)
-            saved = {call for call, length, state in rows if _is_at(call, length, state)}
-            budget = rewrite.budget(turn.records, turn.nbytes)
-            records = rewrite.records([call for call in chosen if call in saved], budget)
+        budget = rewrite.budget(turn.records, turn.nbytes)
+        if records := rewrite.records(self._ledger, turn.snapshot, budget, just_resumed=just_resumed):
             turn.queue += batching.batches(records, self._config)
             turn.rewriting, turn.ends = True, (now + turn.ends) / 2
 
@@ -335,35 +348,30 @@ class SaveProtocol:
     def _answer(self, round_: Round, snapshot: Snapshot) -> None:
         if round_.kind is not Kind.STREAM:
             round_.receipt = table = self._receipt(snapshot, round_.error)
-            unsaved = [snapshot.calls[row] for row in np.flatnonzero(table.depths == 0).tolist()]
-            round_.carried = [call.call_id for call in unsaved if call.carried]
-            behind = np.flatnonzero(table.reasons)
-            live = [snapshot.lengths[row] - snapshot.states[row].context for row in behind.tolist()]
-            lacking = int((numbers(live) - table.generated[behind]).clip(0).sum())
+            is_carried = (table.depths == 0) & (self._calls.carried.all[snapshot.rows] > 0)
+            round_.carried = snapshot.call_ids[is_carried].tolist()
+            generated = snapshot.points[:, LENGTH] - snapshot.points[:, CONTEXT]
+            lacking = int((generated - table.generated).clip(0).sum())
             round_.position = Position(table.mark, self._passes, max(0, snapshot.generated - lacking))
             if round_.call_ids is not None and len(round_.call_ids) > len(table.call_ids):
                 unknown = [call_id for call_id in round_.call_ids if call_id not in table.rows]
                 round_.receipt = table.overlaid(Table.absent(unknown, UNKNOWN_CALL))
+        self._calls.unpin(snapshot.rows)
         round_.behind_since, round_.over = self._behind_since, True
 
     def _receipt(self, snapshot: Snapshot, error: str | None) -> Table:
-        calls, lengths, states = snapshot[:3]
-        marks = standing(calls)
-        tokens, durable = numbers([mark[0] for mark in marks]), [mark[1] for mark in marks]
-        same_state = np.frombuffer(bytes(map(is_, durable, states)), np.bool_)
-        ends = numbers([state.max_length if state else 0 for state in durable])
-        links, batches = self._ledger.links(marks), self._ledger.batches.values()
+        marks = self._ledger.marks(snapshot.rows)
+        tokens, context, versions, ends = marks.points.T[[LENGTH, CONTEXT, VERSION, MAX_LENGTH]]
+        links, batches = self._ledger.links(marks.chains), self._ledger.batches.values()
         counting = [*self._late, *(self._turn.puts if self._turn else ())]
         return Table(
-            call_ids=[call.call_id for call in calls],
-            reasons=np.where(
-                same_state & (tokens == numbers(lengths)), SAVED, SINK_ERROR if error else DEADLINE
-            ),
+            call_ids=snapshot.call_ids.tolist(),
+            reasons=np.where(marks.are_at(snapshot.points), SAVED, SINK_ERROR if error else DEADLINE),
             tokens=tokens,
             remaining=np.where(ends >= MAX_INTEGER, NO_LIMIT, (ends - tokens).clip(0)),
             depths=links.depths,
-            context=numbers([state.context if state else 0 for state in durable]),
-            versions=numbers([state.version if state else 0 for state in durable]),
+            context=context,
+            versions=versions,
             links=links.batches,
             keys=[stored.key for stored in batches],
             digests=[stored.digest for stored in batches],
@@ -372,19 +380,3 @@ class SaveProtocol:
             source=self._source,
             mark=min((put.sequence for put in counting), default=self._sequence),
         )
-
-
-def _is_at(call: Call, length: int, state: object) -> bool:
-    """Whether exactly this much of the call is durable."""
-    return call.saved[0] == length and call.saved[1] is state
-
-
-def _is_news(put: Put, live: dict[str, Call] | None) -> bool:
-    """Whether the put has anything that is not durable yet; if `live` is given, of one of those calls."""
-    calls, _, lengths, states = put.records[:4]
-    return any(
-        put.sequence > call.saved[4]
-        and not _is_at(call, length, state)
-        and (live is None or live.get(call.call_id) is call)
-        for call, length, state in zip(calls, lengths, states, strict=True)
-    )

@@ -1,18 +1,20 @@
-"""Which calls to write whole again, so that disk and restore time follow the live data.
+"""Which records to write again, so that disk and restore time follow the live data.
 
-A call is chosen when its chain has grown long for its size, or when it keeps alive more dead bytes
-than it is worth. Either way the rewrite costs no more than a constant times the waste that it ends,
-so the work for each new token does not grow with the prefix.
+A rewrite replaces the last records of a call's chain, or all of them, by one. Each record has a *gain*: what
+keeping it costs, in dead bytes or in the time to read it, less its own size. The records that are replaced
+are the last ones with the highest total gain. So a rewrite costs no more than a constant times the waste that
+it ends, and a long call's early records are left alone.
 """
 
-from typing import cast
-
 import numpy as np
+from numpy.typing import NDArray
 
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.call import UNSAVED, Call, State, standing
-from rl_checkpoint.capture.ledger import Ledger
-from rl_checkpoint.format.batch import RECORD_OVERHEAD, TOKEN_BYTES
+from rl_checkpoint.capture.call import SUPERSEDED
+from rl_checkpoint.capture.ledger import Ledger, Links
+from rl_checkpoint.capture.snapshot import Snapshot
+from rl_checkpoint.format.batch import RECORD_OVERHEAD
+from rl_checkpoint.format.receipt import Numbers
 
 _FREE_LINKS = 16
 _BYTES_PER_LINK = 2_048  # Reading a link takes about as long as reading this many bytes.
@@ -27,44 +29,65 @@ def budget(records: int, nbytes: int) -> int:
     return max(_MIN_BUDGET, 2 * (nbytes + _BYTES_PER_LINK * records))
 
 
-def choose(ledger: Ledger, calls: list[Call], *, just_resumed: bool) -> list[Call]:
-    """The calls, out of all live ones, that are worth rewriting, in their order.
+def records(ledger: Ledger, snapshot: Snapshot, limit: int, *, just_resumed: bool) -> batching.Changes | None:
+    """The rewrites that are worth making among the snapshot's calls, until they pass `limit` bytes."""
+    rows, marks = ledger.live()
+    links = ledger.links(marks.chains)
+    kept = _records_to_keep(ledger, links, marks.points[:, SUPERSEDED], just_resumed=just_resumed)
+    if not len(chosen := np.flatnonzero(kept < links.depths)):
+        return None
+    totals, ends = np.concatenate([[0], np.cumsum(links.sizes, dtype=np.float64)]), np.cumsum(links.depths)
+    sizes = totals[ends] - totals[ends - links.depths + kept]
+    _, places, at = np.intersect1d(snapshot.rows, rows[chosen], assume_unique=True, return_indices=True)
+    places, chosen = np.sort(places), chosen[at][np.argsort(places)]
+    # To rewrite a call that is behind would put an older record after a newer one.
+    is_saved = marks.take(chosen).are_at(snapshot.points[places])
+    places, chosen = places[is_saved], chosen[is_saved]
+    count = int(np.cumsum(sizes[chosen]).searchsorted(limit)) + 1
+    places, chosen = places[:count], chosen[:count]
+    return batching.changes(snapshot, places, ledger.shortened(marks.take(chosen), kept[chosen]))
+
+
+def _records_to_keep(ledger: Ledger, links: Links, superseded: Numbers, *, just_resumed: bool) -> Numbers:
+    """For each call, how many of its first records should stay.
 
     An inherited batch may look dead only because its other calls went to other captures. Just after
     a restart only this capture's share of it counts, so that a restart does not begin by copying everything.
     """
-    marks = standing(calls)
-    depths, batches, sizes = ledger.links(marks)
-    owners = np.repeat(np.arange(len(calls)), depths)
-    count = len(ledger.batches)
-    live = np.bincount(batches, sizes, count)
+    depths, batches, sizes, _ = links
+    count, kept = len(ledger.batches), depths
+    payloads = sizes.astype(np.float64) - RECORD_OVERHEAD
+    if depths.max(initial=0) > _FREE_LINKS:
+        reads = 1 + _LINKS_PER_BATCH / np.bincount(batches, minlength=count)[batches]
+        start = _best_start(links, _BYTES_PER_LINK * reads - payloads)
+        kept = np.where(depths - start > _FREE_LINKS, start, depths)
+
     shares = ledger.shares if just_resumed else {}
     stored = np.array([shares.get(batch.key, batch.nbytes) for batch in ledger.batches.values()], np.float64)
-    # Each call's share of the bytes that its batches take, dead records included.
-    occupied = np.bincount(owners, sizes * stored[batches] / live[batches], len(calls))
-    # What reading each call costs, counted in links.
-    reads = np.bincount(
-        owners, 1 + _LINKS_PER_BATCH / np.bincount(batches, minlength=count)[batches], len(calls)
-    )
+    live = np.bincount(batches, sizes, count)
+    if (stored - live)[live > 0].clip(0).sum() >= _IGNORED_WASTE:
+        # Each record's share of the bytes that its batch takes, dead records included.
+        occupied = sizes * stored[batches] / live[batches] - RECORD_OVERHEAD
+        kept = np.minimum(kept, _best_start(links, occupied / (1 + _WASTE_RATIO) - payloads))
 
-    # A call's exact size takes a Python call, so it is worked out only where its tokens alone would qualify.
-    least = TOKEN_BYTES * np.array([mark[0] for mark in marks], np.float64)
-    chosen = []
-    waste = occupied - RECORD_OVERHEAD * depths
-    if (waste - least).clip(0).sum() < _IGNORED_WASTE:
-        waste[:] = 0
-    long = np.where(depths > _FREE_LINKS, (reads - _FREE_LINKS) * _BYTES_PER_LINK, 0)
-    # What a rewrite would save, in bytes. It must be more than the call's size, which is at least `least`.
-    worth = np.maximum(long, waste / (1 + _WASTE_RATIO))
-    for at in np.flatnonzero(worth > least).tolist():
-        state = calls[at].saved[1]
-        if state and worth[at] > least[at] + calls[at].overhead + calls[at].detail_size(None, state):
-            chosen.append(calls[at])
-    return chosen
+    if superseded.sum() >= _IGNORED_WASTE:
+        totals = np.bincount(np.repeat(np.arange(len(depths)), depths), sizes, len(depths))
+        kept = np.where(superseded > _WASTE_RATIO * (totals - superseded), 0, kept)
+    return kept
 
 
-def records(calls: list[Call], limit: int) -> batching.Changes:
-    """Whole records of what is durable of these calls, until they pass `limit` bytes."""
-    lengths, states = [call.saved[0] for call in calls], [call.saved[1] for call in calls]
-    whole = batching.changes(calls, [UNSAVED] * len(calls), lengths, cast(list[State], states))
-    return whole.rows(0, int(np.cumsum(whole.sizes).searchsorted(limit)) + 1)
+def _best_start(links: Links, gains: NDArray[np.float64]) -> Numbers:
+    """For each call, where the last records with the highest total gain begin. Without a gain, its depth."""
+    starts, is_saved = links.depths.copy(), links.depths > 0
+    depths = links.depths[is_saved]
+    ends, totals = np.cumsum(depths), np.cumsum(gains)
+    firsts = ends - depths
+    tails = np.repeat(totals[ends - 1], depths) - totals + gains
+    # A record can build only on one whose state is known, which an inherited one's is not.
+    is_possible = np.roll(links.revisions, 1) >= 0
+    is_possible[firsts] = True
+    tails[~is_possible] = 0
+    best = np.maximum.reduceat(tails, firsts)
+    places = np.where(tails == np.repeat(best, depths), np.arange(len(tails)), len(tails))
+    starts[is_saved] = np.where(best > 0, np.minimum.reduceat(places, firsts) - firsts, depths)
+    return starts

@@ -36,7 +36,4 @@ class Watchers:
                     callback()
 
     def _is_settled(self, call_id: str) -> bool:
-        if call_id not in self._calls.live:
-            return True
-        call = self._calls.find(call_id)
-        return call.saved[0] == len(call.ids) and call.saved[1] is call.state
+        return call_id not in self._calls.live or self._calls.is_saved(self._calls.find(call_id))

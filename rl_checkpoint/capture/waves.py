@@ -11,12 +11,17 @@ Nothing here has a thread or a clock.
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+
+import numpy as np
 
 from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import Call
-from rl_checkpoint.capture.call_table import Snapshot
+from rl_checkpoint.capture.call import SEQUENCE, Marks
+from rl_checkpoint.capture.snapshot import Snapshot
+
+Call = int
+"""A call is known here by its serial number."""
 
 _FAILURES_BEFORE_ISOLATING = 3
 # A *probe* is a wave of one record. If so many fail in a row, the sink is taken to be down.
@@ -44,8 +49,8 @@ class Refusals:
     def landed(self, calls: Collection[Call]) -> None:
         self.window += sum(self.counts.pop(call, 0) > 0 for call in calls) if self.counts else 0
 
-    def prune(self, live: Mapping[str, Call]) -> None:
-        self.counts = Counter({call: n for call, n in self.counts.items() if live.get(call.call_id) is call})
+    def prune(self, live: Collection[Call]) -> None:
+        self.counts = Counter({call: self.counts[call] for call in self.counts.keys() & live})
 
 
 class Waves:
@@ -61,32 +66,33 @@ class Waves:
         self._failed_probes = 0
         self._given_up: set[Call] = set()
 
-    def next(self, in_flight: Counter[Call], sequence: int) -> list[Changes]:
+    def next(self, marks: Marks, in_flight: Counter[Call], sequence: int) -> list[Changes]:
         """The wave, in groups that must not share a batch.
 
         `in_flight` counts each call's puts of earlier rounds, and `sequence` is the next put's number.
         """
-        calls, lengths, states = self._snapshot[:3]
-        unsaved = batching.changes(calls, [call.saved for call in calls], lengths, states)
+        places = np.flatnonzero(~marks.are_at(self._snapshot.points))
+        unsaved = batching.changes(self._snapshot, places, marks.take(places))
         suspects = self._refusals.suspects
         if not (in_flight or suspects or self.isolating or self._oldest_first):
             self.more = False
             return [unsaved]
-        rows = [row for row, call in enumerate(unsaved.calls) if call not in self._given_up]
+        calls = unsaved.serials.tolist()
+        rows = [row for row, call in enumerate(calls) if call not in self._given_up]
         if self.isolating:  # Start somewhere else each time, so that no bad record always goes first.
             start = int(sequence * _GOLDEN_RATIO % 1 * len(rows))
             rows = rows[start:] + rows[:start]
         elif self._oldest_first:
-            rows.sort(key=lambda row: unsaved.marks[row][4])
+            rows.sort(key=unsaved.since.points[:, SEQUENCE].tolist().__getitem__)
         trouble = in_flight + Counter({call: self._refusals.counts[call] for call in suspects})
-        rows.sort(key=lambda row: trouble[unsaved.calls[row]])
+        rows.sort(key=lambda row: trouble[calls[row]])
         if self.isolating:
             groups = [rows[: self._size]]
         else:
-            repeats = [row for row in rows if unsaved.calls[row] in in_flight]
+            repeats = [row for row in rows if calls[row] in in_flight]
             suspects.difference_update(in_flight)
-            doubted = [row for row in rows if unsaved.calls[row] in suspects]
-            clear = [row for row in rows if unsaved.calls[row] not in trouble]
+            doubted = [row for row in rows if calls[row] in suspects]
+            clear = [row for row in rows if calls[row] not in trouble]
             groups = [clear, doubted[: self._refusals.window], repeats[: self._size]]
             if self._oldest_first and sequence % 2:  # With few slots, neither kind may always be last.
                 groups.reverse()

@@ -4,7 +4,7 @@ Invariant: it ends with each call that can be read on exactly one capture. If th
 or is interrupted, `undo` takes back all that was given.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -67,13 +67,14 @@ class Handover:
         problems = absences(table)
         table = table.take(np.flatnonzero(table.depths))
         assignment: dict[str, str] = {}
-        loaded: dict[str, Prefix] = {}
+        held: list[Mapping[str, Prefix]] = []
         for share, adoption in self._adopt(table, freshness, group_by):
             problems |= adoption.problems
-            loaded |= adoption.prefixes
+            held.append(adoption.prefixes)
             now = adoption.report.table
             assignment |= {call_id: now.name for call_id in share.call_ids if call_id in now.rows}
-        prefixes = lazily(table.only(assignment), loaded, Fetcher(sink, self._deadline), freshness, problems)
+        table = table if len(assignment) == len(table.call_ids) else table.only(assignment)
+        prefixes = lazily(table, held, Fetcher(sink, self._deadline), freshness, problems)
         return Recovered(prefixes, problems, assignment)
 
     def note_hosts(self) -> None:

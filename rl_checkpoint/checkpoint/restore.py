@@ -161,7 +161,7 @@ def _checkpoint(loaded: _Loaded, given: Recovered, tokens: Fetcher, freshness: F
         loaded.manifest.step,
         loaded.state,
         forward.policy_version,
-        lazily(forward.later, {}, tokens, freshness, {}),
+        lazily(forward.later, [], tokens, freshness, {}),
         roll_forward.tokens_beyond_the_save(forward, forward.gains.keys() - given.problems.keys()),
     )
 

@@ -60,16 +60,17 @@ class Checkpoint(Recovered):
 
 
 class LazyPrefixes(Mapping[str, Prefix]):
-    """Prefixes that went straight from the sink to their workers. Here they are read on first use."""
+    """Prefixes that are made on first use: from `held`, if a capture here has them, or else from the sink."""
 
     def __init__(
         self,
         table: Table,
-        loaded: dict[str, Prefix],
+        held: list[Mapping[str, Prefix]],
         read: Callable[[Table], Restored],
         known: Mapping[str, str],
     ) -> None:
-        self._table, self._loaded, self._read, self._known_problems = table, loaded, read, known
+        self._table, self._held, self._read, self._known_problems = table, held, read, known
+        self._loaded: dict[str, Prefix] = {}
 
     def __len__(self) -> int:
         return len(self._table.call_ids)
@@ -81,11 +82,16 @@ class LazyPrefixes(Mapping[str, Prefix]):
         return call_id in self._table.rows
 
     def __getitem__(self, call_id: str) -> Prefix:
-        if call_id not in self._loaded:
+        if not self._is_at_hand(call_id):
             # Load the other calls of its last batch too, or a loop over the ids would read it once for each.
             lasts = self._table.links[self._table.bounds[1:] - 1]
             self._load(np.flatnonzero(lasts == lasts[self._table.rows[call_id]]).tolist())
         return self._loaded[call_id]
+
+    def _is_at_hand(self, call_id: str) -> bool:
+        if call_id not in self._loaded:
+            self._loaded.update((call_id, some[call_id]) for some in self._held if call_id in some)
+        return call_id in self._loaded
 
     def items(self) -> ItemsView[str, Prefix]:
         self._load(list(range(len(self))))
@@ -97,7 +103,7 @@ class LazyPrefixes(Mapping[str, Prefix]):
 
     def _load(self, rows: list[int]) -> None:
         restored = self._read(
-            self._table.take([row for row in rows if self._table.call_ids[row] not in self._loaded])
+            self._table.take([row for row in rows if not self._is_at_hand(self._table.call_ids[row])])
         )
         for call_id, problem in restored.problems.items():
             if problem != self._known_problems.get(call_id) and not is_objection(problem):
@@ -113,14 +119,14 @@ class LazyPrefixes(Mapping[str, Prefix]):
 
 def lazily(
     table: Table,
-    loaded: dict[str, Prefix],
+    held: list[Mapping[str, Prefix]],
     source: Fetcher,
     freshness: Freshness,
     problems: Mapping[str, str],
 ) -> Mapping[str, Prefix]:
-    """The table's prefixes. Those not yet `loaded` are read from the fetcher's sink, with its timeout."""
+    """The table's prefixes. Those that are not `held` are read from the fetcher's sink, with its timeout."""
     read = partial(_read, source.sink, freshness, source.deadline.clock, source.deadline.seconds)
-    return LazyPrefixes(table, loaded, read, problems) if table.call_ids else {}
+    return LazyPrefixes(table, held, read, problems) if table.call_ids else {}
 
 
 def _read(sink: Sink, freshness: Freshness, clock: Clock, timeout: float, table: Table) -> Restored:

@@ -6,7 +6,6 @@ it were checked.
 
 import math
 import re
-from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -16,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.buffers import blank
 from rl_checkpoint.format.codec import Bytes, natural, naturals, require, strings, typed
 from rl_checkpoint.format.progress import Pass
 
@@ -56,7 +54,6 @@ class Rows(NamedTuple):
     start: int
     length: int
     data: Bytes
-    """When decoded, these rows' bytes. In a `Draft`, the whole column, which `encode` slices."""
 
 
 class Detail(NamedTuple):
@@ -102,9 +99,8 @@ class Draft:
     """The key of the batch with the call's previous record."""
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    ids: "list[array[int]]" = field(default_factory=list)
-    logprobs: "list[array[float]]" = field(default_factory=list)
-    """Each call's whole buffers, which may be growing. `starts` and `counts` say which part is meant."""
+    tokens: Bytes = b""
+    """The ids of all the records, and then their log-probs."""
     details: dict[int, Detail] = field(default_factory=dict)
     contexts: dict[int, int] = field(default_factory=dict)
     """For a record that adds context or begins a chain that has some: how much the call has by its end."""
@@ -194,9 +190,9 @@ class Batch:
     @classmethod
     def from_bytes(cls, data: Bytes) -> "Batch":
         """Verify and decode. Raises `DamagedError` or `FormatVersionError`."""
-        frame = codec.unseal(BATCH, data)
-        contents = _decode(frame)
-        return cls(contents.key, frame, contents)
+        opened = codec.unseal(BATCH, data)
+        contents = _decode(opened)
+        return cls(contents.key, opened.frame, contents)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch.from_bytes, (self.to_bytes(),)
@@ -220,21 +216,20 @@ def frame_of(batch: Batch) -> codec.Frame:
 
 
 def contents_of(batch: Batch) -> Contents:
-    return batch._contents or _decode(frame_of(batch))  # noqa: SLF001
+    return batch._contents or _decode(codec.unseal(BATCH, batch.to_bytes()))  # noqa: SLF001
 
 
 def encode(key: str, draft: Draft, its_pass: Pass | None = None) -> Batch:
     prompts: dict[bytes, int] = {}
-    stretches: list[tuple[Bytes, int, int]] = []
+    stretches: list[Bytes] = []
     details, first_rows = [], []
     for row, (head, spans, finish_reason, metadata, columns) in draft.details.items():
         stored_head = head and (prompts.setdefault(head.prompt, len(prompts)), *head[1:4])
         if head and head.first_rows:
             first_rows.append((row, head.first_rows))
         details.append((row, stored_head, spans, finish_reason, metadata, [rows[:-1] for rows in columns]))
-        for rows in columns:
-            size = _row_bytes(rows.dtype, rows.shape)
-            stretches.append((rows.data, size * rows.start, size * rows.length))
+        if columns:
+            stretches += [rows.data for rows in columns]
     parents = {parent: at for at, parent in enumerate(dict.fromkeys([None, *draft.parents]))}
     header: dict[str, object] = {
         "key": key,
@@ -248,33 +243,11 @@ def encode(key: str, draft: Draft, its_pass: Pass | None = None) -> Batch:
     }
     optional = {"first_rows": first_rows, "contexts": list(draft.contexts.items()), "pass": its_pass}
     header |= {name: value for name, value in optional.items() if value}
-    return Batch(
-        key,
-        codec.seal(BATCH, header, _body(draft, [(prompt, 0, len(prompt)) for prompt in prompts] + stretches)),
-    )
+    return Batch(key, codec.seal(BATCH, header, draft.tokens, b"".join([*prompts, *stretches])))
 
 
 def _row_bytes(dtype: str, shape: Sequence[int]) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
-
-
-def _body(draft: Draft, rest: list[tuple[Bytes, int, int]]) -> memoryview:
-    half = 4 * sum(draft.counts)
-    body = blank(2 * half + sum([size for _, _, size in rest]))
-    ids, logprobs, at = body[:half].cast("I"), body[half : 2 * half].cast("f"), 0
-    for all_ids, all_logprobs, start, count in zip(
-        draft.ids, draft.logprobs, draft.starts, draft.counts, strict=True
-    ):
-        # A slice is a copy, but a cheap one. A view would stop the engine's thread from growing the buffer.
-        to, stop = at + count, start + count
-        ids[at:to] = all_ids[start:stop]
-        logprobs[at:to] = all_logprobs[start:stop]
-        at = to
-    at = 2 * half
-    for data, start, size in rest:
-        body[at : at + size] = data[start : start + size]
-        at += size
-    return body.toreadonly()
 
 
 class _Body:
@@ -289,7 +262,7 @@ class _Body:
         return taken
 
 
-def _decode(frame: codec.Frame) -> Contents:
+def _decode(frame: codec.Opened) -> Contents:
     with codec.decoding(BATCH):
         header = typed(codec.unpack(frame.header), dict)
         call_ids = strings(header["calls"])

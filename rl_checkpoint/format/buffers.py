@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rl_checkpoint.format.codec import Bytes
+
 _BLOCK_BYTES = 16 * 2**20
 
 
@@ -25,7 +27,7 @@ class Arena:
         self._logprobs = self._ids.view(np.float32)
 
     def join(
-        self, ids: Sequence[memoryview], logprobs: Sequence[memoryview], count: int
+        self, ids: Sequence[Bytes], logprobs: Sequence[Bytes], count: int
     ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
         """Each list of pieces holds `count` values of four bytes."""
         if self._used + 8 * count > len(self._block):

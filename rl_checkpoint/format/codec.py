@@ -43,12 +43,18 @@ class Frame(NamedTuple):
 
     parts: tuple[Bytes, ...]
     """The stored bytes, in pieces that nobody need join."""
-    header: Bytes
-    body: memoryview
     digest: int
 
     def to_bytes(self) -> bytes:
         return b"".join(self.parts)
+
+
+class Opened(NamedTuple):
+    """A frame that has been read and checked."""
+
+    frame: Frame
+    header: Bytes
+    body: memoryview
 
 
 def pack(value: object, default: Any = None) -> bytes:
@@ -65,13 +71,14 @@ def unpack(data: Bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
 
 
-def seal(kind: Kind, header: object, body: Bytes = b"") -> Frame:
+def seal(kind: Kind, header: object, *body: Bytes) -> Frame:
     packed = pack(header)
     front = _FRONT.pack(kind.magic, FORMAT_VERSION, len(packed)) + packed + bytes(-len(packed) % 8)
     checksum = xxhash.xxh3_64(front)
-    checksum.update(body)
+    for part in body:
+        checksum.update(part)
     digest = checksum.intdigest()
-    return Frame((front, body, _CHECKSUM.pack(digest)), packed, memoryview(body), digest)
+    return Frame((front, *body, _CHECKSUM.pack(digest)), digest)
 
 
 def verify(kind: Kind, pieces: Iterable[Bytes]) -> int:
@@ -101,7 +108,7 @@ def verify(kind: Kind, pieces: Iterable[Bytes]) -> int:
     return checksum.intdigest()
 
 
-def unseal(kind: Kind, data: Bytes) -> Frame:
+def unseal(kind: Kind, data: Bytes) -> Opened:
     if not isinstance(data, Bytes):
         raise InvalidTypeError(f"a {kind.name} is read from bytes, not from {type(data).__name__}")
     data = bytes(data)  # What was checked must not change afterwards.
@@ -112,7 +119,7 @@ def unseal(kind: Kind, data: Bytes) -> Frame:
     body_at = _FRONT.size + length + -length % 8
     if version < 1 or body_at > end:
         raise DamagedError(f"damaged {kind.name}: its frame is impossible")
-    return Frame((data,), view[_FRONT.size : _FRONT.size + length], view[body_at:end], digest)
+    return Opened(Frame((data,), digest), view[_FRONT.size : _FRONT.size + length], view[body_at:end])
 
 
 MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException)

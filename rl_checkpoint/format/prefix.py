@@ -1,6 +1,6 @@
 """A prefix: one call's prompt and its response so far."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
+from rl_checkpoint.format.batch import Head
+from rl_checkpoint.format.codec import Bytes
 
 
 class Stored(NamedTuple):
@@ -26,11 +28,39 @@ class Origin(NamedTuple):
 
     place: object
     """Which sink holds them."""
-    batches: list[Stored]
-    sizes: list[int]
+    batches: Sequence[Stored]
+    sizes: Sequence[int]
     sampling: bytes
     metadata: list[bytes]
     columns: dict[str, NDArray[Any]]
+
+
+class ColumnParts(NamedTuple):
+    """A whole column, with its bytes in pieces."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    length: int
+    pieces: list[Bytes]
+
+
+class Parts(NamedTuple):
+    """A whole call with its bytes in pieces, on its way into a prefix or a capture."""
+
+    call_id: str
+    head: Head
+    spans: list[int]
+    finish_reason: str | None
+    metadata: list[bytes]
+    """Packed maps, each laid over the head's and those before it."""
+    columns: Mapping[str, ColumnParts]
+    length: int = 0
+    ids: Sequence[Bytes] = ()
+    logprobs: Sequence[Bytes] = ()
+    batches: Sequence[Stored] = ()
+    """The batches of the verified records that hold exactly this call, if there are such."""
+    sizes: Sequence[int] = ()
+    """The size of each of those records."""
 
 
 def merged(metadata: Sequence[bytes]) -> dict[Any, Any]:
@@ -122,7 +152,7 @@ def lineage_of(prefix: Prefix) -> Lineage:
 
 
 def verified_prefix(fields: dict[str, Any], lineage: Lineage) -> Prefix:
-    """A prefix that was read from a sink. It bypasses the frozen dataclass's constructor, which is slow."""
+    """A prefix of checked fields. It bypasses the frozen dataclass's constructor, which is slow."""
     prefix = Prefix.__new__(Prefix)
     fields["_spans"], fields["_first_metadata"], fields["_first_rows"], fields["_origin"] = lineage
     vars(prefix).update(fields)

@@ -6,17 +6,24 @@ keeps the records before the break, and is named.
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rl_checkpoint.config import DEFAULT_TIMEOUT, GRACE
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.batch import TOKEN_BYTES, Detail, Rows, detail_size, record_overhead
+from rl_checkpoint.format.batch import TOKEN_BYTES, Detail, Head, Rows, detail_size, record_overhead
 from rl_checkpoint.format.buffers import Arena
-from rl_checkpoint.format.prefix import Lineage, Origin, Prefix, Stored, merged, verified_prefix
+from rl_checkpoint.format.prefix import (
+    ColumnParts,
+    Lineage,
+    Origin,
+    Parts,
+    Prefix,
+    Stored,
+    merged,
+    verified_prefix,
+)
 from rl_checkpoint.format.receipt import UNKNOWN_CALL, Receipt, Table, absences, table_of
 from rl_checkpoint.read import chains
 from rl_checkpoint.read.chains import Loaded
@@ -28,7 +35,7 @@ from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import Sink, checked_sink, place_of
 
 _IDS = np.dtype(np.uint32)
-_NO_TOKENS = np.frombuffer(b"", _IDS), np.frombuffer(b"", np.float32)
+_NO_COLUMNS: Mapping[str, ColumnParts] = {}
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,16 @@ def read_all(
 def read(
     fetcher: Fetcher, table: Table, freshness: Freshness, uses: Mapping[str, int], *, narrow: bool = False
 ) -> Iterator[tuple[str, Prefix | None, str | None]]:
-    """Each call with its prefix and its problem. A batch is read once, and dropped after its last call.
+    """As `read_parts`, with each call joined into a prefix."""
+    place, arena = place_of(fetcher.sink), Arena(TOKEN_BYTES * sum(table.tokens.tolist()))
+    for call_id, parts, problem in read_parts(fetcher, table, freshness, uses, narrow=narrow):
+        yield call_id, parts and _prefix(parts, arena, place), problem
+
+
+def read_parts(
+    fetcher: Fetcher, table: Table, freshness: Freshness, uses: Mapping[str, int], *, narrow: bool = False
+) -> Iterator[tuple[str, Parts | None, str | None]]:
+    """Each call with its parts and its problem. A batch is read once, and dropped after its last call.
 
     `uses` counts over the whole checkpoint, of which `table` may be a part. With `narrow`, only the
     table's own records of each batch stay in memory, at the price of a copy.
@@ -120,7 +136,6 @@ def read(
         return batch._replace(contents=batch.contents.only(table.rows)) if narrow else batch
 
     arriving, absent = fetcher.map(load, order), absences(table)
-    assembler = _Assembler(freshness, place_of(fetcher.sink), stored, Arena(TOKEN_BYTES * sum(acked)))
     held: dict[int, Loaded | Damage] = {}
     for row, call_id in enumerate(table.call_ids):
         chain = []
@@ -131,51 +146,42 @@ def read(
         for at in done_after.get(row, ()):
             del held[at]
         if chain:
-            yield call_id, *assembler.assemble(call_id, chain, acked[row])
+            yield call_id, *_assemble(call_id, chain, acked[row], stored, freshness)
         else:
             yield call_id, None, absent[call_id]
 
 
-@dataclass
-class _Assembler:
-    """Joins each call's records into a prefix."""
-
-    freshness: Freshness
-    place: object
-    stored: dict[str, Stored]
-    arena: Arena
-
-    def assemble(
-        self, call_id: str, chain: list[Loaded | Damage], acked: int
-    ) -> tuple[Prefix | None, str | None]:
-        records, length, damage = chains.walk(call_id, chain)
-        if not records:
-            return None, str(damage)
-        ids, logprobs, details, batches, sizes = [], [], [], [], []
-        overhead = record_overhead(call_id)
-        for (key, _, _, _, counts, offsets, all_ids, all_logprobs, all_details, _, _), row in records:
-            start, end = offsets[row], offsets[row + 1]
-            ids.append(all_ids[start:end])
-            logprobs.append(all_logprobs[start:end])
-            size = overhead + TOKEN_BYTES * counts[row]
-            if detail := all_details.get(row):
-                details.append(detail)
-                head, spans, reason, metadata, columns = detail
-                column_sizes = [(rows.name, len(rows.data)) for rows in columns] if columns else ()
-                size += detail_size(head, len(spans), reason, metadata, column_sizes)
-            batches.append(self.stored[key])
-            sizes.append(size)
-        try:
-            if length != acked and not damage:
-                raise ValueError(f"{length} tokens where {acked} were acknowledged")
-            tokens = self.arena.join(ids, logprobs, length)
-            prefix, spans = _prefix(call_id, *tokens, details, (self.place, batches, sizes))
-            if objection := self.freshness.objection(spans):
-                begun, _ = _prefix(call_id, *_NO_TOKENS, [_as_begun(details[0])], None)
-                return begun, objection
-        except codec.MALFORMED as error:
-            return None, f"its records are damaged ({str(error)[:200]})"
-        return prefix, f"{damage}; {length} of its {acked} tokens remain" if damage else None
+def _assemble(
+    call_id: str, chain: list[Loaded | Damage], acked: int, stored: Mapping[str, Stored], freshness: Freshness
+) -> tuple[Parts | None, str | None]:
+    records, length, damage = chains.walk(call_id, chain)
+    if not records:
+        return None, str(damage)
+    ids, logprobs, details, batches, sizes = [], [], [], [], []
+    overhead = record_overhead(call_id)
+    for (key, _, _, _, counts, offsets, all_ids, all_logprobs, all_details, _, _), row in records:
+        start, end = offsets[row], offsets[row + 1]
+        ids.append(all_ids[start:end])
+        logprobs.append(all_logprobs[start:end])
+        size = overhead + TOKEN_BYTES * counts[row]
+        if detail := all_details.get(row):
+            details.append(detail)
+            head, spans, reason, metadata, columns = detail
+            column_sizes = [(rows.name, len(rows.data)) for rows in columns] if columns else ()
+            size += detail_size(head, len(spans), reason, metadata, column_sizes)
+        batches.append(stored[key])
+        sizes.append(size)
+    try:
+        if length != acked and not damage:
+            raise ValueError(f"{length} tokens where {acked} were acknowledged")
+        parts = Parts(call_id, *_joined(details), length, ids, logprobs, batches, sizes)
+        if length and parts.spans[0]:
+            raise ValueError("tokens without a policy version")
+        if objection := freshness.objection(parts.spans):
+            return Parts(call_id, *_joined([_as_begun(details[0])])), objection
+    except codec.MALFORMED as error:
+        return None, f"its records are damaged ({str(error)[:200]})"
+    return parts, f"{damage}; {length} of its {acked} tokens remain" if damage else None
 
 
 def _as_begun(first: Detail) -> Detail:
@@ -190,19 +196,14 @@ def _as_begun(first: Detail) -> Detail:
     return Detail(first.head, [], None, None, columns)
 
 
-def _prefix(
-    call_id: str,
-    ids: NDArray[np.uint32],
-    logprobs: NDArray[np.float32],
+def _joined(
     details: list[Detail],
-    records: tuple[object, list[Stored], list[int]] | None,
-) -> tuple[Prefix, list[int]]:
-    """The prefix and its spans."""
+) -> tuple[Head, list[int], str | None, list[bytes], Mapping[str, ColumnParts]]:
+    """What a call's details come to, checked."""
     head = details[0].head
     assert head is not None  # The first record has no parent, and such a record has a head.
-    prompt, max_new_tokens, sampling, first_metadata, first_rows = head
     spans: list[int] = []
-    metadata, finish_reason = [first_metadata], None
+    metadata, finish_reason = [], None
     stretches: dict[str, list[Rows]] = {}
     for _, more_spans, reason, entries, more_rows in details:
         spans += more_spans
@@ -211,25 +212,14 @@ def _prefix(
             metadata.append(entries)
         for rows in more_rows:
             stretches.setdefault(rows.name, []).append(rows)
-    if len(ids) and spans[0]:
-        raise ValueError("tokens without a policy version")
-    columns = {name: _column(parts) for name, parts in stretches.items()} if stretches else {}
-    fields = {
-        "call_id": call_id,
-        "prompt_ids": np.frombuffer(prompt, _IDS),
-        "token_ids": ids,
-        "logprobs": logprobs,
-        "columns": columns,
-        "finish_reason": finish_reason,
-        "max_new_tokens": max_new_tokens,
-        "sampling": merged((sampling,)),
-        "metadata": merged(metadata),
-    }
-    origin = records and Origin(*records, sampling, metadata, columns.copy())
-    return verified_prefix(fields, Lineage(spans, first_metadata, first_rows, origin)), spans
+    for packed in (head.sampling, head.metadata, *metadata):
+        if packed != codec.EMPTY_MAP:
+            codec.typed(codec.unpack(packed), dict)
+    columns = {name: _column(parts) for name, parts in stretches.items()} if stretches else _NO_COLUMNS
+    return head, spans, finish_reason, metadata, columns
 
 
-def _column(parts: list[Rows]) -> NDArray[Any]:
+def _column(parts: list[Rows]) -> ColumnParts:
     parts = [rows for rows in parts if rows.length] or parts[-1:]  # Only real rows fix a column's type.
     first, length = parts[0], 0
     for rows in parts:
@@ -237,4 +227,30 @@ def _column(parts: list[Rows]) -> NDArray[Any]:
             (rows.dtype, rows.shape, rows.start) == (first.dtype, first.shape, length), "a gap in a column"
         )
         length += rows.length
-    return np.frombuffer(b"".join([rows.data for rows in parts]), first.dtype).reshape(length, *first.shape)
+    if not first.data:  # Its size has not bounded its shape, which NumPy may refuse.
+        np.empty((length, *first.shape), first.dtype)
+    return ColumnParts(first.dtype, first.shape, length, [rows.data for rows in parts])
+
+
+def _prefix(parts: Parts, arena: Arena, place: object) -> Prefix:
+    call_id, head, spans, finish_reason, changes, stretches, length, ids, logprobs, batches, sizes = parts
+    prompt, max_new_tokens, sampling, first_metadata, first_rows = head
+    metadata = [first_metadata, *changes]
+    columns = {
+        name: np.frombuffer(b"".join(pieces), dtype).reshape(count, *shape)
+        for name, (dtype, shape, count, pieces) in stretches.items()
+    }
+    token_ids, values = arena.join(ids, logprobs, length)
+    fields = {
+        "call_id": call_id,
+        "prompt_ids": np.frombuffer(prompt, _IDS),
+        "token_ids": token_ids,
+        "logprobs": values,
+        "columns": columns,
+        "finish_reason": finish_reason,
+        "max_new_tokens": max_new_tokens,
+        "sampling": merged((sampling,)),
+        "metadata": merged(metadata),
+    }
+    origin = Origin(place, batches, sizes, sampling, metadata, columns.copy()) if batches else None
+    return verified_prefix(fields, Lineage(spans, first_metadata, first_rows, origin))

@@ -12,7 +12,6 @@ has the original's id, and needs the original's batches. So:
 """
 
 import re
-from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -93,10 +92,7 @@ def pin(fetcher: Fetcher, run_id: str, batch_keys: list[str]) -> None:
     """Pin these batches, unless an earlier opening has. A sink holds only batches, so the pin is one."""
     if batch_keys and pin_of(run_id) not in fetcher.listing():
         count = len(batch_keys)
-        ids, logprobs = [array("I")] * count, [array("f")] * count
-        batch = encode(
-            pin_of(run_id), Draft(batch_keys, [*batch_keys], [0] * count, [0] * count, ids, logprobs)
-        )
+        batch = encode(pin_of(run_id), Draft(batch_keys, [*batch_keys], [0] * count, [0] * count))
         with reaching("pin the batches that this copy of a store needs"):
             fetcher.call(lambda: fetcher.sink.put(batch))
 

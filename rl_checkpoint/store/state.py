@@ -134,8 +134,8 @@ def damage_to(folder: Folder, file: StateFile, clock: Clock) -> Damage | None:
 
 def _body(folder: Folder, file: StateFile, clock: Clock) -> memoryview:
     def read() -> tuple[int, memoryview]:
-        frame = codec.unseal(STATE, folder.get(file.name))
-        return frame.digest, frame.body
+        opened = codec.unseal(STATE, folder.get(file.name))
+        return opened.frame.digest, opened.body
 
     return _read(folder, file, clock, read)
 

@@ -1,12 +1,11 @@
 """The races of the save loop, each as a list of events. There is no thread, clock or sink here."""
 
 from rl_checkpoint import Ack, Receipt, SaveConfig
-from rl_checkpoint.capture.call import Call
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.inputs import Addition
 from rl_checkpoint.capture.protocol import Kind, Round, SaveProtocol
 from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.format.prefix import Parts, Stored
 
 
 class Script:
@@ -16,7 +15,7 @@ class Script:
         self.calls, self.puts, self.now = CallTable(), [], 0.0
         self.protocol = SaveProtocol(self.calls, SaveConfig(**{"retries": 0} | config), "", "0-0-0-0")
         for call_id in call_ids:
-            self.calls.admit(Call(call_id, Head(b"", None, b"\x80", b"\x80")))
+            self.calls.admit(Parts(call_id, Head(b"", None, b"\x80", b"\x80"), [], None, [], {}))
             self.grow(call_id, 2)
 
     def grow(self, call_id, count):
@@ -24,7 +23,7 @@ class Script:
 
     def _note(self, puts):
         self.puts += puts
-        return ["".join(call.call_id for call in put.records.calls) for put in puts]
+        return ["".join(put.records.call_ids) for put in puts]
 
     def begin(self, kind=Kind.CUT, timeout=10, **arguments):
         round_ = Round(kind, self.now + timeout, **arguments)
@@ -48,7 +47,7 @@ class Script:
         """End each put of the round in turn, refusing those that hold one of these calls."""
         while not round_.over:
             put = min((put for put in self.protocol.running if put.round is round_), key=lambda put: put.key)
-            is_bad = any(call.call_id in refused for call in put.records.calls)
+            is_bad = any(call_id in refused for call_id in put.records.call_ids)
             (self.fail if is_bad else self.land)(put.sequence)
         return acks(round_)
 
@@ -222,7 +221,7 @@ def test_calls_beside_a_refused_one_are_saved_though_every_put_ends_after_its_ro
         script.begin()
         script.wait(10)
         for put in sorted(script.protocol.running, key=lambda put: put.key):
-            is_bad = "c" in [call.call_id for call in put.records.calls]
+            is_bad = "c" in put.records.call_ids
             (script.fail if is_bad else script.land)(put.sequence)
         for call_id in call_ids:
             script.grow(call_id, 1)
@@ -241,7 +240,7 @@ def test_a_sink_that_is_down_costs_at_most_four_more_puts_a_round():
 def test_a_rewind_leaves_the_old_chain_until_the_new_one_is_durable():
     script = Script()
     script.play(script.begin())
-    script.calls.rewind("a", 1, {}, Addition())
+    script.calls.rewind("a", 1, {}, b"\x80")
     assert script.play(script.begin(), refused="a") == {"a": ("behind", 2)}
     cut = script.begin()
     assert script.play(cut) == {"a": ("saved", 1)} and cut.receipt.keys == [script.puts[2].key]
@@ -250,7 +249,7 @@ def test_a_rewind_leaves_the_old_chain_until_the_new_one_is_durable():
 def test_a_put_that_lands_after_its_call_was_rewound_twice_is_what_stands():
     script = Script()
     cut = script.begin()
-    script.calls.rewind("a", 1, {}, Addition()), script.calls.rewind("a", 0, {}, Addition())
+    script.calls.rewind("a", 1, {}, b"\x80"), script.calls.rewind("a", 0, {}, b"\x80")
     assert (script.play(cut), script.durable()) == ({"a": ("saved", 2)}, {"a": ("behind", 2)})
 
 

@@ -169,7 +169,7 @@ def test_an_interrupt_on_any_line_leaves_the_call_before_or_after(method):
             sys.setprofile(None)
         assert capture.cut().complete  # It refuses if this thread has kept the lock.
         assert carried_on(capture) in allowed
-    assert nth > 20
+    assert nth > (5 if method == "append" else 20)
 
 
 def test_a_cut_from_a_signal_handler_in_mid_append_is_refused_and_does_not_hang(sink):

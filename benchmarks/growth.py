@@ -1,0 +1,80 @@
+"""Costs that must not grow faster than the data: a very long call, very many calls, and very many turns."""
+
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+from race import scratch, table, timed
+
+from rl_checkpoint import Capture, Checkpointer, open_sink, sweep
+
+
+def long_call(rounds):
+    sink, ids, logprobs = open_sink("memory://"), np.arange(100), np.zeros(100, np.float32)
+    capture = Capture(sink)
+    capture.begin("a", [1])
+    for _ in range(10_000):
+        capture.append("a", ids, logprobs)
+        receipt = capture.cut()
+    sweep(sink, [receipt])
+    row = [f"{capture.metrics()['bytes_saved'] / 8e6:.1f}x", len(sink.keys())]
+    table(["a million tokens, cut every 100: bytes written / the tokens' bytes", "records at the end"], [row])
+
+
+def _save_many(store, calls):
+    rng = np.random.default_rng(0)
+    with Checkpointer(store) as run:
+        capture = run.capture("worker")
+        for number in range(calls):
+            call_id, prompt = f"p{number // 8}/{number % 8}", [number // 8] * 16
+            capture.begin(call_id, prompt, max_new_tokens=4_096, sampling={"seed": number})
+            capture.append(call_id, rng.integers(50_000, size=32), np.zeros(32, np.float32))
+        run.save(0, [capture], timeout=None)
+
+
+def _restart_many(store, calls):
+    started = time.process_time()
+    with Checkpointer(store) as run:
+        capture = run.capture("worker")
+        run.restore([capture], timeout=None)
+        print(time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
+        assert len(capture.calls()) == calls
+
+
+def many_calls(rounds, calls=500_000):
+    with scratch() as store:
+        for work in (_save_many, _restart_many):  # Each in a new process, for the sake of its peak memory.
+            printed = subprocess.check_output([sys.executable, __file__, work.__name__, store, str(calls)])
+    seconds, memory = map(float, printed.split())
+    table(
+        [f"restart of {calls:,} calls of 32 tokens: CPU, s", "peak memory, GiB"],
+        [[f"{seconds:.1f}", f"{memory:.2f}"]],
+    )
+
+
+def _turns(count, cuts):
+    capture = Capture(open_sink("memory://"))
+    capture.begin("a", [1])
+    for turn in range(count):
+        capture.append("a", [5] * 20, [-0.5] * 20)
+        capture.append_context("a", [7] * 20, metadata={f"turn/{turn}": {"tool": "search", "reward": 0.5}})
+        if cuts:
+            capture.cut()
+
+
+def many_turns(rounds):
+    rows = []
+    for name, cuts in (("no cut", False), ("a cut after each turn", True)):
+        short, long = (
+            statistics.median(timed(lambda: _turns(count, cuts))[0] for _ in range(rounds))  # noqa: B023
+            for count in (200, 2_000)
+        )
+        rows.append([name, f"{1000 * short:,.1f}", f"{1000 * long:,.1f} ({long / short:.1f}x)"])
+    table(["turns that each add a metadata key", "200 turns, ms", "2,000 turns, ms"], rows)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,282 @@
+"""Many growing sequences in one array, so that a step is one scatter and a batch one gather.
+
+A *tape* is one sequence, such as a call's tokens. Its items lie in *pages* of a fixed size, which come from
+the pool as it grows and go back when it is closed.
+
+Invariants:
+
+1. A tape holds the items below its entry in `lengths`, and these never change. Writing goes beyond that
+   entry, and counts only once the caller has raised it. So an interrupted write changes nothing.
+2. Only `read` and `gather` may be used without the owner's lock, and only on tapes that stay open meanwhile.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.format.receipt import Numbers
+
+_PAGE_ITEMS = 64
+_LEAST_PAGE_BYTES, _MOST_PAGE_BYTES = 256, 4_096
+_GATHER_BYTES = 2**20
+"""A gather copies through a buffer of this size, which stays in the processor's cache."""
+_KEPT_BYTES = 2**24
+"""A larger pool gives its memory back when its last tape is closed."""
+
+
+class Vector:
+    """Growing whole numbers. `all` is for array operations, and `one` is the same memory, for one entry."""
+
+    __slots__ = ("all", "one")
+
+    def __init__(self) -> None:
+        self.all: Numbers = np.zeros(0, np.int64)
+        self.one = self.all.data
+
+    def reserve(self, size: int) -> None:
+        grown = enlarged(self.all, size, 0)
+        self.all, self.one = grown, grown.data
+
+
+def enlarged(values: NDArray[Any], size: int, filler: object) -> NDArray[Any]:
+    if size <= len(values):
+        return values
+    grown = np.empty((size, *values.shape[1:]), values.dtype)
+    grown[: len(values)], grown[len(values) :] = values, filler
+    return grown
+
+
+class Pool:
+    """Tapes whose items have `width` bytes in each of `planes` parallel arrays."""
+
+    def __init__(self, width: int, planes: int = 1) -> None:
+        self.width = width
+        self._items = max(
+            1, min(max(_PAGE_ITEMS, _LEAST_PAGE_BYTES // (width or 1)), _MOST_PAGE_BYTES // (width or 1))
+        )
+        """How many items a page holds."""
+        self._item = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
+        self.lengths, self.rooms, self.offsets = Vector(), Vector(), Vector()
+        """While a tape is shorter than its room, its next item goes to its offset plus its length."""
+        self.capacity = 0
+        """How many tapes the vectors have entries for."""
+        self._pages: list[array[int]] = []
+        self._closed: list[int] = []
+        self._planes = [np.empty(0, np.uint8) for _ in range(planes)]
+        self._free, self._used = array("i"), 0
+        self._numbers = array("i")
+        """Every page's number, in order."""
+        self._expose()
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self._closed) == len(self._pages)
+
+    def open(self) -> int:
+        """A new, empty tape."""
+        if not self._closed:
+            if len(self._pages) == self.capacity:
+                size = 2 * self.capacity + 8
+                for vector in (self.lengths, self.rooms, self.offsets):
+                    vector.reserve(size)
+                self.capacity = size
+            self._pages.append(array("i"))
+            return len(self._pages) - 1
+        tape = self._closed.pop()
+        self.lengths.one[tape] = self.rooms.one[tape] = 0
+        return tape
+
+    def close(self, tape: int) -> None:
+        pages, self._pages[tape] = self._pages[tape], array("i")
+        self._free += pages
+        self._closed.append(tape)
+        if self.is_empty and len(self._planes[0]) > _KEPT_BYTES:
+            self._free, self._numbers, self._used = array("i"), array("i"), 0
+            self._resize(0)
+
+    # Pages.
+
+    def expect(self, items: int, tapes: int) -> None:
+        """Makes room at once for so many items on so many new tapes."""
+        if (pages := self._used + items // self._items + tapes - len(self._free)) > len(self._numbers):
+            self._resize(pages)
+
+    def _take(self, count: int) -> "array[int]":
+        reused = min(count, len(self._free))
+        if (end := self._used + count - reused) > len(self._numbers):
+            self._resize(end + end // 8)
+        pages = self._numbers[self._used : end]
+        self._used = end
+        if reused:
+            pages = self._free[-reused:] + pages
+            del self._free[-reused:]
+        return pages
+
+    def _resize(self, pages: int) -> None:
+        page_bytes = self._items * self.width
+        nbytes, used = (
+            (pages + 1) * page_bytes,
+            self._used * page_bytes,
+        )  # A gather reads up to a page too far.
+        try:
+            self._hide()
+            for at in range(len(self._planes)):
+                if not (used < nbytes <= 2 * used and self._grow_in_place(at, nbytes)):
+                    plane = np.empty(nbytes, np.uint8)
+                    plane[:used] = self._planes[at][:used]
+                    self._planes[at] = plane
+            self._numbers.frombytes(np.arange(len(self._numbers), pages, dtype=np.int32).tobytes())
+            self._expose()
+        except BaseException:
+            self._expose()
+            raise
+
+    def _grow_in_place(self, at: int, nbytes: int) -> bool:
+        """The system then remaps the memory, and copies none. NumPy refuses while a reader has the array."""
+        self._planes[at].flags.writeable = False  # NumPy would otherwise fill the new part with zeros.
+        try:
+            self._planes[at].resize(nbytes)
+        except ValueError:
+            return False
+        return True
+
+    def _hide(self) -> None:
+        self._views: list[memoryview] = []
+
+    def _expose(self) -> None:
+        for plane in self._planes:
+            plane.flags.writeable = True
+        self._views = [plane.data for plane in self._planes]
+
+    def turn_page(self, tape: int) -> int:
+        """Finds the offset and the room for a tape's next item, and returns the room."""
+        pages, place = self._pages[tape], self.lengths.one[tape] // self._items
+        if place == len(pages):
+            pages += self._take(1)
+        self.offsets.one[tape] = (pages[place] - place) * self._items
+        room = self.rooms.one[tape] = (place + 1) * self._items
+        return room
+
+    def _turn_pages(self, tapes: Numbers) -> None:
+        places = self.lengths.all[tapes] // self._items
+        tables = list(zip(map(self._pages.__getitem__, tapes.tolist()), places.tolist(), strict=True))
+        full = [pages for pages, place in tables if place == len(pages)]
+        for pages, page in zip(full, self._take(len(full)), strict=True):
+            pages.append(page)
+        self.offsets.all[tapes] = ([pages[place] for pages, place in tables] - places) * self._items
+        self.rooms.all[tapes] = (places + 1) * self._items
+
+    # Writing.
+
+    def write(self, tape: int, count: int, *planes: Sequence[Bytes]) -> None:
+        """Puts `count` items after a tape's last. Each plane's bytes may come in several pieces."""
+        if not (count and self.width):
+            return
+        pages, size, start = self._pages[tape], self._items, self.lengths.one[tape]
+        first, end = start // size, (start + count - 1) // size + 1
+        if end > len(pages):
+            pages += self._take(end - len(pages))
+        page, skipped = pages[first], start % size * self.width
+        size *= self.width
+        if end - first == 1 or pages[first:end] == self._numbers[page : page + end - first]:
+            for view, pieces in zip(self._views, planes):  # noqa: B905
+                at = page * size + skipped
+                for piece in pieces:
+                    view[at : (at := at + len(piece))] = piece
+            return
+        for view, pieces in zip(self._views, planes, strict=True):
+            data, at = memoryview(b"".join(pieces)), -skipped
+            for page in pages[first:end]:
+                part, to = data[max(at, 0) : at + size], page * size - min(at, 0)
+                view[to : to + len(part)] = part
+                at += size
+
+    def scatter(self, tapes: Numbers, lengths: Numbers, *planes: NDArray[Any]) -> None:
+        """Puts one item after the last of each of these distinct tapes, which have these lengths."""
+        if not self.width:
+            return
+        if len(turning := np.flatnonzero(lengths >= self.rooms.all[tapes])):
+            self._turn_pages(tapes[turning])
+        places = self.offsets.all[tapes] + lengths
+        for plane, values in zip(self._planes, planes, strict=True):
+            plane.view(self._item)[places] = values.reshape(-1).view(self._item)
+
+    # Reading.
+
+    def read(self, tape: int, start: int, end: int, plane: int = 0) -> memoryview:
+        """A read-only copy of some items of one tape."""
+        if not (end > start and self.width):
+            return memoryview(b"")
+        size, width = self._items, self.width
+        pages = np.frombuffer(self._pages[tape][start // size : (end - 1) // size + 1], np.int32)
+        data = self._planes[plane].reshape(-1, size * width).take(pages, axis=0).reshape(-1).data
+        skipped = start % size * width
+        return data[skipped : skipped + (end - start) * width].toreadonly()
+
+    def gather(self, tapes: Numbers, starts: Numbers, ends: Numbers) -> memoryview:
+        """A copy of a stretch of each tape, end to end, and plane after plane.
+
+        Each page's part is copied as if it were a whole page, in order. The next part overwrites the excess.
+        """
+        size, width, counts = self._items, self.width, ends - starts
+        if not (total := int(counts.sum())):
+            return memoryview(b"")
+        if not counts.all():
+            tapes, starts, ends, counts = (values[counts > 0] for values in (tapes, starts, ends, counts))
+        firsts, lasts, skipped = starts // size, (ends - 1) // size + 1, starts % size
+        stretches = zip(tapes.tolist(), firsts.tolist(), lasts.tolist(), strict=True)
+        pages = np.frombuffer(b"".join([self._pages[tape][a:b] for tape, a, b in stretches]), np.int32)
+        spans = lasts - firsts
+        heads = np.cumsum(spans) - spans
+        sources = pages * np.int64(size)
+        targets = np.repeat(np.cumsum(counts) - counts - skipped - heads * size, spans)
+        targets += np.arange(0, len(pages) * size, size)
+        sources[heads] += skipped
+        targets[heads] += skipped
+        data, step = (
+            np.empty((len(self._planes) * total + size) * width, np.uint8),
+            _GATHER_BYTES // (size * width),
+        )
+        for at, plane in enumerate(self._planes):
+            source, target = self._windows(plane), self._windows(data[at * total * width :])
+            for first in range(0, len(pages), step):
+                target[targets[first : first + step]] = source[sources[first : first + step]]
+        return data[: -size * width].data.toreadonly()
+
+    def _windows(self, data: NDArray[np.uint8]) -> NDArray[np.void]:
+        """A view whose entry `i` is a page's worth of bytes, from item `i` on."""
+        count = len(data) // self.width - self._items + 1
+        return np.ndarray(count, f"V{self._items * self.width}", data, strides=(self.width,))
+
+
+class TokenPool(Pool):
+    """Token ids and their log-probs. `ids` and `logprobs` change whenever a page is taken."""
+
+    def __init__(self) -> None:
+        super().__init__(4, planes=2)
+
+    def _hide(self) -> None:
+        super()._hide()
+        self.ids = self.logprobs = cast(Any, None)
+
+    def _expose(self) -> None:
+        super()._expose()
+        self.ids, self.logprobs = self._views[0].cast("I"), self._views[1].cast("f")
+
+
+class ColumnPool(Pool):
+    """The rows of one column, for all calls in which it has one dtype and row shape."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.tapes: dict[int, int] = {}
+        """The tape of each call, by the call's row in its table."""
+
+    def tape_of(self, row: int) -> int:
+        if row not in self.tapes:
+            self.tapes[row] = self.open()
+        return self.tapes[row]
