@@ -36,6 +36,8 @@ def joined(pieces):
 
 
 class Contender:
+    token_bytes = 8
+
     def __init__(self, folder):
         self.folder = folder
 
@@ -88,7 +90,7 @@ def floor(**options):
 class Cut(Contender):
     def __init__(self, folder, config=None, sink=None, route_bytes=0):
         self.sink, self.route_bytes = sink or open_sink(folder), route_bytes
-        self.capture = Capture(self.sink, config)
+        self.capture, self.token_bytes = Capture(self.sink, config), 8 + route_bytes
 
     def feed(self, calls):
         live = set(self.capture.calls())

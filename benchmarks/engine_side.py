@@ -48,7 +48,7 @@ def _appending(calls=4_096, steps=128):
         capture, lists = Capture(open_sink("memory://")), [([], []) for _ in range(calls)]
         for call_id in names:
             capture.begin(call_id, [1], max_new_tokens=4_096)
-        seconds, _ = timed(lambda: [way(capture, step) for step in range(steps)])  # noqa: B023
+        seconds, _ = timed(lambda: [way(capture, step) for step in range(steps)], 2**30)  # noqa: B023
         found[name] = seconds / steps / calls * 1e9
     return found
 

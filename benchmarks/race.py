@@ -15,8 +15,14 @@ from contenders import tokens
 PHASES = ("first cut", "next cut", "restart")
 
 
-def timed(work):
+def timed(work, warm_bytes=0):
+    """A virtual machine gives free memory back to its host within seconds, and pays for touching it again.
+
+    That can cost more than the disk does, and falls on contenders by chance. So `warm_bytes` are touched and
+    freed just before.
+    """
     gc.collect()
+    np.ones(warm_bytes, np.uint8)
     started = time.perf_counter()
     result = work()
     return time.perf_counter() - started, result
@@ -30,8 +36,7 @@ def scratch():
 def race(makers, rounds, calls=4_096, mean=4_096, cold=False):
     """For each contender, the median seconds of each phase, and the bytes that it stored for a token.
 
-    A contender may be a list of ways, of which the best counts in each phase. The first round is not counted:
-    memory that a virtual machine has never touched costs more than the disk does.
+    A contender may be a list of ways, of which the best counts in each phase. The first round is not counted.
     """
     cuts, seen = (tokens(calls, mean), tokens(calls, 256, seed=1)), defaultdict(lambda: defaultdict(list))
     ways = {name: make if isinstance(make, list) else [make] for name, make in makers.items()}
@@ -48,20 +53,21 @@ def race(makers, rounds, calls=4_096, mean=4_096, cold=False):
 
 def _run(make, folder, cuts, cold):
     contender, found = make(folder), {}
+    count = sum(len(ids) for calls in cuts for ids, _ in calls)
+    warm_bytes = min(4 * contender.token_bytes * count, 2**32)
     for phase, calls in zip(PHASES, cuts, strict=False):
         contender.feed(calls)
         os.sync()  # Nobody pays for what another left to write.
-        found[phase], _ = timed(contender.cut)
+        found[phase], _ = timed(contender.cut, warm_bytes)
         contender.settle()
     files = [path for path in folder.rglob("*") if path.is_file()]
     for path in files if cold else ():
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    found["restart"], restored = timed(contender.restore)
+    found["restart"], restored = timed(contender.restore, warm_bytes)
     for got, *pieces in zip(restored, *cuts, strict=True) if restored else ():
         for field, parts in zip(got, zip(*pieces, strict=True), strict=True):
             assert np.array_equal(field, np.concatenate(parts))
-    count = sum(len(ids) for calls in cuts for ids, _ in calls)
     found["bytes"] = sum(path.stat().st_size for path in files) / count
     contender.close()
     return found
