@@ -3,9 +3,13 @@
 Each record names the batch of the record before it, so a call's newest record leads back to its prompt, or
 to a chain that is already known. Every record is a true copy of the call, whether or not the capture ever
 learnt that its put had landed.
+
+After a rewrite, a record may name any earlier link of its call's chain. The links after that one are then no
+part of the call. A search goes by the parents alone, so it needs no case for this.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
 from rl_checkpoint.format import keys
@@ -25,7 +29,7 @@ class Query(NamedTuple):
     keys: Mapping[str, Sequence[str]]
     """The batches to search for each source, oldest first."""
     call_ids: Sequence[str] | None = None
-    """None stands for every call."""
+    """A source's search goes back only until each of these has been found. None stands for every call."""
     known: Table = Table()
     """Chains that need not be read again. A call is found only if it has a newer record than its own here."""
     version: int | None = None
@@ -40,7 +44,7 @@ class Streamed(NamedTuple):
     problems: dict[str, str]
     """The calls that may have had newer tokens in a batch that is damaged."""
     passes: dict[str, Pass]
-    """The pass of each batch that counts, and of each source's newest batch, by the batch's key."""
+    """Given a version: the pass of each batch that counts, and of each source's newest batch, by its key."""
     first_left_out: dict[str, str]
     """For each source whose search ended at a newer version, the key of that batch."""
 
@@ -52,14 +56,29 @@ class _Chain(NamedTuple):
     records: list[tuple[Contents, int]]
 
 
+_Line = dict[str, Loaded | Damage]
+"""The batches that a record's parents lead to, newest first. They have not been checked as a chain."""
+
+
 def find_streamed(fetcher: Fetcher, query: Query) -> Streamed:
     found = Streamed({}, {}, {}, {})
     for source, its_keys in query.keys.items():
         found.tables[source] = _Search(fetcher, query, found).run(source, its_keys)
     if any(table.call_ids for table in found.tables.values()):
-        with reaching("sync the sink"):
-            fetcher.call(abilities_of(fetcher.sink).sync)
+        sync(fetcher)
     return found
+
+
+def sync(fetcher: Fetcher) -> None:
+    """Make durable what the sink has listed. A capture may have died before its last put had done that."""
+    with reaching("sync the sink"):
+        fetcher.call(abilities_of(fetcher.sink).sync)
+
+
+def _parent(batch: Loaded | Damage, call_id: str) -> str | None:
+    if isinstance(batch, Damage) or call_id not in batch.contents.rows:
+        return None
+    return batch.contents.parents[batch.contents.rows[call_id]]
 
 
 class _Search:
@@ -73,38 +92,73 @@ class _Search:
     def run(self, source: str, its_keys: Sequence[str]) -> Table:
         found: dict[str, _Chain] = {}
         seen: set[str] = set()
-        for key in reversed(self._counting(source, its_keys)):
-            batch = self._batches[key]
-            if isinstance(batch, Damage):
-                for call_id in (self._known.rows.keys() if self._wanted is None else self._wanted) - seen:
-                    self._problem(call_id, f"streamed {batch}, and may have held its newest tokens")
-                continue
-            for call_id in batch.contents.rows.keys() - seen:
-                if self._is_known(call_id, source, key):
-                    seen.add(call_id)
-                elif chain := self._chain(call_id, key):
-                    found[call_id] = chain
-                    seen.add(call_id)
+        older = reversed(self._counting(source, its_keys))
+        while stretch := self._go_back(older, seen):  # It goes on only for calls whose chains are broken.
+            newest = {call_id: key for key in reversed(stretch) for call_id in self._calls_in(key) - seen}
+            lines = self._lines(
+                {call_id: key for call_id, key in newest.items() if not self._is_known(call_id, source, key)}
+            )
+            for key in stretch:
+                if isinstance(batch := self._batches[key], Damage):
+                    for call_id in (self._known.rows.keys() if self._wanted is None else self._wanted) - seen:
+                        self._problem(call_id, f"streamed {batch}, and may have held its newest tokens")
+                for call_id in self._calls_in(key) - seen:
+                    if self._is_known(call_id, source, key):
+                        seen.add(call_id)
+                        continue
+                    line = lines.pop(call_id, None) or self._lines({call_id: key})[call_id]
+                    if chain := self._chain(call_id, line):
+                        found[call_id] = chain
+                        seen.add(call_id)
         return self._table(dict(sorted(found.items())))
 
     def _problem(self, call_id: str, problem: str) -> None:
         self._found.problems.setdefault(call_id, problem)
 
     def _counting(self, source: str, its_keys: Sequence[str]) -> Sequence[str]:
-        """Loads the batches that count, and returns their keys."""
-        for count, (key, batch) in enumerate(
-            zip(its_keys, self._fetcher.map(self._read, its_keys), strict=True)
-        ):
-            self._batches[key] = batch
+        """The keys of the batches that count. If a version decides that, they are loaded, oldest first."""
+        if self._version is None:
+            return its_keys
+        for count, key in enumerate(self._loading(its_keys)):
+            batch = self._batches[key]
             if isinstance(batch, Damage):
                 continue
-            if self._version is not None and batch.contents.its_pass.version > self._version:
+            if batch.contents.its_pass.version > self._version:
                 self._found.first_left_out[source] = key
-                if isinstance(newest := self._load(its_keys[-1]), Loaded):
+                self._load(its_keys[-1:])
+                if isinstance(newest := self._batches[its_keys[-1]], Loaded):
                     self._found.passes[its_keys[-1]] = newest.contents.its_pass
                 return its_keys[:count]
             self._found.passes[key] = batch.contents.its_pass
         return its_keys
+
+    def _go_back(self, older: Iterator[str], seen: set[str]) -> list[str]:
+        """Take keys until each wanted call that is not yet seen has a record in one, and load them."""
+        unmet = None if self._wanted is None else self._wanted - seen
+        stretch: list[str] = []
+
+        def taken() -> Iterator[str]:
+            while (unmet is None or unmet) and (key := next(older, None)):
+                stretch.append(key)
+                if key not in self._batches:
+                    yield key
+                elif unmet:
+                    unmet.difference_update(self._calls_in(key))
+
+        for key in self._loading(taken()):
+            if unmet:
+                unmet.difference_update(self._calls_in(key))
+        return stretch
+
+    def _calls_in(self, key: str) -> AbstractSet[str]:
+        batch = self._batches[key]
+        return frozenset() if isinstance(batch, Damage) else batch.contents.rows.keys()
+
+    def _loading(self, its_keys: Iterable[str]) -> Iterator[str]:
+        """Loads several batches at a time, and gives each one's key in turn."""
+        for key, batch in self._fetcher.map(lambda key: (key, self._read(key)), its_keys):
+            self._batches[key] = batch
+            yield key
 
     def _read(self, key: str) -> Loaded | Damage:
         batch = chains.load(self._fetcher, key)
@@ -113,10 +167,8 @@ class _Search:
         wanted = batch.contents.rows if self._wanted is None else self._wanted
         return batch._replace(contents=batch.contents.only(wanted, tokens=False))
 
-    def _load(self, key: str) -> Loaded | Damage:
-        if key not in self._batches:
-            self._batches[key] = self._fetcher.call(lambda: self._read(key))
-        return self._batches[key]
+    def _load(self, its_keys: Iterable[str]) -> None:
+        list(self._loading(sorted({key for key in its_keys if key not in self._batches})))
 
     def _last_known(self, call_id: str) -> str | None:
         row = self._known.rows.get(call_id)
@@ -129,16 +181,32 @@ class _Search:
             last is not None and last.startswith(source) and keys.sequence_of(last) >= keys.sequence_of(key)
         )
 
-    def _chain(self, call_id: str, last: str) -> _Chain | None:
-        """Follows a record's parents back, and checks the chain. None if it is broken."""
-        known, line = self._last_known(call_id), dict[str, Loaded | Damage]()
-        key: str | None = last
+    def _lines(self, records: Mapping[str, str]) -> dict[str, _Line]:
+        """Follow each call's record in the given batch back, to its prompt or the end of its known chain.
+
+        All calls go back together, so the sink is waited for once for each link of the longest chain.
+        """
+        lines: dict[str, _Line] = {call_id: {} for call_id in records}
+        while records:
+            self._load(records.values())
+            stops = {call_id: self._extend(lines[call_id], call_id, key) for call_id, key in records.items()}
+            records = {call_id: key for call_id, key in stops.items() if key is not None}
+        return lines
+
+    def _extend(self, line: _Line, call_id: str, key: str | None) -> str | None:
+        """Add this batch and its parents, as far as they are loaded. Returns the one to load next, if any."""
+        known = self._last_known(call_id)
         while key is not None and key != known and key not in line:
-            batch = line[key] = self._load(key)
-            if isinstance(batch, Damage) or call_id not in batch.contents.rows:
-                break
-            key = batch.contents.parents[batch.contents.rows[call_id]]
-        row = self._known.rows[call_id] if known is not None and key == known else None
+            if key not in self._batches:
+                return key
+            line[key] = self._batches[key]
+            key = _parent(line[key], call_id)
+        return None
+
+    def _chain(self, call_id: str, line: _Line) -> _Chain | None:
+        """Checks a line. None if it is broken."""
+        known, oldest = self._last_known(call_id), next(reversed(line.values()))
+        row = self._known.rows[call_id] if known is not None and _parent(oldest, call_id) == known else None
         after = (0, None) if row is None else (int(self._known.tokens[row]), known)
         records, _, damage = chains.walk(call_id, reversed(line.values()), *after)
         if damage:
