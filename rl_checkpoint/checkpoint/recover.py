@@ -12,10 +12,10 @@ from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.checkpoint.search import search
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import event, keys
-from rl_checkpoint.format.progress import CLOSED
+from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.streamed_records import Streamed
+from rl_checkpoint.read.streamed_records import sync
 from rl_checkpoint.runtime.clock import Deadline
 
 
@@ -43,8 +43,9 @@ def recover(
     if run.copies:  # A sink that is not durable may have died with the worker.
         committed = incarnations.committed.only(set(call_ids))
         copy_batches.copy_in(Fetcher(run.store.batches, deadline), Fetcher(run.sink, deadline), committed)
-    # This search comes first, so that the checkpoint gets no late write that the survivors do not.
-    streamed = _since_the_checkpoint(run, tag, handover, deadline)
+    rolling = run.checkpoint if run.checkpoint and run.checkpoint.forward.rolls else None
+    # This listing comes before the search, so that a restart gets no late write that the survivors do not.
+    listed = _durable_batches(Fetcher(run.sink, deadline), tag) if rolling else []
     problems = search(run, may_be_dead, call_ids, survivors, deadline)
     incarnations.check_not_recovered(name, call_ids)
     found = incarnations.last_durable(incarnations.select(may_be_dead), set(call_ids), fall_back=True)
@@ -52,8 +53,8 @@ def recover(
     deadline.check_not_cancelled()
     whole = found.only(given.assignment.keys() - given.problems.keys())
     incarnations.recovered(tag, call_ids, handover.sources, whole, undo)
-    if streamed:
-        _commit_retired(run, streamed)
+    if rolling:
+        _commit_retired(run, rolling, listed)
     handover.note_hosts()
     run.history.add(
         event.RECOVERY, capture=name, calls=len(given.assignment), tokens=int(whole.generated.sum())
@@ -63,24 +64,15 @@ def recover(
     return replace(given, problems={**given.problems, **unsaved, **problems})
 
 
-def _since_the_checkpoint(run: Run, tag: str, handover: Handover, deadline: Deadline) -> Streamed | None:
-    """What would roll forward from the captures that may be dead. None if the checkpoint does not roll."""
-    if run.checkpoint is None or not run.checkpoint.forward.rolls:
-        return None
-    return roll_forward.find_since(
-        run.checkpoint,
-        run.checkpoint.forward.policy_version or 0,
-        Fetcher(run.sink, deadline),
-        list(handover.held),
-        lambda key: key.tag == tag and key.source not in handover.sources,
-    )
+def _durable_batches(fetcher: Fetcher, tag: str) -> list[keys.Key]:
+    """The batches of the captures of one name."""
+    listed = [key for key in map(keys.parse, fetcher.listing()) if key and key.tag == tag]
+    if listed:
+        sync(fetcher)
+    return listed
 
 
-def _commit_retired(run: Run, streamed: Streamed) -> None:
-    """Commit what the retired captures had streamed, and that nothing more of theirs counts."""
-    assert run.checkpoint is not None
-    retired = run.incarnations.retired()
-    manifest = roll_forward.rolled(run.checkpoint, streamed, retired)
-    positions = manifest.forward.positions | dict.fromkeys(retired, CLOSED)
-    forward = replace(manifest.forward, positions=positions, suspicions=run.incarnations.suspicions())
-    run.commit_again(replace(manifest, forward=forward))
+def _commit_retired(run: Run, checkpoint: Manifest, listed: list[keys.Key]) -> None:
+    """Commit which batches of the retired captures roll forward, and that nothing more of theirs counts."""
+    forward = roll_forward.retiring(checkpoint.forward, run.incarnations.retired(), listed)
+    run.commit_again(replace(checkpoint, forward=replace(forward, suspicions=run.incarnations.suspicions())))

@@ -65,7 +65,7 @@ def _load(
         return _Loaded(saved, saved, {}, None, _COPY, entries)
     version = min(one for one in (forward.policy_version, freshness.policy_version) if one is not None)
     streamed = roll_forward.find_since(saved, version, reader.sink_of(saved), workers)
-    manifest = roll_forward.rolled(saved, streamed, streamed.tables)
+    manifest = roll_forward.rolled(saved, streamed)
     problems = {one: why for one, why in streamed.problems.items() if one in saved.table.rows}
     return _Loaded(saved, manifest, problems, roll_forward.extent(forward, streamed), None, entries)
 

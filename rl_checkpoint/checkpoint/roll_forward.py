@@ -6,10 +6,12 @@ Invariants:
    version than the checkpoint's. So whether a token is kept never depends on how its answer turned out.
 2. A call that was trained into the saved weights never comes back. It was left out of the save, or
    released before it, and then only a pass that began before the save can hold it.
+3. Of a capture that a recovery has retired, only the batches count that the sink listed at that time. They
+   come before those of any capture that was still in use, since that may have taken its calls over.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,9 +20,9 @@ import numpy as np
 from rl_checkpoint.checkpoint.handles import Handle
 from rl_checkpoint.checkpoint.search import find_through
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.forward import Forward
+from rl_checkpoint.format.forward import Forward, Retirement
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.format.progress import Pass
+from rl_checkpoint.format.progress import CLOSED, Pass
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.streamed_records import Query, Streamed
@@ -29,20 +31,39 @@ NO_PASS_COUNTS = -1
 """As a policy version: search only to see how much there is."""
 
 
-def find_since(
-    manifest: Manifest,
-    version: int,
-    fetcher: Fetcher,
-    workers: Sequence[Handle] = (),
-    wanted: Callable[[keys.Key], bool] = lambda key: True,
-) -> Streamed:
-    """Search the wanted batches that were written since the checkpoint, and no others if that will do."""
-    later = (key for key in map(keys.parse, fetcher.listing()) if key and manifest.forward.precedes(key))
+def retiring(forward: Forward, retired: Collection[str], listed: Iterable[keys.Key]) -> Forward:
+    """With these sources closed, but for their batches in `listed` that follow the checkpoint."""
+    sequences: dict[str, list[int]] = {}
+    for key in sorted(listed):
+        if key.source in retired and forward.precedes(key) and key not in forward.retired_batches:
+            sequences.setdefault(key.source, []).append(key.sequence)
+    positions = {source: forward.position(source) for source in sequences}
+    new = [Retirement(sequences, positions, forward.suspicions)] if sequences else []
+    closed = forward.positions | dict.fromkeys(retired, CLOSED)
+    return replace(forward, positions=closed, retirements=forward.retirements + new)
+
+
+def find_since(manifest: Manifest, version: int, fetcher: Fetcher, workers: Sequence[Handle]) -> Streamed:
+    """Search the batches that were written since the checkpoint, and no others if that will do."""
+    forward = manifest.forward
+    listed = (key for key in map(keys.parse, fetcher.listing()) if key and forward.precedes(key))
+    later = forward.retired_batches.union(listed)  # So the loss of one that a recovery has seen is noticed.
     known = Table() if version == NO_PASS_COUNTS else manifest.all_calls
-    return find_through(workers, fetcher, Query(keys.by_source(filter(wanted, later)), None, known, version))
+    return find_through(workers, fetcher, Query(keys.by_source(later), None, known, version))
 
 
-def rolled(manifest: Manifest, streamed: Streamed, sources: Collection[str]) -> Manifest:
+def rolled(manifest: Manifest, streamed: Streamed) -> Manifest:
+    """The checkpoint with all that was found: first what each recovery has retired, and then the rest."""
+    forward, in_use = manifest.forward, set(streamed.tables)
+    for sequences, positions, suspicions in forward.retirements:
+        then = replace(manifest.forward, positions=positions, suspicions=suspicions)
+        manifest = _with_sources(replace(manifest, forward=then), streamed, sequences)
+        in_use -= sequences.keys()
+    now = replace(forward, later=manifest.forward.later, gains=manifest.forward.gains, retirements=[])
+    return _with_sources(replace(manifest, forward=now), streamed, in_use)
+
+
+def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[str]) -> Manifest:
     """The checkpoint with what these sources streamed."""
     table, forward = manifest.table, manifest.forward
     best: dict[str, tuple[tuple[bool, bool, int], str]] = {}
@@ -104,6 +125,8 @@ class Extent(NamedTuple):
 
 def extent(forward: Forward, streamed: Streamed) -> Extent:
     counted, seen, has_left_out = Counter[str](), Counter[str](), False
+    retired = {source: at for one in forward.retirements for source, at in one.positions.items()}
+    forward = replace(forward, positions=forward.positions | retired)
     for name, its_pass in streamed.passes.items():
         source = keys.source_of(name)
         position, end = forward.position(source), streamed.first_left_out.get(source)
