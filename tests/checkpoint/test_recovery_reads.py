@@ -190,3 +190,14 @@ def test_the_next_save_sweeps_them_though_the_step_before_is_kept(crew):
     wait_for_sweep(crew.run)
     assert crew.run.steps() == [1, 2] and len(crew.sink.keys()) < 30
     assert lengths(crew.restart().last.prefixes) == dict.fromkeys(CALLS, 100)
+
+
+def test_a_recovery_makes_the_batches_that_it_lists_durable_though_it_needs_none(crew):
+    survivor, dead, _ = crew.captures
+    crew.add("a", 1, capture=dead)
+    crew.save(1)
+    crew.add("not named", 2, capture=dead)
+    syncs = []
+    crew.sink.abilities = crew.sink.abilities._replace(sync=lambda: syncs.append(crew.sink.keys()))
+    assert crew.recover(dead, survivor, ["a"])[0] == {"a": 1}
+    assert crew.sink.puts[-1].key in syncs[0]
