@@ -113,6 +113,8 @@ class Checkpointer:
         handles: list[Handle],
         deadline: Deadline,
         meanwhile: Callable[[], None] = lambda: None,
+        *,
+        checks_the_fence: bool = False,
     ) -> T:
         """Run an operation, and `meanwhile` in the caller's thread. If either raises, undo the operation."""
         self._writing()
@@ -127,6 +129,8 @@ class Checkpointer:
                 run.on_close |= {handle.host: handle.forget for handle in handles}
                 try:
                     with run.log.unfenced():
+                        if not checks_the_fence:
+                            run.log.check_fence()
                         return operation(run, undo)
                 except BaseException:
                     deadline.cancel()
@@ -200,6 +204,7 @@ class Checkpointer:
                 deadline,
                 # Tensors are read in the caller's thread, which has the CUDA stream that they were made on.
                 lambda: frozen.give(state_files.freeze_changed(entries)),
+                checks_the_fence=True,
             )
             return self._saves.count(saved)
 

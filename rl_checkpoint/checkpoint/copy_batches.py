@@ -5,12 +5,11 @@ from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.damage import Damage
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.sinks.base import Sink, list_keys, reaching
+from rl_checkpoint.sinks.base import Sink, reaching
 
 
-def copy_out(sink: Fetcher, store: Sink, table: Table) -> dict[str, Damage]:
-    """Give the store the batches that it lacks, and return those that the sink has lost."""
-    present = set(list_keys(store))
+def copy_out(sink: Fetcher, store: Sink, present: set[str], table: Table) -> dict[str, Damage]:
+    """Give the store the batches that are not `present` in it, and return those that the sink has lost."""
     lacking = [batch for batch in zip(table.keys, table.digests, strict=True) if batch[0] not in present]
     lost = {}
 

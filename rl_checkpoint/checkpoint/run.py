@@ -7,13 +7,13 @@ from dataclasses import replace
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.checkpoint.incarnations import Incarnations, Search
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
-from rl_checkpoint.errors import CheckpointError, StorageError
+from rl_checkpoint.errors import CheckpointError, DamagedError, StorageError
 from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.manifest import Manifest, StateFile
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import Task
+from rl_checkpoint.runtime.pool import Task, finish, spawn
 from rl_checkpoint.sinks.base import Sink, is_durable, is_out_of_space, place_of
 from rl_checkpoint.store import sharing
 from rl_checkpoint.store.garbage import Needs
@@ -41,7 +41,11 @@ class Run:
         """Whether each save must copy them into the store, because the sink is not durable."""
 
         self.log = WritableLog(store, clock)
-        self.ids = sharing.claim_run_id(store, has_outside_sink=self._outside is not None)
+        names, is_outside = self.log.id_names, self._outside is not None
+        ids = spawn(sharing.claim_run_id, store, names, is_new=self.log.is_first, has_outside_sink=is_outside)
+        has_reserve = spawn(lambda: not self.log.opened_on_full_disk and store.keep_reserve(names))
+        finish(ids, has_reserve)
+        self.ids = ids.result()
         self.retention = Retention(store, self.log, keep, clock)
         self.sweeper = Sweeper(store, clock)
         self.state = StateWriter(store.state, self.log.epoch)
@@ -70,7 +74,7 @@ class Run:
         if self.external and self.ids.inherited:
             needed = {key for one in self.log.intact() if one.external for key in one.all_calls.keys}
             sharing.pin(Fetcher(self.sink, deadline), self.ids.own[0], sharing.foreign(needed, self.ids))
-        if self.log.opened_on_full_disk or not store.keep_reserve():
+        if not has_reserve.result():
             self.sweeper.lacks_reserve = True
             with suppress(CheckpointError):
                 self.find_kept_steps(deadline)
@@ -83,7 +87,11 @@ class Run:
     def find_kept_steps(self, deadline: Deadline) -> dict[int, int]:
         """Raises `DamagedError` if the newest manifest is damaged, and no older step has been restored."""
         if self.retention.steps is None:
-            self.retention.steps = self.reader(deadline).read_step(None, lambda newest: newest.steps) or {}
+            try:
+                newest = self.log.newest()
+            except DamagedError:  # A reader takes more round trips, and names the steps that still restore.
+                newest = self.reader(deadline).read_step(None, lambda found: found)
+            self.retention.steps = newest.steps if newest else {}
         return self.retention.steps
 
     def forward_from(self, policy_version: int | None, answered: Collection[str]) -> Forward:
@@ -94,6 +102,7 @@ class Run:
 
     def commit_again(self, manifest: Manifest) -> None:
         """Commit a kept checkpoint as the newest, with what has been rolled forward."""
+        manifest = replace(manifest, kept=self.retention.kept_beside(manifest.step))
         try:
             self.checkpoint = self.retention.commit(manifest)
         except StorageError as error:

@@ -2,6 +2,14 @@
 
 Invariant: the table answers each call once. With an inventory (the `calls=` argument) it answers exactly
 those ids. Without one, every call of every capture is in it with something durable, or the save fails.
+
+A save waits for the store four times, and makes the requests of each round at once:
+
+1. The captures put their batches, while the fence is checked.
+2. The state is written, and after a restart the kept manifests are read. The state waits for the first
+   round so that a fenced writer sends none, and so that it takes no bandwidth from cuts, which are timed.
+3. The manifest is created.
+4. The fence is checked again, while the witness and the history are written.
 """
 
 import errno
@@ -22,13 +30,13 @@ from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, Storag
 from rl_checkpoint.format import event
 from rl_checkpoint.format.codec import Frame
 from rl_checkpoint.format.forward import Forward
-from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.manifest import Manifest, StateFile
 from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import Promise, spawn
-from rl_checkpoint.sinks.base import is_out_of_space
+from rl_checkpoint.runtime.pool import Promise, finish, spawn
+from rl_checkpoint.sinks.base import is_out_of_space, list_keys
 from rl_checkpoint.store import state
 from rl_checkpoint.store.garbage import Needs
 
@@ -67,26 +75,36 @@ def save(
     """`frozen` brings the bytes of the state's changed entries, which the caller makes during the cuts."""
     started = run.clock.now()
     state.check_unchanged(entries, run.state_files)
-    _warn_if_not_restored(run, step, deadline)
+
+    def write_state() -> dict[str, StateFile]:
+        written = run.state.write(frozen.result(Deadline(run.clock, parent=deadline)))
+        return {name: written[name] if name in written else run.state_files[name] for name in entries}
 
     def attempt(*, is_last: bool) -> tuple[Manifest, _Calls]:
-        calls = _ask(run, handles, inventory is None, deadline)
+        looking = spawn(_look_at_the_store, run, step, deadline)
+        asking = spawn(_ask, run, handles, inventory is None, deadline)
+        finish(looking, asking)
+        calls = asking.result()
         if calls.out_of_space and not is_last:
             raise StorageError(errno.ENOSPC, "the sink is full")
         _make_table(run, calls, inventory, deadline)
         _check_versions(calls.table, policy_version)
-        if run.copies:
-            _copy_out(run, calls, _after_the_cuts(deadline))
-        frames = frozen.result(Deadline(run.clock, parent=deadline))
-        files = {
-            name: run.state.write(frames[name]) if name in frames else run.state_files[name]
-            for name in entries
-        }
+
+        copying = [spawn(_copy_out, run, calls, looking.result(), deadline)] if run.copies else []
+        files, kept = spawn(write_state), spawn(run.retention.kept_beside, step)
+        finish(*copying, files, kept, spawn(run.history.prepare))
         deadline.check_not_cancelled()
-        forward = _forward(run, calls, policy_version)
-        return run.retention.commit(
-            Manifest(0, "", step, 0.0, {}, files, run.external, calls.table, forward)
-        ), calls
+
+        table, forward = calls.table, _forward(run, calls, policy_version)
+        manifest = Manifest(0, "", step, 0.0, kept.result(), files.result(), run.external, table, forward)
+        with run.history.adding(
+            event.SAVE,
+            step=step,
+            policy_version=policy_version,
+            calls=int(np.count_nonzero(table.depths)),
+            tokens=int(table.generated.sum()),
+        ) as write_event:
+            return run.retention.commit(manifest, write_event), calls
 
     try:
         try:
@@ -104,18 +122,26 @@ def save(
     run.checkpoint, run.state_files, run.later = manifest, manifest.state, manifest.forward.later
     run.incarnations.go_on_from(calls.table, ExitStack())  # A commit is never undone.
     _let_go(run, manifest, calls.holders)
-    run.history.add(
-        event.SAVE,
-        step=step,
-        policy_version=policy_version,
-        calls=int(np.count_nonzero(calls.table.depths)),
-        tokens=int(calls.table.generated.sum()),
-    )
     run.sweep()
     return _outcome(step, calls, run.clock.now() - started)
 
 
+def _look_at_the_store(run: Run, step: int, deadline: Deadline) -> set[str]:
+    """Check the fence, and find the kept steps. Returns the store's batches, if the save copies any to it."""
+    fence, steps = spawn(run.log.check_fence), spawn(run.find_kept_steps, deadline)
+    present = spawn(lambda: set(list_keys(run.store.batches) if run.copies else ()))
+    try:
+        finish(fence, steps, present)
+    except BaseException:
+        deadline.cancel()  # The save has failed, so it need not wait for a slow capture.
+        raise
+    _warn_if_not_restored(run, step, steps.result())
+    return present.result()
+
+
 def _sweep_and_wait(run: Run, deadline: Deadline, sparing: Needs | None = None) -> None:
+    if run.retention.steps is None:  # Nothing can be told to be garbage.
+        return
     with suppress(CheckpointError):
         run.sweep(sparing=sparing)
         run.sweeper.wait(deadline)
@@ -126,8 +152,7 @@ def _after_the_cuts(deadline: Deadline) -> Deadline:
     return deadline.at_least(max(GRACE, GRACE_SHARE * deadline.seconds))
 
 
-def _warn_if_not_restored(run: Run, step: int, deadline: Deadline) -> None:
-    steps = run.find_kept_steps(deadline)
+def _warn_if_not_restored(run: Run, step: int, steps: dict[int, int]) -> None:
     if steps and not run.has_begun:
         log.warning(
             "step %d is saved to %s without a restore. Its earlier steps %s will be deleted as new ones "
@@ -265,10 +290,12 @@ def _check_whole(calls: _Calls) -> None:
         raise SaveError(f"nothing is durable of {checks.some(failed)}; {summary(table)}{cause}. {_ADVICE}")
 
 
-def _copy_out(run: Run, calls: _Calls, deadline: Deadline) -> None:
+def _copy_out(run: Run, calls: _Calls, present: set[str], deadline: Deadline) -> None:
     """Copy the batches from a sink that is not durable, and deal with those that it has lost."""
     table = calls.table
-    lost = copy_batches.copy_out(Fetcher(run.sink, deadline), run.store.batches, table)
+    lost = copy_batches.copy_out(
+        Fetcher(run.sink, _after_the_cuts(deadline)), run.store.batches, present, table
+    )
     run.lost = list(lost)
     if not lost:
         return

@@ -11,8 +11,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import islice
-from typing import Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from rl_checkpoint.errors import TimedOutError
 from rl_checkpoint.runtime.clock import Clock, Deadline
@@ -20,6 +21,9 @@ from rl_checkpoint.runtime.clock import Clock, Deadline
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
+
+MOST_AT_ONCE = 256
+"""For `map_at_once`. Each request holds a file or a socket, and a process may often open only 1,024."""
 
 
 class Promise(Generic[T]):
@@ -36,6 +40,11 @@ class Promise(Generic[T]):
         self._value, self._errors = value, [] if error is None else [error]
         self.done = True
         self._pending.release()
+
+    @property
+    def failed(self) -> bool:
+        """Whether it holds an exception that `result` has not raised yet."""
+        return bool(self._errors)
 
     def wait(self, deadline: Deadline | None = None) -> bool:
         """Whether the result came in time."""
@@ -102,6 +111,32 @@ def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
 
     spawn(run)
     return future
+
+
+def finish(*tasks: Promise[Any]) -> None:
+    """Wait for all the tasks, and only then raise the first one's exception, so that no write outlives it."""
+    for task in tasks:
+        task.wait()
+    try:
+        for task in tasks:
+            task.result()
+    finally:
+        for task in tasks:
+            with suppress(Exception):  # An exception that stayed in its task would be a reference cycle.
+                task.result()
+
+
+def map_at_once(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, for requests that should share one round trip. It ends as `finish` does."""
+    tasks: list[Task[R]] = []
+    for item in items:
+        if len(tasks) >= MOST_AT_ONCE:
+            tasks[-MOST_AT_ONCE].wait()
+            if tasks[-MOST_AT_ONCE].failed:
+                break
+        tasks.append(spawn(function, item))
+    finish(*tasks)
+    return [task.result() for task in tasks]
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], width: int, deadline: Deadline) -> Iterator[R]:

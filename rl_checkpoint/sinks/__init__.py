@@ -46,4 +46,5 @@ def open_sink(location: Location) -> Sink:
     """The sink at a path (created if absent), a new one for `"memory://"`, or one at `"s3://bucket/prefix"`."""
     folder = open_folder(location)
     folder.make()
+    folder.exists()  # On S3, this first request shows up a wrong bucket, endpoint or key.
     return FolderSink(folder)

@@ -162,6 +162,9 @@ class Folder(Blobs, Protocol):
     def stream(self, name: str) -> Iterator[bytes]:
         """As `get`, in pieces of about `PIECE_BYTES`."""
 
+    def check_can_create(self) -> None:
+        """Raise unless `create` can be trusted here. The first `create` checks it, if nobody has before."""
+
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Write unless the name is taken. Of two that race, one gets True."""
 

@@ -53,6 +53,9 @@ class DirectoryFolder:
                     check_same(self, name, parts)
             os.rename(temporary, self._path(name))
 
+    def check_can_create(self) -> None:
+        """A file system that has no hard links fails the `create` itself."""
+
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         with self._staged(name, parts) as temporary:
             # The caller chose this name by those that it saw, which their writer may not have synced.

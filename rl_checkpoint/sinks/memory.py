@@ -37,6 +37,9 @@ class MemoryFolder:
         if not self.create(name, parts):
             check_same(self, name, parts)
 
+    def check_can_create(self) -> None:
+        """The lock makes it safe."""
+
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         data = b"".join(parts)
         with self._lock:

@@ -1,7 +1,7 @@
 """A folder that is a prefix in an S3 bucket.
 
 Invariant: a blob is absent only if the server says so of that key, and a name is taken only if the
-blob is seen to be there. Every other refusal is a `StorageError`.
+server says that the blob is there. Every other refusal is a `StorageError`.
 """
 
 import io
@@ -57,9 +57,9 @@ class S3Folder:
         return S3Folder(self._client, f"{self._prefix}{name}/")
 
     def make(self) -> None:
-        """A prefix needs no making. One request shows up a wrong bucket, endpoint or key."""
-        if not self._client.was_reached:
-            self.exists()
+        """A prefix needs no making. This sends no request, and sets up the client for threads to share."""
+        with self._client.asking(f"open {self.location}"):
+            pass
 
     def exists(self) -> bool:
         """Whether anything lies under the prefix."""
@@ -95,11 +95,24 @@ class S3Folder:
             except FileNotFoundError:
                 upload()  # If the reply to its completion was lost, the retry found the upload gone.
 
+    def check_can_create(self) -> None:
+        """Create one object twice. It stays, since deleting it could mislead another writer's check."""
+        if self._client.honours_conditions:
+            return
+        if self._create(_PROBE, b"") and self._create(_PROBE, b""):
+            with suppress(StorageError):
+                self._delete([_PROBE])
+            raise StorageError(
+                f"the server of {self.location} ignores If-None-Match, so two writers could overwrite each "
+                "other's checkpoints. Keep the store on one that has conditional writes; this one can "
+                "still be the sink"
+            )
+        self._client.honours_conditions = True
+
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         """If a reply is lost, the retry meets its own blob and gives False. The bytes tell whose it is."""
         self._new_key(name)
-        if not self._client.honours_conditions:
-            self._check_conditions()
+        self.check_can_create()
         return self._create(name, b"".join(parts))
 
     def get(self, name: str) -> bytes:
@@ -153,26 +166,17 @@ class S3Folder:
             from obstore.exceptions import AlreadyExistsError
 
             for _ in config.S3_BACKOFF.tries(Clock()):
-                with suppress(AlreadyExistsError):
+                try:
                     store.put(key, data, mode="create")
                     return True
+                except AlreadyExistsError as error:
+                    if code_of(error) == "PreconditionFailed":
+                        return False
                 # obstore says the same of a 409, where a rival write is under way and may yet fail.
                 with suppress(FileNotFoundError):
                     store.head(key)
                     return False
         raise StorageError(f"could not {what}: the server keeps reporting a conflict, and has no such object")
-
-    def _check_conditions(self) -> None:
-        """Create one object twice. It stays, since deleting it could mislead another writer's check."""
-        if self._create(_PROBE, b"") and self._create(_PROBE, b""):
-            with suppress(StorageError):
-                self._delete([_PROBE])
-            raise StorageError(
-                f"the server of {self.location} ignores If-None-Match, so two writers could overwrite each "
-                "other's checkpoints. Keep the store on one that has conditional writes; this one can "
-                "still be the sink"
-            )
-        self._client.honours_conditions = True
 
 
 def _slices(parts: Sequence[Bytes]) -> Iterator[memoryview]:

@@ -37,7 +37,6 @@ class Client:
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
-        self.was_reached = False
         self.accepts_conditions = True
         """False once the server has refused a request for having If-None-Match."""
         self.honours_conditions = False
@@ -67,7 +66,6 @@ class Client:
             # Not chained: a server's reply can quote the request, session token included.
             kind = UnsupportedError if code_of(error) == "NotImplemented" else StorageError
             raise kind(f"could not {what}: {_brief(error)}") from None
-        self.was_reached = True
 
 
 def code_of(error: Exception) -> str | None:

@@ -2,9 +2,11 @@
 
 import os
 import re
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from rl_checkpoint.errors import StorageError
+from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks import Location, open_folder
 from rl_checkpoint.sinks.base import Folder, FolderSink
 from rl_checkpoint.sinks.directory import DirectoryFolder
@@ -30,6 +32,10 @@ def witnessed(name: str) -> int | None:
     """The manifest number that a name in `id/` vouches for, if it is a witness."""
     found = _WITNESS.fullmatch(name)
     return int(found[1]) if found else None
+
+
+def highest_witness(id_names: Iterable[str]) -> int:
+    return max(filter(None, map(witnessed, id_names)), default=0)
 
 
 class Store:
@@ -65,24 +71,28 @@ class Store:
     def was_opened(self) -> bool:
         """Whether a manifest was ever written. It reads a fixed name, since a listing can be stale."""
         try:
-            return self.ids.exists() and self.ids.get(USED) is not None
+            return self.ids.get(USED) is not None
         except KeyError:
+            return False
+        except StorageError:
+            if self.ids.exists():
+                raise
             return False
 
     def holds_data(self) -> bool:
-        return any(names_in(folder) for folder in (self.state, self.batch_folder))
+        return any(map_at_once(names_in, (self.state, self.batch_folder)))
 
     def witness(self, number: int) -> None:
         """Note that a manifest was committed. Without this, its loss would look like a crash before it."""
         self.ids.put(f"commit-{number}", [b""])
 
-    def highest_witness(self) -> int:
-        return max(filter(None, map(witnessed, names_in(self.ids))), default=0)
+    def keep_reserve(self, id_names: Collection[str] | None = None) -> bool:
+        """Set a little space aside, if there is any. A writer must write its opening before it may sweep.
 
-    def keep_reserve(self) -> bool:
-        """Set a little space aside, if there is any. A writer must write its opening before it may sweep."""
+        `id_names` is a listing of `id/`, if the caller has one.
+        """
         with suppress(StorageError):
-            if _RESERVE not in self.ids.names():
+            if _RESERVE not in (self.ids.names() if id_names is None else id_names):
                 self.ids.put(_RESERVE, [os.urandom(_RESERVE_BYTES)])  # Zeros might be compressed away.
             return True
         return False

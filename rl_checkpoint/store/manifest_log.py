@@ -25,8 +25,9 @@ from rl_checkpoint.format.manifest import Manifest, is_opening, opening
 from rl_checkpoint.read.damage import Damage, DamagedFileError
 from rl_checkpoint.read.fetch import expected
 from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.pool import finish, map_at_once, spawn
 from rl_checkpoint.sinks.base import is_out_of_space
-from rl_checkpoint.store.layout import Store, names_in
+from rl_checkpoint.store.layout import Store, highest_witness, names_in
 
 _DIGITS = 12
 _CREATE_TRIES = 3
@@ -80,7 +81,7 @@ class ManifestLog:
 
     def _highest(self) -> int:
         """The number to search down from. A listing can lag behind the files, so this also reads upwards."""
-        witnessed, top = self._store.highest_witness(), max(self.numbers(), default=0)
+        witnessed, top = highest_witness(names_in(self._store.ids)), max(self.numbers(), default=0)
         while top and self._bytes(top + 1) is not None:
             top += 1
         return max(top, witnessed) if top else 0
@@ -104,11 +105,13 @@ class ManifestLog:
 
     def intact(self) -> list[Manifest]:
         """Every checkpoint that can be read, oldest first, whether or not its data is still there."""
-        found = []
-        for number in self.numbers():
+
+        def read(number: int) -> Manifest | None:
             with suppress(DamagedError):
-                found.append(self._decode(number, self._bytes(number) or b""))
-        return found
+                return self._decode(number, self._bytes(number) or b"")
+            return None
+
+        return list(filter(None, map_at_once(read, self.numbers())))
 
 
 class WritableLog(ManifestLog):
@@ -119,32 +122,48 @@ class WritableLog(ManifestLog):
         self._writer = keys.token()
         self.opened_on_full_disk = False
         try:
-            self.epoch = self._take_epoch()
+            self.epoch, id_names = self._take_epoch()
         except StorageError as error:
             if not is_out_of_space(error):
                 raise
             store.spend_reserve()
-            self.epoch, self.opened_on_full_disk = self._take_epoch(), True
+            (self.epoch, id_names), self.opened_on_full_disk = self._take_epoch(), True
         self._taken = self._tried = self.epoch
         self._is_fenced = False
+        self.is_first = self.epoch == 1
+        """Whether the store is new, and held no data."""
+        self.id_names = id_names if self.is_first else names_in(store.ids)
+        """A listing of `id/` that is newer than the opening of each earlier writer."""
 
-    def _take_epoch(self) -> int:
-        for _ in config.HIDDEN_FILE_BACKOFF.tries(self._clock):
-            # Data is written only after an opening, so check for data before listing the openings.
-            used = self._store.was_opened() or self._store.holds_data()
-            top = max(self.numbers(), default=0)
-            if top or not used:
-                break
-        else:
-            raise DamagedError(f"{self._store.location} has been used, but its manifests are missing")
-        top = max(top, self._store.highest_witness())  # A lost manifest must stay a gap.
+    def _take_epoch(self) -> tuple[int, list[str]]:
+        """The epoch, and the names that `id/` had before it."""
+        survey = spawn(self._survey)
+        finish(survey, spawn(self._folder.check_can_create))
+        top, id_names = survey.result()
         for number in range(top + 1, top + _MAX_RACES):
             if self._create(number, opening(self._writer, number)) is None:
-                return number
+                return number, id_names
         raise StorageError(f"could not take an epoch in {self._store.location}: others keep writing to it")
 
+    def _survey(self) -> tuple[int, list[str]]:
+        """The highest number that was ever taken, and the names in `id/`."""
+        for _ in config.HIDDEN_FILE_BACKOFF.tries(self._clock):
+            numbers, id_names = spawn(self.numbers), spawn(names_in, self._store.ids)
+            finish(numbers, id_names)
+            top = max(numbers.result(), default=0)
+            # If a rival has opened the store since that listing, the next try finds its opening.
+            if top or not self._was_used():
+                # A lost manifest must stay a gap.
+                return max(top, highest_witness(id_names.result())), id_names.result()
+        raise DamagedError(f"{self._store.location} has been used, but its manifests are missing")
+
+    def _was_used(self) -> bool:
+        signs = spawn(self._store.was_opened), spawn(self._store.holds_data)
+        finish(*signs)
+        return any(sign.result() for sign in signs)
+
     def _highest(self) -> int:
-        return self._taken
+        return self._taken if self._taken > self.epoch else self.epoch - 1  # Our opening needs no reading.
 
     def _is_surely_empty(self, top: int) -> bool:
         return True  # Every number below ours was an opening.
@@ -169,8 +188,9 @@ class WritableLog(ManifestLog):
 
     @contextmanager
     def unfenced(self) -> Iterator[None]:
-        """Check the fence before some work, and again if it fails, since a newer writer may be the cause."""
-        self.check_fence()
+        """Refuse work once the fence is known, and check it if the work fails, since it may be the cause."""
+        if self._is_fenced:
+            raise self._fenced()
         try:
             yield
         except CheckpointError as error:
@@ -187,7 +207,7 @@ class WritableLog(ManifestLog):
         )
 
     def commit(self, manifest: Manifest) -> Manifest:
-        """Give the manifest the next number and make it durable."""
+        """Give the manifest the next number and make it durable. It counts once `check_fence` has passed."""
         while True:
             numbered = replace(manifest, number=self._taken + 1, writer=self._writer)
             self._tried = numbered.number
@@ -196,7 +216,6 @@ class WritableLog(ManifestLog):
                 raise self._fenced()
             self._taken = numbered.number
             if found is None:
-                self.check_fence()
                 return numbered
             # An earlier commit of ours raised, and landed all the same. This one goes on top of it.
 

@@ -5,13 +5,14 @@ manifest is kept, or may turn out to be the newest.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.pool import finish, map_at_once, spawn
 from rl_checkpoint.store.garbage import Judgement, Needs
 from rl_checkpoint.store.layout import Store
 from rl_checkpoint.store.manifest_log import WritableLog
@@ -32,34 +33,41 @@ class Retention:
         self._forwards: list[Forward] | None = None
         """Of the newest checkpoint, and of those commits. None until it is known."""
 
-    def commit(self, manifest: Manifest) -> Manifest:
-        """Commit it as the newest checkpoint. `steps` must be known."""
+    def kept_beside(self, step: int) -> dict[int, int]:
+        """The checkpoints that a commit of this step keeps. It reads what the commit must know of them."""
         assert self.steps is not None
-        kept: list[tuple[int, int]] = []
-        for step, number in reversed(self.steps.items()):
-            if step != manifest.step and len(kept) < self.keep - 1:
-                try:
-                    self._needs_of(number)
-                    kept.append((step, number))
-                except DamagedError as error:
-                    log.warning("step %d is no longer kept: %s", step, error)
-        needs, forwards = Needs.of(manifest), self._newest_forwards()
+        others = {other: number for other, number in self.steps.items() if other != step}
+        while True:
+            kept = dict(list(others.items())[max(len(others) - self.keep + 1, 0) :])
+            if not (damage := self._read(kept.values())):
+                return kept
+            for other, number in kept.items():
+                if number in damage:
+                    log.warning("step %d is no longer kept: %s", other, damage[number])
+                    del others[other]
+
+    def commit(self, manifest: Manifest, *alongside: Callable[[], None]) -> Manifest:
+        """Commit it as the newest checkpoint. Its `kept` must come from `kept_beside`.
+
+        `alongside` starts once the manifest is durable, and shares a round trip with the check of the fence.
+        """
+        assert self._forwards is not None
+        needs = Needs.of(manifest)
         try:
-            manifest = self._log.commit(
-                replace(manifest, kept=dict(reversed(kept)), time=self._clock.unix_time())
-            )
+            manifest = self._log.commit(replace(manifest, time=self._clock.unix_time()))
+            # The witness need not wait for the fence. If the number had been swept, a higher one outranks it.
+            witness = spawn(self._witness, manifest.number)
+            finish(spawn(self._log.check_fence), witness, *map(spawn, alongside))
         except BaseException as error:
             if self._log.may_have_landed(error):
                 self._unconfirmed = Needs.union([self._unconfirmed, needs])
-                self._forwards = [*forwards, manifest.forward]
+                self._forwards = [*self._forwards, manifest.forward]
             raise
-        self._needs = {number: self._needs[number] for _, number in kept} | {manifest.number: needs}
+        self._needs = {one: self._needs[one] for one in manifest.kept.values()} | {manifest.number: needs}
         self.steps, self._unconfirmed, self._forwards = manifest.steps, Needs(), [manifest.forward]
-        try:
-            self._store.witness(manifest.number)
-        except StorageError as error:
+        if cause := witness.result():
             log.warning(
-                "step %d is saved, but a loss of its manifest would not show: %s", manifest.step, error
+                "step %d is saved, but a loss of its manifest would not show: %s", manifest.step, cause
             )
         return manifest
 
@@ -67,20 +75,40 @@ class Retention:
         """What may go, given what the writer itself still uses. Raises if a kept manifest cannot be read."""
         assert self.steps is not None
         kept = set(self.steps.values())
-        needs = Needs.union([in_use, self._unconfirmed, *map(self._needs_of, kept)])
+        if damage := self._read(kept):
+            raise DamagedError(damage[min(damage)])
+        assert self._forwards is not None
+        needs = Needs.union([in_use, self._unconfirmed, *(self._needs[number] for number in kept)])
         return Judgement(
-            needs, self._log.epoch, marks, state_mark, max(kept, default=0), kept, self._newest_forwards()
+            needs, self._log.epoch, marks, state_mark, max(kept, default=0), kept, self._forwards
         )
 
-    def _newest_forwards(self) -> list[Forward]:
-        if self._forwards is None:
-            try:
-                self._forwards = [self._log.read(max(self.steps.values())).forward] if self.steps else []
-            except DamagedError:  # Nothing can roll forward from it.
-                self._forwards = []
-        return self._forwards
+    def _witness(self, number: int) -> str | None:
+        """Why it could not be written, if so."""
+        try:
+            self._store.witness(number)
+        except StorageError as error:
+            return str(error)
+        return None
 
-    def _needs_of(self, number: int) -> Needs:
-        if number not in self._needs:
-            self._needs[number] = Needs.of(self._log.read(number))
-        return self._needs[number]
+    def _read(self, numbers: Iterable[int]) -> dict[int, str]:
+        """Learn the needs of these manifests and what follows the newest, all at once. Returns the damage."""
+        assert self.steps is not None
+        unknown = set(numbers) - self._needs.keys()
+        newest = {max(self.steps.values())} if self.steps and self._forwards is None else set()
+        damage, forwards = {}, []
+
+        def read(number: int) -> None:
+            try:
+                manifest = self._log.read(number)
+            except DamagedError as error:
+                damage[number] = str(error)
+                return
+            self._needs[number] = Needs.of(manifest)
+            if number in newest:  # Nothing can roll forward from one that is damaged.
+                forwards.append(manifest.forward)
+
+        map_at_once(read, unknown | newest)
+        if self._forwards is None:
+            self._forwards = forwards
+        return {number: cause for number, cause in damage.items() if number in unknown}

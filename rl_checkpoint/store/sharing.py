@@ -20,6 +20,7 @@ from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Draft, contents_of, encode
 from rl_checkpoint.read.damage import Damage
 from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks.base import reaching
 from rl_checkpoint.store.layout import USED, Store, names_in
 
@@ -38,7 +39,10 @@ class RunIds(NamedTuple):
 
     @classmethod
     def of(cls, store: Store) -> "RunIds":
-        names = names_in(store.ids)
+        return cls.among(store, names_in(store.ids))
+
+    @classmethod
+    def among(cls, store: Store, names: list[str]) -> "RunIds":
         homes = list(filter(None, map(_HOME.fullmatch, names)))
         place, inode = _home_of(store) if homes else ("", "")
         here = {home[1] for home in homes if home[2] == place or home[3] == inode}
@@ -52,29 +56,20 @@ def _home_of(store: Store) -> tuple[str, str]:
     return keys.tag_of(f"{store.location}:{inode}"), keys.tag_of(f"{device}:{inode}")
 
 
-def claim_run_id(store: Store, *, has_outside_sink: bool) -> RunIds:
+def claim_run_id(store: Store, id_names: list[str], *, is_new: bool, has_outside_sink: bool) -> RunIds:
     """The store's ids for a new writer, which writes under the first of its own."""
-    ids = RunIds.of(store)
+    ids = RunIds.among(store, id_names)
     if not ids.own:
         # If only the id was lost, the store's own batches still tell it.
-        stored = () if ids.inherited else filter(None, map(keys.parse, store.batches.keys()))
+        stored = () if is_new or ids.inherited else filter(None, map(keys.parse, store.batches.keys()))
         run_id = next((key.run for key in stored if key.run != keys.NO_RUN), None) or keys.token()
-        for name in (USED, run_id):
-            store.ids.put(name, [b""])
         ids = ids._replace(own=[run_id])
-    if has_outside_sink:
-        _record_home(store, ids.own)
+    homes = {"-".join(("home", run, *_home_of(store))) for run in ids.own} if has_outside_sink else set()
+    map_at_once(lambda name: store.ids.put(name, [b""]), {USED, *ids.own, *homes}.difference(id_names))
+    if homes:  # After a move, the old location must go: a copy could be put there.
+        recorded = {home[0] for home in map(_HOME.fullmatch, id_names) if home and home[1] in ids.own}
+        store.ids.delete(recorded - homes)
     return ids
-
-
-def _record_home(store: Store, run_ids: list[str]) -> None:
-    """After a move, the old location must go: a copy could be put there."""
-    wanted = {"-".join(("home", run_id, *_home_of(store))) for run_id in run_ids}
-    homes = filter(None, map(_HOME.fullmatch, store.ids.names()))
-    recorded = {home[0] for home in homes if home[1] in run_ids}
-    for name in wanted - recorded:
-        store.ids.put(name, [b""])
-    store.ids.delete(recorded - wanted)
 
 
 def pin_of(run_id: str) -> str:

@@ -14,6 +14,7 @@ from rl_checkpoint.read.damage import Damage, DamagedFileError
 from rl_checkpoint.read.fetch import expected
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks.base import Folder
 
 STATE = codec.Kind("state file", b"RLCS")
@@ -104,11 +105,15 @@ class StateWriter:
         self._folder, self._epoch = folder, epoch
         self.written = 0
 
-    def write(self, frame: codec.Frame) -> StateFile:
-        name = f"{self._epoch}-{self.written:06x}{keys.token()}"
-        self.written += 1
-        self._folder.put(name, frame.parts)
-        return StateFile(name, frame.digest)
+    def write(self, frames: Mapping[str, codec.Frame]) -> dict[str, StateFile]:
+        """Write a file for each entry, all at once."""
+        files = {
+            entry: StateFile(f"{self._epoch}-{count:06x}{keys.token()}", frame.digest)
+            for count, (entry, frame) in enumerate(frames.items(), self.written)
+        }
+        self.written += len(files)
+        map_at_once(lambda entry: self._folder.put(files[entry].name, frames[entry].parts), files)
+        return files
 
 
 def _read(folder: Folder, file: StateFile, clock: Clock, read: Callable[[], tuple[int, T]]) -> T:

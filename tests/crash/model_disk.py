@@ -35,7 +35,7 @@ def failure(code, path):
 
 
 class Disk:
-    """Nodes are never changed in place, so a copy is cheap. It serves one writing thread at a time."""
+    """Nodes are never changed in place, so a copy is cheap. It serves one call at a time."""
 
     def __init__(self, nodes=None):
         self.nodes = list(nodes or [Directory({}, {})])

@@ -1,7 +1,8 @@
 """Standing between the directory sink and its file system."""
 
 import os
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -27,13 +28,21 @@ class _Tapped:
 
 @contextmanager
 def mounted(disk=None, tap=plainly):
-    """Run the sink on a model disk, or the real one. Each call goes through `tap(name, act, *arguments)`."""
+    """Run the sink on a model disk, or the real one. Each call goes through `tap(name, act, *arguments)`.
+
+    A save writes from several threads. A model disk takes their calls one at a time, each with its tap.
+    """
+    turn = threading.RLock() if disk else nullcontext()
+
+    def in_turn(*call):
+        with turn:
+            return tap(*call)
 
     def read(path, *arguments, **options):
-        return tap("read", lambda path: (disk.read if disk else open)(path, *arguments, **options), path)
+        return in_turn("read", lambda path: (disk.read if disk else open)(path, *arguments, **options), path)
 
     with (
-        patch.object(directory, "os", _Tapped(disk or os, tap)),
+        patch.object(directory, "os", _Tapped(disk or os, in_turn)),
         patch.object(directory, "open", read, create=True),
     ):
         yield

@@ -1,10 +1,17 @@
-"""An HTTP proxy on loopback that records S3 requests and injects faults."""
+"""An HTTP proxy on loopback that records S3 requests, injects faults, and counts round trips."""
 
+import re
 import threading
+from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+from waiting import outcome, until
+
+from rl_checkpoint.runtime.pool import spawn
 
 
 @dataclass
@@ -18,17 +25,58 @@ class Fault:
     fired: int = 0
 
 
+def kind_of(method, path):
+    """Such as "PUT state" or "LIST manifests". The store must lie directly under its bucket."""
+    if listed := re.search(r"prefix=[^/&]+/([^/&]*)", path := unquote(path)):
+        return f"LIST {listed[1]}"
+    return " ".join([method, *path.split("/")[3:4]])
+
+
 class Proxy(ThreadingHTTPServer):
+    request_queue_size = 512
+
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults = [], []
         self.lock, self.stopped = threading.Lock(), threading.Event()
+        self._held, self._gate = [], None
 
     def inject(self, action, method="", path="", times=float("inf")):
         """For requests of that method, with `path` in their target."""
         self.faults.append(Fault(action, method, path, times))
         return self.faults[-1]
+
+    def in_rounds(self, rounds, operation):
+        """The operation's result, if it needs no round trips but these. Each counts its requests by kind.
+
+        No request is answered until all of its round have come, and none after the last round. So an
+        operation that needs one more round trip is stuck, however fast or slow the machine is.
+        """
+        self._gate = threading.Event()
+        try:
+            task = spawn(operation)
+            for expected in map(Counter, rounds):
+                with suppress(AssertionError):  # The comparison below says more.
+                    until(lambda wanted=expected: len(self._held) >= wanted.total() or task.done)
+                assert self._let_through(threading.Event()) == expected
+            return outcome(task)
+        finally:
+            self._let_through(None)
+
+    def _let_through(self, next_gate):
+        with self.lock:
+            held, self._held = self._held, []
+            self._gate.set()
+            self._gate = next_gate
+        return Counter(held)
+
+    def wait_for_its_round(self, method, path):
+        with self.lock:
+            if gate := self._gate:
+                self._held.append(kind_of(method, path))
+        if gate:
+            gate.wait()
 
     def action_for(self, method, path):
         with self.lock:
@@ -43,6 +91,7 @@ class Proxy(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.wait_for_its_round(self.command, self.path)
         action = self.server.action_for(self.command, self.path)
         if isinstance(action, int):
             code = b"NotImplemented" if action == 501 else b"Injected"
