@@ -37,7 +37,7 @@ from rl_checkpoint.capture.pages import ColumnPool, TokenPool, Vector
 from rl_checkpoint.capture.snapshot import Contents, Snapshot
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format.batch import Head, record_overhead
-from rl_checkpoint.format.prefix import Parts, Prefix, context_tokens, merged
+from rl_checkpoint.format.prefix import Calls, Parts, Prefix, context_tokens, merged
 from rl_checkpoint.format.receipt import Numbers, numbers
 from rl_checkpoint.runtime import checks
 
@@ -53,6 +53,17 @@ def about(call_id: object, error: Exception) -> Exception:
     return type(error)(f"call {checks.shown(call_id)}: {error}")
 
 
+Cursor = tuple[int, int, int, int]
+"""A call's row, its policy version, its page's offset, and the length up to which all three hold."""
+
+
+class _Cursors(dict[str, Cursor]):
+    """Where `Capture.append` puts each call's next token. A change to a call drops its cursor."""
+
+    def __missing__(self, call_id: str) -> Cursor:
+        return 0, 0, 0, 0
+
+
 class CallTable:
     """`live` has each call's row, in the order they began. A call's row is also its tape in `tokens`."""
 
@@ -62,6 +73,7 @@ class CallTable:
         self.lock = threading.RLock()
         self.live: dict[str, int] = {}
         self.tokens = TokenPool()
+        self.cursors = _Cursors()
         self.marks = Marks.unsaved(0)
         self.releases = 0
         """How many calls were released or rewound, and so may have left dead records."""
@@ -70,10 +82,10 @@ class CallTable:
         """For finalizers, which must not take the lock."""
 
         self._vectors = [Vector() for _ in range(12)]
-        self._revisions, self._span_counts, self._contexts, self.versions, self._max_lengths = self._vectors[
+        self._revisions, self._span_counts, self._contexts, self._versions, self._max_lengths = self._vectors[
             :5
         ]
-        self.plain_until = self._vectors[5]
+        self._plain_until = self._vectors[5]
         """Up to this length, a generated token of the call's version changes nothing but its length."""
         self.carried = self._vectors[6]
         """Whether an earlier checkpoint may hold the call, in records that this capture does not have."""
@@ -101,7 +113,8 @@ class CallTable:
 
     def close(self) -> None:
         with self.lock:
-            self.closed, self.plain_until.all[:] = True, 0
+            self.cursors.clear()
+            self.closed = True
 
     def find(self, call_id: str) -> int:
         """A live call's row. Hold `lock`."""
@@ -112,24 +125,31 @@ class CallTable:
 
     # Rows.
 
-    def admit(self, parts: Parts, *, carried: bool = False) -> int:
-        """Makes a call live, with nothing of it saved, and returns its row."""
+    def admit(self, calls: Calls) -> list[int]:
+        """Makes all these calls live or none, with nothing of them saved, and returns their rows."""
+        call_ids = [parts.call_id for parts in calls.parts]
         with self.lock:
             self.check_open()
-            if parts.call_id in self.live:
+            if not self.live.keys().isdisjoint(call_ids):
                 raise InvalidValueError("it is already live: release it first, or use another id")
-            row = self._new_row(parts)
-            self.carried.one[row] = carried
-            self._generated_elsewhere -= parts.length - self._contexts.one[row]
-            self.live[parts.call_id], self._listing = row, None
-            return row
+            rows = self._new_rows(calls)
+            generated = sum([self.tokens.lengths.one[row] - self._contexts.one[row] for row in rows])
+            added, self._listing = dict(zip(call_ids, rows, strict=True)), None
+            self._generated_elsewhere -= generated
+            self.live |= added
+            return rows
+
+    def _new_rows(self, calls: Calls) -> list[int]:
+        rows = list(map(self._new_row, calls.parts))
+        if calls.pieces:
+            self.tokens.fill(rows, calls.pieces)
+        return rows
 
     def _new_row(self, parts: Parts) -> int:
-        call_id, head, spans, finish_reason, metadata, columns, length, ids, logprobs, _, _ = parts
+        call_id, head, spans, finish_reason, metadata, columns, length = parts
         row = self.tokens.open()
         if row >= self._capacity:
             self._grow()
-        self.tokens.write(row, length, ids, logprobs)
         extras = NO_EXTRAS
         if finish_reason is not None or metadata or columns:
             placed = {}
@@ -139,15 +159,16 @@ class CallTable:
                     column.pool.write(column.tape, count, pieces)
                     column.pool.lengths.one[column.tape] = count
             extras = Extras(
-                finish_reason, Metadata.of(metadata, 0) if metadata else None, placed or extras.columns
+                finish_reason, Metadata.of(list(metadata), 0) if metadata else None, placed or extras.columns
             )
         self._contents.heads[row], self._contents.spans[row], self._extras[row] = head, spans, extras
         context = context_tokens(spans, length)
         limit = _max_length(head, context, finish_reason)
         self.tokens.lengths.one[row], self._revisions.one[row], self._contexts.one[row] = length, 0, context
-        self._span_counts.one[row], self.versions.one[row] = len(spans), spans[-2] if spans else 0
-        self._max_lengths.one[row], self.plain_until.one[row] = limit, limit if spans and spans[-1] else 0
-        self._overheads.one[row], self.gone.one[row] = record_overhead(call_id), False
+        self._span_counts.one[row], self._versions.one[row] = len(spans), spans[-2] if spans else 0
+        self._max_lengths.one[row], self._plain_until.one[row] = limit, limit if spans and spans[-1] else 0
+        self._overheads.one[row] = record_overhead(call_id)
+        self.gone.one[row] = self.carried.one[row] = False
         self._serials.one[row] = self._first_serials.one[row] = self._admitted = self._admitted + 1
         return row
 
@@ -177,7 +198,7 @@ class CallTable:
     def _free(self, row: int) -> None:
         for name, (dtype, shape, pool, _) in self._extras[row].columns.items():
             if pool:
-                pool.close(pool.tapes.pop(row))
+                pool.close_tape_of(row)
                 if pool.is_empty:
                     del self._pools[name, dtype, shape]
         self._contents.heads[row] = self._contents.spans[row] = self._extras[row] = cast(Any, None)
@@ -199,7 +220,8 @@ class CallTable:
             self._replace(call_id, self.find(call_id), None)
 
     def _replace(self, call_id: str, row: int, heir: int | None) -> None:
-        """No function is called among the first statements, so Ctrl-C cannot come between them."""
+        self.cursors.pop(call_id, None)
+        # No function is called among the next statements, so Ctrl-C cannot come between them.
         lengths, contexts = self.tokens.lengths.one, self._contexts.one
         self._generated_elsewhere += lengths[row] - contexts[row]
         self.releases += 1
@@ -234,9 +256,10 @@ class CallTable:
             kept = self._contents.prefix(
                 call_id, row, tokens, state._replace(spans=spans, column_rows=counts)
             )
-            parts = inputs.parts_of(replace(kept, metadata=kept.metadata | merged([metadata])))
+            (parts,), pieces, _ = inputs.call_of(replace(kept, metadata=kept.metadata | merged([metadata])))
             first_rows = tuple((name, min(n, counts.get(name, 0))) for name, n in parts.head.first_rows)
-            heir = self._new_row(parts._replace(head=parts.head._replace(first_rows=first_rows)))
+            parts = parts._replace(head=parts.head._replace(first_rows=first_rows))
+            (heir,) = self._new_rows(Calls([parts], pieces))
             self.carried.one[heir], self._first_serials.one[heir] = (
                 self.carried.one[row],
                 self._first_serials.one[row],
@@ -271,6 +294,14 @@ class CallTable:
 
     # Adding to one call.
 
+    def move_cursor(self, call_id: str) -> Cursor:
+        """Hold `lock`."""
+        self.check_open()
+        row = self.find(call_id)
+        limit = min(self.tokens.turn_page(row), self._plain_until.one[row])
+        cursor = self.cursors[call_id] = row, self._versions.one[row], self.tokens.offsets.one[row], limit
+        return cursor
+
     def add(self, call_id: str, addition: inputs.Addition) -> None:
         with self.lock:
             self.check_open()
@@ -292,19 +323,20 @@ class CallTable:
                     pool.write(tape, len(rows), [rows.reshape(-1).view(np.uint8).data])
                     changes.append((pool.lengths.one, tape, pool.lengths.one[tape] + len(rows)))
             spans, end = self._contents.spans[row], self._span_counts.one[row]
-            version = self.versions.one[row] if version is None else version
+            version = self._versions.one[row] if version is None else version
             if count and (not end or spans[end - 2] != version or spans[end - 1] != generated):
                 spans[end:] = length, version, int(generated)
                 end += 3
-                changes += (self._span_counts.one, row, end), (self.versions.one, row, version)
+                changes += (self._span_counts.one, row, end), (self._versions.one, row, version)
             if changes or extras is not before or (count and not generated):
+                self.cursors.pop(call_id, None)
                 context = self._contexts.one[row] + (0 if generated else count)
                 limit = _max_length(self._contents.heads[row], context, extras.finish_reason)
                 changes += (
                     (self._extras, row, extras),
                     (self._contexts.one, row, context),
                     (self._max_lengths.one, row, limit),
-                    (self.plain_until.one, row, limit if end and spans[end - 1] else 0),
+                    (self._plain_until.one, row, limit if end and spans[end - 1] else 0),
                     (self._revisions.one, row, self._revisions.one[row] + 1),
                 )
             self.tokens.write(row, count, [ids], [logprobs])
@@ -330,9 +362,9 @@ class CallTable:
                 f"{length - self._contexts.one[row]} + {count} tokens exceed "
                 f"max_new_tokens={self._contents.heads[row].max_new_tokens}"
             )
-        if version is not None and version < self.versions.one[row]:
+        if version is not None and version < self._versions.one[row]:
             raise InvalidValueError(
-                f"policy version {version} is lower than its last, {self.versions.one[row]}"
+                f"policy version {version} is lower than its last, {self._versions.one[row]}"
             )
         for name, rows in columns.items() if columns else ():
             column = held.get(name)
@@ -365,11 +397,12 @@ class CallTable:
             self.check_open()
             rows = self._rows_of_step(call_ids)
             lengths = self.tokens.lengths.all[rows]
-            is_turning = lengths >= self.plain_until.all[rows]
+            is_turning = lengths >= self._plain_until.all[rows]
             if version is not None:
-                is_turning |= self.versions.all[rows] != version
+                is_turning |= self._versions.all[rows] != version
             changes: list[Assignment] = [(self.tokens.lengths.all, rows, lengths + 1)]
             if len(turning := np.flatnonzero(is_turning)):
+                self.cursors.clear()
                 changes += self._begin_spans(call_ids, turning, rows[turning], version)
             if columns and call_ids:
                 changes += self._step_columns(call_ids, rows, columns)
@@ -409,7 +442,7 @@ class CallTable:
             self._max_lengths.all[rows],
             self._span_counts.all[rows],
         )
-        before = self.versions.all[rows]
+        before = self._versions.all[rows]
         versions = before if version is None else np.full_like(before, version)
         for at in places[(lengths >= limits) | (versions < before)][:1].tolist():
             self._check_in_step(call_ids[at], version, None)
@@ -419,24 +452,22 @@ class CallTable:
             spans[row][end:] = span
         return [
             (self._span_counts.all, rows, ends + 3),
-            (self.versions.all, rows, versions),
-            (self.plain_until.all, rows, limits),
+            (self._versions.all, rows, versions),
+            (self._plain_until.all, rows, limits),
         ]
 
     def _step_columns(self, call_ids: list[str], rows: Numbers, columns: inputs.Columns) -> list[Assignment]:
         changes: list[Assignment] = []
-        listed, extras = rows.tolist(), dict[int, Extras]()
+        extras: dict[int, Extras] = {}
         for name, values in columns.items():
             pool = self._pools.get((name, values.dtype.str, values.shape[1:]))
-            tapes = np.fromiter(
-                map((pool.tapes if pool else {}).get, listed, repeat(-1)), np.int64, len(rows)
-            )
-            is_new = (tapes < 0) | (pool.lengths.all[tapes] == 0) if pool and pool.tapes else tapes < 0
+            tapes = pool.tapes_of(rows) if pool else np.full(len(rows), -1)
+            is_new = (tapes < 0) | (pool.lengths.all[tapes] == 0) if pool and pool.capacity else tapes < 0
             for at in (new := np.flatnonzero(is_new).tolist()):
-                if name in self._extras[listed[at]].columns:
+                if name in self._extras[rows[at]].columns:
                     self._check_in_step(call_ids[at], None, {name: values})
             for at in new:
-                row = listed[at]
+                row = int(rows[at])
                 extras[row] = self._with_column(row, extras.get(row) or self._extras[row], name, values)
                 _, _, pool, tapes[at] = extras[row].columns[name]
             assert pool is not None

@@ -1,6 +1,7 @@
 """`Capture`: what an engine feeds, and a trainer cuts."""
 
 import logging
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -12,7 +13,7 @@ from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Parts, Prefix
+from rl_checkpoint.format.prefix import Calls, Parts, Prefix
 from rl_checkpoint.format.receipt import Receipt, summary
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
@@ -66,9 +67,8 @@ class Capture:
                 inputs.packed_map("metadata", metadata),
                 tuple((name, len(values)) for name, values in rows.items()),
             )
-            self._calls.admit(
-                Parts(checks.name("a call id", call_id), head, [], None, [], inputs.column_parts(rows))
-            )
+            parts = Parts(checks.name("a call id", call_id), head, [], None, [], inputs.column_parts(rows))
+            self._calls.admit(Calls([parts]))
         except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 
@@ -83,32 +83,33 @@ class Capture:
         metadata: Entries = None,
     ) -> None:
         """Add generated tokens. `policy_version` defaults to that of the call's last token, at first 0."""
-        if columns is None and finish_reason is None and metadata is None and type(token_ids) is list:
-            # This runs for every token, so those that change nothing but a call's length go straight into its
-            # page. The typed views refuse the same values as the checks in `_add`, which then give the
-            # message.
+        if (
+            columns is None
+            and finish_reason is None
+            and metadata is None
+            and type(token_ids) is type(logprobs) is list
+        ):
+            # This runs for every token, so those that change nothing but a call's length go straight into
+            # its page. The typed views refuse the same values as `_add`, which then gives the message.
             calls = self._calls
             try:
                 calls.lock.acquire()  # `with` would add a quarter to the time.
-                row, pool, count = calls.live[call_id], calls.tokens, len(token_ids)
+                row, version, offset, limit = calls.cursors[call_id]
+                pool = calls.tokens
                 length = pool.lengths.one[row]
-                end = length + count
-                if (
-                    length < end <= calls.plain_until.one[row]
-                    and count == len(logprobs)
-                    and type(logprobs) is list
-                    and (
-                        policy_version is None
-                        or (type(policy_version) is int and policy_version == calls.versions.one[row])
-                    )
-                    and (end <= pool.rooms.one[row] or end <= pool.turn_page(row))
-                ):
-                    at = pool.offsets.one[row] + length
-                    while count:
-                        count -= 1
-                        pool.ids[at + count], pool.logprobs[at + count] = token_ids[count], logprobs[count]
-                    pool.lengths.one[row] = end
-                    return
+                if length >= limit:
+                    row, version, offset, limit = calls.move_cursor(call_id)
+                if policy_version is None or (type(policy_version) is int and policy_version == version):
+                    at, count = offset + length, len(token_ids)
+                    if count == 1 and length < limit:
+                        (pool.ids[at],), (pool.logprobs[at],) = token_ids, logprobs
+                        pool.lengths.one[row] = length + 1
+                        return
+                    if 1 < count == len(logprobs) and length + count <= limit:
+                        pool.ids[at : at + count] = array("I", token_ids)
+                        pool.logprobs[at : at + count] = array("f", logprobs)
+                        pool.lengths.one[row] = length + count
+                        return
             except Exception:
                 pass
             finally:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.batch import MAX_ROW_DIMENSIONS, Head, is_column_dtype
-from rl_checkpoint.format.prefix import ColumnParts, Parts, Prefix, lineage_of, merged
+from rl_checkpoint.format.prefix import Calls, ColumnParts, Parts, Pieces, Prefix, lineage_of, merged
+from rl_checkpoint.format.receipt import numbers
 from rl_checkpoint.runtime import checks
 
 MAX_TOKEN_ID = 2**32 - 1
@@ -189,7 +190,7 @@ def column_parts(checked: Columns | None) -> dict[str, ColumnParts]:
     }
 
 
-def parts_of(prefix: Prefix) -> Parts:
+def call_of(prefix: Prefix) -> Calls:
     """A prefix as a call table takes it. Anyone may have changed its fields, so they are checked."""
     prompt, sampling = token_ids(prefix.prompt_ids, "prompt ids"), packed_map("sampling", prefix.sampling)
     spans, first_metadata, first_rows, _ = lineage_of(prefix)
@@ -202,7 +203,7 @@ def parts_of(prefix: Prefix) -> Parts:
     new = {
         key: one for key, one in now.items() if key not in first or codec.pack(one) != codec.pack(first[key])
     }
-    return Parts(
+    parts = Parts(
         prefix.call_id,
         Head(prompt.tobytes(), prefix.max_new_tokens, sampling, first_metadata, first_rows),
         list(spans),
@@ -210,9 +211,9 @@ def parts_of(prefix: Prefix) -> Parts:
         [codec.pack(new)] if new else [],
         column_parts(columns(prefix.columns)),
         len(ids),
-        [ids.tobytes()],
-        [logprobs.tobytes()],
     )
+    buffers = {0: (memoryview(ids.tobytes()), memoryview(logprobs.tobytes()))}
+    return Calls([parts], Pieces(buffers, numbers([0]), numbers([0]), numbers([len(ids)])))
 
 
 def check_size(what: str, size: int) -> None:

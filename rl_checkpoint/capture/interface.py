@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,18 +17,15 @@ from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.prefix import Origin, Prefix, lineage_of, merged
+from rl_checkpoint.format.prefix import Calls, Chains, Origin, Prefix, lineage_of, merged
 from rl_checkpoint.format.progress import Pass, Position
-from rl_checkpoint.format.receipt import REASONS, Table
+from rl_checkpoint.format.receipt import REASONS, Table, numbers
+from rl_checkpoint.read.calls import read_calls
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.prefixes import read_parts
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import Sink, place_of
-
-_ADMITTED_AT_ONCE = 256
-"""An adoption holds the lock for this many calls at a time."""
 
 
 class Report(NamedTuple):
@@ -135,13 +131,11 @@ class CaptureInterface:
         admitted: list[str] = []
         with self.calls.lock, suppress(MemoryError, ValueError):  # A damaged table may claim any size.
             self.calls.tokens.expect(int(table.tokens.sum()), len(table.call_ids))
-        found = read_parts(Fetcher(self.sink, deadline), table, freshness, uses)
         try:
-            while some := list(islice(found, _ADMITTED_AT_ONCE)):
-                self._loop.admit(
-                    [parts for _, parts, _ in some if parts], admitted, may_be_swept=not self.name
-                )
-                problems |= {call_id: problem for call_id, _, problem in some if problem}
+            for group in read_calls(Fetcher(self.sink, deadline), table, freshness, uses):
+                self._admit(group.calls)
+                admitted += [parts.call_id for parts in group.calls.parts]
+                problems |= group.problems
             deadline.renew()
             return Adoption(self.status(deadline), problems, Adopted(self.calls, admitted))
         except BaseException:
@@ -151,17 +145,24 @@ class CaptureInterface:
     def resume(self, prefix: Prefix, *, inherit: bool) -> None:
         """With `inherit`, the records that the prefix was read from are not written again."""
         try:
-            parts, origin = inputs.parts_of(prefix), lineage_of(prefix).origin
+            call, origin = inputs.call_of(prefix), lineage_of(prefix).origin
         except BAD_ARGUMENTS as error:
             raise about(prefix.call_id, error) from None
-        if (
-            inherit
-            and origin
-            and origin.place == self._place
-            and _untouched(prefix, parts.head.sampling, origin)
-        ):
-            parts = parts._replace(batches=origin.batches, sizes=origin.sizes)
-        self._loop.admit([parts], [], may_be_swept=not self.name)
+        is_ours = inherit and origin and origin.place == self._place
+        if origin and is_ours and _untouched(prefix, call.parts[0].head.sampling, origin):
+            depth, batches = len(origin.batches), dict(enumerate(origin.batches))
+            call = call._replace(
+                chains=Chains(batches, numbers([depth]), np.arange(depth), numbers(origin.sizes))
+            )
+        self._admit(call)
+
+    def _admit(self, calls: Calls) -> None:
+        try:
+            self._loop.admit(calls, may_be_swept=not self.name)
+        except BAD_ARGUMENTS as error:
+            call_ids = [parts.call_id for parts in calls.parts]
+            at_fault = [call_id for call_id in call_ids if call_id in self.calls.live] or call_ids
+            raise (about(at_fault[0], error) if at_fault else error) from None
 
     def release(self, call_ids: Collection[str]) -> None:
         """Release those of these calls that are live."""

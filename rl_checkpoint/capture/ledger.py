@@ -7,16 +7,17 @@ with a single join.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from functools import cache, partial
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import CONTEXT, LENGTH, NOTHING, REVISION, SEQUENCE, Marks, Objects, State
+from rl_checkpoint.capture.call import CONTEXT, LENGTH, NO_EXTRAS, REVISION, SEQUENCE, Marks, Objects, State
 from rl_checkpoint.capture.call_table import CallTable
-from rl_checkpoint.format.prefix import Parts, Stored
+from rl_checkpoint.format.prefix import Chains, Parts, Stored
 from rl_checkpoint.format.receipt import Numbers, numbers
 
 _LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("length", "<i8"), ("revision", "<i8")])
@@ -82,37 +83,39 @@ class Ledger:
             )
         return int((points[:, LENGTH] - before.saved_lengths).sum())
 
-    def inherit(self, rows: Numbers, calls: Sequence[Parts]) -> None:
+    def inherit(self, rows: Numbers, calls: Sequence[Parts], records: Chains) -> None:
         """Mark calls that have just been admitted as durable in the records that they were read from."""
-        batches = [stored for parts in calls for stored in parts.batches]
-        distinct = {stored.key: stored for stored in batches}
-        for key, stored in distinct.items():
-            if key not in self.inherited:
-                self.inherited[key] = self._enter(stored)
-        links = np.empty(len(batches), _LINK)
-        links["batch"] = [self.inherited[stored.key] for stored in batches]
-        links["size"], links["revision"] = [size for parts in calls for size in parts.sizes], -1
-        used, places = np.unique(links["batch"], return_inverse=True)
-        for number, size in zip(used.tolist(), np.bincount(places, links["size"]).tolist(), strict=True):
-            stored = distinct[self.batches[number].key]
+        used, places = np.unique(records.links, return_inverse=True)
+        batches = [records.batches[link] for link in used.tolist()]
+        for stored, size in zip(batches, np.bincount(places, records.sizes).tolist(), strict=True):
+            if stored.key not in self.inherited:
+                self.inherited[stored.key] = self._enter(stored)
             self.shares[stored.key] = self.shares.get(stored.key, 0) + size / stored.alive
+        links = np.empty(len(places), _LINK)
+        links["batch"] = numbers([self.inherited[stored.key] for stored in batches])[places]
+        links["size"], links["revision"] = records.sizes, -1
 
-        call_ids = np.fromiter((parts.call_id for parts in calls), object)
-        snapshot, ends = (
-            self._calls.describe(call_ids, rows),
-            np.cumsum([len(parts.sizes) for parts in calls]),
+        has_records = records.depths > 0
+        calls, rows = list(compress(calls, has_records.tolist())), rows[has_records]
+        call_ids, ends = (
+            np.array([parts.call_id for parts in calls], object),
+            np.cumsum(records.depths)[has_records],
         )
+        snapshot = self._calls.describe(call_ids, rows)
         self._calls.unpin(rows)
         points = snapshot.points
         points[:, SEQUENCE], links["length"][ends - 1], links["revision"][ends - 1] = -1, points[:, LENGTH], 0
         data, bounds = links.tobytes(), [0, *(ends * _LINK.itemsize).tolist()]
+        plain = cache(partial(State, 0))  # Most calls have one of a few states, and can share it.
         states = (
-            State(
+            plain(len(parts.spans), context)
+            if extras is NO_EXTRAS
+            else State(
                 0,
                 len(parts.spans),
                 context,
                 extras,
-                snapshot.column_rows(extras) if extras.columns else NOTHING.column_rows,
+                snapshot.column_rows(extras),
                 sum(map(len, parts.metadata)),
             )
             for parts, context, extras in zip(
@@ -120,7 +123,7 @@ class Ledger:
             )
         )
         chains = np.fromiter((data[start:end] for start, end in pairwise(bounds)), object)
-        keys = np.fromiter((parts.batches[-1].key for parts in calls), object)
+        keys = np.array([stored.key for stored in batches], object)[places[ends - 1]]
         self._calls.move_marks(call_ids, rows, Marks(points, chains, keys, np.fromiter(states, object)))
 
     def forget(self, lost_keys: Iterable[str]) -> None:

@@ -10,13 +10,13 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
+from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.protocol import Kind, Put, Round, SaveProtocol
 from rl_checkpoint.capture.watchers import Watchers
 from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, SaveConfig
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.format.batch import encode, frame_of
-from rl_checkpoint.format.prefix import Parts, Stored
+from rl_checkpoint.format.prefix import Calls, Stored
 from rl_checkpoint.format.progress import Pass
 from rl_checkpoint.format.receipt import numbers
 from rl_checkpoint.runtime.clock import Clock, Deadline
@@ -74,24 +74,16 @@ class SaveLoop:
             raise self._interrupts.pop(round_)
         return round_
 
-    def admit(self, calls: Sequence[Parts], admitted: list[str], *, may_be_swept: bool) -> None:
-        """Make resumed calls live, and add their ids to `admitted`. Their `batches` count as their own."""
-        rows, inherited = [], []
+    def admit(self, calls: Calls, *, may_be_swept: bool) -> None:
+        """Make resumed calls live: all or none. The records of their `chains` count as their own."""
         with self.lock, self._calls.lock:
-            try:
-                for parts in calls:
-                    row = self._calls.admit(parts, carried=not parts.batches)
-                    admitted.append(parts.call_id)
-                    if parts.batches:
-                        rows.append(row)
-                        inherited.append(parts)
-            except BAD_ARGUMENTS as error:
-                raise about(parts.call_id, error) from None
-            if inherited:
+            rows = numbers(self._calls.admit(calls))
+            self._calls.carried.all[rows] = calls.chains.depths == 0 if calls.chains else True
+            if calls.chains and calls.chains.batches:
                 if may_be_swept:
-                    self._unchecked.update(stored.key for parts in inherited for stored in parts.batches)
-                self._protocol.resumed(numbers(rows), inherited)
-            self._protocol.counters["tokens_recovered"] += sum([parts.length for parts in calls])
+                    self._unchecked.update(stored.key for stored in calls.chains.batches.values())
+                self._protocol.resumed(rows, calls.parts, calls.chains)
+            self._protocol.counters["tokens_recovered"] += int(self._calls.tokens.lengths.all[rows].sum())
 
     def count(self, amounts: dict[str, float]) -> None:
         with self.lock:

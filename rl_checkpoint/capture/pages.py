@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.format.prefix import Pieces
 from rl_checkpoint.format.receipt import Numbers
 
 _PAGE_ITEMS = 64
@@ -195,6 +196,39 @@ class Pool:
                 view[to : to + len(part)] = part
                 at += size
 
+    def fill(self, tapes: Sequence[int], pieces: Pieces) -> None:
+        """Gives new tapes, whose lengths have been set, all their items.
+
+        They are copied in stretches, each of which lies in one piece and in neighbouring pages.
+        """
+        size, lengths = self._items, self.lengths.all[tapes]
+        page_counts = -(-lengths // size)
+        ends = np.cumsum(page_counts)
+        taken = self._take(int(page_counts.sum()))
+        for tape, first, end in zip(tapes, (ends - page_counts).tolist(), ends.tolist(), strict=True):
+            self._pages[tape] = taken[first:end]
+        if not taken:
+            return
+        # An item has a position among all the given items, and a slot in the taken pages laid end to end.
+        pages, positions = np.frombuffer(taken, np.int32), np.cumsum(lengths) - lengths
+        shifts, piece_starts = (
+            (ends - page_counts) * size - positions,
+            np.cumsum(pieces.counts) - pieces.counts,
+        )
+        jumps = np.flatnonzero(np.diff(pages) != 1) + 1
+        breaks = jumps * size - shifts[ends.searchsorted(jumps, "right")]
+        bounds = np.unique(np.concatenate([piece_starts, breaks, [lengths.sum()]]))
+        starts, nbytes = bounds[:-1], np.diff(bounds) * self.width
+        slots = starts + shifts[positions.searchsorted(starts, "right") - 1]
+        targets = (pages[slots // size] * np.int64(size) + slots % size) * self.width
+        places = piece_starts.searchsorted(starts, "right") - 1
+        sources = pieces.offsets[places] + (starts - piece_starts[places]) * self.width
+        stretches = (pieces.sources[places], sources, sources + nbytes, targets, targets + nbytes)
+        listed = [column.tolist() for column in stretches]
+        for plane, view in enumerate(self._views):
+            for buffer, start, end, to, until in zip(*listed, strict=True):
+                view[to:until] = pieces.buffers[buffer][plane][start:end]
+
     def scatter(self, tapes: Numbers, lengths: Numbers, *planes: NDArray[Any]) -> None:
         """Puts one item after the last of each of these distinct tapes, which have these lengths."""
         if not self.width:
@@ -273,10 +307,20 @@ class ColumnPool(Pool):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.tapes: dict[int, int] = {}
-        """The tape of each call, by the call's row in its table."""
+        self._tapes: Numbers = np.full(1, -1)
+        """The tape of each call, by the call's row in its table, or -1. The last entry is always -1."""
+
+    def tapes_of(self, rows: Numbers) -> Numbers:
+        return self._tapes.take(rows, mode="clip")
 
     def tape_of(self, row: int) -> int:
-        if row not in self.tapes:
-            self.tapes[row] = self.open()
-        return self.tapes[row]
+        """It is opened if the call has none."""
+        if row + 1 >= len(self._tapes):
+            self._tapes = enlarged(self._tapes, 2 * row + 2, -1)
+        if self._tapes[row] < 0:
+            self._tapes[row] = self.open()
+        return int(self._tapes[row])
+
+    def close_tape_of(self, row: int) -> None:
+        tape, self._tapes[row] = int(self._tapes[row]), -1
+        self.close(tape)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.batch import Head
 from rl_checkpoint.format.codec import Bytes
+from rl_checkpoint.format.receipt import Numbers
 
 
 class Stored(NamedTuple):
@@ -45,22 +46,45 @@ class ColumnParts(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A whole call with its bytes in pieces, on its way into a prefix or a capture."""
+    """A whole call but for its tokens."""
 
     call_id: str
     head: Head
     spans: list[int]
     finish_reason: str | None
-    metadata: list[bytes]
+    metadata: Sequence[bytes]
     """Packed maps, each laid over the head's and those before it."""
     columns: Mapping[str, ColumnParts]
     length: int = 0
-    ids: Sequence[Bytes] = ()
-    logprobs: Sequence[Bytes] = ()
-    batches: Sequence[Stored] = ()
-    """The batches of the verified records that hold exactly this call, if there are such."""
-    sizes: Sequence[int] = ()
-    """The size of each of those records."""
+
+
+class Pieces(NamedTuple):
+    """The tokens of some calls, as stretches of buffers. Laid end to end, they are the calls in order."""
+
+    buffers: Mapping[int, tuple[Bytes, Bytes]]
+    """Each holds ids, and their log-probs."""
+    sources: Numbers
+    offsets: Numbers
+    """In bytes."""
+    counts: Numbers
+
+
+class Chains(NamedTuple):
+    """The verified records that hold exactly some calls, call after call."""
+
+    batches: Mapping[int, Stored]
+    depths: Numbers
+    """How many records each call has, which may be none."""
+    links: Numbers
+    sizes: Numbers
+
+
+class Calls(NamedTuple):
+    """Whole calls, on their way into prefixes or a capture."""
+
+    parts: Sequence[Parts]
+    pieces: Pieces | None = None
+    chains: Chains | None = None
 
 
 def merged(metadata: Sequence[bytes]) -> dict[Any, Any]:

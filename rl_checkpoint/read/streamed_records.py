@@ -10,7 +10,7 @@ part of the call. A search goes by the parents alone, so it needs no case for th
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Contents
@@ -95,7 +95,7 @@ class _Search:
         older = reversed(self._counting(source, its_keys))
         while stretch := self._go_back(older, seen):  # It goes on only for calls whose chains are broken.
             newest = {call_id: key for key in reversed(stretch) for call_id in self._calls_in(key) - seen}
-            lines = self._lines(
+            checked = self._chains(
                 {call_id: key for call_id, key in newest.items() if not self._is_known(call_id, source, key)}
             )
             for key in stretch:
@@ -106,8 +106,10 @@ class _Search:
                     if self._is_known(call_id, source, key):
                         seen.add(call_id)
                         continue
-                    line = lines.pop(call_id, None) or self._lines({call_id: key})[call_id]
-                    if chain := self._chain(call_id, line):
+                    chain = checked.pop(call_id, None) or self._chains({call_id: key})[call_id]
+                    if isinstance(chain, Damage):
+                        self._problem(call_id, f"{chain}, so its newest streamed tokens are lost")
+                    else:
                         found[call_id] = chain
                         seen.add(call_id)
         return self._table(dict(sorted(found.items())))
@@ -203,16 +205,26 @@ class _Search:
             key = _parent(line[key], call_id)
         return None
 
-    def _chain(self, call_id: str, line: _Line) -> _Chain | None:
-        """Checks a line. None if it is broken."""
-        known, oldest = self._last_known(call_id), next(reversed(line.values()))
-        row = self._known.rows[call_id] if known is not None and _parent(oldest, call_id) == known else None
-        after = (0, None) if row is None else (int(self._known.tokens[row]), known)
-        records, _, damage = chains.walk(call_id, reversed(line.values()), *after)
-        if damage:
-            self._problem(call_id, f"{damage}, so its newest streamed tokens are lost")
-            return None
-        return _Chain(row, records)
+    def _chains(self, records: Mapping[str, str]) -> dict[str, _Chain | Damage]:
+        """The chain that ends in each call's record in the given batch, or what has broken it."""
+        lines, places, found = self._lines(records), dict[str, int](), list[_Chain]()
+        links, known_ends = [], []
+        for call_id, line in lines.items():
+            known, oldest = self._last_known(call_id), next(reversed(line.values()))
+            row = (
+                self._known.rows[call_id] if known is not None and _parent(oldest, call_id) == known else None
+            )
+            found.append(_Chain(row, []))
+            known_ends.append((0, None) if row is None else (int(self._known.tokens[row]), known))
+            links += [places.setdefault(key, len(places)) for key in reversed(line)]
+        batches = {at: self._batches[key] for key, at in places.items()}
+        depths = numbers(list(map(len, lines.values())))
+        sound, breaks = chains.walk(list(lines), depths, numbers(links), batches, known_ends)
+        for place, link, at in zip(
+            sound.owners.tolist(), sound.links.tolist(), sound.rows.tolist(), strict=True
+        ):
+            found[place].records.append((cast(Loaded, batches[link]).contents, at))
+        return {call_id: breaks.get(place, found[place]) for place, call_id in enumerate(lines)}
 
     def _table(self, found: dict[str, _Chain]) -> Table:
         known, places = self._known, dict[tuple[str, int], int]()
