@@ -61,6 +61,7 @@ class _Cursors(dict[str, Cursor]):
     """Where `Capture.append` puts each call's next token. A change to a call drops its cursor."""
 
     def __missing__(self, call_id: str) -> Cursor:
+        """No length is below this one's limit, so it is moved before it is used."""
         return 0, 0, 0, 0
 
 

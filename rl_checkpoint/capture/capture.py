@@ -99,6 +99,7 @@ class Capture:
                 length = pool.lengths.one[row]
                 if length >= limit:
                     row, version, offset, limit = calls.move_cursor(call_id)
+                    length = pool.lengths.one[row]
                 if policy_version is None or (type(policy_version) is int and policy_version == version):
                     at, count = offset + length, len(token_ids)
                     if count == 1 and length < limit:

@@ -173,8 +173,8 @@ def test_an_interrupt_on_any_line_leaves_the_call_before_or_after(method):
 
 
 def test_a_cut_from_a_signal_handler_in_mid_append_is_refused_and_does_not_hang(sink):
-    class Interrupting(list):
-        def __len__(self):
+    class Interrupting:
+        def __index__(self):
             with pytest.raises(ValueError, match="signal handler"):
                 capture.cut()
             refused.append(True)
@@ -183,7 +183,7 @@ def test_a_cut_from_a_signal_handler_in_mid_append_is_refused_and_does_not_hang(
     capture, refused = Capture(sink), []
     capture.begin("a", [1])
     capture.append("a", [2], [0.0])
-    capture.append("a", [3], Interrupting([0.0]))
+    capture.append("a", [Interrupting()], [0.0])
     assert refused and capture.cut().acks["a"].tokens == 2
 
 
