@@ -19,7 +19,7 @@ from rl_checkpoint.format.receipt import Numbers
 _FREE_LINKS = 16
 _BYTES_PER_LINK = 2_048  # Reading a link takes about as long as reading this many bytes.
 _LINKS_PER_BATCH = 32  # Opening a batch takes about as long as reading this many links.
-_WASTE_RATIO = 0.6
+_WASTE_RATIO = 2.0  # Dead bytes for each live one. A lower ratio trades more writing for less disk.
 _IGNORED_WASTE = 16_384
 _MIN_BUDGET = 8 * 2**20
 
