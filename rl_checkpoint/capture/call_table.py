@@ -202,9 +202,14 @@ class CallTable:
                 pool.close_tape_of(row)
                 if pool.is_empty:
                     del self._pools[name, dtype, shape]
+                elif pool.is_sparse:
+                    pool.compact()
         self._contents.heads[row] = self._contents.spans[row] = self._extras[row] = cast(Any, None)
         self.marks.clear(row)
         self.tokens.close(row)
+        if self.tokens.is_sparse:
+            self.cursors.clear()
+            self.tokens.compact()
 
     def pin(self, rows: Numbers) -> None:
         with self.lock:
@@ -236,6 +241,9 @@ class CallTable:
             self.live[call_id] = heir
         if not self._pins.one[row]:
             self._free(row)
+        self._unpin_dropped()
+
+    def _unpin_dropped(self) -> None:
         while self.unpin_later:
             self.unpin(self.unpin_later.popleft())
 
@@ -460,6 +468,7 @@ class CallTable:
     def _step_columns(self, call_ids: list[str], rows: Numbers, columns: inputs.Columns) -> list[Assignment]:
         changes: list[Assignment] = []
         extras: dict[int, Extras] = {}
+        found = []
         for name, values in columns.items():
             pool = self._pools.get((name, values.dtype.str, values.shape[1:]))
             tapes = pool.tapes_of(rows) if pool else np.full(len(rows), -1)
@@ -467,6 +476,8 @@ class CallTable:
             for at in (new := np.flatnonzero(is_new).tolist()):
                 if name in self._extras[rows[at]].columns:
                     self._check_in_step(call_ids[at], None, {name: values})
+            found.append((name, values, pool, tapes, new))
+        for name, values, pool, tapes, new in found:
             for at in new:
                 row = int(rows[at])
                 extras[row] = self._with_column(row, extras.get(row) or self._extras[row], name, values)
@@ -537,6 +548,7 @@ class CallTable:
     def snapshot(self, call_ids: Collection[str] | None) -> Snapshot:
         """Those of these calls that are live, or all, in the order they began."""
         with self.lock:
+            self._unpin_dropped()
             ids, rows = self.listing()
             if call_ids is not None:
                 is_wanted = np.zeros(self._capacity + 1, np.bool_)

@@ -62,7 +62,7 @@ class Capture:
             rows = inputs.columns(columns) or {}
             head = Head(
                 inputs.token_ids(prompt_ids, "prompt ids").tobytes(),
-                None if max_new_tokens is None else checks.whole_number("max_new_tokens", max_new_tokens),
+                inputs.token_limit(max_new_tokens),
                 inputs.packed_map("sampling", sampling),
                 inputs.packed_map("metadata", metadata),
                 tuple((name, len(values)) for name, values in rows.items()),
@@ -189,7 +189,7 @@ class Capture:
                 inputs.version(version),
                 inputs.columns(columns),
                 None if metadata is None else inputs.packed_map("metadata", metadata),
-                None if finish_reason is None else checks.name("the finish reason", finish_reason),
+                inputs.finish_reason(finish_reason),
             )
             self._calls.add(call_id, addition)
         except BAD_ARGUMENTS as error:

@@ -115,6 +115,14 @@ def version(value: object) -> int | None:
     return None if value is None else checks.whole_number("the policy version", value)
 
 
+def token_limit(value: object) -> int | None:
+    return None if value is None else checks.whole_number("max_new_tokens", value)
+
+
+def finish_reason(value: object) -> str | None:
+    return None if value is None else checks.name("the finish reason", value)
+
+
 def one_each(count: int, ids: NDArray[Any], names: Iterable[str], rows: Columns) -> None:
     """Check that a step has a token, and a row of each named column, for each of its calls."""
     lengths = {"token ids": len(ids)} | {f"rows of {name!r}": len(rows.get(name, ())) for name in names}
@@ -204,10 +212,10 @@ def call_of(prefix: Prefix) -> Calls:
         key: one for key, one in now.items() if key not in first or codec.pack(one) != codec.pack(first[key])
     }
     parts = Parts(
-        prefix.call_id,
-        Head(prompt.tobytes(), prefix.max_new_tokens, sampling, first_metadata, first_rows),
+        checks.name("a call id", prefix.call_id),
+        Head(prompt.tobytes(), token_limit(prefix.max_new_tokens), sampling, first_metadata, first_rows),
         list(spans),
-        prefix.finish_reason,
+        finish_reason(prefix.finish_reason),
         [codec.pack(new)] if new else [],
         column_parts(columns(prefix.columns)),
         len(ids),

@@ -19,7 +19,7 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.prefix import Calls, Chains, Origin, Prefix, lineage_of, merged
 from rl_checkpoint.format.progress import Pass, Position
-from rl_checkpoint.format.receipt import REASONS, Table, numbers
+from rl_checkpoint.format.receipt import REASONS, Numbers, Table, numbers
 from rl_checkpoint.read.calls import read_calls
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
@@ -128,18 +128,19 @@ class CaptureInterface:
     ) -> Adoption:
         """Read these calls from the sink and resume them: all that can be read, or none."""
         problems: dict[str, str] = {}
-        admitted: list[str] = []
+        adopted = Adopted(self.calls, self._place)
         with self.calls.lock, suppress(MemoryError, ValueError):  # A damaged table may claim any size.
             self.calls.tokens.expect(int(table.tokens.sum()), len(table.call_ids))
         try:
             for group in read_calls(Fetcher(self.sink, deadline), table, freshness, uses):
-                self._admit(group.calls)
-                admitted += [parts.call_id for parts in group.calls.parts]
+                call_ids = np.array([parts.call_id for parts in group.calls.parts], object)
+                with self._loop.lock, self.calls.lock:  # An engine may append as soon as a call is live.
+                    adopted.add(self.calls.describe(call_ids, self._admit(group.calls)), group.calls.chains)
                 problems |= group.problems
             deadline.renew()
-            return Adoption(self.status(deadline), problems, Adopted(self.calls, admitted))
+            return Adoption(self.status(deadline), problems, adopted)
         except BaseException:
-            self.release(admitted)
+            self.release(list(adopted))
             raise
 
     def resume(self, prefix: Prefix, *, inherit: bool) -> None:
@@ -156,9 +157,9 @@ class CaptureInterface:
             )
         self._admit(call)
 
-    def _admit(self, calls: Calls) -> None:
+    def _admit(self, calls: Calls) -> Numbers:
         try:
-            self._loop.admit(calls, may_be_swept=not self.name)
+            return self._loop.admit(calls, may_be_swept=not self.name)
         except BAD_ARGUMENTS as error:
             call_ids = [parts.call_id for parts in calls.parts]
             at_fault = [call_id for call_id in call_ids if call_id in self.calls.live] or call_ids

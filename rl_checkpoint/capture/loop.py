@@ -18,7 +18,7 @@ from rl_checkpoint.errors import StorageError
 from rl_checkpoint.format.batch import encode, frame_of
 from rl_checkpoint.format.prefix import Calls, Stored
 from rl_checkpoint.format.progress import Pass
-from rl_checkpoint.format.receipt import numbers
+from rl_checkpoint.format.receipt import Numbers, numbers
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import Sink, describe, is_out_of_space, list_keys
@@ -74,8 +74,8 @@ class SaveLoop:
             raise self._interrupts.pop(round_)
         return round_
 
-    def admit(self, calls: Calls, *, may_be_swept: bool) -> None:
-        """Make resumed calls live: all or none. The records of their `chains` count as their own."""
+    def admit(self, calls: Calls, *, may_be_swept: bool) -> Numbers:
+        """Make all these resumed calls live or none, and return their rows. Their `chains` count as saved."""
         with self.lock, self._calls.lock:
             rows = numbers(self._calls.admit(calls))
             self._calls.carried.all[rows] = calls.chains.depths == 0 if calls.chains else True
@@ -84,6 +84,7 @@ class SaveLoop:
                     self._unchecked.update(stored.key for stored in calls.chains.batches.values())
                 self._protocol.resumed(rows, calls.parts, calls.chains)
             self._protocol.counters["tokens_recovered"] += int(self._calls.tokens.lengths.all[rows].sum())
+            return rows
 
     def count(self, amounts: dict[str, float]) -> None:
         with self.lock:

@@ -8,10 +8,12 @@ Invariants:
 1. A tape holds the items below its entry in `lengths`, and these never change. Writing goes beyond that
    entry, and counts only once the caller has raised it. So an interrupted write changes nothing.
 2. Only `read` and `gather` may be used without the owner's lock, and only on tapes that stay open meanwhile.
+   They take `_pages` and `_planes` in one statement, as `compact` replaces them in one.
 """
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +28,7 @@ _LEAST_PAGE_BYTES, _MOST_PAGE_BYTES = 256, 4_096
 _GATHER_BYTES = 2**20
 """A gather copies through a buffer of this size, which stays in the processor's cache."""
 _KEPT_BYTES = 2**24
-"""A larger pool gives its memory back when its last tape is closed."""
+"""A pool of this size is not worth compacting."""
 
 
 class Vector:
@@ -95,9 +97,32 @@ class Pool:
         pages, self._pages[tape] = self._pages[tape], array("i")
         self._free += pages
         self._closed.append(tape)
-        if self.is_empty and len(self._planes[0]) > _KEPT_BYTES:
-            self._free, self._numbers, self._used = array("i"), array("i"), 0
-            self._resize(0)
+
+    @property
+    def is_sparse(self) -> bool:
+        return 4 * len(self._free) > 3 * self._used and self._used * self._items * self.width > _KEPT_BYTES
+
+    def compact(self) -> None:
+        """Moves the open tapes into a smaller array. A reader that has begun goes on with the old one."""
+        moved, page_bytes = np.frombuffer(b"".join(self._pages), np.int32), self._items * self.width
+        planes = [plane.reshape(-1, page_bytes).take(np.append(moved, 0), axis=0) for plane in self._planes]
+        planes, free = [plane.reshape(-1) for plane in planes], array("i")
+        numbers, bounds = self._numbers[: len(moved)], [0, *accumulate(map(len, self._pages))]
+        pages, used = [numbers[first:end] for first, end in pairwise(bounds)], len(moved)
+        self.rooms.all[:] = 0
+        try:
+            self._hide()
+            self._pages, self._planes, self._numbers, self._free, self._used = (
+                pages,
+                planes,
+                numbers,
+                free,
+                used,
+            )
+            self._expose()
+        except BaseException:
+            self._expose()
+            raise
 
     # Pages.
 
@@ -119,10 +144,8 @@ class Pool:
 
     def _resize(self, pages: int) -> None:
         page_bytes = self._items * self.width
-        nbytes, used = (
-            (pages + 1) * page_bytes,
-            self._used * page_bytes,
-        )  # A gather reads up to a page too far.
+        # A gather reads up to a page too far.
+        nbytes, used = (pages + 1) * page_bytes, self._used * page_bytes
         try:
             self._hide()
             for at in range(len(self._planes)):
@@ -245,9 +268,9 @@ class Pool:
         """A read-only copy of some items of one tape."""
         if not (end > start and self.width):
             return memoryview(b"")
-        size, width = self._items, self.width
-        pages = np.frombuffer(self._pages[tape][start // size : (end - 1) // size + 1], np.int32)
-        data = self._planes[plane].reshape(-1, size * width).take(pages, axis=0).reshape(-1).data
+        size, width, tables, planes = self._items, self.width, self._pages, self._planes
+        pages = np.frombuffer(tables[tape][start // size : (end - 1) // size + 1], np.int32)
+        data = planes[plane].reshape(-1, size * width).take(pages, axis=0).reshape(-1).data
         skipped = start % size * width
         return data[skipped : skipped + (end - start) * width].toreadonly()
 
@@ -263,7 +286,8 @@ class Pool:
             tapes, starts, ends, counts = (values[counts > 0] for values in (tapes, starts, ends, counts))
         firsts, lasts, skipped = starts // size, (ends - 1) // size + 1, starts % size
         stretches = zip(tapes.tolist(), firsts.tolist(), lasts.tolist(), strict=True)
-        pages = np.frombuffer(b"".join([self._pages[tape][a:b] for tape, a, b in stretches]), np.int32)
+        tables, planes = self._pages, self._planes
+        pages = np.frombuffer(b"".join([tables[tape][a:b] for tape, a, b in stretches]), np.int32)
         spans = lasts - firsts
         heads = np.cumsum(spans) - spans
         sources = pages * np.int64(size)
@@ -272,10 +296,10 @@ class Pool:
         sources[heads] += skipped
         targets[heads] += skipped
         data, step = (
-            np.empty((len(self._planes) * total + size) * width, np.uint8),
+            np.empty((len(planes) * total + size) * width, np.uint8),
             _GATHER_BYTES // (size * width),
         )
-        for at, plane in enumerate(self._planes):
+        for at, plane in enumerate(planes):
             source, target = self._windows(plane), self._windows(data[at * total * width :])
             for first in range(0, len(pages), step):
                 target[targets[first : first + step]] = source[sources[first : first + step]]

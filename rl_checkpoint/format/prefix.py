@@ -183,6 +183,12 @@ def verified_prefix(fields: dict[str, Any], lineage: Lineage) -> Prefix:
     return prefix
 
 
+def note_origin(prefix: Prefix, place: object, batches: Sequence[Stored], sizes: Sequence[int]) -> None:
+    """Say which records hold a prefix that has just been made."""
+    sampling, metadata = codec.pack(prefix.sampling), codec.pack(prefix.metadata)
+    vars(prefix)["_origin"] = Origin(place, batches, sizes, sampling, [metadata], prefix.columns.copy())
+
+
 def _packed(values: dict[Any, Any]) -> dict[Any, bytes]:
     return {key: codec.pack(value) for key, value in values.items()}
 

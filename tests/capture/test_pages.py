@@ -8,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_checkpoint.capture.pages import Pool, TokenPool
+from rl_checkpoint.format.prefix import Pieces
 
 # None, each machine word, and sizes around those at which a page holds fewer items, down to one.
 WIDTHS = [0, 1, 2, 3, 4, 8, 12, 64, 65, 2_048, 2_049, 5_000]
 COUNTS = [0, 1, 2, 63, 64, 65, 85, 255, 256, 257, 700]
 OPERATIONS = ["open", "write", "write", "scatter", "scatter", "abandon", "close", "expect", "read"]
+OPERATIONS += ["fill", "compact"]
 
 
 class Model:
@@ -52,6 +54,18 @@ class Model:
         for at, tape in enumerate(tapes if counts else ()):
             self.commit(tape, 1, [data[at * width : (at + 1) * width] for data in planes])
 
+    def fill(self, lengths):
+        """New tapes, each from up to three pieces, which may be empty and lie anywhere in their buffers."""
+        tapes, buffers, pieces = [self.open() for _ in lengths], {}, []
+        for tape, length in zip(tapes, lengths, strict=True):
+            cuts = sorted(self.random.randint(0, length) for _ in range(self.random.randrange(3)))
+            for count in np.diff([0, *cuts, length]).tolist():
+                planes, offset = self._new(count), self.random.randrange(9)
+                pieces.append((len(buffers), offset, count))
+                buffers[len(buffers)] = [bytes(offset) + data + b"end" for data in planes]
+                self.commit(tape, count, planes)
+        self.pool.fill(tapes, Pieces(buffers, *np.array(pieces).T))
+
     def expected(self, tape, start, end, plane):
         return self.held[tape][plane][start * self.width : end * self.width]
 
@@ -81,6 +95,10 @@ class Model:
             self.scatter(tapes, counts=False)
         elif operation == "close":
             self.close(tapes[0])
+        elif operation == "fill" and self.width:
+            self.fill([self.random.choice([0, count, count + 1]) for _ in tapes[:4]])
+        elif operation == "compact" and self.width and any(self.lengths.values()):
+            self.pool.compact()
         elif operation == "expect":
             self.pool.expect(count, len(tapes))
         else:
@@ -88,7 +106,7 @@ class Model:
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-@settings(max_examples=5)
+@settings(max_examples=10)
 @given(
     planes=st.integers(1, 2),
     seed=st.integers(0, 2**16),
@@ -163,7 +181,10 @@ def test_growth_leaves_a_readers_view_whole():
 def test_a_large_pool_gives_its_memory_back_and_goes_on():
     model = Model(4_096, planes=1)
     model.pool.write(tape := model.open(), 5_000, [bytes(4_096 * 5_000)])
+    assert not model.pool.is_sparse
     model.close(tape)
+    assert model.pool.is_sparse
+    model.pool.compact()
     assert len(model.pool._planes[0]) < 2**20
     model.write(tape := model.open(), 3)
     model.scatter([tape, model.open()])

@@ -65,7 +65,8 @@ class Writer:
         send = SaveLoop._send
 
         def send_and_tell(loop, put):
-            is_rewrite = put.records.marks[0][1] is None and put.records.calls[0].saved[1] is not None
+            turn = loop._protocol._turn
+            is_rewrite = turn is not None and turn.rewriting and put in turn.puts
             return (self.within("rewriting")(send) if is_rewrite else send)(loop, put)
 
         SaveLoop._send = send_and_tell
