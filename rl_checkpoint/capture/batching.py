@@ -25,6 +25,7 @@ from rl_checkpoint.capture.snapshot import Contents, Snapshot
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.format.batch import TOKEN_BYTES, Detail, Draft, Rows, detail_size
 from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.runtime.gil import sharing_the_gil
 
 _BATCH_OVERHEAD = 320
 
@@ -65,9 +66,8 @@ def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
             since.states[revised],
             *points[revised, REVISION:VERSION].T,
         )
-        found = [
-            _detailed(snapshot, *one) for one in zip(*(column.tolist() for column in columns), strict=True)
-        ]
+        calls = zip(*(column.tolist() for column in columns), strict=True)
+        found = [_detailed(snapshot, *one) for one in sharing_the_gil(calls)]
         new_states, new_details, more_bytes, prompt_bytes, superseded = zip(*found, strict=True)
         states[revised], details[revised] = np.fromiter(new_states, object), np.fromiter(new_details, object)
         sizes[revised] += more_bytes
