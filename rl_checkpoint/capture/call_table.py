@@ -549,6 +549,7 @@ class CallTable:
         """Those of these calls that are live, or all, in the order they began."""
         with self.lock:
             self._unpin_dropped()
+            self.tokens.keep_spare_pages()
             ids, rows = self.listing()
             if call_ids is not None:
                 is_wanted = np.zeros(self._capacity + 1, np.bool_)

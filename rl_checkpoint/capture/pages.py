@@ -131,6 +131,11 @@ class Pool:
         if (pages := self._used + items // self._items + tapes - len(self._free)) > len(self._numbers):
             self._resize(pages)
 
+    def keep_spare_pages(self) -> None:
+        """Call it before a long read. Growing while a reader has the array would copy all of it."""
+        if len(self._numbers) - self._used + len(self._free) < self._used // 16:
+            self._resize(self._used + self._used // 8)
+
     def _take(self, count: int) -> "array[int]":
         reused = min(count, len(self._free))
         if (end := self._used + count - reused) > len(self._numbers):
