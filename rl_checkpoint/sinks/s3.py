@@ -163,8 +163,9 @@ class S3Folder:
     def _create(self, name: str, data: bytes) -> bool:
         key, what = self._prefix + name, f"create {self.location}/{name}"
         with self._client.asking(what) as store:
-            from obstore.exceptions import AlreadyExistsError
+            from obstore.exceptions import AlreadyExistsError, GenericError
 
+            failure: Exception
             for _ in config.S3_BACKOFF.tries(Clock()):
                 try:
                     store.put(key, data, mode="create")
@@ -172,11 +173,20 @@ class S3Folder:
                 except AlreadyExistsError as error:
                     if code_of(error) == "PreconditionFailed":
                         return False
-                # obstore says the same of a 409, where a rival write is under way and may yet fail.
-                with suppress(FileNotFoundError):
-                    store.head(key)
-                    return False
-        raise StorageError(f"could not {what}: the server keeps reporting a conflict, and has no such object")
+                    # obstore says the same of a 409, where a rival write is under way and may yet fail.
+                    with suppress(FileNotFoundError):
+                        store.head(key)
+                        return False
+                    failure = StorageError(
+                        f"could not {what}: the server keeps reporting a conflict, and has no such object"
+                    )
+                except GenericError as error:
+                    # obstore does not repeat a conditional write after a reset, since it may have landed.
+                    # Repeating it is safe here, because whoever finds a name taken compares the bytes.
+                    if not s3_client.was_interrupted(error):
+                        raise
+                    failure = error
+            raise failure
 
 
 def _slices(parts: Sequence[Bytes]) -> Iterator[memoryview]:

@@ -74,6 +74,11 @@ def code_of(error: Exception) -> str | None:
     return found[1] if found else None
 
 
+def was_interrupted(error: Exception) -> bool:
+    """Whether the connection broke while the request was under way. obstore has no type for that."""
+    return "kind: Interrupted" in str(error)
+
+
 def _brief(error: Exception) -> str:
     text, _, details = str(error).partition("\n\nDebug source:")
     summary = re.split(r"<\?xml|<Error", text)[0].strip(": \n")[:500]

@@ -1,6 +1,8 @@
 """An HTTP proxy on loopback that records S3 requests, injects faults, and counts round trips."""
 
 import re
+import socket
+import struct
 import threading
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
@@ -16,7 +18,7 @@ from rl_checkpoint.runtime.pool import spawn
 
 @dataclass
 class Fault:
-    """`action` is a status to answer with, "drop reply", "cut body", "hang" or "ignore condition"."""
+    """`action` is a reply's status, "drop reply", "reset", "cut body", "hang" or "ignore condition"."""
 
     action: int | str
     method: str
@@ -99,6 +101,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(action, [("Content-Length", len(error))], error)
         elif action == "hang":
             self.server.stopped.wait()
+        elif action == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
         else:
             if action == "ignore condition":
                 # The header is signed, so it cannot be taken out. An overwrite's reply is made up instead.

@@ -65,7 +65,7 @@ def test_an_empty_prefix_is_no_store(url):
     assert Checkpointer(f"{url}/run10", read_only=True).restore() is None
 
 
-@pytest.mark.parametrize("action", ["drop reply", 409, 503])
+@pytest.mark.parametrize("action", ["drop reply", "reset", 409, 503])
 @pytest.mark.parametrize("number", [1, 2], ids=["opening", "commit"])
 def test_a_troubled_create_is_one_success(url, proxy, action, number):
     fault = proxy.inject(action, "PUT", f"manifests/{number:012d}", times=2)
@@ -75,7 +75,7 @@ def test_a_troubled_create_is_one_success(url, proxy, action, number):
     assert kept(url) == {1: {"a": 5}}
 
 
-@pytest.mark.parametrize("action", [409, 503])
+@pytest.mark.parametrize("action", ["reset", 409, 503])
 def test_lasting_trouble_is_no_fence(url, proxy, action):
     run, capture = started(url)
     fault = proxy.inject(action, "PUT", "manifests/")

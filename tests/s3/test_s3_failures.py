@@ -60,6 +60,18 @@ def test_retries_are_bounded(url, proxy):
     assert fault.fired == config.S3_BACKOFF.retries + 1
 
 
+@pytest.mark.parametrize("write", ["put", "create"])
+def test_a_conditional_write_is_retried_after_a_reset(url, proxy, write):
+    folder, fault = open_folder(url), proxy.inject("reset", "PUT", "/name", times=2)
+    getattr(folder, write)("name", [b"x"])
+    assert fault.fired == 2 and folder.get("name") == b"x"
+
+    fault = proxy.inject("reset", "PUT", "/other")
+    with pytest.raises(StorageError, match="reset by peer"):
+        getattr(folder, write)("other", [b"x"])
+    assert fault.fired == config.S3_BACKOFF.retries + 1
+
+
 def test_a_silent_server_is_given_up_on(url, proxy, monkeypatch):
     monkeypatch.setattr(config, "S3_READ_TIMEOUT", 0.03)
     fault = proxy.inject("hang")
