@@ -296,11 +296,12 @@ def test_a_group_starts_over_if_its_failure_was_recorded_by_its_clean_up(open_po
 
 
 def test_a_siblings_failure_and_a_close_run_no_step_twice_and_no_clean_up(open_pool):
-    ran = []
+    ran, failures = [], [RuntimeError("the first time")]
 
     async def play(episode, task):
         await episode.generate([task])
-        assert episode.sample or ran, "the first time"
+        if episode.sample == 0 and failures:
+            raise failures.pop()
         try:
             await episode.step(ran.append, episode.id)
             if task == 101:
