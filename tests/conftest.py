@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +31,13 @@ def failed_if_skipped_in_ci(report):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="run the long versions of the tests marked soak")
 
@@ -38,6 +46,18 @@ def pytest_addoption(parser):
 def rounds(request):
     """`rounds(quick, long)` picks how much a test does."""
     return lambda quick, long: long if request.config.getoption("soak") else quick
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two nodes whose workers can import the tests' modules. A process can join only one Ray cluster."""
+    from rl_checkpoint.cluster import local_cluster
+
+    here = Path(__file__).parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", f"{here / 'cluster'}{os.pathsep}{here}", prepend=os.pathsep)
+        with local_cluster(nodes=2, cpus=16) as started:
+            yield started
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,6 @@ import pytest
 from gateways import PROMPT, Client, drawn, eventually
 
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.cluster import local_cluster
 
 pytestmark = pytest.mark.anyio
 
@@ -113,8 +112,7 @@ def _command(process):
     return []
 
 
-@pytest.mark.slow
-async def test_a_request_finds_its_call_whichever_replica_it_meets(world, tmp_path):
+async def test_a_request_finds_its_call_whichever_replica_it_meets(cluster, world, tmp_path):
     server, store, flags = await world.server(), tmp_path / "store", ["--stream-every=0.01"]
 
     async def hang_up(running):
@@ -122,29 +120,28 @@ async def test_a_request_finds_its_call_whichever_replica_it_meets(world, tmp_pa
             task.cancel()
         await eventually(lambda: not server.running)
 
-    with local_cluster():
-        async with serving(store, server, *flags, "--replicas=3") as (process, client):
-            await hang_up(await cut_calls(client, server, range(12)))
-            await assert_they_go_on(client, server, range(12))
+    async with serving(store, server, *flags, "--replicas=3") as (process, client):
+        await hang_up(await cut_calls(client, server, range(12)))
+        await assert_they_go_on(client, server, range(12))
 
-            running = await cut_calls(client, server, range(12, 36))
-            await client.until_restorable()
-            os.kill(replicas_of_this_test()[0].pid, signal.SIGKILL)
-            broken, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-            assert isinstance(broken.pop().exception(), aiohttp.ClientError)
-            await hang_up(running)
-            await assert_they_go_on(client, server, range(12, 36))
+        running = await cut_calls(client, server, range(12, 36))
+        await client.until_restorable()
+        os.kill(replicas_of_this_test()[0].pid, signal.SIGKILL)
+        broken, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        assert isinstance(broken.pop().exception(), aiohttp.ClientError)
+        await hang_up(running)
+        await assert_they_go_on(client, server, range(12, 36))
 
-            async def is_whole():
-                return (await client.status())["replicas"] == 3
+        async def is_whole():
+            return (await client.status())["replicas"] == 3
 
-            await eventually(is_whole)
-            await cut_calls(client, server, range(36, 60))
-            await client.until_restorable()
-        await eventually(lambda: not replicas_of_this_test())
-        async with serving(store, server, *flags, "--replicas=2") as (process, client):
-            await assert_they_go_on(client, server, range(36, 48))
-            process.terminate()
-            assert await process.wait() == 0
+        await eventually(is_whole)
+        await cut_calls(client, server, range(36, 60))
+        await client.until_restorable()
+    await eventually(lambda: not replicas_of_this_test())
+    async with serving(store, server, *flags, "--replicas=2") as (process, client):
+        await assert_they_go_on(client, server, range(36, 48))
+        process.terminate()
+        assert await process.wait() == 0
     async with serving(store, server) as (_, client):
         await assert_they_go_on(client, server, range(48, 60))
