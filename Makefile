@@ -56,7 +56,7 @@ test-verl: .venv-verl/.installed .venv/.model
 test-oldest: .venv-oldest/.installed .venv/.model minio
 	$(WRAP) .venv-oldest/bin/pytest -n 2 --dist loadfile --ignore tests/trainers/test_trl.py \
 		--ignore tests/cluster/test_transferqueue_sink.py \
-		-k "not trl and not TransferQueue and not sinks.md and not trainers.md"
+		-k "not trl and not TransferQueue and not storage.md and not trainers.md"
 
 # It takes whatever the package index has today.
 test-newest: .venv/.installed
