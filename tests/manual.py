@@ -21,17 +21,17 @@ def needs_an_engine(code):
     return "vllm" in code or "OpenAIEngine" in code or "SGLangEngine" in code
 
 
-def run_example(code, folder):
+def run_example(code, folder, python=sys.executable):
     """A comment after a `print` says what it prints."""
     (folder / "example.py").write_text(code)
     is_a_test = re.search(r"^(class Test|def test_)", code, re.MULTILINE)
-    command = [sys.executable, *["-m", "pytest"] * bool(is_a_test), "example.py"]
+    command = [python, *["-m", "pytest"] * bool(is_a_test), "example.py"]
     printed = subprocess.run(command, cwd=folder, text=True, stdout=subprocess.PIPE, check=True).stdout
     for promised in re.findall(r"print\(.*\)  # (.*)", code):
         assert promised in printed.splitlines()
 
 
-def function_in_the_manual(name):
+def function_in_the_manual(name, **users_own):
     (code,) = [code for code in EXAMPLES.values() if f"def {name}(" in code]
-    exec(code, scope := {})
+    exec(code, scope := dict(users_own))
     return scope[name]

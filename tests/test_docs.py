@@ -12,7 +12,7 @@ import rl_checkpoint
 from rl_checkpoint.cli.main import main
 
 each_page = pytest.mark.parametrize("page", PAGES)
-_HEAVY = re.compile(r"import (ray|transfer_queue)|from (transformers|trl|rl_checkpoint.cluster)")
+_HEAVY = re.compile(r"import (ray|transfer_queue)|(transformers|trl|rl_checkpoint.cluster) import")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,6 @@ def test_the_api_page_has_every_public_name_with_its_arguments_and_defaults():
         assert f"| `{field.name}` | {field.default} |" in page
 
 
-def test_the_metrics_page_has_every_metric():
+def test_the_manual_has_every_metric():
     with rl_checkpoint.Checkpointer("memory://") as run:
-        assert all(f"`{name}`" in PAGES["docs/metrics.md"] for name in run.metrics())
+        assert all(f"`{name}`" in PAGES["docs/inspecting.md"] for name in run.metrics())

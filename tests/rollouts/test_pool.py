@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from manual import function_in_the_manual
@@ -190,3 +191,15 @@ def test_the_manuals_evaluation_uses_the_weights_of_its_step(open_pool, tmp_path
     with open_pool() as pool:
         results = [evaluate(pool, [ScriptedWorker], play, [1, 2], step, step + 5) for step in (0, 1, 1)]
     assert results == [[5, 5], [6, 6], [6, 6]]
+
+
+def test_the_readmes_episode_reuses_its_tools_result_after_a_restart(open_pool):
+    class Worker(ScriptedWorker):
+        tokenizer = SimpleNamespace(encode=lambda text: [7], decode=lambda ids, **_: "x" * len(ids))
+
+    ran, results = [], []
+    solve = function_in_the_manual("solve", run_tool=ran.append, score=len)
+    for _ in range(2):
+        with open_pool(lambda episode, task: solve(episode, [task]), workers=[Worker]) as pool:
+            results += pool.take(1)[0].results
+    assert len(ran) == 1 and results[0] == results[1] > 0
