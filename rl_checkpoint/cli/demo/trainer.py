@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from rl_checkpoint import CaptureSpec, Checkpointer, SaveConfig
-from rl_checkpoint.cli.generate.prompts import read_prompts
+from rl_checkpoint.cli.generate.prompt_file import PromptFile
 from rl_checkpoint.cluster import CaptureActor
 from rl_checkpoint.runtime.clock import Clock
 
@@ -30,7 +30,7 @@ class Worker(CaptureActor):
 
     def begin(self, call_ids: list[str]) -> int:
         """Begins these calls, and returns the worker's process id so that the trainer can kill it."""
-        prompts = {str(prompt.id): prompt for prompt in read_prompts(Path(self.plan["prompts"]))[0]}
+        prompts = {str(prompt.id): prompt for prompt in PromptFile(Path(self.plan["prompts"]))}
         for call_id in call_ids:
             prompt_ids = self.model.encode(prompts[call_id.partition("/")[0]])
             self.capture.begin(call_id, prompt_ids, **self.plan["begin"])

@@ -3,8 +3,7 @@
 import argparse
 import math
 import os
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +11,9 @@ from typing import Any
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.extras import require
+from rl_checkpoint.cli.generate import prompt_file
 from rl_checkpoint.cli.generate.backend import Backend
 from rl_checkpoint.cli.generate.job import Job, saved_state
-from rl_checkpoint.cli.generate.prompts import MAX_RECORD_CHARACTERS, Prompt, read_prompts
 from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.cli.generate.run_identity import RunIdentity
 from rl_checkpoint.cli.generate.watchdog import Watchdog
@@ -46,13 +45,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         "Run it again after any kill, and it continues from the saved tokens.",
     )
     parser.set_defaults(run=run)
-    parser.add_argument(
-        "prompts",
-        type=Path,
-        metavar="PROMPTS.jsonl",
-        help=f"JSON lines or a JSON array. A record has prompt, messages or prompt_ids, may have id and "
-        f"max_new_tokens, and is at most {MAX_RECORD_CHARACTERS:,} characters long",
-    )
+    prompt_file.add_arguments(parser)
     parser.add_argument(
         "--model",
         required=True,
@@ -165,7 +158,8 @@ def _generate(
 ) -> None:
     """Runs the checks, fastest first, and opens the store for writing only when all have passed."""
     sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
-    prompts, ignored = read_prompts(args.prompts)
+    source = prompt_file.open_prompts(args, lambda message: report("warning", message=message))
+    prompts = list(source)
     if args.out.exists() and args.out.samefile(args.prompts):
         raise InvalidValueError(f"--out {args.out} would overwrite the prompts")
     if args.out.resolve() == Path(args.store).resolve():
@@ -175,11 +169,9 @@ def _generate(
     flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
     flags["server"] = args.server is not None
     identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
-    if ignored:
-        report("warning", message=f"ignoring these keys in {args.prompts}: {', '.join(ignored[:10])}")
     if (state := saved_state(args.store)) is not None:
         identity.check(state)
-    backend = _open_backend(args, prompts)
+    backend = _open_backend(args, source)
     job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, preemption, report)
     identity.fingerprint = backend.fingerprint
     if state is not None:
@@ -205,11 +197,11 @@ def _check_engine_flags(args: argparse.Namespace) -> None:
             raise InvalidValueError(f"--{name} {why}")
 
 
-def _open_backend(args: argparse.Namespace, prompts: Sequence[Prompt]) -> Backend:
+def _open_backend(args: argparse.Namespace, prompts: prompt_file.PromptFile) -> Backend:
     if args.server is not None:
         from rl_checkpoint.cli.generate.served_model import ServedModel
 
-        has_text = args.stop or not all(isinstance(prompt.content, array) for prompt in prompts)
+        has_text = args.stop or prompts.has_text
         return ServedModel(
             args.server,
             args.model,

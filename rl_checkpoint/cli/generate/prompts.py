@@ -4,7 +4,7 @@ import json
 import re
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,10 @@ class Prompt:
     content: "str | list[dict[str, Any]] | array[int]"
     """Plain text, chat messages or token ids."""
     max_new_tokens: int | None
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling` that the row sets for itself."""
+    carried: dict[str, Any] = field(default_factory=dict)
+    """Fields to copy into the output, as JSON values. They are no part of `digest`."""
 
     def digest(self) -> str:
         """Returns a hash of the record's content, which the file's formatting and encoding do not affect."""
