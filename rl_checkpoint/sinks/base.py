@@ -3,8 +3,10 @@
 import errno
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager, contextmanager
+from typing import BinaryIO, NamedTuple, Protocol
+
+import xxhash
 
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, StorageError
 from rl_checkpoint.format.batch import Batch, frame_of
@@ -140,16 +142,13 @@ class Blobs(Protocol):
     def discard_unfinished(self, names: Collection[str]) -> None: ...
 
 
-def check_same(blobs: Blobs, name: str, parts: Sequence[Bytes]) -> None:
-    """For a put that finds its name taken. The same bytes are a retry, and others must not replace them."""
-    if blobs.get(name) != b"".join(parts):
-        raise StorageError(f"{blobs.location}/{name} exists with other contents, and is never replaced")
-
-
 class Folder(Blobs, Protocol):
     """Blobs that can hold a whole store."""
 
     def child(self, name: str) -> "Folder": ...
+
+    def children(self) -> list[str]:
+        """The names of the folders directly inside, sorted. An object store has no empty ones."""
 
     def make(self) -> None:
         """Bring the folder into being, if it takes that."""
@@ -162,11 +161,33 @@ class Folder(Blobs, Protocol):
     def stream(self, name: str) -> Iterator[bytes]:
         """As `get`, in pieces of about `PIECE_BYTES`."""
 
+    def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """As `get`, through a seekable file that holds little of the blob in memory."""
+
+    def writing(self, name: str, size: int | None = None) -> AbstractContextManager[BinaryIO]:
+        """As `put`, through a file that cannot seek. If the block raises, nothing is stored.
+
+        An object store chooses the size of its parts by `size`, which may be off by a factor of two.
+        """
+
     def check_can_create(self) -> None:
         """Raise unless `create` can be trusted here. The first `create` checks it, if nobody has before."""
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Write unless the name is taken. Of two that race, one gets True."""
+
+
+def digest_of(pieces: Iterable[Bytes]) -> bytes:
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()
+
+
+def check_same(folder: Folder, name: str, digest: bytes) -> None:
+    """For a put that finds its name taken. The same bytes are a retry, and others must not replace them."""
+    if digest_of(folder.stream(name)) != digest:
+        raise StorageError(f"{folder.location}/{name} exists with other contents, and is never replaced")
 
 
 class FolderSink:

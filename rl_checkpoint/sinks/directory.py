@@ -6,13 +6,16 @@ the name is synced too. So: write a temporary file, sync it, name it, sync the d
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from io import BufferedReader
+from typing import BinaryIO
 
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, reaching
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, digest_of, reaching
+from rl_checkpoint.sinks.files import Reader, Writer
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
 
@@ -27,6 +30,9 @@ class DirectoryFolder:
 
     def child(self, name: str) -> "DirectoryFolder":
         return DirectoryFolder(self._path(name))
+
+    def children(self) -> list[str]:
+        return sorted(name for name in self._entries() if os.path.isdir(self._path(name)))
 
     def make(self) -> None:
         with reaching(f"create {self.location}"):
@@ -46,45 +52,45 @@ class DirectoryFolder:
         return found.st_dev, found.st_ino
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        with self._staged(name, parts) as temporary:
-            # A check and a rename also work on mounts that have no hard links.
-            if os.access(self._path(name), os.F_OK):
-                with suppress(KeyError):  # It has just been deleted.
-                    check_same(self, name, parts)
-            os.rename(temporary, self._path(name))
+        with self._staged(name, self._rename) as append:
+            append(*parts)
+
+    @contextmanager
+    def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
+        with self._staged(name, self._rename) as append, Writer(append).opened() as file:
+            yield file
 
     def check_can_create(self) -> None:
         """A file system that has no hard links fails the `create` itself."""
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
-        with self._staged(name, parts) as temporary:
-            # The caller chose this name by those that it saw, which their writer may not have synced.
-            # A power cut must not keep this one and lose them.
-            _sync(self.location)
-            try:
-                os.link(temporary, self._path(name))
-                created = True
-            except FileExistsError:
-                created = False
-            with suppress(FileNotFoundError):
-                os.unlink(temporary)
-        return created
+        created: list[bool] = []
+        with self._staged(name, lambda *names: created.append(self._link(*names))) as append:
+            append(*parts)
+        return created[0]
 
     def get(self, name: str) -> bytes:
-        with reaching(f"read {self._path(name)}"):
-            if BLOB_NAME.fullmatch(name):
-                with suppress(FileNotFoundError), open(self._path(name), "rb", buffering=0) as file:
-                    return file.readall()
-            os.stat(self.location)  # A lost mount is not an absent file.
-        raise KeyError(name)
+        with self._open(name) as file, reaching(f"read {self._path(name)}"):
+            return file.read()
 
     def stream(self, name: str) -> Iterator[bytes]:
-        if BLOB_NAME.fullmatch(name):
-            path = self._path(name)
-            with reaching(f"read {path}"), suppress(FileNotFoundError), open(path, "rb") as file:
-                yield from iter(lambda: file.read(PIECE_BYTES), b"")
-                return
-        yield self.get(name)  # This raises KeyError for an absent file, and StorageError for a lost mount.
+        with self._open(name) as file, reaching(f"read {self._path(name)}"):
+            yield from _pieces(file)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[BinaryIO]:
+        what = f"read {self._path(name)}"
+
+        def read_at(position: int, target: memoryview) -> int:
+            with reaching(what):
+                file.seek(position)
+                return file.readinto(target)
+
+        with self._open(name) as file:
+            with reaching(what):
+                size = file.seek(0, os.SEEK_END)
+            with Reader(size, read_at).opened() as reader:
+                yield reader
 
     def delete(self, names: Iterable[str]) -> None:
         self._unlink(name for name in names if BLOB_NAME.fullmatch(name))
@@ -127,36 +133,77 @@ class DirectoryFolder:
             with reaching(f"delete {self._path(stuck[0][0])}"):
                 raise stuck[0][1]
 
+    def _open(self, name: str) -> BufferedReader:
+        with reaching(f"read {self._path(name)}"):
+            if BLOB_NAME.fullmatch(name):
+                with suppress(FileNotFoundError):
+                    return open(self._path(name), "rb")
+            os.stat(self.location)  # A lost mount is not an absent file.
+        raise KeyError(name)
+
+    def _rename(self, temporary: str, name: str) -> None:
+        """A check and a rename also work on mounts that have no hard links."""
+        if os.access(self._path(name), os.F_OK):
+            with open(temporary, "rb") as file, suppress(KeyError):  # It may just have been deleted.
+                check_same(self, name, digest_of(_pieces(file)))
+        os.rename(temporary, self._path(name))
+
+    def _link(self, temporary: str, name: str) -> bool:
+        # The caller chose this name by those that it saw, which their writer may not have synced.
+        # A power cut must not keep this one and lose them.
+        _sync(self.location)
+        try:
+            os.link(temporary, self._path(name))
+            created = True
+        except FileExistsError:
+            created = False
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
+        return created
+
     @contextmanager
-    def _staged(self, name: str, parts: Sequence[Bytes]) -> Iterator[str]:
-        """A synced temporary file, for the caller to name. The directory is synced afterwards."""
+    def _staged(self, name: str, publish: Callable[[str, str], None]) -> Iterator[Callable[..., None]]:
+        """A function that appends to a temporary file. Once that is synced, `publish` gives it its name."""
         if not BLOB_NAME.fullmatch(name):
             raise InvalidValueError(f"{name!r} cannot be the name of a stored file")
-        temporary = self._path(f".{name}.{keys.token()}.tmp")
-        with reaching(f"write {self._path(name)}"):
+        temporary, what = self._path(f".{name}.{keys.token()}.tmp"), f"write {self._path(name)}"
+
+        def append(*parts: Bytes) -> None:
+            with reaching(what):
+                _write(descriptor, parts)
+
+        try:
+            with reaching(what):
+                descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             try:
-                _write(temporary, parts)
-                yield temporary
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(temporary)
-                raise
+                yield append
+                with reaching(what):
+                    os.fsync(descriptor)
+            finally:
+                with reaching(what):
+                    os.close(descriptor)
+            with reaching(what):
+                publish(temporary, name)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(temporary)
+            raise
+        with reaching(what):
             _sync(self.location)
 
 
-def _write(path: str, parts: Sequence[Bytes]) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        rest = [memoryview(part) for part in parts]
-        while rest:
-            written = os.writev(descriptor, rest)
-            while rest and written >= len(rest[0]):
-                written -= len(rest.pop(0))
-            if rest:
-                rest[0] = rest[0][written:]
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _pieces(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(PIECE_BYTES), b"")
+
+
+def _write(descriptor: int, parts: Sequence[Bytes]) -> None:
+    rest = [memoryview(part) for part in parts]
+    while rest:
+        written = os.writev(descriptor, rest)
+        while rest and written >= len(rest[0]):
+            written -= len(rest.pop(0))
+        if rest:
+            rest[0] = rest[0][written:]
 
 
 def _sync(directory: str) -> None:

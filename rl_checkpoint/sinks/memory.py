@@ -1,13 +1,16 @@
 """A folder in this process's memory."""
 
+import io
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NoReturn
+from contextlib import contextmanager
+from typing import BinaryIO, NoReturn
 
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.sinks.base import check_same
+from rl_checkpoint.sinks.base import check_same, digest_of
+from rl_checkpoint.sinks.files import Writer
 
 
 class MemoryFolder:
@@ -24,6 +27,9 @@ class MemoryFolder:
     def child(self, name: str) -> "MemoryFolder":
         return self._children.setdefault(name, MemoryFolder())
 
+    def children(self) -> list[str]:
+        return sorted(self._children)
+
     def make(self) -> None:
         """It exists from the start."""
 
@@ -35,7 +41,14 @@ class MemoryFolder:
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         if not self.create(name, parts):
-            check_same(self, name, parts)
+            check_same(self, name, digest_of(parts))
+
+    @contextmanager
+    def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
+        buffer = io.BytesIO()
+        with Writer(buffer.write).opened() as file:
+            yield file
+        self.put(name, [buffer.getvalue()])
 
     def check_can_create(self) -> None:
         """The lock makes it safe."""
@@ -52,6 +65,11 @@ class MemoryFolder:
 
     def stream(self, name: str) -> Iterator[bytes]:
         yield self.get(name)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[BinaryIO]:
+        with io.BytesIO(self.get(name)) as file:
+            yield file
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -73,5 +91,5 @@ class MemoryFolder:
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError(
-            "memory:// cannot be sent to another process: use a directory, S3 or a RaySink"
+            "memory:// cannot be sent to another process: use a directory, a bucket or a RaySink"
         )

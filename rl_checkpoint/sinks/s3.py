@@ -6,25 +6,30 @@ server says that the blob is there. Every other refusal is a `StorageError`.
 
 import io
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import BinaryIO
+
+import xxhash
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import s3_client
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, digest_of
+from rl_checkpoint.sinks.files import Reader, Writer
 from rl_checkpoint.sinks.s3_client import Client, code_of
+from rl_checkpoint.sinks.transfers import PART_BYTES, PARTS_AT_ONCE, Ranges, Upload
 
 SCHEME = "s3://"
 _BUCKET = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{1,254}")
 _SEGMENT = re.compile(r"(?!\.\.?\Z)[^\x00-\x1f\x7f\ud800-\udfff]+")
 _MAX_PREFIX_BYTES = 800  # A key has at most 1,024, with the folder's and the blob's name.
 _PROBE = ".if-none-match"
-_PART_BYTES = 8 << 20
 _MAX_PARTS = 10_000
-_PARTS_AT_ONCE = 4
+_UNKNOWN_SIZE = 150 << 30
+"""What an upload of unknown size is taken to have, which makes its parts about 30 MiB."""
 
 
 def open_s3(url: str) -> "S3Folder":
@@ -56,6 +61,11 @@ class S3Folder:
     def child(self, name: str) -> "S3Folder":
         return S3Folder(self._client, f"{self._prefix}{name}/")
 
+    def children(self) -> list[str]:
+        with self._client.asking(f"list {self.location}") as store:
+            paths = store.list_with_delimiter(self._prefix)["common_prefixes"]
+        return sorted(path[len(self._prefix) :] for path in paths)
+
     def make(self) -> None:
         """A prefix needs no making. This sends no request, and sets up the client for threads to share."""
         with self._client.asking(f"open {self.location}"):
@@ -70,30 +80,66 @@ class S3Folder:
         """A prefix cannot be renamed, only copied."""
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        key, size = self._new_key(name), sum(memoryview(part).nbytes for part in parts)
-        if size <= _PART_BYTES and self._client.accepts_conditions:
+        with self.writing(name, sum(memoryview(part).nbytes for part in parts)) as file:
+            file.writelines(parts)
+
+    @contextmanager
+    def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
+        self._new_key(name)
+        upload = Upload(lambda pieces: self._put_in_parts(name, pieces, size or _UNKNOWN_SIZE))
+        try:
+            with Writer(upload.take).opened() as file:
+                yield file
+            upload.finish()
+        except BaseException as error:
+            upload.abandon()
+            if isinstance(error, Exception):  # Ctrl-C does not wait for the server.
+                upload.wait()
+            raise
+        if not upload.started:
+            self._put_at_once(name, bytes(upload.head))
+
+    def _put_at_once(self, name: str, data: bytes) -> None:
+        if self._client.accepts_conditions:
             try:
-                if not self._create(name, b"".join(parts)):
-                    check_same(self, name, parts)
+                if not self._create(name, data):
+                    check_same(self, name, digest_of([data]))
                 return
             except s3_client.UnsupportedError:
                 self._client.accepts_conditions = False
         with self._client.asking(f"write {self.location}/{name}") as store:
-            with suppress(FileNotFoundError):  # This upload cannot be conditional, so ask first.
-                store.head(key)
-                return check_same(self, name, parts)
-            if size <= _PART_BYTES:
-                store.put(key, b"".join(parts), use_multipart=False)
-                return
-            part_bytes = max(_PART_BYTES, size // _MAX_PARTS + 1)
+            if self._has(name):
+                return check_same(self, name, digest_of([data]))
+            store.put(self._prefix + name, data, use_multipart=False)
 
-            def upload() -> None:
-                store.put(key, _slices(parts), chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+    def _put_in_parts(self, name: str, pieces: Iterator[bytes], size: int) -> None:
+        part_bytes, digest, is_whole = max(PART_BYTES, 2 * size // _MAX_PARTS), xxhash.xxh3_128(), False
 
+        def digested() -> Iterator[bytes]:
+            nonlocal is_whole
+            for piece in pieces:
+                digest.update(piece)
+                yield piece
+            is_whole = True
+
+        with self._client.asking(f"write {self.location}/{name}") as store:
+            if self._has(name):  # This upload cannot be conditional, so ask first.
+                return check_same(self, name, digest_of(pieces))
             try:
-                upload()
+                store.put(
+                    self._prefix + name, digested(), chunk_size=part_bytes, max_concurrency=PARTS_AT_ONCE
+                )
             except FileNotFoundError:
-                upload()  # If the reply to its completion was lost, the retry found the upload gone.
+                # If the reply to its completion was lost, the retry found the upload gone.
+                if not (is_whole and self._has(name)):
+                    raise
+                check_same(self, name, digest.digest())
+
+    def _has(self, name: str) -> bool:
+        with self._client.asking(f"look for {self.location}/{name}") as store, suppress(FileNotFoundError):
+            store.head(self._prefix + name)
+            return True
+        return False
 
     def check_can_create(self) -> None:
         """Create one object twice. It stays, since deleting it could mislead another writer's check."""
@@ -121,10 +167,31 @@ class S3Folder:
         return buffer.getvalue()
 
     def stream(self, name: str) -> Iterator[bytes]:
+        return (piece for _, piece in self._download(name))
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[BinaryIO]:
+        size, first = 0, io.BytesIO()
+        with closing(self._download(name)) as pieces:  # A range would be refused if the object is empty.
+            for size, piece in pieces:  # noqa: B007
+                if first.write(piece[: PART_BYTES - first.tell()]) < len(piece):
+                    break
+
+        def fetch(start: int, stop: int) -> bytes:
+            return b"".join(piece for _, piece in self._download(name, (start, stop)))
+
+        with Reader(size, Ranges(size, first.getvalue(), fetch).read_at).opened() as file:
+            yield file
+
+    def _download(
+        self, name: str, span: tuple[int, int] | None = None
+    ) -> Generator[tuple[int, bytes], None, None]:
         if BLOB_NAME.fullmatch(name):
             with self._client.asking(f"read {self.location}/{name}") as store:
                 try:
-                    yield from map(bytes, store.get(self._prefix + name).stream(PIECE_BYTES))
+                    reply = store.get(self._prefix + name, options={"range": span} if span else {})
+                    size = reply.meta["size"]
+                    yield from ((size, bytes(piece)) for piece in reply.stream(PIECE_BYTES))
                     return
                 except FileNotFoundError as error:
                     if code_of(error) != "NoSuchKey":
@@ -187,11 +254,3 @@ class S3Folder:
                         raise
                     failure = error
             raise failure
-
-
-def _slices(parts: Sequence[Bytes]) -> Iterator[memoryview]:
-    """The bytes in small pieces, so that an upload never holds a second copy of them all."""
-    for part in parts:
-        view = memoryview(part)
-        for start in range(0, len(view), _PART_BYTES):
-            yield view[start : start + _PART_BYTES]

@@ -8,6 +8,7 @@ read starts again.
 import errno
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 from rl_checkpoint.config import DEFAULT_TIMEOUT
@@ -17,8 +18,9 @@ from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.damage import DamagedFileError
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks import open_folder
-from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of
+from rl_checkpoint.sinks.base import Folder, FolderSink, Sink, abilities_of
 from rl_checkpoint.store import state
 from rl_checkpoint.store.layout import Store, names_in
 from rl_checkpoint.store.manifest_log import ManifestLog
@@ -26,6 +28,8 @@ from rl_checkpoint.store.manifest_log import ManifestLog
 T = TypeVar("T")
 
 _MAX_TRIES = 30
+_MAX_FOLDERS_SEARCHED = 256
+_MAX_STORES_NAMED = 8
 
 
 class NoStoreError(CheckpointError):
@@ -206,13 +210,29 @@ def open_reader(location: str, sink: str | None = None) -> Reader:
             raise
         is_store = False
     if not is_store:
-        raise NoStoreError(f"{store.location} is no store: it has no manifests")
+        raise NoStoreError(f"{store.location} is no store: {_why_no_store(store.root)}")
     store.take_removed_folders_for_empty()
     folder = None if sink is None else open_folder(sink)
     if folder is not None and not folder.exists():
         raise StorageError(f"there is no sink at {folder.location}")
     outside = None if folder is None else FolderSink(folder)
     return Reader(store, log, outside, Deadline(clock, DEFAULT_TIMEOUT), Options("--step", "--sink"))
+
+
+def _why_no_store(root: Folder) -> str:
+    """Names the stores up to two folders down, since a trainer's output folder has one for each rank."""
+    level, found = [root], []
+    with suppress(StorageError):
+        for _ in range(2):
+            level = [folder.child(name) for folder in level for name in sorted(folder.children())]
+            level = level[:_MAX_FOLDERS_SEARCHED]
+            is_store = map_at_once(lambda folder: folder.child("manifests").exists(), level)
+            if found := [folder.location for folder in compress(level, is_store)]:
+                break
+    if not found:
+        return "it has no manifests"
+    more = ", and others" if len(found) > _MAX_STORES_NAMED else ""
+    return f"name one of those in it: {', '.join(found[:_MAX_STORES_NAMED])}{more}"
 
 
 def _runs_in(batch_keys: list[str]) -> set[str]:

@@ -76,6 +76,13 @@ def test_what_is_no_store_gives_2_and_nothing_is_created(cli, tmp_path, command)
     assert files(tmp_path) == before
 
 
+@pytest.mark.parametrize("place", ["trl", "trl/rollouts"])
+def test_a_folder_of_stores_names_them(cli, tmp_path, place):
+    ranks = [saved(tmp_path / f"trl/rollouts/rank-{rank}", steps=1) for rank in range(2)]
+    (tmp_path / "trl/checkpoint-1").mkdir()
+    assert cli("ls", place, status=2).err.endswith(f"name one of those in it: {ranks[0]}, {ranks[1]}\n")
+
+
 def test_looking_changes_nothing_and_fences_nobody(cli, tmp_path):
     run, capture = opened(saved(tmp_path / "store"))
     with run:

@@ -23,7 +23,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     def add(name: str, run: Callable[[argparse.Namespace], int], text: str, step: str | None) -> Any:
         parser = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         parser.set_defaults(run=run)
-        parser.add_argument("store", metavar="STORE", help="a directory, or s3://bucket/prefix")
+        parser.add_argument("store", metavar="STORE", help="a directory, or a URL such as s3://bucket/prefix")
         if step:
             parser.add_argument("--step", type=int, metavar="N", help=f"only this step (default: {step})")
         parser.add_argument("--sink", metavar="LOCATION", help="where the tokens lie, if outside the store")
