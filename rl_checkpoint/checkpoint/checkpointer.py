@@ -29,7 +29,6 @@ from rl_checkpoint.config import (
     config_or_default,
 )
 from rl_checkpoint.errors import InvalidValueError, StorageError
-from rl_checkpoint.format.codec import Frame
 from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
@@ -43,6 +42,7 @@ from rl_checkpoint.store import state as state_files
 from rl_checkpoint.store.layout import Store
 from rl_checkpoint.store.manifest_log import ManifestLog
 from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.store.state_value import Frozen
 
 T = TypeVar("T")
 
@@ -197,12 +197,12 @@ class Checkpointer:
         inventory = None if calls is None else checks.inventory(calls)
         version = None if policy_version is None else checks.whole_number("policy_version", policy_version)
         with self._saves.attempt():
-            entries, frozen = state_files.checked(state), Promise[dict[str, Frame]]()
+            entries, frozen = state_files.checked(state), Promise[dict[str, Frozen]]()
             saved = self._operate(
                 lambda run, _: save(run, step, handles, entries, frozen, inventory, version, deadline),
                 handles,
                 deadline,
-                # Tensors are read in the caller's thread, which has the CUDA stream that they were made on.
+                # The caller's thread knows the CUDA stream that the tensors were made on.
                 lambda: frozen.give(state_files.freeze_changed(entries)),
                 checks_the_fence=True,
             )

@@ -28,7 +28,6 @@ from rl_checkpoint.checkpoint.search import search
 from rl_checkpoint.config import GRACE, GRACE_SHARE, LATER_VERSIONS
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
 from rl_checkpoint.format import event
-from rl_checkpoint.format.codec import Frame
 from rl_checkpoint.format.forward import Forward
 from rl_checkpoint.format.manifest import Manifest, StateFile
 from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
@@ -39,6 +38,7 @@ from rl_checkpoint.runtime.pool import Promise, finish, spawn
 from rl_checkpoint.sinks.base import is_out_of_space, list_keys
 from rl_checkpoint.store import state
 from rl_checkpoint.store.garbage import Needs
+from rl_checkpoint.store.state_value import Frozen
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -67,12 +67,12 @@ def save(
     step: int,
     handles: list[Handle],
     entries: dict[str, object],
-    frozen: Promise[dict[str, Frame]],
+    frozen: Promise[dict[str, Frozen]],
     inventory: list[str] | None,
     policy_version: int | None,
     deadline: Deadline,
 ) -> Saved:
-    """`frozen` brings the bytes of the state's changed entries, which the caller makes during the cuts."""
+    """`frozen` brings the state's changed entries, which the caller checks during the cuts."""
     started = run.clock.now()
     state.check_unchanged(entries, run.state_files)
 

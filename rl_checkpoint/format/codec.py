@@ -20,22 +20,22 @@ import xxhash
 
 from rl_checkpoint.errors import CheckpointError, DamagedError, FormatVersionError, InvalidTypeError
 
-FORMAT_VERSION = 1
 EMPTY_MAP = b"\x80"
 
 Bytes = bytes | bytearray | memoryview
 T = TypeVar("T")
 
-_FRONT = struct.Struct("<4sIQ")
-_CHECKSUM = struct.Struct("<Q")
+FRONT = struct.Struct("<4sIQ")
+CHECKSUM = struct.Struct("<Q")
 _SMALL = 256
 
 
 class Kind(NamedTuple):
-    """A type of frame: its name in messages, and its first four bytes."""
+    """A type of frame: its name in messages, its first four bytes, and the version in which it is written."""
 
     name: str
     magic: bytes
+    version: int = 1
 
 
 class Frame(NamedTuple):
@@ -71,14 +71,19 @@ def unpack(data: Bytes) -> Any:
     return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
 
 
-def seal(kind: Kind, header: object, *body: Bytes) -> Frame:
+def front_of(kind: Kind, header: object) -> bytes:
+    """All of a frame that comes before its body."""
     packed = pack(header)
-    front = _FRONT.pack(kind.magic, FORMAT_VERSION, len(packed)) + packed + bytes(-len(packed) % 8)
+    return FRONT.pack(kind.magic, kind.version, len(packed)) + packed + bytes(-len(packed) % 8)
+
+
+def seal(kind: Kind, header: object, *body: Bytes) -> Frame:
+    front = front_of(kind, header)
     checksum = xxhash.xxh3_64(front)
     for part in body:
         checksum.update(part)
     digest = checksum.intdigest()
-    return Frame((front, *body, _CHECKSUM.pack(digest)), digest)
+    return Frame((front, *body, CHECKSUM.pack(digest)), digest)
 
 
 def verify(kind: Kind, pieces: Iterable[Bytes]) -> int:
@@ -87,23 +92,23 @@ def verify(kind: Kind, pieces: Iterable[Bytes]) -> int:
     for given in pieces:
         piece = memoryview(given)
         size += len(piece)
-        front += piece[: _FRONT.size - len(front)]
-        if len(piece) < _CHECKSUM.size:
+        front += piece[: FRONT.size - len(front)]
+        if len(piece) < CHECKSUM.size:
             piece, tail = memoryview(tail + piece), b""
         checksum.update(tail)
-        checksum.update(piece[: -_CHECKSUM.size])
-        tail = bytes(piece[-_CHECKSUM.size :])
-    if size < _FRONT.size + _CHECKSUM.size:
+        checksum.update(piece[: -CHECKSUM.size])
+        tail = bytes(piece[-CHECKSUM.size :])
+    if size < FRONT.size + CHECKSUM.size:
         raise DamagedError(f"damaged {kind.name}: only {size} bytes")
-    magic, version, _ = _FRONT.unpack(front)
+    magic, version, _ = FRONT.unpack(front)
     if magic != kind.magic:
         raise DamagedError(f"damaged {kind.name}, or none at all: it starts with {magic!r}")
-    if tail != _CHECKSUM.pack(checksum.intdigest()):
+    if tail != CHECKSUM.pack(checksum.intdigest()):
         raise DamagedError(f"damaged {kind.name}: its checksum does not match")
-    if version > FORMAT_VERSION:
+    if version > kind.version:
         raise FormatVersionError(
             f"this {kind.name} has format version {version}, and this release reads up to "
-            f"version {FORMAT_VERSION}: upgrade rl-checkpoint"
+            f"version {kind.version}: upgrade rl-checkpoint"
         )
     return checksum.intdigest()
 
@@ -112,14 +117,14 @@ def unseal(kind: Kind, data: Bytes) -> Opened:
     if not isinstance(data, Bytes):
         raise InvalidTypeError(f"a {kind.name} is read from bytes, not from {type(data).__name__}")
     data = bytes(data)  # What was checked must not change afterwards.
-    end = len(data) - _CHECKSUM.size
+    end = len(data) - CHECKSUM.size
     view = memoryview(data)
     digest = verify(kind, [view])
-    _, version, length = _FRONT.unpack_from(view)
-    body_at = _FRONT.size + length + -length % 8
+    _, version, length = FRONT.unpack_from(view)
+    body_at = FRONT.size + length + -length % 8
     if version < 1 or body_at > end:
         raise DamagedError(f"damaged {kind.name}: its frame is impossible")
-    return Opened(Frame((data,), digest), view[_FRONT.size : _FRONT.size + length], view[body_at:end])
+    return Opened(Frame((data,), digest), view[FRONT.size : FRONT.size + length], view[body_at:end])
 
 
 MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException)

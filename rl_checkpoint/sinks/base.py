@@ -130,6 +130,9 @@ class Blobs(Protocol):
     def get(self, name: str) -> bytes:
         """`KeyError` means that the folder is there and the blob is not."""
 
+    def stream(self, name: str) -> Iterator[bytes]:
+        """As `get`, in pieces of about `PIECE_BYTES`."""
+
     def delete(self, names: Iterable[str]) -> None: ...
 
     def names(self) -> list[str]: ...
@@ -158,9 +161,6 @@ class Folder(Blobs, Protocol):
     def inode(self) -> tuple[int, int] | None:
         """Its device and inode numbers, if it has any. A rename keeps them, and a copy does not."""
 
-    def stream(self, name: str) -> Iterator[bytes]:
-        """As `get`, in pieces of about `PIECE_BYTES`."""
-
     def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
         """As `get`, through a seekable file that holds little of the blob in memory."""
 
@@ -184,7 +184,7 @@ def digest_of(pieces: Iterable[Bytes]) -> bytes:
     return digest.digest()
 
 
-def check_same(folder: Folder, name: str, digest: bytes) -> None:
+def check_same(folder: Blobs, name: str, digest: bytes) -> None:
     """For a put that finds its name taken. The same bytes are a retry, and others must not replace them."""
     if digest_of(folder.stream(name)) != digest:
         raise StorageError(f"{folder.location}/{name} exists with other contents, and is never replaced")

@@ -5,7 +5,7 @@ moves the data afterwards, and gives a cleared row's number to the next put. So 
 by checking that the row is still its key's, and a row is not cleared while its put may be under way.
 """
 
-from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tensordict import NonTensorStack, TensorDict
@@ -17,7 +17,7 @@ from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.sinks.base import FolderSink, check_same, reaching
+from rl_checkpoint.sinks.base import FolderSink, check_same, digest_of, reaching
 from rl_checkpoint.sinks.transferqueue_client import connection
 
 with versions.importing("transfer_queue"):
@@ -85,7 +85,10 @@ class _Rows:
             return True
 
         if not self._run(f"write batch {name} to", write):
-            check_same(self, name, parts)
+            check_same(self, name, digest_of(parts))
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        yield self.get(name)
 
     def get(self, name: str) -> bytes:
         async def read(client: Any) -> bytes | None:

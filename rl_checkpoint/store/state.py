@@ -1,23 +1,28 @@
 """The trainer's state: one file for each entry, so that an unchanged entry costs nothing."""
 
 import enum
-import io
 import re
-from collections.abc import Callable, Mapping
-from types import ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Final, TypeVar
 
-from rl_checkpoint.errors import CheckpointError, DamagedError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.errors import DamagedError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec, keys
 from rl_checkpoint.format.manifest import StateFile
 from rl_checkpoint.read.damage import Damage, DamagedFileError
 from rl_checkpoint.read.fetch import expected
-from rl_checkpoint.runtime import checks, versions
+from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks.base import Folder
+from rl_checkpoint.sinks.transfers import PART_BYTES, PARTS_AT_ONCE
+from rl_checkpoint.store import state_file
+from rl_checkpoint.store.state_file import STATE
+from rl_checkpoint.store.state_value import Frozen, thaw
 
-STATE = codec.Kind("state file", b"RLCS")
+_UPLOAD_BYTES = PARTS_AT_ONCE * PART_BYTES
+"""About what one upload holds in memory, however large its file."""
+_BYTES_AT_ONCE = 3 * _UPLOAD_BYTES
 _NAME = re.compile(r"([0-9]{1,19})-(?:([0-9a-f]{1,16})[0-9a-f]{12}|[0-9a-f]+)")
 
 T = TypeVar("T")
@@ -34,17 +39,6 @@ class _Unchanged(enum.Enum):
 
 UNCHANGED: Final = _Unchanged.UNCHANGED
 """As the value of a state entry: what this `Checkpointer` last restored or saved under that name."""
-
-
-def _torch() -> ModuleType:
-    try:
-        import torch
-    except ImportError as error:
-        raise CheckpointError(
-            "state is stored with torch: install rl-checkpoint with its extra [torch]"
-        ) from error
-    versions.check("torch")
-    return torch
 
 
 def parse_name(name: str) -> tuple[int, int] | None:
@@ -71,31 +65,22 @@ def check_unchanged(entries: Mapping[str, Any], last: Mapping[str, StateFile]) -
             )
 
 
-def freeze_changed(entries: Mapping[str, Any]) -> dict[str, codec.Frame]:
-    return {entry: freeze(entry, value) for entry, value in entries.items() if value is not UNCHANGED}
+def freeze_changed(entries: Mapping[str, Any]) -> dict[str, Frozen]:
+    return {entry: Frozen(entry, value) for entry, value in entries.items() if value is not UNCHANGED}
 
 
-def freeze(entry: str, value: Any) -> codec.Frame:
-    """The entry's bytes, proven to load with `weights_only=True`."""
-    torch, buffer = _torch(), io.BytesIO()
-    try:
-        torch.save(value, buffer)
-        try:
-            buffer.seek(0)
-            torch.load(buffer, weights_only=True, map_location="meta")  # It copies no tensor.
-        except Exception:
-            buffer.seek(0)  # Some tensors, such as quantized ones, load only with their data.
-            torch.load(buffer, weights_only=True, map_location="cpu")
-    except MemoryError:
-        raise
-    except Exception as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it needs {culprit[1]}" if culprit else str(error).strip().partition("\n")[0][:300]
-        raise InvalidTypeError(
-            f"state[{entry!r}] could not be loaded back with weights_only=True ({cause}). "
-            "Use tensors, numbers, strings, lists and dicts; UNCHANGED stands only for a whole entry"
-        ) from error
-    return codec.seal(STATE, {}, buffer.getbuffer())
+def _groups(entries: Mapping[str, Frozen]) -> Iterator[list[str]]:
+    """As many entries as can be written at once in little memory."""
+    group: list[str] = []
+    held = 0
+    for entry in sorted(entries, key=lambda entry: entries[entry].size):
+        holds = min(entries[entry].size, _UPLOAD_BYTES)
+        if held + holds > _BYTES_AT_ONCE:
+            yield group
+            group, held = [], 0
+        group.append(entry)
+        held += holds
+    yield group
 
 
 class StateWriter:
@@ -105,55 +90,56 @@ class StateWriter:
         self._folder, self._epoch = folder, epoch
         self.written = 0
 
-    def write(self, frames: Mapping[str, codec.Frame]) -> dict[str, StateFile]:
-        """Write a file for each entry, all at once."""
-        files = {
-            entry: StateFile(f"{self._epoch}-{count:06x}{keys.token()}", frame.digest)
-            for count, (entry, frame) in enumerate(frames.items(), self.written)
+    def write(self, entries: Mapping[str, Frozen]) -> dict[str, StateFile]:
+        """Write a file for each entry."""
+        names = {
+            entry: f"{self._epoch}-{count:06x}{keys.token()}"
+            for count, entry in enumerate(entries, self.written)
         }
-        self.written += len(files)
-        map_at_once(lambda entry: self._folder.put(files[entry].name, frames[entry].parts), files)
-        return files
+        self.written += len(names)
+
+        def write_one(entry: str) -> tuple[str, StateFile]:
+            frozen = entries[entry]
+            with self._folder.writing(names[entry], frozen.size) as file:
+                return entry, StateFile(
+                    names[entry], state_file.write(file, frozen.write_body, frozen.header)
+                )
+
+        return dict(written for group in _groups(entries) for written in map_at_once(write_one, group))
 
 
-def _read(folder: Folder, file: StateFile, clock: Clock, read: Callable[[], tuple[int, T]]) -> T:
-    """`read` gives the file's digest and what it has made of the file."""
+def _read(folder: Folder, file: StateFile, clock: Clock, read: Callable[[], T]) -> T:
     path = f"{folder.location}/{file.name}"
     try:
-        found = expected(read, clock)
+        found = expected(lambda: [read()], clock)
     except DamagedError as error:
         raise DamagedFileError(Damage("state file", path, str(error))) from None
-    if found is None or found[0] != file.digest:
-        raise DamagedFileError(Damage("state file", path, found and "it is not the file that was written"))
-    return found[1]
+    if found is None:
+        raise DamagedFileError(Damage("state file", path, None))
+    return found[0]
+
+
+def _check_digest(file: StateFile, digest: int) -> None:
+    if digest != file.digest:
+        raise DamagedError("it is not the file that was written")
 
 
 def damage_to(folder: Folder, file: StateFile, clock: Clock) -> Damage | None:
     """Check a file a piece at a time, since the weights may be larger than this machine's memory."""
     try:
-        _read(folder, file, clock, lambda: (codec.verify(STATE, folder.stream(file.name)), None))
+        _read(folder, file, clock, lambda: _check_digest(file, codec.verify(STATE, folder.stream(file.name))))
     except DamagedFileError as error:
         return error.damage
     return None
 
 
-def _body(folder: Folder, file: StateFile, clock: Clock) -> memoryview:
-    def read() -> tuple[int, memoryview]:
-        opened = codec.unseal(STATE, folder.get(file.name))
-        return opened.frame.digest, opened.body
-
-    return _read(folder, file, clock, read)
-
-
 def load(folder: Folder, files: Mapping[str, StateFile], clock: Clock) -> dict[str, Any]:
     """Every entry, with its tensors on the CPU."""
-    state = {}
-    for entry, file in files.items():
-        torch, data = _torch(), io.BytesIO(_body(folder, file, clock))
-        try:
-            state[entry] = torch.load(data, weights_only=True, map_location="cpu")
-        except Exception as error:
-            raise CheckpointError(
-                f"state[{entry!r}] is whole, but torch cannot load it here: {error}"
-            ) from error
-    return state
+
+    def value_of(entry: str) -> Any:
+        with folder.reading(files[entry].name) as source:
+            opened = state_file.Opened(source)
+            _check_digest(files[entry], opened.digest)
+            return thaw(entry, opened)
+
+    return {entry: _read(folder, file, clock, partial(value_of, entry)) for entry, file in files.items()}

@@ -78,7 +78,7 @@ def test_unchanged_state_is_not_written_again(tmp_path):
     assert weights.exists() and len(list((tmp_path / "state").iterdir())) == 2
 
 
-@pytest.mark.parametrize("value", [np.zeros(2), object(), lambda: 0, {"nested": UNCHANGED}])
+@pytest.mark.parametrize("value", [np.zeros(2, object), object(), lambda: 0, {"nested": UNCHANGED}])
 def test_state_that_would_not_load_is_refused_at_save(tmp_path, value):
     with Checkpointer(tmp_path) as run:
         run.save(1, [], state={"rng": 1})

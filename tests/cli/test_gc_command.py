@@ -6,8 +6,7 @@ from stores import Commands, files, nth, opened, sample, saved, spoil
 
 from rl_checkpoint import UNCHANGED, Checkpointer, StorageError, open_sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
-from rl_checkpoint.format.codec import seal
-from rl_checkpoint.store import garbage, state
+from rl_checkpoint.store import garbage
 from rl_checkpoint.store.leftovers import find_leftovers
 from rl_checkpoint.store.manifest_log import WritableLog
 from rl_checkpoint.store.reader import open_reader
@@ -16,9 +15,6 @@ from rl_checkpoint.store.reader import open_reader
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    # gc never looks into state, and importing torch takes seconds.
-    monkeypatch.setattr(state, "freeze", lambda entry, value: seal(state.STATE, {}, value))
-    monkeypatch.setattr(state, "load", lambda *arguments: {})
     return Commands(capsys)
 
 

@@ -158,7 +158,7 @@ def test_a_reader_written_from_the_docs_finds_the_tokens():
 
 def make_newer(path):
     magic, _, _ = opened(path.read_bytes())
-    path.write_bytes(sealed(magic, ["a layout", "not known yet"], b"?", version=2))
+    path.write_bytes(sealed(magic, ["a layout", "not known yet"], b"?", version=3))
 
 
 @pytest.mark.parametrize("read_only", [True, False])
@@ -172,7 +172,7 @@ def test_a_newer_format_in_a_store_is_refused_by_name(copy, kind, read_only):
         make_newer(path)
     before = files(store)
     with (
-        pytest.raises(FormatVersionError, match=f"this {kind} has format version 2.*upgrade"),
+        pytest.raises(FormatVersionError, match=f"this {kind} has format version 3.*upgrade"),
         Checkpointer(store, read_only=read_only, clock=ManualClock()) as run,
     ):
         run.restore([] if read_only else [run.capture("new")])
@@ -181,5 +181,5 @@ def test_a_newer_format_in_a_store_is_refused_by_name(copy, kind, read_only):
 
 def test_a_newer_receipt_is_refused_by_name(copy):
     make_newer(copy / "receipt")
-    with pytest.raises(FormatVersionError, match="this receipt has format version 2"):
+    with pytest.raises(FormatVersionError, match="this receipt has format version 3"):
         Receipt.from_bytes((copy / "receipt").read_bytes())

@@ -4,15 +4,11 @@ import pytest
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.main import main
-from rl_checkpoint.format.codec import seal
 from rl_checkpoint.sinks import open_folder
-from rl_checkpoint.store import state
 
 
 @pytest.fixture
-def store(url, monkeypatch):
-    """Its state is not torch's, since these commands never load it."""
-    monkeypatch.setattr(state, "freeze", lambda entry, value: seal(state.STATE, {}, value))
+def store(url):
     with Checkpointer(url) as run:
         capture = run.capture("worker")
         capture.begin("kept", [1])

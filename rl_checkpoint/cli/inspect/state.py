@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.errors import InvalidValueError
@@ -36,13 +38,15 @@ def show_state(reader: Reader, step: int | None, entries: list[str], *, as_json:
 
 
 def _described(value: Any) -> Any:
-    """The value as plain data. Anything else is described, and a tensor by its type and shape."""
+    """The value as plain data. Anything else is described, and a tensor or array by its type and shape."""
     if isinstance(value, dict):
         return {
             key if isinstance(key, str | int) else repr(key): _described(one) for key, one in value.items()
         }
     if isinstance(value, list | tuple):
         return list(map(_described, value))
+    if isinstance(value, np.generic):
+        return _described(value.item())
     if value is None or isinstance(value, str | bytes | int | float):
         return value
     return f"<{value.dtype} {list(value.shape)}>" if hasattr(value, "shape") else f"<{value!r}>"
