@@ -1,7 +1,7 @@
 """`RaySink`: storage-unit actors in front of a sink that only they need to reach."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -151,6 +151,9 @@ class _Units:
 
     def get(self, name: str) -> bytes:
         return cast(bytes, self._ask(shard_of(name, len(self.actors)), "get", name))
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        yield self.get(name)
 
     def delete(self, names: Iterable[str]) -> None:
         shards: dict[int, list[str]] = {}

@@ -169,7 +169,8 @@ class StreamingEngine(ABC):
                 if failures:
                     await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
             except EngineError as error:
-                raise EngineError(f"call {call_id!r}: {error}") from error.__cause__
+                error.args = (f"call {call_id!r}: {error}",)
+                raise
 
     def _warn(self, message: str) -> None:
         """What befalls one call befalls them all, so messages soon after a warning are logged at INFO."""

@@ -16,7 +16,7 @@ _MEDIA = ("image", "video", "audio")
 _MEDIA_TOKENS = ("<image>", "<video>", "<audio>", "<|image|>", "<|image_pad|>", "<|video_pad|>", "[IMG]")
 _LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 # This many tokens of context are enough to hold a whole character, even after a few special tokens.
-_DECODING_CONTEXT = 8
+DECODING_CONTEXT = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ def text_after(decode: Decode, before: Sequence[int], ids: Sequence[int]) -> str
 
     SentencePiece drops the leading space of whatever it decodes, so `ids` alone would lose theirs.
     """
-    if context := list(before[-_DECODING_CONTEXT:]):
+    if context := list(before[-DECODING_CONTEXT:]):
         head, whole = decode(context), decode([*context, *ids])
         if whole.startswith(head):  # It does not if `before` ends inside a character.
             return whole[len(head) :]

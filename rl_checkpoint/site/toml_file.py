@@ -1,10 +1,9 @@
 """Reads a TOML file whose keys and values are ASCII, in any encoding that an editor may have saved.
 
-Only comments can hold other characters. So it is safe to treat a character that looks like a space, a quote
-or a line end as one, and bytes from a legacy code page cannot change a value.
+Only comments can hold other characters. So it is safe to treat a character that looks like a space or a quote
+as one, and bytes from a legacy code page cannot change a value.
 """
 
-import json
 import re
 import tomllib
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any
 
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.text import as_text
 
-_MAX_BYTES = 2**20
+_MAX_CHARACTERS = 2**20
 # A byte that is not UTF-8 is decoded as \udcXX. Those listed here are Windows-1252's spaces and quotes.
 _LOOKALIKES = {
     "[\ufeff\u200b-\u200f\u2060\x1a]": "",
@@ -25,7 +25,10 @@ _LOOKALIKES = {
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    lines = [_plain(line) for line in _read_text(path).splitlines()]
+    text = _read_text(path)
+    # Unicode's own line ends count only in a file that uses no others, so that a comment may hold one.
+    has_unicode_ends = "\n" not in text and text.endswith(("\u2028", "\x85"))
+    lines = [_plain(line) for line in (text.splitlines() if has_unicode_ends else text.split("\n"))]
     try:
         return tomllib.loads("".join(f"{line}\n" for line in lines))
     except (ValueError, RecursionError) as error:
@@ -38,17 +41,14 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+            text = as_text(file).read(_MAX_CHARACTERS + 1)
     except OSError as error:
         raise InvalidValueError(f"cannot read the profile {path}: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
+    except UnicodeError:
+        text = "\0"
+    if len(text) > _MAX_CHARACTERS:
         raise InvalidValueError(f"{path} is too large to be a profile")
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
+    if "\0" in text:
         raise InvalidValueError(f"{path} is not text in one encoding: save it as UTF-8")
     return text
 

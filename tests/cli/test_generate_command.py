@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -100,7 +101,7 @@ def before_step(monkeypatch, number, action):
 def test_the_output_is_in_input_order_and_few_calls_decode_at_once(command, capsys, monkeypatch):
     steps = before_step(monkeypatch, 0, None)
     assert main([*command, "--batch-size", "3"]) == 0
-    assert "6/6 samples, 30 new tokens" in capsys.readouterr().err
+    assert re.search(r"100%\|#+\| 00:00 left, 6/6 samples, 30 new tokens", capsys.readouterr().err)
     assert max(steps) == 3
     assert [(row["id"], row["sample"], len(row["token_ids"]), len(row["logprobs"])) for row in rows()] == [
         (name, sample, length, length) for name, length in [("story", 6), (1, 3), (7, 6)] for sample in (0, 1)
@@ -219,7 +220,7 @@ def test_a_changed_run_is_refused_by_name_and_the_store_is_untouched(generate, r
     generate()
     files = {path: path.read_bytes() for path in Path("store").rglob("*") if path.is_file()}
     assert "--seed was 0 and is now 1; --top-p was 1.0 and is now 0.5" in refusal("--seed=1", "--top-p=.5")
-    assert "--samples was 2 and is now 3" in refusal("--samples", "3")
+    assert "--samples was 2 and is now 1" in refusal("--samples", "1")
     assert "--stop was [] and is now ['x']" in refusal("--stop", "x")
     assert "--dtype was 'float32'" in refusal("--dtype", "bfloat16")
 
@@ -230,7 +231,7 @@ def test_a_changed_run_is_refused_by_name_and_the_store_is_untouched(generate, r
     write_prompts([*PROMPTS[:2], {"id": 7, "prompt_ids": [20, 22]}])
     assert "the prompt at p.jsonl, line 3 differs" in refusal()
     write_prompts(PROMPTS[:2])
-    assert "there were 3 prompts and are now 2" in refusal()
+    assert "the prompt with id 7 has samples, and is now gone" in refusal()
     assert files == {path: path.read_bytes() for path in Path("store").rglob("*") if path.is_file()}
 
 

@@ -29,7 +29,9 @@ def rows():
 
 def test_a_kill_between_the_end_token_and_the_finish_is_continued_without_a_tokenizer(server):
     server.faults = [server.stall(6)]
-    without = "import sys; sys.modules['transformers'] = None; import rl_checkpoint.cli.__main__"
+    without = (
+        "import sys; sys.modules.update(transformers=None, torch=None); import rl_checkpoint.cli.__main__"
+    )
     command = [sys.executable, "-c", without, *server.command, "--json", "--save-every", "0.02"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:

@@ -1,8 +1,12 @@
+import bz2
+import gzip
 import json
+import lzma
 
 import pytest
+from prompt_files import read_file
 
-from rl_checkpoint.cli.generate.prompts import MAX_RECORD_CHARACTERS, read_prompts
+from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS
 from rl_checkpoint.errors import CheckpointError
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -30,6 +34,13 @@ FORMS = {
     "nulls and floats": TEXT.replace('{"prompt_ids"', '{"prompt": null, "prompt_ids"')
     .replace("8", "8.0")
     .encode(),
+    "gzip": gzip.compress(TEXT.encode("utf-16")),
+    "bzip2": bz2.compress(TEXT.encode()),
+    "xz": lzma.compress(json.dumps(RECORDS).encode()),
+    "a line, and then indented objects": f"{LINES[0]}\n{json.dumps(RECORDS[1], indent=1)}{LINES[2]}".encode(),
+    "NaN": TEXT.replace('{"prompt_ids"', '{"id": NaN, "prompt_ids"').encode(),
+    "NaN in an array": json.dumps([{"id": float("nan")} | record for record in RECORDS]).encode(),
+    "ctrl-z": f"{TEXT}\x1a".encode(),
     "a chat under prompt": TEXT.replace("messages", "prompt").encode(),
 }
 
@@ -37,7 +48,7 @@ FORMS = {
 def read(tmp_path, data):
     path = tmp_path / "p.jsonl"
     path.write_bytes(data)
-    return read_prompts(path)
+    return read_file(path)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -62,19 +73,20 @@ def test_every_form_gives_the_same_prompts(tmp_path, form):
         (b'{"prompt": "a", "prompt_ids": [1]}', "exactly one of"),
         (b'{"prompt": "a", "prompt": "b"}', "appears twice"),
         (b'{"prompt": ""}', "prompt is empty"),
-        (b'{"prompt": 3}', "must be a string"),
+        (b'{"prompt": 3}', "must be a string or a list"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt_ids": [1, -1]}', "not -1"),
         (b'{"prompt_ids": [1.5]}', "not 1.5"),
         (b'{"prompt_ids": [true]}', "not true"),
-        (b'{"messages": ["hi"]}', "with a role"),
+        (b'{"messages": ["hi"]}', "not valid JSON"),
+        (b'{"messages": [{"content": "hi"}]}', "with a role"),
         (b'{"messages": [{"role": "user"}]}', "content"),
         (b'{"prompt": "a", "max_new_tokens": 0}', "max_new_tokens"),
         (b'{"prompt": "a", "id": [1]}', "id must be"),
         (b'{"prompt": "a", "id": "0"}', "already used at .*line 1"),
-        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
-        pytest.param(b'{"prompt": "%s"}' % (b"a" * MAX_RECORD_CHARACTERS), "the limit is", id="long"),
+        pytest.param(b'{"a":' * 100_000, "nested too deeply", id="deep"),
+        pytest.param(b'{"prompt": "%s"}' % (b"a" * MAX_ROW_CHARACTERS), "the limit is", id="long"),
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
@@ -88,8 +100,17 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         (b"", "holds no prompts"),
         (b" [ ]\n", "holds no prompts"),
         (b'[{"prompt": "a"}, {}]', r"line 1 \(item 2\)"),
-        (b'[{"prompt": "a"}', "expected ',' or ']'"),
-        (b'[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: there is more"),
+        (b'[{"prompt": "a"}', "not valid JSON: Incomplete"),
+        (b'[\n{"prompt": "a"},\n{"prompt": "\\ud83d"}]', r"line 3 \(item 2\): .*half of a character"),
+        (b'[{"prompt": "a", "prompt": "b"}]', "appears twice"),
+        (b'[{"prompt": "a"},\n{"prompt" "b"}]', r"line 2 \(item 2\): not valid JSON"),
+        pytest.param(b'[{"prompt": "%s"}]' % (b"a" * 9_000_000), "the limit is", id="long"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "cannot read .*ended before"),
+        (b"PK\x03\x04\xff", "a workbook or a zip archive"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"PAR1\xff\x00", "damaged or cut short"),
+        (b"prompt,id\na,b\n", "must end in .csv"),
+        (b'[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: not valid JSON: Additional data"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, data, cause):
@@ -98,4 +119,12 @@ def test_a_bad_file_is_refused(tmp_path, data, cause):
 
 
 def test_other_keys_are_reported(tmp_path):
-    assert read(tmp_path, b'{"prompt": "a", "max_tokens": 3, "answer": 1}')[1] == ["answer", "max_tokens"]
+    (warning,) = read(tmp_path, b'{"prompt": "a", "max_tokens": 3, "answer": 1, "tools": []}')[1]
+    assert warning.endswith("p.jsonl: answer, max_tokens, tools")
+
+
+def test_an_array_keeps_large_integers_and_text_that_says_nan(tmp_path):
+    (prompt,), _ = read(
+        tmp_path, json.dumps([{"id": 2**64 - 1, "prompt": 'a " NaN \\', "x": 10**30}]).encode()
+    )
+    assert (prompt.id, prompt.content) == (2**64 - 1, 'a " NaN \\')

@@ -125,6 +125,15 @@ def test_invisible_characters_hide_no_key(lab, line_end):
     assert load_profile(lab) == LAB
 
 
+@pytest.mark.parametrize("end", ["", "\n"])
+@pytest.mark.parametrize("mark", ["\u2028", "\u2029", "\x85", "\f", "\v", "\x1c"])
+def test_a_comment_runs_to_the_end_of_its_line(lab, mark, end):
+    lab.write_text(f"threads = 2 # pasted{mark}batch_size = 1{end}")
+    commented = load_profile(lab)
+    lab.write_text("threads = 2")
+    assert commented == load_profile(lab)
+
+
 @pytest.mark.parametrize(
     ("data", "said"),
     [

@@ -11,7 +11,8 @@ from typing import Any
 import ray
 
 from rl_checkpoint import CaptureSpec, Checkpointer, SaveConfig
-from rl_checkpoint.cli.generate.prompt_file import PromptFile
+from rl_checkpoint.cli.generate.prompts.prompt_file import PromptFile
+from rl_checkpoint.cli.generate.prompts.rows import Choices
 from rl_checkpoint.cluster import CaptureActor
 from rl_checkpoint.runtime.clock import Clock
 
@@ -26,11 +27,16 @@ class Worker(CaptureActor):
 
         super().__init__(spec)
         self.plan, self.generated = plan, 0
-        self.model = LocalModel(plan["model"], dtype="float32", device="cpu", batch_size=len(plan["calls"]))
+        self.model = LocalModel(
+            plan["model"], dtype="float32", device="cpu", batch_size=len(plan["calls"]), warn=logging.warning
+        )
 
     def begin(self, call_ids: list[str]) -> int:
         """Begins these calls, and returns the worker's process id so that the trainer can kill it."""
-        prompts = {str(prompt.id): prompt for prompt in PromptFile(Path(self.plan["prompts"]))}
+        prompts = {
+            str(prompt.id): prompt
+            for prompt in PromptFile(Path(self.plan["prompts"]), Choices(), None, logging.warning)
+        }
         for call_id in call_ids:
             prompt_ids = self.model.encode(prompts[call_id.partition("/")[0]])
             self.capture.begin(call_id, prompt_ids, **self.plan["begin"])
@@ -38,7 +44,7 @@ class Worker(CaptureActor):
 
     def decode(self, call_ids: list[str]) -> None:
         counts = [0]
-        self.model.run(self.capture, iter(call_ids), lambda _, tokens: counts.append(tokens))
+        self.model.run(self.capture, iter(call_ids), lambda *_: None, counts.append)
         self.generated += counts[-1]
 
     def tokens_generated(self) -> int:

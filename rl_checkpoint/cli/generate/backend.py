@@ -4,8 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from rl_checkpoint import Capture
-from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.cli.generate.prompts.prompt import Prompt
 from rl_checkpoint.engines import Sampling
+
+Ended = Callable[[str, str | None], None]
+"""Takes the id of each call that is finished, or of one that the engine refused, with the reason."""
+Progress = Callable[[int], None]
+"""Takes the number of tokens generated so far, and is called often."""
 
 
 class Backend(Protocol):
@@ -27,9 +32,8 @@ class Backend(Protocol):
     def decode(self, prompt_ids: list[int], token_ids: list[int]) -> str | None:
         """Returns the text that a response adds to its prompt, or None if there is no tokenizer."""
 
-    def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
+    def run(self, capture: Capture, call_ids: Iterator[str], ended: Ended, progress: Progress) -> None:
         """Finishes every call. It takes the next id from `call_ids` only when its batch has room.
 
-        It often calls `progress(calls finished, tokens generated)` with its totals so far. An exception
-        from `progress` stops the run and is passed on.
+        An exception from a callback stops the run and is passed on.
         """

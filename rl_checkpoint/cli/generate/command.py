@@ -11,9 +11,12 @@ from typing import Any
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.extras import require
-from rl_checkpoint.cli.generate import prompt_file
 from rl_checkpoint.cli.generate.backend import Backend
-from rl_checkpoint.cli.generate.job import Job, saved_state
+from rl_checkpoint.cli.generate.finished import FinishedSamples
+from rl_checkpoint.cli.generate.job import Job, last_checkpoint
+from rl_checkpoint.cli.generate.partial_output import partial_path
+from rl_checkpoint.cli.generate.prompts import flags as prompt_flags
+from rl_checkpoint.cli.generate.prompts.prompt_file import PromptFile
 from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.cli.generate.run_identity import RunIdentity
 from rl_checkpoint.cli.generate.watchdog import Watchdog
@@ -45,7 +48,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         "Run it again after any kill, and it continues from the saved tokens.",
     )
     parser.set_defaults(run=run)
-    prompt_file.add_arguments(parser)
+    prompt_flags.add_arguments(parser)
     parser.add_argument(
         "--model",
         required=True,
@@ -54,7 +57,11 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     )
     parser.add_argument("--store", required=True, metavar="DIR", help="where this run's checkpoints go")
     parser.add_argument(
-        "--out", required=True, type=Path, metavar="FILE", help="JSON lines, written at the end"
+        "--out",
+        required=True,
+        type=Path,
+        metavar="FILE",
+        help="JSON lines, written at the end; FILE.partial grows meanwhile",
     )
     _option(parser, "--samples", 1, "samples for each prompt", _positive(int))
     _option(parser, "--max-new-tokens", 256, "for prompts that set none", _positive(int))
@@ -158,24 +165,27 @@ def _generate(
 ) -> None:
     """Runs the checks, fastest first, and opens the store for writing only when all have passed."""
     sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
-    source = prompt_file.open_prompts(args, lambda message: report("warning", message=message))
-    prompts = list(source)
-    if args.out.exists() and args.out.samefile(args.prompts):
-        raise InvalidValueError(f"--out {args.out} would overwrite the prompts")
+    for written in (args.out, partial_path(args.out)):
+        if written.exists() and args.prompts.exists() and written.samefile(args.prompts):
+            raise InvalidValueError(f"--out {args.out} would overwrite the prompts")
     if args.out.resolve() == Path(args.store).resolve():
         raise InvalidValueError("--out and --store must be different paths")
-    check_writable(args.out)
     _check_engine_flags(args)
+    prompts = prompt_flags.read_prompts(args, report.warn_once)
+    check_writable(args.out)
     flags = {"samples": args.samples, "max_new_tokens": args.max_new_tokens, "dtype": args.dtype}
     flags["server"] = args.server is not None
-    identity = RunIdentity(args.store, prompts, flags | sampling.to_dict(), args.model)
-    if (state := saved_state(args.store)) is not None:
-        identity.check(state)
-    backend = _open_backend(args, source)
-    job = Job(backend, prompts, sampling, args.samples, args.max_new_tokens, preemption, report)
+    finished = FinishedSamples(args.store, report.warn)
+    identity = RunIdentity(args.store, prompts, finished, flags | sampling.to_dict(), args.model)
+    last = last_checkpoint(args.store)
+    identity.check(last)
+    backend = _open_backend(args, prompts, report)
+    job = Job(backend, prompts, finished, sampling, args.samples, args.max_new_tokens, preemption, report)
+    if not identity.has_same_prompts:  # A restart does not wait for every prompt to be tokenized again.
+        job.check_prompts()
     identity.fingerprint = backend.fingerprint
-    if state is not None:
-        identity.check(state)
+    identity.check(last)
+    del last
     with Checkpointer(
         args.store, config=replace(profile.config, stream_every=args.stream_every)
     ) as checkpointer:
@@ -191,13 +201,12 @@ def _check_engine_flags(args: argparse.Namespace) -> None:
     else:
         foreign, why = ("device", "dtype"), "is the server's to choose, and cannot go with --server"
         require("openai", "aiohttp")
-        require("torch", "torch")  # torch serializes a checkpoint's state.
     for name in foreign:
         if getattr(args, name) is not None:
             raise InvalidValueError(f"--{name} {why}")
 
 
-def _open_backend(args: argparse.Namespace, prompts: prompt_file.PromptFile) -> Backend:
+def _open_backend(args: argparse.Namespace, prompts: PromptFile, report: Report) -> Backend:
     if args.server is not None:
         from rl_checkpoint.cli.generate.served_model import ServedModel
 
@@ -208,7 +217,10 @@ def _open_backend(args: argparse.Namespace, prompts: prompt_file.PromptFile) -> 
             tokenizer=args.tokenizer or (args.model if has_text else None),
             batch_size=args.batch_size,
             retries=args.retries or DEFAULT_RETRIES,
+            warn=report.warn_once,
         )
     from rl_checkpoint.cli.generate.local_model import LocalModel
 
-    return LocalModel(args.model, dtype=args.dtype, device=args.device, batch_size=args.batch_size)
+    return LocalModel(
+        args.model, dtype=args.dtype, device=args.device, batch_size=args.batch_size, warn=report.warn_once
+    )

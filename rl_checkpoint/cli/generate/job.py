@@ -1,59 +1,58 @@
 """One run of `generate`: restore, decode what is left, write the output.
 
-Invariant: each sample is one call with a fixed id, and it stays in the store when it is finished. So no
+Invariant: each sample is one call with a fixed id, and the store keeps it when it is finished. So no
 position in the prompts file is saved: a sample that the store lacks has not begun, and the output is
-built from the calls alone.
+built from the samples alone.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from rl_checkpoint import Capture, Checkpointer
+from rl_checkpoint import Capture, Checkpoint, Checkpointer
 from rl_checkpoint.cli.generate.backend import Backend
-from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.cli.generate.finished import FinishedSamples
+from rl_checkpoint.cli.generate.ledger import Ledger
+from rl_checkpoint.cli.generate.partial_output import PartialOutput, partial_path
+from rl_checkpoint.cli.generate.prompts.prompt import Prompt
+from rl_checkpoint.cli.generate.prompts.prompt_file import PromptFile
 from rl_checkpoint.cli.generate.report import Report
-from rl_checkpoint.cli.generate.run_identity import STATE_KEY, RunIdentity
+from rl_checkpoint.cli.generate.run_identity import PROMPT_DIGEST, REFUSED, RunIdentity, calls_of
+from rl_checkpoint.cli.generate.sample import Sample, call_id_of
 from rl_checkpoint.cli.generate.saver import Saver
 from rl_checkpoint.cli.generate.watchdog import Watchdog
 from rl_checkpoint.cli.output import write_lines
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site.preemption import Preemption
 
-
-class _Sample(NamedTuple):
-    """One response to generate. `number` counts the samples of its prompt, from 0."""
-
-    call_id: str
-    prompt: Prompt
-    prompt_ids: Sequence[int]
-    number: int
+_MOST_REFUSALS = 1_000
+"""If this many samples are refused before any has finished, the cause is not in their rows."""
 
 
 class _StoppedError(Exception):
     """Raised from the progress callback on a pre-emption, to stop the backend between two tokens."""
 
 
-def saved_state(store: str) -> Mapping[str, Any] | None:
-    """Returns the last checkpoint's state, if any. It does not disturb a run that is using the store."""
+def last_checkpoint(store: str) -> Checkpoint | None:
+    """Reads the last checkpoint, if any. It does not disturb a run that is using the store."""
     if not open_folder(store).exists():
         return None
     with Checkpointer(store, read_only=True) as run:
-        last = run.restore()
-        return None if last is None else last.state
+        return run.restore()
 
 
 class Job:
-    """Generates every sample. The constructor refuses prompts and settings that the model cannot take."""
+    """Generates every sample that is not finished yet."""
 
     def __init__(
         self,
         backend: Backend,
-        prompts: Sequence[Prompt],
+        prompts: PromptFile,
+        finished: FinishedSamples,
         sampling: Sampling,
         samples: int,
         max_new_tokens: int,
@@ -62,7 +61,8 @@ class Job:
     ) -> None:
         backend.check(sampling)
         self._backend = backend
-        self._prompts = [(prompt, self._encode(prompt)) for prompt in prompts]
+        self._prompts = prompts
+        self._finished = finished
         self._sampling = sampling.to_dict()
         self._samples_each = samples
         self._calls = samples * len(prompts)
@@ -70,103 +70,129 @@ class Job:
         self._preemption = preemption
         self._report = report
         self._clock = Clock()
-        self._generated = 0
+        self._generated = self._done = self._refused = 0
+        self._first_refusal = self._last_refusal = ""
+
+    def check_prompts(self) -> None:
+        """Refuses the first prompt that the model cannot take."""
+        for prompt in self._prompts:
+            self._request(prompt)
 
     def run(
         self, run: Checkpointer, identity: RunIdentity, save_every: float, out: Path, watchdog: Watchdog
     ) -> None:
         """Restores, decodes and writes `out`. On a pre-emption, it saves and does not write `out`."""
         capture = run.capture("generate")
-        finished = self._restore(run, capture, identity)
+        ledger = Ledger(run, capture, self._prompts, self._finished, identity)
+        self._restore(run, capture, identity, ledger)
         began = self._clock.now()
-        saver = Saver(
-            run, capture, {STATE_KEY: identity.to_state()}, save_every, self._preemption, self._report
-        )
+        saver = Saver(ledger, save_every, self._preemption, self._report)
         watchdog.save = saver.save_or_warn
-        if len(finished) < self._calls and not self._preemption.requested:
-            with saver, suppress(_StoppedError):
-                self._decode(capture, finished, saver)
+
+        def saved_rows(start: int) -> Iterator[dict[str, Any]]:
+            return (self._row(ledger.prompt_of(one.call_id), one) for one in ledger.saved_samples(start))
+
+        if self._done < self._calls and not self._preemption.requested:
+            with PartialOutput(out, saved_rows, self._report.warn), saver, suppress(_StoppedError):
+                self._decode(capture, ledger, saver)
         if self._preemption.requested:
             return
         seconds = self._clock.now() - began
-        write_lines(out, self._rows(capture))
-        self._report("done", calls=self._calls, generated=self._generated, seconds=seconds, out=str(out))
+        write_lines(out, self._rows())
+        partial_path(out).unlink(missing_ok=True)
+        self._report("done", calls=self._done, generated=self._generated, seconds=seconds, out=str(out))
+        if self._refused:
+            raise EngineError(
+                f"the server refused {self._refused:,} of {self._calls:,} samples, which {out} lacks. "
+                f"The same command generates only those. The first was at {self._first_refusal}"
+            )
 
-    def _encode(self, prompt: Prompt) -> Sequence[int]:
+    def _request(self, prompt: Prompt) -> tuple[Sequence[int], dict[str, Any]]:
+        """The prompt's token ids, and its sampling settings."""
         try:
-            return self._backend.encode(prompt)
-        except InvalidValueError as error:
+            if not prompt.sampling:
+                return self._backend.encode(prompt), self._sampling
+            sampling = Sampling.from_dict(self._sampling | prompt.sampling)
+            self._backend.check(sampling)
+            return self._backend.encode(prompt), sampling.to_dict()
+        except (InvalidValueError, InvalidTypeError) as error:
             raise InvalidValueError(f"{prompt.where}: {error}") from None
 
-    def _samples(self) -> Iterator[_Sample]:
-        for prompt, ids in self._prompts:
-            for number in range(self._samples_each):
-                yield _Sample(f"{prompt.id}/{number}", prompt, ids, number)
-
-    def _restore(self, run: Checkpointer, capture: Capture, identity: RunIdentity) -> set[str]:
-        """Restores the last checkpoint, if there is one, and returns the ids of its finished calls."""
+    def _restore(self, run: Checkpointer, capture: Capture, identity: RunIdentity, ledger: Ledger) -> None:
         last = run.restore([capture])
         if last is None:
             self._report("started", calls=self._calls)
-            return set()
-        identity.check(last.state)  # Another run may have taken the store while the model loaded.
+            return
+        identity.check(last)  # Another run may have taken the store while the model loaded.
         if last.problems:
             call_id, why = next(iter(last.problems.items()))
             lost = f"{len(last.problems):,} samples lack tokens, which will be generated again"
-            self._report("warning", message=f"{lost}, such as {call_id}: {why}")
+            self._report.warn(f"{lost}, such as {call_id}: {why}")
         for prefix in last.later.values():  # They began after the last checkpoint, and were streamed.
             capture.resume(prefix)
-        prefixes = [*last.prefixes.values(), *last.later.values()]
-        finished = {prefix.call_id for prefix in prefixes if prefix.finish_reason is not None}
-        self._report(
-            "recovered",
-            calls=self._calls,
-            finished=len(finished),
-            partial=sum(prefix.finish_reason is None and len(prefix.token_ids) > 0 for prefix in prefixes),
-            tokens=sum(len(prefix.token_ids) for prefix in prefixes),
-        )
-        return finished
+        lengths = [len(prefix.token_ids) for prefix in calls_of(last) if ledger.take_over(prefix)]
+        self._done = len(self._finished)
+        tokens = self._finished.tokens + sum(lengths)
+        self._report("recovered", calls=self._calls, finished=self._done, partial=len(lengths), tokens=tokens)
 
-    def _decode(self, capture: Capture, finished: set[str], saver: Saver) -> None:
+    def _decode(self, capture: Capture, ledger: Ledger, saver: Saver) -> None:
         began = self._clock.now()
 
-        def progress(calls: int, tokens: int) -> None:
+        def ended(call_id: str, refusal: str | None) -> None:
+            if refusal is None:
+                self._done += 1
+                ledger.finished(call_id)
+                return
+            self._note_refusal(f"{ledger.prompt_of(call_id).where}: {refusal}")
+            if len(capture.prefix(call_id).token_ids):
+                capture.update(call_id, metadata={REFUSED: True})
+            else:
+                capture.release(call_id)
+
+        def progress(tokens: int) -> None:
             saver.check()
             self._generated = tokens
             rate = tokens / max(self._clock.now() - began, 1e-9)
-            done = len(finished) + calls
             self._report(
-                "progress", calls=self._calls, finished=done, generated=tokens, tokens_per_second=rate
+                "progress", calls=self._calls, finished=self._done, generated=tokens, tokens_per_second=rate
             )
             if self._preemption.requested:
                 raise _StoppedError
 
-        self._backend.run(capture, self._unfinished(capture, finished), progress)
+        self._backend.run(capture, self._unfinished(capture), ended, progress)
 
-    def _unfinished(self, capture: Capture, finished: set[str]) -> Iterator[str]:
+    def _note_refusal(self, refusal: str) -> None:
+        self._refused += 1
+        self._first_refusal = self._first_refusal or refusal
+        if self._refused >= _MOST_REFUSALS and not self._done:
+            raise EngineError(f"the server has refused all {self._refused:,} samples so far: {refusal}")
+        if refusal != self._last_refusal:
+            self._report.warn(f"leaving out {refusal}")
+        self._last_refusal = refusal
+
+    def _unfinished(self, capture: Capture) -> Iterator[str]:
         """Yields the ids of the calls left to decode.
 
         A call is begun only when the engine asks for it, so waiting samples add nothing to a checkpoint.
         """
         restored = set(capture.calls())
-        for sample in self._samples():
-            if sample.call_id not in restored:
-                limit = sample.prompt.max_new_tokens or self._max_new_tokens
-                capture.begin(
-                    sample.call_id, sample.prompt_ids, max_new_tokens=limit, sampling=self._sampling
-                )
-            if sample.call_id not in finished:
-                yield sample.call_id
+        for prompt in self._prompts:
+            request = None
+            for number in range(self._samples_each):
+                if self._finished.get(call_id := call_id_of(prompt, number)):
+                    continue
+                if call_id not in restored:
+                    ids, sampling = request = request or self._request(prompt)
+                    limit = prompt.max_new_tokens or self._max_new_tokens
+                    metadata = {PROMPT_DIGEST: prompt.digest()}
+                    capture.begin(call_id, ids, max_new_tokens=limit, sampling=sampling, metadata=metadata)
+                yield call_id
 
-    def _rows(self, capture: Capture) -> Iterator[dict[str, Any]]:
-        for sample in self._samples():
-            prefix = capture.prefix(sample.call_id)
-            token_ids = prefix.token_ids.tolist()
-            yield {
-                "id": sample.prompt.id,
-                "sample": sample.number,
-                "token_ids": token_ids,
-                "logprobs": prefix.logprobs.tolist(),
-                "text": self._backend.decode(prefix.prompt_ids.tolist(), token_ids),
-                "finish_reason": prefix.finish_reason,
-            }
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for prompt in self._prompts:
+            for number in range(self._samples_each):
+                if sample := self._finished.get(call_id_of(prompt, number)):
+                    yield self._row(prompt, sample)
+
+    def _row(self, prompt: Prompt, sample: Sample) -> dict[str, Any]:
+        return sample.row(prompt, self._backend.decode)

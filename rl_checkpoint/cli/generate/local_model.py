@@ -11,7 +11,8 @@ import xxhash
 
 from rl_checkpoint import Capture
 from rl_checkpoint.cli.generate import pretrained
-from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.cli.generate.backend import Ended, Progress
+from rl_checkpoint.cli.generate.prompts.prompt import Prompt
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.model_facts import model_facts
 from rl_checkpoint.engines.transformers import TransformersEngine
@@ -21,7 +22,10 @@ from rl_checkpoint.errors import CheckpointError, InvalidValueError
 class LocalModel:
     """A `Backend` on a model from a folder or the Hugging Face Hub."""
 
-    def __init__(self, name: str, *, dtype: str, device: str | None, batch_size: int) -> None:
+    def __init__(
+        self, name: str, *, dtype: str, device: str | None, batch_size: int, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
         self._name = name
         self._dtype = dtype
         self._device = _device(device)
@@ -47,7 +51,7 @@ class LocalModel:
         self._facts.check_sampling(sampling)
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
-        ids = pretrained.encode(self._tokenizer, prompt)
+        ids = pretrained.encode(self._tokenizer, prompt, self._warn)
         context = self._facts.context_length
         if context is not None and len(ids) >= context:
             raise InvalidValueError(
@@ -59,19 +63,20 @@ class LocalModel:
     def decode(self, prompt_ids: list[int], token_ids: list[int]) -> str:
         return pretrained.decode(self._tokenizer, prompt_ids, token_ids)
 
-    def run(self, capture: Capture, call_ids: Iterator[str], progress: Callable[[int, int], None]) -> None:
+    def run(self, capture: Capture, call_ids: Iterator[str], ended: Ended, progress: Progress) -> None:
         engine = TransformersEngine(self._model, self._tokenizer, capture, batch_size=self._batch_size)
-        finished = 0
         while True:
             for call_id in itertools.islice(call_ids, self._batch_size - engine.pending):
                 engine.submit(call_id)
             if not engine.pending:
                 return
             try:
-                finished += len(engine.step())
+                finished = engine.step()
             except torch.OutOfMemoryError:
                 raise CheckpointError("out of device memory; run again with a smaller --batch-size") from None
-            progress(finished, engine.tokens_generated)
+            for call_id in finished:
+                ended(call_id, None)
+            progress(engine.tokens_generated)
 
 
 def _device(name: str | None) -> torch.device:

@@ -1,26 +1,27 @@
 """Loads from a folder or the Hugging Face Hub, and turns prompts into token ids. It needs no torch."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
-from jinja2 import TemplateError
 
-from rl_checkpoint.cli.generate.prompts import Prompt
+from rl_checkpoint.cli.generate.chat import render
+from rl_checkpoint.cli.generate.prompts.prompt import Prompt
 from rl_checkpoint.engines.model_facts import text_after
 from rl_checkpoint.errors import InvalidValueError
 
 
-def encode(tokenizer: Any, prompt: Prompt) -> Sequence[int]:
+def encode(tokenizer: Any, prompt: Prompt, warn: Callable[[str], None]) -> Sequence[int]:
     content = prompt.content
     if isinstance(content, array):
         return content
-    text = content if isinstance(content, str) else _chat(tokenizer, content)
-    # A chat template writes its own special tokens.
-    ids = tokenizer.encode(text, add_special_tokens=isinstance(content, str), verbose=False)
+    text = content if isinstance(content, str) else render(tokenizer, content, prompt.template, warn)
+    # A chat template writes its own special tokens, and text that starts with BOS has been through one.
+    is_plain = isinstance(content, str) and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    ids = tokenizer.encode(text, add_special_tokens=is_plain, verbose=False)
     if not ids:
         raise InvalidValueError("the model's tokenizer makes no tokens of this prompt")
     return array("I", ids)
@@ -29,15 +30,6 @@ def encode(tokenizer: Any, prompt: Prompt) -> Sequence[int]:
 def decode(tokenizer: Any, prompt_ids: list[int], token_ids: list[int]) -> str:
     plain = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return text_after(plain, prompt_ids, token_ids)
-
-
-def _chat(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
-    if not tokenizer.chat_template:
-        raise InvalidValueError("the model has no chat template; give prompt or prompt_ids, not messages")
-    try:
-        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-    except (TemplateError, TypeError, ValueError) as error:
-        raise InvalidValueError(f"the model's chat template refuses these messages: {error}") from None
 
 
 def load(auto_class: str, name: str, **options: Any) -> Any:

@@ -1,5 +1,6 @@
-"""Reports the events of `generate`: as sentences on stderr, or as JSON lines on stdout."""
+"""Reports the events of `generate`: as a bar and sentences on stderr, or as JSON lines on stdout."""
 
+import io
 import json
 import sys
 import threading
@@ -12,12 +13,13 @@ _SENTENCES = {
     "warning": "warning: {message}",
     "started": "Starting {calls:,} samples.",
     "recovered": "Recovered {tokens:,} tokens: {finished:,}/{calls:,} samples finished, {partial:,} partial.",
-    "progress": "{finished:,}/{calls:,} samples, {generated:,} new tokens, {tokens_per_second:,.1f} a second",
     "stopped": "Stopped by {reason}. Run the same command again to continue.",
     "done": "Wrote {calls:,} samples to {out}: {generated:,} tokens generated in {seconds:,.1f} s.",
 }
+_BAR = "{percentage:3.0f}%|{bar}| {remaining} left, {n:,}/{total:,} samples{postfix}"
 _TERMINAL_SECONDS = 0.1
 _LOG_SECONDS = 5.0
+_LOG_COLUMNS = 120
 
 
 class Report:
@@ -29,27 +31,59 @@ class Report:
         self._lock = threading.Lock()
         self._next_progress = Deadline(Clock(), 0)
         self._saved = ""
-        self._line_open = False
+        self._recovered = 0
+        self._bar: Any = None
+        self._warned: set[str] = set()
 
     def __call__(self, event: str, **fields: Any) -> None:
         with self._lock:
             if self._as_json:
                 print(json.dumps({"event": event, **fields}), flush=True)
             elif event == "saved":
-                self._saved = f"; {fields['tokens']:,} tokens in the last checkpoint"
+                self._saved = f", {fields['tokens']:,} saved"
             elif event != "progress":
-                self.close()
-                print(one_line(_SENTENCES[event].format(**fields)), file=sys.stderr, flush=True)
+                self._recovered = fields.get("finished", self._recovered)
+                self._say(one_line(_SENTENCES[event].format(**fields)), is_last=event != "warning")
             elif self._next_progress.expired or fields["finished"] == fields["calls"]:
-                self._progress(_SENTENCES[event].format(**fields) + self._saved)
+                self._progress(**fields)
+
+    def warn(self, message: str) -> None:
+        self("warning", message=message)
+
+    def warn_once(self, message: str) -> None:
+        """For what many rows may have in common."""
+        if message not in self._warned:
+            self._warned.add(message)
+            self.warn(message)
 
     def close(self) -> None:
-        """Ends the progress line that is being redrawn on a terminal, if there is one."""
-        if self._line_open:
-            print(file=sys.stderr)
-            self._line_open = False
+        """Ends the bar that is being redrawn on a terminal, if there is one."""
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
 
-    def _progress(self, text: str) -> None:
+    def _say(self, text: str, *, is_last: bool) -> None:
+        if is_last:
+            self.close()
+        elif self._bar is not None and self._terminal:
+            self._bar.clear()
+        print(text, file=sys.stderr, flush=True)
+
+    def _progress(self, calls: int, finished: int, generated: int, tokens_per_second: float) -> None:
         self._next_progress = Deadline(Clock(), _TERMINAL_SECONDS if self._terminal else _LOG_SECONDS)
-        self._line_open = self._terminal
-        print(f"\r{text}\x1b[K" if self._terminal else f"{text}\n", end="", file=sys.stderr, flush=True)
+        if self._bar is None:
+            self._bar = self._new_bar(calls)
+        self._bar.n = finished
+        tokens = f"{generated:,} new tokens, {tokens_per_second:,.0f}/s{self._saved}"
+        self._bar.set_postfix_str(tokens, refresh=self._terminal)
+        if not self._terminal:
+            print(self._bar, file=sys.stderr, flush=True)
+
+    def _new_bar(self, calls: int) -> Any:
+        """The time left counts only this run's samples. A log gets whole lines, so tqdm draws none there."""
+        from tqdm import tqdm
+
+        style: dict[str, Any] = {"dynamic_ncols": True}
+        if not self._terminal:
+            style = {"file": io.StringIO(), "ncols": _LOG_COLUMNS, "ascii": True}
+        return tqdm(total=calls, initial=self._recovered, bar_format=_BAR, smoothing=0, **style)

@@ -1,35 +1,21 @@
 """Checkpoints a `generate` run from a thread, while decoding goes on."""
 
 import threading
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
-from rl_checkpoint import UNCHANGED, Capture, Checkpointer
+from rl_checkpoint.cli.generate.ledger import Ledger
 from rl_checkpoint.cli.generate.report import Report
 from rl_checkpoint.config import DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.site.preemption import Preemption
 
-# The weights never change, so this is every checkpoint's step and policy version. Each replaces the last.
-_STEP = 0
-
 
 class Saver:
     """A context manager that saves on entry, every `seconds` while its block runs, and on any exit."""
 
-    def __init__(
-        self,
-        run: Checkpointer,
-        capture: Capture,
-        state: Mapping[str, Any],
-        seconds: float,
-        preemption: Preemption,
-        report: Report,
-    ) -> None:
-        self._run = run
-        self._capture = capture
-        self._state = dict(state)
+    def __init__(self, ledger: Ledger, seconds: float, preemption: Preemption, report: Report) -> None:
+        self._ledger = ledger
         self._seconds = min(seconds, threading.TIMEOUT_MAX)
         self._preemption = preemption
         self._report = report
@@ -67,17 +53,11 @@ class Saver:
         except FencedError:
             raise
         except (CheckpointError, OSError) as error:
-            self._report(
-                "warning", message=f"a checkpoint failed, so the newest tokens are not saved: {error}"
-            )
+            self._report.warn(f"a checkpoint failed, so the newest tokens are not saved: {error}")
 
     def _save(self) -> None:
         timeout = self._preemption.timeout if self._preemption.requested else DEFAULT_TIMEOUT
-        # It lists no calls. One that began after the list was made would pass for trained, and be lost.
-        saved = self._run.save(
-            _STEP, [self._capture], state=self._state, policy_version=_STEP, timeout=timeout
-        )
-        self._state = dict.fromkeys(self._state, UNCHANGED)
+        saved = self._ledger.save(timeout)
         self._report("saved", tokens=saved.tokens, calls=saved.calls, seconds=saved.seconds)
         if saved.behind:
             raise SaveError(f"{saved.behind:,} samples are behind, because the store is slow or failing")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-import pyarrow as pa  # type: ignore[import-untyped]
-import pyarrow.parquet as pq  # type: ignore[import-untyped]
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.values import dumps, plain

@@ -1,0 +1,56 @@
+"""The file in which finished samples can be read while `generate` runs."""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.pool import spawn
+
+_ROWS_AFTER_A_STOP = 1_000
+"""The most rows that may hold up an exit."""
+
+Rows = Callable[[int], Iterator[dict[str, Any]]]
+
+
+def partial_path(out: Path) -> Path:
+    return out.with_name(f"{out.name}.partial")
+
+
+class PartialOutput:
+    """Appends rows from a thread while its block runs. `rows(n)` gives those ready after the first n.
+
+    Each run writes the file anew from the store, so a line that a kill has torn does not stay.
+    """
+
+    def __init__(self, out: Path, rows: Rows, warn: Callable[[str], None]) -> None:
+        self._path, self._rows, self._warn = partial_path(out), rows, warn
+        self._stop = threading.Event()
+
+    def __enter__(self) -> Self:
+        self._writing = spawn(self._write)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._writing.result()
+
+    def _write(self) -> None:
+        written, poll = 0, Clock().poll
+        try:
+            self._path.unlink(missing_ok=True)  # An earlier run may still have it open.
+            with self._path.open("xb") as file:
+                while True:
+                    is_last = self._stop.wait(poll)
+                    for row in self._rows(written):
+                        file.write(f"{json.dumps(row)}\n".encode())
+                        file.flush()
+                        written += 1
+                        if self._stop.is_set() and written % _ROWS_AFTER_A_STOP == 0:
+                            return
+                    if is_last:
+                        return
+        except OSError as error:
+            self._warn(f"cannot write {self._path}, and goes on without it: {error.strerror or error}")

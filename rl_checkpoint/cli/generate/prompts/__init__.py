@@ -1,0 +1,1 @@
+"""Reads the prompts of `generate` from the files that people have."""

@@ -1,0 +1,88 @@
+"""The rows of a JSON file: `json` reads those that are one to a line, and ijson streams all others."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rl_checkpoint.cli.generate.prompts.lines import BadRowError, too_long
+from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS, UniqueKeys, parse_json
+from rl_checkpoint.errors import InvalidValueError
+
+_BLANK = " \t\n\f\xa0\u200b\ufeff\x1a"
+_PIECE = 2**14
+_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+")|NaN')
+
+
+def json_rows(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
+    for number, line in lines:
+        if not (text := line.strip(_BLANK).removesuffix(",")):
+            continue
+        place = f"line {number}"
+        if not text.startswith("["):
+            if len(line.removesuffix("\n")) > MAX_ROW_CHARACTERS:
+                raise too_long(place)
+            try:
+                row = parse_json(text)
+            except json.JSONDecodeError as error:
+                if error.pos < len(text) and not text.startswith("{", error.pos):
+                    cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                    hint = "" if error.pos else " (the name of a CSV file must end in .csv or .tsv)"
+                    raise BadRowError(place, f"not valid JSON: {cause}{hint}") from None
+            except RecursionError:
+                raise BadRowError(place, "nested too deeply") from None
+            except ValueError as error:
+                raise BadRowError(place, error) from None
+            else:
+                yield place, row
+                continue
+        yield from _streamed(itertools.chain([(number, line.lstrip(_BLANK))], lines), text.startswith("["))
+
+
+def _streamed(lines: Iterator[tuple[int, str]], is_array: bool) -> Iterator[tuple[str, Any]]:
+    """The items of one array, or else values that follow one another over any number of lines."""
+    # The faster backends turn half of a character into "?", and refuse integers above 64 bits.
+    from ijson import JSONError, ObjectBuilder, sendable_list
+    from ijson.backends.python import basic_parse_coro
+
+    events = sendable_list()
+    parser = basic_parse_coro(events, multiple_values=not is_array, use_float=True)
+    place, row, depth, items, length = "", None, -is_array, 0, 0
+    for number, piece in _pieces(lines):
+        fault = None
+        try:
+            parser.send(piece.encode()) if piece else parser.close()
+        except (JSONError, ValueError) as error:
+            fault = re.sub(r"( at \d+|( at)?: line 1 column.*)$", "", str(error))
+        for event, value in events:
+            depth -= event.startswith("end_")
+            if depth >= 0:
+                if row is None:
+                    items, length, row = items + 1, 0, ObjectBuilder(map_type=UniqueKeys)
+                    place = f"line {number} (item {items})" if is_array else f"line {number}"
+                try:
+                    row.event(event, value)
+                except InvalidValueError as error:
+                    raise BadRowError(place, error) from None
+            depth += event.startswith("start_")
+            if row is not None and depth == 0:
+                yield place, row.value
+                row = None
+        events.clear()
+        if fault:
+            raise BadRowError(place if row else f"line {number}", f"not valid JSON: {fault} at line {number}")
+        if (length := length + len(piece)) > MAX_ROW_CHARACTERS + 2 * _PIECE:
+            raise too_long(place or f"line {number}")
+
+
+def _pieces(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Short pieces, so that few rows are in memory at once. An empty one marks the end."""
+    number, last = 0, 0
+    for number, line in lines:
+        if number != last and "NaN" in line:  # Python and pandas write NaN for a missing value.
+            line = _STRING_OR_NAN.sub(lambda found: found[1] or "null", line)
+        last = number
+        for start in range(0, len(line), _PIECE):
+            yield number, line[start : start + _PIECE]
+    yield number, ""

@@ -1,0 +1,186 @@
+"""Finds the prompt in a row, and keeps count of whatever in the rows goes unused."""
+
+import json
+import re
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_checkpoint.cli.generate.prompts import openai_batch
+from rl_checkpoint.cli.generate.prompts.messages import checked_messages
+from rl_checkpoint.cli.generate.prompts.prompt import Messages, Prompt
+from rl_checkpoint.cli.generate.prompts.values import nested, present, show, whole
+from rl_checkpoint.errors import InvalidValueError
+
+CONTENT_KEYS = ("prompt", "messages", "prompt_ids", "conversations")
+_TEMPLATE_KEYS = ("tools", "documents", "reasoning_effort", "add_generation_prompt", "continue_final_message")
+SETTING_KEYS = ("max_new_tokens", "system", "chat_template_kwargs", *_TEMPLATE_KEYS)
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_MOST_KEYS = 100
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the flags say about reading a row."""
+
+    prompt_keys: Sequence[str] = ()
+    id_key: str | None = None
+    carry: Mapping[str, str] = field(default_factory=dict)
+    """For each name in the output, the key that it is copied from."""
+    chat: bool = False
+    final_message: str | None = None
+    """What becomes of an assistant's message at the end: "continue", "drop", or None to answer it."""
+
+
+class RowReader:
+    """Turns the rows of one file into prompts."""
+
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self._ignored: dict[str, None] = {}
+        self._never_carried = set(choices.carry.values())
+        self._answered: str | None = None
+        self._row: dict[str, Any] = {}
+        self._used: set[str] = set()
+
+    def prompt(self, row: Any, where: str, index: int) -> Prompt:
+        if not isinstance(row, dict):
+            raise InvalidValueError(f'expected an object such as {{"prompt": "..."}}, not {show(row)}')
+        self._never_carried -= {key for key in self._never_carried if key in row}
+        self._row, self._used = present(row), set()
+        sampling: dict[str, Any] = {}
+        if not self._choices.prompt_keys and openai_batch.is_request(self._row):
+            self._row, sampling = openai_batch.unpacked(self._row)
+            self._used.add("custom_id")
+        content = self._content()
+        template: dict[str, Any] = {}
+        if isinstance(content, list):
+            template = self._template()
+            content = self._conversation(content, template, where)
+        prompt = Prompt(where, self._id(index), content, self._limit(), template, sampling, self._carried())
+        if len(self._ignored) < _MOST_KEYS:
+            self._ignored |= dict.fromkeys(key for key in self._row if key not in self._used)
+        _check_text([prompt.id, None if isinstance(content, array) else content, template, sampling])
+        return prompt
+
+    def warnings(self, path: object) -> list[str]:
+        """What the user should know once every row is read. Raises if no row had a key of `--carry`."""
+        if self._never_carried:
+            raise InvalidValueError(f"no row of {path} has the key {min(self._never_carried)!r} of --carry")
+        found = []
+        if self._ignored:
+            found.append(f"ignoring these keys in {path}: {', '.join(sorted(self._ignored))}")
+        if self._answered:
+            found.append(
+                f"the last message at {self._answered} is the assistant's, so the model writes another after "
+                "it. --continue-final-message continues it, and --drop-final-message generates in its place"
+            )
+        return found
+
+    def _take(self, key: str) -> Any:
+        """The value, or None. A key with dots may lead into nested objects."""
+        self._used.add(key)
+        if key in self._row or "." not in key:
+            return self._row.get(key)
+        value: Any = self._row
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def _content(self) -> "str | Messages | array[int]":
+        keys = self._choices.prompt_keys or [self._usual_key()]
+        values = [self._take(key) for key in keys]
+        key, value = keys[0], values[0]
+        if value is None:
+            raise InvalidValueError(f"has no {key!r}; its keys are {self._keys()}")
+        if len(keys) > 1:
+            if not all(isinstance(part, str | None) for part in values):
+                raise InvalidValueError(f"only text can be joined, and {', '.join(keys)} hold {show(values)}")
+            value = "\n\n".join(filter(None, values))
+        if value in ("", []):
+            raise InvalidValueError(f"{key} is empty")
+        if isinstance(value, str) and key not in CONTENT_KEYS[1:] and not _MESSAGES_AS_TEXT.match(value):
+            return [{"role": "user", "content": value}] if self._choices.chat else value
+        if not isinstance(value, str | list):
+            raise InvalidValueError(f"{key} must be a string or a list, not {show(value)}")
+        if not (items := nested(key, value, list)):
+            raise InvalidValueError(f"{key} is empty")
+        if key == "prompt_ids" or isinstance(items[0], int):
+            return array("I", (whole(token, 0, 2**32, f"{key} must hold token ids") for token in items))
+        return checked_messages(items)
+
+    def _usual_key(self) -> str:
+        given = [key for key in CONTENT_KEYS if key in self._row]
+        if len(given) > 1 and given[-1] == "conversations":
+            given.pop()
+        if len(given) != 1:
+            raise InvalidValueError(
+                f"needs exactly one of {', '.join(CONTENT_KEYS)}, or --prompt-key to choose a key; "
+                f"it has {self._keys()}"
+            )
+        return given[0]
+
+    def _keys(self) -> str:
+        return show(list(self._row), 400)
+
+    def _id(self, index: int) -> str | int:
+        key = self._choices.id_key
+        name = self._take(key or "id")
+        if name is None and key:
+            raise InvalidValueError(f"has no {key!r} for --id-key; its keys are {self._keys()}")
+        if name is None or (isinstance(name, str) and name):
+            return index if name is None else name
+        return whole(
+            name, -(2**63), 2**64, f"{key or 'id'} must be a string that is not empty, or an integer"
+        )
+
+    def _limit(self) -> int | None:
+        limit = self._take("max_new_tokens")
+        rule = "max_new_tokens must be an integer of at least 1"
+        return None if limit is None else whole(limit, 1, 2**32, rule)
+
+    def _template(self) -> dict[str, Any]:
+        options = dict(nested("chat_template_kwargs", self._take("chat_template_kwargs") or {}, dict))
+        options |= present({key: self._take(key) for key in _TEMPLATE_KEYS})
+        for key in ("tools", "documents"):
+            if items := nested(key, options.pop(key, None) or [], list):
+                options[key] = [nested(f"each of {key}", item, dict) for item in items]
+        return options
+
+    def _conversation(self, messages: Messages, template: dict[str, Any], where: str) -> Messages:
+        if messages[0]["role"] != "system" and (system := self._take("system")):
+            messages = [*checked_messages([{"role": "system", "content": system}]), *messages]
+        if messages[-1]["role"] != "assistant" or template.get("continue_final_message"):
+            return messages
+        if self._choices.final_message == "continue":
+            template["continue_final_message"] = True
+        elif self._choices.final_message == "drop":
+            if not (messages := messages[:-1]):
+                raise InvalidValueError("--drop-final-message leaves no message")
+        else:
+            self._answered = self._answered or where
+        return messages
+
+    def _carried(self) -> dict[str, Any]:
+        carried = {name: self._take(key) for name, key in self._choices.carry.items()}
+        self._never_carried -= {self._choices.carry[name] for name in present(carried)}
+        if not carried:
+            return carried
+        # The output is JSON, so a date becomes its text, and NaN becomes null.
+        return dict(json.loads(json.dumps(carried, default=_as_text), parse_constant=lambda _: None))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        raise InvalidValueError("--carry cannot copy bytes into the output, which is JSON")
+    return str(value)
+
+
+def _check_text(values: list[Any]) -> None:
+    try:
+        json.dumps(values, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InvalidValueError("holds a \\u escape that is only half of a character") from None
+    except TypeError as error:
+        raise InvalidValueError(f"holds a value that a prompt cannot: {error}") from None

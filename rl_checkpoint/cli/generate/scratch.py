@@ -1,0 +1,53 @@
+"""A table in a temporary file, for what would otherwise fill the memory of a long job."""
+
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from rl_checkpoint.errors import StorageError
+
+_ROWS_AT_ONCE = 64
+
+
+class ScratchTable:
+    """Values by key, in the order in which they were added. Any thread may use it."""
+
+    def __init__(self) -> None:
+        # With no name, SQLite unlinks its file at once, so that not even a kill leaves it behind.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._database.close).atexit = False
+        self._lock = threading.RLock()
+        self._count = 0
+        self._ask("PRAGMA journal_mode = OFF")
+        self._ask("CREATE TABLE items (key TEXT UNIQUE, value BLOB)")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, key: str, value: bytes) -> bool:
+        """Returns False, and changes nothing, if the key is taken."""
+        with self._lock:
+            self._ask("INSERT OR IGNORE INTO items VALUES (?, ?)", key, value)
+            before, self._count = self._count, self._database.total_changes
+            return self._count > before
+
+    def get(self, key: str) -> bytes | None:
+        found = self._ask("SELECT value FROM items WHERE key = ?", key)
+        return found[0][0] if found else None
+
+    def values(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        stop = self._count if stop is None else stop
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            query = "SELECT value FROM items WHERE rowid > ? AND rowid <= ? ORDER BY rowid"
+            yield from (value for (value,) in self._ask(query, first, min(first + _ROWS_AT_ONCE, stop)))
+
+    def _ask(self, query: str, *values: object) -> list[Any]:
+        with self._lock:
+            try:
+                return self._database.execute(query, values).fetchall()
+            except sqlite3.OperationalError as error:
+                raise StorageError(
+                    f"cannot use a temporary file ({error}): set TMPDIR to a disk with room"
+                ) from None
