@@ -51,8 +51,11 @@ def generate(server, capsys):
     def run(*flags, status=0):
         capsys.readouterr()
         server.requests.clear()
-        line = "generate p.jsonl --store store --out out.jsonl --model m --json --max-new-tokens 2 --batch-size 1"
-        assert main([*line.split(), "--carry=answer", "--server", server.url, *flags]) == status
+        line = "generate p.jsonl --store store --out out.jsonl --model m --json --max-new-tokens 2"
+        assert (
+            main([*line.split(), "--batch-size=1", "--carry=answer", "--server", server.url, *flags])
+            == status
+        )
         out, error = capsys.readouterr()
         return {event["event"]: event for event in map(json.loads, out.splitlines())} | {"error": error}
 

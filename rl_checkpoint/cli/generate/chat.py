@@ -1,5 +1,6 @@
 """Puts messages through a model's chat template, and notices what the template leaves out."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def render(
     source = str(options.get("chat_template") or tokenizer.chat_template)
     given = {key for message in messages for key in message if message[key]} | options.keys()
     for key in sorted(given - _NOT_THE_TEMPLATES):
-        if key not in source:
+        if not re.search(rf"\b{re.escape(key)}\b", source):
             warn(f"the model's chat template has no use for {key!r}, so the model does not see it")
     return text
 

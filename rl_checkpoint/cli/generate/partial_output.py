@@ -16,7 +16,7 @@ Rows = Callable[[int], Iterator[dict[str, Any]]]
 
 
 def partial_path(out: Path) -> Path:
-    return out.with_name(f"{out.name}.partial")
+    return Path(f"{out}.partial")
 
 
 class PartialOutput:

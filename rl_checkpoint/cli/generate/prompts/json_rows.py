@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rl_checkpoint.cli.generate.prompts.lines import BadRowError, too_long
@@ -49,31 +50,40 @@ def _streamed(lines: Iterator[tuple[int, str]], is_array: bool) -> Iterator[tupl
     events = sendable_list()
     parser = basic_parse_coro(events, multiple_values=not is_array, use_float=True)
     place, row, depth, items, length = "", None, -is_array, 0, 0
-    for number, piece in _pieces(lines):
-        fault = None
-        try:
-            parser.send(piece.encode()) if piece else parser.close()
-        except (JSONError, ValueError) as error:
-            fault = re.sub(r"( at \d+|( at)?: line 1 column.*)$", "", str(error))
-        for event, value in events:
-            depth -= event.startswith("end_")
-            if depth >= 0:
-                if row is None:
+    try:
+        for number, piece in _pieces(lines):
+            fault = None
+            try:
+                parser.send(piece.encode()) if piece else parser.close()
+            except (JSONError, ValueError) as error:
+                fault = re.sub(r"( at \d+|( at)?: line 1 column.*)$", "", str(error))
+            for event, value in events:
+                depth -= event.startswith("end_")
+                if depth >= 0 and row is None:
                     items, length, row = items + 1, 0, ObjectBuilder(map_type=UniqueKeys)
                     place = f"line {number} (item {items})" if is_array else f"line {number}"
-                try:
-                    row.event(event, value)
-                except InvalidValueError as error:
-                    raise BadRowError(place, error) from None
-            depth += event.startswith("start_")
-            if row is not None and depth == 0:
-                yield place, row.value
-                row = None
-        events.clear()
-        if fault:
-            raise BadRowError(place if row else f"line {number}", f"not valid JSON: {fault} at line {number}")
-        if (length := length + len(piece)) > MAX_ROW_CHARACTERS + 2 * _PIECE:
-            raise too_long(place or f"line {number}")
+                depth += event.startswith("start_")
+                if row is not None:
+                    _build(row, event, value, place)
+                    if depth == 0:
+                        yield place, row.value
+                        row = None
+            events.clear()
+            at = place if row else f"line {number}"
+            if fault:
+                raise BadRowError(at, f"not valid JSON: {fault} at line {number}")
+            if (length := length + len(piece)) > MAX_ROW_CHARACTERS + 2 * _PIECE:
+                raise too_long(at)
+    finally:
+        with suppress(JSONError, ValueError):  # Left open, it would complain when it is collected.
+            parser.close()
+
+
+def _build(row: Any, event: str, value: Any, place: str) -> None:
+    try:
+        row.event(event, value)
+    except InvalidValueError as error:
+        raise BadRowError(place, error) from None
 
 
 def _pieces(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
