@@ -4,7 +4,7 @@ WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow soak bench lint lock minio
+.PHONY: demo test test-slow soak bench lint lock minio azurite test-install
 
 demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
@@ -14,6 +14,10 @@ test: .venv/.model
 
 test-slow: .venv/.model
 	$(WRAP) $(BIN)/pytest -m slow -n 2 --dist loadfile
+
+# It installs the package with its dependencies, so it needs the package index.
+test-install: .venv/.installed
+	$(BIN)/pytest tests/install_env
 
 soak: .venv/.installed
 	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rPfE -n 2 --dist worksteal
@@ -94,6 +98,12 @@ minio: .venv/minio/bin/minio
 .venv/minio/bin/minio: | .venv/.installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/minio --override-channels --channel conda-forge \
 		minio-server=2025.01.20.14.49.07
+
+# The server for the Azure tests, which skip without it.
+azurite: .venv/azurite/node_modules/.bin/azurite-blob
+
+.venv/azurite/node_modules/.bin/azurite-blob: | .venv/.installed
+	npm install --silent --ignore-scripts --prefix .venv/azurite azurite@3.37.0
 
 # Pins what is installed in .venv. torch loses its build tag, so that any build of that release will do.
 lock:

@@ -16,8 +16,10 @@ import engine_side
 import growth
 from contenders import Cut, Queue, Save, Straw, floor, tokens
 from gateway_side import gateway
+from generate_side import many_prompts
 from race import PHASES, race, report, scratch, table
 from restarts import restarts
+from state_side import large_state
 
 from rl_checkpoint import Capture, SaveConfig, open_sink
 from rl_checkpoint.cluster import RaySink, local_cluster
@@ -183,6 +185,8 @@ PARTS += [
     driver,
     restarts,
     gateway,
+    many_prompts,
+    large_state,
 ]
 
 if __name__ == "__main__":

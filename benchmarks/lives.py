@@ -41,13 +41,3 @@ def live(job, seconds):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     assert status in (0, -signal.SIGKILL), f"the job failed with status {status}"
     return status == 0
-
-
-def warm_up():
-    """Loads all that a life would, before the first fork."""
-    import io
-
-    import torch
-
-    torch.save({}, buffer := io.BytesIO())
-    torch.load(io.BytesIO(buffer.getvalue()), weights_only=True, map_location="meta")

@@ -10,7 +10,7 @@ import statistics
 import time
 from functools import partial
 
-from lives import Log, live, read_log, warm_up
+from lives import Log, live, read_log
 from race import scratch, table
 from scripted import ScriptedWorker
 
@@ -78,7 +78,6 @@ def one_job(keeps, seed, *, kills):
 
 def restarts(rounds, plot=None):
     """Every figure is a sum or a mean over the rounds."""
-    warm_up()
     results = {}
     for name, keeps in {UNDISTURBED: WAYS["rl-checkpoint"], **WAYS}.items():
         jobs = [one_job(keeps, seed, kills=name != UNDISTURBED) for seed in range(rounds)]

@@ -48,12 +48,12 @@ LATER_VERSIONS = 16
 HISTORY_EVENTS = 100
 """How many starts a store's history keeps, and as many saves and recoveries."""
 
-S3_BACKOFF = Backoff(0.1, 5.0, retries=8)
-S3_RETRY_TIMEOUT = 60.0
-S3_CONNECT_TIMEOUT = 5.0
-S3_READ_TIMEOUT = 30.0
-S3_REQUEST_TIMEOUT = 3_600.0
-"""A state file of many gigabytes is read in one request."""
+CLOUD_BACKOFF = Backoff(0.1, 5.0, retries=1_000)
+"""It has so many retries that `CLOUD_RETRY_TIMEOUT` always ends them."""
+CLOUD_RETRY_TIMEOUT = 60.0
+CLOUD_CONNECT_TIMEOUT = 5.0
+CLOUD_READ_TIMEOUT = 30.0
+CLOUD_REQUEST_TIMEOUT = 3_600.0
 
 STREAM_EVERY = 1.0
 """For `generate`, and for the workers of a `RolloutPool` whose run has no `stream_every`."""

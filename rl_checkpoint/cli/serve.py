@@ -25,7 +25,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         f"outlives its server, and a retry or a replay goes on from its tokens. With {KEY_VARIABLE} set, "
         "clients must bring that key.",
     )
-    parser.add_argument("--store", required=True, help="a folder, or s3://bucket/prefix")
+    parser.add_argument("--store", required=True, help="a directory, or a URL such as s3://bucket/prefix")
     parser.add_argument(
         "--upstream",
         required=True,

@@ -3,13 +3,15 @@
 import os
 import re
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.sinks.base import Folder, FolderSink, Sink
+from rl_checkpoint.sinks.clouds import CLOUDS
 from rl_checkpoint.sinks.directory import DirectoryFolder
 from rl_checkpoint.sinks.memory import MemoryFolder
-from rl_checkpoint.sinks.s3 import SCHEME, open_s3
+from rl_checkpoint.sinks.objects import open_objects
 
 if TYPE_CHECKING:
     from rl_checkpoint.sinks.transferqueue import TransferQueueSink as TransferQueueSink
@@ -34,17 +36,22 @@ def open_folder(location: Location) -> Folder:
         raise InvalidTypeError(f"a location is a path or a URL, not {checks.shown(location)}")
     if text == "memory://":
         return MemoryFolder()
-    if text.startswith(SCHEME):
-        return open_s3(text)
+    if text.startswith(tuple(f"{scheme}://" for scheme in CLOUDS)):
+        return open_objects(text)
+    if local := re.fullmatch(r"file://(?:localhost)?(/.*)", text, re.DOTALL):
+        text = unquote(local[1], errors="surrogateescape")
     # pathlib turns "s3://bucket" into "s3:/bucket", which must not become a local directory.
     if not text or "\0" in text or re.match(r"[A-Za-z][A-Za-z0-9+]+:/", text):
-        raise InvalidValueError(f"cannot open {text!r}: give a path, 'memory://' or 's3://bucket/prefix'")
+        buckets = ", ".join(f"'{scheme}://bucket/prefix'" for scheme in CLOUDS)
+        raise InvalidValueError(
+            f"cannot open {text!r}: give a path, 'file:///path', {buckets} or 'memory://'"
+        )
     return DirectoryFolder(os.path.expanduser(text))
 
 
 def open_sink(location: Location) -> Sink:
-    """The sink at a path (created if absent), a new one for `"memory://"`, or one at `"s3://bucket/prefix"`."""
+    """The sink at a path (created if absent) or a URL such as `"s3://bucket/prefix"`, or a new `"memory://"`."""
     folder = open_folder(location)
     folder.make()
-    folder.exists()  # On S3, this first request shows up a wrong bucket, endpoint or key.
+    folder.exists()  # In a bucket, this first request shows up a wrong bucket, endpoint or key.
     return FolderSink(folder)

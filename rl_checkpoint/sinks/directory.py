@@ -4,6 +4,7 @@ Invariant: a name appears only for a file that is whole and synced, and a write 
 the name is synced too. So: write a temporary file, sync it, name it, sync the directory.
 """
 
+import errno
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -11,13 +12,14 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 from typing import BinaryIO
 
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, digest_of, reaching
 from rl_checkpoint.sinks.files import Reader, Writer
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class DirectoryFolder:
@@ -61,7 +63,7 @@ class DirectoryFolder:
             yield file
 
     def check_can_create(self) -> None:
-        """A file system that has no hard links fails the `create` itself."""
+        """A mount without hard links fails the `create` itself, with which a writer opens a store."""
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         created: list[bool] = []
@@ -157,6 +159,14 @@ class DirectoryFolder:
             created = True
         except FileExistsError:
             created = False
+        except OSError as error:
+            if error.errno not in (errno.EPERM, *_UNSUPPORTED):
+                raise
+            raise StorageError(
+                f"{self.location} is on a mount without hard links ({error.strerror}), which a store needs "
+                "to keep two writers apart. If it is a bucket under gcsfuse, Mountpoint or BlobFuse, give its "
+                "gs://, s3:// or az:// URL. Otherwise use a POSIX file system"
+            ) from error
         with suppress(FileNotFoundError):
             os.unlink(temporary)
         return created
@@ -210,6 +220,9 @@ def _sync(directory: str) -> None:
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # Some file systems cannot sync a directory, and say so.
+            raise
     finally:
         os.close(descriptor)
 

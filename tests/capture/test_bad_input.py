@@ -149,7 +149,7 @@ def test_an_id_is_just_text(call_id, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["sink"]
 
 
-@pytest.mark.parametrize("location", ["", "gs://bucket/x", "s3:/bucket", None])
+@pytest.mark.parametrize("location", ["", "hdfs://host/x", "file://host/x", "s3:/bucket", None])
 def test_a_location_that_is_none_of_ours_is_refused(location):
     with pytest.raises(CheckpointError, match=r"location|cannot open"):
         open_sink(location)

@@ -4,7 +4,7 @@ import random
 import sys
 from functools import partial
 
-from lives import Log, live, warm_up
+from lives import Log, live
 from scripted import WORDS, ScriptedWorker
 
 from rl_checkpoint import Checkpointer, SaveConfig
@@ -79,7 +79,6 @@ def trainer(store, log, life, steps=None):
 
 if __name__ == "__main__":
     folder, kills = sys.argv[1], int(sys.argv[2])
-    warm_up()
     log, moments = Log(f"{folder}/log"), random.Random(0)
     for life in range(kills):
         assert not live(partial(trainer, f"{folder}/store", log, life), moments.uniform(0.05, 1.0))

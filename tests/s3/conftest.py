@@ -22,11 +22,13 @@ def minio():
 def environment(minio, monkeypatch):
     """Only this server's endpoint and keys, and short pauses between retries."""
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     for name, value in minio.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(config, "S3_BACKOFF", config.S3_BACKOFF._replace(first=0.001, longest=0.002))
+    monkeypatch.setattr(
+        config, "CLOUD_BACKOFF", config.CLOUD_BACKOFF._replace(first=0.001, longest=0.002, retries=8)
+    )
 
 
 @pytest.fixture

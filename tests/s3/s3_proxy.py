@@ -13,14 +13,18 @@ from urllib.parse import unquote
 
 from waiting import outcome, until
 
+from rl_checkpoint import config
 from rl_checkpoint.runtime.pool import spawn
 
 
 @dataclass
 class Fault:
-    """`action` is a reply's status, "drop reply", "reset", "cut body", "hang" or "ignore condition"."""
+    """`action` is a reply's status, "drop reply", "reset", "cut body", "hang" or "ignore condition".
 
-    action: int | str
+    A float delays the request by that many seconds. A "late cut" stalls in the body first.
+    """
+
+    action: int | float | str
     method: str
     path: str
     times: float
@@ -99,12 +103,18 @@ class _Handler(BaseHTTPRequestHandler):
             code = b"NotImplemented" if action == 501 else b"Injected"
             error = b"<Error><Code>%b</Code><Message>a fault</Message><Echo>token</Echo></Error>" % code
             self.answer(action, [("Content-Length", len(error))], error)
+        elif action == "late cut":
+            status, headers, reply = self.forward(body)
+            self.answer(status, headers, reply[: len(reply) // 2])
+            self.server.stopped.wait(2 * config.CLOUD_RETRY_TIMEOUT)
         elif action == "hang":
             self.server.stopped.wait()
         elif action == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.connection.close()
         else:
+            if isinstance(action, float):
+                self.server.stopped.wait(action)
             if action == "ignore condition":
                 # The header is signed, so it cannot be taken out. An overwrite's reply is made up instead.
                 status, headers, reply = self.forward(body)

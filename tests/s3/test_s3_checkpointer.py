@@ -109,7 +109,7 @@ def test_a_server_that_ignores_conditions_is_refused(url, proxy, tmp_path):
 
 
 def test_a_server_that_refuses_conditions_still_serves_as_a_sink(url, proxy, tmp_path):
-    fault = proxy.inject(501, "PUT", times=config.S3_BACKOFF.retries + 1)
+    fault = proxy.inject(501, "PUT", times=config.CLOUD_BACKOFF.retries + 1)
     run, capture = started(tmp_path, sink=open_sink(url))
     run.save(1, [capture])
     assert fault.fired == fault.times and capture.metrics()["put_errors"] == 0

@@ -1,3 +1,4 @@
+import random
 import socket
 import traceback
 
@@ -7,6 +8,8 @@ from s3_proxy import proxy_to
 from rl_checkpoint import Checkpointer, StorageError, config, open_sink
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.sinks import open_folder
+
+SHIPPED_BACKOFF = config.CLOUD_BACKOFF
 
 
 def assert_everything_fails(url, match):
@@ -57,7 +60,7 @@ def test_retries_are_bounded(url, proxy):
     fault = proxy.inject(503)
     with pytest.raises(StorageError, match="503"):
         open_folder(url).get("name")
-    assert fault.fired == config.S3_BACKOFF.retries + 1
+    assert fault.fired == config.CLOUD_BACKOFF.retries + 1
 
 
 @pytest.mark.parametrize("write", ["put", "create"])
@@ -69,11 +72,11 @@ def test_a_conditional_write_is_retried_after_a_reset(url, proxy, write):
     fault = proxy.inject("reset", "PUT", "/other")
     with pytest.raises(StorageError, match="reset by peer"):
         getattr(folder, write)("other", [b"x"])
-    assert fault.fired == config.S3_BACKOFF.retries + 1
+    assert fault.fired == config.CLOUD_BACKOFF.retries + 1
 
 
 def test_a_silent_server_is_given_up_on(url, proxy, monkeypatch):
-    monkeypatch.setattr(config, "S3_READ_TIMEOUT", 0.03)
+    monkeypatch.setattr(config, "CLOUD_READ_TIMEOUT", 0.03)
     fault = proxy.inject("hang")
     with pytest.raises(StorageError):
         open_folder(url).get("name")
@@ -107,3 +110,59 @@ def test_a_bad_endpoint_is_refused(url, minio, monkeypatch, endpoint):
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint.format(minio.port))
     with pytest.raises(InvalidValueError, match="AWS_ENDPOINT_URL"):
         open_sink(url)
+
+
+def test_the_retries_fill_their_window():
+    assert SHIPPED_BACKOFF.first * SHIPPED_BACKOFF.retries > config.CLOUD_RETRY_TIMEOUT
+
+
+@pytest.mark.parametrize("action", [503, 409, "reset"])
+def test_a_long_outage_is_ridden_out_until_the_window_ends(url, proxy, monkeypatch, action):
+    monkeypatch.setattr(
+        config, "CLOUD_BACKOFF", config.CLOUD_BACKOFF._replace(retries=SHIPPED_BACKOFF.retries)
+    )
+    fault = proxy.inject(action, "PUT", "/name", times=40)
+    assert open_folder(url).create("name", [b"x"]) and fault.fired == 40
+    monkeypatch.setattr(config, "CLOUD_RETRY_TIMEOUT", 0.05)
+    fault = proxy.inject(action, "PUT", "/other")
+    with pytest.raises(StorageError):
+        open_folder(url).create("other", [b"x"])
+    assert 0 < fault.fired < SHIPPED_BACKOFF.retries
+
+
+def test_a_download_that_breaks_after_the_window_goes_on(url, proxy, monkeypatch):
+    data = random.Random(0).randbytes(7 << 20)
+    open_folder(url).put("big", [data])
+    monkeypatch.setattr(config, "CLOUD_RETRY_TIMEOUT", 0.1)
+    fault = proxy.inject("late cut", "GET", "/big", times=2)
+    assert open_folder(url).get("big") == data and fault.fired == 2
+
+
+@pytest.mark.parametrize(("size", "request_part"), [(7 << 20, "/big"), (9 << 20, "partNumber=1")])
+def test_a_slow_upload_is_not_taken_for_silence(url, proxy, monkeypatch, size, request_part):
+    monkeypatch.setattr(config, "CLOUD_READ_TIMEOUT", 0.5)
+    fault = proxy.inject(0.7, "PUT", request_part)
+    open_folder(url).put("big", [bytes(size)])
+    assert fault.fired == 1 and len(open_folder(url).get("big")) == size
+
+
+def test_aws_profile_gives_the_keys_and_the_endpoint(url, minio, tmp_path, monkeypatch):
+    pytest.importorskip("botocore")
+    names = ("aws_access_key_id", "aws_secret_access_key")
+    keys = "".join(f"{name} = {minio.environment[name.upper()]}\n" for name in names)
+    (tmp_path / "keys").write_text(f"[lab]\n{keys}")
+    endpoint = minio.environment["AWS_ENDPOINT_URL"]
+    (tmp_path / "config").write_text(f"[profile lab]\nendpoint_url = {endpoint}\n[profile bare]\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    for name in names:
+        monkeypatch.delenv(name.upper())
+    for profile, cause in [("absent", "absent. could not be found"), ("bare", "has no credentials")]:
+        monkeypatch.setenv("AWS_PROFILE", profile)
+        with pytest.raises(StorageError, match=cause):
+            open_sink(url)
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    with Checkpointer(url) as run:
+        run.save(1, state={"cursor": 8})
+    assert Checkpointer(url, read_only=True).restore().state == {"cursor": 8}

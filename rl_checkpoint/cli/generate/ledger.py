@@ -9,6 +9,7 @@ from rl_checkpoint.cli.generate.prompts.prompt import Prompt
 from rl_checkpoint.cli.generate.prompts.prompt_file import PromptFile
 from rl_checkpoint.cli.generate.run_identity import PROMPT_DIGEST, RunIdentity
 from rl_checkpoint.cli.generate.sample import Sample, prompt_id_of
+from rl_checkpoint.runtime.clock import Clock
 
 # The weights never change, so this is every checkpoint's step and policy version. Each replaces the last.
 _STEP = 0
@@ -61,7 +62,7 @@ class Ledger:
 
     def save(self, timeout: float) -> Saved:
         """Saves a checkpoint. The counts in the result take in the samples that have left it."""
-        finished, count = self._finished, len(self._finished)
+        finished, count, began = self._finished, len(self._finished), Clock().now()
         if self._released is None:
             self._released, self._released_tokens = finished.filed, finished.filed_tokens
         finished.write_files()
@@ -73,7 +74,10 @@ class Ledger:
         if not saved.behind:
             self._durable = count
         totals = replace(
-            saved, calls=saved.calls + self._released, tokens=saved.tokens + self._released_tokens
+            saved,
+            calls=saved.calls + self._released,
+            tokens=saved.tokens + self._released_tokens,
+            seconds=Clock().now() - began,
         )
         for sample in finished.between(self._released, finished.filed):
             self._capture.release(sample.call_id)

@@ -37,7 +37,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("store", metavar="STORE", help="a directory or s3://bucket/prefix; it need not exist")
+    add("store", metavar="STORE", help="a directory or a bucket's URL; it need not exist")
     add("--seconds", type=float, default=60, metavar="S", help="the time budget (default: %(default)s)")
     add(
         "--out", type=Path, metavar="FILE", help="the profile to write (default: ./SITE.toml, after the host)"
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     began, budget = clock.now(), Deadline(clock, args.seconds)
     store = open_folder(args.store)
     if not store.durable:
-        raise InvalidValueError(f"{args.store} is no storage to measure: give a directory or an s3:// URL")
+        raise InvalidValueError(f"{args.store} is no storage to measure: give a directory or a bucket's URL")
     store.exists()  # An unreachable server fails here, while Ctrl-C still takes effect at once.
 
     def say(text: str) -> None:

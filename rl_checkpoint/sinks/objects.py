@@ -1,4 +1,4 @@
-"""A folder that is a prefix in an S3 bucket.
+"""A folder that is a prefix in a bucket of an object store.
 
 Invariant: a blob is absent only if the server says so of that key, and a name is taken only if the
 server says that the blob is there. Every other refusal is a `StorageError`.
@@ -15,14 +15,13 @@ import xxhash
 from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.sinks import s3_client
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, digest_of
 from rl_checkpoint.sinks.files import Reader, Writer
-from rl_checkpoint.sinks.s3_client import Client, code_of
+from rl_checkpoint.sinks.object_client import Client, UnsupportedError, code_of, was_interrupted
 from rl_checkpoint.sinks.transfers import PART_BYTES, PARTS_AT_ONCE, Ranges, Upload
 
-SCHEME = "s3://"
 _BUCKET = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{1,254}")
 _SEGMENT = re.compile(r"(?!\.\.?\Z)[^\x00-\x1f\x7f\ud800-\udfff]+")
 _MAX_PREFIX_BYTES = 800  # A key has at most 1,024, with the folder's and the blob's name.
@@ -32,13 +31,14 @@ _UNKNOWN_SIZE = 150 << 30
 """What an upload of unknown size is taken to have, which makes its parts about 30 MiB."""
 
 
-def open_s3(url: str) -> "S3Folder":
+def open_objects(url: str) -> "ObjectFolder":
     """The prefix is taken as it is written: nothing in it is a query or an escape."""
-    bucket, *segments = url.removeprefix(SCHEME).rstrip("/").split("/")
+    scheme, _, path = url.partition("://")
+    bucket, *segments = path.rstrip("/").split("/")
     if not _BUCKET.fullmatch(bucket):  # The URL is not shown, since it may hold "key:secret@".
         raise InvalidValueError(
-            "an S3 location is 's3://bucket/prefix', with only letters, digits, '.', '_' and '-' in the "
-            "bucket's name. The endpoint and the keys come from the AWS_* environment variables"
+            f"a location is '{scheme}://bucket/prefix', with only letters, digits, '.', '_' and '-' in the "
+            "bucket's name. The endpoint and the keys come from environment variables"
         )
     prefix = "".join(f"{segment}/" for segment in segments)
     if not all(map(_SEGMENT.fullmatch, segments)) or len(prefix.encode()) > _MAX_PREFIX_BYTES:
@@ -46,20 +46,20 @@ def open_s3(url: str) -> "S3Folder":
             f"cannot open {url!r}: a prefix has at most {_MAX_PREFIX_BYTES} bytes, no control character, "
             "and no part that is empty, '.' or '..'"
         )
-    return S3Folder(Client(bucket), prefix)
+    return ObjectFolder(Client(scheme, bucket), prefix)
 
 
-class S3Folder:
+class ObjectFolder:
     """A prefix with one object for each blob."""
 
     durable = True
 
     def __init__(self, client: Client, prefix: str) -> None:
         self._client, self._prefix = client, prefix
-        self.location = f"{SCHEME}{client.bucket}/{prefix}".removesuffix("/")
+        self.location = f"{client.scheme}://{client.bucket}/{prefix}".removesuffix("/")
 
-    def child(self, name: str) -> "S3Folder":
-        return S3Folder(self._client, f"{self._prefix}{name}/")
+    def child(self, name: str) -> "ObjectFolder":
+        return ObjectFolder(self._client, f"{self._prefix}{name}/")
 
     def children(self) -> list[str]:
         with self._client.asking(f"list {self.location}") as store:
@@ -105,9 +105,9 @@ class S3Folder:
                 if not self._create(name, data):
                     check_same(self, name, digest_of([data]))
                 return
-            except s3_client.UnsupportedError:
+            except UnsupportedError:
                 self._client.accepts_conditions = False
-        with self._client.asking(f"write {self.location}/{name}") as store:
+        with self._client.asking(f"write {self.location}/{name}", len(data)) as store:
             if self._has(name):
                 return check_same(self, name, digest_of([data]))
             store.put(self._prefix + name, data, use_multipart=False)
@@ -122,7 +122,7 @@ class S3Folder:
                 yield piece
             is_whole = True
 
-        with self._client.asking(f"write {self.location}/{name}") as store:
+        with self._client.asking(f"write {self.location}/{name}", part_bytes) as store:
             if self._has(name):  # This upload cannot be conditional, so ask first.
                 return check_same(self, name, digest_of(pieces))
             try:
@@ -149,9 +149,9 @@ class S3Folder:
             with suppress(StorageError):
                 self._delete([_PROBE])
             raise StorageError(
-                f"the server of {self.location} ignores If-None-Match, so two writers could overwrite each "
-                "other's checkpoints. Keep the store on one that has conditional writes; this one can "
-                "still be the sink"
+                f"the server of {self.location} ignores {self._client.cloud.condition}, so two writers could "
+                "overwrite each other's checkpoints. Keep the store on one that has conditional writes; this "
+                "one can still be the sink"
             )
         self._client.honours_conditions = True
 
@@ -186,16 +186,30 @@ class S3Folder:
     def _download(
         self, name: str, span: tuple[int, int] | None = None
     ) -> Generator[tuple[int, bytes], None, None]:
-        if BLOB_NAME.fullmatch(name):
-            with self._client.asking(f"read {self.location}/{name}") as store:
+        """Yields the object's size with each piece. A download that breaks goes on from where it was."""
+        if not BLOB_NAME.fullmatch(name):
+            raise KeyError(name)
+        with self._client.asking(f"read {self.location}/{name}") as store:
+            while True:
                 try:
                     reply = store.get(self._prefix + name, options={"range": span} if span else {})
-                    size = reply.meta["size"]
-                    yield from ((size, bytes(piece)) for piece in reply.stream(PIECE_BYTES))
-                    return
                 except FileNotFoundError as error:
-                    if code_of(error) != "NoSuchKey":
+                    if code_of(error) != self._client.cloud.absent:
                         raise
+                    break
+                size, (start, stop), received = reply.meta["size"], reply.range, 0
+                try:
+                    for piece in reply.stream(PIECE_BYTES):
+                        received += len(piece)
+                        yield size, bytes(piece)
+                    return
+                except Exception:
+                    # obstore resumes a download only within the retry window that began with its request.
+                    if not received:
+                        raise
+                    if start + received == stop:
+                        return
+                    span = start + received, stop
         raise KeyError(name)
 
     def delete(self, names: Iterable[str]) -> None:
@@ -225,20 +239,31 @@ class S3Folder:
     def _delete(self, names: list[str]) -> None:
         if names:
             with self._client.asking(f"delete from {self.location}") as store:
-                store.delete([self._prefix + name for name in names])
+                try:
+                    store.delete([self._prefix + name for name in names])
+                except FileNotFoundError as error:
+                    if code_of(error) not in (
+                        None,
+                        self._client.cloud.absent,
+                    ):  # Azure's batches have no code.
+                        raise
+                    # Unlike S3, the other clouds report an absent object, and obstore then drops the rest.
+                    if len(names) > 1:
+                        map_at_once(self._delete, ([name] for name in names))
 
     def _create(self, name: str, data: bytes) -> bool:
         key, what = self._prefix + name, f"create {self.location}/{name}"
-        with self._client.asking(what) as store:
+        with self._client.asking(what, len(data)) as store:
             from obstore.exceptions import AlreadyExistsError, GenericError
 
             failure: Exception
-            for _ in config.S3_BACKOFF.tries(Clock()):
+            window = Deadline(Clock(), config.CLOUD_RETRY_TIMEOUT)
+            for _ in config.CLOUD_BACKOFF.tries(Clock()):
                 try:
-                    store.put(key, data, mode="create")
+                    store.put(key, data, mode="create", use_multipart=False)
                     return True
                 except AlreadyExistsError as error:
-                    if code_of(error) == "PreconditionFailed":
+                    if code_of(error) in ("PreconditionFailed", "BlobAlreadyExists"):
                         return False
                     # obstore says the same of a 409, where a rival write is under way and may yet fail.
                     with suppress(FileNotFoundError):
@@ -250,7 +275,9 @@ class S3Folder:
                 except GenericError as error:
                     # obstore does not repeat a conditional write after a reset, since it may have landed.
                     # Repeating it is safe here, because whoever finds a name taken compares the bytes.
-                    if not s3_client.was_interrupted(error):
+                    if not was_interrupted(error):
                         raise
                     failure = error
+                if window.expired:
+                    break
             raise failure

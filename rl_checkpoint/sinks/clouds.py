@@ -1,0 +1,127 @@
+"""What differs between S3, Google Cloud Storage and Azure Blob Storage: obstore's store, and its settings."""
+
+import os
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
+
+_URL = re.compile(r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?")
+_AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
+# With none of these sets of variables complete, obstore asks the EC2 metadata service for keys.
+_AWS_CREDENTIALS = (
+    _AWS_KEYS,
+    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+)
+# botocore gives out no keys that have less than ten minutes left.
+_PROFILE_KEYS_LAST = timedelta(minutes=9)
+_AZURE_CONNECTION = {
+    "AccountName": "account_name",
+    "AccountKey": "account_key",
+    "SharedAccessSignature": "sas_key",
+    "BlobEndpoint": "endpoint",
+}
+
+
+class Settings(NamedTuple):
+    """Arguments of obstore's store. It reads all that they leave out from the environment."""
+
+    config: dict[str, str]
+    credential_provider: Callable[[], dict[str, Any]] | None = None
+
+
+class Cloud(NamedTuple):
+    """One kind of object store."""
+
+    store: str
+    """The name of obstore's class."""
+    extra: str
+    settings: Callable[[], Settings]
+    absent: str = "NoSuchKey"
+    """The server's name for the error that an object is absent, though its bucket is there."""
+    condition: str = "If-None-Match"
+
+
+def _url_in(*variables: str) -> str | None:
+    for variable in variables:
+        if variable in os.environ:
+            if not _URL.fullmatch(os.environ[variable]):
+                raise InvalidValueError(f"{variable} must be unset, or a URL such as https://host:9000")
+            return os.environ[variable]
+    return None
+
+
+def _given(**values: str | None) -> dict[str, str]:
+    return {name: value for name, value in values.items() if value}
+
+
+def _is_true(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("true", "1")
+
+
+def _s3() -> Settings:
+    config = _given(endpoint=_url_in("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
+    if _is_true("AWS_SKIP_SIGNATURE"):
+        return Settings(config)
+    if (profile := os.environ.get("AWS_PROFILE")) and not all(map(os.environ.get, _AWS_KEYS)):
+        return _aws_profile(profile, config)
+    has_some = any(all(map(os.environ.get, variables)) for variables in _AWS_CREDENTIALS)
+    if not has_some and _is_true("AWS_EC2_METADATA_DISABLED"):
+        raise StorageError(
+            "there are no S3 credentials in this process: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "or AWS_PROFILE. AWS_EC2_METADATA_DISABLED rules out an instance's role"
+        )
+    return Settings(config)
+
+
+def _aws_profile(name: str, config: dict[str, str]) -> Settings:
+    """obstore reads no profile, and would take the instance's role in its place."""
+    try:
+        from botocore.session import Session
+    except ImportError:
+        raise CheckpointError(
+            "AWS_PROFILE is read with botocore: install rl-checkpoint with its extra [s3]"
+        ) from None
+    session = Session()
+    profile, credentials = session.get_scoped_config(), session.get_credentials()
+    if credentials is None:
+        raise StorageError(f"the profile {name!r} of AWS_PROFILE has no credentials")
+
+    def keys() -> dict[str, Any]:
+        now = credentials.get_frozen_credentials()
+        found = {"access_key_id": now.access_key, "secret_access_key": now.secret_key, "token": now.token}
+        return found | {"expires_at": datetime.now(UTC) + _PROFILE_KEYS_LAST}
+
+    keys()  # An expired login fails here, with its own message.
+    has_region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    region = None if has_region else profile.get("region")
+    return Settings(_given(endpoint=profile.get("endpoint_url"), region=region) | config, keys)
+
+
+def _gcs() -> Settings:
+    return Settings(_given(base_url=_url_in("GOOGLE_BASE_URL")))
+
+
+def _azure() -> Settings:
+    """obstore reads no connection string, and would take the machine's identity in its place."""
+    pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
+    given = {name.strip(): value.strip() for name, _, value in pairs}
+    config = _given(**{ours: given.get(theirs) for theirs, ours in _AZURE_CONNECTION.items()})
+    if suffix := given.get("EndpointSuffix"):
+        config.setdefault("endpoint", f"https://{given.get('AccountName')}.blob.{suffix}")
+    if "account_name" not in config and not os.environ.get("AZURE_STORAGE_ACCOUNT_NAME"):
+        raise StorageError(
+            "az:// needs AZURE_STORAGE_ACCOUNT_NAME, or AZURE_STORAGE_CONNECTION_STRING with one"
+        )
+    return Settings(config | _given(endpoint=_url_in("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")))
+
+
+CLOUDS = {
+    "s3": Cloud("S3Store", "s3", _s3),
+    "gs": Cloud("GCSStore", "gcs", _gcs, condition="x-goog-if-generation-match"),
+    "az": Cloud("AzureStore", "azure", _azure, absent="BlobNotFound"),
+}
