@@ -164,8 +164,8 @@ class DirectoryFolder:
                 raise
             raise StorageError(
                 f"{self.location} is on a mount without hard links ({error.strerror}), which a store needs "
-                "to keep two writers apart. If it is a bucket under gcsfuse, Mountpoint or BlobFuse, give its "
-                "gs://, s3:// or az:// URL. Otherwise use a POSIX file system"
+                "to keep two writers apart. If it is a bucket under gcsfuse, Mountpoint or BlobFuse, give "
+                "its gs://, s3:// or az:// URL. Otherwise use a POSIX file system"
             ) from error
         with suppress(FileNotFoundError):
             os.unlink(temporary)

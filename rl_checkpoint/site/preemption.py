@@ -7,17 +7,20 @@ down the cluster and then exits the process.
 """
 
 import logging
+import math
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
-from rl_checkpoint.site.profile import ProfileChoice, load_profile
+from rl_checkpoint.site.profile import Profile, ProfileChoice, load_profile
 from rl_checkpoint.site.schedulers import TimeLimit, scheduler_of_job
 
 log = logging.getLogger("rl_checkpoint")
@@ -26,6 +29,15 @@ _REQUEUE, _INTERRUPTED = 75, 130  # EX_TEMPFAIL, and what shells report after Ct
 _SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _LSF_WARNING = "SIGURG"  # It counts only under LSF, because sockets and Go's runtime raise it routinely.
 _ECHO_SECONDS = 0.05  # Two SIGINTs this close are one Ctrl-C, which a launcher has also forwarded.
+_REQUEUE_FILE = "RL_CHECKPOINT_REQUEUE_FILE"
+
+
+class _Stop(NamedTuple):
+    """What a rank that is asked to stop tells the others."""
+
+    seconds_left: float
+    reason: str
+    exit_status: int
 
 
 class Preemption:
@@ -33,7 +45,7 @@ class Preemption:
 
     When `requested` is true, save with `timeout` and leave the block, which raises `SystemExit` with
     `exit_status`. `grace_seconds` is the time between a signal and the kill, and also how long before the
-    time limit to stop. Its default, and the scheduler, come from the site profile.
+    time limit to stop. Its default is the site profile's, or else the scheduler's own.
     """
 
     def __init__(self, *, grace_seconds: float | None = None, profile: ProfileChoice = None) -> None:
@@ -41,6 +53,10 @@ class Preemption:
         if grace_seconds is not None:
             site = replace(site, grace_seconds=grace_seconds)
         self._grace = site.grace_seconds
+        is_set = grace_seconds is not None or "grace_seconds" in site.from_file
+        self._has_own_grace = is_set or self._grace != Profile.grace_seconds
+        self._agreed: _Stop | None = None
+        self._agreed_end = math.inf
         self._scheduler = scheduler_of_job(site.scheduler)
         self._limit = TimeLimit(None)
         self._limit_is_near = False
@@ -57,18 +73,38 @@ class Preemption:
             self._limit_is_near = True
         return self.reason is not None
 
+    def agree(self, group: Any = None) -> bool:
+        """Whether any rank of a `torch.distributed` group is to stop, which then holds for them all.
+
+        Every rank must call it at the same step. Without a process group, it is `requested`.
+        """
+        is_requested, distributed = self.requested, sys.modules.get("torch.distributed")
+        if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
+            return is_requested
+        own = (self.seconds_left, self.reason, self.exit_status) if is_requested else None
+        everyones: list[Any] = [None] * distributed.get_world_size(group)
+        distributed.all_gather_object(everyones, own, group)
+        if stops := [_Stop(*stop) for stop in everyones if stop]:
+            self._agreed = min(stops)._replace(exit_status=max(stop.exit_status for stop in stops))
+            self._agreed_end = time.monotonic() + self._agreed.seconds_left
+        return bool(stops)
+
     @property
     def reason(self) -> str | None:
         """The name of the first signal, or "time limit". None until `requested`."""
         if self._limit_is_near:
             return "time limit"
-        return next((number.name for number in list(self._arrivals)), None)
+        return next((number.name for number in list(self._arrivals)), self._agreed and self._agreed.reason)
 
     @property
     def seconds_left(self) -> float:
         """The time until the job is killed. Before a signal, the time that would be left if one came now."""
         now = time.monotonic()
-        return max(0.0, min(min([now, *self._arrivals.values()]) + self._grace, self._limit.at) - now)
+        kills = [at + self._grace_after(number) for number, at in list(self._arrivals.items())]
+        return max(0.0, min(*(kills or [now + self._grace]), self._agreed_end, self._limit.at) - now)
+
+    def _grace_after(self, number: signal.Signals) -> float:
+        return self._grace if self._has_own_grace else self._limit.kills_after.get(number.name, self._grace)
 
     @property
     def timeout(self) -> float:
@@ -82,7 +118,9 @@ class Preemption:
     @property
     def exit_status(self) -> int:
         """75, which asks for a requeue, or 130 after Ctrl-C."""
-        return _INTERRUPTED if signal.SIGINT in self._arrivals else _REQUEUE
+        if signal.SIGINT in self._arrivals:
+            return _INTERRUPTED
+        return self._agreed.exit_status if self._agreed else _REQUEUE
 
     def __enter__(self) -> Self:
         if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption):
@@ -112,6 +150,9 @@ class Preemption:
             )
         for number in list(self._arrivals):
             _pass_on(number, displaced.get(number))
+        if self.exit_status == _REQUEUE and (path := os.environ.get(_REQUEUE_FILE)):
+            with suppress(OSError):  # The batch script's node may be the only one that has its folder.
+                Path(path).touch()
         raise SystemExit(self.exit_status)
 
     def _take_signals(self) -> None:

@@ -19,6 +19,12 @@ log = logging.getLogger("rl_checkpoint")
 # The environment variable that is set in each scheduler's jobs. Flux is checked first: it is often started
 # inside another scheduler's job, and its own time limit then comes earlier.
 _MARKS = {"flux": "FLUX_URI", "slurm": "SLURM_JOB_ID", "lsf": "LSB_JOBID"}
+# By default, each scheduler kills a job this many seconds after the signal with which it ends one.
+_KILLS_AFTER = {
+    "slurm": {"SIGTERM": 30.0},
+    "flux": {"SIGTERM": 5.0},
+    "lsf": {"SIGINT": 20.0, "SIGTERM": 10.0},
+}
 _ASK_EVERY = 120.0  # Limits seldom change, and every query loads a controller that all jobs share.
 _COMMAND_TIMEOUT = 20.0  # The timeout of one query, in seconds.
 _SLURM_SPAN = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)")
@@ -39,16 +45,26 @@ class TimeLimit:
     def __init__(self, scheduler: str | None) -> None:
         self.at = math.inf
         """A time on the monotonic clock. It is infinite while there is no limit, or none is known."""
+        self.kills_after = dict(_KILLS_AFTER.get(scheduler or "", {}))
+        """For each signal that ends the job, by name, the seconds until the kill."""
         self._scheduler = scheduler
         self._closed = threading.Event()
         if scheduler == "slurm":
             with suppress(KeyError, ValueError):
                 self.at = time.monotonic() + int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
+            spawn(self._ask_kill_wait)
         if scheduler in ("slurm", "flux"):
             spawn(self._watch)
 
     def close(self) -> None:
         self._closed.set()
+
+    def _ask_kill_wait(self) -> None:
+        with suppress(OSError, subprocess.SubprocessError):
+            if found := re.search(
+                r"^KillWait\s*= (\d+)", _answer("scontrol", "show", "config"), re.MULTILINE
+            ):
+                self.kills_after["SIGTERM"] = float(found[1])
 
     def _watch(self) -> None:
         level = logging.WARNING

@@ -68,9 +68,7 @@ class GatewayCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[_NAME] = {"checkpoint": uuid.uuid4().hex}
-        accelerator = self._trainer.accelerator
-        wanted = torch.tensor(int(self._preemption.requested), device=accelerator.device)
-        if accelerator.reduce(wanted, reduction="sum").item():  # All processes stop at one step.
+        if self._preemption.agree():
             control.should_save = control.should_training_stop = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

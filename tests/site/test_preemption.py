@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -214,3 +215,29 @@ def test_a_profile_can_turn_the_scheduler_off(monkeypatch):
     threads = set(threading.enumerate())
     with Preemption(profile=Profile(scheduler="none")) as preemption:
         assert not preemption.requested and set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize(
+    ("variable", "name", "given", "seconds"),
+    [
+        ("FLUX_URI", "SIGTERM", None, 5),
+        ("FLUX_URI", "SIGUSR1", None, 30),
+        ("FLUX_URI", "SIGTERM", 30, 30),
+        ("LSB_JOBID", "SIGINT", None, 20),
+        ("LSB_JOBID", "SIGTERM", None, 10),
+        ("SLURM_JOB_ID", "SIGTERM", None, 12),
+    ],
+)
+def test_the_grace_period_is_the_schedulers_unless_one_is_given(
+    command, monkeypatch, variable, name, given, seconds
+):
+    monkeypatch.setenv(variable, "7")
+    command("scontrol", "echo 'KillOnBadExit = 0'; echo 'KillWait                = 12 sec'")
+    with pytest.raises(SystemExit), Preemption(grace_seconds=given) as preemption:
+        if variable == "SLURM_JOB_ID":
+            until(lambda: preemption._limit.kills_after["SIGTERM"] != 30)
+        monkeypatch.setattr("rl_checkpoint.site.preemption.time", SimpleNamespace(monotonic=lambda: 0.0))
+        monkeypatch.setattr("rl_checkpoint.site.preemption._pass_on", lambda *_: None)
+        signal.raise_signal(signal.Signals[name])
+        found = preemption.agree(), preemption.seconds_left
+    assert found == (True, seconds)
