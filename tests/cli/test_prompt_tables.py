@@ -99,7 +99,7 @@ def test_a_code_page_is_named_and_never_guessed(tmp_path):
         ("prompt\nHello, world\n", "line 2: 2 cells under a header of 1"),
         ('prompt,id\n"a,1\nb,2\n', "line 2: not valid CSV"),
         ("prompt,prompt\na,b\n", "the column 'prompt' twice"),
-        ("prompt,id\n,1\n", "line 2: needs exactly one"),
+        ("prompt,id\n,1\n", "line 2: prompt is empty"),
         ("prompt,max_new_tokens\na,many\n", "max_new_tokens must be"),
         ("prompt\n\"[{'role': 'user', 'content': 'Hi'}]\"\n", "prompt is text that is not valid JSON"),
         ("prompt\n", "holds no prompts"),
@@ -150,7 +150,7 @@ def test_alpacas_two_fields_are_joined(tmp_path):
     [
         ("--carry=anser", "no row .* 'anser'"),
         ("--carry=text", "text=NAME"),
-        ("--id-key=n", "no 'n' for --id-key"),
+        ("--id-key=n", "no 'n'.*--id-key"),
     ],
 )
 def test_a_wrong_key_is_refused(tmp_path, flag, cause):

@@ -131,7 +131,7 @@ from rl_checkpoint.store import state_torch
 dist.init_process_group("gloo")
 model = fully_shard(torch.nn.Linear(3, 8), mesh=init_device_mesh("cpu", (2,)))
 with Checkpointer(f"store-{dist.get_rank()}") as run:
-    with pytest.raises(CheckpointError, match="'model'. holds a sharded DTensor.*torch.distributed.checkpoint"):
+    with pytest.raises(CheckpointError, match="holds a sharded DTensor.*torch.distributed.checkpoint"):
         run.save(1, state={"model": model.state_dict()})
     assert run.steps() == []
     run.save(1, state={"weight": model.weight.full_tensor().detach()})

@@ -37,6 +37,8 @@ def csv_rows(
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise BadRowError(place, f"the header has the column {repeated[0]!r} twice")
     for place, cells in rows:
+        if cells == header:
+            warn("skipping each row that repeats the header")
         if cells == header or not any(map(str.strip, cells)):
             continue
         if any(map(str.strip, cells[len(names) :])):

@@ -42,13 +42,14 @@ class RowReader:
         self._never_carried = set(choices.carry.values())
         self._answered: str | None = None
         self._row: dict[str, Any] = {}
+        self._given: dict[str, Any] = {}
         self._used: set[str] = set()
 
     def prompt(self, row: Any, where: str, index: int) -> Prompt:
         if not isinstance(row, dict):
             raise InvalidValueError(f'expected an object such as {{"prompt": "..."}}, not {show(row)}')
         self._never_carried -= {key for key in self._never_carried if key in row}
-        self._row, self._used = present(row), set()
+        self._row, self._used, self._given = present(row), set(), row
         sampling: dict[str, Any] = {}
         if not self._choices.prompt_keys and openai_batch.is_request(self._row):
             self._row, sampling = openai_batch.unpacked(self._row)
@@ -93,7 +94,7 @@ class RowReader:
         values = [self._take(key) for key in keys]
         key, value = keys[0], values[0]
         if value is None:
-            raise InvalidValueError(f"has no {key!r}; its keys are {self._keys()}")
+            raise InvalidValueError(self._lack(key))
         if len(keys) > 1:
             if not all(isinstance(part, str | None) for part in values):
                 raise InvalidValueError(f"only text can be joined, and {', '.join(keys)} hold {show(values)}")
@@ -114,12 +115,17 @@ class RowReader:
         given = [key for key in CONTENT_KEYS if key in self._row]
         if len(given) > 1 and given[-1] == "conversations":
             given.pop()
+        if not given and (empty := [key for key in CONTENT_KEYS if key in self._given]):
+            raise InvalidValueError(self._lack(empty[0]))
         if len(given) != 1:
             raise InvalidValueError(
                 f"needs exactly one of {', '.join(CONTENT_KEYS)}, or --prompt-key to choose a key; "
                 f"it has {self._keys()}"
             )
         return given[0]
+
+    def _lack(self, key: str) -> str:
+        return f"{key} is empty" if key in self._given else f"has no {key!r}; its keys are {self._keys()}"
 
     def _keys(self) -> str:
         return show(list(self._row), 400)
@@ -128,7 +134,7 @@ class RowReader:
         key = self._choices.id_key
         name = self._take(key or "id")
         if name is None and key:
-            raise InvalidValueError(f"has no {key!r} for --id-key; its keys are {self._keys()}")
+            raise InvalidValueError(f"{self._lack(key)} (--id-key names it)")
         if name is None or (isinstance(name, str) and name):
             return index if name is None else name
         return whole(
