@@ -38,20 +38,21 @@ def save(folder, run, capture, model, optimizer, step, cursor, timeout):
     name = from_rank_0(f"{step}-{uuid.uuid4().hex}")
     dcp.save(sharded_state(model, optimizer), checkpoint_id=folder / "weights" / name)
     if run:
+        # Listed before the commit, these cannot be the weights of a job that has since taken the store.
+        others = [other for other in (folder / "weights").iterdir() if other.name != name]
         run.save(step, [capture], state={"cursor": cursor, "weights": name}, timeout=timeout)
-        for other in (folder / "weights").iterdir():
-            if other.name != name:
-                shutil.rmtree(other)
+        for other in others:
+            shutil.rmtree(other, ignore_errors=True)
     dist.barrier()  # A launcher ends every rank once one has left.
 
 
 def restore(folder, run, capture, model, optimizer):
     last = run and run.restore([capture])
     step, state = from_rank_0((last.step, last.state) if last else (0, {"cursor": 0}))
+    # This gives a new optimizer its state, by an empty step. So every run must do it first, resumed or not.
+    loaded = sharded_state(model, optimizer)
     if "weights" in state:
-        dcp.load(
-            loaded := sharded_state(model, optimizer), checkpoint_id=folder / "weights" / state["weights"]
-        )
+        dcp.load(loaded, checkpoint_id=folder / "weights" / state["weights"])
         set_state_dict(
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )

@@ -1,6 +1,6 @@
 #!/bin/bash
 # sbatch docs/examples/slurm.sh COMMAND...
-# The command may start with srun, with torchrun, or with both.
+# The command may start with srun, with torchrun, or with both. A shell script must end by `exec` of the trainer.
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
 #SBATCH --time=04:00:00

@@ -15,7 +15,9 @@ from rl_checkpoint.format import keys
 def check_writable(path: Path) -> None:
     """Makes the file's folder and checks that it can be written to. Call it before a long job starts."""
     try:
-        if path.exists() and not path.is_file():
+        # /dev/stdout may lead to a file that the shell is appending to, which must not be replaced.
+        is_stream = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+        if is_stream or (path.exists() and not path.is_file()):
             raise InvalidValueError(f"cannot write {path}: it exists and is not a regular file")
         folder = path.resolve().parent
         folder.mkdir(parents=True, exist_ok=True)

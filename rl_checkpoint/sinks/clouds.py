@@ -46,13 +46,22 @@ class Cloud(NamedTuple):
     condition: str = "If-None-Match"
 
 
+def _checked_url(name: str, url: str) -> str:
+    found = _URL.fullmatch(url)
+    if not found or int((found[2] or ":0")[1:]) >= 2**16:
+        raise InvalidValueError(f"{name} must be unset, or a URL such as https://host:9000")
+    return url.rstrip("/")
+
+
 def _url_in(*variables: str) -> str | None:
-    for variable in variables:
-        if variable in os.environ:
-            if not _URL.fullmatch(os.environ[variable]):
-                raise InvalidValueError(f"{variable} must be unset, or a URL such as https://host:9000")
-            return os.environ[variable]
-    return None
+    return next((_checked_url(name, os.environ[name]) for name in variables if name in os.environ), None)
+
+
+def _check_header_values(*variables: str) -> None:
+    """obstore panics at a value that it cannot put in a request."""
+    for name in variables:
+        if not re.fullmatch("[ -~]*", os.environ.get(name, "")):
+            raise InvalidValueError(f"{name} holds a line end, or another character that it cannot have")
 
 
 def _given(**values: str | None) -> dict[str, str]:
@@ -64,6 +73,7 @@ def _is_true(variable: str) -> bool:
 
 
 def _s3() -> Settings:
+    _check_header_values(*_AWS_KEYS, "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
     config = _given(endpoint=_url_in("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
     if _is_true("AWS_SKIP_SIGNATURE"):
         return Settings(config)
@@ -81,17 +91,19 @@ def _s3() -> Settings:
 def _aws_profile(name: str, config: dict[str, str]) -> Settings:
     """obstore reads no profile, and would take the instance's role in its place."""
     try:
+        from botocore.configprovider import ConfiguredEndpointProvider
         from botocore.session import Session
     except ImportError:
         raise CheckpointError(
             "AWS_PROFILE is read with botocore: install rl-checkpoint with its extra [s3]"
         ) from None
     session = Session()
-    profile, credentials = session.get_scoped_config(), session.get_credentials()
-    if credentials is None:
-        raise StorageError(f"the profile {name!r} of AWS_PROFILE has no credentials")
+    profile = session.get_scoped_config()
 
     def keys() -> dict[str, Any]:
+        # A new session reads the files again, which a login tool may have rewritten.
+        if (credentials := Session(profile=name).get_credentials()) is None:
+            raise StorageError(f"the profile {name!r} of AWS_PROFILE has no credentials")
         now = credentials.get_frozen_credentials()
         found = {"access_key_id": now.access_key, "secret_access_key": now.secret_key, "token": now.token}
         return found | {"expires_at": datetime.now(UTC) + _PROFILE_KEYS_LAST}
@@ -99,20 +111,31 @@ def _aws_profile(name: str, config: dict[str, str]) -> Settings:
     keys()  # An expired login fails here, with its own message.
     has_region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
     region = None if has_region else profile.get("region")
-    return Settings(_given(endpoint=profile.get("endpoint_url"), region=region) | config, keys)
+    endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
+    endpoint = endpoint and _checked_url(f"the endpoint_url of the profile {name!r}", endpoint)
+    return Settings(_given(endpoint=endpoint, region=region) | config, keys)
 
 
 def _gcs() -> Settings:
+    _check_header_values("GOOGLE_BEARER_TOKEN")
+    for name in ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_APPLICATION_CREDENTIALS"):
+        if name in os.environ and not os.path.exists(os.environ[name]):  # obstore would show the value.
+            raise InvalidValueError(
+                f"{name} must be the path of a file; a key itself goes in GOOGLE_SERVICE_ACCOUNT_KEY"
+            )
     return Settings(_given(base_url=_url_in("GOOGLE_BASE_URL")))
 
 
 def _azure() -> Settings:
     """obstore reads no connection string, and would take the machine's identity in its place."""
+    _check_header_values("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY")
     pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
     given = {name.strip(): value.strip() for name, _, value in pairs}
     config = _given(**{ours: given.get(theirs) for theirs, ours in _AZURE_CONNECTION.items()})
     if suffix := given.get("EndpointSuffix"):
         config.setdefault("endpoint", f"https://{given.get('AccountName')}.blob.{suffix}")
+    if "endpoint" in config:
+        config["endpoint"] = _checked_url("the connection string's BlobEndpoint", config["endpoint"])
     if "account_name" not in config and not os.environ.get("AZURE_STORAGE_ACCOUNT_NAME"):
         raise StorageError(
             "az:// needs AZURE_STORAGE_ACCOUNT_NAME, or AZURE_STORAGE_CONNECTION_STRING with one"

@@ -110,11 +110,14 @@ def prepare(entry: str, values: list[object]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def save(values: list[object], file: BinaryIO) -> None:
+def save(entry: str, values: list[object], file: BinaryIO) -> None:
     """One archive for all, so that tensors that share memory still do when they are loaded."""
     import torch
 
-    torch.save(values, file)
+    try:
+        torch.save(values, file)
+    except (RuntimeError, KeyError) as error:  # If the file failed, it raises its own error in place of this.
+        raise InvalidTypeError(f"torch cannot save state[{entry!r}]: {error}") from error
 
 
 def load(entry: str, file: BinaryIO) -> Any:

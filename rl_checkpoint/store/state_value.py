@@ -27,7 +27,13 @@ _PROTOCOL = 5
 def _has_plain_dtype(value: np.ndarray[Any, Any] | np.generic) -> bool:
     """Whether the .npy format keeps this dtype without a pickle. It would turn a bfloat16 into raw bytes."""
     dtype = value.dtype
-    return not dtype.hasobject and dtype.isbuiltin != 2 and dtype.metadata is None
+    if dtype.hasobject or dtype.isbuiltin == 2 or dtype.metadata is not None:
+        return False
+    try:
+        npy.dtype_to_descr(dtype)
+    except ValueError:  # Its fields overlap, or are out of order.
+        return False
+    return dtype.kind != "V" or dtype.itemsize > 0
 
 
 class Frozen(pickle.Pickler):
@@ -37,6 +43,7 @@ class Frozen(pickle.Pickler):
         self._arrays: list[np.ndarray[Any, Any]] = []
         self._for_torch: list[object] = []
         self._references: dict[int, tuple[str, int]] = {}
+        self._entry, self._odd_numpy = entry, ""
         self._plain = _Pieces()
         super().__init__(self._plain, _PROTOCOL)
         try:
@@ -48,7 +55,13 @@ class Frozen(pickle.Pickler):
         self.size = self.header["plain"] + sum(array.nbytes for array in self._arrays)
         """About how many bytes the body has."""
         if self._for_torch:
-            self.size += state_torch.prepare(entry, self._for_torch)
+            try:
+                self.size += state_torch.prepare(entry, self._for_torch)
+            except InvalidTypeError as error:
+                if not self._odd_numpy:
+                    raise
+                advice = "Only an array of a plain dtype, as `np.asarray` gives it, can be stored"
+                raise InvalidTypeError(f"state[{entry!r}] holds {self._odd_numpy}. {advice}") from error
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
@@ -58,7 +71,13 @@ class Frozen(pickle.Pickler):
             array = np.asarray(value)
             return "scalar", npy.dtype_to_descr(array.dtype), array.tobytes()
         if id(value) not in self._references:
-            is_array = kind is np.ndarray and _has_plain_dtype(value)
+            is_array = kind in (np.ndarray, np.memmap) and _has_plain_dtype(value)
+            if (
+                not is_array
+                and kind.__module__.startswith("numpy")
+                and isinstance(value, np.ndarray | np.generic)
+            ):
+                self._odd_numpy = f"a {kind.__name__} of dtype {value.dtype}"
             held: list[Any] = self._arrays if is_array else self._for_torch
             self._references[id(value)] = ("array" if is_array else "torch", len(held))
             held.append(value)
@@ -68,7 +87,7 @@ class Frozen(pickle.Pickler):
         for array in self._arrays:
             npy.write_array(file, array, allow_pickle=False)
         if self._for_torch:
-            state_torch.save(self._for_torch, file)
+            state_torch.save(self._entry, self._for_torch, file)
         file.writelines(self._plain)
 
 

@@ -222,3 +222,22 @@ def test_a_newer_state_file_is_not_taken_for_damage(tmp_path, monkeypatch):
         run.save(1, state={"cursor": 1})
     with pytest.raises(FormatVersionError, match="version 3"):
         restored(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "value", [np.void(b""), np.zeros(2, "i4,f8")[["f1", "f0"]], np.rec.array([(1, 2)]), np.array([None])]
+)
+def test_an_array_that_cannot_be_stored_is_named_by_its_kind(tmp_path, value):
+    with pytest.raises(InvalidTypeError, match=r"holds a \w+ of dtype"):
+        round_trip(tmp_path, value)
+
+
+def test_a_memory_map_comes_back_as_an_array(tmp_path):
+    mapped = np.memmap(tmp_path / "mapped", "i4", "w+", shape=3)
+    mapped[:] = [1, 2, 3]
+    assert round_trip(tmp_path / "store", mapped).tolist() == [1, 2, 3]
+
+
+def test_tensors_that_torch_cannot_save_together_are_named(tmp_path):
+    with pytest.raises(InvalidTypeError, match="torch cannot save state"):
+        round_trip(tmp_path, [tensor := torch.zeros(2), tensor.view(torch.int32)])

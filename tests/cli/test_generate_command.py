@@ -253,6 +253,12 @@ def test_a_trainers_store_is_refused(refusal):
         ({"prompt": "a"}, ["--device", "abacus"], "cannot use --device abacus"),
         ({"prompt": "a"}, ["--top-p", "2"], "top_p must be"),
         ({"prompt": "a"}, ["--out", "p.jsonl"], "would overwrite the prompts"),
+        (
+            {"custom_id": "c", "body": {"prompt": "a", "response_format": {"type": "json_object"}}},
+            [],
+            "line 4: a response_format",
+        ),
+        ({"prompt": "a"}, ["--out", "/dev/stdout"], "not a regular file"),
         ({"prompt": "a"}, ["--out", "."], "not a regular file"),
         ({"prompt": "a"}, ["--out", "p.jsonl/out"], "cannot write"),
         ({"prompt": "a"}, ["--store", "p.jsonl"], "p.jsonl"),

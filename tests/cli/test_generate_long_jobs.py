@@ -151,7 +151,21 @@ def test_a_row_that_is_refused_halfway_keeps_its_tokens_unless_it_is_changed(ser
     assert server.prompts == [asked] and tokens() == [(0, [last + 1, last + 2, last + 3])]
 
 
-def test_a_prompt_longer_than_the_servers_context_is_left_out(server, generate):
+def test_a_store_without_tokens_takes_a_corrected_command(server, generate):
+    server.faults = [(404, "no such model")]
+    assert "404" in generate("--model=typo", status=1)["error"]
+    generate()
+    assert tokens() == expected(range(20))
+
+
+def test_another_chat_template_is_refused(generate, tiny_model):
+    generate("--tokenizer", str(tiny_model))
+    (Path(shutil.copytree(tiny_model, "other")) / "chat_template.jinja").write_text("{{ messages }}")
+    assert "--tokenizer has changed" in generate("--tokenizer=./other", status=1)["error"]
+
+
+def test_a_prompt_longer_than_the_servers_context_is_left_out(server, generate, monkeypatch):
+    monkeypatch.setattr(job, "_MOST_REFUSALS", 1)
     server.context_length = 8
     Path("p.jsonl").write_text(f'{{"prompt_ids": {[1] * 8}}}\n{{"prompt_ids": [1], "answer": 1}}')
     assert "line 1: 8 tokens leave no room in the server's context of 8" in generate(status=1)["error"]

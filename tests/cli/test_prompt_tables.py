@@ -101,7 +101,8 @@ def test_a_code_page_is_named_and_never_guessed(tmp_path):
         ("prompt,prompt\na,b\n", "the column 'prompt' twice"),
         ("prompt,id\n,1\n", "line 2: prompt is empty"),
         ("prompt,max_new_tokens\na,many\n", "max_new_tokens must be"),
-        ("prompt\n\"[{'role': 'user', 'content': 'Hi'}]\"\n", "prompt is text that is not valid JSON"),
+        ("prompt\n\"[{'role': 'user', 'content': 'Hi'}]\"\n", "Python's notation"),
+        ("text,type\nHello,greeting\nA poem,prompt\nBye,farewell\n", r'no header .* \["text", "type"\]'),
         ("prompt\n", "holds no prompts"),
     ],
 )
@@ -149,6 +150,7 @@ def test_alpacas_two_fields_are_joined(tmp_path):
     ("flag", "cause"),
     [
         ("--carry=anser", "no row .* 'anser'"),
+        ("--prompt-key=anser", "'anser' of --prompt-key"),
         ("--carry=text", "text=NAME"),
         ("--id-key=n", "no 'n'.*--id-key"),
     ],
@@ -156,3 +158,23 @@ def test_alpacas_two_fields_are_joined(tmp_path):
 def test_a_wrong_key_is_refused(tmp_path, flag, cause):
     with pytest.raises(InvalidValueError, match=cause):
         read_rows(tmp_path, ROWS, "--prompt-key=question", flag)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "flags", "prompts", "said"),
+    [
+        ("p.csv", 'id,prompt,"a, b","a, b"\n1,  return x,a,b\n', [], ["  return x"], "ignoring these keys"),
+        ("p.csv", 'id, prompt\n1, "a, b"\n', [], ["a, b"], ""),
+        ("p.csv", "prompt\nHello,\n", [], ["Hello"], "must be in double quotes"),
+        ("p.tsv", 'id\tprompt\n1\t"To be"\n', [], ["To be"], "--no-quotes"),
+        ("p.tsv", 'id\tprompt\n1\t"To be\n2\t5"\n', ["--no-quotes"], ['"To be', '5"'], ""),
+        ("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)}), [], [json.dumps(CHAT)], "is sent as it is"),
+        ("p.csv.json", '[\n{"prompt": "a", "id": -Infinity}]', [], ["a"], ""),
+        ("p.jsonl", '{"conversations": {"from": ["human"], "value": ["Hi"]}}', [], [CHAT], ""),
+    ],
+)
+def test_text_stays_as_it_is_or_the_doubt_is_named(tmp_path, name, text, flags, prompts, said):
+    (tmp_path / name).write_text(text)
+    found, warnings = read_file(tmp_path / name, *flags)
+    assert [one.content for one in found] == prompts
+    assert said in "".join(warnings) if said else not warnings

@@ -79,7 +79,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, form):
         (b'{"prompt_ids": [1, -1]}', "not -1"),
         (b'{"prompt_ids": [1.5]}', "not 1.5"),
         (b'{"prompt_ids": [true]}', "not true"),
-        (b'{"messages": ["hi"]}', "not valid JSON"),
+        (b'{"messages": ["hi"]}', "with a role"),
         (b'{"messages": [{"content": "hi"}]}', "with a role"),
         (b'{"messages": [{"role": "user"}]}', "content"),
         (b'{"prompt": "a", "max_new_tokens": 0}', "max_new_tokens"),

@@ -97,6 +97,6 @@ def test_a_missing_bucket_is_no_empty_store(url):
 def test_azures_connection_string_is_read(az, monkeypatch):
     with pytest.raises(StorageError, match="needs AZURE_STORAGE_ACCOUNT_NAME"):
         open_sink(f"az://{BUCKET}/empty")
-    text = "AccountName={};AccountKey={};BlobEndpoint={};".format(*az.values())
+    text = "AccountName={};AccountKey={};BlobEndpoint={}/;".format(*az.values())
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"DefaultEndpointsProtocol=http;{text}")
     assert open_sink(f"az://{BUCKET}/empty").keys() == []

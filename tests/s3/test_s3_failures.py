@@ -152,7 +152,9 @@ def test_aws_profile_gives_the_keys_and_the_endpoint(url, minio, tmp_path, monke
     keys = "".join(f"{name} = {minio.environment[name.upper()]}\n" for name in names)
     (tmp_path / "keys").write_text(f"[lab]\n{keys}")
     endpoint = minio.environment["AWS_ENDPOINT_URL"]
-    (tmp_path / "config").write_text(f"[profile lab]\nendpoint_url = {endpoint}\n[profile bare]\n")
+    (tmp_path / "config").write_text(
+        f"[profile lab]\nservices = x\n[services x]\ns3 =\n  endpoint_url = {endpoint}\n[profile bare]"
+    )
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     for name in names:
@@ -166,3 +168,20 @@ def test_aws_profile_gives_the_keys_and_the_endpoint(url, minio, tmp_path, monke
     with Checkpointer(url) as run:
         run.save(1, state={"cursor": 8})
     assert Checkpointer(url, read_only=True).restore().state == {"cursor": 8}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "value"),
+    [
+        ("s3", "AWS_SESSION_TOKEN", "hush\r"),
+        ("s3", "AWS_ENDPOINT_URL", "http://127.0.0.1:90000"),
+        ("gs", "GOOGLE_BEARER_TOKEN", "hush\n"),
+        ("gs", "GOOGLE_SERVICE_ACCOUNT", '{"private_key": "hush"}'),
+    ],
+)
+def test_a_mistyped_setting_is_named_and_not_shown(minio, monkeypatch, scheme, name, value):
+    monkeypatch.setenv("GOOGLE_BASE_URL", minio.environment["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InvalidValueError, match=name) as caught:
+        open_sink(f"{scheme}://bucket/run")
+    assert "hush" not in str(caught.value)

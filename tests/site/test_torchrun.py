@@ -1,4 +1,4 @@
-"""The FSDP recipe and the Slurm script, under real torchrun with two ranks. Only `scontrol` is a stand-in."""
+"""The FSDP recipe and the Slurm script, on two ranks under real torchrun. Slurm's commands are stand-ins."""
 
 import os
 import re
@@ -24,6 +24,7 @@ sys.path.insert(0, {examples!r})
 import fsdp
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.site import Preemption
+from rl_checkpoint.site.schedulers import TimeLimit
 
 def before(owner, name, number, action):
     inner, calls = getattr(owner, name), []
@@ -46,6 +47,7 @@ def signal_the_job(preemption):
 def reach_the_limit(preemption):
     if not is_first:
         preemption._limit.close()
+        preemption._limit = TimeLimit(None)
         preemption._limit.at = time.monotonic() + 20
 
 fsdp.dist.init_process_group("gloo")
@@ -66,7 +68,9 @@ def job(folder, hook, send=None):
     """Runs the recipe in the Slurm script. Returns its output, and whether it asked for a requeue."""
     (folder / "hooked.py").write_text(HOOKED.format(examples=str(EXAMPLES), hook=hook))
     (folder / "scontrol").write_text('#!/bin/sh\n[ "$1" = requeue ] && echo "requeued $2"\n')
-    (folder / "scontrol").chmod(0o755)
+    (folder / "squeue").write_text("#!/bin/sh\necho UNLIMITED\n")
+    for name in ("scontrol", "squeue"):
+        (folder / name).chmod(0o755)
     environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     command = ["bash", EXAMPLES / "slurm.sh", *torchrun("hooked.py")]
     with subprocess.Popen(
@@ -104,6 +108,19 @@ def test_kills_on_either_side_of_the_commit_change_no_weight(tmp_path, uninterru
     assert saved_step(tmp_path) == 8 and len(os.listdir(tmp_path / "run/weights")) == 3
     assert job(tmp_path, "") == (uninterrupted, False)
     assert len(os.listdir(tmp_path / "run/weights")) == 1
+
+
+def test_a_stop_before_the_optimizers_first_step_changes_no_weight(tmp_path, uninterrupted):
+    assert job(tmp_path, "before(Preemption, 'agree', 2, reach_the_limit)")[1] and saved_step(tmp_path) == 2
+    assert job(tmp_path, "") == (uninterrupted, False)
+
+
+def test_a_job_spares_weights_that_appear_after_its_commit(tmp_path):
+    later = (
+        "lambda *a, save=Checkpointer.save, **k: (save(*a, **k), a[1] == 12 and os.mkdir('run/weights/new'))"
+    )
+    job(tmp_path, f"Checkpointer.save = {later}")
+    assert (tmp_path / "run/weights/new").exists()
 
 
 @pytest.mark.parametrize(

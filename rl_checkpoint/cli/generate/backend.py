@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from rl_checkpoint import Capture
+from rl_checkpoint import Capture, CheckpointError
 from rl_checkpoint.cli.generate.prompts.prompt import Prompt
 from rl_checkpoint.engines import Sampling
 
-Ended = Callable[[str, str | None], None]
+Ended = Callable[[str, CheckpointError | None], None]
 """Takes the id of each call that is finished, or of one that the engine refused, with the reason."""
 Progress = Callable[[int], None]
 """Takes the number of tokens generated so far, and is called often."""
@@ -22,6 +22,10 @@ class Backend(Protocol):
 
         Two backends have the same fingerprint only if one may continue the other's calls.
         """
+
+    @property
+    def vocabulary(self) -> str | None:
+        """Identifies the tokenizer and its chat template, if `fingerprint` does not and there is one."""
 
     def check(self, sampling: Sampling) -> None:
         """Raises `InvalidValueError` if the engine cannot sample with these settings."""

@@ -183,7 +183,7 @@ def _generate(
     job = Job(backend, prompts, finished, sampling, args.samples, args.max_new_tokens, preemption, report)
     if not identity.has_same_prompts:  # A restart does not wait for every prompt to be tokenized again.
         job.check_prompts()
-    identity.fingerprint = backend.fingerprint
+    identity.fingerprint, identity.vocabulary = backend.fingerprint, backend.vocabulary
     identity.check(last)
     del last
     with Checkpointer(

@@ -5,6 +5,7 @@ position in the prompts file is saved: a sample that the store lacks has not beg
 built from the samples alone.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,13 +25,13 @@ from rl_checkpoint.cli.generate.saver import Saver
 from rl_checkpoint.cli.generate.watchdog import Watchdog
 from rl_checkpoint.cli.output import write_lines
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.errors import CheckpointError, EngineError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site.preemption import Preemption
 
 _MOST_REFUSALS = 1_000
-"""If this many samples are refused before any has finished, the cause is not in their rows."""
+"""If this many requests are refused before any has finished, the cause is not in their rows."""
 
 
 class _StoppedError(Exception):
@@ -70,8 +71,9 @@ class Job:
         self._preemption = preemption
         self._report = report
         self._clock = Clock()
-        self._generated = self._done = self._refused = 0
-        self._first_refusal = self._last_refusal = ""
+        self._generated = self._done = self._refused = self._refused_requests = 0
+        self._first_refusal = ""
+        self._lately_refused: deque[str] = deque(maxlen=256)
 
     def check_prompts(self) -> None:
         """Refuses the first prompt that the model cannot take."""
@@ -138,12 +140,15 @@ class Job:
     def _decode(self, capture: Capture, ledger: Ledger, saver: Saver) -> None:
         began = self._clock.now()
 
-        def ended(call_id: str, refusal: str | None) -> None:
+        def ended(call_id: str, refusal: CheckpointError | None) -> None:
             if refusal is None:
                 self._done += 1
                 ledger.finished(call_id)
                 return
-            self._note_refusal(f"{ledger.prompt_of(call_id).where}: {refusal}")
+            cause = str(refusal).removeprefix(f"call {call_id!r}: ")
+            self._note_refusal(
+                ledger.prompt_of(call_id).where, cause, was_sent=isinstance(refusal, EngineError)
+            )
             if len(capture.prefix(call_id).token_ids):
                 capture.update(call_id, metadata={REFUSED: True})
             else:
@@ -161,14 +166,17 @@ class Job:
 
         self._backend.run(capture, self._unfinished(capture), ended, progress)
 
-    def _note_refusal(self, refusal: str) -> None:
+    def _note_refusal(self, where: str, cause: str, *, was_sent: bool) -> None:
         self._refused += 1
-        self._first_refusal = self._first_refusal or refusal
-        if self._refused >= _MOST_REFUSALS and not self._done:
-            raise EngineError(f"the server has refused all {self._refused:,} samples so far: {refusal}")
-        if refusal != self._last_refusal:
-            self._report.warn(f"leaving out {refusal}")
-        self._last_refusal = refusal
+        self._refused_requests += was_sent
+        self._first_refusal = self._first_refusal or f"{where}: {cause}"
+        if self._refused_requests >= _MOST_REFUSALS and not self._done:
+            raise EngineError(
+                f"the server has refused all {self._refused:,} samples so far: {where}: {cause}"
+            )
+        if where not in self._lately_refused:  # The samples of one row get one warning.
+            self._lately_refused.append(where)
+            self._report.warn(f"leaving out {where}: {cause}")
 
     def _unfinished(self, capture: Capture) -> Iterator[str]:
         """Yields the ids of the calls left to decode.

@@ -1,7 +1,6 @@
 """The backend of `generate` that runs a transformers model in this process."""
 
 import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -21,6 +20,8 @@ from rl_checkpoint.errors import CheckpointError, InvalidValueError
 
 class LocalModel:
     """A `Backend` on a model from a folder or the Hugging Face Hub."""
+
+    vocabulary = None
 
     def __init__(
         self, name: str, *, dtype: str, device: str | None, batch_size: int, warn: Callable[[str], None]
@@ -49,6 +50,8 @@ class LocalModel:
 
     def check(self, sampling: Sampling) -> None:
         self._facts.check_sampling(sampling)
+        if sampling.structured_outputs is not None:
+            raise InvalidValueError("a response_format or structured_outputs needs --server")
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         ids = pretrained.encode(self._tokenizer, prompt, self._warn)
@@ -94,5 +97,4 @@ def _fingerprint(model: Any, tokenizer: Any) -> str:
         xxhash.xxh3_128_digest(weight.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy())
         for weight in model.parameters()
     ]
-    words = json.dumps([tokenizer.get_vocab(), tokenizer.chat_template], sort_keys=True)
-    return xxhash.xxh3_64_hexdigest(b"".join(sorted(parts)) + words.encode())
+    return xxhash.xxh3_64_hexdigest(b"".join(sorted(parts)) + pretrained.words_of(tokenizer))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 
-_ROWS_AFTER_A_STOP = 1_000
-"""The most rows that may hold up an exit."""
+_CATCH_UP_SECONDS = 1.0
+"""How long the rows that are still to be written may hold up an exit."""
 
 Rows = Callable[[int], Iterator[dict[str, Any]]]
 
@@ -28,12 +28,14 @@ class PartialOutput:
     def __init__(self, out: Path, rows: Rows, warn: Callable[[str], None]) -> None:
         self._path, self._rows, self._warn = partial_path(out), rows, warn
         self._stop = threading.Event()
+        self._end = Deadline(Clock())
 
     def __enter__(self) -> Self:
         self._writing = spawn(self._write)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._end = Deadline(Clock(), _CATCH_UP_SECONDS)
         self._stop.set()
         self._writing.result()
 
@@ -48,7 +50,7 @@ class PartialOutput:
                         file.write(f"{json.dumps(row)}\n".encode())
                         file.flush()
                         written += 1
-                        if self._stop.is_set() and written % _ROWS_AFTER_A_STOP == 0:
+                        if self._end.expired:
                             return
                     if is_last:
                         return

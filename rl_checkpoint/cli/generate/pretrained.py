@@ -1,5 +1,6 @@
 """Loads from a folder or the Hugging Face Hub, and turns prompts into token ids. It needs no torch."""
 
+import json
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,6 +31,11 @@ def encode(tokenizer: Any, prompt: Prompt, warn: Callable[[str], None]) -> Seque
 def decode(tokenizer: Any, prompt_ids: list[int], token_ids: list[int]) -> str:
     plain = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return text_after(plain, prompt_ids, token_ids)
+
+
+def words_of(tokenizer: Any) -> bytes:
+    """The vocabulary and the chat template, for hashing."""
+    return json.dumps([tokenizer.get_vocab(), tokenizer.chat_template], sort_keys=True).encode()
 
 
 def load(auto_class: str, name: str, **options: Any) -> Any:

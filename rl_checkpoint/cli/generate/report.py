@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import sys
 import threading
 from typing import Any
@@ -40,9 +41,11 @@ class Report:
             if self._as_json:
                 print(json.dumps({"event": event, **fields}), flush=True)
             elif event == "saved":
-                self._saved = f", {fields['tokens']:,} saved"
+                self._saved = "" if self._terminal else f", {fields['tokens']:,} saved"
             elif event != "progress":
                 self._recovered = fields.get("finished", self._recovered)
+                if event == "done" and self._bar is not None:
+                    self._bar.n = fields["calls"]
                 self._say(one_line(_SENTENCES[event].format(**fields)), is_last=event != "warning")
             elif self._next_progress.expired or fields["finished"] == fields["calls"]:
                 self._progress(**fields)
@@ -83,7 +86,7 @@ class Report:
         """The time left counts only this run's samples. A log gets whole lines, so tqdm draws none there."""
         from tqdm import tqdm
 
-        style: dict[str, Any] = {"dynamic_ncols": True}
+        style: dict[str, Any] = {"ncols": shutil.get_terminal_size().columns - 1, "nrows": 2}
         if not self._terminal:
             style = {"file": io.StringIO(), "ncols": _LOG_COLUMNS, "ascii": True}
         return tqdm(total=calls, initial=self._recovered, bar_format=_BAR, smoothing=0, **style)

@@ -32,6 +32,7 @@ class RunIdentity:
         self._model = model
         self.fingerprint: str | None = None
         """The model's fingerprint. `check` skips it while it is None, so it can run before loading."""
+        self.vocabulary: str | None = None
         self.has_same_prompts = False
         """Whether the checkpoint that `check` last saw was made from these very prompts."""
 
@@ -43,6 +44,7 @@ class RunIdentity:
                 "flags": self._flags,
                 "model": self._model,
                 "fingerprint": self.fingerprint,
+                "vocabulary": self.vocabulary,
             }
         }
 
@@ -61,6 +63,8 @@ class RunIdentity:
             if (old > self._flags[name] if name == "samples" else old != self._flags.get(name))
         ]
         self._finished.load(saved.get("files", {}))
+        if not len(self._finished) and not any(len(call.token_ids) for call in calls_of(last)):
+            return  # There is nothing to continue, as after a wrong --model, so any run may have the store.
         self.has_same_prompts = saved.get("prompts digest") == self._prompts.digest
         if not self.has_same_prompts:
             differences += self._prompt_differences(self._generated_for(last))
@@ -70,6 +74,8 @@ class RunIdentity:
                 if saved["model"] == self._model
                 else f"--model was {saved['model']} and is now {self._model}"
             )
+        if self.vocabulary and saved.get("vocabulary") not in (None, self.vocabulary):
+            differences.append("the vocabulary or the chat template of --tokenizer has changed")
         if differences:
             raise InvalidValueError(
                 f"{self._store} holds another run: {'; '.join(differences)}. Undo that, or use a new --store"
@@ -98,5 +104,9 @@ class RunIdentity:
                 gone = gone or f"the prompt with id {prompt_id_of(call_id)} has samples, and is now gone"
             elif changed is None and prompt.digest() != digest:
                 hint = " (a row without an id is known by its index)" if isinstance(prompt.id, int) else ""
+                if digest is None and isinstance(prompt.content, list):
+                    hint += (
+                        " (when this store began, system, tools and template options in a row were ignored)"
+                    )
                 changed = f"the prompt at {prompt.where} differs{hint}"
         return list(filter(None, (gone, changed)))

@@ -6,7 +6,9 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rl_checkpoint import Capture
+import xxhash
+
+from rl_checkpoint import Capture, CheckpointError
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.generate.backend import Ended, Progress
 from rl_checkpoint.cli.generate.prompts.prompt import Prompt
@@ -41,6 +43,14 @@ class ServedModel:
         self._tokenizer = None if tokenizer is None else _load_tokenizer(tokenizer)
         self.fingerprint = f"served as {name}"
 
+    @property
+    def vocabulary(self) -> str | None:
+        if self._tokenizer is None:
+            return None
+        from rl_checkpoint.cli.generate import pretrained
+
+        return xxhash.xxh3_64_hexdigest(pretrained.words_of(self._tokenizer))
+
     def check(self, sampling: Sampling) -> None:
         """Accepts any settings, because only the server knows which it supports."""
 
@@ -70,7 +80,7 @@ class ServedModel:
             concurrency=self._batch_size,
             retries=self._retries,
         )
-        running: set[asyncio.Task[tuple[str, str | None]]] = set()
+        running: set[asyncio.Task[tuple[str, CheckpointError | None]]] = set()
         # Opening the engine sends a request, which may hang. As a task, it lets `progress` stop the run.
         opening = asyncio.create_task(engine.__aenter__())
         try:
@@ -97,17 +107,19 @@ class ServedModel:
                 await engine.__aexit__()
 
 
-async def _generate(engine: OpenAIEngine, call_id: str) -> tuple[str, str | None]:
+async def _generate(engine: OpenAIEngine, call_id: str) -> tuple[str, CheckpointError | None]:
     """Returns the call's id, and why the server cannot take the call, if so."""
     length, context = len(engine.capture.prefix(call_id).prompt_ids), await engine.context_length()
     if context is not None and length >= context:
-        return call_id, f"{length:,} tokens leave no room in the server's context of {context:,}"
+        return call_id, InvalidValueError(
+            f"{length:,} tokens leave no room in the server's context of {context:,}"
+        )
     try:
         await engine.generate(call_id)
     except RefusedError as error:
         if error.status not in _ABOUT_THE_REQUEST:
             raise
-        return call_id, str(error).removeprefix(f"call {call_id!r}: ")
+        return call_id, error
     return call_id, None
 
 

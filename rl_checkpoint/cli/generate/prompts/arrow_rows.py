@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+from uuid import UUID
 
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.generate.prompts.lines import too_long
@@ -42,15 +43,22 @@ def feather_batches(file: BinaryIO) -> Iterator[Any]:
 def dataset_batches(folder: Path) -> Iterator[Any]:
     """Reads what `save_to_disk` wrote. `datasets` itself would map all of it into memory."""
     if (folder / "dataset_dict.json").is_file():
-        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        splits = _listed(folder / "dataset_dict.json", "splits")
         if len(splits) != 1:
             raise InvalidValueError(f"name one of its splits: {', '.join(str(folder / s) for s in splits)}")
         folder /= splits[0]
     if not (folder / "state.json").is_file():
         raise InvalidValueError("it is a folder, and not one that `save_to_disk` wrote: name a file in it")
-    for shard in json.loads((folder / "state.json").read_bytes())["_data_files"]:
+    for shard in _listed(folder / "state.json", "_data_files"):
         with (folder / shard["filename"]).open("rb") as file:
             yield from stream_batches(file)
+
+
+def _listed(path: Path, key: str) -> list[Any]:
+    try:
+        return list(json.loads(path.read_bytes())[key])
+    except (ValueError, LookupError, TypeError):
+        raise InvalidValueError(f"its {path.name} is damaged") from None
 
 
 def arrow_rows(batches: Iterable[Any], warn: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
@@ -75,7 +83,7 @@ def arrow_rows(batches: Iterable[Any], warn: Callable[[str], None]) -> Iterator[
             return [plain(item, kind.value_type, name) for item in value]
         if isinstance(value, str) and len(value) > MAX_ROW_CHARACTERS:
             raise too_long(f"row {number}")
-        return value
+        return str(value) if isinstance(value, UUID) else value
 
     try:
         for batch in batches:
@@ -84,5 +92,7 @@ def arrow_rows(batches: Iterable[Any], warn: Callable[[str], None]) -> Iterator[
                 for row in batch.slice(start, _BATCH_ROWS).to_pylist():
                     number += 1
                     yield f"row {number}", {name: plain(row[name], kinds[name], name) for name in kinds}
+    except OverflowError as error:
+        raise InvalidValueError(f"a value after row {number} is too large for Python: {error}") from None
     except arrow.ArrowException as error:
         raise InvalidValueError(f"the table is damaged or cut short: {error}") from None

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from rl_checkpoint.cli.generate.prompts.lines import BadRowError, too_long
-from rl_checkpoint.cli.generate.prompts.rows import CONTENT_KEYS, SETTING_KEYS, Choices
-from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS, show
+from rl_checkpoint.cli.generate.prompts.rows import CONTENT_KEYS, MESSAGES_AS_TEXT, SETTING_KEYS, Choices
+from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS, parse_json, show
 from rl_checkpoint.errors import InvalidValueError
 
 _DELIMITERS = ",;\t|"
@@ -29,45 +29,65 @@ def csv_rows(
     at, delimiter = _find_header([line for _, line in top], prompt_keys, usual)
     if any(line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep=") for _, line in top[:at]):
         warn(f"skipping what stands above the header, which is line {top[at][0]}")
-    spaced = f"{delimiter} " in top[at][1]
-    rows = _cells(itertools.chain(top[at:], lines), delimiter, spaced)
+    # Spaces after a delimiter belong to the cell, unless the header has them too.
+    later = next(csv.reader([top[at][1]], delimiter=delimiter))[1:]
+    spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+    dialect = {
+        "delimiter": delimiter,
+        "skipinitialspace": spaced,
+        "quotechar": '"' if choices.quotes else None,
+    }
+    rows = _cells(itertools.chain(top[at:], lines), dialect, warn)
     place, header = next(rows)
-    known = [*choices.prompt_keys, choices.id_key or "id", *choices.carry.values()]
-    names = _names(header, [*known, *CONTENT_KEYS, *SETTING_KEYS])
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    known = [
+        *choices.prompt_keys,
+        choices.id_key or "id",
+        *choices.carry.values(),
+        *CONTENT_KEYS,
+        *SETTING_KEYS,
+    ]
+    names = _names(header, known)
+    if repeated := [name for name in known if names.count(name) > 1]:
         raise BadRowError(place, f"the header has the column {repeated[0]!r} twice")
+    advice = f"a cell that holds {delimiter!r} must be in double quotes"
     for place, cells in rows:
         if cells == header:
             warn("skipping each row that repeats the header")
         if cells == header or not any(map(str.strip, cells)):
             continue
         if any(map(str.strip, cells[len(names) :])):
-            cause = f"{len(cells)} cells under a header of {len(names)}"
-            raise BadRowError(place, f"{cause}; a cell that holds {delimiter!r} must be in double quotes")
+            raise BadRowError(place, f"{len(cells)} cells under a header of {len(names)}; {advice}")
+        if len(cells) > len(names):
+            warn(f"skipping empty cells past the last column; {advice}")
         row: dict[str, Any] = dict.fromkeys(filter(None, names))
         for column, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-            row[name or f"column {column}"] = _value(name, cell)
+            row[name or f"column {column}"] = (
+                _prompt(cell, place) if name in prompt_keys else _value(name, cell)
+            )
         yield place, row
 
 
 def _find_header(lines: list[str], prompt_keys: Sequence[str], usual: str) -> tuple[int, str]:
-    """The header is the first line that names the prompt's column, and it shows the delimiter."""
+    """The header names the prompt's column, and shows the delimiter. Only a title may stand above it."""
     wanted = {key.casefold() for key in prompt_keys}
-    splits = [(at, mark) for at, line in enumerate(lines) for mark in usual + _DELIMITERS if line.strip()]
-    widest: list[str] = []
-    for at, mark in splits:
-        with suppress(csv.Error):
-            cells = [
-                cell.strip() for cell in next(csv.reader([lines[at]], delimiter=mark, skipinitialspace=True))
-            ]
-            if wanted & set(map(str.casefold, cells)):
+    filled = {mark: [_filled_cells(line, mark) for line in lines] for mark in usual + _DELIMITERS}
+    for at in range(len(lines)):
+        for mark, rows in filled.items():
+            is_below_a_title = all(len(row) < max(2, len(rows[at])) for row in rows[:at])
+            if is_below_a_title and wanted & set(map(str.casefold, rows[at])):
                 return at, mark
-            if at == splits[0][0]:
-                widest = max(widest, cells, key=len)
+    first = max((next(filter(None, rows), []) for rows in filled.values()), key=len)
     raise InvalidValueError(
         f"no header names a column {' or '.join(prompt_keys)}; --prompt-key chooses another. "
-        f"The first row has {show(widest, 400)}"
+        f"The first row has {show(first, 400)}"
     )
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        return list(filter(None, map(str.strip, cells)))
+    return []
 
 
 def _names(header: list[str], known: list[str]) -> list[str]:
@@ -77,7 +97,9 @@ def _names(header: list[str], known: list[str]) -> list[str]:
     return [name if name in known else spelling.get(name.casefold(), name) for name in given]
 
 
-def _cells(lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
+def _cells(
+    lines: Iterator[tuple[int, str]], dialect: dict[str, Any], warn: Callable[[str], None]
+) -> Iterator[tuple[str, list[str]]]:
     first, length = 0, 0
 
     def counted() -> Iterator[str]:
@@ -86,15 +108,32 @@ def _cells(lines: Iterator[tuple[int, str]], delimiter: str, spaced: bool) -> It
             first, length = first or number, length + len(line)
             if length > MAX_ROW_CHARACTERS:
                 raise too_long(f"line {first}")
+            # Spreadsheets quote the cells of a TSV file, and many programs do not.
+            if dialect["delimiter"] == "\t" and dialect["quotechar"] and '\t"' in f"\t{line}":
+                warn(
+                    "double quotes around a cell are taken off; if they belong to the text, give --no-quotes"
+                )
             yield line
 
     try:
-        for cells in csv.reader(counted(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+        for cells in csv.reader(counted(), strict=True, **dialect):
             yield f"line {first}", cells
             first, length = 0, 0
     except csv.Error as error:
-        cause = "a cell that starts with a double quote must end with one, and double each one inside"
+        cause = "a quoted cell must end with a quote and double each one inside, or else give --no-quotes"
         raise BadRowError(f"line {first}", f"not valid CSV ({error}): {cause}") from None
+
+
+def _prompt(cell: str, place: str) -> Any:
+    """A cell has no type, so one that is a JSON list of messages is taken for that."""
+    if cell.startswith("[{'") and MESSAGES_AS_TEXT.match(cell):
+        raise BadRowError(
+            place, "the messages are in Python's notation: write them with json.dumps, or use Parquet"
+        )
+    if MESSAGES_AS_TEXT.match(cell):
+        with suppress(ValueError, RecursionError):
+            return parse_json(cell)
+    return cell or None
 
 
 def _value(name: str, cell: str) -> Any:

@@ -14,7 +14,8 @@ from rl_checkpoint.errors import InvalidValueError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = "JSON lines, JSON or CSV, compressed or not; Parquet; or a saved Hugging Face dataset"
     parser.add_argument("prompts", type=Path, metavar="PROMPTS", help=kinds)
-    add = parser.add_argument_group("prompts").add_argument
+    group = parser.add_argument_group("prompts")
+    add, final = group.add_argument, group.add_mutually_exclusive_group()
     add(
         "--prompt-key",
         action="append",
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--chat", action="store_true", help="put plain text through the chat template, as a user's message")
     for choice, text in [("continue", "continue it"), ("drop", "generate in its place")]:
-        add(
+        final.add_argument(
             f"--{choice}-final-message",
             action="store_const",
             const=choice,
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--encoding", type=_encoding, metavar="NAME", help="such as cp1252 (default: UTF-8, UTF-16 or UTF-32)"
     )
+    add("--no-quotes", action="store_true", help="double quotes in a CSV or TSV file are part of the text")
 
 
 def _encoding(name: str) -> str:
@@ -58,5 +60,5 @@ def read_prompts(args: argparse.Namespace, warn: Callable[[str], None]) -> Promp
         key, _, name = flag.partition("=")
         if (name := name or key) in OUTPUT_KEYS or carry.setdefault(name, key) != key:
             raise InvalidValueError(f"the output already has a key {name!r}: use --carry {key}=NAME")
-    choices = Choices(args.prompt_key, args.id_key, carry, args.chat, args.final_message)
+    choices = Choices(args.prompt_key, args.id_key, carry, args.chat, not args.no_quotes, args.final_message)
     return PromptFile(args.prompts, choices, args.encoding, warn)

@@ -33,7 +33,7 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "it is an Excel workbook: save it as CSV",
     b"version https://git-lfs": "it is a Git LFS pointer: run `git lfs pull` to get the data",
 }
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".json": "", ".jsonl": ""}
 
 
 def rows_of(
@@ -46,7 +46,8 @@ def rows_of(
     except BadRowError as error:
         raise InvalidValueError(f"{path}, {error}") from None
     except (InvalidValueError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InvalidValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        file, cause = getattr(error, "filename", None) or path, getattr(error, "strerror", None) or error
+        raise InvalidValueError(f"cannot read {file}: {cause}") from None
 
 
 def _rows(
@@ -64,8 +65,10 @@ def _rows(
             yield from arrow_rows.arrow_rows(batches(file), warn)
             return
         lines = numbered_lines(as_text(file, encoding))
-        delimiters = list(filter(None, (_DELIMITERS.get(suffix.lower()) for suffix in path.suffixes)))
-        if delimiters and not file.peek(2).startswith((b'{"', b"[{")):
+        delimiters = [
+            _DELIMITERS[suffix] for suffix in map(str.lower, path.suffixes) if suffix in _DELIMITERS
+        ]
+        if delimiters and delimiters[-1] and not file.peek(2).startswith((b'{"', b"[{")):
             yield from csv_rows(lines, delimiters[-1], choices, warn)
         else:
             yield from json_rows(lines)

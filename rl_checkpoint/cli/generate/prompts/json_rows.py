@@ -13,7 +13,7 @@ from rl_checkpoint.errors import InvalidValueError
 
 _BLANK = " \t\n\f\xa0\u200b\ufeff\x1a"
 _PIECE = 2**14
-_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+")|NaN')
+_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+")|NaN|-?Infinity')
 
 
 def json_rows(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
@@ -90,7 +90,9 @@ def _pieces(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Short pieces, so that few rows are in memory at once. An empty one marks the end."""
     number, last = 0, 0
     for number, line in lines:
-        if number != last and "NaN" in line:  # Python and pandas write NaN for a missing value.
+        if number != last and (
+            "NaN" in line or "Infinity" in line
+        ):  # Python and pandas write NaN for a missing value.
             line = _STRING_OR_NAN.sub(lambda found: found[1] or "null", line)
         last = number
         for start in range(0, len(line), _PIECE):

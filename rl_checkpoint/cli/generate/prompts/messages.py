@@ -10,6 +10,8 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", 
 
 
 def checked_messages(messages: list[Any]) -> Messages:
+    if isinstance(messages[0], str) and not messages[0].startswith("{"):
+        raise InvalidValueError(f"a list must hold messages with a role, or token ids, not {show(messages)}")
     return [_message(nested("each message", message, dict)) for message in messages]
 
 

@@ -1,5 +1,6 @@
 """Finds the prompt in a row, and keeps count of whatever in the rows goes unused."""
 
+import itertools
 import json
 import re
 from array import array
@@ -16,7 +17,7 @@ from rl_checkpoint.errors import InvalidValueError
 CONTENT_KEYS = ("prompt", "messages", "prompt_ids", "conversations")
 _TEMPLATE_KEYS = ("tools", "documents", "reasoning_effort", "add_generation_prompt", "continue_final_message")
 SETTING_KEYS = ("max_new_tokens", "system", "chat_template_kwargs", *_TEMPLATE_KEYS)
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _MOST_KEYS = 100
 
 
@@ -29,6 +30,8 @@ class Choices:
     carry: Mapping[str, str] = field(default_factory=dict)
     """For each name in the output, the key that it is copied from."""
     chat: bool = False
+    quotes: bool = True
+    """Whether double quotes may enclose a CSV cell."""
     final_message: str | None = None
     """What becomes of an assistant's message at the end: "continue", "drop", or None to answer it."""
 
@@ -40,6 +43,8 @@ class RowReader:
         self._choices = choices
         self._ignored: dict[str, None] = {}
         self._never_carried = set(choices.carry.values())
+        self._never_joined = set(choices.prompt_keys[1:])
+        self._has_messages_as_text = False
         self._answered: str | None = None
         self._row: dict[str, Any] = {}
         self._given: dict[str, Any] = {}
@@ -49,6 +54,7 @@ class RowReader:
         if not isinstance(row, dict):
             raise InvalidValueError(f'expected an object such as {{"prompt": "..."}}, not {show(row)}')
         self._never_carried -= {key for key in self._never_carried if key in row}
+        self._never_joined -= row.keys()
         self._row, self._used, self._given = present(row), set(), row
         sampling: dict[str, Any] = {}
         if not self._choices.prompt_keys and openai_batch.is_request(self._row):
@@ -66,10 +72,18 @@ class RowReader:
         return prompt
 
     def warnings(self, path: object) -> list[str]:
-        """What the user should know once every row is read. Raises if no row had a key of `--carry`."""
+        """What the user should know once every row is read. Raises if no row had a key that a flag names."""
         if self._never_carried:
             raise InvalidValueError(f"no row of {path} has the key {min(self._never_carried)!r} of --carry")
+        if self._never_joined:
+            raise InvalidValueError(
+                f"no row of {path} has the key {min(self._never_joined)!r} of --prompt-key"
+            )
         found = []
+        if self._has_messages_as_text:
+            found.append(
+                f"a prompt in {path} looks like a list of messages, but is text and is sent as it is"
+            )
         if self._ignored:
             found.append(f"ignoring these keys in {path}: {', '.join(sorted(self._ignored))}")
         if self._answered:
@@ -84,7 +98,7 @@ class RowReader:
         self._used.add(key)
         if key in self._row or "." not in key:
             return self._row.get(key)
-        value: Any = self._row
+        value: Any = self._given
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         return value
@@ -98,11 +112,16 @@ class RowReader:
         if len(keys) > 1:
             if not all(isinstance(part, str | None) for part in values):
                 raise InvalidValueError(f"only text can be joined, and {', '.join(keys)} hold {show(values)}")
+            self._never_joined -= {key for key, part in zip(keys, values, strict=True) if part}
             value = "\n\n".join(filter(None, values))
         if value in ("", []):
             raise InvalidValueError(f"{key} is empty")
-        if isinstance(value, str) and key not in CONTENT_KEYS[1:] and not _MESSAGES_AS_TEXT.match(value):
+        if isinstance(value, str) and key not in CONTENT_KEYS[1:]:
+            self._has_messages_as_text |= bool(MESSAGES_AS_TEXT.match(value))
             return [{"role": "user", "content": value}] if self._choices.chat else value
+        if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+            # `datasets` turns a sequence of objects into an object of lists.
+            value = [dict(zip(value, turn, strict=True)) for turn in itertools.zip_longest(*value.values())]
         if not isinstance(value, str | list):
             raise InvalidValueError(f"{key} must be a string or a list, not {show(value)}")
         if not (items := nested(key, value, list)):
@@ -151,7 +170,9 @@ class RowReader:
         options |= present({key: self._take(key) for key in _TEMPLATE_KEYS})
         for key in ("tools", "documents"):
             if items := nested(key, options.pop(key, None) or [], list):
-                options[key] = [nested(f"each of {key}", item, dict) for item in items]
+                options[key] = [
+                    nested(key, item, dict) if str(item).startswith("{") else item for item in items
+                ]
         return options
 
     def _conversation(self, messages: Messages, template: dict[str, Any], where: str) -> Messages:
