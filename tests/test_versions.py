@@ -26,13 +26,16 @@ def test_the_adapters_check_the_bounds_of_pyproject():
     unchecked = {name for name, _ in lower_bounds() - checked}
     assert checked < lower_bounds()
     assert unchecked == {
+        "botocore",
         "hypothesis",
+        "ijson",
         "matplotlib",
         "msgpack",
         "msgspec",
         "numpy",
         "pytest",
         "renderers",
+        "tqdm",
         "xxhash",
     }
 

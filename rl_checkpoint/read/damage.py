@@ -8,7 +8,7 @@ from rl_checkpoint.errors import DamagedError
 class Damage(NamedTuple):
     """A file that is missing, or whose bytes are not those that were written."""
 
-    kind: Literal["batch", "manifest", "state file"]
+    kind: Literal["batch", "manifest", "state file", "file of samples", "folder of samples"]
     name: str
     """A batch's key, or another file's path."""
     cause: str | None = None

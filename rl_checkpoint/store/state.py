@@ -133,6 +133,16 @@ def damage_to(folder: Folder, file: StateFile, clock: Clock) -> Damage | None:
     return None
 
 
+def version_of(folder: Folder, file: StateFile, clock: Clock) -> int:
+    """The file's format version. Only torch can load one of version 1."""
+
+    def read() -> int:
+        with folder.reading(file.name) as source:
+            return int(state_file.Opened(source).version)
+
+    return _read(folder, file, clock, read)
+
+
 def load(folder: Folder, files: Mapping[str, StateFile], clock: Clock) -> dict[str, Any]:
     """Every entry, with its tensors on the CPU."""
 

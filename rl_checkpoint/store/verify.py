@@ -3,6 +3,7 @@
 Invariant: only bytes that are absent or wrong are damage. Storage that is down, and a newer format, raise.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from rl_checkpoint.format.manifest import Manifest, StateFile
@@ -11,6 +12,9 @@ from rl_checkpoint.read.windows import calls_in
 from rl_checkpoint.sinks.base import abilities_of
 from rl_checkpoint.store import state
 from rl_checkpoint.store.reader import Kept, Reader, ReplacedError
+
+_Also = Callable[[Manifest], Iterable[Damage]]
+"""Checks the files that a step needs, and that only its writer knows of."""
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Verdict:
     """Steps that a running job swept before they had been read."""
 
 
-def verify_store(reader: Reader, step: int | None) -> Verdict:
+def verify_store(reader: Reader, step: int | None, also: _Also) -> Verdict:
     states: dict[StateFile, Damage | None] = {}
 
     def attempt(kept: Kept) -> Verdict:
@@ -50,7 +54,7 @@ def verify_store(reader: Reader, step: int | None) -> Verdict:
                 return verdict
         for one in reader.chosen(kept, step):
             try:
-                finding = _check(reader, kept, one, states)
+                finding = _check(reader, kept, one, states, also)
                 if not finding.whole:
                     reader.check_still_kept(kept.steps[one])
                 verdict.steps.append(finding)
@@ -68,7 +72,9 @@ def _described(damage: Damage) -> dict[str, str]:
     return {damage.name: f"the {damage.kind} {damage.problem}"}
 
 
-def _check(reader: Reader, kept: Kept, step: int, states: dict[StateFile, Damage | None]) -> Finding:
+def _check(
+    reader: Reader, kept: Kept, step: int, states: dict[StateFile, Damage | None], also: _Also
+) -> Finding:
     try:
         manifest = reader.manifest(kept, step)
     except DamagedFileError as error:
@@ -80,6 +86,8 @@ def _check(reader: Reader, kept: Kept, step: int, states: dict[StateFile, Damage
         if damage := states[file]:
             finding.restores = False
             finding.files[damage.name] = f"state {entry!r} {damage.problem}"
+    for damage in also(manifest):
+        finding.files |= _described(damage)
     return finding
 
 

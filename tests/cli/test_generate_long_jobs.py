@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -110,13 +111,38 @@ def test_a_kill_around_a_file_of_samples_loses_and_doubles_none(server, generate
     assert tokens() == expected(range(20)) and not server.requests
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1])])
-def test_the_samples_of_a_damaged_file_are_generated_again(server, generate, harm):
+@pytest.mark.parametrize(
+    ("harm", "problem"),
+    [(Path.unlink, "is missing"), (lambda path: path.write_bytes(path.read_bytes()[:-1]), "is damaged")],
+)
+def test_a_damaged_file_is_named_and_its_samples_are_generated_again(server, generate, capsys, harm, problem):
     when_asked(server, 19, lambda: until(lambda: "0/0" not in listed()))
     generate("--save-every=0.02")
-    harm(min(Path("store/samples").iterdir()))
-    assert "missing or damaged" in generate()["warning"]["message"]
+    assert main(["verify", "store"]) == 0
+    harm(file := min(Path("store/samples").iterdir()))
+    assert main(["verify", "store"]) == 1
+    verdict = capsys.readouterr().out
+    assert f"{file}: the file of samples {problem}" in verdict and "without some finished samples" in verdict
+    assert f"{file} {problem}" in generate()["warning"]["message"]
     assert server.prompts == [[0], [1], [2], [3]] and tokens() == expected(range(20))
+
+
+def test_a_lost_folder_of_samples_is_named_once(server, generate, capsys):
+    shutil.copytree(STORED / "samples1", "store")
+    shutil.rmtree("store/samples")
+    assert main(["verify", "store", "--json"]) == 1
+    assert [file["problem"] for file in json.loads(capsys.readouterr().out)["files"]] == [
+        "the folder of samples is missing"
+    ]
+
+
+@pytest.mark.parametrize("command", ["show store", "export store --out calls.jsonl"])
+@pytest.mark.parametrize(("stored", "warns"), [("samples1", True), ("generate1", False)])
+def test_show_and_export_say_when_they_leave_out_samples(server, capsys, monkeypatch, command, stored, warns):
+    shutil.copytree(STORED / stored, "store")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert main(command.split()) == 0
+    assert ("leaves out the finished samples" in capsys.readouterr().err) == warns
 
 
 def test_the_output_is_whole_though_no_file_of_samples_can_be_written(generate, monkeypatch):

@@ -7,24 +7,21 @@ any moment leaves the sample in one place or both, and a file that no checkpoint
 from collections.abc import Callable, Iterator, Mapping
 
 from rl_checkpoint.cli.generate.sample import Sample
+from rl_checkpoint.cli.generate.sample_files import SampleFiles
 from rl_checkpoint.cli.generate.scratch import ScratchTable
-from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format import codec, keys
-from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import map_ahead
+from rl_checkpoint.read.damage import Damage
 from rl_checkpoint.sinks import open_folder
 
 FILE_SAMPLES = 1_000
 FILE_TOKENS = 2**20
-_SAMPLES = codec.Kind("file of samples", b"RLCG")
-_READS_AT_ONCE = 4
 
 
 class FinishedSamples:
     """Every finished sample, in a table on this machine's disk. Those in a file come first."""
 
     def __init__(self, store: str, warn: Callable[[str], None]) -> None:
-        self._folder = open_folder(store).child("samples")
+        self._files = SampleFiles(open_folder(store))
         self._warn = warn
         self._table = ScratchTable()
         self._writer = keys.token()
@@ -50,28 +47,13 @@ class FinishedSamples:
 
     def load(self, files: Mapping[str, int]) -> None:
         """Reads those of a checkpoint's files that it has not read yet. It comes before any `add`."""
-        names = [f"{writer}-{n}" for writer in files for n in range(self.files.get(writer, 0), files[writer])]
-        if names and not self._folder.exists():
-            self._warn_of(self._folder.location)
-            names = []
-        for samples in map_ahead(self._read, names, _READS_AT_ONCE, Deadline(Clock())):
-            for sample in samples:
+        for found in self._files.read(files, but=self.files):
+            if isinstance(found, Damage):
+                self._warn(f"the {found}, so its samples are generated again unless they already were")
+                continue
+            for sample in found:
                 self.add(sample)
         self.files, self.filed, self.filed_tokens = dict(files), len(self), self.tokens
-
-    def _read(self, name: str) -> list[Sample]:
-        try:
-            header = codec.unseal(_SAMPLES, self._folder.get(name)).header
-            with codec.decoding(_SAMPLES):
-                return [Sample(*fields) for fields in codec.unpack(header)["samples"]]
-        except (KeyError, DamagedError):
-            self._warn_of(f"{self._folder.location}/{name}")
-            return []
-
-    def _warn_of(self, path: str) -> None:
-        self._warn(
-            f"{path} is missing or damaged, so its samples are generated again unless they already were"
-        )
 
     def write_files(self) -> None:
         """Writes the samples that are in no file yet, as far as they fill whole files."""
@@ -82,8 +64,6 @@ class FinishedSamples:
                 if (tokens := tokens + sample.tokens) >= FILE_TOKENS:
                     break
             count = self.files.get(self._writer, 0)
-            self._folder.make()
-            # If this fails and yet lands, the next try writes the same bytes, which a folder allows.
-            self._folder.put(f"{self._writer}-{count}", codec.seal(_SAMPLES, {"samples": samples}).parts)
+            self._files.write(self._writer, count, samples)
             self.files[self._writer] = count + 1
             self.filed, self.filed_tokens = self.filed + len(samples), self.filed_tokens + tokens

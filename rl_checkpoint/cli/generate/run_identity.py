@@ -19,6 +19,12 @@ def calls_of(checkpoint: Checkpoint) -> list[Prefix]:
     return [*checkpoint.prefixes.values(), *checkpoint.later.values()]
 
 
+def files_in(state: Mapping[str, Any]) -> Mapping[str, int]:
+    """How many files of samples each process had written when this state was saved."""
+    files: Mapping[str, int] = state[STATE_KEY].get("files", {})
+    return files
+
+
 class RunIdentity:
     """The prompts, the model and every flag that changes the output. A run may grow, and not change."""
 
@@ -62,7 +68,7 @@ class RunIdentity:
             for name, old in saved["flags"].items()
             if (old > self._flags[name] if name == "samples" else old != self._flags.get(name))
         ]
-        self._finished.load(saved.get("files", {}))
+        self._finished.load(files_in(last.state))
         if not len(self._finished) and not any(len(call.token_ids) for call in calls_of(last)):
             return  # There is nothing to continue, as after a wrong --model, so any run may have the store.
         self.has_same_prompts = saved.get("prompts digest") == self._prompts.digest

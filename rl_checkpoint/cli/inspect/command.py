@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_checkpoint.cli.inspect import export, history, show
+from rl_checkpoint.cli.inspect.samples import SampleCheck
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format.manifest import Manifest
@@ -94,7 +95,7 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
 
 def verify(args: argparse.Namespace) -> int:
     reader = open_reader(args.store, args.sink)
-    found = verify_store(reader, args.step)
+    found = verify_store(reader, args.step, SampleCheck(reader).damage_to)
     whole = not found.files and all(finding.whole for finding in found.steps)
     if args.json:
         print(dumps(plain({"store": reader.store.location, "whole": whole, **_verdict_fields(found)})))
@@ -122,7 +123,8 @@ def _verdict_fields(found: Verdict) -> dict[str, Any]:
 
 def _print_verdict(found: Verdict, whole: bool) -> None:
     for finding in found.steps:
-        verdict = "restores, with losses in these calls" if finding.restores else "does not restore"
+        losses = "with losses in these calls" if finding.calls else "without some finished samples"
+        verdict = f"restores, {losses}" if finding.restores else "does not restore"
         print(f"step {finding.step}: {'whole' if finding.whole else f'damaged; it {verdict}'}")
         for call_id, problem in finding.calls.items():
             print(inert(f"  call {call_id}: {problem}"))

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.cli.output import check_writable, whole_file
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         statuses = Counter[str]()
         with whole_file(out) as file:
             write(file, manifest.step, _calls(reader, manifest, args.salvage, statuses))
+        warn_of_samples(reader, manifest)
         return manifest.step, statuses
 
     step, statuses = read_step(reader, args.step, export)

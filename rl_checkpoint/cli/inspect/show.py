@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.decoder import Decoder
+from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.state import show_state
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
@@ -63,6 +64,8 @@ def _gather(
 ) -> dict[str, Any]:
     """Writes a row for each call that is to be shown, and returns what is said of them all."""
     table = manifest.table
+    if args.call not in table.rows:
+        warn_of_samples(reader, manifest)
     if args.call is not None and args.call not in table.rows:
         raise InvalidValueError(f"step {manifest.step} has no call {checks.shown(args.call)}")
     if args.call is not None and args.policy_version is not None:
