@@ -154,9 +154,9 @@ def test_a_removed_folder_is_damage(cli, tmp_path, folder):
 def test_a_newer_format_is_neither_whole_nor_damaged(cli, tmp_path, folder):
     path = nth(sample(tmp_path) / folder, -1)
     data = path.read_bytes()
-    data = data[:4] + b"\2" + data[5:-8]
+    data = data[:4] + b"\3" + data[5:-8]
     path.write_bytes(data + xxhash.xxh3_64_intdigest(data).to_bytes(8, "little"))
-    assert "format version 2" in cli("verify", "sample", status=3).err
+    assert "format version 3" in cli("verify", "sample", status=3).err
 
 
 def test_storage_that_is_down_is_neither_whole_nor_damaged(cli, tmp_path):

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rl_checkpoint import Prefix
-from rl_checkpoint.cli.generate.prompts.prompt import Prompt
+from rl_checkpoint.cli.generate.prompts.prompt import OUTPUT_KEYS, Prompt
 from rl_checkpoint.engines.model_facts import DECODING_CONTEXT
 
-OUTPUT_KEYS = ("id", "sample", "token_ids", "logprobs", "text", "finish_reason")
 Decode = Callable[[list[int], list[int]], str | None]
 
 

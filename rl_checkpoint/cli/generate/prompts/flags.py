@@ -5,9 +5,9 @@ import io
 from collections.abc import Callable
 from pathlib import Path
 
+from rl_checkpoint.cli.generate.prompts.prompt import OUTPUT_KEYS
 from rl_checkpoint.cli.generate.prompts.prompt_file import PromptFile
 from rl_checkpoint.cli.generate.prompts.rows import Choices
-from rl_checkpoint.cli.generate.sample import OUTPUT_KEYS
 from rl_checkpoint.errors import InvalidValueError
 
 

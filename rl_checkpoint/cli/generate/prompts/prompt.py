@@ -8,6 +8,8 @@ from typing import Any
 import xxhash
 
 Messages = list[dict[str, Any]]
+OUTPUT_KEYS = ("id", "sample", "token_ids", "logprobs", "text", "finish_reason")
+"""Every line of the output has these, so a carried field needs another name."""
 
 
 @dataclass(frozen=True, slots=True)
