@@ -12,7 +12,10 @@ import rl_checkpoint
 from rl_checkpoint.cli.main import main
 
 each_page = pytest.mark.parametrize("page", PAGES)
-_HEAVY = re.compile(r"import (ray|transfer_queue)|(transformers|trl|rl_checkpoint.cluster) import")
+_HEAVY = re.compile(
+    r"import (ray|transfer_queue|SinkConformance)|(transformers|trl|hypothesis|rl_checkpoint.cluster) import"
+    r"|run_state_machine"
+)
 
 
 @pytest.mark.parametrize(

@@ -201,6 +201,7 @@ HANDOVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hand_over", "length"), HANDOVERS.values(), ids=HANDOVERS)
 def test_an_interrupted_handover_moves_all_or_nothing_and_can_be_repeated(hand_over, length):
     expected = dict.fromkeys(Run.IDS, length)

@@ -7,6 +7,7 @@ from workload import grow, size_of
 from rl_checkpoint import Checkpointer
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 def test_disk_and_memory_follow_the_live_data(tmp_path, rounds):
     saves = rounds(120, 2_000)

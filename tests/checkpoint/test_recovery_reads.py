@@ -56,6 +56,7 @@ def crew(tmp_path):
     return Crew(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, None])
 @pytest.mark.parametrize("batch_size", [2, 8])
 def test_a_recovery_reads_its_calls_chains_and_not_all_that_was_streamed(tmp_path, version, batch_size):
@@ -71,6 +72,7 @@ def test_a_recovery_reads_its_calls_chains_and_not_all_that_was_streamed(tmp_pat
     assert lengths(crew.restart().last.prefixes) == dict.fromkeys(CALLS, 1 + PASSES if version else 1)
 
 
+@pytest.mark.slow
 def test_a_second_death_reads_as_little_and_a_restart_then_loses_nothing(crew):
     last, first, second = crew.captures
     crew.stream(first, 1, [*CALLS, "not named"])

@@ -55,6 +55,7 @@ def old_store(saves):
     return disk, job.allowed
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.parametrize(
     ("code", "calls"), [(errno.EDQUOT, 1_000), (errno.ENOSPC, 1)], ids=["stays", "passes"]

@@ -83,6 +83,7 @@ def timeline_of(scene, **options):
     return moments(disk, lambda: act(job), lambda: job.allowed, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.parametrize("scene", SCENES)
 def test_a_power_cut_leaves_the_last_save_or_the_one_under_way(scene, rounds):
@@ -92,6 +93,7 @@ def test_a_power_cut_leaves_the_last_save_or_the_one_under_way(scene, rounds):
     print(f"{scene}: {len(timeline)} moments, {found.total()} distinct disks")
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.timeout(1_200)
 @pytest.mark.parametrize("scene", SCENES)

@@ -19,6 +19,7 @@ def known(tmp_path_factory):
     return known
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_a_damaged_store_gives_exact_data_a_named_problem_or_an_error(known, tmp_path, rounds):

@@ -214,6 +214,7 @@ def test_a_grammar_keeps_its_form(grammar):
     assert Sampling(structured_outputs=grammar).to_dict()["structured_outputs"] == grammar
 
 
+@pytest.mark.slow
 def test_the_state_machines_tally_keeps_its_keys():
     tally = run_state_machine(lambda: open_sink("memory://"), runs=10, shrink=False)
     assert [key for key in listed("state_machine_tally") if not tally[key]] == []

@@ -46,6 +46,7 @@ def lengths_under_kills(store, rng, *, keeps_unfinished):
     raise AssertionError("the batch never ended")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_unfinished", [True, False])
 def test_only_keeping_finished_answers_alone_shifts_their_length(tmp_path, keeps_unfinished):
     rng = random.Random(1)

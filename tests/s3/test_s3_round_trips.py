@@ -9,7 +9,7 @@ from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.store import history
 from rl_checkpoint.store.layout import Store
 
-KEEPS = pytest.mark.parametrize("keep", [1, 60])
+KEEPS = pytest.mark.parametrize("keep", [1, pytest.param(60, marks=pytest.mark.slow)])
 ENTRIES = pytest.mark.parametrize("entries", [1, 40])
 
 SURVEY = {"LIST manifests": 1, "LIST id": 1, "PUT manifests": 1}
