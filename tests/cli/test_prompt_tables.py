@@ -169,7 +169,7 @@ def test_a_wrong_key_is_refused(tmp_path, flag, cause):
         ("p.tsv", 'id\tprompt\n1\t"To be"\n', [], ["To be"], "--no-quotes"),
         ("p.tsv", 'id\tprompt\n1\t"To be\n2\t5"\n', ["--no-quotes"], ['"To be', '5"'], ""),
         ("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)}), [], [json.dumps(CHAT)], "is sent as it is"),
-        ("p.csv.json", '[\n{"prompt": "a", "id": -Infinity}]', [], ["a"], ""),
+        ("p.csv.json", '[\n{"prompt": "a", "id": NaN}]', [], ["a"], ""),
         ("p.jsonl", '{"conversations": {"from": ["human"], "value": ["Hi"]}}', [], [CHAT], ""),
     ],
 )
@@ -178,3 +178,17 @@ def test_text_stays_as_it_is_or_the_doubt_is_named(tmp_path, name, text, flags, 
     found, warnings = read_file(tmp_path / name, *flags)
     assert [one.content for one in found] == prompts
     assert said in "".join(warnings) if said else not warnings
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_an_infinity_is_a_value_and_not_a_gap(tmp_path, form):
+    path, bounds = tmp_path / "p.json", {"minimum": -float("inf"), "maximum": float("inf"), "step": 0.1}
+    row = {"messages": CHAT, "tools": [bounds], "best": -float("inf"), "note": "Infinity"}
+    path.write_text(form.format(json.dumps(row)))
+    (prompt,), _ = read_file(path, "--carry=best", "--carry=note")
+    assert prompt.template == {"tools": [bounds]}
+    assert prompt.carried == {"best": "-Infinity", "note": "Infinity"}
+    for key in ("id", "max_new_tokens"):
+        path.write_text(form.format(json.dumps(row | {key: float("inf")})))
+        with pytest.raises(InvalidValueError, match=f"{key} must be .*, not Infinity"):
+            read_file(path)

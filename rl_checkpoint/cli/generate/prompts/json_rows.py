@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from rl_checkpoint.cli.generate.prompts.lines import BadRowError, too_long
@@ -13,7 +14,9 @@ from rl_checkpoint.errors import InvalidValueError
 
 _BLANK = " \t\n\f\xa0\u200b\ufeff\x1a"
 _PIECE = 2**14
-_STRING_OR_NAN = re.compile(r'("(?:[^"\\]|\\.)*+")|NaN|-?Infinity')
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*+"|NaN|Infinity')
+_CONSTANTS = {"NaN": "null", "Infinity": "1e999"}
+"""Python writes these, NaN for a missing value, and ijson reads neither."""
 
 
 def json_rows(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
@@ -48,7 +51,7 @@ def _streamed(lines: Iterator[tuple[int, str]], is_array: bool) -> Iterator[tupl
     from ijson.backends.python import basic_parse_coro
 
     events = sendable_list()
-    parser = basic_parse_coro(events, multiple_values=not is_array, use_float=True)
+    parser = basic_parse_coro(events, multiple_values=not is_array)
     place, row, depth, items, length = "", None, -is_array, 0, 0
     try:
         for number, piece in _pieces(lines):
@@ -81,7 +84,7 @@ def _streamed(lines: Iterator[tuple[int, str]], is_array: bool) -> Iterator[tupl
 
 def _build(row: Any, event: str, value: Any, place: str) -> None:
     try:
-        row.event(event, value)
+        row.event(event, float(value) if isinstance(value, Decimal) else value)
     except InvalidValueError as error:
         raise BadRowError(place, error) from None
 
@@ -90,10 +93,8 @@ def _pieces(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Short pieces, so that few rows are in memory at once. An empty one marks the end."""
     number, last = 0, 0
     for number, line in lines:
-        if number != last and (
-            "NaN" in line or "Infinity" in line
-        ):  # Python and pandas write NaN for a missing value.
-            line = _STRING_OR_NAN.sub(lambda found: found[1] or "null", line)
+        if number != last and any(name in line for name in _CONSTANTS):
+            line = _STRING_OR_CONSTANT.sub(lambda found: _CONSTANTS.get(found[0], found[0]), line)
         last = number
         for start in range(0, len(line), _PIECE):
             yield number, line[start : start + _PIECE]

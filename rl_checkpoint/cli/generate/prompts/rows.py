@@ -194,8 +194,9 @@ class RowReader:
         self._never_carried -= {self._choices.carry[name] for name in present(carried)}
         if not carried:
             return carried
-        # The output is JSON, so a date becomes its text, and NaN becomes null.
-        return dict(json.loads(json.dumps(carried, default=_as_text), parse_constant=lambda _: None))
+        # The output is JSON, so a date or an infinity becomes its text, and NaN becomes null.
+        text = json.dumps(carried, default=_as_text)
+        return dict(json.loads(text, parse_constant=lambda name: None if name == "NaN" else name))
 
 
 def _as_text(value: Any) -> str:

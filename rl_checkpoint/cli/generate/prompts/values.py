@@ -25,7 +25,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(unique)
 
 
-parse_json = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None).decode
+def _constant(name: str) -> float | None:
+    return None if name == "NaN" else float(name)
+
+
+parse_json = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant).decode
 
 
 def present(fields: dict[str, Any]) -> dict[str, Any]:
