@@ -70,6 +70,6 @@ def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
 def json_object(data: bytes) -> Json | None:
     try:
         value = msgspec.json.decode(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -70,7 +70,7 @@ async def answer(control: Control, route: str, message: Message) -> Answer:
 def _parsed(message: Message, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(message.body or b"{}", type=kind)
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise refusal(400, f"{message.target}: {error}") from None
 
 

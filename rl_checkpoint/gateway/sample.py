@@ -237,7 +237,7 @@ def _events(payloads: list[bytes]) -> tuple[list[Json], Json | None]:
     """The events up to the first error, and that error."""
     try:
         events = _decode(b"[%b]" % b",".join(payloads))
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         raise TransientError("the upstream sent an event that is not a JSON object") from None
     # An error ends a stream, so only the last event can be one.
     return (events[:-1], events[-1]) if events and is_error(events[-1]) else (events, None)
