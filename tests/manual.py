@@ -31,7 +31,11 @@ def run_example(code, folder, python=sys.executable):
         assert promised in printed.splitlines()
 
 
+def examples_that_define(name):
+    return [code for code in EXAMPLES.values() if re.search(rf"^(async )?def {name}\(", code, re.MULTILINE)]
+
+
 def function_in_the_manual(name, **users_own):
-    (code,) = [code for code in EXAMPLES.values() if f"def {name}(" in code]
+    (code,) = examples_that_define(name)
     exec(code, scope := dict(users_own))
     return scope[name]

@@ -6,7 +6,7 @@ import re
 import tomllib
 
 import pytest
-from manual import EXAMPLES, PAGES, ROOT, needs_an_engine, run_example
+from manual import EXAMPLES, PAGES, ROOT, examples_that_define, needs_an_engine, run_example
 
 import rl_checkpoint
 from rl_checkpoint.cli.main import main
@@ -28,6 +28,13 @@ _HEAVY = re.compile(
 )
 def test_an_example_runs_and_prints_what_it_says(tmp_path, name):
     run_example(EXAMPLES[name], tmp_path)
+
+
+def test_each_function_that_a_test_takes_from_the_manual_is_there_once():
+    """CI does not run all of the engines' tests, so they would not tell."""
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    names = set(re.findall(r'function_in_the_manual\("(\w+)"', sources))
+    assert names and {name: len(examples_that_define(name)) for name in names} == dict.fromkeys(names, 1)
 
 
 def anchors(text):
