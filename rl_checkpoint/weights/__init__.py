@@ -1,0 +1,1 @@
+"""Which weights a server has, and which stored tokens are theirs."""
