@@ -14,8 +14,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-import xxhash
 from transformers import ProcessorMixin, TrainerCallback
 
 from rl_checkpoint import Capture, Checkpointer, SaveError, StorageError, open_sink
@@ -25,6 +23,7 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.trainers.trl_gateway import GatewayCallback
+from rl_checkpoint.weights.digest import tensors_digest
 
 versions.check("trl")
 
@@ -308,8 +307,4 @@ def _policy(trainer: Any) -> Any:
 
 
 def _digest(model: Any) -> str:
-    digest = xxhash.xxh3_128()
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
-            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return tensors_digest(model.state_dict().values())

@@ -15,14 +15,13 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-import torch
-import xxhash
 from transformers import TrainerCallback
 
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway.client import GatewayError, tell
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.site import Preemption
+from rl_checkpoint.weights.digest import tensors_digest
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -91,7 +90,7 @@ class _Reports:
     def _checkpoint(self) -> dict[str, Any]:
         state = self._trainer.state
         name = state.stateful_callbacks.get(_NAME, {}).get("checkpoint")
-        return {"step": state.global_step, "checkpoint": name or _fingerprint(self._trainer.model)}
+        return {"step": state.global_step, "checkpoint": name or _first_weights_name(self._trainer.model)}
 
     def _restored(self, **options: Any) -> None:
         try:
@@ -214,14 +213,12 @@ class _SyncReports(_Reports):
         return reply
 
 
-def _fingerprint(model: Any) -> str:
+def _first_weights_name(model: Any) -> str:
     """Names the weights that a run starts from, by the first values of each tensor in this process.
 
     A new LoRA adapter's random half is left out: its other half is zero, so it changes no token.
     """
-    digest = xxhash.xxh3_128(str(model.name_or_path).encode())
-    for name, tensor in model.named_parameters():
-        if "lora_A" not in name:
-            values = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach().reshape(-1)
-            digest.update(values[:_SAMPLED_VALUES].cpu().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    tensors = (tensor for name, tensor in model.named_parameters() if "lora_A" not in name)
+    shards = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)
+    samples = (shard.detach().reshape(-1)[:_SAMPLED_VALUES] for shard in shards)
+    return tensors_digest(samples, str(model.name_or_path).encode())
