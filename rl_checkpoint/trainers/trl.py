@@ -4,24 +4,29 @@ Invariant: a saved call is reused only at the same step, batch and row, for the 
 if the weights have the same hash as when it began. The step number is not enough, because after a rollback
 training can reach the same step with different weights. TRL assumes that every rollout was sampled from its
 current weights, and applies no off-policy correction.
+
+Tokens are streamed to the store, and a restart rolls forward from the last save. That cuts all the rollouts of
+a batch at one instant, finished or not, so a kill favours neither short answers nor long ones.
 """
 
 import logging
 import os
-import threading
 from collections import Counter
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import ProcessorMixin, TrainerCallback
 
-from rl_checkpoint import Capture, Checkpointer, SaveError, StorageError, open_sink
+from rl_checkpoint import Capture, Checkpointer, open_sink
+from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.transformers import TransformersEngine
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.jobs.calls import CallFinder
+from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime import checks, versions
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.site import load_profile
 from rl_checkpoint.trainers.trl_gateway import GatewayCallback
 from rl_checkpoint.weights.digest import tensors_digest
 
@@ -43,21 +48,22 @@ _VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _NO_EFFECT_ON_SAMPLES = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
 
 
-class _Place(NamedTuple):
+class _BatchId(NamedTuple):
     """The position of a rollout batch in the run. With gradient accumulation, a step can have several."""
 
     step: int
-    batch: int
+    number: int
 
     @classmethod
-    def of(cls, call_id: str) -> "_Place":
+    def of(cls, call_id: str) -> "_BatchId":
         return cls(*map(int, call_id.split("/")[1:3]))
 
 
 class CheckpointedRollouts(TrainerCallback):
     """Generates and checkpoints rollouts. Pass it to `GRPOTrainer` as `rollout_func` and in `callbacks`.
 
-    Each process saves to `store`/rank-N, every `every` seconds while it decodes and when a batch is complete.
+    Each process streams its tokens to `store`/rank-N. It commits a checkpoint when a batch begins and ends,
+    and every `every` seconds in between, which frees disk space and keeps a restart short.
     It keeps the current batch, and the first `keep` batches generated after TRL's newest checkpoint.
     """
 
@@ -66,25 +72,31 @@ class CheckpointedRollouts(TrainerCallback):
         self._every = checks.seconds("every", every)
         self._keep = checks.whole_number("keep", keep, minimum=1)
         self._run: Checkpointer | None = None
-        self._drawn: Counter[tuple[str, int]] = Counter()
+        self._batches_drawn: Counter[tuple[str, int]] = Counter()
         self.tokens_generated = 0
         self.tokens_reused = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._close()
-        self._drawn.clear()
-        run = Checkpointer(f"{self._store}/rank-{args.process_index}", keep=1)
+        self._batches_drawn.clear()
+        config = load_profile().config
+        config = replace(config, stream_every=config.stream_every or STREAM_EVERY)
+        run = Checkpointer(f"{self._store}/rank-{args.process_index}", keep=1, config=config)
         self._capture = run.capture("trl")
-        last = run.restore([self._capture])
-        for call_id, problem in last.problems.items() if last else ():
-            log.warning("part of rollout %s will be generated again: %s", call_id, problem)
+        if last := run.restore([self._capture]):
+            for call_id, problem in last.problems.items():
+                log.warning("part of rollout %s will be generated again: %s", call_id, problem)
+            finder = CallFinder(self._capture, last.later)
+            for call_id in last.later:  # Once they are live, they are kept and dropped with their batch.
+                finder.find(call_id)
         self._run = run
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Drops the rollouts that TRL's new checkpoint was trained on, since a resume will not need them."""
         if self._run is not None:
-            self._release({place for place in self._places() if place.step < state.global_step})
-            self._save(state.global_step)
+            self._release({batch for batch in self._batches() if batch.step < state.global_step})
+            with self._saver(state.global_step):
+                pass  # It saves when the block ends.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._close()
@@ -95,20 +107,24 @@ class CheckpointedRollouts(TrainerCallback):
         prompt_ids = trainer._tokenize_prompts(prompts)[0]  # noqa: SLF001
         step = trainer.state.global_step
         mode = "train" if trainer.model.training else "eval"
-        place = _Place(step, self._drawn[mode, step])
-        self._drawn[mode, step] += 1
+        batch = _BatchId(step, self._batches_drawn[mode, step])
+        self._batches_drawn[mode, step] += 1
         # The sampling noise depends on the call id, so a prompt that recurs anywhere gets a fresh sample.
-        name = f"{mode}/{step}/{place.batch}/{trainer.args.process_index}"
+        name = f"{mode}/{step}/{batch.number}/{trainer.args.process_index}"
         rows = {f"{name}/{row}": list(ids) for row, ids in enumerate(prompt_ids)}
+        inputs: dict[str, Any] = {"max_new_tokens": max_new_tokens, "sampling": sampling}
+        decode = _decode_on_vllm if trainer.use_vllm else _decode
 
         if mode == "train":
-            capture = self._training_capture(place)
-            metadata = {"weights": _digest(_policy(trainer))}
+            capture = self._training_capture(batch)
+            self._find_or_begin(capture, rows, metadata={"weights": _digest(_policy(trainer))}, **inputs)
+            with self._saver(step) as saver:
+                saver.request()  # Tokens of this step's weights roll forward only from a save that names it.
+                self.tokens_generated += decode(trainer, capture, list(rows), step)
         else:
-            capture, metadata = Capture(open_sink("memory://")), {}
-        self._begin(capture, rows, max_new_tokens, sampling, metadata)
-        decode = partial(_decode_on_vllm if trainer.use_vllm else _decode, trainer, capture, list(rows), step)
-        self.tokens_generated += self._while_saving(decode, step) if mode == "train" else decode()
+            capture = Capture(open_sink("memory://"))
+            self._find_or_begin(capture, rows, **inputs)
+            self.tokens_generated += decode(trainer, capture, list(rows), step)
 
         prefixes = [capture.prefix(call_id) for call_id in rows]
         if not all(len(prefix.token_ids) for prefix in prefixes):
@@ -119,76 +135,38 @@ class CheckpointedRollouts(TrainerCallback):
             "logprobs": [prefix.logprobs.tolist() for prefix in prefixes],
         }
 
-    def _training_capture(self, place: _Place) -> Capture:
+    def _training_capture(self, batch: _BatchId) -> Capture:
         """Drops the earlier batches beyond the first `keep`, and returns the capture.
 
-        The first ones are kept because a restart replays training from there. Batches after `place` were
+        The first ones are kept because a restart replays training from there. Batches after `batch` were
         saved before a restart, and are kept too.
         """
         if self._run is None:
             raise InvalidValueError("pass the CheckpointedRollouts in callbacks= as well as in rollout_func=")
-        self._release(set(sorted(other for other in self._places() if other < place)[self._keep :]))
+        self._release(set(sorted(other for other in self._batches() if other < batch)[self._keep :]))
         return self._capture
 
-    def _begin(
-        self,
-        capture: Capture,
-        rows: dict[str, list[int]],
-        max_new_tokens: int | None,
-        sampling: dict[str, Any],
-        metadata: dict[str, str],
-    ) -> None:
-        """Begins a call for each row, unless one with the same prompt, settings and weights is saved."""
-        dropped = 0
-        live = set(capture.calls())
-        for call_id, ids in rows.items():
-            if call_id in live:
-                saved = capture.prefix(call_id)
-                asked = (ids, max_new_tokens, sampling, metadata)
-                if asked == (saved.prompt_ids.tolist(), saved.max_new_tokens, saved.sampling, saved.metadata):
-                    self.tokens_reused += len(saved.token_ids)
-                    continue
-                dropped += 1
-                capture.release(call_id)
-            capture.begin(call_id, ids, max_new_tokens=max_new_tokens, sampling=sampling, metadata=metadata)
-        if dropped:
-            log.warning("%d saved rollouts start again: their weights, prompts or settings differ", dropped)
+    def _find_or_begin(self, capture: Capture, rows: dict[str, list[int]], **inputs: Any) -> None:
+        finder = CallFinder(capture)
+        for call_id, prompt_ids in rows.items():
+            if stored := finder.find_or_begin(call_id, prompt_ids, **inputs):
+                self.tokens_reused += len(stored.token_ids)
+        if count := finder.replaced:
+            log.warning("%d saved rollouts start again: their weights, prompts or settings differ", count)
 
-    def _while_saving(self, decode: Callable[[], int], step: int) -> int:
-        def save_now_and_then() -> None:
-            while not is_over.wait(self._every):
-                self._save(step)
-
-        is_over = threading.Event()
-        saving = spawn(save_now_and_then)
-        try:
-            return decode()
-        finally:  # Save the tokens after an error or Ctrl-C too.
-            is_over.set()
-            saving.wait()
-            saving.result()
-            self._save(step)
-
-    def _save(self, step: int) -> None:
-        """Saves the rollouts. A storage failure is only a warning, but `FencedError` stops training.
-
-        Training does not depend on the store, and a full disk may have room again later.
-        """
+    def _saver(self, step: int) -> Saver:
+        """No call may be begun or released while it runs."""
         assert self._run is not None
-        try:
-            saved = self._run.save(step, [self._capture])
-        except (SaveError, StorageError) as error:
-            log.warning("the newest rollout tokens are not saved: %s", error)
-        else:
-            if saved.behind:
-                log.warning("the newest tokens of %d rollouts are not saved: %s", saved.behind, saved.error)
+        # After a restart the capture may hold batches of later steps, and a save must cover their tokens too.
+        version = max([step, *(batch.step for batch in self._batches())])
+        return Saver(partial(self._run.save, step, [self._capture], policy_version=version), self._every)
 
-    def _places(self) -> set[_Place]:
-        return set(map(_Place.of, self._capture.calls()))
+    def _batches(self) -> set[_BatchId]:
+        return set(map(_BatchId.of, self._capture.calls()))
 
-    def _release(self, places: set[_Place]) -> None:
+    def _release(self, batches: set[_BatchId]) -> None:
         for call_id in self._capture.calls():
-            if _Place.of(call_id) in places:
+            if _BatchId.of(call_id) in batches:
                 self._capture.release(call_id)
 
     def _close(self) -> None:
@@ -198,9 +176,9 @@ class CheckpointedRollouts(TrainerCallback):
 
 
 def _check_trainer(trainer: Any) -> None:
-    args, accelerator = trainer.args, trainer.accelerator
-    deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
-    parallelism = accelerator.parallelism_config
+    args = trainer.args
+    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    parallelism = trainer.accelerator.parallelism_config
     adapter = getattr(trainer.model, "active_peft_config", None)
     vllm = trainer.vllm_generation if args.use_vllm else None
     if vllm and vllm.mode == "server":
@@ -236,7 +214,8 @@ def _check_trainer(trainer: Any) -> None:
 def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
     """The token limit and the sampling settings that TRL would have passed to `generate`."""
     given = _given(trainer)
-    max_new_tokens, ends = given.pop("max_new_tokens", None), given.pop("eos_token_id", [])
+    max_new_tokens = given.pop("max_new_tokens", None)
+    ends = given.pop("eos_token_id", [])
     given["temperature"] = _temperature(given)
     given.pop("do_sample", None)
     if given.get("min_p") == 0:

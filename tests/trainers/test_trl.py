@@ -79,6 +79,49 @@ def test_a_run_killed_mid_rollout_generates_no_saved_token_again(model, tmp_path
     assert saved(tmp_path) == {}
 
 
+def test_a_kill_between_saves_costs_about_a_second_and_cuts_all_rows_at_one_instant(model, tmp_path, start):
+    options = {
+        "every": 3_600,
+        "max_steps": 2,
+        "per_device_train_batch_size": 16,
+        "max_completion_length": 60,
+        "generation_kwargs": {"eos_token_id": list(range(0, 256, 32))},
+    }
+    process = start(trl_job.train_until_token, model, tmp_path / "run", 40, options)
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    rows = list(saved(tmp_path / "run").values())
+    answers = train(model, tmp_path / "whole", **options)[1]["completion_ids"]
+    cut = max(map(len, rows))
+    assert 20 <= cut <= 40
+    assert min(map(len, answers)) < cut < max(map(len, answers))  # Some had ended, and some had not.
+    assert rows == [answer[:cut] for answer in answers]
+
+    (batch,) = train(model, tmp_path / "run", resume=True, **options)
+    assert batch["completion_ids"] == answers
+    assert (batch["reused"], batch["generated"]) == (tokens(rows), tokens(answers) - tokens(rows))
+
+
+def test_a_batch_that_was_streamed_and_never_committed_is_found_again(model, tmp_path, monkeypatch):
+    save = Checkpointer.save
+    refused = []
+
+    def cut_and_fail_to_commit_the_second_batch(run, step, captures, **options):
+        if any(call_id.startswith("train/0/1/") for call_id in captures[0].calls()):
+            refused.append(captures[0].cut())
+            raise StorageError("no space left")
+        return save(run, step, captures, **options)
+
+    options = {"gradient_accumulation_steps": 2, "steps_per_generation": 1, "save_strategy": "no"}
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpointer, "save", cut_and_fail_to_commit_the_second_batch)
+        first = train(model, tmp_path, max_steps=1, **options)
+    assert refused and len(saved(tmp_path)) == 4
+    again = train(model, tmp_path, max_steps=1, **options)
+    assert completions(again) == completions(first)
+    assert [batch["generated"] for batch in again] == [0, 0]
+
+
 def test_a_kill_before_the_first_checkpoint_of_trl_loses_nothing_saved(model, tmp_path, kill, uninterrupted):
     rows = kill(tmp_path, 1, save_steps=100)
     assert not list(tmp_path.glob("checkpoint-*"))
@@ -210,7 +253,7 @@ def test_a_failing_store_warns_and_training_goes_on(model, tmp_path, monkeypatch
 
     monkeypatch.setattr(Checkpointer, "save", full)
     assert completions(train(model, tmp_path)) == uninterrupted
-    assert "not saved: no space left" in caplog.text
+    assert "may not survive a restart: no space left" in caplog.text
 
 
 def test_a_second_job_on_the_store_stops_the_first(model, tmp_path):

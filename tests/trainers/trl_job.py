@@ -1,5 +1,6 @@
 """A small GRPO run that logs each rollout, and can kill itself in the middle of one."""
 
+import itertools
 import json
 import os
 import signal
@@ -28,7 +29,9 @@ def saved(folder, rank=0):
         return {key: prefix.token_ids.tolist() for key, prefix in last.prefixes.items()} if last else {}
 
 
-def build(model, folder, *, prompts=PROMPTS, reward=even_tokens, eval_prompts=None, keep=16, **config):
+def build(
+    model, folder, *, prompts=PROMPTS, reward=even_tokens, eval_prompts=None, every=0, keep=16, **config
+):
     """Returns the trainer, and the list to which each of its rollouts is added."""
     defaults = {
         "per_device_train_batch_size": 4,
@@ -43,7 +46,7 @@ def build(model, folder, *, prompts=PROMPTS, reward=even_tokens, eval_prompts=No
     args = GRPOConfig(
         str(folder), use_cpu=True, report_to="none", disable_tqdm=True, logging_steps=100, **defaults | config
     )
-    rollouts, log = CheckpointedRollouts(Path(folder) / "rollouts", every=0, keep=keep), []
+    rollouts, log = CheckpointedRollouts(Path(folder) / "rollouts", every=every, keep=keep), []
 
     def logged(prompts, trainer):
         generated, reused = rollouts.tokens_generated, rollouts.tokens_reused
@@ -83,6 +86,22 @@ def train_until_killed(model, folder, step, options):
             time.sleep(0.05)  # The save runs beside the decoding, which must not outrun it.
             if any(key.startswith(f"train/{step}/") and len(ids) >= 2 for key, ids in saved(folder).items()):
                 os.kill(os.getpid(), signal.SIGKILL)
+
+    trainer.model.register_forward_pre_hook(before_forward)
+    trainer.train()
+
+
+def train_until_token(model, folder, token, options):
+    """SIGKILL comes before that token of step 1's rollout, whatever is stored. A token takes 0.1 s."""
+    torch.set_num_threads(1)
+    trainer, _ = build(model, folder, **options)
+    drawn = itertools.count()
+
+    def before_forward(module, inputs):
+        if trainer.state.global_step == 1 and not module.training:
+            if next(drawn) == token:
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.1)
 
     trainer.model.register_forward_pre_hook(before_forward)
     trainer.train()
