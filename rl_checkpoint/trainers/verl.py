@@ -33,6 +33,7 @@ from rl_checkpoint.cluster import CaptureActor, RaySink
 from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.engines.model_facts import model_facts
 from rl_checkpoint.errors import CheckpointError, FencedError, InvalidValueError
+from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.runtime import versions
 from rl_checkpoint.site import load_profile
 from rl_checkpoint.trainers.verl_client import CheckpointedClient, chunk_tokens
@@ -77,7 +78,8 @@ class _Worker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # type: ign
         self.llm_client.tokenizer = self.tokenizer  # verl's tracing decodes with it.
 
     async def _run_agent_loop(self, sampling_params: Any, trajectory: Any, **kwargs: Any) -> Any:
-        uid, session_id = kwargs["uid"], kwargs["session_id"]
+        uid = kwargs["uid"]
+        session_id = kwargs["session_id"]
         if trajectory["validate"] or uid not in self._groups:
             return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
         group = self._running[uid, session_id] = self._groups[uid]
@@ -95,15 +97,16 @@ class _Worker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # type: ign
         `groups` names the group of each untrained prompt, by uid. It returns the oldest policy version of
         each of the `asked` groups that has a token.
         """
-        self._groups, needed = groups, {*groups.values(), *self._running.values()}
+        self._groups = groups
+        needed = {*groups.values(), *self._running.values()}
         for prefix in prefixes:
             self.capture.resume(prefix)
         oldest: dict[str, int] = {}
         for call_id in self.capture.calls():
             if (group := _group(call_id)) not in needed:
                 self.capture.release(call_id)
-            elif group in asked and len(its := self.capture.prefix(call_id).policy_versions):
-                oldest[group] = min(int(its[0]), oldest.get(group, int(its[0])))
+            elif group in asked and (first := self.capture.prefix(call_id).policy_versions[:1].tolist()):
+                oldest[group] = min(first[0], oldest.get(group, first[0]))
         return oldest
 
 
@@ -144,19 +147,19 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
 
     def _start(self) -> None:
         """Opens the store, restores it and saves once, so that a store that fails is noticed now."""
-        workers, trainer = self.agent_loop_workers, self.config.trainer
-        kept, site = trainer.get("max_actor_ckpt_to_keep"), load_profile().config
+        kept = self.config.trainer.get("max_actor_ckpt_to_keep")
+        site = load_profile().config
         self._run = Checkpointer(
             self._store,
             keep=kept + 1 if kept else _KEEP,  # verl may save in the background, and so lag by a step.
             sink=self._sink(),
             config=replace(site, stream_every=site.stream_every or STREAM_EVERY),
         )
-        ray.get([one.start.remote(self._run.capture_spec(f"worker-{at}")) for at, one in enumerate(workers)])
-        folder = _resumed_checkpoint(trainer)
-        step, digest = (
-            (int(folder.name.split("global_step_")[-1]), _queue_digest(folder)) if folder else (0, None)
-        )
+        workers = enumerate(self.agent_loop_workers)
+        ray.get([worker.start.remote(self._run.capture_spec(f"worker-{at}")) for at, worker in workers])
+        folder = _resumed_checkpoint(self.config.trainer)
+        step = int(folder.name.split("global_step_")[-1]) if folder else 0
+        digest = _queue_digest(folder) if folder else None
         if folder and not self._restore(folder, step, digest):
             log.warning("no rollouts were saved with %s, so those in flight start from their prompts", folder)
         self._save(step, digest)
@@ -196,7 +199,7 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         saved = {_group(call_id) for call_id in last.prefixes}
         self._lineage = last.state.get("lineage", self._lineage)
         self._groups = last.state.get("groups", {uid: uid for uid in saved})
-        self._holders = {_group(one): int(name.split("-")[1]) for one, name in last.assignment.items()}
+        self._holders = {_group(call): int(name.split("-")[1]) for call, name in last.assignment.items()}
         self._unplaced = last.later if last.assignment else {**last.prefixes, **last.later}
         evicted = saved - set(self._groups.values())
         for call_id in self._unplaced:
@@ -210,7 +213,8 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             return
         self._forget_trained()
         self._name_groups(prompts)
-        workers, uids = self.agent_loop_workers, list(prompts["uid"])
+        workers = self.agent_loop_workers
+        uids = list(prompts["uid"])
         rows: list[list[int]] = [[] for _ in workers]
         asked: list[set[str]] = [set() for _ in workers]
         prefixes: list[list[Prefix]] = [[] for _ in workers]
@@ -220,9 +224,9 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             rows[at].append(row)
             if self._holders.pop(group, None) is not None or group in self._waiting:
                 asked[at].add(group)
-                prefixes[at] += self._take(group)
+                prefixes[at] += read_later(self._unplaced, self._waiting.pop(group, ())).values()
         holds = [
-            one.hold.remote(self._groups, *its) for one, *its in zip(workers, prefixes, asked, strict=True)
+            worker.hold.remote(self._groups, prefixes[at], asked[at]) for at, worker in enumerate(workers)
         ]
         oldest = {group: version for found in ray.get(holds) for group, version in found.items()}
         for uid in uids:
@@ -230,10 +234,8 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             if (version := oldest.get(self._groups[uid])) is not None:
                 tag = {"global_steps": version + 1}  # Step n samples from the weights of version n - 1.
                 transfer_queue.kv_put(key=uid, partition_id="train", tag=tag)
-        shares = [(one, its) for one, its in zip(workers, rows, strict=True) if its]
-        ray.get(
-            [one.generate_sequences.remote(index_select_tensor_dict(prompts, its)) for one, its in shares]
-        )
+        shares = {at: index_select_tensor_dict(prompts, share) for at, share in enumerate(rows) if share}
+        ray.get([workers[at].generate_sequences.remote(share) for at, share in shares.items()])
 
     def _forget_trained(self) -> None:
         uids = _untrained_uids()
@@ -250,13 +252,6 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
                 text = json.dumps([self._lineage, prompt], default=_hash_of)
                 digest = xxhash.xxh3_128_hexdigest(text.encode())
                 self._groups[uid] = free[digest].pop() if free[digest] else f"{digest}-{uid}"
-
-    def _take(self, group: str) -> list[Prefix]:
-        try:
-            return [self._unplaced[call_id] for call_id in self._waiting.pop(group, ())]
-        except CheckpointError as error:  # Saves do not carry a call for ever.
-            log.warning("the rollouts of %s start from their prompt: %s", group, error)
-            return []
 
     def save_rollouts(self, step: int, folder: Path) -> None:
         """Saves the calls of all untrained prompts, to go with verl's checkpoint in `folder`."""

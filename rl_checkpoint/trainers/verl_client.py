@@ -18,7 +18,7 @@ from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Submission
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.plan import why_not_continued
 from rl_checkpoint.engines.sampling import RECORDING
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.runtime import checks, versions
 
 with versions.importing("verl"):
@@ -47,8 +47,9 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         self, config: Any, load_balancer_handle: Any, *, capture: Capture, model: ModelFacts, **kwargs: Any
     ) -> None:
         super().__init__(config, load_balancer_handle, **kwargs)
+        self._capture = capture
         # verl sends a request's images with it, so their placeholders are no reason to refuse a call.
-        self._capture, self._model = capture, replace(model, media_token_ids=frozenset())
+        self._model = replace(model, media_token_ids=frozenset())
         self._rollout = config.actor_rollout_ref.rollout
         self._unknown_settings: set[str] = set()
         self._chunk_tokens = chunk_tokens(config)
@@ -71,29 +72,22 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
             return await super().generate(
                 request_id, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs
             )
-        self._begin(call_id, normalize_token_ids(prompt_ids), sampling_params)
-        replies: list[Any] = []
-        ask = partial(self._ask, request_id, sampling_params, kwargs, replies)
-        chunk = self._chunk_tokens if self._may_split(sampling_params, kwargs) else 0
-        attempt = partial(_Attempt, self._capture, call_id, self._model, self._rollout, ask, chunk)
-        while await attempt().generate(call_id) == ABORT and self._continues:
+        self._find_or_begin(call_id, normalize_token_ids(prompt_ids), sampling_params)
+        # Asking in chunks is slow with media or without a prefix cache.
+        is_cheap = self._rollout.get("enable_prefix_caching") and not _has_media(kwargs)
+        chunk = self._chunk_tokens if is_cheap and self._continues else 0
+        send = partial(LLMServerClient.generate, self, request_id, **kwargs)
+        driver = _ServerDriver(send, sampling_params, chunk, self._capture, self._model, self._rollout)
+        while await _Engine(self._capture, call_id, driver).generate(call_id) == ABORT and self._continues:
             await asyncio.sleep(_PAUSE_AFTER_ABORT)
-        return _output(self._capture.prefix(call_id), replies, bool(sampling_params.get("logprobs")))
-
-    def _is_seeded(self, params: dict[str, Any]) -> bool:
-        server_seeds = self._rollout.name == "vllm" and self._rollout.get("full_determinism")
-        return bool(params.get("seed") is not None or server_seeds)
-
-    def _may_split(self, params: dict[str, Any], kwargs: dict[str, Any]) -> bool:
-        """Asking in chunks would change a seed's tokens, and is slow with media or without a prefix cache."""
-        is_cheap = self._rollout.get("enable_prefix_caching") and not any(map(kwargs.get, _MEDIA))
-        return bool(is_cheap and self._continues and not self._is_seeded(params))
+        return _output(self._capture.prefix(call_id), driver.replies, bool(sampling_params.get("logprobs")))
 
     def _call_id(self, params: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
         """The request's call id, or None if it is not checkpointed and goes to verl's own client."""
         if (session := _session.get()) is None:
             return None
-        name, turn = session[0], next(session[1])
+        name, turns = session
+        turn = next(turns)
         if unknown := params.keys() - _KNOWN:
             for setting in unknown - self._unknown_settings:
                 log.warning("requests with the sampling setting %r are not checkpointed", setting)
@@ -101,56 +95,34 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
             return None
         # A tool that runs again may return a different image under the same placeholder tokens, so
         # later turns with media are not checkpointed.
-        return None if turn and any(kwargs.get(kind) for kind in _MEDIA) else f"{name}/{turn}"
+        return None if turn and _has_media(kwargs) else f"{name}/{turn}"
 
-    def _begin(self, call_id: str, prompt_ids: list[int], params: dict[str, Any]) -> None:
-        """Begins the call, unless the capture already has it with the same prompt and settings."""
+    def _find_or_begin(self, call_id: str, prompt_ids: list[int], params: dict[str, Any]) -> None:
         limits = (params[name] for name in _LIMITS if params.get(name) is not None)
         limit = next(limits, self._rollout.response_length)
         given = {name: value for name, value in params.items() if name not in (*_LIMITS, "logprobs")}
         given.setdefault("ignore_eos", self._rollout.get("ignore_eos"))
         sampling = Sampling.from_dict(given).to_dict()
-        try:
-            saved = self._capture.prefix(call_id)
-        except InvalidValueError:
-            pass
-        else:
-            if (saved.prompt_ids.tolist(), saved.max_new_tokens, saved.sampling) == (
-                prompt_ids,
-                limit,
-                sampling,
-            ):
-                return
+        finder = CallFinder(self._capture)
+        finder.find_or_begin(call_id, prompt_ids, max_new_tokens=limit, sampling=sampling)
+        if finder.replaced:
             log.warning("call %r starts again: its prompt or settings differ from the saved ones", call_id)
-            self._capture.release(call_id)
-        self._capture.begin(call_id, prompt_ids, max_new_tokens=limit, sampling=sampling)
-
-    async def _ask(
-        self,
-        request_id: str,
-        params: dict[str, Any],
-        kwargs: dict[str, Any],
-        replies: list[Any],
-        submission: Submission,
-        max_tokens: int,
-    ) -> Any:
-        """Sends one request with the caller's own settings, since vLLM and SGLang take different ones."""
-        request = submission.request
-        params = {name: value for name, value in params.items() if name not in _LIMITS}
-        params |= {"max_tokens": max_tokens, "logprobs": True}
-        if "min_tokens" in params:
-            params["min_tokens"] = min(request.min_tokens, max_tokens)
-        if self._is_seeded(params) and request.in_mid_turn and request.sampling.temperature:
-            params["seed"] = submission.seed  # The same seed might repeat the draws that made the prefix.
-        reply = await LLMServerClient.generate(
-            self, request_id, prompt_ids=request.ids.tolist(), sampling_params=params, **kwargs
-        )
-        replies.append(reply)
-        return reply
 
 
-class _Attempt(StreamingEngine, Driver):
-    """Generates a call until it ends or is aborted.
+class _Engine(StreamingEngine):
+    """Generates a call until it ends or is aborted."""
+
+    def __init__(self, capture: Capture, call_id: str, driver: Driver) -> None:
+        # The server's version is known only from its reply.
+        super().__init__(capture, policy_version=_newest_version(capture, call_id))
+        self._driver = driver
+
+    async def driver(self) -> Driver:
+        return self._driver
+
+
+class _ServerDriver(Driver):
+    """Sends one call's requests. They keep the caller's `params`, since vLLM and SGLang take different ones.
 
     A verl server replies only when a request is over. So it is asked for `chunk` tokens at a time, which
     bounds what a kill can cost. With 0, it is asked for all at once.
@@ -158,20 +130,22 @@ class _Attempt(StreamingEngine, Driver):
 
     def __init__(
         self,
+        send: Callable[..., Awaitable[Any]],
+        params: dict[str, Any],
+        chunk: int,
         capture: Capture,
-        call_id: str,
         model: ModelFacts,
         rollout: Any,
-        ask: Callable[[Submission, int], Awaitable[Any]],
-        chunk: int,
     ) -> None:
-        # The server's version is known only from its reply.
-        super().__init__(capture, policy_version=_newest_version(capture, call_id))
-        self.facts, self._ask, self._chunk = model, ask, chunk
+        self._send = send
+        self._params = {name: value for name, value in params.items() if name not in _LIMITS}
+        server_seeds = rollout.name == "vllm" and rollout.get("full_determinism")
+        self._is_seeded = params.get("seed") is not None or server_seeds
+        self._chunk = 0 if self._is_seeded else chunk  # Chunks would change a seed's tokens.
+        self._capture = capture
+        self.facts = model
         self.penalises_prompt = rollout.name != "sglang"
-
-    async def driver(self) -> Driver:
-        return self
+        self.replies: list[Any] = []
 
     async def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
         request = submission.request
@@ -180,15 +154,26 @@ class _Attempt(StreamingEngine, Driver):
             asked = min(left, chunk or left)
             reply = await self._ask(submission, asked)
             version = reply.extra_fields.get("global_steps")
-            if version is not None and version < _newest_version(self.capture, request.call_id):
+            if version is not None and version < _newest_version(self._capture, request.call_id):
                 self._begin_again(request.call_id)
                 yield Delta(finish_reason=ABORT, policy_version=version)
                 return
             reason = ABORT if reply.stop_reason in ("abort", "aborted") else reply.stop_reason or "stop"
             # verl calls a stop and a limit "completed" alike. An end token is noticed when it is recorded.
             is_partial = len(reply.token_ids) == asked < left and reason in ("completed", "length")
-            logprobs, routes = reply.log_probs or (), reply.routed_experts
-            yield Delta(reply.token_ids, logprobs, None if is_partial else reason, routes, version)
+            ending = None if is_partial else reason
+            yield Delta(reply.token_ids, reply.log_probs or (), ending, reply.routed_experts, version)
+
+    async def _ask(self, submission: Submission, max_tokens: int) -> Any:
+        request = submission.request
+        params = self._params | {"max_tokens": max_tokens, "logprobs": True}
+        if "min_tokens" in params:
+            params["min_tokens"] = min(request.min_tokens, max_tokens)
+        if self._is_seeded and request.in_mid_turn and request.sampling.temperature:
+            params["seed"] = submission.seed  # The same seed might repeat the draws that made the prefix.
+        reply = await self._send(prompt_ids=request.ids.tolist(), sampling_params=params)
+        self.replies.append(reply)
+        return reply
 
     def _begin_again(self, call_id: str) -> None:
         """Rewinds the call to its prompt.
@@ -196,14 +181,18 @@ class _Attempt(StreamingEngine, Driver):
         Unlike a restart of the turn, this drops the prompt's routes, which came from the newer weights too.
         """
         log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
-        has_routes = ROUTES in self.capture.prefix(call_id).columns
-        self.capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
+        has_routes = ROUTES in self._capture.prefix(call_id).columns
+        self._capture.rewind(call_id, 0, rows={ROUTES: 0} if has_routes else None)
 
 
 def chunk_tokens(config: Any) -> int:
     """The setting `rl_checkpoint.chunk_tokens`."""
     given = config.get("rl_checkpoint", {}).get("chunk_tokens", _CHUNK_TOKENS)
     return checks.whole_number("rl_checkpoint.chunk_tokens", given)
+
+
+def _has_media(kwargs: dict[str, Any]) -> bool:
+    return any(map(kwargs.get, _MEDIA))
 
 
 def _newest_version(capture: Capture, call_id: str) -> int:
