@@ -105,7 +105,7 @@ class _InProcess(Driver):
                 f"logprobs_mode must be 'raw_logprobs' or 'processed_logprobs', not {model.logprobs_mode!r}"
             )
         self._stage = _STAGES[model.logprobs_mode]
-        names = (KeyedSampler, *(f"{at}:KeyedSampler" for at in (__name__, KeyedSampler.__module__)))
+        names = (KeyedSampler, f"{__name__}:KeyedSampler")
         self._processor = any(given in names for given in model.logits_processors or ())
         # The releases that have only the V2 runner have dropped this property.
         self._keyed = getattr(config, "use_v2_model_runner", True) and config.speculative_config is None
