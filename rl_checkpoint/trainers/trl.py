@@ -5,8 +5,8 @@ if the weights have the same hash as when it began. The step number is not enoug
 training can reach the same step with different weights. TRL assumes that every rollout was sampled from its
 current weights, and applies no off-policy correction.
 
-Tokens are streamed to the store, and a restart rolls forward from the last save. That cuts all the rollouts of
-a batch at one instant, finished or not, so a kill favours neither short answers nor long ones.
+Tokens are streamed to the store, and a restart rolls forward from the last save. That cuts all the rollouts
+of a batch at one instant, finished or not, so a kill favours neither short answers nor long ones.
 """
 
 import logging
