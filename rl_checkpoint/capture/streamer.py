@@ -7,7 +7,7 @@ from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.capture.protocol import Kind
 from rl_checkpoint.config import STREAM_LAG, STREAM_TIMEOUT
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn_or_raise
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -20,7 +20,7 @@ class Streamer:
         self._label = f"capture {name!r}" if name else "the capture"
         self._lifetime, self._wake = Deadline(clock), threading.Event()
         self._is_behind = False
-        self._task = spawn(self._run, Deadline(clock, every))
+        self._task = spawn_or_raise(self._run, Deadline(clock, every))
 
     def stop(self) -> None:
         self._lifetime.cancel()

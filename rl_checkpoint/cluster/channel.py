@@ -24,7 +24,7 @@ from rl_checkpoint.errors import CheckpointError, InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn, spawn_or_raise
 
 _LENGTH = struct.Struct("<Q")
 _STILL_WORKING = _LENGTH.pack(0)
@@ -71,7 +71,7 @@ def serve(host: str, respond: Callable[[Any], Answer], ports: range = range(1)) 
                 raise
         else:
             secret = secrets.token_bytes(_SECRET_BYTES)
-            spawn(_Greeter(listener, secret, respond).run)
+            spawn_or_raise(_Greeter(listener, secret, respond).run)
             return Address(host, listener.getsockname()[1], secret)
     raise CheckpointError(f"no port of {ports} is free on {host}: give a CaptureActor a wider range")
 
@@ -119,7 +119,8 @@ class _Greeter:
             more = connection.recv(_SECRET_BYTES - len(shown))
         shown += more
         if hmac.compare_digest(shown, self._secret):
-            spawn(_converse, self._dismiss(connection), self._respond)
+            if spawn(_converse, self._dismiss(connection), self._respond).failed:
+                connection.close()  # There is no thread for it, and the asker must not wait.
         elif not more or len(shown) == _SECRET_BYTES:
             self._dismiss(connection).close()
 
@@ -134,8 +135,6 @@ def _converse(connection: socket.socket, respond: Callable[[Any], Answer]) -> No
         connection.setblocking(True)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         work = spawn(respond, codec.unpack(_receive_message(connection)))
-        if work.done:
-            work.result()  # It raises if no thread could be started.
         confirmed = False
         try:
             while not work.wait(Deadline(Clock(), HEARTBEAT_EVERY)):

@@ -6,7 +6,7 @@ from rl_checkpoint.capture.counters import COUNTERS, GAUGES
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.config import PUBLISH_EVERY
 from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn_or_raise
 
 
 def publish(capture: CaptureInterface) -> None:
@@ -31,4 +31,4 @@ def publish(capture: CaptureInterface) -> None:
                 gauge.set(now[name], tags)
             before = now
 
-    spawn(run)
+    spawn_or_raise(run)

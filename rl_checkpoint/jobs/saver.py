@@ -8,7 +8,7 @@ from typing import Self
 
 from rl_checkpoint import Saved
 from rl_checkpoint.errors import CheckpointError, FencedError
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn_or_raise
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -34,7 +34,7 @@ class Saver:
         """Why the last save failed, if it did."""
 
     def __enter__(self) -> Self:
-        self._thread = spawn(self._run)
+        self._thread = spawn_or_raise(self._run)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,18 +4,21 @@ Each task has a thread of its own, because a task that hangs must not hold up an
 
 Ctrl-C can strike the main thread between any two calls, also inside `threading.Condition`, which it
 then leaves locked. So starting a task and waiting for it use only calls that are atomic.
+
+A process can run out of threads. The task then fails with that error, so whoever waits for it must wait for
+its result. For work that nobody waits for in that way, use `spawn_or_raise`.
 """
 
 import _thread
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from rl_checkpoint.errors import TimedOutError
+from rl_checkpoint.errors import CheckpointError, TimedOutError
 from rl_checkpoint.runtime.clock import Clock, Deadline
 
 P = ParamSpec("P")
@@ -32,19 +35,19 @@ class Promise(Generic[T]):
     def __init__(self) -> None:
         self.done = False
         self._value: T | None = None
-        self._errors: list[BaseException] = []
+        self._error: BaseException | None = None
         self._pending = threading.Lock()
         self._pending.acquire()
 
     def give(self, value: T | None, error: BaseException | None = None) -> None:
-        self._value, self._errors = value, [] if error is None else [error]
+        self._value = value
+        self._error = error
         self.done = True
         self._pending.release()
 
     @property
     def failed(self) -> bool:
-        """Whether it holds an exception that `result` has not raised yet."""
-        return bool(self._errors)
+        return self._error is not None
 
     def wait(self, deadline: Deadline | None = None) -> bool:
         """Whether the result came in time."""
@@ -60,42 +63,80 @@ class Promise(Generic[T]):
     def result(self, deadline: Deadline | None = None) -> T:
         """The value, or its exception. Raises `TimedOutError` at the deadline, and the work goes on.
 
-        An exception is raised only once. Keeping it would make a reference cycle through its traceback.
+        Only the first caller gets the exception's traceback. Later ones get a copy without it.
         """
         if not self.wait(deadline) and deadline:
             raise TimedOutError(
                 f"the sink did not answer within {deadline.seconds:.3g} s (a slow one needs a longer timeout)"
             )
-        if self._errors:
-            raise self._errors.pop()
+        if self._error is not None:
+            raise self.detach_error()
         return cast(T, self._value)
+
+    def detach_error(self) -> BaseException:
+        """Returns the exception of a failed promise, and keeps only a copy without a traceback.
+
+        The traceback's frames refer to this promise. That cycle would keep whole batches in memory, since
+        trainers often turn the garbage collector off.
+        """
+        error = self._error
+        assert error is not None
+        try:
+            self._error = copy.copy(error)
+        except Exception:  # Its constructor does not take its own `args`.
+            self._error = CheckpointError(f"{type(error).__name__}: {error}")
+        return error
 
 
 class Task(Promise[T]):
-    """A function call that runs in the background."""
+    """The result of a function call that runs in the background."""
 
-    def __init__(self, work: Callable[[], T]) -> None:
-        super().__init__()
-        if threading.get_ident() == threading.main_thread().ident:
-            _thread.start_new_thread(self._start, (work,))  # `Thread.start` waits on a `Condition`.
-        else:
-            self._start(work)
 
-    def _start(self, work: Callable[[], T]) -> None:
+def _run_in_thread(work: Callable[[], T], give: Callable[[T | None, BaseException | None], None]) -> None:
+    """Calls `give` once: with the value of `work`, its exception, or the error that no thread could start."""
+
+    def run() -> None:
         try:
-            threading.Thread(target=self._run, args=(work,), name="rl-checkpoint", daemon=True).start()
-        except RuntimeError as error:  # The process has run out of threads.
-            self.give(None, error)
-
-    def _run(self, work: Callable[[], T]) -> None:
-        try:
-            self.give(work())
+            give(work(), None)
         except BaseException as error:
-            self.give(None, error)
+            give(None, error)
+
+    def start() -> None:
+        try:
+            threading.Thread(target=run, name="rl-checkpoint", daemon=True).start()
+        except RuntimeError as error:
+            give(None, error)
+
+    if threading.get_ident() != threading.main_thread().ident:
+        start()
+        return
+    try:
+        _thread.start_new_thread(start, ())  # `Thread.start` waits on a `Condition`.
+    except RuntimeError as error:
+        give(None, error)
 
 
 def spawn(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Task[T]:
-    return Task(lambda: function(*args, **kwargs))
+    task: Task[T] = Task()
+    _run_in_thread(lambda: function(*args, **kwargs), task.give)
+    return task
+
+
+def spawn_or_raise(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Task[T]:
+    """`spawn`, but it returns only once the thread runs, and raises if it cannot be started."""
+    started: Promise[None] = Promise()
+    task: Task[T] = Task()
+
+    def work() -> T:
+        started.give(None)
+        return function(*args, **kwargs)
+
+    def give(value: Any, error: BaseException | None) -> None:
+        (task if started.done else started).give(value, error)
+
+    _run_in_thread(work, give)
+    started.result()
+    return task
 
 
 def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -103,13 +144,13 @@ def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
-    def run() -> None:
-        try:
-            future.set_result(function(*args, **kwargs))
-        except BaseException as error:
+    def give(value: Any, error: BaseException | None) -> None:
+        if error is None:
+            future.set_result(value)
+        else:
             future.set_exception(error)
 
-    spawn(run)
+    _run_in_thread(lambda: function(*args, **kwargs), give)
     return future
 
 
@@ -122,8 +163,8 @@ def finish(*tasks: Promise[Any]) -> None:
             task.result()
     finally:
         for task in tasks:
-            with suppress(Exception):  # An exception that stayed in its task would be a reference cycle.
-                task.result()
+            if task.failed:
+                task.detach_error()
 
 
 def map_at_once(function: Callable[[T], R], items: Iterable[T]) -> list[R]:

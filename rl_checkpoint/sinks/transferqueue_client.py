@@ -17,7 +17,7 @@ from rl_checkpoint.config import TRANSFERQUEUE_POLL
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.runtime import versions
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn_or_raise
 
 with versions.importing("transfer_queue"):
     from transfer_queue.client import AsyncTransferQueueClient  # type: ignore[import-untyped]
@@ -64,8 +64,9 @@ class _Connection:
         """Await `work(client)` against the deployment that runs now."""
         with self._lock:
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                spawn(self._loop.run_forever)
+                loop = asyncio.new_event_loop()
+                spawn_or_raise(loop.run_forever)
+                self._loop = loop
             controller = _controller()
             if controller != self._controller:
                 old, self._client = self._client, _join(controller, deadline)

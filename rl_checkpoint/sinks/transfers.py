@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.runtime.pool import Task, spawn
+from rl_checkpoint.runtime.pool import Task, spawn, spawn_or_raise
 from rl_checkpoint.sinks.files import copy_start
 
 PART_BYTES = 8 << 20
@@ -36,7 +36,7 @@ class Upload:
             if len(self.head) + len(data) <= PART_BYTES:
                 self.head += data
                 return
-            self._task = spawn(self._run)
+            self._task = spawn_or_raise(self._run)
             head, self.head = self.head, bytearray()
             self.take(memoryview(head))
         for start in range(0, len(data), _PIECE_BYTES):

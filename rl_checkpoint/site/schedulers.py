@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn_or_raise
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -52,9 +52,9 @@ class TimeLimit:
         if scheduler == "slurm":
             with suppress(KeyError, ValueError):
                 self.at = time.monotonic() + int(os.environ["SLURM_JOB_END_TIME"]) - time.time()
-            spawn(self._ask_kill_wait)
+            spawn_or_raise(self._ask_kill_wait)
         if scheduler in ("slurm", "flux"):
-            spawn(self._watch)
+            spawn_or_raise(self._watch)
 
     def close(self) -> None:
         self._closed.set()
