@@ -82,6 +82,7 @@ def test_a_run_killed_mid_rollout_generates_no_saved_token_again(model, tmp_path
 def test_a_kill_between_saves_costs_about_a_second_and_cuts_all_rows_at_one_instant(model, tmp_path, start):
     options = {
         "every": 3_600,
+        "prompts": [f"number {number}" for number in range(16)],
         "max_steps": 2,
         "per_device_train_batch_size": 16,
         "max_completion_length": 60,
@@ -248,7 +249,7 @@ def test_a_forgotten_callback_is_an_error(model, tmp_path):
 
 
 def test_a_failing_store_warns_and_training_goes_on(model, tmp_path, monkeypatch, caplog, uninterrupted):
-    def full(*_):
+    def full(*_, **__):
         raise StorageError("no space left")
 
     monkeypatch.setattr(Checkpointer, "save", full)
