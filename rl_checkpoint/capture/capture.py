@@ -303,7 +303,7 @@ class Capture:
 
     def metrics(self) -> dict[str, float]:
         """Counters since opening, and gauges, as a flat dict."""
-        return self._interface.metrics()
+        return self._interface.progress().metrics
 
     def close(self) -> None:
         """Stop streaming and take no more tokens. It saves nothing: cut first."""

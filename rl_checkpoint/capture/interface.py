@@ -170,9 +170,6 @@ class CaptureInterface:
         for call_id in set(self.calls.ids()).intersection(call_ids):
             self.calls.release(call_id)
 
-    def metrics(self) -> dict[str, float]:
-        return self.progress().metrics
-
     def progress(self) -> Progress:
         with self._loop.lock:
             calls, unsaved, generated = self.calls.totals()

@@ -51,7 +51,8 @@ class LocalHandle:
     def __init__(self, capture: Capture) -> None:
         self._capture = interface_of(capture)
         self._capture.check_caller()
-        self.host, self.forget = self._capture.source, _nothing_is_published
+        self.host = self._capture.source
+        self.forget = lambda: None  # Nothing is published.
 
     def _open(self) -> CaptureInterface:
         if self._capture.closed:
@@ -79,10 +80,6 @@ class LocalHandle:
 
     def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
         return find_streamed(Fetcher(self._capture.sink, deadline), query)
-
-
-def _nothing_is_published() -> None:
-    pass
 
 
 @singledispatch

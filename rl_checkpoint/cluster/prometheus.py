@@ -23,7 +23,7 @@ def publish(capture: CaptureInterface) -> None:
         before = dict.fromkeys(COUNTERS, 0.0)
         while not capture.closed:
             Clock().sleep(PUBLISH_EVERY)
-            now = capture.metrics()
+            now = capture.progress().metrics
             for name, counter in counters.items():
                 if now[name] > before[name]:
                     counter.inc(now[name] - before[name], tags)

@@ -1,7 +1,7 @@
 """`RaySink`: storage-unit actors in front of a sink that only they need to reach."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, cast
 
@@ -18,7 +18,7 @@ from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks import Location
-from rl_checkpoint.sinks.base import FolderSink, Sink, checked_sink, describe
+from rl_checkpoint.sinks.base import Blobs, FolderSink, Sink, checked_sink, describe
 from rl_checkpoint.sinks.memory import MemoryFolder
 
 _UNIT_OPTIONS = {
@@ -121,7 +121,7 @@ def _places(nodes: Iterable[str] | None) -> list[object]:
     return [NodeAffinitySchedulingStrategy(node, soft=True) for node in chosen]
 
 
-class _Units:
+class _Units(Blobs):
     """The units, as `Blobs`. Every request is safe to repeat."""
 
     def __init__(self, actors: tuple[Any, ...], marker: str, timeout: float) -> None:
@@ -151,9 +151,6 @@ class _Units:
 
     def get(self, name: str) -> bytes:
         return cast(bytes, self._ask(shard_of(name, len(self.actors)), "get", name))
-
-    def stream(self, name: str) -> Iterator[bytes]:
-        yield self.get(name)
 
     def delete(self, names: Iterable[str]) -> None:
         shards: dict[int, list[str]] = {}

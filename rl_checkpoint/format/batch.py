@@ -246,10 +246,6 @@ def encode(key: str, draft: Draft, its_pass: Pass | None = None) -> Batch:
     return Batch(key, codec.seal(BATCH, header, draft.tokens, b"".join([*prompts, *stretches])))
 
 
-def _row_bytes(dtype: str, shape: Sequence[int]) -> int:
-    return math.prod(shape) * np.dtype(dtype).itemsize
-
-
 class _Body:
     """Hands out the body's bytes in order, and never more than there are."""
 
@@ -333,7 +329,7 @@ def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body:
 def _rows(fields: list[Any], body: _Body) -> Rows:
     name, dtype, shape, start, length = fields
     require(is_column_dtype(dtype) and len(naturals(shape)) <= MAX_ROW_DIMENSIONS, "an impossible column")
-    data = body.take(natural(length) * _row_bytes(dtype, shape))
+    data = body.take(natural(length) * math.prod(shape) * np.dtype(dtype).itemsize)
     return Rows(typed(name, str), dtype, tuple(shape), natural(start), length, data)
 
 

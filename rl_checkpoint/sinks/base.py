@@ -119,7 +119,10 @@ def list_keys(sink: Sink) -> list[str]:
 
 
 class Blobs(Protocol):
-    """Named blobs, each written whole or not at all, and durable once the write returns."""
+    """Named blobs, each written whole or not at all, and durable once the write returns.
+
+    A backend that derives from this gets defaults for storage that never shows a partial or unsynced blob.
+    """
 
     location: str
     durable: bool
@@ -132,6 +135,7 @@ class Blobs(Protocol):
 
     def stream(self, name: str) -> Iterator[bytes]:
         """As `get`, in pieces of about `PIECE_BYTES`."""
+        yield self.get(name)
 
     def delete(self, names: Iterable[str]) -> None: ...
 
@@ -139,10 +143,13 @@ class Blobs(Protocol):
 
     def sync(self) -> None:
         """See `Abilities`, also for the next two."""
+        return
 
-    def unfinished(self) -> list[str]: ...
+    def unfinished(self) -> list[str]:
+        return []
 
-    def discard_unfinished(self, names: Collection[str]) -> None: ...
+    def discard_unfinished(self, names: Collection[str]) -> None:
+        return
 
 
 class Folder(Blobs, Protocol):
@@ -155,11 +162,13 @@ class Folder(Blobs, Protocol):
 
     def make(self) -> None:
         """Bring the folder into being, if it takes that."""
+        return
 
     def exists(self) -> bool: ...
 
     def inode(self) -> tuple[int, int] | None:
         """Its device and inode numbers, if it has any. A rename keeps them, and a copy does not."""
+        return None
 
     def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
         """As `get`, through a seekable file that holds little of the blob in memory."""
@@ -172,6 +181,7 @@ class Folder(Blobs, Protocol):
 
     def check_can_create(self) -> None:
         """Raise unless `create` can be trusted here. The first `create` checks it, if nobody has before."""
+        return
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         """Write unless the name is taken. Of two that race, one gets True."""

@@ -15,14 +15,14 @@ from typing import BinaryIO
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, digest_of, reaching
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, Folder, check_same, digest_of, reaching
 from rl_checkpoint.sinks.files import Reader, Writer
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
-class DirectoryFolder:
+class DirectoryFolder(Folder):
     """A directory with one file for each blob."""
 
     durable = True
@@ -61,9 +61,6 @@ class DirectoryFolder:
     def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
         with self._staged(name, self._rename) as append, Writer(append).opened() as file:
             yield file
-
-    def check_can_create(self) -> None:
-        """A mount without hard links fails the `create` itself, with which a writer opens a store."""
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         created: list[bool] = []

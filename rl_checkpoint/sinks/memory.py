@@ -2,18 +2,18 @@
 
 import io
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import BinaryIO, NoReturn
 
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.sinks.base import check_same, digest_of
+from rl_checkpoint.sinks.base import Folder, check_same, digest_of
 from rl_checkpoint.sinks.files import Writer
 
 
-class MemoryFolder:
+class MemoryFolder(Folder):
     """Blobs in a dict."""
 
     durable = False
@@ -30,14 +30,8 @@ class MemoryFolder:
     def children(self) -> list[str]:
         return sorted(self._children)
 
-    def make(self) -> None:
-        """It exists from the start."""
-
     def exists(self) -> bool:
         return True
-
-    def inode(self) -> None:
-        """Memory is never renamed."""
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         if not self.create(name, parts):
@@ -50,9 +44,6 @@ class MemoryFolder:
             yield file
         self.put(name, [buffer.getvalue()])
 
-    def check_can_create(self) -> None:
-        """The lock makes it safe."""
-
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         data = b"".join(parts)
         with self._lock:
@@ -63,13 +54,8 @@ class MemoryFolder:
     def get(self, name: str) -> bytes:
         return self._blobs[name]
 
-    def stream(self, name: str) -> Iterator[bytes]:
-        yield self.get(name)
-
-    @contextmanager
-    def reading(self, name: str) -> Iterator[BinaryIO]:
-        with io.BytesIO(self.get(name)) as file:
-            yield file
+    def reading(self, name: str) -> BinaryIO:
+        return io.BytesIO(self.get(name))
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -79,15 +65,6 @@ class MemoryFolder:
     def names(self) -> list[str]:
         with self._lock:
             return list(self._blobs)
-
-    def sync(self) -> None:
-        """Nothing makes memory durable."""
-
-    def unfinished(self) -> list[str]:
-        return []
-
-    def discard_unfinished(self, names: Collection[str]) -> None:
-        """A write here is never partial."""
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError(

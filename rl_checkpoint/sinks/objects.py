@@ -6,7 +6,7 @@ server says that the blob is there. Every other refusal is a `StorageError`.
 
 import io
 import re
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import BinaryIO
 
@@ -17,7 +17,7 @@ from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import map_at_once
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, check_same, digest_of
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, Folder, check_same, digest_of
 from rl_checkpoint.sinks.files import Reader, Writer
 from rl_checkpoint.sinks.object_client import Client, UnsupportedError, code_of, was_interrupted
 from rl_checkpoint.sinks.transfers import PART_BYTES, PARTS_AT_ONCE, Ranges, Upload
@@ -49,8 +49,8 @@ def open_objects(url: str) -> "ObjectFolder":
     return ObjectFolder(Client(scheme, bucket), prefix)
 
 
-class ObjectFolder:
-    """A prefix with one object for each blob."""
+class ObjectFolder(Folder):
+    """A prefix with one object for each blob. Unfinished uploads are left to the bucket's lifecycle rule."""
 
     durable = True
 
@@ -76,16 +76,13 @@ class ObjectFolder:
         with self._client.asking(f"list {self.location}") as store:
             return bool(next(iter(store.list(self._prefix, chunk_size=1)), None))
 
-    def inode(self) -> None:
-        """A prefix cannot be renamed, only copied."""
-
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         with self.writing(name, sum(memoryview(part).nbytes for part in parts)) as file:
             file.writelines(parts)
 
     @contextmanager
     def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
-        self._new_key(name)
+        self._check_name(name)
         upload = Upload(lambda pieces: self._put_in_parts(name, pieces, size or _UNKNOWN_SIZE))
         try:
             with Writer(upload.take).opened() as file:
@@ -157,7 +154,7 @@ class ObjectFolder:
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
         """If a reply is lost, the retry meets its own blob and gives False. The bytes tell whose it is."""
-        self._new_key(name)
+        self._check_name(name)
         self.check_can_create()
         return self._create(name, b"".join(parts))
 
@@ -221,20 +218,9 @@ class ObjectFolder:
         # A console's marker for the folder itself is listed as the prefix without its slash.
         return list(filter(BLOB_NAME.fullmatch, (path[len(self._prefix) :] for path in paths)))
 
-    def sync(self) -> None:
-        """An object is durable before it shows."""
-
-    def unfinished(self) -> list[str]:
-        """obstore cannot list unfinished uploads. They are for the bucket's lifecycle rule to remove."""
-        return []
-
-    def discard_unfinished(self, names: Collection[str]) -> None:
-        pass
-
-    def _new_key(self, name: str) -> str:
+    def _check_name(self, name: str) -> None:
         if not BLOB_NAME.fullmatch(name):
             raise InvalidValueError(f"{name!r} cannot be the name of a stored object")
-        return self._prefix + name
 
     def _delete(self, names: list[str]) -> None:
         if names:
@@ -242,10 +228,8 @@ class ObjectFolder:
                 try:
                     store.delete([self._prefix + name for name in names])
                 except FileNotFoundError as error:
-                    if code_of(error) not in (
-                        None,
-                        self._client.cloud.absent,
-                    ):  # Azure's batches have no code.
+                    # Azure's batches have no code.
+                    if code_of(error) not in (None, self._client.cloud.absent):
                         raise
                     # Unlike S3, the other clouds report an absent object, and obstore then drops the rest.
                     if len(names) > 1:

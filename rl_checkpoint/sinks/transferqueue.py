@@ -5,7 +5,7 @@ moves the data afterwards, and gives a cleared row's number to the next put. So 
 by checking that the row is still its key's, and a row is not cleared while its put may be under way.
 """
 
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from tensordict import NonTensorStack, TensorDict
@@ -17,7 +17,7 @@ from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.sinks.base import FolderSink, check_same, digest_of, reaching
+from rl_checkpoint.sinks.base import Blobs, FolderSink, check_same, digest_of, reaching
 from rl_checkpoint.sinks.transferqueue_client import connection
 
 with versions.importing("transfer_queue"):
@@ -54,7 +54,7 @@ class TransferQueueSink(FolderSink):
         return f"<TransferQueueSink in partition {self._rows.partition!r}>"
 
 
-class _Rows:
+class _Rows(Blobs):
     """A partition, as `Blobs`.
 
     Data goes straight to the client's storage manager: its `put` and `get_data` would change the number
@@ -87,9 +87,6 @@ class _Rows:
         if not self._run(f"write batch {name} to", write):
             check_same(self, name, digest_of(parts))
 
-    def stream(self, name: str) -> Iterator[bytes]:
-        yield self.get(name)
-
     def get(self, name: str) -> bytes:
         async def read(client: Any) -> bytes | None:
             row = await self._filled_row(client, name)
@@ -115,9 +112,6 @@ class _Rows:
 
     def names(self) -> list[str]:
         return [name for name, tag in self._tags().items() if tag.get(_FIELD)]
-
-    def sync(self) -> None:
-        """Nothing makes memory durable."""
 
     def unfinished(self) -> list[str]:
         """The rows that have been without a tag for so long that their puts have given up."""

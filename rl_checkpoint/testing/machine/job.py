@@ -6,7 +6,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -14,6 +13,8 @@ from unittest import mock
 
 from rl_checkpoint import Capture, CaptureSpec, Checkpointer, SaveConfig, Sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.testing.clock import ManualClock
 from rl_checkpoint.testing.faults import METHODS, FaultySink
 from rl_checkpoint.testing.machine.oracle import History, Oracle
@@ -176,21 +177,15 @@ class Job:
 
     def patiently(self, operation: Callable[[], T], what: str, hangs: Callable[[], bool] = _never) -> T:
         """Do what may get stuck in another thread. While the sink `hangs`, time goes by."""
-        outcome: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(operation())
-            except BaseException as error:
-                outcome.set_exception(error)
 
         def let_time_pass() -> None:
             if hangs():
                 self.clock.advance(TIMEOUT)
 
-        threading.Thread(target=work, daemon=True).start()
-        self.until(lambda: bool(wait([outcome], 0.05).done), f"progress: {what} never returns", let_time_pass)
-        return outcome.result()
+        task = spawn(operation)
+        complaint = f"progress: {what} never returns"
+        self.until(lambda: task.wait(Deadline(Clock(), Clock.poll)), complaint, let_time_pass)
+        return task.result()
 
     def close(self) -> None:
         """End every thread, and leave the sink as it was found."""
