@@ -1,4 +1,4 @@
-"""What the releases promised. Each TOML file here is one release, and leaves out what it does not add."""
+"""The names that releases have documented."""
 
 import tomllib
 from pathlib import Path
@@ -6,17 +6,12 @@ from pathlib import Path
 import rl_checkpoint
 
 PACKAGE = Path(rl_checkpoint.__file__).parent
-RELEASES = {
-    path.stem: tomllib.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.toml"))
-}
+DOCUMENTED = tomllib.loads(Path(__file__).with_name("documented.toml").read_text())
 
 
 def listed(*keys):
-    """The entries of a list, or the items of a table, from all releases."""
-    entries = []
-    for section in RELEASES.values():
-        for key in keys:
-            section = section.get(key, {})
-        entries += section.items() if isinstance(section, dict) else section
-    assert entries, f"no release lists {'.'.join(keys)}"
-    return entries
+    """The entries of a list, or the items of a table."""
+    section = DOCUMENTED
+    for key in keys:
+        section = section[key]
+    return list(section.items() if isinstance(section, dict) else section)

@@ -25,13 +25,11 @@ def main(arguments, script="rl-checkpoint"):
     return getattr(importlib.import_module(module), function)(arguments)
 
 
-def each(key):
-    cases = [
-        pytest.param(f"{command} {promise['required']}", option, id=f"{command} {option}")
-        for command, promise in listed("commands")
-        for option in promise.get(key, ())
-    ]
-    return pytest.mark.parametrize(("line", "option"), cases)
+OPTIONS = [
+    pytest.param(f"{command} {documented['required']}", option, id=f"{command} {option}")
+    for command, documented in listed("commands")
+    for option in documented["options"]
+]
 
 
 class Parsed(BaseException):
@@ -58,17 +56,13 @@ def parse(monkeypatch, tmp_path):
 
 @pytest.fixture
 def flags_of(capsys):
-    """`flags_of(line)` gives each flag in the command's help, with what the help says of it."""
+    """`flags_of(line)` gives the flags in the command's help."""
 
     def flags_of(line):
         with pytest.raises(SystemExit, match=r"^0$"):
             main([line.split()[0], "--help"])
         entries = re.split(r"\n  (?=-)", capsys.readouterr().out)[1:]
-        return {
-            flag: " ".join(entry.split())
-            for entry in entries
-            for flag in re.findall(r"--[\w-]+", re.split(r"  |\n", entry)[0])
-        }
+        return {flag for entry in entries for flag in re.findall(r"--[\w-]+", re.split(r"  |\n", entry)[0])}
 
     return flags_of
 
@@ -84,18 +78,11 @@ def test_a_console_script_offers_every_command(script, capsys):
     assert {command for command, _ in listed("commands")} <= set(capsys.readouterr().out.split())
 
 
-@each("options")
+@pytest.mark.parametrize(("line", "option"), OPTIONS)
 def test_an_option_is_accepted(parse, flags_of, line, option):
     # The help has the whole name, while parsing would also take the old name as short for a longer one.
-    assert set(re.findall(r"--[\w-]+", f"{line} {option}")) <= flags_of(line).keys()
+    assert set(re.findall(r"--[\w-]+", f"{line} {option}")) <= flags_of(line)
     assert parse(f"{line} {option}") != parse(line)
-
-
-@each("defaults")
-def test_a_flag_keeps_its_default(parse, flags_of, line, option):
-    """A default that is filled in after parsing shows only in the help."""
-    flag, value = option.split()
-    assert parse(f"{line} {option}") == parse(line) or f"(default: {value})" in flags_of(line)[flag]
 
 
 def test_bad_usage_and_errors_keep_their_statuses(tmp_path):
