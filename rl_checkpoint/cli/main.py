@@ -9,9 +9,8 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
-from rl_checkpoint.cli import profile, serve
+from rl_checkpoint.cli import generate, profile, serve
 from rl_checkpoint.cli.demo import command as demo
-from rl_checkpoint.cli.generate import command as generate
 from rl_checkpoint.cli.inspect import command as inspect
 from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.cli.tune import command as tune
@@ -19,6 +18,8 @@ from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.store.reader import NoStoreError
 
 _COMMANDS = (serve, generate, demo, inspect, profile, tune)
+_EXTRAS = {"pyarrow": "[parquet]", "transformers": "[transformers]", "jinja2": "[transformers]"}
+"""The extras of the modules that `generate` needs only for some prompts files."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -88,5 +89,6 @@ def _explain(error: Exception) -> str:
     if isinstance(error, CheckpointError | OSError):
         return str(error)
     if isinstance(error, ImportError):
-        return f"{error}: install rl-checkpoint with the extra that this command needs"
+        extra = _EXTRAS.get(str(error.name).partition(".")[0], "that this command needs")
+        return f"{error}: install rl-checkpoint with the extra {extra}"
     return f"{type(error).__name__}: {error} (RL_CHECKPOINT_TRACEBACK=1 shows where)"

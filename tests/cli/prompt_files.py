@@ -1,14 +1,16 @@
 import argparse
 import json
 
-from rl_checkpoint.cli.generate.prompts import flags
+from rl_checkpoint.cli.generate import add_prompt_flags, read_options
+from rl_checkpoint.generate.prompts.file import PromptFile
 
 
 def read_file(path, *given):
     """The prompts and the warnings that `generate` gets from a file, with these flags."""
     parser, warnings = argparse.ArgumentParser(), []
-    flags.add_arguments(parser)
-    return list(flags.read_prompts(parser.parse_args([str(path), *given]), warnings.append)), warnings
+    add_prompt_flags(parser)
+    options = read_options(parser.parse_args([str(path), *given]))
+    return list(PromptFile(path, options, warnings.append)), warnings
 
 
 def read_rows(folder, rows, *given):

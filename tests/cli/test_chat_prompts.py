@@ -6,8 +6,8 @@ import transformers
 from prompt_files import read_rows
 from tiny_llama import A, sentencepiece_tokenizer
 
-from rl_checkpoint.cli.generate import pretrained
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate import pretrained
 
 TEMPLATE = (
     "{% if tools %}tools {{ tools | tojson }};{% endif %}"

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 from completions_server import Server, chunk
 from tiny_llama import B, sentencepiece_tokenizer
 from waiting import until
@@ -157,7 +159,18 @@ def test_a_kill_between_two_checkpoints_keeps_what_was_streamed(command, generat
 
 
 def test_ctrl_c_loses_no_token(command, generate, monkeypatch):
-    before_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGINT))
+    awaited, tasks = TransformersEngine.generate, []
+
+    def noted(engine, call_id):
+        tasks.append(asyncio.current_task())
+        return awaited(engine, call_id)
+
+    def interrupt():  # The tiny model's step would otherwise end before the job looks for a signal.
+        signal.raise_signal(signal.SIGINT)
+        until(lambda: any(task.cancelling() for task in tasks))
+
+    monkeypatch.setattr(TransformersEngine, "generate", noted)
+    before_step(monkeypatch, 5, interrupt)
     assert main(command) == 130
     recovered = generate()["recovered"]
     assert (recovered["tokens"], recovered["finished"], recovered["partial"]) == (4 * 5 + 2 * 3, 2, 4)
@@ -208,6 +221,15 @@ def test_a_failed_checkpoint_warns_and_the_run_goes_on(generate, monkeypatch):
     before_step(monkeypatch, 2, fill_the_disk)
     assert "quota exceeded" in generate("--save-every", "0.01")["warning"]["message"]
     assert len(rows()) == 6
+
+
+def test_running_out_of_memory_names_the_flag_and_costs_no_token(generate, refusal, monkeypatch):
+    def run_out():
+        raise torch.OutOfMemoryError
+
+    before_step(monkeypatch, 3, run_out)
+    assert "a smaller --batch-size" in refusal()
+    assert generate("--batch-size=1")["recovered"]["tokens"] == 6 * 2
 
 
 def test_a_run_stops_when_another_takes_its_store(refusal, monkeypatch):

@@ -11,9 +11,9 @@ from waiting import until
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
-from rl_checkpoint.cli.generate import finished, job
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.errors import StorageError
+from rl_checkpoint.generate import job, samples
 from rl_checkpoint.sinks.directory import DirectoryFolder
 
 STORED = Path(__file__).parents[1] / "format"
@@ -39,7 +39,7 @@ def expected(lasts):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(finished, "FILE_SAMPLES", 4)
+    monkeypatch.setattr(samples, "FILE_SAMPLES", 4)
     write_prompts(range(20))
     with Server() as server:
         yield server

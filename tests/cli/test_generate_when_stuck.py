@@ -19,8 +19,8 @@ COMMAND = ["generate", "p.jsonl", "--store=store", "--out=out.jsonl", "--model=m
 HANG = """
 import os, signal, sys, time
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.cli import main
-from rl_checkpoint.cli.generate import report, served_model
+from rl_checkpoint.cli import main, report
+from rl_checkpoint.generate import run
 
 def hang(*_, **__):
     os.kill(os.getpid(), signal.SIGTERM)
@@ -58,7 +58,7 @@ def saved_tokens():
 @pytest.mark.parametrize(
     ("fault", "grace", "tokens"),
     [
-        ("served_model.ServedModel = hang", 3600, None),
+        ("run.ServedModel = hang", 3600, None),
         ("at_three_tokens(hang)", 8, 3),
         ("at_three_tokens(jam_the_store)", 2, 0),
     ],
@@ -77,6 +77,20 @@ def test_a_hang_in_the_process(fault, grace, tokens):
         "status": 75,
     }
     assert (result.returncode, saved_tokens()) == (75, tokens)
+
+
+def test_a_reader_that_closes_the_pipe_ends_the_run_and_costs_no_token():
+    with Server() as server:
+        server.faults = [server.stall(4)]
+        command = [sys.executable, "-m", "rl_checkpoint.cli", *COMMAND, "--server", server.url, "--seed=1"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            try:
+                next(event for event in map(json.loads, process.stdout) if event.get("generated") == 3)
+                process.stdout.close()
+                assert process.wait(60) == 141
+            finally:
+                process.kill()
+    assert saved_tokens() == 3
 
 
 def test_a_server_that_never_answers(capsys, caplog):

@@ -5,6 +5,7 @@ import datetime
 import gzip
 import io
 import json
+import sys
 
 import pyarrow as pa
 import pyarrow.feather
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from prompt_files import read_file, read_rows
 
+from rl_checkpoint.cli.main import main
 from rl_checkpoint.errors import InvalidValueError
 
 ROWS = [
@@ -64,6 +66,14 @@ def test_every_text_file_gives_the_same_prompts(tmp_path, name):
 def test_a_table_is_known_by_its_bytes(tmp_path, write):
     write(pa.Table.from_pylist(ROWS), tmp_path / "data")
     assert meaning(tmp_path / "data") == EXPECTED
+
+
+def test_a_table_without_pyarrow_names_the_extra(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(pa.Table.from_pylist(ROWS), "data")
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    assert main(["generate", "data", "--model=./absent", "--store=store", "--out=out.jsonl"]) == 1
+    assert "the extra [parquet]" in capsys.readouterr().err
 
 
 def test_a_saved_dataset_is_read_shard_by_shard(tmp_path):

@@ -6,8 +6,8 @@ import lzma
 import pytest
 from prompt_files import read_file
 
-from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS
 from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS
 
 CHAT = [{"role": "user", "content": "Hi"}]
 RECORDS = [

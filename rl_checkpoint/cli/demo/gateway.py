@@ -14,10 +14,10 @@ import aiohttp
 
 from rl_checkpoint.cli.demo.generate_runs import QUESTIONS
 from rl_checkpoint.cli.demo.verdict import verdict
-from rl_checkpoint.cli.generate import pretrained
 from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.settings import CONTROL, KEY_VARIABLE, REPLY_FIELD
+from rl_checkpoint.generate import pretrained
 
 _STREAM_EVERY = 0.1
 _POLL_SECONDS = 0.02

@@ -12,8 +12,8 @@ import torch
 from aiohttp import web
 
 from rl_checkpoint import Capture, open_sink
-from rl_checkpoint.cli.generate import pretrained
 from rl_checkpoint.engines.transformers import TransformersEngine
+from rl_checkpoint.generate import pretrained
 
 _POLL_SECONDS = 0.01
 

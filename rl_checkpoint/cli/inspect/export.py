@@ -13,11 +13,11 @@ from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
-from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.windows import StoredCall, calls_in
 from rl_checkpoint.runtime import checks
+from rl_checkpoint.runtime.output import check_writable, whole_file
 from rl_checkpoint.sinks.base import abilities_of
 from rl_checkpoint.store.reader import Reader, open_reader
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
-from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format.event import RECOVERY, SAVE, START, Event
+from rl_checkpoint.runtime.output import check_writable, whole_file
 from rl_checkpoint.store.history import read_history
 from rl_checkpoint.store.reader import open_reader
 

@@ -4,16 +4,18 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
-from rl_checkpoint.cli.generate.run_identity import STATE_KEY, files_in
-from rl_checkpoint.cli.generate.sample_files import SampleFiles
 from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.generate.identity import STATE_KEY, files_in
+from rl_checkpoint.generate.samples import read_files
 from rl_checkpoint.read.damage import Damage, DamagedFileError
 from rl_checkpoint.store import state
 from rl_checkpoint.store.reader import Reader
 
 
 def _files_of(reader: Reader, manifest: Manifest) -> Mapping[str, int]:
-    file, folder, clock = manifest.state.get(STATE_KEY), reader.store.state, reader.deadline.clock
+    file = manifest.state.get(STATE_KEY)
+    folder = reader.store.state
+    clock = reader.deadline.clock
     with suppress(DamagedFileError):  # `verify` names a damaged state, and the calls can be read without it.
         # A state of version 1 is older than `samples/`.
         if file and state.version_of(folder, file, clock) > 1:
@@ -26,15 +28,16 @@ class SampleCheck:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._files = SampleFiles(reader.store.root)
         self._checked: Mapping[str, int] = {}
         self._damage: list[Damage] = []
 
     def damage_to(self, manifest: Manifest) -> list[Damage]:
         files = _files_of(self._reader, manifest)
         if any(files.get(writer, 0) < count for writer, count in self._checked.items()):
-            self._checked, self._damage = {}, []
-        self._damage += (one for one in self._files.read(files, but=self._checked) if isinstance(one, Damage))
+            self._checked = {}
+            self._damage = []
+        results = read_files(self._reader.store.root, files, skip=self._checked)
+        self._damage += (result for result in results if isinstance(result, Damage))
         self._checked = files
         return list(self._damage)
 

@@ -11,7 +11,6 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from rl_checkpoint.cli.output import check_writable, whole_file
 from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.cli.tune.cleanup import scratch_in, signals_deferred
 from rl_checkpoint.cli.tune.report import as_json, as_table
@@ -21,6 +20,7 @@ from rl_checkpoint.cli.tune.writers import Writers
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.output import check_writable, whole_file
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site.profile import Profile, load_profile, settings_of, site_of, usable_cores
 

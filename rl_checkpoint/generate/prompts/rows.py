@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rl_checkpoint.cli.generate.prompts import openai_batch
-from rl_checkpoint.cli.generate.prompts.messages import checked_messages
-from rl_checkpoint.cli.generate.prompts.prompt import Messages, Prompt
-from rl_checkpoint.cli.generate.prompts.values import nested, present, show, whole
+import xxhash
+
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate.prompts.chat import Messages, batch_request, checked_messages
+from rl_checkpoint.generate.prompts.values import nested, present, show, whole
 
 CONTENT_KEYS = ("prompt", "messages", "prompt_ids", "conversations")
 _TEMPLATE_KEYS = ("tools", "documents", "reasoning_effort", "add_generation_prompt", "continue_final_message")
@@ -21,9 +21,38 @@ MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*
 _MOST_KEYS = 100
 
 
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What one row of the file asks for."""
+
+    where: str
+    """The row's file and line, for error messages."""
+    id: str | int
+    content: "str | Messages | array[int]"
+    """Plain text, chat messages or token ids."""
+    max_new_tokens: int | None = None
+    template: dict[str, Any] = field(default_factory=dict)
+    """What the chat template gets beside the messages, such as `tools`."""
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling` that the row sets for itself."""
+    carried: dict[str, Any] = field(default_factory=dict)
+    """Fields to copy into the output. They are no part of `digest`."""
+
+    def digest(self) -> str:
+        """A hash of what the row means, which the file's format does not affect. Stores hold it."""
+        content = self.content.tolist() if isinstance(self.content, array) else self.content
+        meaning: list[Any] = [self.id, content, self.max_new_tokens]
+        if self.template or self.sampling:
+            meaning += [self.template, self.sampling]
+        return xxhash.xxh3_64_hexdigest(json.dumps(meaning, sort_keys=True).encode())
+
+    def call_ids(self, samples: int) -> list[str]:
+        return [f"{self.id}/{number}" for number in range(samples)]
+
+
 @dataclass(frozen=True)
-class Choices:
-    """What the flags say about reading a row."""
+class ReadOptions:
+    """What the flags say about reading a prompts file."""
 
     prompt_keys: Sequence[str] = ()
     id_key: str | None = None
@@ -34,16 +63,17 @@ class Choices:
     """Whether double quotes may enclose a CSV cell."""
     final_message: str | None = None
     """What becomes of an assistant's message at the end: "continue", "drop", or None to answer it."""
+    encoding: str | None = None
 
 
 class RowReader:
     """Turns the rows of one file into prompts."""
 
-    def __init__(self, choices: Choices) -> None:
-        self._choices = choices
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
         self._ignored: dict[str, None] = {}
-        self._never_carried = set(choices.carry.values())
-        self._never_joined = set(choices.prompt_keys[1:])
+        self._never_carried = set(options.carry.values())
+        self._never_joined = set(options.prompt_keys[1:])
         self._has_messages_as_text = False
         self._answered: str | None = None
         self._row: dict[str, Any] = {}
@@ -55,10 +85,12 @@ class RowReader:
             raise InvalidValueError(f'expected an object such as {{"prompt": "..."}}, not {show(row)}')
         self._never_carried -= {key for key in self._never_carried if key in row}
         self._never_joined -= row.keys()
-        self._row, self._used, self._given = present(row), set(), row
+        self._given = row
+        self._row = present(row)
+        self._used = set()
         sampling: dict[str, Any] = {}
-        if not self._choices.prompt_keys and openai_batch.is_request(self._row):
-            self._row, sampling = openai_batch.unpacked(self._row)
+        if not self._options.prompt_keys and {"custom_id", "body"} <= self._row.keys():
+            self._row, sampling = batch_request(self._row)
             self._used.add("custom_id")
         content = self._content()
         template: dict[str, Any] = {}
@@ -104,11 +136,12 @@ class RowReader:
         return value
 
     def _content(self) -> "str | Messages | array[int]":
-        keys = self._choices.prompt_keys or [self._usual_key()]
+        keys = self._options.prompt_keys or [self._usual_key()]
         values = [self._take(key) for key in keys]
-        key, value = keys[0], values[0]
+        key = keys[0]
+        value = values[0]
         if value is None:
-            raise InvalidValueError(self._lack(key))
+            raise InvalidValueError(self._why_missing(key))
         if len(keys) > 1:
             if not all(isinstance(part, str | None) for part in values):
                 raise InvalidValueError(f"only text can be joined, and {', '.join(keys)} hold {show(values)}")
@@ -118,7 +151,7 @@ class RowReader:
             raise InvalidValueError(f"{key} is empty")
         if isinstance(value, str) and key not in CONTENT_KEYS[1:]:
             self._has_messages_as_text |= bool(MESSAGES_AS_TEXT.match(value))
-            return [{"role": "user", "content": value}] if self._choices.chat else value
+            return [{"role": "user", "content": value}] if self._options.chat else value
         if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
             # `datasets` turns a sequence of objects into an object of lists.
             value = [dict(zip(value, turn, strict=True)) for turn in itertools.zip_longest(*value.values())]
@@ -135,7 +168,7 @@ class RowReader:
         if len(given) > 1 and given[-1] == "conversations":
             given.pop()
         if not given and (empty := [key for key in CONTENT_KEYS if key in self._given]):
-            raise InvalidValueError(self._lack(empty[0]))
+            raise InvalidValueError(self._why_missing(empty[0]))
         if len(given) != 1:
             raise InvalidValueError(
                 f"needs exactly one of {', '.join(CONTENT_KEYS)}, or --prompt-key to choose a key; "
@@ -143,17 +176,17 @@ class RowReader:
             )
         return given[0]
 
-    def _lack(self, key: str) -> str:
+    def _why_missing(self, key: str) -> str:
         return f"{key} is empty" if key in self._given else f"has no {key!r}; its keys are {self._keys()}"
 
     def _keys(self) -> str:
         return show(list(self._row), 400)
 
     def _id(self, index: int) -> str | int:
-        key = self._choices.id_key
+        key = self._options.id_key
         name = self._take(key or "id")
         if name is None and key:
-            raise InvalidValueError(f"{self._lack(key)} (--id-key names it)")
+            raise InvalidValueError(f"{self._why_missing(key)} (--id-key names it)")
         if name is None or (isinstance(name, str) and name):
             return index if name is None else name
         return whole(
@@ -180,9 +213,9 @@ class RowReader:
             messages = [*checked_messages([{"role": "system", "content": system}]), *messages]
         if messages[-1]["role"] != "assistant" or template.get("continue_final_message"):
             return messages
-        if self._choices.final_message == "continue":
+        if self._options.final_message == "continue":
             template["continue_final_message"] = True
-        elif self._choices.final_message == "drop":
+        elif self._options.final_message == "drop":
             if not (messages := messages[:-1]):
                 raise InvalidValueError("--drop-final-message leaves no message")
         else:
@@ -190,8 +223,8 @@ class RowReader:
         return messages
 
     def _carried(self) -> dict[str, Any]:
-        carried = {name: self._take(key) for name, key in self._choices.carry.items()}
-        self._never_carried -= {self._choices.carry[name] for name in present(carried)}
+        carried = {name: self._take(key) for name, key in self._options.carry.items()}
+        self._never_carried -= {self._options.carry[name] for name in present(carried)}
         if not carried:
             return carried
         # The output is JSON, so a date or an infinity becomes its text, and NaN becomes null.

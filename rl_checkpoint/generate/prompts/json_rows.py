@@ -8,9 +8,14 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from rl_checkpoint.cli.generate.prompts.lines import BadRowError, too_long
-from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS, UniqueKeys, parse_json
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate.prompts.values import (
+    MAX_ROW_CHARACTERS,
+    BadRowError,
+    UniqueKeys,
+    parse_json,
+    too_long,
+)
 
 _BLANK = " \t\n\f\xa0\u200b\ufeff\x1a"
 _PIECE = 2**14
@@ -52,7 +57,11 @@ def _streamed(lines: Iterator[tuple[int, str]], is_array: bool) -> Iterator[tupl
 
     events = sendable_list()
     parser = basic_parse_coro(events, multiple_values=not is_array)
-    place, row, depth, items, length = "", None, -is_array, 0, 0
+    row = None
+    place = ""
+    depth = -1 if is_array else 0  # A row begins and ends at depth 0.
+    items = 0
+    length = 0
     try:
         for number, piece in _pieces(lines):
             fault = None
@@ -63,7 +72,9 @@ def _streamed(lines: Iterator[tuple[int, str]], is_array: bool) -> Iterator[tupl
             for event, value in events:
                 depth -= event.startswith("end_")
                 if depth >= 0 and row is None:
-                    items, length, row = items + 1, 0, ObjectBuilder(map_type=UniqueKeys)
+                    row = ObjectBuilder(map_type=UniqueKeys)
+                    items += 1
+                    length = 0
                     place = f"line {number} (item {items})" if is_array else f"line {number}"
                 depth += event.startswith("start_")
                 if row is not None:
@@ -91,11 +102,11 @@ def _build(row: Any, event: str, value: Any, place: str) -> None:
 
 def _pieces(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """Short pieces, so that few rows are in memory at once. An empty one marks the end."""
-    number, last = 0, 0
+    last = 0
     for number, line in lines:
         if number != last and any(name in line for name in _CONSTANTS):
             line = _STRING_OR_CONSTANT.sub(lambda found: _CONSTANTS.get(found[0], found[0]), line)
         last = number
         for start in range(0, len(line), _PIECE):
             yield number, line[start : start + _PIECE]
-    yield number, ""
+    yield last, ""

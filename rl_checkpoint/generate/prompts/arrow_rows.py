@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import UUID
 
-from rl_checkpoint.cli.extras import require
-from rl_checkpoint.cli.generate.prompts.lines import too_long
-from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS, parse_json
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS, parse_json, too_long
 from rl_checkpoint.runtime import versions
 
 _BATCH_ROWS = 256
@@ -17,7 +15,6 @@ _NULL_IS_A_VALUE = ("arguments", "chat_template_kwargs")
 
 
 def pyarrow() -> Any:
-    require("parquet", "pyarrow")
     import pyarrow.parquet
 
     versions.check("pyarrow")
@@ -62,7 +59,8 @@ def _listed(path: Path, key: str) -> list[Any]:
 
 
 def arrow_rows(batches: Iterable[Any], warn: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
-    arrow, number = pyarrow(), 0
+    arrow = pyarrow()
+    number = 0
 
     def plain(value: Any, kind: Any, name: str) -> Any:
         """The value as JSON would have it."""

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rl_checkpoint.cli.generate.prompts.lines import BadRowError, too_long
-from rl_checkpoint.cli.generate.prompts.rows import CONTENT_KEYS, MESSAGES_AS_TEXT, SETTING_KEYS, Choices
-from rl_checkpoint.cli.generate.prompts.values import MAX_ROW_CHARACTERS, parse_json, show
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate.prompts.rows import CONTENT_KEYS, MESSAGES_AS_TEXT, SETTING_KEYS, ReadOptions
+from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS, BadRowError, parse_json, show, too_long
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
@@ -18,11 +17,11 @@ _JSON_COLUMNS = ("max_new_tokens", "add_generation_prompt", "continue_final_mess
 
 
 def csv_rows(
-    lines: Iterator[tuple[int, str]], usual: str, choices: Choices, warn: Callable[[str], None]
+    lines: Iterator[tuple[int, str]], usual: str, options: ReadOptions, warn: Callable[[str], None]
 ) -> Iterator[tuple[str, Any]]:
     """`usual` is the delimiter to take if the header has one column, and so shows none."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    prompt_keys = choices.prompt_keys[:1] or CONTENT_KEYS
+    prompt_keys = options.prompt_keys[:1] or CONTENT_KEYS
     top = list(itertools.islice(lines, _HEADER_WITHIN))
     if not top:
         return
@@ -35,14 +34,14 @@ def csv_rows(
     dialect = {
         "delimiter": delimiter,
         "skipinitialspace": spaced,
-        "quotechar": '"' if choices.quotes else None,
+        "quotechar": '"' if options.quotes else None,
     }
     rows = _cells(itertools.chain(top[at:], lines), dialect, warn)
     place, header = next(rows)
     known = [
-        *choices.prompt_keys,
-        choices.id_key or "id",
-        *choices.carry.values(),
+        *options.prompt_keys,
+        options.id_key or "id",
+        *options.carry.values(),
         *CONTENT_KEYS,
         *SETTING_KEYS,
     ]
@@ -100,12 +99,14 @@ def _names(header: list[str], known: list[str]) -> list[str]:
 def _cells(
     lines: Iterator[tuple[int, str]], dialect: dict[str, Any], warn: Callable[[str], None]
 ) -> Iterator[tuple[str, list[str]]]:
-    first, length = 0, 0
+    first = 0  # The line on which the current row begins.
+    length = 0
 
     def counted() -> Iterator[str]:
         nonlocal first, length
         for number, line in lines:
-            first, length = first or number, length + len(line)
+            first = first or number
+            length += len(line)
             if length > MAX_ROW_CHARACTERS:
                 raise too_long(f"line {first}")
             # Spreadsheets quote the cells of a TSV file, and many programs do not.
@@ -118,7 +119,8 @@ def _cells(
     try:
         for cells in csv.reader(counted(), strict=True, **dialect):
             yield f"line {first}", cells
-            first, length = 0, 0
+            first = 0
+            length = 0
     except csv.Error as error:
         cause = "a quoted cell must end with a quote and double each one inside, or else give --no-quotes"
         raise BadRowError(f"line {first}", f"not valid CSV ({error}): {cause}") from None

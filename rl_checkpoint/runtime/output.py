@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
-from rl_checkpoint.format import keys
 
 
 def check_writable(path: Path) -> None:
@@ -30,7 +30,7 @@ def check_writable(path: Path) -> None:
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Yields a temporary file, which replaces `path` only if the block ends without an error."""
     target = path.resolve()
-    partial = target.with_name(f".rl-checkpoint.{keys.token()}.partial")
+    partial = target.with_name(f".rl-checkpoint.{secrets.token_hex(6)}.partial")
     try:
         with partial.open("xb") as file:
             yield file

@@ -20,8 +20,8 @@ class ScratchTable:
         weakref.finalize(self, self._database.close).atexit = False
         self._lock = threading.RLock()
         self._count = 0
-        self._ask("PRAGMA journal_mode = OFF")
-        self._ask("CREATE TABLE items (key TEXT UNIQUE, value BLOB)")
+        self._execute("PRAGMA journal_mode = OFF")
+        self._execute("CREATE TABLE items (key TEXT UNIQUE, value BLOB)")
 
     def __len__(self) -> int:
         return self._count
@@ -29,21 +29,22 @@ class ScratchTable:
     def add(self, key: str, value: bytes) -> bool:
         """Returns False, and changes nothing, if the key is taken."""
         with self._lock:
-            self._ask("INSERT OR IGNORE INTO items VALUES (?, ?)", key, value)
-            before, self._count = self._count, self._database.total_changes
+            self._execute("INSERT OR IGNORE INTO items VALUES (?, ?)", key, value)
+            before = self._count
+            self._count = self._database.total_changes
             return self._count > before
 
     def get(self, key: str) -> bytes | None:
-        found = self._ask("SELECT value FROM items WHERE key = ?", key)
+        found = self._execute("SELECT value FROM items WHERE key = ?", key)
         return found[0][0] if found else None
 
     def values(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         stop = self._count if stop is None else stop
         for first in range(start, stop, _ROWS_AT_ONCE):
             query = "SELECT value FROM items WHERE rowid > ? AND rowid <= ? ORDER BY rowid"
-            yield from (value for (value,) in self._ask(query, first, min(first + _ROWS_AT_ONCE, stop)))
+            yield from (value for (value,) in self._execute(query, first, min(first + _ROWS_AT_ONCE, stop)))
 
-    def _ask(self, query: str, *values: object) -> list[Any]:
+    def _execute(self, query: str, *values: object) -> list[Any]:
         with self._lock:
             try:
                 return self._database.execute(query, values).fetchall()

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 from rl_checkpoint.cli.terminal import one_line
@@ -34,7 +35,6 @@ class Report:
         self._saved = ""
         self._recovered = 0
         self._bar: Any = None
-        self._warned: set[str] = set()
 
     def __call__(self, event: str, **fields: Any) -> None:
         with self._lock:
@@ -51,13 +51,8 @@ class Report:
                 self._progress(**fields)
 
     def warn(self, message: str) -> None:
-        self("warning", message=message)
-
-    def warn_once(self, message: str) -> None:
-        """For what many rows may have in common."""
-        if message not in self._warned:
-            self._warned.add(message)
-            self.warn(message)
+        with suppress(OSError):  # If nobody reads the output any more, the next event raises that.
+            self("warning", message=message)
 
     def close(self) -> None:
         """Ends the bar that is being redrawn on a terminal, if there is one."""

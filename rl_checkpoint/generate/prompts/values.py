@@ -1,4 +1,4 @@
-"""Checks the values in a row, which a table may hold in another form than JSON would."""
+"""What the readers of every format share: the errors of a row, and the checks of its values."""
 
 import json
 import math
@@ -7,6 +7,17 @@ from typing import Any
 from rl_checkpoint.errors import InvalidValueError
 
 MAX_ROW_CHARACTERS = 8_000_000
+
+
+class BadRowError(InvalidValueError):
+    """A fault at a place in the file, such as "line 3"."""
+
+    def __init__(self, place: str, cause: object) -> None:
+        super().__init__(f"{place}: {cause}")
+
+
+def too_long(place: str) -> BadRowError:
+    return BadRowError(place, f"the row is too long; the limit is {MAX_ROW_CHARACTERS:,} characters")
 
 
 class UniqueKeys(dict[str, Any]):

@@ -1,1 +1,0 @@
-"""`rl-checkpoint generate`."""

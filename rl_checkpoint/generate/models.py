@@ -1,0 +1,163 @@
+"""The model of a `generate` run, in this process or on a server.
+
+Each kind imports its libraries on first use: a server needs no torch, and a local model needs no aiohttp.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cached_property
+from typing import Any, Protocol
+
+import xxhash
+
+from rl_checkpoint import Capture
+from rl_checkpoint.engines import DEFAULT_RETRIES, Sampling
+from rl_checkpoint.engines.model_facts import ModelFacts, model_facts
+from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.generate import pretrained
+from rl_checkpoint.generate.prompts.rows import Prompt
+from rl_checkpoint.generate.settings import Settings
+
+
+class Engine(Protocol):
+    """What the job uses of `TransformersEngine` and `OpenAIEngine`."""
+
+    tokens_generated: int
+
+    async def context_length(self) -> int | None: ...
+
+    async def generate(self, call_id: str) -> str: ...
+
+
+class Model(ABC):
+    """Tokenizes and checks prompts, identifies the model, and opens an engine on it."""
+
+    tokenizer: Any = None
+    facts = ModelFacts()
+    """The limits that prompts are checked against before the run. Those of a server are not known then."""
+
+    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+        self._settings = settings
+        self._warn = warn
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """The entries of the run's state by which a later run tells that it has the same model."""
+
+    @abstractmethod
+    def engine(self, capture: Capture) -> AbstractAsyncContextManager[Engine]:
+        """An engine that generates the calls of `capture`."""
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        self.facts.check_sampling(sampling)
+        if sampling.structured_outputs is not None and self._settings.server is None:
+            raise InvalidValueError("a response_format or structured_outputs needs --server")
+
+    def request(self, prompt: Prompt, sampling: dict[str, Any]) -> tuple[Sequence[int], dict[str, Any]]:
+        """The prompt's token ids, and `sampling` with the row's own settings. Raises for a bad row."""
+        try:
+            if prompt.sampling:
+                merged = Sampling.from_dict(sampling | prompt.sampling)
+                self.check_sampling(merged)
+                sampling = merged.to_dict()
+            ids = pretrained.encode(self.tokenizer, prompt, self._warn)
+            context = self.facts.context_length
+            if context is not None and len(ids) >= context:
+                raise InvalidValueError(
+                    f"{len(ids):,} tokens leave no room in the model's context of {context:,}"
+                )
+            self.facts.check_ids(ids)
+        except (InvalidValueError, InvalidTypeError) as error:
+            raise InvalidValueError(f"{prompt.where}: {error}") from None
+        return ids, sampling
+
+
+class LocalModel(Model):
+    """A transformers model from a folder or the Hugging Face Hub."""
+
+    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+        import torch
+
+        super().__init__(settings, warn)
+        self._device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            torch.zeros(1, device=self._device).item()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = str(error).splitlines()[0]
+            raise InvalidValueError(f"cannot use --device {self._device}: {cause}") from None
+        config = pretrained.load("AutoConfig", settings.model)
+        self.tokenizer = pretrained.load("AutoTokenizer", settings.model)
+        self.facts = model_facts(config, self.tokenizer)
+
+    @cached_property
+    def _weights(self) -> Any:
+        """They load on first use, so that bad prompts are refused without waiting for them."""
+        import torch
+
+        name = self._settings.model
+        dtype = self._settings.dtype
+        try:
+            return pretrained.load("AutoModelForCausalLM", name, dtype=dtype).to(self._device)
+        except torch.OutOfMemoryError:
+            raise CheckpointError(f"{name} does not fit on {self._device} as {dtype}") from None
+
+    def identity(self) -> dict[str, Any]:
+        """A hash of the weights and the vocabulary, but of no path: a model that moved is the same model."""
+        from rl_checkpoint.weights.digest import model_digest
+
+        return {"fingerprint": model_digest(self._weights, pretrained.vocabulary_bytes(self.tokenizer))}
+
+    @asynccontextmanager
+    async def engine(self, capture: Capture) -> AsyncIterator[Engine]:
+        import torch
+
+        from rl_checkpoint.engines.transformers import TransformersEngine
+
+        # The engine steps in the default executor. Each of its threads would start an OpenMP pool.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        try:
+            yield TransformersEngine(
+                self._weights, self.tokenizer, capture, batch_size=self._settings.batch_size
+            )
+        except torch.OutOfMemoryError:
+            raise CheckpointError("out of device memory; run again with a smaller --batch-size") from None
+
+
+class ServedModel(Model):
+    """A model on an OpenAI-compatible server. It has a tokenizer only if one is named or needed."""
+
+    def __init__(self, settings: Settings, warn: Callable[[str], None], *, needs_tokenizer: bool) -> None:
+        from rl_checkpoint.engines.servers.connection import checked_url
+
+        super().__init__(settings, warn)
+        self._url = checked_url(str(settings.server))
+        if settings.tokenizer or needs_tokenizer:
+            try:
+                self.tokenizer = pretrained.load("AutoTokenizer", settings.tokenizer or settings.model)
+            except InvalidValueError as error:
+                raise InvalidValueError(
+                    f"text and stop strings need a tokenizer (--tokenizer): {error}"
+                ) from None
+
+    def identity(self) -> dict[str, Any]:
+        entries = {"fingerprint": f"served as {self._settings.model}"}
+        if self.tokenizer is not None:
+            entries["vocabulary"] = xxhash.xxh3_64_hexdigest(pretrained.vocabulary_bytes(self.tokenizer))
+        return entries
+
+    def engine(self, capture: Capture) -> AbstractAsyncContextManager[Engine]:
+        from rl_checkpoint.engines.openai import OpenAIEngine
+
+        engine = OpenAIEngine(
+            self._url,
+            self._settings.model,
+            capture,
+            tokenizer=self.tokenizer,
+            concurrency=self._settings.batch_size,
+            retries=self._settings.retries or DEFAULT_RETRIES,
+        )
+        engine.retries_aborts = True  # No trainer is there to send an aborted request again.
+        return engine

@@ -1,0 +1,152 @@
+"""The finished samples of a `generate` run, which move from its checkpoints to files in `samples/`.
+
+Invariant: a sample's call is released only after a checkpoint has named the file that holds it. So a kill at
+any moment leaves the sample in one place or both, and a file that no checkpoint names is never read.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rl_checkpoint import Prefix
+from rl_checkpoint.engines.model_facts import DECODING_CONTEXT
+from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.format import codec, keys
+from rl_checkpoint.generate import pretrained
+from rl_checkpoint.generate.prompts.rows import Prompt
+from rl_checkpoint.generate.scratch import ScratchTable
+from rl_checkpoint.read.damage import Damage
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import map_ahead
+from rl_checkpoint.sinks.base import Folder
+
+FILE_SAMPLES = 1_000
+FILE_TOKENS = 2**20
+OUTPUT_KEYS = ("id", "sample", "token_ids", "logprobs", "text", "finish_reason")
+_SAMPLES = codec.Kind("file of samples", b"RLCG")
+_READS_AT_ONCE = 4
+
+FileCounts = Mapping[str, int]
+"""How many files of samples each process has written. A file is named `<process>-<number>`."""
+
+
+class Sample(NamedTuple):
+    """A finished sample. Its fields, in this order, are part of the stored format."""
+
+    call_id: str
+    prompt_digest: str
+    prompt_end: list[int]
+    """The prompt's last tokens, which decide how the response's first are decoded."""
+    token_ids: bytes
+    logprobs: bytes
+    finish_reason: str
+
+    @classmethod
+    def of(cls, prefix: Prefix, prompt: Prompt) -> Self:
+        return cls(
+            prefix.call_id,
+            prompt.digest(),
+            prefix.prompt_ids[-DECODING_CONTEXT:].tolist(),
+            prefix.token_ids.astype("<u4").tobytes(),
+            prefix.logprobs.astype("<f4").tobytes(),
+            str(prefix.finish_reason),
+        )
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids) // 4
+
+    def row(self, prompt: Prompt, tokenizer: Any) -> dict[str, Any]:
+        """The sample's line in the output. It has no text if `tokenizer` is None."""
+        number = int(self.call_id.rpartition("/")[2])
+        token_ids = np.frombuffer(self.token_ids, "<u4").tolist()
+        logprobs = np.frombuffer(self.logprobs, "<f4").tolist()
+        text = None if tokenizer is None else pretrained.decode(tokenizer, self.prompt_end, token_ids)
+        values = (prompt.id, number, token_ids, logprobs, text, self.finish_reason)
+        return dict(zip(OUTPUT_KEYS, values, strict=True)) | prompt.carried
+
+
+class FinishedSamples:
+    """Every finished sample, in a table on this machine's disk. Those in a file come first."""
+
+    def __init__(self, store: Folder, warn: Callable[[str], None]) -> None:
+        self._store = store
+        self._warn = warn
+        self._table = ScratchTable()
+        self._writer = keys.token()
+        self.files: dict[str, int] = {}
+        self.tokens = 0
+        self.samples_in_files = 0
+        self.tokens_in_files = 0
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def get(self, call_id: str) -> Sample | None:
+        stored = self._table.get(call_id)
+        return None if stored is None else Sample(*codec.unpack(stored))
+
+    def between(self, start: int, stop: int) -> Iterator[Sample]:
+        return (Sample(*codec.unpack(stored)) for stored in self._table.values(start, stop))
+
+    def add(self, sample: Sample) -> None:
+        if self._table.add(sample.call_id, codec.pack(sample)):
+            self.tokens += sample.tokens
+
+    def load(self, files: FileCounts) -> None:
+        """Reads those of a checkpoint's files that it has not read yet. Call it before any `add`."""
+        for found in read_files(self._store, files, skip=self.files):
+            if isinstance(found, Damage):
+                self._warn(f"the {found}, so its samples are generated again unless they already were")
+                continue
+            for sample in found:
+                self.add(sample)
+        self.files = dict(files)
+        self.samples_in_files = len(self)
+        self.tokens_in_files = self.tokens
+
+    def write_files(self) -> None:
+        """Writes the samples that are in no file yet, as far as they fill whole files."""
+        while (
+            len(self) - self.samples_in_files >= FILE_SAMPLES
+            or self.tokens - self.tokens_in_files >= FILE_TOKENS
+        ):
+            samples: list[Sample] = []
+            tokens = 0
+            for sample in self.between(self.samples_in_files, len(self)):
+                samples.append(sample)
+                tokens += sample.tokens
+                if len(samples) >= FILE_SAMPLES or tokens >= FILE_TOKENS:
+                    break
+            number = self.files.get(self._writer, 0)
+            folder = self._store.child("samples")
+            folder.make()
+            # If this fails and yet lands, the next try writes the same bytes, which a folder allows.
+            folder.put(f"{self._writer}-{number}", codec.seal(_SAMPLES, {"samples": samples}).parts)
+            self.files[self._writer] = number + 1
+            self.samples_in_files += len(samples)
+            self.tokens_in_files += tokens
+
+
+def read_files(store: Folder, files: FileCounts, skip: FileCounts) -> Iterator[list[Sample] | Damage]:
+    """Yields the samples of each file that is in `files` and not in `skip`, or what is wrong with it."""
+    folder = store.child("samples")
+    names = [f"{writer}-{n}" for writer in files for n in range(skip.get(writer, 0), files[writer])]
+    if names and not folder.exists():
+        yield Damage("folder of samples", folder.location)
+    else:
+        yield from map_ahead(partial(_read_file, folder), names, _READS_AT_ONCE, Deadline(Clock()))
+
+
+def _read_file(folder: Folder, name: str) -> list[Sample] | Damage:
+    path = f"{folder.location}/{name}"
+    try:
+        header = codec.unseal(_SAMPLES, folder.get(name)).header
+        with codec.decoding(_SAMPLES):
+            return [Sample(*fields) for fields in codec.unpack(header)["samples"]]
+    except KeyError:
+        return Damage("file of samples", path)
+    except DamagedError as error:
+        return Damage("file of samples", path, str(error))
