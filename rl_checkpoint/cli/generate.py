@@ -21,7 +21,6 @@ from rl_checkpoint.generate.settings import Settings
 
 _DEFAULT_DTYPE = "float32"
 _SAMPLING_FLAGS = {
-    "seed": "keys the sampling noise",
     "temperature": "0 is greedy",
     "top_k": "sample among this many best tokens; 0 is off",
     "top_p": "sample among the best tokens that hold this much probability",
@@ -132,6 +131,9 @@ def _add_server(group: Any) -> None:
 
 
 def _add_sampling(group: Any) -> None:
+    group.add_argument(
+        "--seed", type=int, metavar="N", help="keys the sampling noise (default: the store's, else a new one)"
+    )
     for name, text in _SAMPLING_FLAGS.items():
         default = getattr(Sampling(), name)
         _option(group, f"--{name.replace('_', '-')}", default, text, type(default))

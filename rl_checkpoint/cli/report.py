@@ -13,7 +13,7 @@ from rl_checkpoint.runtime.clock import Clock, Deadline
 
 _SENTENCES = {
     "warning": "warning: {message}",
-    "started": "Starting {calls:,} samples.",
+    "started": "Starting {calls:,} samples with seed {seed}.",
     "recovered": "Recovered {tokens:,} tokens: {finished:,}/{calls:,} samples finished, {partial:,} partial.",
     "stopped": "Stopped by {reason}. Run the same command again to continue.",
     "done": "Wrote {calls:,} samples to {out}: {generated:,} tokens generated in {seconds:,.1f} s.",

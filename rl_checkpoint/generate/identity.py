@@ -1,5 +1,6 @@
 """What a store records about its `generate` run, so that a run with other inputs cannot continue it."""
 
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,6 +28,8 @@ class RunIdentity:
         self._prompts = prompts
         self._finished = finished
         self.sampling = settings.sampling.to_dict()
+        if settings.seed is None:
+            self.sampling["seed"] = secrets.randbits(48)  # JSON readers that use floats keep up to 53 bits.
         self.model: dict[str, Any] = {}
         """The result of `Model.identity`. It is empty at first, so `check` can run before the model loads."""
         self.has_same_prompts = False
@@ -48,7 +51,10 @@ class RunIdentity:
         }
 
     def check(self, last: Checkpoint | None) -> None:
-        """Loads the checkpoint's finished samples. Raises, naming each difference, if it is another run's."""
+        """Takes the checkpoint's finished samples, and its seed unless the user gave one.
+
+        Raises, naming each difference, if the checkpoint is of a run with other inputs.
+        """
         if last is None:
             return
         store = self._settings.store
@@ -57,6 +63,8 @@ class RunIdentity:
                 f"{store} holds checkpoints that `generate` did not write; use a new --store"
             )
         saved = last.state[STATE_KEY]
+        if self._settings.seed is None:
+            self.sampling["seed"] = saved["flags"]["seed"]
         self._finished.load(files_in(last.state))
         calls = [*last.prefixes.values(), *last.later.values()]
         if not len(self._finished) and not any(len(call.token_ids) for call in calls):

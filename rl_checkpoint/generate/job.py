@@ -95,7 +95,7 @@ class Job:
     def restore(self) -> None:
         last = self._checkpointer.restore([self._capture])
         if last is None:
-            self._report("started", calls=self._calls)
+            self._report("started", calls=self._calls, seed=self._identity.sampling["seed"])
             return
         self._identity.check(last)  # Another run may have taken the store while the model loaded.
         self._released = self._finished.samples_in_files
@@ -123,6 +123,7 @@ class Job:
             finished=len(self._finished),
             partial=len(partial_lengths),
             tokens=self._finished.tokens + sum(partial_lengths),
+            seed=self._identity.sampling["seed"],
         )
 
     def _is_needed(self, stored: Prefix) -> bool:

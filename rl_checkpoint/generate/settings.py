@@ -19,6 +19,8 @@ class Settings:
     samples: int
     max_new_tokens: int
     sampling: Sampling
+    seed: int | None
+    """If it is None, the run keeps its stored seed or else draws one, in place of `sampling.seed`."""
     save_every: float
     stream_every: float
     profile: str | None

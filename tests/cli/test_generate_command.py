@@ -1,7 +1,9 @@
 import asyncio
 import json
 import os
+import random
 import re
+import secrets
 import shutil
 import signal
 import subprocess
@@ -124,7 +126,7 @@ def test_a_finished_run_writes_its_output_again_from_a_moved_model_and_a_resaved
 
 @pytest.mark.slow
 def test_after_sigkill_every_sample_appears_once_and_no_saved_token_is_drawn_again(command, generate):
-    flags = ["--max-new-tokens", "150", "--batch-size", "2", "--save-every", "0.01"]
+    flags = ["--seed=0", "--max-new-tokens", "150", "--batch-size", "2", "--save-every", "0.01"]
     total = generate(*flags, "--store", "whole", "--out", "whole.jsonl")["done"]["generated"]
     child = [sys.executable, "-m", "rl_checkpoint.cli", *command, *flags, "--json"]
     with subprocess.Popen(
@@ -158,6 +160,15 @@ def test_a_kill_between_two_checkpoints_keeps_what_was_streamed(command, generat
     assert events["done"]["generated"] == 8 and without_logprobs("again.jsonl") == without_logprobs()
 
 
+def test_runs_without_a_seed_differ_and_the_reported_seed_repeats_one(generate, monkeypatch):
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+    seed = generate()["started"]["seed"]
+    assert generate("--store=other", "--out=other.jsonl")["started"]["seed"] != seed
+    assert without_logprobs("other.jsonl") != without_logprobs()
+    generate("--store=same", "--out=same.jsonl", f"--seed={seed}")
+    assert rows("same.jsonl") == rows()
+
+
 def test_ctrl_c_loses_no_token(command, generate, monkeypatch):
     awaited, tasks = TransformersEngine.generate, []
 
@@ -178,7 +189,7 @@ def test_ctrl_c_loses_no_token(command, generate, monkeypatch):
 
 @pytest.mark.slow
 def test_sigterm_loses_no_token_and_asks_for_a_requeue(command, generate):
-    flags = ["--max-new-tokens", "150", "--save-every", "1000"]
+    flags = ["--seed=0", "--max-new-tokens", "150", "--save-every", "1000"]
     total = generate(*flags, "--store", "whole", "--out", "whole.jsonl")["done"]["generated"]
     child = [sys.executable, "-m", "rl_checkpoint.cli", *command, *flags, "--json"]
     with subprocess.Popen(
@@ -239,7 +250,7 @@ def test_a_run_stops_when_another_takes_its_store(refusal, monkeypatch):
 
 
 def test_a_changed_run_is_refused_by_name_and_the_store_is_untouched(generate, refusal, tiny_model):
-    generate()
+    generate("--seed=0")
     files = {path: path.read_bytes() for path in Path("store").rglob("*") if path.is_file()}
     assert "--seed was 0 and is now 1; --top-p was 1.0 and is now 0.5" in refusal("--seed=1", "--top-p=.5")
     assert "--samples was 2 and is now 1" in refusal("--samples", "1")

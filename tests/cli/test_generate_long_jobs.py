@@ -1,6 +1,8 @@
 """Jobs that outgrow a checkpoint, meet refusals, and grow between runs."""
 
 import json
+import random
+import secrets
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +15,7 @@ from rl_checkpoint import Checkpointer
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.generate import job, samples
+from rl_checkpoint.generate import job, models, samples
 from rl_checkpoint.sinks.directory import DirectoryFolder
 
 STORED = Path(__file__).parents[1] / "format"
@@ -217,6 +219,28 @@ def test_a_rerun_does_only_what_is_new(server, generate):
     assert "line 1 differs" in generate("--samples=2", status=1)["error"]
 
 
+def test_a_drawn_seed_holds_for_the_samples_of_a_later_run(generate, monkeypatch):
+    monkeypatch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+    write_prompts([0])
+    seed = generate()["started"]["seed"]
+    assert generate("--samples=2")["recovered"]["seed"] == seed
+    calls = Checkpointer("store", read_only=True).restore().prefixes.values()
+    assert [call.sampling["seed"] for call in calls] == [seed, seed]
+    assert f"--seed was {seed} and is now 0" in generate("--samples=2", "--seed=0", status=1)["error"]
+
+
+def test_a_run_takes_the_seed_of_one_that_began_while_it_was_loading(generate, monkeypatch):
+    identity = models.ServedModel.identity
+
+    def begin_another(model):
+        shutil.copytree(STORED / "samples1", "store")
+        return identity(model)
+
+    monkeypatch.setattr(models.ServedModel, "identity", begin_another)
+    write_prompts(range(8))
+    assert generate()["recovered"]["seed"] == 0 and tokens() == expected(range(8))
+
+
 def test_a_batch_requests_settings_reach_the_server(server, generate):
     body = {"prompt": [END - 9], "max_tokens": 3, "temperature": 0.25}
     Path("p.jsonl").write_text(
@@ -233,7 +257,8 @@ def test_a_stored_run_continues(server, generate, sample):
     write_prompts([1, *range(1, 8)])
     assert "line 1 differs" in generate(status=1)["error"]
     write_prompts(range(8))
-    assert generate()["recovered"]["tokens"] == 13
+    recovered = generate()["recovered"]
+    assert (recovered["tokens"], recovered["seed"]) == (13, 0)
     assert server.prompts == [[6, 7], [7]] and tokens() == expected(range(8))
     write_prompts([*range(5), 1, 6, 7])
     assert "line 6 differs" in generate(status=1)["error"]
