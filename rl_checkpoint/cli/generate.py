@@ -107,9 +107,7 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
             dest="final_message",
             help=f"if the last message is the assistant's, {text}",
         )
-    add(
-        "--encoding", type=_encoding, metavar="NAME", help="such as cp1252 (default: UTF-8, UTF-16 or UTF-32)"
-    )
+    add("--encoding", type=_encoding, metavar="NAME", help="such as cp1252 or utf-16 (default: UTF-8)")
     add("--no-quotes", action="store_true", help="double quotes in a CSV or TSV file are part of the text")
 
 

@@ -119,7 +119,9 @@ def test_a_finished_run_writes_its_output_again_from_a_moved_model_and_a_resaved
     generate()
     shutil.copytree(tiny_model, "moved")
     Path("p.jsonl").write_text(json.dumps(PROMPTS, indent=2), encoding="utf-16")
-    events = generate("--model", "moved", "--out", "new/again.jsonl", "--batch-size", "1")
+    events = generate(
+        "--encoding=utf-16", "--model", "moved", "--out", "new/again.jsonl", "--batch-size", "1"
+    )
     assert (events["recovered"]["finished"], events["done"]["generated"]) == (6, 0)
     assert Path("new/again.jsonl").read_bytes() == Path("out.jsonl").read_bytes()
 

@@ -45,15 +45,20 @@ FORMS = {
 }
 
 
-def read(tmp_path, data):
+ENCODINGS = {"utf-16 without a bom": "utf-16-be", "utf-32": "utf-32"}
+ENCODINGS |= dict.fromkeys(["utf-16", "indented array", "gzip"], "utf-16")
+
+
+def read(tmp_path, data, *flags):
     path = tmp_path / "p.jsonl"
     path.write_bytes(data)
-    return read_file(path)
+    return read_file(path, *flags)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_prompts(tmp_path, form):
-    prompts, ignored = read(tmp_path, FORMS[form])
+    flags = ["--encoding", ENCODINGS[form]] if form in ENCODINGS else []
+    prompts, ignored = read(tmp_path, FORMS[form], *flags)
     assert [(p.id, list(p.content), p.max_new_tokens) for p in prompts] == [
         (0, list(RECORDS[0]["prompt"]), None),
         ("chat", CHAT, 8),
@@ -116,6 +121,12 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
 def test_a_bad_file_is_refused(tmp_path, data, cause):
     with pytest.raises(CheckpointError, match=cause):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize("form", ENCODINGS)
+def test_a_wide_encoding_is_named_and_never_guessed(tmp_path, form):
+    with pytest.raises(CheckpointError, match=r"line 1: .*UTF-16.*Save it as UTF-8, or pass --encoding"):
+        read(tmp_path, FORMS[form])
 
 
 def test_other_keys_are_reported(tmp_path):

@@ -1,4 +1,3 @@
-import codecs
 import json
 import logging
 import os
@@ -103,30 +102,40 @@ SPELLINGS = {
     "plain": TEXT,
     "no last line end": TEXT.rstrip(),
     "tabs and indents": TEXT.replace(" = ", "\t=  ").replace("\n", "  \n\n\t"),
-    "non-breaking spaces": TEXT.replace(" ", "\u00a0"),
-    "curly quotes": TEXT.replace('"slurm"', "\u201cSlurm\u201d"),
-    "Ctrl-Z": TEXT + "\x1a",
 }
-ENCODINGS = [("utf-8", b""), ("utf-8-sig", b""), ("cp1252", b""), ("utf-16", b""), ("utf-32", b"")]
-ENCODINGS += [("utf-16-le", b""), ("utf-16-be", b""), ("utf-16-be", codecs.BOM_UTF16_BE)]
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_it_reads_the_same_however_it_was_saved(lab, spelling):
-    for encoding, mark in ENCODINGS:
+    for encoding in ("utf-8", "utf-8-sig", "cp1252"):
         for line_end in ("\n", "\r\n", "\r", "\r\r\n"):
-            lab.write_bytes(mark + SPELLINGS[spelling].replace("\n", line_end).encode(encoding))
+            lab.write_bytes(SPELLINGS[spelling].replace("\n", line_end).encode(encoding))
             assert load_profile(lab) == LAB, (encoding, line_end)
 
 
-@pytest.mark.parametrize("line_end", ["\n\ufeff", "\n\u200b", "\u2028", "\x85"])
-def test_invisible_characters_hide_no_key(lab, line_end):
-    lab.write_bytes(TEXT.replace("\n", line_end).encode())
-    assert load_profile(lab) == LAB
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_is_named(lab, encoding):
+    lab.write_text(TEXT, encoding)
+    with pytest.raises(CheckpointError, match=r"UTF-16 .*save it as UTF-8"):
+        load_profile(lab)
+
+
+@pytest.mark.parametrize(
+    ("plain", "lookalike", "encoding"),
+    [
+        *((" =", "\u00a0=", encoding) for encoding in ("utf-8", "cp1252")),
+        *(('"slurm"', "\u201cslurm\u201d", encoding) for encoding in ("utf-8", "cp1252")),
+        *(("\n", f"\n{invisible}", "utf-8") for invisible in "\ufeff\u200b"),
+    ],
+)
+def test_a_character_that_only_looks_right_is_named_with_its_line(lab, plain, lookalike, encoding):
+    lab.write_text(TEXT.replace(plain, lookalike), encoding)
+    with pytest.raises(CheckpointError, match=r"line 2.*scheduler.*straight quotes and plain spaces"):
+        load_profile(lab)
 
 
 @pytest.mark.parametrize("end", ["", "\n"])
-@pytest.mark.parametrize("mark", ["\u2028", "\u2029", "\x85", "\f", "\v", "\x1c"])
+@pytest.mark.parametrize("mark", ["\u2028", "\u2029", "\x85"])
 def test_a_comment_runs_to_the_end_of_its_line(lab, mark, end):
     lab.write_text(f"threads = 2 # pasted{mark}batch_size = 1{end}")
     commented = load_profile(lab)
@@ -155,11 +164,13 @@ def test_a_comment_runs_to_the_end_of_its_line(lab, mark, end):
         (b'scheduler = "slurn"', "the nearest is 'slurm'"),
         (b"scheduler = slurm", "'scheduler = slurm'"),
         (b"scheduler = [1]", "scheduler must be a string"),
+        *((b"threads = 2 # pasted%cbatch_size = 1" % control, "line 1") for control in b"\f\v\x1c"),
+        (b"cores = 1\n\x1a", "line 2"),
         (b"cores = [", "not valid TOML"),
         (b"cores = " + b"[" * 5000, "not valid TOML"),
-        (b"cores = 1\n" + "threads = 1".encode("utf-16"), "one encoding"),
-        ("cores = 12".encode("utf-16")[:-1], "one encoding"),
-        (bytes(64), "one encoding"),
+        (b"cores = 1\n" + "threads = 1".encode("utf-16"), "save it as UTF-8"),
+        ("cores = 12".encode("utf-16")[:-1], "save it as UTF-8"),
+        (bytes(64), "save it as UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

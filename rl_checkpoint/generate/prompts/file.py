@@ -5,6 +5,7 @@ import gzip
 import io
 import lzma
 import pickle
+import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
@@ -20,7 +21,6 @@ from rl_checkpoint.generate.prompts.json_rows import json_rows
 from rl_checkpoint.generate.prompts.rows import Prompt, ReadOptions, RowReader
 from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS, BadRowError
 from rl_checkpoint.generate.scratch import ScratchTable
-from rl_checkpoint.runtime.text import UNDECODED, as_text
 
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -39,6 +39,8 @@ _UNREADABLE = {
     b"version https://git-lfs": "it is a Git LFS pointer: run `git lfs pull` to get the data",
 }
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".json": "", ".jsonl": ""}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+"""What "surrogateescape" puts in the text for a byte that is not valid in the file's encoding."""
 
 
 class PromptFile:
@@ -118,7 +120,7 @@ def _rows(path: Path, options: ReadOptions, warn: Callable[[str], None]) -> Iter
         if batches := _by_start(file, _TABLES):
             yield from arrow_rows.arrow_rows(batches(file), warn)
             return
-        lines = _numbered_lines(as_text(file, options.encoding))
+        lines = _numbered_lines(io.TextIOWrapper(file, options.encoding or "utf-8-sig", "surrogateescape"))
         delimiters = [
             _DELIMITERS[suffix] for suffix in map(str.lower, path.suffixes) if suffix in _DELIMITERS
         ]
@@ -141,10 +143,9 @@ def _numbered_lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
     try:
         while line := text.readline(MAX_ROW_CHARACTERS + 1):
             if "\0" in line:
-                raise BadRowError(
-                    f"line {number}", "holds a zero byte: the file is binary, or mixes encodings"
-                )
-            if not line.isascii() and UNDECODED.search(line):
+                cause = "a zero byte means UTF-16 or binary data. Save it as UTF-8, or pass --encoding utf-16"
+                raise BadRowError(f"line {number}", cause)
+            if not line.isascii() and _UNDECODED.search(line):
                 raise BadRowError(f"line {number}", advice)
             # Joined files have a byte order mark in the middle, and old Windows tools end one with Ctrl-Z.
             if kept := line.lstrip("\ufeff") if line != "\x1a" else "":
