@@ -59,6 +59,8 @@ STREAM_EVERY = 1.0
 """For `generate`, and for the workers of a `RolloutPool` whose run has no `stream_every`."""
 POOL_DEATHS_PER_GROUP = 5
 """A group whose workers have died this often is taken to be the cause."""
+POOL_RELOADS = 3
+"""How often in a row a pool loads its weights again for servers that have restarted."""
 REPLAY_WAIT = 2.0
 """How long a replayed episode may take to reach its next recorded step, or to cancel what it did before."""
 UPDATE_CUT_TIMEOUT = 5.0
@@ -70,13 +72,20 @@ SERVER_SILENCE_TIMEOUT = 600.0
 """A request may wait this long in an inference server's queue."""
 SERVER_HANG_UP_DELAY = 3.0
 """SGLang ends a request 2 s after its client has hung up."""
-SERVER_EVIDENCE_LIFETIME = 30.0
-"""How long we trust what a probe showed of an inference server. Starting another server takes longer."""
+
+LABEL_TIMEOUT = 3.0
+"""For a server to give its weights' label. It is below the 5 s after which servers close a connection."""
+LABEL_CHECK_DELAY = 0.5
+"""How soon after a token we check that the server's weights are still the same."""
+LABEL_CHECK_SILENCE = 0.1
+"""A weight update stops the decoding. So tokens that come after this much silence wait for that check."""
+FINGERPRINT_TIMEOUT = 30.0
+"""A server that takes longer to score the probe is not compared."""
+FINGERPRINT_EVERY = 30.0
+"""How often a server that gets requests is compared again, for an update that has left no other sign."""
 
 GATEWAY_SAVE_EVERY = 30.0
 """What streams in between rolls forward, so these saves only free disk and keep a restart short."""
-GATEWAY_HEARTBEAT = 5.0
-"""How often the gateway stores that it is still watching its upstreams."""
 GATEWAY_SAVE_WAIT = 5.0
 """How long a weight update waits for the save that records its version."""
 GATEWAY_CONTROL_TIMEOUT = 150.0
@@ -84,7 +93,7 @@ GATEWAY_CONTROL_TIMEOUT = 150.0
 UPSTREAM_WAIT = 600.0
 """How long a request waits for an upstream that can serve it."""
 UPSTREAM_POLL_UP, UPSTREAM_POLL_DOWN = 2.0, 0.25
-"""How often the gateway checks an upstream. No inference server restarts within the first."""
+"""How often we ask a server for a report while it is up, and while it is down."""
 UPSTREAM_POLL_TIMEOUT = 30.0
 UPSTREAM_KEEPALIVE = 2.0
 """The servers close an idle connection after 5 s, and a request that met one closing would fail."""

@@ -41,6 +41,29 @@ class EngineError(CheckpointError):
     """The engine refused a call, or failed. The call stays open, with every token so far."""
 
 
+class WeightsError(EngineError):
+    """A server does not have the weights that its tokens would be labelled with, or may not have them."""
+
+    is_restart = False
+    """Whether the server has only lost them in a restart, so that loading them again mends it."""
+
+
+class TransientError(EngineError):
+    """A request failed in a way that a retry may fix."""
+
+
+class BadStreamError(TransientError):
+    """A stream turned out to be wrong. Only the first `sound` of its tokens are known to be right."""
+
+    def __init__(self, message: str, sound: int) -> None:
+        super().__init__(message)
+        self.sound = sound
+
+
+class WeightsChangedError(BadStreamError):
+    """The weights changed under a stream. Its tokens after the first `sound` may be of either."""
+
+
 class EpisodeError(CheckpointError):
     """An episode's code raised. Its call keeps all that it had, and the next `take` plays it again."""
 

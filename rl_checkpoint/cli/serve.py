@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     require("gateway", *MODULES)
     import asyncio
 
-    from rl_checkpoint.engines.servers.connection import checked_url
     from rl_checkpoint.gateway.service import Service, prepare_process
+    from rl_checkpoint.wire.client import checked_url
 
     given = {
         field.name: getattr(args, field.name) for field in dataclasses.fields(Settings) if field.name in args

@@ -4,9 +4,9 @@ An adapter's library needs to be installed only if that adapter is used.
 """
 
 from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.errors import EngineError
+from rl_checkpoint.errors import EngineError, WeightsError
 
-__all__ = ["EngineError", "Sampling"]
+__all__ = ["EngineError", "Sampling", "WeightsError"]
 
 DEFAULT_BATCH_SIZE = 16
 """How many calls an engine decodes at once."""

@@ -10,25 +10,25 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.engines import DEFAULT_RETRIES
+from rl_checkpoint.engines.attempts import Attempts
 from rl_checkpoint.engines.columns import Routes
-from rl_checkpoint.engines.driver import ABORT, BadStreamError, Driver, Options, Submission, TransientError
+from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Options, Submission
 from rl_checkpoint.engines.logprobs import RAW, STAGES, equal_stages
 from rl_checkpoint.engines.plan import as_restarted, restart, seed_for, why_restart
 from rl_checkpoint.engines.recorder import Recorder
 from rl_checkpoint.engines.resume import TURN_END, Request, check_version
 from rl_checkpoint.engines.turns import turn_settings
-from rl_checkpoint.errors import EngineError, InvalidValueError
+from rl_checkpoint.errors import BadStreamError, EngineError, InvalidValueError, TransientError
 from rl_checkpoint.runtime import checks
 
 LORA = "engine_lora"
 """The metadata entry that names the LoRA adapter of a call's newest tokens."""
-LOGPROBS = "engine_logprobs"
-"""The metadata entry that lists `[response index, stage]` wherever a server's log-probs changed stage."""
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -41,8 +41,6 @@ class StreamingEngine(ABC):
 
     retries_aborts = False
     """Whether an aborted request is retried like a broken stream, where no trainer is there to handle it."""
-    takes_any_logprobs = False
-    """Whether a call that names no `logprobs_mode` takes what the engine gives, if that is not raw."""
 
     def __init__(
         self,
@@ -58,13 +56,12 @@ class StreamingEngine(ABC):
         self.capture = capture
         self._policy_version = checks.whole_number("policy_version", policy_version)
         self._lora = lora
-        self._retries = checks.whole_number("retries", retries)
+        self._attempts = Attempts(checks.whole_number("retries", retries))
+        self._asking = Attempts(retries)
+        """For our own requests, which a weight update does not hold up."""
         self._slots = nullcontext() if concurrency is None else asyncio.Semaphore(concurrency)
         self._generating: set[str] = set()
-        self._attempts: set[asyncio.Task[str]] = set()
         self._updating = asyncio.Lock()
-        self._serving = asyncio.Event()
-        self._serving.set()
         self._quiet_until = 0.0
         self.tokens_generated = 0
 
@@ -77,14 +74,7 @@ class StreamingEngine(ABC):
 
     async def context_length(self) -> int | None:
         """How many tokens a call can hold, its prompt included. None if the engine does not say."""
-        failures = 0
-        while True:
-            try:
-                return (await self.driver()).facts.context_length
-            except TransientError as error:
-                if (failures := failures + 1) > self._retries:
-                    raise EngineError(f"{error} (tried {failures} times)") from None
-                await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
+        return (await self._asking.run(self.driver, lambda: 0, log.info)).facts.context_length
 
     async def generate(
         self,
@@ -126,51 +116,36 @@ class StreamingEngine(ABC):
         async with self._updating:
             if checks.whole_number("policy_version", policy_version) < self._policy_version:
                 raise InvalidValueError(f"policy version {policy_version} is below {self._policy_version}")
-            self._serving.clear()
+            self._attempts.may_start.clear()
             await self._end_requests()
             yield
-            await self._flush_cache()
+            await self._take_up_weights()
             self._policy_version = int(policy_version)
             self._lora = self._lora if lora is None else lora
-            self._serving.set()
+            self._attempts.may_start.set()
 
     async def _end_requests(self) -> None:
-        for attempt in self._attempts:
-            attempt.cancel()
-        if self._attempts:
-            await asyncio.wait(self._attempts)
+        await self._attempts.interrupt()
 
-    async def _flush_cache(self) -> None:
+    async def _take_up_weights(self) -> None:
         await (await self.driver()).flush_cache()
 
-    async def _generate_with_retries(self, call_id: str, keep_open: bool, options: Options) -> str:
-        """Sends requests until the turn ends.
+    def _streaming(
+        self, driver: Driver, submission: Submission
+    ) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
+        """Sends one request. The block records its deltas."""
+        return aclosing(driver.stream(submission))
 
-        A failure counts against `retries` only if the response is no longer than it has been before.
-        """
-        failures, furthest = 0, len(self.capture.prefix(call_id).token_ids)
-        while True:
-            while not self._serving.is_set():
-                await self._serving.wait()
-            attempt = asyncio.create_task(self._attempt(call_id, keep_open, options))
-            self._attempts.add(attempt)
-            attempt.add_done_callback(self._attempts.discard)
-            try:
-                return await attempt
-            except asyncio.CancelledError:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-            except TransientError as error:
-                length = len(self.capture.prefix(call_id).token_ids)
-                failures, furthest = 0 if length > furthest else failures + 1, max(length, furthest)
-                if failures > self._retries:
-                    raise EngineError(f"call {call_id!r}: {error} (tried {failures} times)") from None
-                self._warn(f"call {call_id!r} will go on from {length} tokens: {error}")
-                if failures:
-                    await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
-            except EngineError as error:
-                error.args = (f"call {call_id!r}: {error}",)
-                raise
+    async def _generate_with_retries(self, call_id: str, keep_open: bool, options: Options) -> str:
+        try:
+            return await self._attempts.run(
+                partial(self._attempt, call_id, keep_open, options),
+                lambda: len(self.capture.prefix(call_id).token_ids),
+                lambda what: self._warn(f"call {call_id!r} {what}"),
+            )
+        except EngineError as error:
+            error.args = (f"call {call_id!r}: {error}",)
+            raise
 
     def _warn(self, message: str) -> None:
         """What befalls one call befalls them all, so messages soon after a warning are logged at INFO."""
@@ -205,18 +180,17 @@ class StreamingEngine(ABC):
             check_version(prefix, self.policy_version)
         driver.check(request, options)
         notes = _lora_note(prefix, options)
-        stage, as_asked = await self._logprobs_stage(driver, request)
+        stage = await self._logprobs_stage(driver, request)
         saved, turn_start = prefix, request.turn_start - request.prompt_length
         if must_restart := await why_restart(request, driver):
             prefix = as_restarted(prefix, request.sampling, turn_start)
             request = Request(prefix, driver.facts)
-        notes |= _logprobs_note(prefix, RAW if as_asked else stage)
         notes |= {TURN_END: None} if prefix.metadata.get(TURN_END) else {}
         routes = Routes(prefix)
         submission = Submission(request, options, await seed_for(request, driver), stage, routes.rows)
         recorder = Recorder(self.capture, request, routes, notes, keep_open=keep_open)
         try:
-            async with aclosing(driver.stream(submission)) as deltas:
+            async with self._streaming(driver, submission) as deltas:
                 async for delta in deltas:
                     if must_restart:  # Only now is it certain that the engine takes the request.
                         if delta.policy_version is not None:
@@ -227,25 +201,28 @@ class StreamingEngine(ABC):
                     if recorder.ended is not None:
                         return recorder.ended
         except BadStreamError as error:
-            if (sound := len(prefix.token_ids) + error.sound) < request.position:
-                restart(self.capture, call_id, request.sampling, sound, str(error))
+            self._take_back(request, len(prefix.token_ids) + error.sound, str(error))
             raise
         raise TransientError("the stream ended before the call did")
 
-    async def _logprobs_stage(self, driver: Driver, request: Request) -> tuple[str, bool]:
-        """The stage of log-probs to take from the engine, and whether they are what the call asks for."""
-        mode = request.sampling.logprobs_mode
-        right = equal_stages(request.sampling, mode or RAW)
+    def _take_back(self, request: Request, tokens: int, reason: str) -> None:
+        """Drops what the request has brought beyond the first `tokens` of the response."""
+        if tokens < min(request.position, len(self.capture.prefix(request.call_id).token_ids)):
+            restart(self.capture, request.call_id, request.sampling, tokens, reason)
+
+    async def _logprobs_stage(self, driver: Driver, request: Request) -> str:
+        """The stage of sampling at which the engine gives the log-probs that the call asks for."""
+        mode = request.sampling.logprobs_mode or RAW
+        right = equal_stages(request.sampling, mode)
         if len(right) == len(STAGES):  # Any will do, so there is no need to probe a server.
-            return RAW, True
+            return RAW
         given = await driver.logprobs_stages(request.sampling)
         if stage := next((stage for stage in given if stage in right), None):
-            return stage, True
-        problem = f"the engine gives {given[0]} log-probs, which differ from {mode or RAW} ones for this call"
-        if mode is not None or not self.takes_any_logprobs:
-            raise EngineError(f"{problem}: change logprobs_mode in its sampling, or {driver.logprobs_advice}")
-        self._warn(f"call {request.call_id!r}: {problem}; name a logprobs_mode in its sampling")
-        return given[0], False
+            return stage
+        raise EngineError(
+            f"the engine gives {given[0]} log-probs, which differ from {mode} ones for this call: "
+            f"change logprobs_mode in its sampling, or {driver.logprobs_advice}"
+        )
 
     async def _complete_routes(self, driver: Driver, call_id: str, options: Options) -> bool:
         """Fetches the routes that an ended turn lacks. Returns False if the engine aborted that request.
@@ -276,10 +253,3 @@ def _lora_note(prefix: Prefix, options: Options) -> dict[str, Any]:
     if name is None and before is not None:
         raise EngineError(f"its tokens come from the LoRA adapter {before!r}, so it needs lora=")
     return {} if name == before else {LORA: name}
-
-
-def _logprobs_note(prefix: Prefix, stage: str) -> dict[str, Any]:
-    earlier = [entry for entry in prefix.metadata.get(LOGPROBS, ()) if entry[0] < len(prefix.token_ids)]
-    if stage != (earlier[-1][1] if earlier else RAW):
-        earlier.append([len(prefix.token_ids), stage])
-    return {} if earlier == prefix.metadata.get(LOGPROBS, []) else {LOGPROBS: earlier}

@@ -12,22 +12,9 @@ from rl_checkpoint.engines.logprobs import RAW
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.errors import EngineError
 from rl_checkpoint.runtime import checks
 
 ABORT = "abort"
-
-
-class TransientError(EngineError):
-    """A request failed in a way that a retry may fix."""
-
-
-class BadStreamError(TransientError):
-    """A stream turned out to be wrong. Only the first `sound` of its tokens are known to be right."""
-
-    def __init__(self, message: str, sound: int) -> None:
-        super().__init__(message)
-        self.sound = sound
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +67,6 @@ class Delta:
     """For each token, the log-probs of the likeliest tokens by id. The sampled token may be there too."""
     masks: Sequence[Sequence[int]] = ()
     """For each token, the ids that truncation left."""
-    columns: Mapping[str, Any] | None = None
-    """Rows of the driver's own columns. Such a driver must not bring tokens past the end of the turn."""
 
 
 class Driver(ABC):

@@ -4,7 +4,9 @@ Invariant: the next token has the distribution that it would have had without th
 cannot guarantee that, the turn is generated again, and the call's metadata records the restart.
 """
 
+import dataclasses
 import logging
+from typing import Any
 
 import xxhash
 
@@ -13,6 +15,7 @@ from rl_checkpoint.engines.columns import rows_to_keep
 from rl_checkpoint.engines.driver import Driver
 from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.wire import settings
 
 RESTARTS = "engine_restarts"
 """The metadata entry that lists a call's restarts, each with its `reason` and the `tokens` dropped."""
@@ -27,13 +30,22 @@ async def why_restart(request: Request, driver: Driver) -> str | None:
 
 async def why_not_continued(sampling: Sampling, driver: Driver) -> str | None:
     """The reason why the engine cannot take up a turn with these settings in its middle, or None."""
-    if sampling.structured_outputs:
+    obstacles = set(settings.obstacles(vars(sampling), penalises_prompt=driver.penalises_prompt))
+    if settings.GRAMMAR in obstacles:
         return "the engine cannot take up a grammar in the middle of its output"
-    if sampling.repetition_penalty != 1 and not driver.penalises_prompt:
+    if settings.REPETITION in obstacles:
         return "the engine's repetition penalty would forget the tokens so far"
-    if sampling.penalises_turn and not await driver.has_processor():
+    if settings.PENALTY in obstacles and not await driver.has_processor():
         return "presence and frequency penalties need rl_checkpoint's logits processor, on vLLM"
     return None
+
+
+def rewind(capture: Capture, prefix: Prefix, tokens: int, **options: Any) -> None:
+    """`Capture.rewind`, also for a call that has finished. It is then open again."""
+    if prefix.finish_reason is not None:
+        capture.release(prefix.call_id)
+        capture.resume(dataclasses.replace(prefix, finish_reason=None))
+    capture.rewind(prefix.call_id, tokens, **options)
 
 
 def restart(capture: Capture, call_id: str, sampling: Sampling, tokens: int, reason: str) -> None:
@@ -41,7 +53,7 @@ def restart(capture: Capture, call_id: str, sampling: Sampling, tokens: int, rea
     prefix = capture.prefix(call_id)
     dropped = len(prefix.token_ids) - tokens
     metadata = {RESTARTS: [*prefix.metadata.get(RESTARTS, []), {"reason": reason, "tokens": dropped}]}
-    capture.rewind(call_id, tokens, rows=rows_to_keep(prefix, sampling, tokens), metadata=metadata)
+    rewind(capture, prefix, tokens, rows=rows_to_keep(prefix, sampling, tokens), metadata=metadata)
     log.warning("call %r loses %d tokens, and generates them again: %s", call_id, dropped, reason)
 
 
@@ -61,6 +73,9 @@ async def seed_for(request: Request, driver: Driver) -> int:
     seed would repeat the draws that made the prefix, so the seed depends on where the request starts.
     """
     keyed = request.position > 0 and request.sampling.temperature > 0 and await driver.keys_noise()
-    position = 0 if keyed else request.position
-    name = position.to_bytes(8, "little") + request.call_id.encode("utf-8", "surrogatepass")
-    return xxhash.xxh3_64_intdigest(name, request.sampling.seed) >> 1
+    return derived_seed(request.sampling.seed, request.call_id, 0 if keyed else request.position)
+
+
+def derived_seed(seed: int, call_id: str, position: int) -> int:
+    name = position.to_bytes(8, "little") + call_id.encode("utf-8", "surrogatepass")
+    return xxhash.xxh3_64_intdigest(name, seed % 2**64) >> 1

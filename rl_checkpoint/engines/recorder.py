@@ -8,9 +8,9 @@ from typing import Any
 
 from rl_checkpoint import Capture
 from rl_checkpoint.engines.columns import Routes, token_columns
-from rl_checkpoint.engines.driver import ABORT, Delta, TransientError
+from rl_checkpoint.engines.driver import ABORT, Delta
 from rl_checkpoint.engines.resume import TURN_END, Request
-from rl_checkpoint.errors import EngineError
+from rl_checkpoint.errors import EngineError, TransientError
 
 
 class Recorder:
@@ -37,13 +37,14 @@ class Recorder:
         metadata: dict[str, Any] = {}
         if count:
             metadata, self._notes = self._notes, {}
-        if reason is None and delta.finish_reason not in (None, ABORT):
+        # Only the engine may know that the token which reached the limit was also an end token.
+        is_end_token = (reason, count, delta.finish_reason) == ("length", len(delta.token_ids), "stop")
+        if is_end_token or (reason is None and delta.finish_reason not in (None, ABORT)):
             reason = delta.finish_reason
             if self._keep_open:  # The tokens do not show that this turn is over, so record it for a resume.
                 metadata[TURN_END] = [request.position, reason]
         columns = token_columns(request.sampling, count, delta.top_logprobs, delta.masks)
         columns |= self._routes.take(delta.routes, delta.first_route, len(request.ids))
-        columns |= delta.columns or {}
         self._capture.append(
             request.call_id,
             list(delta.token_ids[:count]),

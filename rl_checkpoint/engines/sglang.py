@@ -5,9 +5,9 @@ from typing import Any
 from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_CONCURRENCY, DEFAULT_RETRIES
 from rl_checkpoint.engines.driver import Driver
-from rl_checkpoint.engines.servers.connection import checked_url
 from rl_checkpoint.engines.servers.engine import RouteShape, ServerEngine
 from rl_checkpoint.engines.servers.sglang_server import SGLangServer
+from rl_checkpoint.wire.client import checked_url
 
 __all__ = ["SGLangEngine"]
 
@@ -34,6 +34,7 @@ class SGLangEngine(ServerEngine):
         timeout: float = config.SERVER_SILENCE_TIMEOUT,
     ) -> None:
         super().__init__(
+            checked_url(url, "http://localhost:30000"),
             capture,
             tokenizer=tokenizer,
             policy_version=policy_version,
@@ -43,10 +44,7 @@ class SGLangEngine(ServerEngine):
             retries=retries,
             timeout=timeout,
         )
-        self._root = checked_url(url, "http://localhost:30000").removesuffix("/v1")
-        self._server_versions = server_versions
+        self._follows_labels = server_versions
 
     async def _identify(self) -> Driver:
-        return await SGLangServer.at(
-            self._connection, self._root, self._facts, self._routes, self._server_versions
-        )
+        return await SGLangServer.at(self._client, self._facts, self._routes, self._follows_labels)

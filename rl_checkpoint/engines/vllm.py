@@ -15,9 +15,10 @@ from rl_checkpoint.engines.model_facts import ModelFacts, decoder, media_of_conf
 from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.engines.sampling import Sampling
 from rl_checkpoint.engines.vllm_offline import OfflineLLM
-from rl_checkpoint.engines.vllm_request import ONE_TOKEN, ProcessorArgument, check_limits, settings
+from rl_checkpoint.engines.vllm_request import ProcessorArgument, check_limits, settings
 from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime import checks, versions
+from rl_checkpoint.wire.vllm import ONE_TOKEN
 
 with versions.importing("vllm"):
     from vllm import SamplingParams
@@ -59,7 +60,7 @@ class VLLMEngine(StreamingEngine):
         stopped, and stay open. `options` are those of `generate`.
         """
         self._need_offline("run", "await generate")
-        if not self._serving.is_set():
+        if not self._attempts.may_start.is_set():
             raise EngineError("the last weight update failed, so call weights_updated again first")
         seconds = None if timeout is None else checks.seconds("timeout", timeout)
         return asyncio.run(self._run(checks.inventory(call_ids), seconds, options))

@@ -14,8 +14,6 @@ PROCESSOR_KEY = "rl_checkpoint"
 """The extra argument of a vLLM request that our logits processor reads."""
 PROBE, PROBE_ANSWER = "probe", (17, 11, 29, 13)
 """To detect the processor, a request sets that argument to `PROBE`. It then generates `PROBE_ANSWER`."""
-ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0, "top_k": 1}
-"""Greedy settings, in the form that an engine with `return_sampling_mask` accepts too."""
 
 _MAX_END_TOKENS = 128
 

@@ -1,7 +1,7 @@
 """The gateway's one owner of the store, the index of calls, and the weights' versions.
 
 Invariant: the index has every call that a request may claim, and names the replica that holds it. Only a
-timer, a weight update and the trainer's own reports cause a save. No reply does.
+timer, news of the weights and the trainer's own reports cause a save. No reply does.
 """
 
 import asyncio
@@ -12,25 +12,30 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from rl_checkpoint import Prefix
+from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, SaveError
-from rl_checkpoint.gateway.answers import Answer, Json, Message, json_object, refusal
-from rl_checkpoint.gateway.fleet import Fleet
-from rl_checkpoint.gateway.index import Entry, Extent, Index, Ticket, Want
+from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.index import Entry, Extent, IdempotencyKey, Index, Lookup
 from rl_checkpoint.gateway.settings import MAX_KEPT, Settings
-from rl_checkpoint.gateway.storage import Storage
-from rl_checkpoint.gateway.updates import ABORTS, Interruption, Updates
-from rl_checkpoint.gateway.weights import SavedStep, View
+from rl_checkpoint.gateway.storage import State, Storage
+from rl_checkpoint.gateway.updates import Interruption, Updates
+from rl_checkpoint.weights.tracker import Tracker
+from rl_checkpoint.weights.versions import Versions
+from rl_checkpoint.weights.view import Server, View
+from rl_checkpoint.weights.watcher import Watcher
+from rl_checkpoint.wire.admin import ABORTS
+from rl_checkpoint.wire.client import Answer, Message, json_object
+from rl_checkpoint.wire.streams import Json
 
 T = TypeVar("T")
 
 log = logging.getLogger("rl_checkpoint")
 
 
-class Holder(Protocol):
-    """What the control asks of a `Replica`."""
+class ReplicaInterface(Protocol):
+    """What the control asks of a `Replica`, which documents each method."""
 
-    async def show(self, view: View) -> None: ...
+    async def show(self, view: View, salt: bytes) -> None: ...
     async def interrupt(self, which: Interruption) -> None: ...
     async def show_aborts(self, request_ids: tuple[str, ...]) -> None: ...
     async def take(self, prefixes: list[Prefix]) -> None: ...
@@ -50,7 +55,7 @@ class ReplicaDiedError(CheckpointError):
 class Member(NamedTuple):
     """A replica, and what the `Checkpointer` takes for its capture."""
 
-    replica: Holder
+    replica: ReplicaInterface
     capture: object
 
 
@@ -73,55 +78,61 @@ class Control:
         """Held while calls are cut or moved."""
 
     async def start(self) -> None:
-        """Restores the calls onto the members, and saves once, so that a store that fails is noticed now."""
-        settings, storage = self._settings, self._storage
-        state, later = await storage.restore(self._captures)
-        weights = dataclasses.replace(
-            state.weights, adapter_suffix=settings.adapter_suffix or state.weights.adapter_suffix
+        """Restores the calls onto the members, and begins to watch the upstreams and to save."""
+        settings = self._settings
+        self._state, later = await self._storage.restore(self._captures)
+        self._tracker = Tracker(
+            settings.upstreams, Versions(), keep=settings.keep_versions, is_pinned=settings.replay
         )
-        # An upstream that is new to a store has missed its updates.
-        unconfirmed = [
-            root for root in settings.upstreams if weights.was_updated and root not in state.confirmed
-        ]
-        self._fleet = Fleet(settings.upstreams, storage.salt, weights, self._announce)
-        self._updates = Updates(self._fleet, settings.keep_versions, self._interrupt, self.save)
-        self._index = Index(state.start)
+        if self._state.weights:
+            self._tracker.load(self._state.weights)
+        self._use_suffix(settings.adapter_suffix)
+        self._watcher = Watcher(self._tracker, self._announce)
+        self._updates = Updates(self._watcher, self._interrupt, self.save)
+        self._index = Index(self._state.start, self._state.lent_seeds)
+        self._index.needs_same_weights = settings.replay
         for at, member in enumerate(self.members.values()):
             await member.replica.take(later[at :: len(self.members)])
+        await self._watcher.start()
         await self._take_stock(replay=settings.replay)
         await self._expire()
-        for root in unconfirmed:
-            self._fleet.doubt(root)
-        await asyncio.gather(*map(self._fleet.poll, settings.upstreams))
-        await self._fleet.publish()
-        await storage.save(lambda: self._captures)
+        await self._storage.start_saving(self._contents)
 
     async def run(self) -> None:
-        """Watches the upstreams and saves on a timer. It ends only if another writer takes the store."""
-        watches = [asyncio.create_task(self._fleet.watch(root)) for root in self._fleet.roots]
-        watches.append(asyncio.create_task(self._storage.keep_heartbeat()))
-        try:
-            while True:
-                await self._storage.until_due()
+        """Lets calls expire. It ends only if another writer takes the store."""
+        due = time.monotonic() + config.GATEWAY_SAVE_EVERY
+        while True:
+            await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
+            self._storage.saver.check()
+            if time.monotonic() > due:
+                due = time.monotonic() + config.GATEWAY_SAVE_EVERY
                 await self._expire()
-                await self.save()
-        finally:
-            for watch in watches:
-                watch.cancel()
+
+    async def save(self) -> None:
+        await self._storage.save()
 
     async def last_save(self) -> None:
-        if not await self._storage.save_or_warn(lambda: self._captures, is_patient=True):
+        if not await self._storage.save(2 * config.DEFAULT_TIMEOUT, is_last=True):
             raise SaveError(f"the last save failed: {self._storage.error}")
 
     async def close(self) -> None:
-        if hasattr(self, "_fleet"):
-            await self._fleet.session.close()
+        if hasattr(self, "_watcher"):
+            await self._watcher.close()
+
+    def _contents(self) -> tuple[State, list[object]]:
+        return self._state._replace(lent_seeds=list(self._index.lent_seeds)), self._captures
+
+    def _use_suffix(self, adapter_suffix: str | None) -> None:
+        if adapter_suffix:
+            self._tracker.versions = dataclasses.replace(
+                self._tracker.versions, adapter_suffix=adapter_suffix
+            )
 
     @property
     def _captures(self) -> list[object]:
-        return [member.capture for member in self.members.values()]
+        return [member.capture for member in list(self.members.values())]
 
-    async def _ask_all(self, ask: Callable[[Holder], Awaitable[T]]) -> list[T]:
+    async def _ask_all(self, ask: Callable[[ReplicaInterface], Awaitable[T]]) -> list[T]:
         """A replica that has died gives no answer. Whoever started it has its calls recovered."""
         answers = await asyncio.gather(
             *(ask(one.replica) for one in self.members.values()), return_exceptions=True
@@ -132,23 +143,18 @@ class Control:
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def _announce(self, view: View) -> None:
-        self._storage.note(
-            view.weights,
-            [root for root in self._fleet.roots if root not in self._fleet.unconfirmed],
-            view.is_updating,
-        )
-        await self._ask_all(lambda replica: replica.show(view))
+        if (weights := self._tracker.to_stored()) != self._state.weights:
+            self._state = self._state._replace(weights=weights)
+            self._storage.saver.request()
+        await self._ask_all(lambda replica: replica.show(view, self._state.salt))
 
     async def _interrupt(self, which: Interruption) -> None:
         await self._ask_all(lambda replica: replica.interrupt(which))
 
-    async def save(self) -> None:
-        await self._storage.save_or_warn(lambda: self._captures)
-
     async def _take_stock(self, *, replay: bool) -> int:
         """Makes the index agree with the replicas, once they have cut the tokens of lost weights."""
-        index, weights = self._index, self._fleet.weights
-        found = await self._ask_all(lambda replica: replica.inventory(set(weights.depths)))
+        index, versions = self._index, self._tracker.versions
+        found = await self._ask_all(lambda replica: replica.inventory(set(versions.depths)))
         entries = sorted((entry for some, _ in found for entry in some), key=lambda entry: entry.number)
         kept = {entry.call_id for entry in entries}
         index.remove(
@@ -163,8 +169,10 @@ class Control:
         for entry in entries:
             assert entry.extent is not None
             self._index.add(entry)
-            depth = self._fleet.weights.depth if entry.left_at is None else entry.left_at
-            self._index.free(entry, entry.extent, depth, replay=replay)
+            # A call that a kill has cut still had its client when its newest token came.
+            newest = self._tracker.versions.depths.get(entry.extent.newest, 0)
+            entry.left_at = max(entry.left_at or 0, newest)
+            self._index.free(entry, entry.extent, replay=replay)
         self._tell_freed()
 
     def _tell_freed(self) -> None:
@@ -183,22 +191,21 @@ class Control:
             await asyncio.gather(*releases, return_exceptions=True)
 
     async def _expire(self, versions: int | None = None) -> None:
-        settings, index, weights = self._settings, self._index, self._fleet.weights
+        settings, index, weights = self._settings, self._index, self._tracker.versions
         limit = settings.keep_versions if versions is None else versions
         since = time.time() - settings.keep_seconds
         gone = index.expire(lambda entry: entry.began < since, "seconds")
-        gone += index.expire(
-            lambda one: one.extent is not None and weights.age(one.extent.oldest) > limit, "versions"
-        )
+        gone += index.expire(lambda entry: _oldest(entry, weights) < weights.first_version, "lost_weights")
+        gone += index.expire(lambda entry: weights.age(_oldest(entry, weights)) > limit, "versions")
         await self._release(gone + index.shrink(MAX_KEPT, settings.keep_bytes))
 
-    async def claim(self, name: str, wants: list[Want], ticket: Ticket | None) -> list[Claimed]:
-        """A call for each want, for the replica `name`."""
+    async def claim(self, name: str, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[Claimed]:
+        """A call for each lookup, for the replica `name`."""
         while True:
-            if not self._index.must_wait(wants, ticket):
+            if not self._index.must_wait(lookups, ticket):
                 async with self._rearranging:
-                    if not self._index.must_wait(wants, ticket):
-                        entries = self._index.claim(wants, ticket, self._fleet.weights.depth, time.time())
+                    if not self._index.must_wait(lookups, ticket):
+                        entries = self._index.claim(lookups, ticket, self._tracker.versions, time.time())
                         return [await self._hand_to(name, entry) for entry in entries]
             await self._freed.wait()
 
@@ -217,7 +224,7 @@ class Control:
             if entry := self._index.entries.get(call_id):
                 self._index.leave(entry)
 
-    async def settle(self, name: str, extents: dict[str, Extent | None], is_delivered: bool) -> None:
+    async def settle(self, name: str, extents: dict[str, Extent | None], delivered: set[str]) -> None:
         """A request on the replica `name` is over. It has released the calls that have no extent."""
         index, strays = self._index, []
         for call_id, extent in extents.items():
@@ -226,8 +233,9 @@ class Control:
             elif extent is None:
                 index.remove([entry], None)
             else:
-                entry.delivered = is_delivered
-                index.free(entry, extent, self._fleet.weights.depth)
+                entry.delivered = call_id in delivered
+                entry.left_at = self._tracker.versions.depth
+                index.free(entry, extent)
         self._tell_freed()
         if strays and name in self.members:
             await self.members[name].replica.release(strays)
@@ -238,10 +246,10 @@ class Control:
         del self.members[name]
         if self.members:
             await self._recover(name)
-        has_heirs = bool(self.members)
+        has_survivors = bool(self.members)
         self.members |= [await opening]
-        await self._fleet.publish()
-        if not has_heirs:
+        await self._watcher.publish()
+        if not has_survivors:
             await self._recover(name)
 
     async def _recover(self, name: str) -> None:
@@ -250,19 +258,20 @@ class Control:
                 [one for one in self._index.entries.values() if one.holder == name], None
             )
             assignment = await self._storage.recover(name, self._captures, [entry.call_id for entry in lost])
-            versions, was_replayable = (
-                set(self._fleet.weights.depths),
-                {e.call_id for e in lost if e.is_replayable},
-            )
-            for heir in set(assignment.values()):
-                call_ids = [call_id for call_id, holder in assignment.items() if holder == heir]
-                entries, _ = await self.members[heir].replica.inventory(versions, call_ids)
+            versions = set(self._tracker.versions.depths)
+            was_replayable = {entry.call_id for entry in lost if entry.is_replayable}
+            for survivor in set(assignment.values()):
+                call_ids = [call_id for call_id, holder in assignment.items() if holder == survivor]
+                entries, _ = await self.members[survivor].replica.inventory(versions, call_ids)
                 for entry in entries:
                     self._admit([entry], replay=entry.call_id in was_replayable)
             self._tell_freed()
 
-    async def check(self, root: str, broke: bool) -> bool:
-        return await self._fleet.check(root, broke)
+    async def check(self, root: str, after_a_fault: bool) -> bool:
+        return await self._watcher.check(root, after_a_fault)
+
+    async def compare(self, model: str | None, credential: str, again: bool) -> None:
+        await self._watcher.compare(model, credential, again)
 
     async def forward(self, path: str, message: Message) -> Answer:
         """Passes on an admin request. It is seen through even if its client hangs up."""
@@ -273,30 +282,29 @@ class Control:
 
     async def saved(self, step: int, checkpoint: str | None, trained: list[str]) -> Json:
         """The trainer has saved the weights that the upstreams hold now, or newer ones."""
-        fleet, entries = self._fleet, self._index.entries
-        gone = self._index.remove([entries[one] for one in set(trained) if one in entries], "trained")
-        await self._release(gone)
+        index = self._index
+        gone = index.remove([index.entries[call_id] for call_id in index.entries.keys() & trained], "trained")
+        await self._release(gone + index.remove(index.given_up(), "given_up"))
+        await self._watcher.check_all()  # The last update may have gone around us a moment ago.
         self._storage.reports += 1
-        fleet.weights = dataclasses.replace(
-            fleet.weights, saved=SavedStep(step, checkpoint, fleet.weights.version)
-        )
+        self._tracker.saved(step, checkpoint)
         await self._record()
-        return {"version": fleet.weights.version, "released": len(gone)}
+        return {"version": self._tracker.versions.version, "released": len(gone)}
 
     async def restored(
         self, step: int, checkpoint: str | None, max_staleness: int | None, adapter_suffix: str | None
     ) -> Json:
         """The trainer has started over from a checkpoint, whose weights the upstreams hold now."""
-        fleet = self._fleet
+        tracker = self._tracker
         await self._updates.abandon()
+        await asyncio.gather(*map(self._watcher.check, tracker.servers))
         async with self._rearranging:  # A waiting retry must not claim a call before it has been cut.
             await self._ask_all(lambda replica: replica.end_requests("the trainer has restored a checkpoint"))
-            is_known = bool(fleet.weights.saved and fleet.weights.saved[:2] == (step, checkpoint))
-            weights = fleet.weights.gone_back(step, checkpoint)
-            fleet.weights = dataclasses.replace(
-                weights, adapter_suffix=adapter_suffix or weights.adapter_suffix
-            )
-            await fleet.publish()
+            is_known = bool(tracker.versions.saved and tracker.versions.saved[:2] == (step, checkpoint))
+            self._use_suffix(adapter_suffix)
+            tracker.restored(step, checkpoint)
+            self._index.needs_same_weights = False
+            await self._watcher.publish()
             cut = await self._take_stock(replay=True)
             await self._expire(
                 None if max_staleness is None else min(max_staleness, self._settings.keep_versions)
@@ -306,52 +314,57 @@ class Control:
                 "step %d is not the checkpoint that was last reported as saved, so no call is replayed", step
             )
         await self._record()
-        return {"version": fleet.weights.version, "calls": len(self._index.entries), "tokens_cut": cut}
+        return {"version": tracker.versions.version, "calls": len(self._index.entries), "tokens_cut": cut}
 
     async def confirm(self, root: str | None) -> Json:
         """The user vouches for the weights of one upstream, or of all that are up."""
-        fleet = self._fleet
-        if root is not None and root.rstrip("/") not in fleet.roots:
-            raise refusal(400, f"the upstreams are {', '.join(fleet.roots)}")
-        roots = fleet.roots if root is None else [root.rstrip("/")]
-        await asyncio.gather(*map(fleet.poll, roots))
-        fleet.unconfirmed -= (confirmed := set(roots) - fleet.down)
-        await fleet.publish()
-        return {"confirmed": sorted(confirmed)}
+        servers = self._tracker.servers
+        if root is not None and root.rstrip("/") not in servers:
+            raise refusal(400, f"the upstreams are {', '.join(servers)}")
+        roots = list(servers) if root is None else [root.rstrip("/")]
+        await asyncio.gather(*map(self._watcher.check, roots))
+        for confirmed in (up := sorted(named for named in roots if servers[named].is_up)):
+            self._tracker.confirm(confirmed)
+        await self._watcher.publish()
+        return {"confirmed": up}
 
     async def _record(self) -> None:
-        await self._fleet.publish()
-        if not await self._storage.save_or_warn(lambda: self._captures, is_patient=True):
+        await self._watcher.publish()
+        if not await self._storage.save(2 * config.DEFAULT_TIMEOUT):
             raise refusal(503, f"the gateway has taken note, but could not save: {self._storage.error}")
 
     async def status(self) -> Json:
-        fleet, index, reports = (
-            self._fleet,
-            self._index,
-            await self._ask_all(lambda replica: replica.report()),
-        )
+        tracker, index = self._tracker, self._index
+        reports = await self._ask_all(lambda replica: replica.report())
         counts: dict[str, Any] = {}
         for (name, kind), count in sorted(sum((counted for counted, _ in reports), +index.counts).items()):
             counts.setdefault(name, {})[kind] = count
         upstreams = [
-            {
-                "url": root,
-                "state": "down"
-                if root in fleet.down
-                else "unconfirmed"
-                if root in fleet.unconfirmed
-                else "serving",
-                "requests": sum(load.get(root, 0) for _, load in reports),
-            }
-            for root in fleet.roots
+            {"url": root, "requests": sum(load.get(root, 0) for _, load in reports)} | _described(server)
+            for root, server in tracker.servers.items()
         ]
         return {
-            "version": fleet.weights.version,
-            "updating": fleet.is_updating,
-            "saved_step": fleet.weights.saved and fleet.weights.saved.step,
+            "version": tracker.versions.version,
+            "updating": tracker.is_updating,
+            "saved_step": tracker.versions.saved and tracker.versions.saved.step,
             "upstreams": upstreams,
             "replicas": len(reports),
             "kept": {"calls": len(index.entries), "bytes": index.nbytes},
             "counts": counts,
             "store": {"error": self._storage.error} | await self._storage.metrics(self._captures),
         }
+
+
+def _oldest(entry: Entry, versions: Versions) -> int:
+    return entry.extent.oldest if entry.extent else versions.version
+
+
+def _described(server: Server) -> Json:
+    failure = next(filter(None, server.compared.values()), None)
+    return {
+        "state": "down" if not server.is_up else "unconfirmed" if server.problem else "serving",
+        "reason": server.problem,
+        "version": None if server.problem else server.version,
+        "label": server.label,
+        "fingerprint": failure or ("compared" if server.compared else "not taken yet"),
+    }

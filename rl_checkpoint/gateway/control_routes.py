@@ -9,9 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.gateway.answers import Answer, Json, Message, refusal
+from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.control import Control
 from rl_checkpoint.gateway.settings import CONTROL, check_suffix
+from rl_checkpoint.wire.client import Answer, Message
+from rl_checkpoint.wire.streams import Json
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

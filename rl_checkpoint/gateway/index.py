@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 from rl_checkpoint import Prefix
+from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.weights.versions import Versions
 
 _CALL_BYTES = 2_048
 """About the memory that a call takes beside its tokens."""
 
 
-class Want(NamedTuple):
+class Lookup(NamedTuple):
     """One sample that a request asks for, under weights of `version`."""
 
     key: str
@@ -24,7 +26,7 @@ class Want(NamedTuple):
     version: int
 
 
-class Ticket(NamedTuple):
+class IdempotencyKey(NamedTuple):
     """Hashes of a request's `Idempotency-Key` with its credential, and of its body."""
 
     name: str
@@ -60,10 +62,11 @@ class Entry:
     asked_seed: int | None = None
     """The seed of the last request that had it."""
     ticket: list[Any] | None = None
-    """That request's `Ticket`, and the call's place among its samples."""
+    """That request's `IdempotencyKey`, and the call's place among its samples."""
     delivered: bool = False
+    """Whether that request's client got its end."""
     left_at: int | None = None
-    """The depth of the weights when it became free."""
+    """The depth of the weights when it was last known to have a client."""
     holder: str = ""
     extent: Extent | None = None
     is_busy: bool = False
@@ -99,15 +102,18 @@ class _Key:
 class Index:
     """`start` numbers this start of the gateway. `counts` says where calls came from, and why they went."""
 
-    def __init__(self, start: int) -> None:
-        self._start, self._begun = start, 0
+    def __init__(self, start: int, lent_seeds: Iterable[Iterable[Any]]) -> None:
+        self._start = start
+        self._begun = 0
         self._keys: dict[str, _Key] = {}
         self._tickets: dict[str, dict[int, Entry]] = {}
-        self._spare_seeds: dict[tuple[str, int | None], int | None] = {}
-        """If a replay gave a call to a request with another seed, that seed is spare, under the call's own.
+        self.lent_seeds: dict[Any, None] = dict.fromkeys(map(tuple, lent_seeds))
+        """The key and seed of each call that replay may give, or has given, to a request with another seed.
 
-        A later request with the call's seed draws with the spare one. It would otherwise repeat that answer.
+        A new call with that key and seed would be the same answer again, so it draws with a derived seed.
         """
+        self.needs_same_weights = False
+        """Whether replay was opened on the promise that the weights do not change."""
         self.entries: dict[str, Entry] = {}
         self.nbytes = 0
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -127,6 +133,8 @@ class Index:
             if not key.calls:
                 del self._keys[entry.key]
             self._drop_ticket(entry)
+            if why and entry.is_replayable:
+                self.lent_seeds.pop((entry.key, entry.seed), None)
             self.nbytes -= entry.extent.nbytes if entry.extent else 0
         if why and removed:
             self.counts["calls_dropped", why] += len(removed)
@@ -138,72 +146,97 @@ class Index:
             if not places:
                 del self._tickets[entry.ticket[0]]
 
-    def must_wait(self, wants: list[Want], ticket: Ticket | None) -> bool:
+    def must_wait(self, lookups: list[Lookup], ticket: IdempotencyKey | None) -> bool:
         """Whether the request may be a retry of one that has not let go of its calls yet."""
         held = list(self._tickets.get(ticket.name, {}).values()) if ticket else []
         if ticket and any(entry.ticket and entry.ticket[1] != ticket.body for entry in held):
             raise refusal(422, "this Idempotency-Key was used with another request")
-        keys = [self._keys[key] for key in {want.key for want in wants} if key in self._keys]
+        keys = [self._keys[key] for key in {lookup.key for lookup in lookups} if key in self._keys]
         return any(one.is_busy for one in held) or any(
             one.is_leaving for key in keys for one in key.open_to_claims.values()
         )
 
-    def claim(self, wants: list[Want], ticket: Ticket | None, depth: int, now: float) -> list[Entry]:
-        """A call for each want. A new one has no `holder` yet."""
+    def claim(
+        self, lookups: list[Lookup], ticket: IdempotencyKey | None, versions: Versions, now: float
+    ) -> list[Entry]:
+        """A call for each lookup. A new one has no `holder` yet."""
         held = dict(self._tickets.get(ticket.name, {})) if ticket else {}
         claimed = []
-        for place, want in enumerate(wants):
-            key = self._keys.setdefault(want.key, _Key())
+        for place, lookup in enumerate(lookups):
+            key = self._keys.setdefault(lookup.key, _Key())
             entry, source = held.get(place), "retry"
-            if entry is None or entry.is_busy or entry.key != want.key:
-                entry, source = self._find(key, want, depth)
-                seed = (
-                    self._spare_seeds.pop((want.key, want.seed), want.seed)
-                    if source != "retry"
-                    else want.seed
-                )
-                if entry is None:
-                    self._begun += 1
-                    self.add(entry := Entry(want.key, [self._start, self._begun], now, seed))
-                elif source == "replay" and entry.seed not in (None, seed):
-                    self._spare_seeds[want.key, entry.seed] = seed
+            if (
+                entry is None
+                or entry.is_busy
+                or entry.key != lookup.key
+                or not _fits(entry, lookup, versions)
+            ):
+                entry, source = self._find(key, lookup, versions)
+            if entry is None:
+                entry = self._begin(lookup, now)
+            elif entry.is_replayable and entry.seed == lookup.seed:
+                self.lent_seeds.pop((entry.key, entry.seed), None)
             key.open_to_claims.pop(entry.call_id, None)
             self._drop_ticket(entry)
-            entry.is_busy, entry.is_replayable, entry.delivered, entry.left_at = True, False, False, None
-            entry.asked_seed, entry.ticket = want.seed, [*ticket, place] if ticket else None
+            entry.is_busy = True
+            entry.is_replayable = entry.delivered = False
+            entry.left_at = versions.depth
+            entry.asked_seed = lookup.seed
+            entry.ticket = [*ticket, place] if ticket else None
             if ticket:
                 self._tickets.setdefault(ticket.name, {})[place] = entry
             self.counts["calls", source] += 1
             claimed.append(entry)
         return claimed
 
-    def _find(self, key: _Key, want: Want, depth: int) -> tuple[Entry | None, str]:
+    def _begin(self, lookup: Lookup, now: float) -> Entry:
+        self._begun += 1
+        entry = Entry(lookup.key, [self._start, self._begun], now, lookup.seed)
+        if lookup.seed is not None and (lookup.key, lookup.seed) in self.lent_seeds:
+            entry.seed = derived_seed(lookup.seed, entry.call_id, 0)
+        self.add(entry)
+        return entry
+
+    def _find(self, key: _Key, lookup: Lookup, versions: Versions) -> tuple[Entry | None, str]:
         """A stored call and the rule that gives it, or None and the reason for a new one."""
         free = key.open_to_claims.values()
-        usable = [one for one in free if one.extent and one.extent.newest <= want.version]
-        retried = [one for one in usable if not one.is_replayable and one.asked_seed == want.seed]
+        usable = [entry for entry in free if _fits(entry, lookup, versions)]
+        retried = [entry for entry in usable if not entry.is_replayable and entry.asked_seed == lookup.seed]
         # After an update, an equal seed may as well come from a trainer that has started over unannounced.
-        if found := next((one for one in retried if one.left_at == depth), None):
+        if found := next((entry for entry in retried if entry.left_at == versions.depth), None):
             return found, "retry"
-        if stored := [one for one in usable if one.is_replayable]:
-            seed = self._spare_seeds.get((want.key, want.seed), want.seed)
-            return min(stored, key=lambda one: (seed is None or one.seed != seed, one.number)), "replay"
-        return None, "weights_changed" if retried or len(usable) < len(free) else "new"
+        stored = [entry for entry in usable if entry.is_replayable]
+        if stored and not (self.needs_same_weights and versions.was_updated):
+            return min(
+                stored, key=lambda call: (lookup.seed is None or call.seed != lookup.seed, call.number)
+            ), "replay"
+        return None, "weights_changed" if retried or stored or len(usable) < len(free) else "new"
 
     def leave(self, entry: Entry) -> None:
         entry.is_leaving = True
         self._keys[entry.key].open_to_claims[entry.call_id] = entry
 
-    def free(self, entry: Entry, extent: Extent, depth: int, *, replay: bool = False) -> None:
+    def free(self, entry: Entry, extent: Extent, *, replay: bool = False) -> None:
         """No request has the call now."""
         self.nbytes += extent.nbytes - (entry.extent.nbytes if entry.extent else 0)
-        entry.extent, entry.left_at, entry.is_busy, entry.is_leaving = extent, depth, False, False
+        entry.extent = extent
+        entry.is_busy = entry.is_leaving = False
         entry.is_replayable |= replay
+        if replay and entry.seed is not None:
+            self.lent_seeds[entry.key, entry.seed] = None
         claimable = self._keys[entry.key].open_to_claims
         if entry.is_replayable or (entry.asked_seed is not None and not entry.delivered):
             claimable[entry.call_id] = entry
         else:
             claimable.pop(entry.call_id, None)
+
+    def given_up(self) -> list[Entry]:
+        """The calls whose client has left without their end. It may have left because they were long."""
+        return [
+            entry
+            for entry in self.entries.values()
+            if (entry.is_leaving or not entry.is_busy) and not (entry.delivered or entry.is_replayable)
+        ]
 
     def expire(self, is_old: Callable[[Entry], bool], why: str) -> list[Entry]:
         """Removes every key that has an old call."""
@@ -213,8 +246,14 @@ class Index:
     def shrink(self, calls: int, nbytes: int) -> list[Entry]:
         """Removes the oldest keys until the rest are within these limits."""
         removed = []
-        while len(self._spare_seeds) > calls:
-            del self._spare_seeds[next(iter(self._spare_seeds))]
+        while len(self.lent_seeds) > 2 * calls:
+            del self.lent_seeds[next(iter(self.lent_seeds))]
         while len(self.entries) > calls or self.nbytes > nbytes:
             removed += self.remove(next(iter(self._keys.values())).calls.values(), "full")
         return removed
+
+
+def _fits(entry: Entry, lookup: Lookup, versions: Versions) -> bool:
+    """Whether the weights that would serve the request come after those of the call's tokens."""
+    extent = entry.extent
+    return extent is not None and versions.first_version <= extent.oldest and extent.newest <= lookup.version

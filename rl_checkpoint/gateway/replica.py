@@ -6,7 +6,7 @@ Invariant: every call that a request claims is settled with the control, however
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -14,18 +14,20 @@ import msgspec
 
 from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.errors import EngineError, InvalidValueError
-from rl_checkpoint.gateway import holder
-from rl_checkpoint.gateway.answers import Json, refusal
-from rl_checkpoint.gateway.control import Control
-from rl_checkpoint.gateway.index import Entry, Extent, Ticket, Want
-from rl_checkpoint.gateway.pieces import pieces_of
-from rl_checkpoint.gateway.routes.exchange import Exchange, Output
+from rl_checkpoint.gateway import storage
+from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.control import Claimed, Control
+from rl_checkpoint.gateway.index import Entry, Extent, IdempotencyKey, Lookup
+from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError, Output
 from rl_checkpoint.gateway.sample import Sample
 from rl_checkpoint.gateway.settings import MAX_RUNNING, REPLY_FIELD, Settings
+from rl_checkpoint.gateway.stored_reply import cut_back, pieces_of
 from rl_checkpoint.gateway.updates import Interruption
 from rl_checkpoint.gateway.upstreams import Upstreams
-from rl_checkpoint.gateway.weights import View
 from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.weights.leases import Evidence
+from rl_checkpoint.weights.view import View
+from rl_checkpoint.wire.streams import Json, NoTokenIdsError
 
 
 class Generation:
@@ -33,7 +35,7 @@ class Generation:
 
     def __init__(self, upstreams: Upstreams) -> None:
         self._upstreams = upstreams
-        self.samples: list[Sample] = []
+        self.claimed: list[Claimed] = []
         self.tasks: dict[Output, asyncio.Task[None]] = {}
         self.is_delivered = False
         self._grown: dict[Output, None] = {}
@@ -57,10 +59,13 @@ class Generation:
     def _note(self, output: Output) -> Json:
         try:
             self.tasks[output].result()
+        except NoTokenIdsError:
+            raise NotRecordedError("no_token_ids") from None
         except EngineError as error:
             raise refusal(502, str(error)) from None
-        spans = output.spans("version")
-        age = self._upstreams.view.weights.age(spans[0]["version"]) if spans else 0
+        spans = output.version_spans()
+        oldest = output.unknown_since if not spans or spans[0]["version"] is None else spans[0]["version"]
+        age = self._upstreams.view.versions.age(oldest) if spans else 0
         call = {"index": output.index, "call_id": output.call_id, "reused_tokens": output.reused}
         return {REPLY_FIELD: [call | {"versions": spans, "age": age}]}
 
@@ -70,60 +75,63 @@ class Replica:
 
     def __init__(self, capture: Capture, settings: Settings, control: Control) -> None:
         self._capture, self._settings, self.control = capture, settings, control
-        self.upstreams = Upstreams(settings.upstreams, control.check)
+        self.upstreams = Upstreams(settings.upstreams, Evidence(control.check, control.compare))
         self.counts: Counter[tuple[str, str]] = Counter()
         self._running: dict[str, Sample] = {}
         self._wanted = 0
-        self._chores: set[asyncio.Task[None]] = set()
+        self._settling: set[asyncio.Task[None]] = set()
 
     def _hash(self, *parts: Any) -> "hashlib.blake2b":
-        return hashlib.blake2b(
-            msgspec.json.encode(parts, order="sorted"), digest_size=16, key=self.upstreams.view.salt
-        )
+        return hashlib.blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16, key=self._salt)
 
-    def _wants(self, exchange: Exchange) -> tuple[list[Want], Ticket | None]:
-        weights, credential, wants = self.upstreams.view.weights, exchange.caller.header("authorization"), []
-        for ask in exchange.asks:
-            key = self._hash(exchange.path, credential, weights.without_suffix(ask.model), ask.settings)
-            key.update(ask.ids.tobytes())
-            wants.append(Want(key.hexdigest(), ask.seed, weights.version_of(ask.model)))
+    def _lookups(self, exchange: Exchange) -> tuple[list[Lookup], IdempotencyKey | None]:
+        versions, credential, lookups = self.upstreams.view.versions, exchange.caller.credential, []
+        for spec in exchange.specs:
+            key = self._hash(exchange.path, credential, versions.without_suffix(spec.model), spec.settings)
+            key.update(spec.ids.tobytes())
+            lookups.append(Lookup(key.hexdigest(), spec.seed, versions.version_of(spec.model)))
         if not (name := exchange.caller.header("idempotency-key")):
-            return wants, None
-        return wants, Ticket(
+            return lookups, None
+        return lookups, IdempotencyKey(
             self._hash(name, credential).hexdigest(), self._hash(exchange.path, exchange.body).hexdigest()
         )
 
     @asynccontextmanager
     async def generating(self, exchange: Exchange) -> AsyncGenerator[Generation, None]:
         """Claims a call for each sample, and generates them until the block ends."""
-        if self._wanted + len(exchange.asks) > MAX_RUNNING:
+        # No stored token is given out before the upstreams' weights are known to be those that drew it.
+        for model in {spec.model for spec in exchange.specs}:
+            await self.upstreams.serving(model, exchange.caller.credential)
+        if self._wanted + len(exchange.specs) > MAX_RUNNING:
             raise refusal(429, f"the gateway is generating its limit of {MAX_RUNNING:,} calls")
-        generation, wanted = Generation(self.upstreams), self._wants(exchange)
-        self._wanted += len(exchange.asks)
-        claiming = asyncio.create_task(self._claim(exchange, generation, *wanted))
+        generation = Generation(self.upstreams)
+        claiming = asyncio.create_task(self._claim(exchange, generation, *self._lookups(exchange)))
+        self._wanted += len(exchange.specs)
         try:
             await asyncio.shield(claiming)
             yield generation
         finally:
-            self._in_background(self._settle(claiming, generation, len(exchange.asks)))
+            self._settling.add(
+                task := asyncio.create_task(self._settle(claiming, generation, len(exchange.specs)))
+            )
+            task.add_done_callback(self._settling.discard)
 
     async def _claim(
-        self, exchange: Exchange, generation: Generation, wants: list[Want], ticket: Ticket | None
+        self, exchange: Exchange, generation: Generation, lookups: list[Lookup], ticket: IdempotencyKey | None
     ) -> None:
-        claimed = await self.control.claim(self._capture.name, wants, ticket)
-        for index, (ask, (entry, moved, is_new)) in enumerate(zip(exchange.asks, claimed, strict=True)):
-            call_id, pieces = entry.call_id, []
+        generation.claimed = await self.control.claim(self._capture.name, lookups, ticket)
+        for index, (spec, (entry, moved, is_new)) in enumerate(
+            zip(exchange.specs, generation.claimed, strict=True)
+        ):
+            output = Output(spec, index, entry.call_id)
             if is_new:
-                sampling = {"seed": (entry.seed or 0) % 2**64, "min_tokens": ask.min_tokens}
-                self._capture.begin(
-                    call_id, [], max_new_tokens=ask.limit, sampling=sampling, metadata=entry.metadata()
-                )
+                self._capture.begin(entry.call_id, [], max_new_tokens=spec.limit, metadata=entry.metadata())
             else:
                 if moved is not None:
                     self._capture.resume(moved)
-                self._capture.update(call_id, metadata=entry.metadata())
-                pieces = pieces_of(self._capture.prefix(call_id))
-            output = Output(ask, index, call_id, pieces, sum(len(piece.ids) for piece in pieces))
+                self._capture.update(entry.call_id, metadata=entry.metadata())
+                output.set_pieces(pieces_of(self._capture.prefix(entry.call_id)))
+                output.reused = output.tokens
             self.counts["tokens", "reused"] += output.reused
             self._start(generation, entry, exchange, output)
 
@@ -136,9 +144,8 @@ class Replica:
             output.is_over = True
             generation.tell(output)
 
-        sample = self._running[output.call_id] = Sample(self._capture, entry, exchange, output, grown)
-        sample.retries_aborts = self._settings.hide_aborts
-        generation.samples.append(sample)
+        sample = self._running[output.call_id] = Sample(self._capture, exchange, output, entry.seed, grown)
+        sample.hides_aborts = self._settings.hide_aborts
         generation.tasks[output] = asyncio.create_task(sample.run())
         generation.tasks[output].add_done_callback(over)
         if output.pieces and not output.has_ended:
@@ -151,61 +158,65 @@ class Replica:
             pass
         finally:
             self._wanted -= wanted
-        if not (call_ids := [output.call_id for output in generation.tasks]):
+        if not (call_ids := [claimed.entry.call_id for claimed in generation.claimed]):
             return
         if not generation.is_delivered:
             for task in generation.tasks.values():
                 task.cancel()
             await self.control.leave(call_ids)
             await asyncio.gather(*generation.tasks.values(), return_exceptions=True)
-        extents = {}
-        for sample in generation.samples:
-            call_id = sample.output.call_id
-            del self._running[call_id]
-            self.counts["tokens", "generated"] += sample.tokens_generated
-            self.counts["continuations", ""] += sample.continuations
-            ending = {"delivered": generation.is_delivered, "left_at": self.upstreams.view.weights.depth}
-            self._capture.update(call_id, metadata=ending)
-            if (extent := Extent.of(self._capture.prefix(call_id))) is None:
-                self._capture.release(call_id)
-            extents[call_id] = extent
-        generation.samples.clear()  # They refer back to it, and would keep their prompts until a collection.
-        await self.control.settle(self._capture.name, extents, generation.is_delivered)
+        extents: dict[str, Extent | None] = dict.fromkeys(call_ids)
+        delivered = set()
+        for call_id in call_ids:
+            if sample := self._running.pop(call_id, None):
+                self.counts["tokens", "generated"] += sample.tokens_generated
+                self.counts["continuations", ""] += sample.continuations
+                if generation.is_delivered and not sample.aborted:
+                    delivered.add(call_id)
+            with suppress(InvalidValueError):  # The request has failed before this call was begun.
+                ending = {"delivered": call_id in delivered, "left_at": self.upstreams.view.versions.depth}
+                self._capture.update(call_id, metadata=ending)
+                extents[call_id] = Extent.of(self._capture.prefix(call_id))
+                if extents[call_id] is None:
+                    self._capture.release(call_id)
+        await self.control.settle(self._capture.name, extents, delivered)
 
-    def _in_background(self, chore: Coroutine[Any, Any, None]) -> None:
-        self._chores.add(task := asyncio.create_task(chore))
-        task.add_done_callback(self._chores.discard)
-
-    async def show(self, view: View) -> None:
+    async def show(self, view: View, salt: bytes) -> None:
         """Takes a new view, and ends the requests on upstreams that no longer serve."""
-        before = getattr(self.upstreams, "view", None)
-        if before is None or view.serial > before.serial:
-            self.upstreams.show(view)
-            if gone := set(before.serving if before else ()) - set(view.serving):
-                await self._interrupt([one for one in self._running.values() if one.root in gone])
+        self._salt = salt
+        self.upstreams.show(view)
+        if gone := view.servers.keys() - self.upstreams.view.known():
+            for sample in self._running.values():
+                if sample.lease and sample.lease.root in gone:
+                    sample.attempts.cancel()
 
     async def interrupt(self, which: Interruption) -> None:
-        samples = [
-            one for one in self._running.values() if one.root and not (which.only_waiting and one.has_tokens)
-        ]
-        await self._interrupt([one for one in samples if which.adapter in (None, one.output.ask.model)])
+        """Ends upstream requests before a weight update. Their calls go on after it."""
+        await self._interrupt(
+            sample
+            for sample in self._running.values()
+            if sample.lease and not (which.only_waiting and sample.lease.count)
+            if which.adapter in (None, sample.output.spec.model)
+        )
 
-    async def _interrupt(self, samples: list[Sample]) -> None:
-        await asyncio.gather(*(sample.interrupt() for sample in samples))
+    async def _interrupt(self, samples: Iterable[Sample]) -> None:
+        await asyncio.gather(*(sample.attempts.interrupt() for sample in samples))
 
     async def show_aborts(self, request_ids: tuple[str, ...]) -> None:
         """A client that aborts a request by its id must see it end, even if other aborts are hidden."""
         for sample in self._running.values():
-            if (own := sample.output.ask.request_id) and any(
+            if (own := sample.output.spec.request_id) and any(
                 own in one or own.startswith(one) for one in request_ids
             ):
-                sample.retries_aborts = False
+                sample.hides_aborts = False
 
     async def take(self, prefixes: list[Prefix]) -> None:
+        """Makes stored calls its own."""
         for prefix in prefixes:
             self._capture.resume(prefix)
 
     async def give(self, call_id: str) -> Prefix:
+        """Hands a call over, for a request that has met another replica."""
         prefix = self._capture.prefix(call_id)
         self._capture.release(call_id)
         return prefix
@@ -223,7 +234,7 @@ class Replica:
         """Ends every running request with an error, and waits until their calls are settled."""
         for sample in self._running.values():
             sample.fail(refusal(409, why))
-        await self._interrupt(list(self._running.values()))
+        await self._interrupt(self._running.values())
         with suppress(TimeoutError):  # A client that does not read keeps its request from ending.
             async with asyncio.timeout(config.CLOSE_TIMEOUT):
                 while self._running:
@@ -232,11 +243,23 @@ class Replica:
     async def inventory(
         self, versions: set[int], call_ids: list[str] | None = None
     ) -> tuple[list[Entry], int]:
-        """The entries of the calls that are not running, once tokens of other versions are cut from them."""
-        held = self._capture.calls() if call_ids is None else call_ids
-        return holder.without_lost_tokens(
-            self._capture, [one for one in held if one not in self._running], versions
-        )
+        """Cuts each call that is not running at its first token of any other version than these.
+
+        Returns the entries of the calls that still have tokens, and how many tokens were cut.
+        """
+        capture, entries, cut = self._capture, [], 0
+        for call_id in set(capture.calls() if call_ids is None else call_ids) - self._running.keys():
+            prefix = capture.prefix(call_id)
+            drawn = prefix.policy_versions.tolist()
+            if lost := set(drawn) - versions:
+                cut_back(capture, call_id, drawn.index(min(lost)))
+                prefix = capture.prefix(call_id)
+                cut += len(drawn) - len(prefix.token_ids)
+            if call_id != storage.NAME and (entry := Entry.of(prefix, capture.name)).extent:
+                entries.append(entry)
+            else:
+                capture.release(call_id)
+        return entries, cut
 
     async def report(self) -> tuple[Counter[tuple[str, str]], dict[str, int]]:
         """The counts so far, and the requests that each upstream has now."""
@@ -247,6 +270,6 @@ class Replica:
 
     async def close(self) -> None:
         """Call it once no more requests come."""
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=config.CLOSE_TIMEOUT)
-        await self.upstreams.session.close()
+        if self._settling:
+            await asyncio.wait(self._settling, timeout=config.CLOSE_TIMEOUT)
+        await self.upstreams.close()

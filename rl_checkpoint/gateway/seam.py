@@ -5,14 +5,12 @@ them, and garbles a character whose first bytes are in them. For the few tokens 
 the text ourselves, with the upstream's `/detokenize`.
 """
 
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Self
 
-from rl_checkpoint.gateway.answers import AnswerError, Json
-from rl_checkpoint.gateway.pieces import Piece
-from rl_checkpoint.gateway.routes.exchange import Ask
-
-Decode = Callable[[list[int]], Awaitable[str]]
+from rl_checkpoint.gateway.answers import AnswerError
+from rl_checkpoint.gateway.routes.exchange import Exchange, Output, SampleSpec
+from rl_checkpoint.wire.streams import Piece
 
 _INCOMPLETE = "\ufffd"
 _CONTEXT = 8
@@ -22,20 +20,19 @@ _CONTEXT = 8
 class Seam:
     """While it `is_open`, each of the new request's events must pass through `mend`, one at a time."""
 
-    def __init__(self, ask: Ask, decode: Decode, stopped: Callable[[str], Json]) -> None:
-        self._ask, self._decode, self._stopped = ask, decode, stopped
-        self._reach = max((len(stop.encode()) for stop in ask.stops), default=0)
+    def __init__(self, spec: SampleSpec, exchange: Exchange) -> None:
+        self._spec = spec
+        self._exchange = exchange
+        self._decode = partial(exchange.decode, spec)
+        self._reach = max((len(stop.encode()) for stop in spec.stops), default=0)
         self._ids: list[int] = []
         self._tokens = self._seam = self._given = self._searched = 0
         self._has_text = self.is_open = False
 
     @classmethod
-    async def after(
-        cls, pieces: list[Piece], ask: Ask, decode: Decode, stopped: Callable[[str], Json]
-    ) -> Self:
-        """`stopped` makes the fields of a reply that has ended at a stop string."""
-        seam = cls(ask, decode, stopped)
-        if pieces and (ask.stops or pieces[0].text is not None):
+    async def after(cls, output: Output, exchange: Exchange) -> Self:
+        seam, pieces = cls(output.spec, exchange), output.pieces
+        if pieces and (output.spec.stops or pieces[0].text is not None):
             try:
                 await seam._find_text(pieces)
             except AnswerError as error:  # Unless it is down, the upstream has no tokenizer, and so no text.
@@ -48,7 +45,7 @@ class Seam:
         answer = [token for piece in pieces for token in piece.ids]
         first = max(0, len(answer) - self._reach - 2 * _CONTEXT)
         self._tokens, self._has_text = len(answer), pieces[0].text is not None
-        self._ids = [*([] if first else self._ask.ids[-1:].tolist()), *answer[first:]]
+        self._ids = [*([] if first else self._spec.ids[-1:].tolist()), *answer[first:]]
         text = whole = await self._decode(self._ids)
         back, given = 0, 0
         for piece in reversed(pieces):
@@ -59,16 +56,15 @@ class Seam:
         self._seam, self._given, self._searched = len(text), len(whole) + given, len(text.rstrip(_INCOMPLETE))
         self.is_open = bool(self._reach) or text.endswith(_INCOMPLETE)
 
-    async def mend(self, piece: Piece, *, hides_last: bool) -> Piece:
-        """`hides_last` says that the piece ends with an end token, whose text is not a part of the answer."""
-        text = None
+    async def mend(self, piece: Piece) -> Piece:
+        text, hides_last = None, self._exchange.hides_last(self._spec, piece)
         for count, token in enumerate(piece.ids[: len(piece.ids) - hides_last], 1):
             self._ids.append(token)
             self._tokens, self._reach = self._tokens + 1, self._reach - 1
             text = await self._decode(self._ids)
             if found := self._stop_across(text):
                 end, stop = found
-                fields = (piece.fields or {}) | self._stopped(stop)
+                fields = (piece.fields or {}) | self._exchange.wire.ended("stop", stop)
                 rows = [row[:count] for row in piece.rows]
                 return piece._replace(
                     ids=piece.ids[:count], text=self._new(text[:end]), rows=rows, fields=fields
@@ -80,7 +76,7 @@ class Seam:
         if piece.ends and (
             ends := [
                 text.index(stop, self._seam) + len(stop)
-                for stop in self._ask.stops
+                for stop in self._spec.stops
                 if stop in text[self._seam :]
             ]
         ):
@@ -94,6 +90,6 @@ class Seam:
     def _stop_across(self, text: str) -> tuple[int, str] | None:
         """The end of a stop string that begins before the seam, and that the newest token completes."""
         searched, self._searched = self._searched, len(text.rstrip(_INCOMPLETE))
-        starts = {stop: text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._ask.stops}
+        starts = {stop: text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._spec.stops}
         found = [(start + len(stop), stop) for stop, start in starts.items() if 0 <= start < self._seam]
-        return min(found) if found and self._tokens > self._ask.min_tokens else None
+        return min(found) if found and self._tokens > self._spec.min_tokens else None

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+import re
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -10,22 +11,29 @@ from aiohttp import web
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError
-from rl_checkpoint.gateway import control_routes, settings, updates
-from rl_checkpoint.gateway.answers import Answer, AnswerError, Json, Message, json_object, passed_on, refusal
+from rl_checkpoint.gateway import control_routes, settings
+from rl_checkpoint.gateway.answers import AnswerError, error_answer, refusal
 from rl_checkpoint.gateway.replica import Generation, Replica
 from rl_checkpoint.gateway.routes.chat import Chat
 from rl_checkpoint.gateway.routes.completions import Completions
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError
 from rl_checkpoint.gateway.routes.sglang import Generate
 from rl_checkpoint.gateway.routes.tokens import Tokens
-from rl_checkpoint.gateway.upstreams import BROKEN, Caller
+from rl_checkpoint.gateway.upstreams import Caller, without_weights
+from rl_checkpoint.wire import admin
+from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, passed_on
+from rl_checkpoint.wire.streams import Json
 
 log = logging.getLogger("rl_checkpoint")
 
 _RECORDED: dict[str, type[Exchange]] = {route.path: route for route in (Completions, Chat, Tokens, Generate)}
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 _DONE = b"data: [DONE]\n\n"
+_KEY_HEADER = settings.KEY_HEADER.lower()
+_UNDECODED = re.compile("[\udc80-\udcff]")
+"""What aiohttp puts in the place of a byte that is not UTF-8."""
 _BACKLOG = 4_096
+_MOST_WARNINGS = 100
 _WHY_NOT_RECORDED = {
     "no_render": "chat requests pass through unrecorded: the upstream lacks vLLM's render route, "
     "which --enable-scale-out turns on",
@@ -34,6 +42,7 @@ _WHY_NOT_RECORDED = {
     "grammar": "requests with a grammar or a forced tool pass through unrecorded",
     "penalty": "requests with a penalty that would forget their tokens so far pass through unrecorded",
     "setting": "requests with a setting that cannot be continued, such as echo, pass through unrecorded",
+    "not_understood": "a request that the gateway cannot read passes through unrecorded, on ",
 }
 
 
@@ -42,7 +51,7 @@ class _Refuser(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
-        body = Answer.error(
+        body = error_answer(
             503, f"the gateway has its limit of {settings.MAX_CONNECTIONS:,} connections"
         ).body
         head = b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\nConnection: close\r\n"
@@ -57,6 +66,7 @@ class Server:
     def __init__(self, replica: Replica, chosen: settings.Settings) -> None:
         self._replica, self._settings = replica, chosen
         self._connections: set[asyncio.BaseProtocol] = set()
+        self._warnings: set[str] = set()
 
     async def listen(self, port: int) -> int:
         """Returns the port, which the system picks if it is 0. Replicas on one machine share theirs."""
@@ -104,21 +114,21 @@ class Server:
         except Exception as error:
             if not isinstance(error, ConnectionError):
                 log.exception("%s %s failed", request.method, request.path)
-            answer = Answer.error(500, f"the gateway failed: {type(error).__name__}")
+            answer = error_answer(500, f"the gateway failed: {type(error).__name__}")
         return _response(answer) if isinstance(answer, Answer) else answer
 
     async def _route(self, request: web.Request) -> web.StreamResponse | Answer:
         self._check_key(request)
         path, control = request.path, self._replica.control
-        message = Message(
-            request.method,
-            request.rel_url.raw_path_qs,
-            passed_on(request.headers.items()),
-            await _body(request),
-        )
+        headers = [pair for pair in passed_on(request.headers.items()) if pair[0].lower() != _KEY_HEADER]
+        if any(_UNDECODED.search(text) for pair in [*headers, (request.raw_path, "")] for text in pair):
+            raise refusal(400, "a header or the path has bytes that are not UTF-8")
+        message = Message(request.method, request.rel_url.raw_path_qs, headers, await _body(request))
+        if path == "/health" and (cause := self._replica.upstreams.view.refusal()):
+            raise without_weights(cause)
         if path.startswith(settings.CONTROL):
             return await control_routes.answer(control, path.removeprefix(settings.CONTROL), message)
-        if path in updates.ROUTES:
+        if path in admin.ROUTES:
             return await control.forward(path, message)
         generates = request.method != "GET" and (
             path in _RECORDED or path.startswith(("/v1/", "/invocations"))
@@ -127,7 +137,7 @@ class Server:
             try:
                 return await self._record(request, await self._exchange(_RECORDED[path], message))
             except NotRecordedError as error:
-                self._count_unrecorded(str(error))
+                self._count_unrecorded(*error.args)
         else:
             self._replica.counts["passed_through", "other_route"] += 1
         return await self._pass_through(request, message, generates=generates)
@@ -141,25 +151,31 @@ class Server:
                     401, f"the gateway needs its key, as a bearer token or in {settings.KEY_HEADER}"
                 )
 
-    def _count_unrecorded(self, reason: str) -> None:
-        if not self._replica.counts["passed_through", reason] and reason in _WHY_NOT_RECORDED:
-            log.warning(_WHY_NOT_RECORDED[reason])
+    def _count_unrecorded(self, reason: str, cause: str = "") -> None:
+        warning = _WHY_NOT_RECORDED[reason] + cause
+        if warning not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
         self._replica.counts["passed_through", reason] += 1
 
     async def _exchange(self, route: type[Exchange], message: Message) -> Exchange:
         """A request that we cannot read goes to the upstream, which answers it or says what is wrong."""
         try:
-            exchange = route(
-                json_object(message.body) or {}, Caller(self._replica.upstreams, message.headers)
-            )
+            if (body := json_object(message.body)) is None:
+                raise msgspec.ValidationError("it is not a JSON object")
+            exchange = route(body, Caller(self._replica.upstreams, message.headers))
             await exchange.prepare()
-        except (AttributeError, LookupError, TypeError, ValueError, OverflowError, CheckpointError):
-            raise NotRecordedError("not_understood") from None
+            return exchange
         except AnswerError as error:
             if error.is_ours:
                 raise
-            raise NotRecordedError("not_understood") from None
-        return exchange
+            cause = f"the upstream answers {error.answer.status} when asked for its prompt's ids"
+        except (msgspec.ValidationError, KeyError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError, CheckpointError):
+            # The text of these errors could quote the prompt.
+            cause = "its prompt, its messages or its options do not have the form that the route takes"
+        raise NotRecordedError("not_understood", f"{route.path}: {cause}")
 
     async def _record(self, request: web.Request, exchange: Exchange) -> web.StreamResponse:
         async with self._replica.generating(exchange) as generation:

@@ -1,4 +1,4 @@
-"""Passes admin requests on to the upstreams, and counts the weight updates among them.
+"""Passes admin requests on to the upstreams, and tells the tracker of the weight updates among them.
 
 Invariant: all tokens of one upstream request come from one version. Before the first call that changes the
 weights, new requests are held and running ones are ended. They go on from their prefixes afterwards.
@@ -6,56 +6,18 @@ Calls between a pause and its resume, or within one transfer, are one update.
 """
 
 import asyncio
-import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from rl_checkpoint.gateway.answers import Answer, Json, Message, json_object
-from rl_checkpoint.gateway.fleet import Fleet
-from rl_checkpoint.gateway.upstreams import BROKEN, send
-from rl_checkpoint.gateway.weights import Weights
+from rl_checkpoint.gateway.answers import error_answer
+from rl_checkpoint.weights.view import BASE_MODEL
+from rl_checkpoint.weights.watcher import Watcher
+from rl_checkpoint.wire import admin
+from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, send
+from rl_checkpoint.wire.streams import Json
 
-BASE, ADAPTER = "base", "adapter"
-
-
-class Route(NamedTuple):
-    """What an admin route does."""
-
-    changes: str | None = None
-    opens: str | None = None
-    closes: str | None = None
-    names_one_server: bool = False
-    lets_requests_end: bool = False
-    """Unless it is paused, SGLang ends its running requests under the old weights first."""
-
-
-_TRANSFER = Route(names_one_server=True)
-_SGLANG_TRANSFER = Route(BASE, names_one_server=True, lets_requests_end=True)
-ABORTS = {"/abort_request": "rid", "/abort_requests": "request_ids"}
-"""The routes that abort requests, and their field that names which."""
-ROUTES = {
-    "/pause": Route(opens="pause"),
-    "/resume": Route(closes="pause"),
-    "/collective_rpc": Route(BASE),
-    "/v1/load_lora_adapter": Route(ADAPTER),
-    "/init_weight_transfer_engine": _TRANSFER,
-    "/start_weight_update": Route(BASE, opens="transfer", names_one_server=True),
-    "/update_weights": Route(BASE, names_one_server=True),
-    "/finish_weight_update": Route(closes="transfer", names_one_server=True),
-    "/pause_generation": Route(opens="pause"),
-    "/continue_generation": Route(closes="pause"),
-    "/update_weights_from_disk": Route(BASE, lets_requests_end=True),
-    "/load_lora_adapter": Route(ADAPTER),
-    "/load_lora_adapter_from_tensors": Route(ADAPTER, names_one_server=True),
-    "/init_weights_update_group": _TRANSFER,
-    "/begin_weight_update": _SGLANG_TRANSFER._replace(opens="transfer"),
-    "/end_weight_update": Route(closes="transfer", names_one_server=True),
-    "/plugin_weight_update": _SGLANG_TRANSFER,
-    **{f"/update_weights_from_{way}": _SGLANG_TRANSFER for way in ("distributed", "tensor", "ipc")},
-    **dict.fromkeys(("/v1/unload_lora_adapter", "/unload_lora_adapter", "/update_weight_version"), Route()),
-    **dict.fromkeys(("/reset_prefix_cache", "/flush_cache", "/sleep", "/wake_up", *ABORTS), Route()),
-    **dict.fromkeys(("/release_memory_occupation", "/resume_memory_occupation"), Route()),
-}
+_NEVER_RAN = (401, 403, 404, 405)
+"""The request has not reached the server's handler. After any other failure, it may have changed weights."""
 
 
 class Interruption(NamedTuple):
@@ -65,57 +27,48 @@ class Interruption(NamedTuple):
     only_waiting: bool = False
 
 
-@dataclasses.dataclass
-class _Update:
-    """An update that is under way."""
-
-    before: Weights
-    failures: dict[str, int]
-    missed: set[str] = dataclasses.field(default_factory=set)
-    has_changed: bool = False
-    is_whole: bool = False
-    """Whether it replaces all that earlier updates have changed."""
-
-
 class Updates:
     """`commit` saves the gateway's state, and gives up soon if the store does not answer."""
 
     def __init__(
         self,
-        fleet: Fleet,
-        keep_versions: int,
+        watcher: Watcher,
         interrupt: Callable[[Interruption], Awaitable[None]],
         commit: Callable[[], Awaitable[object]],
     ) -> None:
-        self._fleet, self._keep, self._interrupt, self._commit = fleet, keep_versions, interrupt, commit
+        self._watcher = watcher
+        self._tracker = watcher.tracker
+        self._interrupt = interrupt
+        self._commit = commit
         self._open: set[str] = set()
+        """The pauses, sleeps and transfers that have begun and not ended."""
         self._running = 0
-        self._update: _Update | None = None
+        self._awaits_label = False
+        """Whether the last update gave its weights no label, so that the next label is theirs."""
         self._turn = asyncio.Lock()
 
     async def forward(self, path: str, message: Message) -> Answer:
         """Sends a request to every upstream that is up. It answers with the first error, if there is one."""
-        fleet, route, body = self._fleet, ROUTES[path], json_object(message.body) or {}
-        if route.names_one_server and len(fleet.roots) > 1:
-            return Answer.error(
+        servers, route, body = self._tracker.servers, admin.ROUTES[path], json_object(message.body) or {}
+        if route.names_one_server and len(servers) > 1:
+            return error_answer(
                 409, f"{path} sets up or makes a transfer to one server, and the gateway has several: "
                 "update the weights by path, or run a gateway for each server"
             )  # fmt: skip
         self._running += 1
         try:
+            if path not in admin.ABORTS:
+                self._tracker.is_paused = True
+                await asyncio.gather(self._watcher.stop_probing(), self._watcher.publish())
             if route.changes:
                 await self._begin(route, body)
-            roots = [root for root in fleet.roots if root not in fleet.down] or fleet.roots
-            answers = dict(
-                zip(roots, await asyncio.gather(*(self._send(r, message) for r in roots)), strict=True)
-            )
-            self._note(path, route, body, answers)
+            roots = [root for root, server in servers.items() if server.is_up] or list(servers)
+            answers = await asyncio.gather(*(self._send(root, message) for root in roots))
+            self._note(path, route, body, dict(zip(roots, answers, strict=True)))
         finally:
             self._running -= 1
             await self._end_if_over()
-        given = [answer for answer in answers.values() if answer] or [
-            Answer.error(502, "no upstream answers")
-        ]
+        given = [answer for answer in answers if answer] or [error_answer(502, "no upstream answers")]
         return next((answer for answer in given if answer.status != 200), given[0])
 
     async def abandon(self) -> None:
@@ -125,67 +78,61 @@ class Updates:
 
     async def _send(self, root: str, message: Message) -> Answer | None:
         try:
-            return await Answer.read(await send(self._fleet.session, root, message))
+            return await Answer.read(await send(self._watcher.session, root, message))
         except BROKEN:
-            await self._fleet.check(root, True)
+            await self._watcher.check(root, after_a_fault=True)
             return None
 
-    async def _begin(self, route: Route, body: Json) -> None:
-        fleet = self._fleet
+    async def _begin(self, route: admin.Route, body: Json) -> None:
         async with self._turn:
-            if is_first := self._update is None:
-                self._update = _Update(fleet.weights, dict(fleet.failures))
-                fleet.weights, fleet.is_updating = fleet.weights.updated(self._keep), True
-                await fleet.publish()
-            if route.changes == ADAPTER:
+            if is_first := not self._tracker.is_updating:
+                await self._watcher.check_all()  # After this, a new label would pass for this update's.
+                self._tracker.begin_update()
+                await self._watcher.publish()
+            if route.changes == admin.ADAPTER:
                 await self._interrupt(Interruption(adapter=str(body.get("lora_name"))))
             else:
-                await self._interrupt(
-                    Interruption(None, route.lets_requests_end and "pause" not in self._open)
-                )
+                only_waiting = route.lets_requests_end and admin.PAUSE not in self._open
+                await self._interrupt(Interruption(only_waiting=only_waiting))
             if is_first:
                 await self._commit()
 
-    def _note(self, path: str, route: Route, body: Json, answers: dict[str, Answer | None]) -> None:
-        fleet, update = self._fleet, self._update
-        took = {root for root, answer in answers.items() if answer and answer.status == 200}
-        if route.closes:
-            self._open.discard(route.closes)
-        if not took and all(answer and answer.status < 500 for answer in answers.values()):
-            return  # Every upstream has refused it, so nothing has changed.
+    def _note(self, path: str, route: admin.Route, body: Json, answers: dict[str, Answer | None]) -> None:
+        tracker, adapter = self._tracker, str(body.get("lora_name"))
+        took = {root for root, answer in answers.items() if answer and _is_success(answer)}
+        self._open.discard(route.closes or "")
         if route.opens and took:
             self._open.add(route.opens)
-        weights, name = fleet.weights, str(body.get("lora_name"))
-        if update and (route.changes or route.closes == "transfer"):
-            update.has_changed = True
-            update.missed |= set(fleet.roots) - took
-        if update and route.changes == ADAPTER:
-            weights = dataclasses.replace(weights, adapters=weights.adapters | {name: weights.version})
-            update.is_whole |= not weights.base_version
-        elif update and route.changes:
-            weights = dataclasses.replace(weights, base_version=weights.version)
+        if path in admin.UNLOADS and took:
+            tracker.unloaded(adapter)
+        if not tracker.is_updating or all(
+            answer and answer.status in _NEVER_RAN for answer in answers.values()
+        ):
+            return
+        if route.changes == admin.ADAPTER:
+            if took or adapter in tracker.versions.adapters:  # A new adapter that none took changes nothing.
+                tracker.updated(took, adapter)
+        elif route.changes == admin.BASE:
             # Any method may change the weights, but only this one is known to replace them.
-            update.is_whole |= path != "/collective_rpc" or body.get("method") == "reload_weights"
-        elif path.endswith("/unload_lora_adapter"):
-            weights = dataclasses.replace(
-                weights, adapters={k: v for k, v in weights.adapters.items() if k != name}
-            )
-        if (label := body.get("new_version", body.get("weight_version"))) is not None:
-            weights = dataclasses.replace(weights, label=str(label))
-        fleet.weights = weights
+            is_whole = path != "/collective_rpc" or body.get("method") == "reload_weights"
+            tracker.updated(took, BASE_MODEL, is_whole=is_whole)
+            self._awaits_label = True
+        elif route.closes == admin.TRANSFER:
+            tracker.updated(took, is_whole=False)
+        elif route.changes == admin.LABEL and took and not self._awaits_label:
+            tracker.updated(took, is_whole=False)  # The weights themselves went around us.
+        if body.get("new_version", body.get("weight_version")) is not None:
+            self._awaits_label = False
 
     async def _end_if_over(self) -> None:
-        fleet = self._fleet
         async with self._turn:
-            if (update := self._update) and not self._open and not self._running:
-                self._update, fleet.is_updating = None, False
-                if not update.has_changed:
-                    fleet.weights = dataclasses.replace(
-                        update.before.renumbered(fleet.weights.version), saved=fleet.weights.saved
-                    )
-                for root in fleet.roots:
-                    if root in update.missed:
-                        fleet.doubt(root)
-                    elif update.is_whole and fleet.failures[root] == update.failures[root]:
-                        fleet.unconfirmed.discard(root)
-            await fleet.publish()
+            if self._tracker.is_updating and not self._open and not self._running:
+                await self._watcher.check_all()
+                if not self._running:
+                    self._tracker.end_update()
+            self._tracker.is_paused = bool(self._open or (self._running and self._tracker.is_paused))
+            await self._watcher.publish()
+
+
+def _is_success(answer: Answer) -> bool:
+    return answer.status == 200 and (json_object(answer.body) or {}).get("success") is not False

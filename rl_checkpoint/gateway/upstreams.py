@@ -3,102 +3,90 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
 
 import aiohttp
-import msgspec
 import numpy as np
-from yarl import URL
 
 from rl_checkpoint import config
 from rl_checkpoint.engines import DEFAULT_RETRIES
+from rl_checkpoint.errors import WeightsError
 from rl_checkpoint.gateway.affinity import Affinity
-from rl_checkpoint.gateway.answers import Answer, AnswerError, Headers, Json, Message, json_object, refusal
-from rl_checkpoint.gateway.weights import View
-
-T = TypeVar("T")
-
-BROKEN = (aiohttp.ClientError, TimeoutError)
-_PATIENT = aiohttp.ClientTimeout(sock_connect=config.SERVER_CONNECT_TIMEOUT)
-_STREAMING = aiohttp.ClientTimeout(
-    sock_connect=config.SERVER_CONNECT_TIMEOUT, sock_read=config.SERVER_SILENCE_TIMEOUT
+from rl_checkpoint.gateway.answers import AnswerError, refusal
+from rl_checkpoint.gateway.settings import CONTROL
+from rl_checkpoint.weights.leases import Evidence, Leases
+from rl_checkpoint.weights.view import View
+from rl_checkpoint.wire.client import (
+    BROKEN,
+    Answer,
+    Client,
+    Headers,
+    Message,
+    RefusedError,
+    json_object,
+    open_session,
+    send,
 )
+from rl_checkpoint.wire.probes import Findings
+from rl_checkpoint.wire.streams import Json, Stream
+
 _SPARE_LOAD = 8
 """A request leaves its prefix cache once that upstream has twice the least load, and this many more."""
 
 
-def open_session() -> aiohttp.ClientSession:
-    """It keeps no cookies, since it serves many clients, and it uses no proxy."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=config.UPSTREAM_KEEPALIVE),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept-Encoding", "Content-Type"),
-    )
-
-
-async def send(
-    session: aiohttp.ClientSession, root: str, message: Message, timeout: aiohttp.ClientTimeout = _PATIENT
-) -> aiohttp.ClientResponse:
-    """A redirect is not followed, so the gateway talks to its upstreams alone."""
-    url, body = URL(root + message.target, encoded=True), message.body or None
-    return await session.request(
-        message.method, url, data=body, headers=message.headers, timeout=timeout, allow_redirects=False
-    )
+def without_weights(cause: object) -> AnswerError:
+    advice = f"Send a weight update, or POST to {CONTROL}confirm if you know that the weights are right"
+    return refusal(503, f"no upstream is known to hold the right weights ({cause}). {advice}")
 
 
 class Upstreams:
-    """`check(root, broke)` asks the control if an upstream is healthy, and tells it of a broken reply."""
+    """The servers at `roots`, which are started alike."""
 
-    def __init__(self, roots: tuple[str, ...], check: Callable[[str, bool], Awaitable[bool]]) -> None:
-        self._roots, self.check = roots, check
+    def __init__(self, roots: tuple[str, ...], evidence: Evidence) -> None:
+        self._roots = roots
         self.session = open_session()
-        self.view: View
+        self.leases = Leases(evidence)
         self.load: Counter[str] = Counter()
-        self._changed = asyncio.Event()
-        self._affinity, self._turns = Affinity(), itertools.count()
-        self._facts: dict[Hashable, asyncio.Future[Any]] = {}
+        self.findings = Findings()
+        """A cache of probe results, cleared when a server restarts."""
+        self.aborting: set[asyncio.Task[None]] = set()
+        self._affinity = Affinity()
+        self._turns = itertools.count()
+        self._restarts = 0
+
+    @property
+    def view(self) -> View:
+        return self.leases.view
 
     def show(self, view: View) -> None:
-        if hasattr(self, "view") and view.reachable != self.view.reachable:
-            self._facts.clear()
-        self.view = view
-        self._changed.set()
-        self._changed = asyncio.Event()
+        restarts = sum(server.restarts for server in view.servers.values())
+        if self.leases.show(view) and restarts != self._restarts:
+            self._restarts = restarts
+            self.findings.clear()
 
-    async def fact(self, name: Hashable, find: Callable[[], Awaitable[T]]) -> T:
-        """What `find` says of the upstreams, which are started alike. It stands until one comes or goes."""
-        while (finding := self._facts.get(name)) is not None:
-            if finding.done():
-                found: T = finding.result()
-                return found
-            await asyncio.wait([finding])
-        finding = self._facts[name] = asyncio.get_running_loop().create_future()
-        try:
-            finding.set_result(found := await find())
-        except BaseException:  # It may be this client's fault, so the next one tries for itself.
-            self._facts.pop(name, None)
-            finding.cancel()
-            raise
-        return found
+    async def close(self) -> None:
+        await self.leases.close()
+        await self.session.close()
 
     def note(self, ids: np.ndarray, root: str) -> None:
         """The next turn of these ids should go to `root`."""
         if len(self._roots) > 1:
             self._affinity.note(ids, self._roots.index(root))
 
-    async def serving(self) -> tuple[str, ...]:
-        if self.view.is_updating or not self.view.serving:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(config.UPSTREAM_WAIT):
-                    while self.view.is_updating or not self.view.serving:
-                        await self._changed.wait()
-            if self.view.is_updating or not self.view.serving:
-                why = "none is known to hold the newest weights" if self.view.reachable else "all are down"
-                why = "a weight update has not ended" if self.view.is_updating else why
-                raise refusal(503, f"no upstream has served for {config.UPSTREAM_WAIT:.0f} s: {why}")
-        return self.view.serving
+    async def serving(self, model: str | None, credential: str, since: int = 0) -> list[str]:
+        """Waits for upstreams on which a call of this model may go on from tokens of version `since`."""
+        try:
+            async with asyncio.timeout(config.UPSTREAM_WAIT):
+                return await self.leases.serving(model, credential, since)
+        except WeightsError as error:
+            raise without_weights(error) from None
+        except RefusedError as error:
+            raise refusal(error.status, str(error)) from None
+        except TimeoutError:
+            why = "none has the weights that this call needs" if self.view.known() else "all are down"
+            why = "a weight update has not ended" if self.view.is_updating else why
+            raise refusal(503, f"no upstream has served for {config.UPSTREAM_WAIT:.0f} s: {why}") from None
 
     def _balance(self, roots: list[str], ids: np.ndarray | None) -> str:
         if len(self._roots) == 1:
@@ -122,6 +110,8 @@ class Upstreams:
         message: Message,
         *,
         needs_weights: bool = True,
+        model: str | None = None,
+        since: int = 0,
         ids: np.ndarray | None = None,
         on_send: Callable[[str], None] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -132,8 +122,9 @@ class Upstreams:
         that is reachable. `on_send` is for a stream of tokens, and is told each upstream that is tried.
         """
         refused: dict[str, Answer] = {}
+        credential = header(message.headers, "authorization")
         for _ in range(DEFAULT_RETRIES + len(self._roots)):
-            roots = await self.serving() if needs_weights else self.view.reachable or self._roots
+            roots = await self.serving(model, credential, since) if needs_weights else self._reachable()
             if not (untried := [root for root in roots if root not in refused]):
                 break
             root = self._balance(untried, ids) if needs_weights else untried[0]
@@ -141,39 +132,41 @@ class Upstreams:
             try:
                 if on_send:
                     on_send(root)
-                response = await self._try(root, message, _STREAMING if on_send else _PATIENT, refused)
+                response = await self._try(
+                    root, message, config.SERVER_SILENCE_TIMEOUT if on_send else None, refused
+                )
                 if response is not None:
                     async with response:
                         yield response
                     return
             finally:
                 self.load[root] -= 1
-            if not (needs_weights or self.view.reachable):
+            if not (needs_weights or any(server.is_up for server in self.view.servers.values())):
                 break
         raise AnswerError(refused.popitem()[1]) if refused else refusal(502, "no upstream answers")
 
+    def _reachable(self) -> list[str]:
+        up = [root for root, server in self.view.servers.items() if server.is_up]
+        return self.view.known() or up or list(self._roots)
+
     async def _try(
-        self, root: str, message: Message, timeout: aiohttp.ClientTimeout, refused: dict[str, Answer]
+        self, root: str, message: Message, silence: float | None, refused: dict[str, Answer]
     ) -> aiohttp.ClientResponse | None:
         try:
-            response = await send(self.session, root, message, timeout)
+            response = await send(self.session, root, message, silence)
             if response.status < 500 and response.status not in (404, 429):
                 return response
             answer = await Answer.read(response)
         except BROKEN:
-            await self.check(root, False)
+            await self.leases.check(root, after_a_fault=True)
             return None
-        if answer.status < 500 or await self.check(root, False) or message.method == "GET":
+        if (
+            answer.status < 500
+            or await self.leases.check(root, after_a_fault=True)
+            or message.method == "GET"
+        ):
             refused[root] = answer
         return None
-
-    async def whole(self, message: Message, ids: np.ndarray | None = None) -> Answer:
-        """The answer to a request that may be sent again if its reply breaks off."""
-        for _ in range(DEFAULT_RETRIES):
-            with suppress(*BROKEN):
-                async with self.request(message, needs_weights=True, ids=ids) as response:
-                    return await Answer.read(response)
-        raise refusal(502, f"the replies to {message.target} keep breaking off")
 
 
 class Caller:
@@ -182,23 +175,40 @@ class Caller:
     def __init__(self, upstreams: Upstreams, headers: Headers) -> None:
         self.upstreams = upstreams
         self.headers = [(name, value) for name, value in headers if name.lower() != "content-type"]
-        self.headers.append(("Content-Type", "application/json"))
+        self.credential = header(headers, "authorization")
 
     def header(self, name: str) -> str:
-        return next((value for given, value in self.headers if given.lower() == name), "")
+        return header(self.headers, name)
 
     def message(self, path: str, body: Json | None) -> Message:
-        method, data = ("GET", b"") if body is None else ("POST", msgspec.json.encode(body))
-        return Message(method, path, self.headers, data)
+        return Message.of(path, body, self.headers)
 
-    async def json(self, path: str, body: Json | None = None, ids: np.ndarray | None = None) -> Json:
-        """Raises `AnswerError` with any answer but a JSON object and status 200."""
-        answer = await self.upstreams.whole(self.message(path, body), ids)
-        if answer.status != 200:
-            raise AnswerError(answer)
-        if (value := json_object(answer.body)) is None:
-            raise refusal(502, f"the upstream's answer to {path} is not a JSON object")
-        return value
+    async def client(self, model: str | None) -> Client:
+        """A client for probes, on any upstream that serves the model."""
+        roots = await self.upstreams.serving(model, self.credential)
+        return Client(self.upstreams.session, roots[0], self.credential)
+
+    def abort(self, root: str, stream: Stream) -> None:
+        """Ends a request that we have hung up on, in the background."""
+        if stream.abort and not stream.is_over:
+            task = asyncio.create_task(Client(self.upstreams.session, root, self.credential).abort(stream))
+            self.upstreams.aborting.add(task)
+            task.add_done_callback(self.upstreams.aborting.discard)
+
+    async def json(
+        self, path: str, body: Json | None = None, ids: np.ndarray | None = None, model: str | None = None
+    ) -> Json:
+        """Sends it again if the reply breaks off. Any answer but a JSON object raises `AnswerError`."""
+        for _ in range(DEFAULT_RETRIES):
+            with suppress(*BROKEN):
+                async with self.upstreams.request(self.message(path, body), model=model, ids=ids) as response:
+                    answer = await Answer.read(response)
+                if answer.status != 200:
+                    raise AnswerError(answer)
+                if (value := json_object(answer.body)) is None:
+                    raise refusal(502, f"the upstream's answer to {path} is not a JSON object")
+                return value
+        raise refusal(502, f"the replies to {path} keep breaking off")
 
     async def page(self, path: str) -> Json:
         """A page that describes the upstreams. It is empty if they have no such page."""
@@ -211,4 +221,8 @@ class Caller:
                     raise
                 return {}
 
-        return await self.upstreams.fact(path, read)
+        return await self.upstreams.findings.get(path, read)
+
+
+def header(headers: Headers, name: str) -> str:
+    return next((value for given, value in headers if given.lower() == name), "")

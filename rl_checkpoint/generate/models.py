@@ -130,7 +130,7 @@ class ServedModel(Model):
     """A model on an OpenAI-compatible server. It has a tokenizer only if one is named or needed."""
 
     def __init__(self, settings: Settings, warn: Callable[[str], None], *, needs_tokenizer: bool) -> None:
-        from rl_checkpoint.engines.servers.connection import checked_url
+        from rl_checkpoint.wire.client import checked_url
 
         super().__init__(settings, warn)
         self._url = checked_url(str(settings.server))

@@ -29,6 +29,7 @@ from rl_checkpoint.errors import (
     InvalidValueError,
     ReplayError,
     StepError,
+    WeightsError,
 )
 from rl_checkpoint.rollouts import journal, user_code
 from rl_checkpoint.rollouts.journal import Entry, Journal
@@ -64,13 +65,20 @@ class Episode:
     """The handle that an episode's code gets. All its turns are one call, whose id is `id`."""
 
     def __init__(
-        self, call_id: str, sample: int, worker: Any, sampling: Mapping[str, Any], run_id: str
+        self,
+        call_id: str,
+        sample: int,
+        worker: Any,
+        sampling: Mapping[str, Any],
+        run_id: str,
+        ask_for_weights: Callable[[WeightsError], None],
     ) -> None:
         self.id, self.sample = call_id, sample
         self.worker = worker
         """The `RolloutWorker` that plays it."""
         self._capture: Capture = worker.capture
         self._sampling, self._run_id = sampling, run_id
+        self._ask_for_weights = ask_for_weights
         self._is_begun, self._is_generating, self._is_over = False, False, False
         self._journal, self._turns, self._finish_reason = Journal({}), 0, "stop"
         self._unrecorded: dict[str, Any] = {}
@@ -184,12 +192,20 @@ class Episode:
                 return self._record({place: entry})
             entry["start"] = response + len(ids) if self._is_begun else 0
             self._record({place: entry}, ids)
-        while (reason := await engine.generate(self.id, keep_open=True, **options)) == "abort":
+        while (reason := await self._generate_once(**options)) == "abort":
             await asyncio.sleep(config.ENGINE_BACKOFF.first)
         prompt, response = self._lengths()
         is_full = reason == "length" and prompt + response >= limit
         entry |= {"end": response, "finish_reason": _FULL if is_full else reason}
         self._record({place: entry})
+
+    async def _generate_once(self, **options: Any) -> str:
+        """A server with the wrong weights is the pool's to mend or report. The episode never sees it."""
+        try:
+            return str(await self.worker.engine.generate(self.id, keep_open=True, **options))
+        except WeightsError as error:
+            self._ask_for_weights(error)
+            return "abort"
 
     def _lengths(self) -> tuple[int, int]:
         if not self._is_begun:

@@ -8,6 +8,7 @@ by side start their steps in another order when the earlier ones return at once.
 """
 
 import asyncio
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -89,15 +90,32 @@ class Journal:
 
 
 def first_metadata(task: object) -> dict[str, Any]:
-    return {VERSION: _FORMAT, TASK: fingerprint(task)}
+    return {VERSION: _FORMAT, TASK: task_digest(task)}
 
 
-def fingerprint(task: object) -> str | None:
+def task_digest(task: object) -> str | None:
     """It is None for what is not plain data."""
     try:
         return digest("a task", task)
     except (InvalidTypeError, InvalidValueError):
         return None
+
+
+def dataset_digest(dataset: Any, tasks: int) -> str:
+    """Covers that many tasks from all over the dataset. They show another order, and cost little to read."""
+    count = min(tasks, len(dataset))
+    return digest("a dataset", [_outline(dataset[len(dataset) * at // count]) for at in range(count)])
+
+
+def _outline(value: object) -> object:
+    """What of a task is the same in every process: its plain data, also inside dataclasses."""
+    if (plain := task_digest(value)) is not None:
+        return plain
+    if dataclasses.is_dataclass(value):
+        value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _outline(item) for key, item in value.items() if isinstance(key, str)}
+    return list(map(_outline, value)) if isinstance(value, list | tuple) else type(value).__name__
 
 
 def stored(what: str, value: object) -> Any:

@@ -16,7 +16,7 @@ class Link(Protocol):
     capture: object
 
     def ask(self, request: str, *arguments: Any) -> Future[Any]:
-        """Calls a method of the worker's `Player`."""
+        """Calls a method of the worker's `GroupRunner`."""
 
     def has_died(self, error: BaseException | None) -> bool:
         """Whether this error of a request means that the worker is gone."""

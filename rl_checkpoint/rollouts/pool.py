@@ -8,32 +8,36 @@ import logging
 import math
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from rl_checkpoint import Checkpointer, Prefix, Saved, config
+from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import (
     CheckpointError,
-    DamagedError,
     EpisodeError,
     FormatVersionError,
     InvalidTypeError,
     InvalidValueError,
+    ReplayError,
+    SaveError,
+    StorageError,
 )
+from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.rollouts import journal
-from rl_checkpoint.rollouts.crew import Crew, MakeWorker, Member
 from rl_checkpoint.rollouts.episode import Play, SpentError
-from rl_checkpoint.rollouts.player import Order, Script
+from rl_checkpoint.rollouts.runner import Assignment
+from rl_checkpoint.rollouts.worker_set import MakeWorker, Member, WorkerSet
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.site import Preemption
 
 log = logging.getLogger("rl_checkpoint")
 
-_STATE_KEY, _STATE_FORMAT = "rollout_pool", 1
+_STATE_KEY, _STATE_FORMAT = "rollout_pool", 2
+_TASKS_IN_DIGEST = 256
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class RolloutPool:
         sampling: Mapping[str, Any] | None = None,
         max_staleness: int | None = None,
         preemption: Preemption | None = None,
+        allow_new_dataset: bool = False,
     ) -> None:
         if not isinstance(workers, Sequence) or not workers or not all(map(callable, workers)):
             raise InvalidTypeError(
@@ -128,14 +133,22 @@ class RolloutPool:
         self._drawn: dict[int, _Drawn] = {}
         self._later: Mapping[str, Prefix] = {}
         self._has_taken_since_update = False
-        # A few tasks from all over the dataset show another order, and cost little to read.
-        self._fingerprint = journal.fingerprint([dataset[len(dataset) * at // 8] for at in range(8)])
-        self._crew = Crew(run, Script(play, Sampling.from_dict(sampling).to_dict()))
+        self._saved_entries: list[str] | None = None
+        """The names in the trainer's last state, while no group has been taken since that save."""
+        self._saved_fingerprint: Mapping[str, Any] | None = None
+        """That of the weights of `step`, if the checkpoint has it."""
+        self._digest = journal.dataset_digest(dataset, _TASKS_IN_DIGEST)
+        self._allows_new_dataset = allow_new_dataset
+        self._sampling = Sampling.from_dict(sampling).to_dict()
+        self._has_own_seed = (sampling or {}).get("seed") is None
+        if self._has_own_seed:
+            self._sampling["seed"] = secrets.randbits(63)
+        self._workers = WorkerSet(run, play)
         try:
-            self._crew.start(workers)
+            self._workers.start(workers)
             self._restore()
         except BaseException:
-            self._crew.stop(0)
+            self._workers.stop(0)
             raise
 
     @property
@@ -150,17 +163,18 @@ class RolloutPool:
         `in_order` it takes those that end first, which puts short answers early.
         """
         count = checks.whole_number("count", count, 1)
-        if self._crew.version < self._restored_step:
+        if self._workers.version < self._restored_step:
             raise InvalidValueError(
-                f"the workers have the weights of step {self._crew.version}, but the run is at {self.step}: "
-                f"call update_weights({self.step}, ...) first"
+                f"the workers have the weights of step {self._workers.version}, but the run is at "
+                f"{self.step}: call update_weights({self.step}, ...) first"
             )
-        if self._crew.is_updating:
+        if self._workers.is_updating:
             raise InvalidValueError("the last update_weights failed, so call it again first")
         while len(self._drawn) < max(count, self._ahead) and self._cursor < self._end and not self.stopping:
             self._drawn[self._cursor] = _Drawn(self._cursor)
             self._cursor += 1
         while not self.stopping:
+            self._check_weights()
             self._draw_stale_again()
             self._hand_out()
             waited_for = list(self._drawn.values())[: count if in_order else None]
@@ -173,7 +187,7 @@ class RolloutPool:
     def update_weights(self, step: int, weights: Any) -> None:
         """Pauses the workers, has each `load_weights(weights)`, and lets their episodes go on under them."""
         step, self._has_taken_since_update = self._checked_step(step), False
-        self._crew.update_weights(step, weights)
+        self._workers.update_weights(step, weights)
 
     def redraw(self, number: int) -> None:
         """Drops all that a group which has failed had done. The next `take` plays it from its start."""
@@ -191,35 +205,41 @@ class RolloutPool:
         step = self._checked_step(step)
         if _STATE_KEY in (state or {}):
             raise InvalidValueError(f"the entry {_STATE_KEY!r} of state is the pool's own")
+        fingerprint = self._workers.fingerprint if step == self._workers.version else None
+        fingerprint = fingerprint or (self._saved_fingerprint if step == self.step else None)
         ours = {
             "format": _STATE_FORMAT,
             "id": self._id,
             "samples": self._samples,
             "tasks": len(self._dataset),
-            "fingerprint": self._fingerprint,
+            "digest": self._digest,
+            "seed": self._sampling["seed"],
+            "weights": fingerprint,
             "cursor": self._cursor,
             "drawn": {group.number: group.attempt for group in self._drawn.values()},
         }
         saved = self._run.save(
             step,
-            self._crew.captures,
+            self._workers.captures,
             state={**(state or {}), _STATE_KEY: ours},
-            calls=[one for group in self._drawn.values() for one in group.call_ids(self._samples)],
+            calls=self._call_ids(self._drawn.values()),
             policy_version=step,
             timeout=self._timeout,
         )
         self.step = step
+        self._saved_entries = list(state or ())
+        self._saved_fingerprint = fingerprint
         return saved
 
     def metrics(self) -> dict[str, float]:
         """The run's metrics, and `workers`, `groups_drawn` and `groups_ready`."""
         ready = sum(group.prefixes is not None for group in self._drawn.values())
-        ours = {"workers": len(self._crew.ready), "groups_drawn": len(self._drawn), "groups_ready": ready}
-        return self._run.metrics(self._crew.captures) | ours
+        ours = {"workers": len(self._workers.ready), "groups_drawn": len(self._drawn), "groups_ready": ready}
+        return self._run.metrics(self._workers.captures) | ours
 
     def close(self) -> None:
         """Stops the episodes, writes their last tokens to the sink, and ends the workers."""
-        self._crew.stop(self._timeout)
+        self._workers.stop(self._timeout)
 
     def __enter__(self) -> Self:
         if self._owns_preemption:
@@ -235,8 +255,8 @@ class RolloutPool:
         return self.preemption.timeout if self.stopping else config.DEFAULT_TIMEOUT
 
     def _checked_step(self, step: int) -> int:
-        self._crew.check_open()
-        step, version = checks.whole_number("step", step), self._crew.version
+        self._workers.check_open()
+        step, version = checks.whole_number("step", step), self._workers.version
         if step < self.step:
             raise InvalidValueError(f"step {step} is before step {self.step}, which is saved")
         if step < version + self._has_taken_since_update:
@@ -246,6 +266,23 @@ class RolloutPool:
             )
         return step
 
+    def _check_weights(self) -> None:
+        """A fingerprint can be taken only while the servers are awake, so it joins its checkpoint here."""
+        is_saved_step = self._workers.version == self.step
+        if is_saved_step and self._saved_fingerprint:
+            self._workers.fingerprint = self._saved_fingerprint
+        self._workers.wait_for_one()
+        self._workers.check_weights()
+        is_missing = is_saved_step and self._workers.fingerprint and not self._saved_fingerprint
+        if is_missing and (entries := self._saved_entries) is not None:
+            self._saved_entries = None
+            try:
+                self.save(self.step, dict.fromkeys(entries, UNCHANGED))
+            except (SaveError, StorageError) as error:
+                log.warning(
+                    "a restart will not compare its weights with those of step %d: %s", self.step, error
+                )
+
     def _failed(self, number: int) -> _Drawn:
         group = self._drawn.get(checks.whole_number("a group's number", number))
         if group is None or group.is_playing:
@@ -253,7 +290,7 @@ class RolloutPool:
         return group
 
     def _restore(self) -> None:
-        last = self._run.restore(self._crew.captures, group_by=_group_of)
+        last = self._run.restore(self._workers.captures, group_by=_group_of)
         if last is None:
             self.save(0)  # What is generated before the trainer's first save then rolls forward too.
             return
@@ -262,71 +299,81 @@ class RolloutPool:
             raise InvalidValueError(f"step {last.step} was not saved by a RolloutPool: use another store")
         if ours["format"] > _STATE_FORMAT:
             raise FormatVersionError(f"the pool's state has format {ours['format']}, from a newer release")
-        for name, now in (("samples", self._samples), ("tasks", len(self._dataset))):
-            if ours[name] != now:
-                raise InvalidValueError(
-                    f"the run was saved with {ours[name]} {name}, and cannot go on with {now}"
-                )
-        if ours["fingerprint"] != self._fingerprint:
-            log.warning(
-                "the dataset or its order has changed since step %d was saved. In another order, some tasks "
-                "will be trained on twice and others never: shuffle it with a fixed seed",
-                last.step,
+        if ours["samples"] != self._samples:
+            raise InvalidValueError(
+                f"the run was saved with {ours['samples']} samples, and cannot go on with {self._samples}"
             )
+        if not self._allows_new_dataset:
+            self._check_dataset(ours)
+        if self._has_own_seed:
+            self._sampling["seed"] = ours.get("seed", 0)
+        self._saved_entries = list(last.state)
+        self._saved_fingerprint = ours.get("weights")
         self.step, self.state, self._later = last.step, last.state, last.later
         self._cursor, self._id, self._restored_step = ours["cursor"], ours["id"], last.step
         self._drawn = {number: _Drawn(number, attempt) for number, attempt in ours["drawn"].items()}
         self._place(list(self._drawn.values()), last.assignment)
 
+    def _check_dataset(self, saved: Mapping[str, Any]) -> None:
+        dataset = self._dataset
+        if saved["tasks"] != len(dataset):
+            change = f"the run was saved with {saved['tasks']} tasks, and the dataset now has {len(dataset)}"
+        elif saved["format"] == 1:  # It has a digest of eight tasks.
+            now = journal.task_digest([dataset[len(dataset) * at // 8] for at in range(8)])
+            change = "" if saved["fingerprint"] == now else "the dataset or its order has changed"
+        else:
+            change = "" if saved["digest"] == self._digest else "the dataset or its order has changed"
+        if change:
+            raise InvalidValueError(
+                f"{change}, so some tasks would be trained on twice and others never. Shuffle it with a "
+                "fixed seed, or pass allow_new_dataset=True to go on from the same position in the new one"
+            )
+
     def _place(self, groups: list[_Drawn], assignment: Mapping[str, str]) -> None:
         """Notes where a restore or a recovery has put these groups' calls."""
-        members = {member.name: member for member in self._crew.ready}
+        members = {member.name: member for member in self._workers.ready}
         holders = {_group_of(call_id): members[name] for call_id, name in assignment.items()}
         for group in groups:
             group.holder, group.is_playing = holders.get(_group_of(group.call_ids(1)[0])), False
 
     def _hand_out(self) -> None:
         """Moves dead workers' groups, and starts every group that is neither finished nor being played."""
-        while self._crew.dead:
-            self._recover(self._crew.dead[0])
-        self._crew.wait_for_one()
+        while self._workers.dead:
+            self._recover(self._workers.dead[0])
+        self._workers.wait_for_one()
         loads = Counter(group.holder for group in self._drawn.values() if group.prefixes is None)
-        orders: dict[Member, list[Order]] = {}
+        assigned: dict[Member, list[Assignment]] = {}
         for group in self._drawn.values():
             if group.prefixes is None and not group.is_playing:
                 if group.holder is None:
-                    group.holder = min(self._crew.ready, key=loads.__getitem__)
+                    group.holder = min(self._workers.ready, key=loads.__getitem__)
                     loads[group.holder] += 1
-                orders.setdefault(group.holder, []).append(self._order(group))
-        for member, its_orders in orders.items():
-            self._crew.ask([member], "play", its_orders, self._id)
-            for order in its_orders:
-                self._drawn[order.number].is_playing = True
-
-    def _order(self, group: _Drawn) -> Order:
-        call_ids, earlier = group.call_ids(self._samples), dict(group.earlier)
-        for call_id in () if earlier else call_ids:
-            with suppress(KeyError, DamagedError):  # Saves carry such a call only for so long.
-                earlier[call_id] = self._later[call_id]
-        return Order(group.number, self._task_of(group), call_ids, earlier)
+                call_ids = group.call_ids(self._samples)
+                earlier = group.earlier or read_later(self._later, call_ids)
+                assignment = Assignment(group.number, self._task_of(group), call_ids, earlier)
+                assigned.setdefault(group.holder, []).append(assignment)
+        for member, assignments in assigned.items():
+            self._workers.ask([member], "play", assignments, self._id, self._sampling)
+            for assignment in assignments:
+                self._drawn[assignment.number].is_playing = True
 
     def _task_of(self, group: _Drawn) -> Any:
         return self._dataset[group.number % len(self._dataset)]
 
     def _recover(self, dead: Member) -> None:
-        self._crew.wait_for_one()
+        self._workers.wait_for_one()
         groups = [group for group in self._drawn.values() if group.holder is dead]
         # A group that has ended goes on from our own copy, which may be newer than the sink's.
-        calls = [one for group in groups if not group.prefixes for one in group.call_ids(self._samples)]
+        calls = self._call_ids(group for group in groups if not group.prefixes)
         try:
-            moved = self._run.recover(dead.name, self._crew.captures, calls=calls, group_by=_group_of)
+            moved = self._run.recover(dead.name, self._workers.captures, calls=calls, group_by=_group_of)
         except CheckpointError:
-            known = len(self._crew.dead)
-            self._crew.ask(list(self._crew.ready), "ping")
-            if len(self._crew.dead) == known:
+            known = len(self._workers.dead)
+            self._workers.ask(list(self._workers.ready), "ping")
+            if len(self._workers.dead) == known:
                 raise
             return  # A survivor has died too, so the caller tries again.
-        self._crew.dead.remove(dead)
+        self._workers.dead.remove(dead)
         for group in groups:
             group.deaths += group.is_playing
             group.earlier |= {prefix.call_id: prefix for prefix in group.prefixes or ()}
@@ -342,12 +389,14 @@ class RolloutPool:
 
     def _hear(self, timeout: float) -> None:
         errors = []
-        for number, outcome in self._crew.poll(timeout):
+        for number, outcome in self._workers.poll(timeout):
             group = self._drawn[number]
             group.is_playing = False
             if isinstance(outcome, list):
                 group.prefixes = outcome
-            elif isinstance(outcome, SpentError):
+            elif isinstance(outcome, SpentError) or (
+                self._allows_new_dataset and isinstance(outcome, ReplayError)
+            ):
                 log.warning("group %d would fail as before, and is drawn again: %s", number, outcome)
                 self.redraw(number)
             else:
@@ -360,9 +409,9 @@ class RolloutPool:
     def _draw_stale_again(self) -> None:
         if self._max_staleness is None:
             return
-        oldest = self._crew.version - self._max_staleness
+        oldest = self._workers.version - self._max_staleness
         for group in list(self._drawn.values()):
-            if any((one.policy_versions[one.loss_mask] < oldest).any() for one in group.prefixes or ()):
+            if any((call.policy_versions[call.loss_mask] < oldest).any() for call in group.prefixes or ()):
                 log.info("group %d has tokens from before step %d, and is drawn again", group.number, oldest)
                 self.redraw(group.number)
 
@@ -375,10 +424,15 @@ class RolloutPool:
         self._release(groups)
         for group in groups:
             del self._drawn[group.number]
-        self._has_taken_since_update |= bool(groups)
+        if groups:
+            self._has_taken_since_update = True
+            self._saved_entries = None
         return taken
 
     def _release(self, groups: list[_Drawn]) -> None:
         for member in {group.holder for group in groups if group.holder}:
-            its = [one for group in groups if group.holder is member for one in group.call_ids(self._samples)]
-            self._crew.ask([member], "release", its)
+            held = [group for group in groups if group.holder is member]
+            self._workers.ask([member], "release", self._call_ids(held))
+
+    def _call_ids(self, groups: Iterable[_Drawn]) -> list[str]:
+        return [call_id for group in groups for call_id in group.call_ids(self._samples)]

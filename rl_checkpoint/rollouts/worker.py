@@ -5,7 +5,7 @@ from typing import Any
 
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.rollouts.player import Player
+from rl_checkpoint.rollouts.runner import GroupRunner
 
 
 class RolloutWorker:
@@ -23,7 +23,7 @@ class RolloutWorker:
             self.capture = CaptureActor(spec).capture
         else:
             self.capture = spec.open()
-        self.__player = Player(self)
+        self.__runner = GroupRunner(self)
 
     async def open_engine(self) -> Any:
         """Returns an engine on `self.capture` with the weights of step 0, or a context that gives one."""
@@ -36,7 +36,7 @@ class RolloutWorker:
     async def answer_pool(self, request: str, *arguments: Any) -> Any:
         """How the pool reaches this worker. It is not for users."""
         try:
-            player = self.__player
+            runner = self.__runner
         except AttributeError:
             raise InvalidValueError(f"{type(self).__name__} must call super().__init__(spec)") from None
-        return await getattr(player, request)(*arguments)
+        return await getattr(runner, request)(*arguments)

@@ -9,9 +9,9 @@ import xxhash
 
 from rl_checkpoint import Capture, config, restore
 from rl_checkpoint.engines.async_engine import StreamingEngine
-from rl_checkpoint.engines.driver import Delta, Driver, TransientError
+from rl_checkpoint.engines.driver import Delta, Driver
 from rl_checkpoint.engines.model_facts import ModelFacts
-from rl_checkpoint.errors import CheckpointError, EngineError
+from rl_checkpoint.errors import CheckpointError, EngineError, TransientError
 
 GRAMMAR = {"structured_outputs": {"regex": "a+"}}
 
@@ -137,17 +137,6 @@ def test_log_probs_of_another_stage_are_taken_only_if_they_are_the_same(capture,
         with pytest.raises(EngineError, match=f"call 'a': the engine gives {stage} log-probs.*logprobs_mode"):
             generate(engine)
         assert not engine.prompts and len(capture.prefix("a").token_ids) == 2
-
-
-def test_an_engine_that_takes_any_log_probs_records_where_they_change(capture, caplog):
-    one_turn(capture, {"temperature": 0.7})
-    engine = Scripted(capture, [delta(3, finish_reason="abort")], [delta(4)])
-    engine.takes_any_logprobs, engine.stage = True, "processed"
-    generate(engine)
-    engine.stage = "raw"
-    generate(engine)
-    assert capture.prefix("a").metadata == {"engine_logprobs": [[2, "processed"], [3, "raw"]]}
-    assert "gives processed log-probs" in caplog.text
 
 
 def test_a_restart_drops_the_turns_rows_of_top_log_probs_and_masks(capture):

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -104,8 +105,8 @@ def final_count(count):
 @pytest.mark.parametrize(
     ("wrong", "second_prompt"),
     [
-        ([chunk([1, 2], count=2), chunk([4], count=4), chunk([5], count=5)], [0, 1]),
-        ([chunk([1], count=1), chunk([1, 2], count=2)], [0]),
+        ([chunk([1, 2], count=2), chunk([4], count=4), chunk([5], count=5)], [0, 1, 2]),
+        ([chunk([1], count=1), chunk([1, 2], count=2)], [0, 1]),
         ([chunk([1, 2]), chunk([4, 5, 6, 7, 8], "length"), final_count(8)], [0]),
         ([chunk([1]), chunk([1, 2]), chunk([1, 2, 3]), chunk([1, 2, 3, 4])], [0]),
     ],
@@ -121,7 +122,7 @@ def test_a_stream_that_drops_or_repeats_ids_is_noticed(server, capture, generate
 
 def test_a_server_that_always_miscounts_is_named(server, capture, generate):
     begin(capture)
-    server.faults = [lambda body: [chunk([1], count=1), chunk([1, 2], count=2)]] * 3
+    server.faults = [lambda body: [chunk([1]), chunk([1, 2], count=2)]] * 3
     with pytest.raises(EngineError, match="brought 3 tokens, but the server counts 2"):
         generate(retries=2)
     assert tokens(capture) == []
@@ -328,3 +329,24 @@ def test_an_adapter_without_a_name_is_refused(server, capture, generate):
     with pytest.raises(ValueError, match="lora"):
         generate(lora="")
     assert not server.requests
+
+
+@pytest.mark.parametrize("keep_open", [False, True])
+def test_an_end_token_that_falls_on_the_limit_is_a_stop(server, capture, generate, keep_open):
+    begin(capture, limit=2)
+    server.faults = [lambda body: [chunk([1]), chunk([2], "stop")]]
+    assert generate(keep_open=keep_open) == generate(keep_open=keep_open) == ["stop"]
+
+
+def test_an_end_token_on_the_limit_is_a_stop_also_if_that_is_said_in_an_event_of_its_own(
+    server, capture, generate
+):
+    begin(capture, first=END - 2, limit=2)
+
+    def slowly(body):
+        for data in events(body):
+            yield data
+            time.sleep(0.02)
+
+    server.faults = [slowly]
+    assert generate() == ["stop"]

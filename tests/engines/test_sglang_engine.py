@@ -8,7 +8,7 @@ from completions_server import Server, event
 from waiting import until
 
 from rl_checkpoint import config
-from rl_checkpoint.engines import EngineError
+from rl_checkpoint.engines import EngineError, WeightsError
 from rl_checkpoint.engines.sglang import SGLangEngine
 
 LENGTH = {"type": "length", "length": 4}
@@ -113,9 +113,10 @@ def test_the_last_events_spans_overrule_the_labels(play, capture):
     assert "weights changed" in capture.prefix("a").metadata["engine_restarts"][0]["reason"]
 
 
-def test_an_update_that_the_engine_was_not_told_of_is_reported(play, caplog):
-    play([chunk([1, 2, 3, 4], 4, LENGTH, "4", [("3", 0, 1), ("4", 1, 4)])])
-    assert "outside weight_update" in caplog.text
+def test_an_update_that_the_engine_was_not_told_of_is_refused(play, capture):
+    with pytest.raises(WeightsError, match="not inside weight_update"):
+        play([chunk([1, 2, 3, 4], 4, LENGTH, "4", [("3", 0, 1), ("4", 1, 4)])])
+    assert not len(capture.prefix("a").token_ids)
 
 
 def test_routes_need_their_shape(play):

@@ -11,6 +11,7 @@ import aiohttp
 from scripted_server import ScriptedServer, token_at
 from waiting import STUCK_TIMEOUT
 
+from rl_checkpoint import Checkpointer, CheckpointError
 from rl_checkpoint.gateway.service import Service
 from rl_checkpoint.gateway.settings import Settings
 
@@ -130,6 +131,8 @@ class Client:
             return value if isinstance(value := json.loads(text), list) else [value]
         *events, done = (line.removeprefix("data: ") for line in text.splitlines() if line)
         assert done == "[DONE]"
+        if error := json.loads(events[-1]).get("error"):
+            raise RefusedError(error.get("code"), events[-1])
         return list(map(json.loads, events))
 
     async def samples(self, route=COMPLETIONS, headers=None, **options):
@@ -181,6 +184,16 @@ class Gateway(Client):
         self.running = asyncio.create_task(self.service.run())
         return self
 
+    async def until_state_is_saved(self):
+        """News of the weights starts a save at once. This waits for that, and starts none."""
+
+        def is_saved():
+            with suppress(CheckpointError):  # The next save has swept what was being read.
+                stored = Checkpointer(self.settings.store, read_only=True).restore().state["gateway"]
+                return stored["weights"] == self.service.control._state.weights
+
+        await eventually(is_saved)
+
     async def stop(self):
         if not self.running.cancelling():
             self.running.cancel()
@@ -195,8 +208,8 @@ class World:
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         stack.push_async_callback(self.session.close)
 
-    async def server(self, route=COMPLETIONS):
-        server = await ScriptedServer("sglang" if route == GENERATE else "vllm").start()
+    async def server(self, route=COMPLETIONS, **options):
+        server = await ScriptedServer("sglang" if route == GENERATE else "vllm", **options).start()
         self._stack.push_async_callback(server.kill)
         return server
 
@@ -214,7 +227,8 @@ class World:
     async def after_a_kill(self, gateway, **settings):
         """A gateway on what a kill would leave of this one's store, once its tokens are restorable."""
         await gateway.until_restorable()
-        gateway.service._storage._capture.cut()  # The gateway's own state has no tokens to wait for.
+        if not (await gateway.status())["store"]["error"]:
+            await gateway.until_state_is_saved()
         copy = next(self._stores)
         await eventually(lambda: _copied(gateway.settings.store, copy))
         await self._stop(gateway)

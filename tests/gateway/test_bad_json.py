@@ -2,8 +2,8 @@
 
 import pytest
 
-from rl_checkpoint.gateway.answers import json_object
-from rl_checkpoint.gateway.sample import TransientError, _events
+from rl_checkpoint.errors import TransientError
+from rl_checkpoint.wire.client import _event, json_object
 
 pytestmark = pytest.mark.parametrize("data", [b"{", b"<html>", b"7", b'{"a": "\xff"}'])
 
@@ -14,4 +14,4 @@ def test_a_body_is_no_object(data):
 
 def test_an_upstreams_event_is_a_fault_that_is_retried(data):
     with pytest.raises(TransientError, match="not a JSON object"):
-        _events([data])
+        _event(data)

@@ -36,7 +36,7 @@ async def test_a_store_that_is_down_never_stops_the_serving(world, caplog):
     assert (await gateway.sample(seed=1)).ids == drawn(1, 8, weights=1)
     with pytest.raises(RefusedError, match=r"503.*could not save"):
         await gateway.tell("saved", step=1, trained=[])
-    assert (await gateway.status())["store"]["error"] and caplog.text.count("a save failed") == 1
+    assert (await gateway.status())["store"]["error"] and caplog.text.count("a checkpoint failed") == 1
     store.unlink()
     aside.rename(store)
     await gateway.service.save()

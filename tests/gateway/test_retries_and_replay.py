@@ -99,7 +99,7 @@ async def test_replay_prefers_an_equal_seed_and_never_gives_one_answer_twice(wor
         await gateway.sample(seed=seed)
     gateway = await world.after_a_kill(gateway, replay=True)
     answers = [(await gateway.sample(seed=seed)).ids for seed in (2, 3, 1)]
-    assert answers == [drawn(2, 8), drawn(1, 8), drawn(3, 8)]
+    assert answers[:2] == [drawn(2, 8), drawn(1, 8)] and answers[2] not in answers[:2]
 
 
 async def test_a_second_kill_loses_nothing_of_the_first_life(world):
@@ -161,7 +161,7 @@ async def test_a_restart_does_not_forget_that_the_weights_changed_after_a_client
     server = await world.server()
     gateway = await world.gateway(server)
     await cut_off(gateway, server, 4, seed=1)
-    await eventually(lambda: not gateway.service._server._replica._chores)
+    await eventually(lambda: not gateway.service._server._replica._settling)
     await gateway.update(5)
     gateway = await world.after_a_kill(gateway)
     assert (await gateway.sample(seed=1)).note["reused_tokens"] == 0
@@ -174,4 +174,63 @@ async def test_the_seed_of_a_replayed_and_trained_call_does_not_draw_it_again(wo
     await gateway.tell("restored", step=0)
     replayed = await gateway.sample(seed=2)
     await gateway.tell("saved", step=1, trained=[replayed.note["call_id"]])
-    assert (replayed.ids, (await gateway.sample(seed=1)).ids) == (drawn(1, 8), drawn(2, 8))
+    assert replayed.ids == drawn(1, 8) != (await gateway.sample(seed=1)).ids
+
+
+@pytest.mark.parametrize("trouble", ["a timeout", "a restart"])
+async def test_a_seed_whose_call_went_to_another_request_never_draws_it_again(world, trouble):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.sample(seed=1)
+    gateway = await world.after_a_kill(gateway, replay=True)
+    assert (await gateway.sample(seed=0)).ids == drawn(1, 8)
+    if trouble == "a restart":
+        gateway = await world.after_a_kill(gateway)
+    else:
+        server.hold_at(len(PROMPT))
+        asking = gateway.begin(seed=1)
+        await eventually(lambda: server.running)
+        asking.cancel()
+        await eventually(lambda: not server.running)
+        server.hold_at(None)
+    assert (await gateway.sample(seed=1)).ids not in (drawn(1, 8), drawn(0, 8))
+
+
+async def test_a_seed_that_got_its_own_call_back_draws_as_on_the_server(world):
+    gateway = await world.gateway(await world.server())
+    await gateway.sample(seed=1)
+    gateway = await world.after_a_kill(gateway, replay=True)
+    assert [(await gateway.sample(seed=1)).ids for _ in range(2)] == [drawn(1, 8)] * 2
+
+
+async def test_a_call_that_a_kill_has_cut_is_not_continued_updates_and_a_restart_later(world):
+    server = await world.server()
+    server.hold_at(len(PROMPT) + 7)
+    gateway = await world.gateway(server)
+    gateway.begin(seed=1)
+    await gateway.until_generated(7)
+    gateway = await world.after_a_kill(gateway)
+    server.hold_at(None)
+    for weights in (1, 2, 3):
+        await gateway.update(weights)
+    gateway = await world.after_a_kill(gateway)
+    assert (await gateway.status())["kept"]["calls"] == 1
+    assert (await gateway.sample(seed=1)).ids == drawn(1, 8, weights=3)
+
+
+@pytest.mark.parametrize("how", ["a hang-up", "an abort"])
+async def test_a_call_that_was_given_up_before_the_save_is_not_replayed(world, how):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    if how == "a hang-up":
+        await cut_off(gateway, server, 5)
+    else:
+        server.hold_at(len(PROMPT) + 5)
+        asking = gateway.begin()
+        await gateway.until_generated(5)
+        server.abort_all()
+        assert (await asking).reason == "abort"
+    await eventually(lambda: not gateway.service._server._replica._running)
+    await gateway.tell("saved", step=1, trained=[])
+    assert await gateway.count("calls_dropped", "given_up") == 1
+    assert (await gateway.tell("restored", step=1))["calls"] == 0

@@ -200,3 +200,67 @@ async def test_an_episodes_turns_stay_on_one_upstream_and_episodes_spread(world)
     await asyncio.gather(*map(play, range(1, 7)))
     episodes = [[body["prompt"][0] for body in server.requests] for server in servers]
     assert all(len(seen) == 8 and len(set(seen)) == 2 for seen in episodes)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("seed", [2**62 + 1, 2**63 - 1, -5])
+async def test_any_seed_that_a_server_takes_is_recorded(world, route, seed):
+    gateway = await world.gateway(await world.server(route))
+    assert (await gateway.sample(route, seed=seed)).ids == drawn(seed, 8)
+
+
+async def test_each_cause_for_not_understanding_a_body_is_logged_once(world, caplog):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    for change in [{"max_tokens": True}, {"n": 0}] * 2:
+        body = body_for(COMPLETIONS, prompt=list(b"private")) | change
+        await gateway.post(COMPLETIONS, body, {"Idempotency-Key": "k"})
+        assert server.requests[-1] == body
+    assert caplog.text.count("$.max_tokens") == caplog.text.count("$.n") == 1
+
+
+async def test_a_huge_min_tokens_is_left_to_the_server(world):
+    server = await world.server()
+    await (await world.gateway(server)).sample(min_tokens=2**62)
+    assert server.requests[0]["min_tokens"] == 2**62
+
+
+@pytest.mark.parametrize("header", [b"Idempotency-Key", b"Authorization", b"X-Request-Id", b"X-Other"])
+async def test_a_header_that_is_not_utf8_is_refused(world, header):
+    gateway = await world.gateway(await world.server())
+    reader, writer = await asyncio.open_connection("127.0.0.1", gateway.root.rpartition(":")[2])
+    body = b'{"prompt": [1]}'
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n%b: a\xff\r\nContent-Length: %d\r\n\r\n"
+    writer.write(head % (header, len(body)) + body)
+    assert b"400" in await reader.readline()
+    writer.close()
+
+
+async def test_a_claim_is_settled_though_its_request_fails_half_way(world, monkeypatch):
+    gateway = await world.gateway(await world.server())
+    replica, options = gateway.service._server._replica, {"n": 2, "headers": {"Idempotency-Key": "k"}}
+    with monkeypatch.context() as patch:
+        patch.setattr(replica, "_start", lambda *_: 1 / 0)
+        with pytest.raises(RefusedError, match=r"500.*ZeroDivisionError"):
+            await gateway.samples(**options)
+    assert len(await gateway.samples(**options)) == 2
+
+
+@pytest.mark.parametrize(
+    "finish", [{"type": "stop", "matched": "NaN happened"}, {"type": "length", "length": 3}]
+)
+async def test_an_end_on_sglang_that_is_not_the_calls_own_is_not_taken(world, monkeypatch, finish):
+    server = await world.server(GENERATE)
+    events = server._sglang_events
+
+    async def end_the_first_request_early(generation):
+        async for count, event in events(generation):
+            if count == 3 and len(server.requests) == 1 and not generation.is_probe:
+                event["meta_info"]["finish_reason"] = finish
+                yield count, event
+                return
+            yield count, event
+
+    monkeypatch.setattr(server, "_sglang_events", end_the_first_request_early)
+    sample = await (await world.gateway(server)).sample(GENERATE, seed=1)
+    assert (sample.ids, sample.reason, len(server.requests)) == (drawn(1, 8), "length", 2)

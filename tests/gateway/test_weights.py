@@ -6,7 +6,6 @@ import pytest
 from gateways import COMPLETIONS, GENERATE, RefusedError, eventually
 from scripted_server import weights_of
 
-from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError
 
 
@@ -123,11 +122,13 @@ async def test_replay_is_refused_on_a_store_that_has_seen_an_update(world):
         await world.after_a_kill(gateway, replay=True)
 
 
-async def test_an_update_that_every_upstream_refuses_is_no_update(world):
+async def test_an_update_that_reaches_no_upstreams_handler_is_no_update(world):
     gateway = await world.gateway(await world.server())
     await gateway.sample()
+    with pytest.raises(RefusedError, match="404"):
+        await gateway.post("/update_weights_from_tensor", {})
     with pytest.raises(RefusedError, match="no such weights"):
-        await gateway.post("/collective_rpc", {"refuse": True})
+        await gateway.post("/v1/load_lora_adapter", {"lora_name": "new", "refuse": True})
     sample = await (await world.after_a_kill(gateway, replay=True)).sample()
     assert (sample.note["reused_tokens"], sample.note["age"]) == (8, 0)
 
@@ -152,17 +153,21 @@ async def test_an_upstream_that_may_hold_old_weights_serves_nothing(world, misse
     assert await gateway.states() == ["serving", "serving"] and not shaky.requests
 
 
-async def test_a_request_is_refused_in_the_end_if_no_upstream_holds_the_weights(world, monkeypatch):
-    monkeypatch.setattr(config, "UPSTREAM_WAIT", 0.05)
+async def test_a_request_is_refused_at_once_if_no_upstream_holds_the_weights(world):
     server = await world.server()
     gateway = await world.gateway(server)
     await gateway.update(1)
+    server.hold_at(5)
+    running = gateway.begin()
+    await gateway.until_generated(3)
     await server.kill()
     await until_states(gateway, "down")
     await server.start()
-    await until_states(gateway, "unconfirmed")
-    with pytest.raises(RefusedError, match=r"503.*newest weights"):
-        await gateway.sample(COMPLETIONS)
+    for asking in (running, gateway.sample(COMPLETIONS)):
+        with pytest.raises(RefusedError, match=r"503.*has restarted.*confirm"):
+            await asking
+    async with world.session.get(f"{gateway.root}/health") as response:
+        assert response.status == 503 and "has restarted" in await response.text()
 
 
 async def test_a_transfer_to_one_server_is_refused_when_there_are_several(world):
@@ -198,14 +203,19 @@ async def test_a_retry_that_waits_during_a_restore_gets_no_token_of_the_lost_wei
     assert first.exception().status == 409
 
 
-@pytest.mark.parametrize(("lifetime", "state"), [(30, "serving"), (0, "unconfirmed")])
-async def test_an_upstream_that_nobody_has_watched_for_long_is_unconfirmed(
-    world, monkeypatch, lifetime, state
-):
-    gateway = await world.gateway(await world.server())
+@pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
+@pytest.mark.parametrize("meanwhile", ["nothing", "a restart", "no start time"])
+async def test_a_restarted_gateway_trusts_only_the_process_that_had_the_update(world, route, meanwhile):
+    server = await world.server(route)
+    server.hides_start_time = meanwhile == "no start time"
+    gateway = await world.gateway(server)
     await gateway.update(1)
-    monkeypatch.setattr(config, "SERVER_EVIDENCE_LIFETIME", lifetime)
-    assert await (await world.after_a_kill(gateway)).states() == [state]
+    await gateway.stop()
+    if meanwhile == "a restart":
+        await server.kill()
+        await server.start()
+    gateway = await world.gateway(server, store=gateway.settings.store)
+    assert await gateway.states() == ["serving" if meanwhile == "nothing" else "unconfirmed"]
 
 
 async def test_a_start_that_is_refused_leaves_the_running_gateway_alone(world):
@@ -215,3 +225,12 @@ async def test_a_start_that_is_refused_leaves_the_running_gateway_alone(world):
     with pytest.raises(InvalidValueError, match="--replay"):
         await world.gateway(server, store=gateway.settings.store, replay=True)
     assert await gateway.tell("saved", step=1, trained=[]) == {"version": 1, "released": 0}
+
+
+async def test_an_adapter_that_was_restored_ages_with_later_ones(world):
+    gateway = await world.gateway(await world.server())
+    await gateway.post("/v1/load_lora_adapter", {"lora_name": "a-v1", "weights": 1})
+    await gateway.tell("restored", step=0, adapter_suffix=r"-v\d+")
+    for version in (2, 3, 4):
+        await gateway.post("/v1/load_lora_adapter", {"lora_name": f"a-v{version}", "weights": version})
+    assert [(await gateway.sample(model=name)).note["age"] for name in ("a-v1", "a-v4")] == [3, 0]

@@ -81,7 +81,7 @@ def test_new_weights_reach_calls_in_mid_turn_and_stale_groups_are_drawn_again(op
         until(
             lambda: all(
                 any("end" in entry for entry in c.prefix(i).metadata.values() if isinstance(entry, dict))
-                for c in pool._crew.captures
+                for c in pool._workers.captures
                 for i in c.calls()
                 if i != "0/0"
             )

@@ -1,14 +1,11 @@
 """Drives any server's `/v1/completions` with token ids, and assumes no more of it than that."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any
 
-from rl_checkpoint.engines.driver import BadStreamError, Delta, Driver, Options, Submission, TransientError
+from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.servers import replies
-from rl_checkpoint.engines.servers.connection import Connection, RefusedError
 from rl_checkpoint.engines.vllm_request import (
     PROBE,
     PROBE_ANSWER,
@@ -17,132 +14,87 @@ from rl_checkpoint.engines.vllm_request import (
     check_limits,
     settings,
 )
-from rl_checkpoint.errors import EngineError
+from rl_checkpoint.errors import BadStreamError, EngineError, InvalidTypeError, TransientError
+from rl_checkpoint.runtime import checks
+from rl_checkpoint.wire import probes, vllm
+from rl_checkpoint.wire.client import Client, Headers
+from rl_checkpoint.wire.streams import Json, Piece, Stream, parsing
 
-STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-"""Asks for a stream with the server's own count of the tokens so far in every event."""
+_ROUNDING = 1e-3
 
 
 class Completions(Driver):
-    """A server that takes vLLM's fields on `url`/completions. It may well be vLLM behind a proxy."""
+    """A server that takes vLLM's fields on `/v1/completions`. It may well be vLLM behind a proxy."""
 
-    def __init__(self, connection: Connection, url: str, model: str, facts: ModelFacts) -> None:
-        self._connection, self._url, self._model = connection, url, model
+    _ends_with_a_token = False
+    """Whether the server is known to say that an answer ends in the same event as its last token."""
+
+    def __init__(self, client: Client, model: str, facts: ModelFacts) -> None:
+        self._client = client
+        self._model = model
         self.facts = facts
+        self._findings = probes.Findings()
 
     def check(self, request: Request, options: Options) -> None:
         check_limits(request)
-        replies.check_adapter_name(options.lora)
+        check_adapter_name(options.lora)
         if request.max_tokens is None:
             raise EngineError("it needs max_new_tokens, as the server does not say how long its context is")
 
     async def has_processor(self) -> bool:
-        return await self._connection.evidence(self._answers_probe)
-
-    async def _answers_probe(self) -> bool:
         """Sends a request that only our logits processor answers correctly."""
-        asked = {"max_tokens": len(PROBE_ANSWER), "top_k": 1, "vllm_xargs": {PROCESSOR_KEY: PROBE}}
-        return tuple((await self._probe([0], asked)).token_ids) == PROBE_ANSWER
 
-    async def _probe(self, ids: list[int], asked: dict[str, Any]) -> Delta:
-        """Sends a request of our own, and returns its whole answer."""
-        asked = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0} | asked
-        whole = Delta()
-        async for delta in self._complete(ids, asked | {"ignore_eos": True}, Options()):
-            whole = _joined(whole, delta)
-        if whole.finish_reason not in ("stop", "length"):
-            raise TransientError("the stream ended before a probe of the server did")
-        return whole
+        async def probe() -> bool:
+            asked = {"max_tokens": len(PROBE_ANSWER), "top_k": 1, "vllm_xargs": {PROCESSOR_KEY: PROBE}}
+            answer = await probes.complete(self._client, self._model, probes.START, asked)
+            return tuple(answer.ids) == PROBE_ANSWER
+
+        return await self._findings.get("processor", probe)
 
     def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
         request = submission.request
-        asked = settings(submission) | {"vllm_xargs": ProcessorArgument.of(request).extra_args()}
-        return self._complete(request.ids.tolist(), asked, submission.options)
+        body = self._common(submission.options) | vllm.Completions.IDS_ONLY | settings(submission)
+        body |= {"prompt": request.ids.tolist(), "vllm_xargs": ProcessorArgument.of(request).extra_args()}
+        return self._deltas(vllm.Completions(body, request.max_tokens), submission.options)
 
-    def _complete(
-        self, ids: list[int], asked: dict[str, Any], options: Options
-    ) -> AsyncGenerator[Delta, None]:
-        body = self._completion(ids, options) | STREAM | {"logprobs": 0} | asked
-        return self._deltas(f"{self._url}/completions", body, options, asked["max_tokens"], _delta)
-
-    def _completion(self, ids: list[int], options: Options) -> dict[str, Any]:
-        ids_only = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        return self._common(options) | ids_only | {"prompt": ids}
-
-    def _common(self, options: Options) -> dict[str, Any]:
+    def _common(self, options: Options) -> Json:
         fields = {"priority": options.priority, "cache_salt": options.cache_salt}
         given = {name: value for name, value in fields.items() if value is not None}
         return given | {"model": options.lora or self._model}
 
-    def _headers(self, options: Options) -> dict[str, str]:
+    def _headers(self, options: Options) -> Headers:
         rank = options.data_parallel_rank
-        return {} if rank is None else {"X-data-parallel-rank": str(rank)}
+        return [] if rank is None else [("X-data-parallel-rank", str(rank))]
 
-    async def _deltas(
-        self, url: str, body: dict[str, Any], options: Options, limit: int, parse: Callable[[Any], Delta]
-    ) -> AsyncGenerator[Delta, None]:
-        """Yields a stream's tokens, and checks them against the server's own count.
-
-        The newest token is held back, since only a later event shows whether it ends the response. The last
-        one waits for the final count, because a finished call could not be cut back.
-        """
-        held, received, counted = Delta(), 0, 0
+    async def _deltas(self, stream: Stream, options: Options) -> AsyncGenerator[Delta, None]:
+        """No token is held back. A weight update or a save would then keep it only if it ended the answer."""
         try:
-            async with aclosing(self._connection.events(url, body, self._headers(options))) as events:
-                async for event in events:
-                    with replies.parsing():
-                        for new in map(parse, event.get("choices") or ()):
-                            held, received = _joined(held, new), received + len(new.token_ids)
-                        count = (event.get("usage") or {}).get("completion_tokens") or None
-                    if count not in (None, received) or received > limit:
-                        told = f"{limit} were asked for" if received > limit else f"the server counts {count}"
-                        raise BadStreamError(f"the stream brought {received} tokens, but {told}", counted)
-                    counted = counted if count is None else count
-                    if held.finish_reason is not None:
-                        if count is not None:
-                            break
-                    elif len(held.token_ids) > 1:
-                        yield _part(held, slice(-1))
-                        held = _part(held, slice(-1, None))
-        except RefusedError as error:
-            hint = " (check that the URL ends in /v1, and the model's name)" if error.status == 404 else ""
-            raise RefusedError(f"{error}{hint}", error.status) from None
-        if held.finish_reason is not None:
-            yield held
+            async with aclosing(self._client.pieces(stream, self._headers(options))) as pieces:
+                async for piece in pieces:
+                    self._ends_with_a_token |= stream.has_ended_with_a_token
+                    yield delta_of(stream, piece)
+        except TransientError as error:
+            if self._ends_with_a_token or not stream.count or isinstance(error, BadStreamError):
+                raise
+            # The event that was lost may have said that the last token is an end token.
+            raise BadStreamError(str(error), stream.count - 1) from None
 
 
-def _joined(first: Delta, second: Delta) -> Delta:
-    return Delta(
-        [*first.token_ids, *second.token_ids],
-        [*first.logprobs, *second.logprobs],
-        first.finish_reason or second.finish_reason,
-        top_logprobs=[*first.top_logprobs, *second.top_logprobs],
-        masks=[*first.masks, *second.masks],
-    )
+def delta_of(stream: Stream, piece: Piece, logprobs: Sequence[float] | None = None) -> Delta:
+    """The piece's tokens, with the stream's own log-probs unless others are given."""
+    with parsing():
+        logprobs = stream.logprobs(piece) if logprobs is None else logprobs
+        top, masks = stream.top_logprobs(piece), stream.masks(piece)
+    sound = len(piece.ids) == len(logprobs) and all(type(value) in (int, float) for value in logprobs)
+    if not (sound and all(type(token) is int and 0 <= token < 2**32 for token in piece.ids)):
+        raise EngineError("the server must give a valid id and a log-prob for each token")
+    if not all(value <= _ROUNDING for value in logprobs):
+        raise EngineError("the server gives log-probs that are NaN or above 0: does it report logits?")
+    return Delta(piece.ids, logprobs, stream.ending(piece.fields)[0], top_logprobs=top, masks=masks)
 
 
-def _part(delta: Delta, part: slice) -> Delta:
-    return Delta(
-        delta.token_ids[part],
-        delta.logprobs[part],
-        top_logprobs=delta.top_logprobs[part],
-        masks=delta.masks[part],
-    )
-
-
-def _delta(choice: Any) -> Delta:
-    ids, reason = choice.get("token_ids"), choice.get("finish_reason") or None
-    given = choice.get("logprobs") or {}
-    logprobs = given.get("token_logprobs") or []
-    if ids is None and (logprobs or (choice.get("text") and reason is None)):
-        raise EngineError("the server gives no token ids: it must support return_token_ids")
-    replies.check_tokens(ids or [], logprobs)
-    top = [
-        {
-            int(token.removeprefix("token_id:")): replies.top_logprob(value)
-            for token, value in (row or {}).items()
-            if token.startswith("token_id:")
-        }
-        for row in given.get("top_logprobs") or ()
-    ]
-    return Delta(ids or [], logprobs, reason, top_logprobs=top)
+def check_adapter_name(lora: object) -> None:
+    if lora is not None and not isinstance(lora, str):
+        raise InvalidTypeError(f"on a server, lora must be an adapter's name, not {checks.shown(lora)}")
+    if lora is not None:
+        checks.name("lora", lora)

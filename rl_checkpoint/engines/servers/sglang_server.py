@@ -1,70 +1,60 @@
 """Drives SGLang's own `/generate`."""
 
-import base64
 import dataclasses
 import json
 import math
 import re
-import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-import numpy as np
-
-from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission, TransientError
+from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
 from rl_checkpoint.engines.logprobs import ADJUSTED, PROCESSED, TEMPERED
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.engines.servers import replies
-from rl_checkpoint.engines.servers.connection import Connection
+from rl_checkpoint.engines.servers.completions import check_adapter_name, delta_of
 from rl_checkpoint.engines.servers.engine import RouteShape
-from rl_checkpoint.engines.servers.sglang_stream import Stream
 from rl_checkpoint.errors import EngineError, InvalidValueError
+from rl_checkpoint.wire import probes
+from rl_checkpoint.wire.client import Client
+from rl_checkpoint.wire.sglang import ONE_TOKEN, Generate, longest_prompt
+from rl_checkpoint.wire.streams import UNLABELLED, Piece, parsing
 
 _SAME_NAME = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_ONE_TOKEN = {"max_new_tokens": 1, "temperature": 1.0, "top_k": -1}
 
 
 class SGLangServer(Driver):
-    """An SGLang server at `root`. With `server_versions`, its weight version is the policy version."""
+    """An SGLang server. With `server_versions`, its weight version is the policy version."""
 
     penalises_prompt = False
     logprobs_advice = (
         "start SGLang with SGLANG_RETURN_ORIGINAL_LOGPROB=1 for raw ones; processed ones need a top_k"
     )
 
-    def __init__(
-        self, connection: Connection, root: str, facts: ModelFacts, routes: RouteShape, server_versions: bool
-    ) -> None:
+    def __init__(self, client: Client, facts: ModelFacts, routes: RouteShape, server_versions: bool) -> None:
         if routes is True:
             raise InvalidValueError(
                 "SGLang omits the shape of routes: pass routes=(layers, experts per token)"
             )
-        self._connection, self._root, self._url = connection, root, f"{root}/generate"
-        self.facts, self._route_shape = facts, routes or ()
-        self.gives_routes, self.reports_versions = bool(routes), server_versions
+        self._client = client
+        self._route_shape = routes or ()
+        self._findings = probes.Findings()
+        self.facts = facts
+        self.gives_routes = bool(routes)
+        self.reports_versions = server_versions
 
     @classmethod
-    async def at(
-        cls, connection: Connection, root: str, facts: ModelFacts, routes: RouteShape, server_versions: bool
-    ) -> Self:
-        """Reads the server's limits.
-
-        SGLang generates a few tokens further than the longest prompt that it takes. A call that was saved
-        there could not be continued, so our calls end with that longest prompt.
-        """
-        info = await connection.info(f"{root}/server_info")
-        if isinstance(info, dict):
-            if isinstance(longest := info.get("max_req_input_len"), int):
-                facts = dataclasses.replace(facts, context_length=longest)
-            if routes and info.get("enable_return_routed_experts") is False:
-                raise EngineError("the server gives no routes: start it with --enable-return-routed-experts")
-        return cls(connection, root, facts, routes, server_versions)
+    async def at(cls, client: Client, facts: ModelFacts, routes: RouteShape, server_versions: bool) -> Self:
+        """Reads the server's limits. Our calls end with the longest prompt that it takes."""
+        info = await client.page("/server_info")
+        if routes and info.get("enable_return_routed_experts") is False:
+            raise EngineError("the server gives no routes: start it with --enable-return-routed-experts")
+        facts = dataclasses.replace(facts, context_length=longest_prompt(info) or facts.context_length)
+        return cls(client, facts, routes, server_versions)
 
     def check(self, request: Request, options: Options) -> None:
-        replies.check_adapter_name(options.lora)
+        check_adapter_name(options.lora)
         _grammar(request.sampling)
         if request.sampling.sampling_mask and not request.sampling.top_k:
             raise EngineError("on SGLang, sampling_mask needs a top_k")
@@ -74,24 +64,23 @@ class SGLangServer(Driver):
 
     async def logprobs_stages(self, sampling: Sampling) -> Sequence[str]:
         """A server reports one stage by default. It adds the processed one to a request that gets masks."""
-        usual = ADJUSTED if _is_greedy(sampling) else await self._connection.evidence(self._usual_stage)
+        usual = ADJUSTED if _is_greedy(sampling) else await self._usual_stage()
         return [usual, PROCESSED] if sampling.top_k else [usual]
 
     async def _usual_stage(self) -> str:
         """No page of the server says whether it leaves the temperature out, so we try two."""
-        found = []
-        for temperature in (1.0, 2.0):
-            body = _body([0], _ONE_TOKEN | {"temperature": temperature}, Options()) | {"top_logprobs_num": 8}
-            (answer,) = await self._whole(body)
-            values = [value for value in answer.top_logprobs[0].values() if value > -math.inf]
-            found.append(max(values) - min(values))
-        return TEMPERED if found[1] < 0.75 * found[0] else ADJUSTED
 
-    async def _whole(self, body: dict[str, Any]) -> list[Delta]:
-        deltas = [delta async for delta in self._deltas(body)]
-        if not any(delta.token_ids for delta in deltas):
-            raise TransientError("the stream ended before a probe of the server did")
-        return [delta for delta in deltas if delta.token_ids]
+        async def spread(temperature: float) -> float:
+            body = _body(probes.START, ONE_TOKEN | {"temperature": temperature}, Options())
+            answer = await self._client.whole(Generate(body | {"top_logprobs_num": 8}))
+            with parsing():
+                values = [value for value in Generate.top_logprobs(answer)[0].values() if value > -math.inf]
+                return max(values) - min(values)
+
+        async def probe() -> str:
+            return TEMPERED if 0.75 * await spread(1.0) > await spread(2.0) else ADJUSTED
+
+        return await self._findings.get("stage", probe)
 
     def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
         request, sampling = submission.request, submission.request.sampling
@@ -116,11 +105,9 @@ class SGLangServer(Driver):
         return self._deltas(body, processed_at=sampling.temperature if processed else None)
 
     async def fetch_routes(self, ids: list[int], first: int, options: Options) -> Delta:
-        body = _body(ids, _ONE_TOKEN, options) | self._routes_from(first)
-        deltas = [delta async for delta in self._deltas(body) if delta.finish_reason is not None]
-        if not deltas:
-            raise TransientError("the stream ended before the routes came")
-        return deltas[0]
+        stream = Generate(_body(ids, ONE_TOKEN, options) | self._routes_from(first))
+        *_, last = [piece async for piece in self._client.pieces(stream)]
+        return self._with_routes(Delta(finish_reason=stream.ending(last.fields)[0]), stream, last)
 
     def _routes_from(self, first: int) -> dict[str, Any]:
         return {"return_routed_experts": True, "routed_experts_start_len": first} if self.gives_routes else {}
@@ -131,38 +118,49 @@ class SGLangServer(Driver):
         scale = 1.0
         if processed_at and body["top_logprobs_num"]:
             # The top log-probs come at the usual stage, so their differences may lack the temperature.
-            tempered = await self._connection.evidence(self._usual_stage) == TEMPERED
-            scale = 1.0 if tempered else 1 / processed_at
-        stream = Stream(body, processed=processed_at is not None, scale=scale, versions=self.reports_versions)
-        meta: dict[str, Any] = {}
+            scale = 1.0 if await self._usual_stage() == TEMPERED else 1 / processed_at
+        stream = Generate(body)
+        async with aclosing(self._client.pieces(stream)) as pieces:
+            async for piece in pieces:
+                delta = delta_of(stream, piece) if processed_at is None else _processed(stream, piece, scale)
+                delta = dataclasses.replace(delta, policy_version=self._version(piece.label))
+                yield self._with_routes(delta, stream, piece)
 
-        async def abort() -> None:
-            """If we only hung up, the request would run on for seconds, and keep a weight update from
-            flushing the cache.
-            """
-            if not meta.get("finish_reason"):
-                await self._connection.post(f"{self._root}/abort_request", {"rid": body["rid"]})
+    def _version(self, label: object) -> int | None:
+        if not self.reports_versions or label == UNLABELLED:
+            return None
+        if not str(label).isdecimal():
+            raise EngineError(f"with server_versions, the weight version must be a number, not {label!r}")
+        return int(str(label))
 
-        async with aclosing(self._connection.events(self._url, body, abort=abort)) as events:
-            async for event in events:
-                with replies.parsing():
-                    meta = event["meta_info"]
-                    if status := (meta.get("finish_reason") or {}).get("status_code"):
-                        raise self._connection.failure(self._url, status, json.dumps(meta["finish_reason"]))
-                    deltas = stream.read(event)
-                    if deltas and (encoded := meta.get("routed_experts")) and self.gives_routes:
-                        deltas[-1] = self._with_routes(deltas[-1], encoded, body, meta["completion_tokens"])
-                for delta in deltas:
-                    yield delta
-
-    def _with_routes(self, delta: Delta, encoded: str, body: dict[str, Any], tokens: int) -> Delta:
-        first, values = body["routed_experts_start_len"], np.frombuffer(base64.b64decode(encoded), np.int32)
-        shape = (len(body["input_ids"]) + tokens - 1 - first, *self._route_shape)
+    def _with_routes(self, delta: Delta, stream: Generate, piece: Piece) -> Delta:
+        with parsing():
+            values = stream.routes(piece) if self.gives_routes else None
+        if values is None:
+            return delta
+        first = stream.body["routed_experts_start_len"]
+        shape = (len(stream.body["input_ids"]) + stream.count - 1 - first, *self._route_shape)
         if len(values) != math.prod(shape):
             raise EngineError(
                 f"got {len(values)} expert routes for {shape[0]} tokens: check routes={shape[1:]}"
             )
         return dataclasses.replace(delta, routes=values.reshape(shape), first_route=first)
+
+
+def _processed(stream: Generate, piece: Piece, scale: float) -> Delta:
+    """With the log-probs after truncation. `scale` is what temperature does to the usual ones."""
+    delta = delta_of(stream, piece, stream.processed_logprobs(piece))
+    rows = zip(
+        delta.top_logprobs, map(set, delta.masks), stream.logprobs(piece), delta.logprobs, strict=False
+    )
+    top = [
+        {
+            token: final + (value - usual) * scale if token in kept else -math.inf
+            for token, value in row.items()
+        }
+        for row, kept, usual, final in rows
+    ]
+    return dataclasses.replace(delta, top_logprobs=top)
 
 
 def _is_greedy(sampling: Sampling) -> bool:
@@ -171,17 +169,14 @@ def _is_greedy(sampling: Sampling) -> bool:
 
 
 def _body(ids: list[int], params: dict[str, Any], options: Options) -> dict[str, Any]:
-    """An abort hits all requests whose id begins with the given one, and may come late, so each id is new."""
     optional = {
         "lora_path": options.lora,
         "priority": options.priority,
         "cache_salt": options.cache_salt,
         "routed_dp_rank": options.data_parallel_rank,
     }
-    body = {"rid": uuid.uuid4().hex, "input_ids": ids, "sampling_params": params}
-    return (
-        body | {"stream": True, "return_logprob": True} | {k: v for k, v in optional.items() if v is not None}
-    )
+    given = {name: value for name, value in optional.items() if value is not None}
+    return given | {"input_ids": ids, "sampling_params": params, "return_logprob": True}
 
 
 def _grammar(sampling: Sampling) -> dict[str, str]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import xxhash
 
-from rl_checkpoint.gateway.answers import AnswerError, Json
-from rl_checkpoint.gateway.pieces import joined
-from rl_checkpoint.gateway.routes import exchange, vllm
+from rl_checkpoint.gateway.answers import AnswerError
+from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import NotRecordedError, Output
 from rl_checkpoint.gateway.routes.tokens import Tokens
+from rl_checkpoint.wire.streams import Json, joined
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
 
@@ -23,7 +23,7 @@ class Chat(Tokens):
     streams_as_it_goes = False
 
     async def prepare(self) -> None:
-        vllm.check_continuable(self.body)
+        exchange.check_continuable(self.body)
         contents = [message.get("content") for message in self.body["messages"]]
         parts = [part for content in contents if isinstance(content, list) for part in content]
         if any(isinstance(part, dict) and part.get("type") not in _TEXT_PARTS for part in parts):
@@ -51,21 +51,21 @@ class Chat(Tokens):
 
     async def _message(self, output: Output) -> Json:
         """The choice that vLLM's chat route would give. Derender leaves several of its steps to us."""
-        ask, piece = output.ask, joined(output.pieces)
+        spec, piece = output.spec, joined(output.pieces)
         tokens = await self.choice(output, is_last=True)
         # An end token is no part of the text. Derender refuses an answer without tokens.
-        ids = piece.ids[:-1] if self.hides_last(ask, piece) else piece.ids
-        request = {"model": ask.model, "chat_request": self._chat, "prompt_token_ids": ask.ids.tolist()}
-        given = {"choices": [tokens | {"token_ids": ids or ask.ids[-1:].tolist()}]}
+        ids = piece.ids[:-1] if self.hides_last(spec, piece) else piece.ids
+        request = {"model": spec.model, "chat_request": self._chat, "prompt_token_ids": spec.ids.tolist()}
+        given = {"choices": [tokens | {"token_ids": ids or spec.ids[-1:].tolist()}]}
         given["prompt_token_ids"] = request["prompt_token_ids"]
         reply = await self.caller.json(f"{self.path}/derender", request | {"generate_response": given})
         choice: Json = reply["choices"][0]
         message, self._served_model = choice["message"], reply["model"]
         if not ids:
             message["content"] = ""
-        elif isinstance(tokens["stop_reason"], str) and not ask.keeps_stop:
+        elif isinstance(tokens["stop_reason"], str) and not spec.keeps_stop:
             for name in [name for name in ("content", "reasoning") if message.get(name)][:1]:
-                message[name] = await self.without_end(ask, piece, message[name])
+                message[name] = await self.without_end(spec, piece, message[name])
         if tool_calls := message.get("tool_calls"):
             if self.body.get("parallel_tool_calls") is False:
                 del tool_calls[1:]

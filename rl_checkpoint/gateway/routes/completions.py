@@ -1,52 +1,46 @@
 """`/v1/completions`, as vLLM serves it."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.servers.completions import STREAM
-from rl_checkpoint.gateway.answers import Json
-from rl_checkpoint.gateway.pieces import Piece
-from rl_checkpoint.gateway.routes import exchange, vllm
-from rl_checkpoint.gateway.routes.exchange import Ask, NotRecordedError, Output, Reader
+import msgspec
+
+from rl_checkpoint.gateway.routes import exchange
+from rl_checkpoint.gateway.routes.exchange import NotRecordedError, Output
+from rl_checkpoint.gateway.routes.vllm import NOT_IN_KEY, VLLMExchange
+from rl_checkpoint.wire import requests, vllm
+from rl_checkpoint.wire.streams import SGLANG, Json, Stream
 
 _DEFAULT_LIMIT = 16
-_ROWS = ("token_logprobs", "tokens", "top_logprobs")
 
 
-def _rows_of(choice: Json) -> list[Any]:
-    return [choice["logprobs"].get(name) for name in _ROWS]
-
-
-class Completions(vllm.VLLMExchange):
+class Completions(VLLMExchange):
     """Its prompts are text or ids, one or a list."""
 
-    path = upstream_path = "/v1/completions"
+    path = vllm.Completions.path
+    wire = vllm.Completions
 
     async def prepare(self) -> None:
-        vllm.check_continuable(self.body)
-        body, (prompts, _) = exchange.without(self.body, "prompt"), exchange.prompts_of(self.body["prompt"])
-        n = exchange.sample_count(body.get("n"), len(prompts))
-        limit = _DEFAULT_LIMIT if body.get("max_tokens") is None else body["max_tokens"]
-        if await self.owner() == "sglang":
+        exchange.check_continuable(self.body)
+        body = exchange.without(self.body, "prompt")
+        prompts, _ = exchange.prompts_of(self.body["prompt"])
+        sampling = msgspec.convert(body, requests.Sampling)
+        sampling = msgspec.structs.replace(sampling, max_tokens=sampling.max_tokens or _DEFAULT_LIMIT)
+        n = exchange.sample_count(sampling.n, len(prompts))
+        if await self.kind() == SGLANG:
             raise NotRecordedError("no_token_ids")
-        settings = exchange.key_settings(body, *vllm.NOT_IN_KEY)
+        key = exchange.key_settings(body, *NOT_IN_KEY)
         for prompt in prompts:
             if isinstance(prompt, str):
                 asked = {name: body[name] for name in ("model", "add_special_tokens") if name in body}
                 prompt = (await self.caller.json("/tokenize", asked | {"prompt": prompt}))["tokens"]
-            self.add_asks(exchange.as_ids(prompt), body, body, settings, limit, n)
-        self._offsets = [0] * len(self.asks)
+            self.add_specs(prompt, body, key, sampling, n)
+        self._offsets = [0] * len(self.specs)
 
-    def reader(self, ask: Ask, request: Request, seed: int | None) -> Reader:
-        body = ask.body | STREAM | self.changes(ask, request, seed)
-        return vllm.Events(
-            body | {"prompt": request.ids.tolist(), "return_token_ids": True}, request, _rows_of
-        )
-
-    def logprobs(self, piece: Piece) -> Sequence[float]:
-        return piece.rows[0] if piece.rows else ()
+    def stream(self, output: Output, seed: int | None) -> Stream:
+        body = output.spec.body | exchange.rest_of(output, seed)
+        body |= {"prompt": output.all_ids().tolist(), "return_token_ids": True}
+        return vllm.Completions(body, body["max_tokens"], is_first=not output.tokens)
 
     async def missing_fields(self, output: Output) -> Json | None:
         return None if self.streams else await super().missing_fields(output)
@@ -65,7 +59,7 @@ class Completions(vllm.VLLMExchange):
         fields, gives_ids = output.last_fields if is_last else {}, self.body.get("return_token_ids")
         logprobs = None
         if self.body.get("logprobs") is not None:
-            logprobs = dict(zip(_ROWS, piece.rows or ([], [], []), strict=True))
+            logprobs = dict(zip(vllm.Completions.ROWS, piece.rows or ([], [], []), strict=True))
             offsets = list(accumulate(map(len, logprobs["tokens"]), initial=self._offsets[output.index]))
             self._offsets[output.index] = offsets.pop()
             logprobs["text_offset"] = offsets
@@ -75,7 +69,7 @@ class Completions(vllm.VLLMExchange):
             "logprobs": logprobs,
             "finish_reason": fields.get("finish_reason"),
             "stop_reason": fields.get("stop_reason"),
-            "prompt_token_ids": output.ask.ids.tolist() if gives_ids and is_first else None,
+            "prompt_token_ids": output.spec.ids.tolist() if gives_ids and is_first else None,
             "token_ids": piece.ids if gives_ids else None,
         }
 

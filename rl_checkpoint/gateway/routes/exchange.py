@@ -2,22 +2,19 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import msgspec
 import numpy as np
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.gateway.answers import Json, refusal
-from rl_checkpoint.gateway.pieces import Piece, joined
+from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.settings import MAX_RUNNING
 from rl_checkpoint.gateway.upstreams import Caller
-from rl_checkpoint.runtime import checks
-
-UNLABELLED = "default"
-"""What both servers call weights that nobody has named."""
+from rl_checkpoint.wire import requests, settings
+from rl_checkpoint.wire.streams import UNLABELLED, Json, Piece, Stream, joined
 
 
 class NotRecordedError(Exception):
@@ -25,7 +22,7 @@ class NotRecordedError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Ask:
+class SampleSpec:
     """One sample that a request asks for."""
 
     ids: np.ndarray
@@ -34,42 +31,68 @@ class Ask:
     settings: Json
     """All of it that decides the answer, but for the model and the seed."""
     model: str | None
+    request_id: str
     seed: int | None
     limit: int | None
     min_tokens: int
     stops: tuple[str, ...]
     keeps_stop: bool
     """Whether the client wants the text of the stop string or the end token."""
-    request_id: str = ""
 
-    def __post_init__(self) -> None:
-        """It raises on what a server would refuse too, and the request then goes to the server."""
-        if not (len(self.ids) and all(type(stop) is str and stop for stop in self.stops)):
-            raise ValueError
-        for number in (self.min_tokens, 0 if self.limit is None else self.limit - 1):
-            checks.whole_number("a limit", number)
-        if not isinstance(self.model, str | None) or not isinstance(self.request_id, str):
-            raise TypeError
-        if self.seed is not None:
-            checks.whole_number("seed", self.seed, -(2**63))
+    @classmethod
+    def of(
+        cls, prompt: object, body: Json, key: Json, request: requests.Request, sampling: requests.Sampling
+    ) -> Self:
+        if not len(ids := inputs.token_ids(prompt)):
+            raise ValueError("the prompt is empty")
+        return cls(
+            ids,
+            body,
+            key,
+            request.model,
+            request.request_id or "",
+            sampling.seed,
+            sampling.max_tokens,
+            sampling.min_tokens or 0,
+            sampling.stops,
+            bool(sampling.include_stop_str_in_output),
+        )
 
 
 @dataclasses.dataclass(eq=False)
 class Output:
     """One sample's reply so far."""
 
-    ask: Ask
+    spec: SampleSpec
     index: int
     call_id: str
-    pieces: list[Piece]
-    reused: int
+    pieces: list[Piece] = dataclasses.field(default_factory=list)
+    tokens: int = 0
+    reused: int = 0
     """How many of its tokens were stored before this request."""
     is_over: bool = False
     sent: int = 0
     """How many pieces a streaming client has been sent, and `sent_tokens` how many tokens."""
     sent_tokens: int = 0
+    unknown_since: int = 0
+    """If some tokens have no version, the oldest that they may be of."""
     withheld: str = ""
     """Text that has not been sent, since a stop string may begin in it."""
+
+    def add(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        self.tokens += len(piece.ids)
+
+    def set_pieces(self, pieces: list[Piece]) -> None:
+        self.pieces = pieces
+        self.tokens = sum(len(piece.ids) for piece in pieces)
+        self.reused = min(self.reused, self.tokens)
+
+    @property
+    def newest_version(self) -> int:
+        """That of its last token whose weights are known."""
+        known = (piece.version for piece in reversed(self.pieces) if piece.ids and piece.version is not None)
+        return next(known, self.unknown_since)
 
     @property
     def has_ended(self) -> bool:
@@ -82,99 +105,61 @@ class Output:
 
     def all_ids(self) -> np.ndarray:
         answer = [token for piece in self.pieces for token in piece.ids]
-        return np.concatenate([self.ask.ids, np.array(answer, np.uint32)]) if answer else self.ask.ids
+        return np.concatenate([self.spec.ids, np.array(answer, np.uint32)]) if answer else self.spec.ids
 
-    def spans(self, field: str) -> list[Json]:
-        """The runs of tokens whose pieces agree in `field`."""
-        spans: list[Json] = []
-        for value, pieces in groupby(
-            (one for one in self.pieces if one.ids), lambda one: getattr(one, field)
-        ):
-            start = spans[-1]["end"] if spans else 0
-            spans.append(
-                {"version": value, "start": start, "end": start + sum(len(one.ids) for one in pieces)}
-            )
-        return spans
+    def version_spans(self) -> list[Json]:
+        return _spans((piece.version, len(piece.ids)) for piece in self.pieces if piece.ids)
 
     def labelled_spans(self, fields: Json) -> list[Json] | None:
         """The server's `weight_versions`. It gave them for the last request, so we add the earlier ones."""
         if not (own := fields.get("weight_versions")):
             return None if own is None else []
-        before = sum(len(piece.ids) for piece in self.pieces) - own[-1]["end"]
-        last = next((piece.version for piece in reversed(self.pieces) if piece.ids), 0)
+        before = self.tokens - own[-1]["end"]
+        last = self.newest_version
         labels = [
             piece.label or (own[0]["version"] if piece.version == last else UNLABELLED)
             for piece in self.pieces
             for _ in piece.ids
         ][: max(before, 0)]
         labels += [span["version"] for span in own for _ in range(span["start"], span["end"])]
-        spans: list[Json] = []
-        for label, run in groupby(labels):
-            start = spans[-1]["end"] if spans else 0
-            spans.append({"version": label, "start": start, "end": start + len(list(run))})
-        return spans or list(own)
+        return _spans((label, 1) for label in labels) or list(own)
 
 
-class Reader(ABC):
-    """One upstream request: its `body`, and the reading of its events."""
-
-    abort: tuple[str, Json] | None = None
-    """The route and body that end it, where hanging up is not enough."""
-
-    def __init__(self, body: Json, request: Request) -> None:
-        self.body, self.limit, self.is_first = body, request.max_tokens, not request.in_mid_turn
-        self.count = self.sound = 0
-        """The tokens that have come, and how many of them the server's own count has confirmed."""
-        self.is_over = False
-
-    @abstractmethod
-    def read(self, events: list[Json]) -> Piece: ...
+def _spans(runs: Iterable[tuple[object, int]]) -> list[Json]:
+    """Joins neighbouring runs of tokens that have the same version. Each run is a version and a length."""
+    spans: list[Json] = []
+    for version, group in groupby(runs, lambda run: run[0]):
+        start = spans[-1]["end"] if spans else 0
+        spans.append({"version": version, "start": start, "end": start + sum(count for _, count in group)})
+    return spans
 
 
 class Exchange(ABC):
-    """A client's request on one route. `prepare` fills `asks`, or raises `NotRecordedError`."""
+    """A client's request on one route. `prepare` fills `specs`, or raises `NotRecordedError`."""
 
     path: ClassVar[str]
-    upstream_path: ClassVar[str]
+    wire: ClassVar[type[Stream]]
+    """The upstream's stream that its samples are generated on."""
     streams_as_it_goes: ClassVar[bool] = True
 
     def __init__(self, body: Json, caller: Caller) -> None:
-        self.body, self.caller = body, caller
-        self.streams = flag(body.get("stream"))
-        self.asks: list[Ask] = []
+        self.body = body
+        self.caller = caller
+        self.streams = bool(msgspec.convert(body.get("stream"), bool | None))
+        self.specs: list[SampleSpec] = []
 
     @abstractmethod
     async def prepare(self) -> None: ...
 
     @abstractmethod
-    def reader(self, ask: Ask, request: Request, seed: int | None) -> Reader:
-        """The upstream request for what `request` lacks."""
+    def stream(self, output: Output, seed: int | None) -> Stream:
+        """The upstream request for what the output lacks."""
 
     @abstractmethod
-    def logprobs(self, piece: Piece) -> Sequence[float]:
-        """The log-probs of the piece's tokens. They are empty if the client has not asked for them."""
+    async def decode(self, spec: SampleSpec, ids: list[int]) -> str: ...
 
     @abstractmethod
-    def reason(self, fields: Json) -> str | None:
-        """Why the reply with these fields has ended."""
-
-    @abstractmethod
-    def matched(self, fields: Json) -> str | int | None:
-        """The stop string or the token that ended it, if the server names one."""
-
-    @abstractmethod
-    def ended(self, reason: str) -> Json:
-        """The fields of a reply that has ended for this reason."""
-
-    @abstractmethod
-    def stopped(self, stop: str) -> Json:
-        """The fields of a reply that has ended at this stop string."""
-
-    @abstractmethod
-    async def decode(self, ask: Ask, ids: list[int]) -> str: ...
-
-    @abstractmethod
-    async def keys_noise(self, ask: Ask) -> bool: ...
+    async def keys_noise(self, spec: SampleSpec) -> bool: ...
 
     @abstractmethod
     async def missing_fields(self, output: Output) -> Json | None:
@@ -191,11 +176,12 @@ class Exchange(ABC):
     def last_events(self, outputs: list[Output]) -> list[Json]:
         return []
 
-    def hides_last(self, ask: Ask, piece: Piece) -> bool:
+    def hides_last(self, spec: SampleSpec, piece: Piece) -> bool:
         """Whether the piece ends with an end token whose text the client does not get."""
-        if not (piece.ends and piece.fields and piece.ids) or ask.keeps_stop:
+        if not (piece.ends and piece.fields and piece.ids) or spec.keeps_stop:
             return False
-        return self.reason(piece.fields) == "stop" and not isinstance(self.matched(piece.fields), str)
+        reason, matched = self.wire.ending(piece.fields)
+        return reason == "stop" and not isinstance(matched, str)
 
     async def unsent(self, output: Output, *, is_last: bool) -> Piece:
         """What the client has not been sent, and now will be.
@@ -203,33 +189,36 @@ class Exchange(ABC):
         We have the upstream leave stop strings in its text, so that it holds no text back that a failure
         would lose. So here we do what it would have done.
         """
-        ask, piece = output.ask, joined(output.pieces[output.sent :])
+        spec, piece = output.spec, joined(output.pieces[output.sent :])
         output.sent, output.sent_tokens = len(output.pieces), output.sent_tokens + len(piece.ids)
-        if not ask.stops or ask.keeps_stop or (piece.text is None and not output.withheld):
+        if not spec.stops or spec.keeps_stop or (piece.text is None and not output.withheld):
             return piece
         text = output.withheld + (piece.text or "")
         if not is_last:
-            shown = max(0, len(text) - max(map(len, ask.stops)) + 1)
+            shown = max(0, len(text) - max(map(len, spec.stops)) + 1)
             output.withheld = text[shown:]
             return piece._replace(text=text[:shown])
-        return piece._replace(text=await self.without_end(ask, piece, text))
+        return piece._replace(text=await self.without_end(spec, piece, text))
 
-    async def without_end(self, ask: Ask, piece: Piece, text: str) -> str:
+    async def without_end(self, spec: SampleSpec, piece: Piece, text: str) -> str:
         """The text without the stop string or the end token."""
-        if self.hides_last(ask, piece):
-            return text.removesuffix(await self.decode(ask, piece.ids[-1:]))
-        stop = self.matched(piece.fields or {})
+        if self.hides_last(spec, piece):
+            return text.removesuffix(await self.decode(spec, piece.ids[-1:]))
+        _, stop = self.wire.ending(piece.fields)
         return text[: text.rindex(stop)] if isinstance(stop, str) and stop in text else text
 
 
-def flag(value: object) -> bool:
-    if not isinstance(value, bool | None):
-        raise TypeError
-    return bool(value)
-
-
-def as_ids(values: object) -> np.ndarray:
-    return inputs.token_ids(values)
+def rest_of(output: Output, seed: int | None, kind: type[requests.Sampling] = requests.Sampling) -> Json:
+    """The sampling settings in which a request for what the output lacks differs from the client's."""
+    spec, done = output.spec, output.tokens
+    rest = kind(
+        n=1,
+        seed=seed,
+        max_tokens=spec.limit and spec.limit - done,
+        min_tokens=max(0, spec.min_tokens - done) if spec.min_tokens else None,
+        include_stop_str_in_output=bool(spec.stops) or None,
+    )
+    return key_settings(msgspec.to_builtins(rest))
 
 
 def prompts_of(given: Any) -> tuple[list[Any], bool]:
@@ -238,15 +227,11 @@ def prompts_of(given: Any) -> tuple[list[Any], bool]:
     return given if is_list else [given], is_list
 
 
-def sample_count(n: object, prompts: int) -> int:
-    count = checks.whole_number("n", 1 if n is None else n, 1)
+def sample_count(n: int | None, prompts: int) -> int:
+    count = n or 1
     if count * prompts > MAX_RUNNING:
         raise refusal(400, f"a request may ask for {MAX_RUNNING:,} samples, not {count * prompts:,}")
     return count
-
-
-def stops_of(given: Any) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
 
 
 def without(values: Mapping[str, Any], *names: str) -> Json:
@@ -257,8 +242,6 @@ def key_settings(values: Mapping[str, Any], *ignored: str) -> Json:
     return {name: value for name, value in values.items() if value is not None and name not in ignored}
 
 
-def pass_through_if(values: Mapping[str, Any], reasons: Mapping[str, Iterable[str]]) -> None:
-    """`reasons` lists, under each reason, the settings that a continued request could not honour."""
-    for reason, names in reasons.items():
-        if any(values.get(name) for name in names):
-            raise NotRecordedError(reason)
+def check_continuable(values: Mapping[str, Any], *, penalises_prompt: bool = True) -> None:
+    for obstacle in settings.obstacles(values, penalises_prompt=penalises_prompt):
+        raise NotRecordedError(settings.PENALTY if obstacle == settings.REPETITION else obstacle)

@@ -1,48 +1,43 @@
 """`/inference/v1/generate`, vLLM's route from token ids to token ids."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.servers.completions import STREAM
-from rl_checkpoint.gateway.answers import Json
-from rl_checkpoint.gateway.pieces import Piece
-from rl_checkpoint.gateway.routes import exchange, vllm
-from rl_checkpoint.gateway.routes.exchange import Ask, Output, Reader
+import msgspec
+
+from rl_checkpoint.gateway.routes import exchange
+from rl_checkpoint.gateway.routes.exchange import Output
+from rl_checkpoint.gateway.routes.vllm import NOT_IN_KEY, VLLMExchange
+from rl_checkpoint.wire import requests, vllm
+from rl_checkpoint.wire.streams import Json, Stream
 
 
-def _rows_of(choice: Json) -> list[Any]:
-    return [(choice.get("logprobs") or {}).get("content"), choice.get("sampling_mask")]
-
-
-class Tokens(vllm.VLLMExchange):
+class Tokens(VLLMExchange):
     """Its sampling settings are an object of their own."""
 
-    path = upstream_path = "/inference/v1/generate"
+    path = vllm.Tokens.path
+    wire = vllm.Tokens
 
     async def prepare(self) -> None:
         self.prepare_from(self.body)
 
     def prepare_from(self, given: Json) -> None:
         body, params = exchange.without(given, "token_ids", "token_offsets"), given["sampling_params"]
-        vllm.check_continuable(body)
-        vllm.check_continuable(params)
-        settings = exchange.key_settings(body, *vllm.NOT_IN_KEY)
-        settings["sampling_params"] = exchange.key_settings(params, *vllm.NOT_IN_KEY)
-        ids, n = exchange.as_ids(given["token_ids"]), exchange.sample_count(params.get("n"), 1)
-        self.add_asks(ids, body, params, settings, params.get("max_tokens"), n)
+        sampling = msgspec.convert(params, requests.Sampling)
+        exchange.check_continuable(body)
+        exchange.check_continuable(params)
+        key = exchange.key_settings(body, *NOT_IN_KEY)
+        key["sampling_params"] = exchange.key_settings(params, *NOT_IN_KEY)
+        self.add_specs(given["token_ids"], body, key, sampling, exchange.sample_count(sampling.n, 1))
 
-    def reader(self, ask: Ask, request: Request, seed: int | None) -> Reader:
-        params = ask.body["sampling_params"] | self.changes(ask, request, seed)
-        body = ask.body | STREAM | {"token_ids": request.ids.tolist(), "sampling_params": params}
-        return vllm.Events(exchange.without(body, "return_token_ids"), request, _rows_of)
-
-    def logprobs(self, piece: Piece) -> Sequence[float]:
-        return [entry["logprob"] for entry in piece.rows[0]] if piece.rows else ()
+    def stream(self, output: Output, seed: int | None) -> Stream:
+        body = exchange.without(output.spec.body, "return_token_ids")
+        params = body["sampling_params"] | exchange.rest_of(output, seed)
+        body |= {"token_ids": output.all_ids().tolist(), "sampling_params": params}
+        return vllm.Tokens(body, params.get("max_tokens"), is_first=not output.tokens)
 
     async def missing_fields(self, output: Output) -> Json | None:
         """The stream has the routes, unless we ended it ourselves, at a stop string."""
-        return await super().missing_fields(output) if output.ask.stops else None
+        return await super().missing_fields(output) if output.spec.stops else None
 
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
         mode = self.body.get("output_mode", "tokens")
@@ -53,7 +48,7 @@ class Tokens(vllm.VLLMExchange):
         piece = await self.unsent(output, is_last=is_last)
         fields = output.last_fields if is_last else {}
         content, masks = piece.rows or ([], [])
-        has_logprobs = output.ask.body["sampling_params"].get("logprobs") is not None
+        has_logprobs = output.spec.body["sampling_params"].get("logprobs") is not None
         choice = {
             "index": output.index,
             "token_ids": piece.ids,
@@ -64,7 +59,7 @@ class Tokens(vllm.VLLMExchange):
         return choice if piece.text is None else choice | {"text": piece.text}
 
     def _prompt(self, output: Output) -> Json:
-        return {"prompt_token_ids": output.ask.ids.tolist()} if self.body.get("return_token_ids") else {}
+        return {"prompt_token_ids": output.spec.ids.tolist()} if self.body.get("return_token_ids") else {}
 
     async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
         choices = [await self.choice(output, is_last=True) for output in outputs]

@@ -6,19 +6,13 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from rl_checkpoint import Capture, Prefix, config
-from rl_checkpoint.errors import EpisodeError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.rollouts.episode import Episode, Play, run_episode
 from rl_checkpoint.rollouts.user_code import result_of
 
 
-class Script(NamedTuple):
-    """What is the same for all the episodes of a pool."""
-
-    play: Play
-    sampling: Mapping[str, Any]
-
-
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     """A group to play. Its calls may be in the capture already, or in `earlier`, or nowhere yet."""
 
     number: int
@@ -28,9 +22,11 @@ class Order(NamedTuple):
 
 
 Outcome = tuple[int, list[Prefix] | BaseException]
+CHECK_WEIGHTS = -1
+"""In the place of a group's number: the worker's episodes are waiting for the right weights."""
 
 
-class Player:
+class GroupRunner:
     """Each public method is a request of the pool's."""
 
     def __init__(self, worker: Any) -> None:
@@ -38,10 +34,12 @@ class Player:
         self._capture: Capture = worker.capture
         self._tasks: set[asyncio.Task[None]] = set()
         self._outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
-        self._engine, self._pause = AsyncExitStack(), AsyncExitStack()
+        self._engine = AsyncExitStack()
+        self._pause = AsyncExitStack()
+        self._has_asked_for_weights = False
 
-    async def start(self, script: Script) -> None:
-        self._script = script
+    async def start(self, play: Play) -> None:
+        self._play_episode = play
         engine = await result_of(self._worker.open_engine())
         if isinstance(engine, AbstractAsyncContextManager):
             engine = await self._engine.enter_async_context(engine)
@@ -52,13 +50,20 @@ class Player:
     async def ping(self) -> None:
         pass
 
-    async def play(self, orders: Sequence[Order], run_id: str) -> None:
-        held = set(self._capture.calls())
-        for order in orders:
-            for call_id in order.earlier.keys() - held:
-                self._capture.resume(order.earlier[call_id])
-            its = {one for one in order.call_ids if one in held or one in order.earlier}
-            self._spawn(self._play(order, its, run_id))
+    async def fingerprint(self, expected: Mapping[str, Any] | None) -> Mapping[str, Any] | EngineError | None:
+        """An engine in this process has none. An error is a value, so that it keeps its fields on Ray."""
+        self._has_asked_for_weights = False
+        try:
+            take = getattr(self._worker.engine, "fingerprint", None)
+            return await take(expected) if take else None
+        except EngineError as error:
+            return error
+
+    async def play(self, assignments: Sequence[Assignment], run_id: str, sampling: Mapping[str, Any]) -> None:
+        for assignment in assignments:
+            finder = CallFinder(self._capture, assignment.earlier)
+            prefixes = [finder.find(call_id) for call_id in assignment.call_ids]
+            self._spawn(self._play(assignment, prefixes, run_id, sampling))
 
     async def outcomes(self) -> list[Outcome]:
         """Waits for a group to end, and returns all that have."""
@@ -87,6 +92,8 @@ class Player:
         await asyncio.sleep(0)
         try:
             await result_of(self._worker.load_weights(weights))
+            if hasattr(self._worker.engine, "weights_loaded"):  # Its server may die while others still load.
+                await self._worker.engine.weights_loaded()
         finally:
             await saving
 
@@ -107,19 +114,24 @@ class Player:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _play(self, order: Order, held: set[str], run_id: str) -> None:
+    def _ask_for_weights(self, error: EngineError) -> None:
+        if not self._has_asked_for_weights:
+            self._has_asked_for_weights = True
+            self._outcomes.put_nowait((CHECK_WEIGHTS, error))
+
+    async def _play(
+        self, assignment: Assignment, prefixes: list[Prefix | None], run_id: str, sampling: Mapping[str, Any]
+    ) -> None:
         """An episode that fails leaves the others to end, so that none of their steps is run again."""
-        play, sampling = self._script
         episodes = [
             run_episode(
-                Episode(call_id, sample, self._worker, sampling, run_id),
-                play,
-                order.task,
-                self._capture.prefix(call_id) if call_id in held else None,
+                Episode(call_id, sample, self._worker, sampling, run_id, self._ask_for_weights),
+                self._play_episode,
+                assignment.task,
+                prefixes[sample],
             )
-            for sample, call_id in enumerate(order.call_ids)
+            for sample, call_id in enumerate(assignment.call_ids)
         ]
         errors = [error for error in await asyncio.gather(*episodes, return_exceptions=True) if error]
-        self._outcomes.put_nowait(
-            (order.number, errors[0] if errors else list(map(self._capture.prefix, order.call_ids)))
-        )
+        outcome = errors[0] if errors else list(map(self._capture.prefix, assignment.call_ids))
+        self._outcomes.put_nowait((assignment.number, outcome))

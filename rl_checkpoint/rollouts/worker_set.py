@@ -5,15 +5,16 @@ Invariant: a worker is in `ready` only if its engine has the weights of `version
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from rl_checkpoint import Checkpointer, config
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.errors import CheckpointError, InvalidValueError
+from rl_checkpoint.errors import CheckpointError, EngineError, InvalidValueError, WeightsError
+from rl_checkpoint.rollouts.episode import Play
 from rl_checkpoint.rollouts.links import Link, link_to
-from rl_checkpoint.rollouts.player import Outcome, Script
+from rl_checkpoint.rollouts.runner import CHECK_WEIGHTS, Outcome
 from rl_checkpoint.runtime.clock import Clock
 
 log = logging.getLogger("rl_checkpoint")
@@ -30,13 +31,15 @@ class Member:
     link: Link
     listening: Future[Any]
     """Its start, and once it is ready, the wait for its next groups to end."""
+    was_compared: bool = False
 
 
-class Crew:
+class WorkerSet:
     """It does not know the workers' calls. Whoever does must move those of each member in `dead`."""
 
-    def __init__(self, run: Checkpointer, script: Script) -> None:
-        self._run, self._script = run, script
+    def __init__(self, run: Checkpointer, play: Play) -> None:
+        self._run = run
+        self._play = play
         self.ready: list[Member] = []
         self.dead: list[Member] = []
         self._starting: list[Member] = []
@@ -46,6 +49,10 @@ class Crew:
         self.version = 0
         self._weights: list[Any] = []
         """What `load_weights` needs for that version. It is empty for the weights that workers start with."""
+        self.fingerprint: Mapping[str, Any] | None = None
+        """That of those weights, once it is known."""
+        self._are_compared = False
+        self._needs_reload = False
 
     @property
     def captures(self) -> list[object]:
@@ -65,23 +72,23 @@ class Crew:
             streaming = dataclasses.replace(spec.config, stream_every=config.STREAM_EVERY)
             spec = dataclasses.replace(spec, config=streaming)
         link = link_to(make(spec))
-        self._starting.append(Member(spec.name, make, link, link.ask("start", self._script)))
+        self._starting.append(Member(spec.name, make, link, link.ask("start", self._play)))
 
     def _join(self, member: Member) -> None:
         self._starting.remove(member)
         self.ready.append(member)
         member.listening = member.link.ask("outcomes")
+        self._are_compared = False
         if self._weights:
             self._update([member])
 
-    def ask(self, members: Iterable[Member], request: str, *arguments: Any) -> None:
+    def ask(self, members: Iterable[Member], request: str, *arguments: Any) -> list[Any]:
         """Waits for all their answers. A member that has died moves to `dead`, and any other error raises."""
         answers = [
             (member, member.link.ask(request, *arguments)) for member in members if member in self.ready
         ]
         wait([answer for _, answer in answers])
-        for member, answer in answers:
-            self._result(member, answer)
+        return [self._result(member, answer) for member, answer in answers]
 
     def _result(self, member: Member, answer: Future[Any]) -> Any:
         if not member.link.has_died(answer.exception()):
@@ -96,9 +103,46 @@ class Crew:
     def update_weights(self, version: int, weights: Any) -> None:
         self.wait_for_one()
         self.version, self._weights = version, [self.ready[0].link.frozen(weights)]
+        self.fingerprint = None
+        self._are_compared = self._needs_reload = False
         self.is_updating = True
         self._update(list(self.ready))
         self.is_updating = False
+
+    def check_weights(self) -> None:
+        """Sees that all servers have the weights of `version`, and loads them again where one has restarted.
+
+        It raises `WeightsError` if a server has others. The workers' episodes wait until that is mended.
+        """
+        for reloads_left in reversed(range(config.POOL_RELOADS + 1)):
+            if self._needs_reload:
+                self._update(list(self.ready))
+                self._needs_reload = False
+            errors = [] if self._are_compared else self._compare()
+            self._are_compared = not errors
+            if not errors:
+                return
+            for error in errors:
+                if not (
+                    isinstance(error, WeightsError) and error.is_restart and self._weights and reloads_left
+                ):
+                    raise error
+            log.warning("the weights are loaded again: %s", errors[0])
+            self._needs_reload = True
+
+    def _compare(self) -> list[EngineError]:
+        """Until there is a fingerprint, workers are asked one by one, since all must score the same probe."""
+        waiting, errors = list(self.ready), []
+        while waiting:
+            count = len(waiting) if self.fingerprint else 1
+            asked, waiting = waiting[:count], waiting[count:]
+            for member, answer in zip(asked, self.ask(asked, "fingerprint", self.fingerprint), strict=True):
+                if not isinstance(answer, EngineError):
+                    self.fingerprint = self.fingerprint or answer
+                    member.was_compared = True
+                elif isinstance(answer, WeightsError) or not member.was_compared:
+                    errors.append(answer)  # Otherwise its server is down, and its episodes will say so.
+        return errors
 
     def _update(self, members: list[Member]) -> None:
         """All pause before any loads, since several workers may use one server."""
@@ -113,7 +157,8 @@ class Crew:
         for member in [member for member in members if member.listening.done()]:
             if member in self.ready:
                 if ended := self._result(member, member.listening):
-                    outcomes += ended
+                    outcomes += [outcome for outcome in ended if outcome[0] != CHECK_WEIGHTS]
+                    self._are_compared &= all(number != CHECK_WEIGHTS for number, _ in ended)
                     member.listening = member.link.ask("outcomes")
             elif error := member.listening.exception():
                 self._starting.remove(member)

@@ -1,11 +1,11 @@
-"""The gateway's count of the weights that its upstreams hold.
+"""Numbers for the weights that a set of servers has held.
 
-Invariant: a version number names one set of weights, and is never given out again. `depths` has the versions
-that led to the present weights. A token of any other version came from weights that are lost.
+Invariant: for each model name, a version number names one set of weights, and is never given out again.
+`depths` has the versions that led to the present weights. A token of any other is of weights that are lost.
 """
 
-import dataclasses
 import re
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 
@@ -17,20 +17,22 @@ class SavedStep(NamedTuple):
     version: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Weights:
+@dataclass(frozen=True)
+class Versions:
     """It is stored as a part of the gateway's state, so its fields' names are fixed."""
 
     version: int = 0
-    depths: dict[int, int] = dataclasses.field(default_factory=lambda: {0: 0})
+    """The newest."""
+    depths: dict[int, int] = field(default_factory=lambda: {0: 0})
     """For each version, how many updates lie between the first weights and it."""
     base_version: int = 0
     """The version of the last update of the base model, or 0 if there was none."""
-    adapters: dict[str, int] = dataclasses.field(default_factory=dict)
+    adapters: dict[str, int] = field(default_factory=dict)
     """The version at which each LoRA adapter was loaded."""
+    first_version: int = 0
+    """Tokens of earlier versions are of another model, so no call may go on from them."""
     was_updated: bool = False
-    label: str | None = None
-    """The name that the trainer last gave the weights on the servers."""
+    """Whether a server that restarts comes back with other weights than the present ones."""
     saved: SavedStep | None = None
     adapter_suffix: str | None = None
 
@@ -51,45 +53,46 @@ class Weights:
 
     def renumbered(self, version: int) -> Self:
         """The same weights under a new number."""
-        return dataclasses.replace(self, version=version, depths=self.depths | {version: self.depth})
+        return replace(self, version=version, depths=self.depths | {version: self.depth})
 
     def updated(self, keep: int) -> Self:
         """The next weights. It forgets versions that are more than `keep` updates before the saved ones."""
         since = self.depths.get(self.saved.version, self.depth) if self.saved else self.depth
         depths = {version: depth for version, depth in self.depths.items() if depth >= since - keep}
         depths[self.version + 1] = self.depth + 1
-        return dataclasses.replace(self, version=self.version + 1, depths=depths, was_updated=True)
+        return replace(self, version=self.version + 1, depths=depths, was_updated=True)
+
+    def replaced(self) -> Self:
+        """Weights that did not come from the present ones, as far as we know."""
+        version = self.version + 1
+        depths = {version: self.depth + 1}
+        return replace(
+            self, version=version, depths=depths, base_version=version, first_version=version, saved=None
+        )
 
     def gone_back(self, step: int, checkpoint: str | None) -> Self:
-        """The weights of a restored checkpoint. Unless that is the saved one, no earlier version stands."""
+        """The weights of a restored checkpoint. Unless that is the saved one, no earlier version stands.
+
+        If adapters are trained, the restored one is the last that was loaded.
+        """
         last = self.saved.version if self.saved and self.saved[:2] == (step, checkpoint) else -1
         depths = {version: depth for version, depth in self.depths.items() if version <= last}
         version = self.version + 1
-        return dataclasses.replace(
+        newest = max(map(self.version_of, self.adapters), default=None)
+        restored = {name: version for name in self.adapters if self.version_of(name) == newest}
+        return replace(
             self,
             version=version,
             depths=depths | {version: depths.get(last, 0)},
-            adapters={},
+            adapters=self.adapters | restored,
             saved=SavedStep(step, checkpoint, version),
         )
 
     def to_stored(self) -> dict[str, Any]:
-        return vars(self) | {"depths": list(self.depths.items())}
+        return vars(self) | {"depths": list(self.depths.items()), "saved": self.saved and list(self.saved)}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
+        known = {entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored}
         saved = stored["saved"] and SavedStep(*stored["saved"])
-        return dataclasses.replace(cls(**stored), depths=dict(stored["depths"]), saved=saved)
-
-
-class View(NamedTuple):
-    """What the replicas are told. A view replaces only one with a lower `serial`."""
-
-    serial: int
-    salt: bytes
-    """The store's secret for its hashes, since credentials go into them."""
-    weights: Weights
-    reachable: tuple[str, ...]
-    serving: tuple[str, ...]
-    """The upstreams that are reachable, and known to hold `weights`."""
-    is_updating: bool
+        return replace(cls(**known), depths=dict(stored["depths"]), saved=saved)

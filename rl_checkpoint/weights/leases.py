@@ -1,0 +1,189 @@
+"""Says which server may take a request, and vouches for the version of the tokens that then come.
+
+A trainer may update a server without telling us, and a server may restart between two polls. So a token is
+*sure* once the server has reported the same weights after it. An answer is handed over only when it is sure.
+
+Invariant: which tokens are taken back depends on when they came, and never on how their answer turned out.
+So an answer's last tokens are recorded like any others, and only then checked.
+"""
+
+import asyncio
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from rl_checkpoint import config
+from rl_checkpoint.errors import TransientError, WeightsChangedError, WeightsError
+from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
+
+
+class Evidence(NamedTuple):
+    """The two methods of the `Watcher` that leases need. It may be in another process."""
+
+    check: Callable[[str, bool], Awaitable[bool]]
+    compare: Callable[[str | None, str, bool], Awaitable[None]]
+
+
+class Leases:
+    """The requests that one process has on the servers. `show` it each view, and `close` it."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
+        self.view: View
+        self.checked_at: defaultdict[str, float] = defaultdict(float)
+        """For each server, when the last check began that it answered in full."""
+        self.open: set[Lease] = set()
+        self._changed = asyncio.Event()
+        self._compared_at: dict[str, float] = {}
+        self._tasks: dict[object, asyncio.Task[None]] = {}
+
+    def show(self, view: View) -> bool:
+        """Returns whether the view is newer than the last."""
+        if is_newer := not hasattr(self, "view") or view.serial > self.view.serial:
+            self.view = view
+            for lease in self.open:
+                lease.review()
+            self._changed.set()
+            self._changed = asyncio.Event()
+        return is_newer
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._tasks.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def serving(
+        self, model: str | None, credential: str, since: int = 0, *, waits_while_down: bool = True
+    ) -> list[str]:
+        """Waits for servers on which a call of this model may go on from tokens of version `since`.
+
+        It raises `WeightsError` at once if the servers that are up all have unknown weights.
+        """
+        while True:
+            view = self.view
+            comparing = self._compare_if_due(model, credential)
+            if roots := view.serving(model, since):
+                return roots
+            if cause := view.refusal():
+                raise WeightsError(cause)
+            if not (waits_while_down or view.known()):
+                raise TransientError("the server is down")
+            changed = asyncio.create_task(self._changed.wait())
+            try:
+                await asyncio.wait(filter(None, [changed, comparing]), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                changed.cancel()
+            if comparing and comparing.done():
+                comparing.result()
+
+    def _compare_if_due(self, model: str | None, credential: str) -> asyncio.Task[None] | None:
+        view, now = self.view, time.monotonic()
+        adapter = view.adapter_of(model)
+        again = now > self._compared_at.get(adapter, math.inf) + config.FINGERPRINT_EVERY
+        if view.is_updating or view.is_paused or not (again or view.uncompared(model)):
+            self._compared_at.setdefault(adapter, now)
+            return None
+        self._compared_at[adapter] = now
+        return self._once((adapter, credential), lambda: self._evidence.compare(model, credential, again))
+
+    async def check(self, root: str, *, after_a_fault: bool = False) -> bool:
+        """Whether the server is up, by a report that is asked for now. `view` then shows that report."""
+        began = time.monotonic()
+        if await self._evidence.check(root, after_a_fault):
+            self.checked_at[root] = max(self.checked_at[root], began)
+        return self.view.servers[root].is_up
+
+    def check_soon(self, root: str) -> None:
+        async def check() -> None:
+            await asyncio.sleep(config.LABEL_CHECK_DELAY)
+            del self._tasks[root]  # Tokens that come during this check need another.
+            await self.check(root)
+
+        if root not in self._tasks:
+            self._once(root, check)
+
+    def _once(self, name: object, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Starts the work in the background, unless work of that name is under way."""
+
+        async def run() -> None:
+            await work()
+
+        def forget(task: asyncio.Task[None]) -> None:
+            if self._tasks.get(name) is task:
+                del self._tasks[name]
+            if not task.cancelled():
+                task.exception()  # Only a request that waits for it has a use for its error.
+
+        if name not in self._tasks:
+            self._tasks[name] = asyncio.create_task(run())
+            self._tasks[name].add_done_callback(forget)
+        return self._tasks[name]
+
+
+class Lease:
+    """One request on one server, from its sending to `release`. Its tokens are of `version`."""
+
+    def __init__(self, leases: Leases, root: str, model: str | None) -> None:
+        self._leases = leases
+        self._model = model or ""
+        self.root = root
+        self.version = leases.view.version_on(root, model)
+        self._server = leases.view.servers[root]
+        self.label = self._server.label
+        self.count = 0
+        """How many tokens were admitted."""
+        self.sure = 0
+        self.is_void = False
+        """Whether the weights have changed under it. Its tokens after the first `sure` may be of either."""
+        self._arrivals: deque[tuple[float, int]] = deque()
+        self._last_arrival = -math.inf
+        leases.open.add(self)
+
+    def review(self) -> None:
+        """Counts what the checks so far have made sure, and then looks at the newest view."""
+        if not self.is_void:
+            self._count_sure()
+            was, now = self._server, self._leases.view.servers[self.root]
+            has_new_adapter = now.adapters.get(self._model) not in (None, was.adapters.get(self._model))
+            # A process that has died has drawn its tokens with the weights that it had.
+            self.is_void = now.restarts == was.restarts and (now.surprises > was.surprises or has_new_adapter)
+            if self.is_void and now.problem == OTHER_FINGERPRINT:  # Its label has vouched for nothing.
+                self.sure = 0
+
+    def _count_sure(self) -> None:
+        checked_at = self._leases.checked_at[self.root]
+        while self._arrivals and self._arrivals[0][0] <= checked_at:
+            self.sure = self._arrivals.popleft()[1]
+
+    async def admit(self, tokens: int) -> None:
+        """Call it before recording tokens that have come. It raises if they may be of other weights."""
+        now = time.monotonic()
+        if now - self._last_arrival > config.LABEL_CHECK_SILENCE:
+            await self._leases.check(self.root)
+            server = self._leases.view.servers[self.root]
+            if not self.count and (server.restarts != self._server.restarts or not server.is_up):
+                raise TransientError(f"{self.root} may have restarted")
+        self._raise_if_void()
+        self.count += tokens
+        self._arrivals.append((now, self.count))
+        self._last_arrival = time.monotonic()
+        self._count_sure()
+        if self._arrivals:
+            self._leases.check_soon(self.root)
+
+    async def confirm(self) -> None:
+        """Call it after recording the last tokens."""
+        if not self.is_void:
+            self._count_sure()
+        if self.sure < self.count:
+            await self._leases.check(self.root)
+            self._raise_if_void()
+
+    def _raise_if_void(self) -> None:
+        if self.is_void:
+            raise WeightsChangedError(f"the weights of {self.root} have changed", self.sure)
+
+    def release(self) -> None:
+        self._leases.open.discard(self)

@@ -1,0 +1,352 @@
+"""Which weights each server has. Evidence goes in and a `View` comes out, with no I/O and no clock.
+
+Invariant: a server has a version only while the evidence says which weights it holds. When we cannot know,
+it has a `problem`, and serves nothing until an update reaches it or the user confirms it.
+
+| evidence                                      | what it shows                                     |
+| an update through us succeeded on the server  | a new version; after any failure, unknown weights |
+| the same connection, or the same start time   | the same process, which has what it had           |
+| another label, or another checkpoint's path   | an update that went around us                     |
+| another fingerprint                           | other weights                                     |
+"""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
+from itertools import takewhile
+from typing import Any
+
+from rl_checkpoint.weights import view
+from rl_checkpoint.weights.fingerprint import Fingerprint
+from rl_checkpoint.weights.versions import SavedStep, Versions
+from rl_checkpoint.weights.view import BASE_MODEL, Server, View
+from rl_checkpoint.wire.monitor import Report
+from rl_checkpoint.wire.streams import UNLABELLED
+
+log = logging.getLogger("rl_checkpoint")
+
+_STORED = list(takewhile("is_up".__ne__, (entry.name for entry in fields(Server))))
+
+
+@dataclass
+class _Update:
+    """An update that is passing through us. It may take several requests."""
+
+    before: Versions
+    missed: set[str] = field(default_factory=set)
+    has_changed: bool = False
+    is_whole: bool = False
+    """Whether it replaces all that earlier updates have changed."""
+
+
+class Tracker:
+    """Tracks the servers at `roots`, and remembers the versions of the last `keep` updates before a save.
+
+    Where no server has the present weights any more, those that are there become a new model, and no stored
+    token is used. With `is_pinned` they serve nothing instead, since the user expects the present weights.
+    """
+
+    def __init__(
+        self, roots: Iterable[str], versions: Versions, *, keep: int = 0, is_pinned: bool = False
+    ) -> None:
+        self.versions = versions
+        self.servers = {root: Server(versions.version, versions.base_version) for root in roots}
+        self.fingerprints: dict[str, Fingerprint] = {}
+        """Those of the present weights, by adapter."""
+        self.template: Fingerprint | None = None
+        """The last fingerprint that was taken. Later ones use its probe."""
+        self.is_paused = False
+        self._keep = keep
+        self._is_pinned = is_pinned
+        self._checkpoints: set[str] = set()
+        """What the servers were started on. It counts until the first update."""
+        self._adapter_paths: dict[str, str] = {}
+        self._update: _Update | None = None
+        self._serial = 0
+
+    @property
+    def is_updating(self) -> bool:
+        return self._update is not None
+
+    def view(self) -> View:
+        self._serial += 1
+        servers = {root: copy(server) for root, server in self.servers.items()}
+        paths = dict(self._adapter_paths)
+        return View(self._serial, self.versions, servers, paths, self.is_updating, self.is_paused)
+
+    # What a server says of itself
+
+    def observed(self, root: str, report: Report | None) -> bool:
+        """Takes a server's report, or None if it is down. Returns whether anything has changed."""
+        server = self.servers[root]
+        before = copy(server)
+        server.is_up = report is not None
+        if report is None:
+            return before.is_up
+        has_start = report.started is not None and server.started is not None
+        is_same_process = report.started == server.started if has_start else report.is_same_connection
+        server.started = report.started
+        server.label = report.label or (server.label if is_same_process else None)
+        server.path = report.path or server.path
+        server.adapters = server.adapters if report.adapters is None else report.adapters
+        has_new_label = _differs(before.label, report.label)
+        if not is_same_process:
+            if has_new_label and before.label != UNLABELLED:  # It was updated before we first saw it.
+                self.versions = replace(self.versions, was_updated=True)
+            self._joined(root)
+        elif (has_new_label or _differs(before.path, report.path)) and not self._update:
+            self._updated_around_us(root, by_label=has_new_label)
+        for name, path in server.adapters.items():
+            if is_same_process and before.path and before.adapters.get(name) != path:
+                self._adapter_loaded(root, name, path)
+            elif name not in self.versions.adapters:
+                self._note_weights(name)
+        if server.path and not server.problem and not self.versions.was_updated:
+            self._checkpoints.add(server.checkpoint)
+        return server != before
+
+    def _joined(self, root: str) -> None:
+        """The server is a process that we have not seen before."""
+        server = self.servers[root]
+        is_restart = server.was_seen
+        has_peers = any(
+            peer.is_up and not peer.problem for peer in self.servers.values() if peer is not server
+        )
+        is_other = bool(self._checkpoints and server.path) and server.checkpoint not in self._checkpoints
+        if has_peers and not is_restart:  # Each may have the checkpoint under a path of its own.
+            is_other = False
+        server.restarts += is_restart
+        server.was_seen = server.is_new = True
+        server.is_confirmed = False
+        server.compared = {}
+        if self._update and is_restart:
+            self._update.missed.add(root)
+        if (self._update.before if self._update else self.versions).was_updated:
+            self._set_problem(root, view.RESTARTED if is_restart else server.problem)
+        elif is_other and (has_peers or self._is_pinned or self._update):
+            self._set_problem(root, view.OTHER_CHECKPOINT)
+        else:
+            self._set_problem(root, None)
+            if is_other:
+                self._replace_model([root])
+
+    def _updated_around_us(self, root: str, *, by_label: bool) -> None:
+        server = self.servers[root]
+        peers = [
+            peer
+            for peer in self.servers.values()
+            if peer is not server and not peer.problem and peer.base_version >= server.base_version
+            if peer.label == server.label and (by_label or peer.path == server.path)
+        ]
+        if peers:
+            server.version, server.base_version = peers[0].version, peers[0].base_version
+        else:
+            self.versions = self.versions.updated(self._keep)
+            self._note_weights(BASE_MODEL)
+            server.version = server.base_version = self.versions.version
+            log.info("%s has had a weight update that did not pass through us", root)
+        server.surprises += 1
+        server.is_new = False
+        server.compared = {}
+        self._set_problem(root, None)
+
+    def _adapter_loaded(self, root: str, name: str, path: str) -> None:
+        """Servers that have an adapter from the same path share its version."""
+        if not self._update:
+            if self._adapter_paths.get(name) != path:
+                self._renumber(self.versions.updated(self._keep))
+                self._note_weights(name)
+            if self.servers[root].problem == view.RESTARTED and not self.versions.base_version:
+                self._set_problem(root, None)  # Only adapters are trained, so it lacks nothing else.
+        self._adapter_paths[name] = path
+
+    # Updates that pass through us
+
+    def begin_update(self) -> None:
+        """No request may be sent until `end_update`."""
+        if self._update is None:
+            self._update = _Update(self.versions)
+            self.versions = self.versions.updated(self._keep)
+
+    def updated(self, took: Collection[str], adapter: str = BASE_MODEL, *, is_whole: bool = True) -> None:
+        """A request of the update has succeeded on the servers in `took`, and perhaps in part on others."""
+        assert self._update is not None
+        self._update.has_changed = True
+        self._update.missed |= self.servers.keys() - set(took)
+        self._update.is_whole |= is_whole and not (adapter and self.versions.base_version)
+        self._note_weights(adapter)
+
+    def forget_misses(self) -> None:
+        """The caller knows that the servers which are up have all of the update so far."""
+        assert self._update is not None
+        self._update.missed = {root for root, server in self.servers.items() if not server.is_up}
+
+    def end_update(self) -> None:
+        """Have each server observed first, since its new label is a part of this update."""
+        update, self._update = self._update, None
+        assert update is not None
+        newest = self.versions
+        self.versions = replace(update.before, saved=newest.saved)
+        if not update.has_changed:
+            return self._renumber(self.versions.renumbered(newest.version))
+        for root, server in self.servers.items():
+            if root in update.missed or (server.version < update.before.version and not update.is_whole):
+                self._set_problem(root, server.problem or view.NOT_UPDATED)
+            elif update.is_whole:
+                self._set_problem(root, None)
+                server.is_new = False
+            server.version, server.base_version = newest.version, newest.base_version
+        self.versions = newest
+
+    def unloaded(self, adapter: str) -> None:
+        adapters = {name: version for name, version in self.versions.adapters.items() if name != adapter}
+        self.versions = replace(self.versions, adapters=adapters)
+        self.fingerprints.pop(adapter, None)
+        self._adapter_paths.pop(adapter, None)
+
+    # Fingerprints
+
+    def all_agree(self, adapter: str, found: Collection[Fingerprint]) -> bool:
+        every = [self.fingerprints[adapter], *found] if adapter in self.fingerprints else list(found)
+        return not any(every[0].differs(other) for other in every[1:])
+
+    def compared(self, adapter: str, found: Mapping[str, Fingerprint | str]) -> None:
+        """Takes the fingerprints of servers with the newest version, or the reasons why they have none.
+
+        Those that agree with the stored fingerprint serve. If none does, the largest group of servers that
+        agree among themselves serves. If two groups are as large, nothing says which is right.
+        """
+        scored = {root: result for root, result in found.items() if not isinstance(result, str)}
+        judged = {root: result for root, result in scored.items() if not self.servers[root].is_confirmed}
+        stored = self.fingerprints.get(adapter)
+        right = [root for root, result in judged.items() if stored and not result.differs(stored)]
+        if not right and not (stored and (self._is_pinned or len(judged) < len(found))):
+            right = _largest_group(judged)
+            if right and stored:
+                # A process that had the stored weights has been updated, and would lose that by a restart.
+                if any(self.servers[root].compared.get(adapter, "not yet") is None for root in right):
+                    self.versions = replace(self.versions, was_updated=True)
+                self._replace_model(right)
+        if adapter not in self.fingerprints and (first := right or list(scored.keys() - judged.keys())):
+            self.template = self.fingerprints[adapter] = scored[first[0]]
+        for root, result in found.items():
+            server = self.servers[root]
+            is_wrong = root in judged and root not in right
+            outcome = view.OTHER_FINGERPRINT if is_wrong else result if isinstance(result, str) else None
+            server.compared = {**server.compared, adapter: outcome}
+            server.surprises += is_wrong and not server.problem
+            if root in judged:
+                is_out = view.OTHER_FINGERPRINT in server.compared.values()
+                self._set_problem(root, view.OTHER_FINGERPRINT if is_out else None)
+
+    def expect(self, adapter: str, fingerprint: Fingerprint) -> None:
+        """The present weights are known to have this fingerprint, as from a store."""
+        self.template = self.fingerprints[adapter] = fingerprint
+        for server in self.servers.values():
+            server.compared = {name: why for name, why in server.compared.items() if name != adapter}
+
+    # What the user says
+
+    def confirm(self, root: str) -> None:
+        """The user vouches that the server has the newest weights."""
+        server = self.servers[root]
+        server.version, server.base_version = self.versions.version, self.versions.base_version
+        server.is_confirmed = True
+        server.is_new = False
+        self._set_problem(root, None)
+
+    def saved(self, step: int, checkpoint: str | None) -> None:
+        self.versions = replace(self.versions, saved=SavedStep(step, checkpoint, self.versions.version))
+
+    def restored(self, step: int, checkpoint: str | None) -> None:
+        """The servers hold this checkpoint now. It may be newer than what they held at its save."""
+        self._renumber(self.versions.gone_back(step, checkpoint))
+
+    # Storing
+
+    def to_stored(self) -> dict[str, Any]:
+        """If we die during an update, nobody knows which servers have taken it."""
+        unknown = {"problem": view.NOT_UPDATED} if self._update else {}
+        return {
+            "versions": self.versions.to_stored(),
+            "servers": {
+                root: {name: getattr(server, name) for name in _STORED} | unknown
+                for root, server in self.servers.items()
+            },
+            "checkpoints": sorted(self._checkpoints),
+            "adapter_paths": dict(self._adapter_paths),
+            "fingerprints": {name: known.to_stored() for name, known in self.fingerprints.items()},
+        }
+
+    def load(self, stored: Mapping[str, Any]) -> None:
+        """Goes on from what `to_stored` gave. The servers need not be the same."""
+        self.versions = versions = Versions.from_stored(stored["versions"])
+        unknown = view.NOT_UPDATED if versions.was_updated else None
+        for root in self.servers:
+            new = {"version": versions.version, "base_version": versions.base_version, "problem": unknown}
+            server = self.servers[root] = Server(**stored.get("servers", {}).get(root, new))
+            if server.problem == view.OTHER_CHECKPOINT:  # It is judged again, as if it had restarted.
+                server.started = None
+            elif server.problem == view.OTHER_FINGERPRINT:
+                server.problem = None
+        self._checkpoints = set(stored.get("checkpoints", ()))
+        self._adapter_paths = dict(stored.get("adapter_paths", {}))
+        for adapter, fingerprint in stored.get("fingerprints", {}).items():
+            self.expect(adapter, Fingerprint.from_stored(fingerprint))
+        # An update may have passed while the store was down, so the weights get a number of their own.
+        self._renumber(versions.renumbered(versions.version + 1))
+
+    def _renumber(self, versions: Versions) -> None:
+        """The servers that had the newest version have the new number."""
+        for server in self.servers.values():
+            if server.version == self.versions.version:
+                server.version = versions.version
+        self.versions = versions
+
+    def _note_weights(self, adapter: str) -> None:
+        """The base model, or that adapter, is of the newest version, so what was known of it is void."""
+        versions = self.versions
+        if adapter:
+            self.versions = replace(versions, adapters=versions.adapters | {adapter: versions.version})
+        else:
+            self.versions = replace(versions, base_version=versions.version)
+        is_void = [name for name in (BASE_MODEL, *versions.adapters) if not adapter or name == adapter]
+        for name in is_void:
+            self.fingerprints.pop(name, None)
+        for server in self.servers.values():
+            server.compared = {name: why for name, why in server.compared.items() if name not in is_void}
+
+    def _replace_model(self, roots: list[str]) -> None:
+        log.warning("%s has other weights than those of the stored tokens, which are dropped", roots[0])
+        self.versions = self.versions.replaced()
+        self._note_weights(BASE_MODEL)
+        self._checkpoints = {self.servers[root].checkpoint for root in roots}
+        for server in self.servers.values():
+            server.version = server.base_version = self.versions.version
+            server.surprises += 1
+            server.is_new = True
+
+    def _set_problem(self, root: str, problem: str | None) -> None:
+        if problem and problem != self.servers[root].problem:
+            log.warning("%s serves nothing until it is given the right weights: %s", root, problem)
+        self.servers[root].problem = problem
+
+
+def _differs(old: str | None, new: str | None) -> bool:
+    return old is not None and new is not None and old != new
+
+
+def _largest_group(fingerprints: Mapping[str, Fingerprint]) -> list[str]:
+    """The most servers that agree among themselves, or none if another group is as large."""
+    groups: list[list[str]] = []
+    for root, fingerprint in fingerprints.items():
+        if group := next(
+            (group for group in groups if not fingerprints[group[0]].differs(fingerprint)), None
+        ):
+            group.append(root)
+        else:
+            groups.append([root])
+    groups.sort(key=len, reverse=True)
+    is_tie = len(groups) > 1 and len(groups[0]) == len(groups[1])
+    return groups[0] if groups and not is_tie else []

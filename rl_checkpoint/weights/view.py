@@ -1,0 +1,91 @@
+"""What is known of each server at one moment, and so which of them may take a request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rl_checkpoint.weights.versions import Versions
+
+BASE_MODEL = ""
+"""Stands for the base model where adapters go by their names."""
+
+RESTARTED = "it has restarted, or may have, since its weights were updated"
+NOT_UPDATED = "it has missed a weight update, or the update failed on it"
+OTHER_CHECKPOINT = "it has come back with another checkpoint"
+OTHER_FINGERPRINT = "its weights give other log-probs than those of the stored tokens or of the other servers"
+
+
+@dataclass
+class Server:
+    """One server. The fields up to `is_confirmed` are stored. Its dicts are replaced, and never changed."""
+
+    version: int
+    base_version: int
+    """These two lag behind the newest while an update that goes around us has not reached it."""
+    started: str | None = None
+    label: str | None = None
+    path: str | None = None
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    problem: str | None = None
+    """Why its weights are unknown, so that it serves nothing."""
+    was_seen: bool = False
+    is_confirmed: bool = False
+    """Whether the user has vouched for this process, so that no fingerprint takes it out."""
+
+    is_up: bool = False
+    restarts: int = 0
+    surprises: int = 0
+    """How often its weights were found to have changed without our knowledge."""
+    is_new: bool = True
+    """Whether no update has reached it since it joined. It then serves a model only once that is compared."""
+    compared: Mapping[str, str | None] = field(default_factory=dict)
+    """For each model whose present weights it was asked to score, what went wrong, or else None."""
+
+    @property
+    def checkpoint(self) -> str:
+        return str([self.path, *sorted(self.adapters.items())])
+
+
+class View(NamedTuple):
+    """A copy of a `Tracker`'s state. It replaces only a view with a lower `serial`."""
+
+    serial: int
+    versions: Versions
+    servers: Mapping[str, Server]
+    adapter_paths: Mapping[str, str]
+    """Where the newest version of each adapter came from."""
+    is_updating: bool
+    is_paused: bool
+
+    def adapter_of(self, model: str | None) -> str:
+        return model if model is not None and model in self.versions.adapters else BASE_MODEL
+
+    def version_on(self, root: str, model: str | None) -> int:
+        server = self.servers[root]
+        return max(self.versions.adapters.get(model or "", server.version), server.base_version)
+
+    def known(self) -> list[str]:
+        """The servers that are up, and whose weights are known."""
+        return [root for root, server in self.servers.items() if server.is_up and not server.problem]
+
+    def serving(self, model: str | None, since: int = 0) -> list[str]:
+        """The servers on which a call of this model may go on from tokens of version `since`."""
+        adapter = self.adapter_of(model)
+        path = self.adapter_paths.get(adapter)
+        since = min(since, self.versions.version_of(model))
+        return [
+            root
+            for root in ([] if self.is_updating else self.known())
+            if (adapter in (server := self.servers[root]).compared or not server.is_new)
+            and server.adapters.get(adapter, path) == path
+            and self.version_on(root, model) >= since
+        ]
+
+    def uncompared(self, model: str | None) -> list[str]:
+        adapter = self.adapter_of(model)
+        return [root for root in self.known() if adapter not in self.servers[root].compared]
+
+    def refusal(self) -> str | None:
+        """Why waiting for a server is of no use: some are up, and none of those has known weights."""
+        problems = [f"{root}: {server.problem}" for root, server in self.servers.items() if server.is_up]
+        return "; ".join(problems[:3]) if problems and not self.is_updating and not self.known() else None

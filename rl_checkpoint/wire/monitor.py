@@ -1,0 +1,138 @@
+"""Asks a server which process it is, and what it calls its weights."""
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import aiohttp
+
+from rl_checkpoint import config
+from rl_checkpoint.errors import TransientError
+from rl_checkpoint.wire.client import Answer, Client, json_object, open_session
+from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
+
+MODELS = "/v1/models"
+
+
+class Listing(NamedTuple):
+    """What `/v1/models` says. All of it is None on a server that does not have that page."""
+
+    kind: str | None = None
+    """The models' owner, which tells vLLM from SGLang."""
+    base: str | None = None
+    path: str | None = None
+    """Where the base model came from."""
+    context_length: int | None = None
+    adapters: dict[str, str] | None = None
+    """The path of each LoRA adapter, by its name."""
+
+    @classmethod
+    def of(cls, page: Json | None, model: str | None = None) -> "Listing":
+        """Where the server has several base models, it describes that of `model`."""
+        with suppress(AttributeError, LookupError, TypeError):
+            cards = {card["id"]: card for card in (page or {})["data"]}
+            bases = [card for card in cards.values() if not card.get("parent")]
+            named = cards.get(model, {})
+            base = cards.get(named.get("parent") or model) or bases[0]
+            is_known = bool(named) or base.get("owned_by") in (VLLM, SGLANG)
+            length = base.get("max_model_len") if is_known else None
+            adapters = {name: str(card.get("root")) for name, card in cards.items() if card.get("parent")}
+            length = length if isinstance(length, int) and length > 0 else None
+            return cls(base.get("owned_by"), base["id"], base.get("root"), length, adapters)
+        return cls()
+
+
+class Report(NamedTuple):
+    """What a server says of itself. A field is None if the server has not said."""
+
+    is_same_connection: bool = False
+    """Whether the connection of the last report has stayed open, so that this is the same process."""
+    started: str | None = None
+    """A value that differs between any two starts."""
+    label: str | None = None
+    """The `weight_version`."""
+    path: str | None = None
+    adapters: dict[str, str] | None = None
+    is_complete: bool = True
+    """It is false if the server was too busy to give its label."""
+
+
+class Monitor:
+    """Keeps one connection to the server at `root` open. Ask for one report at a time, every few seconds."""
+
+    def __init__(self, session: aiohttp.ClientSession, root: str) -> None:
+        self._session = session
+        self._root = root
+        self._watching = open_session(keepalive=config.CLIENT_KEEPALIVE)
+        self._connection: object = None
+        """The open connection of the last report. It is True if the server itself said that it closes it."""
+        self._has_failed = False
+        self._started: str | None = None
+        self.listing = Listing()
+
+    async def close(self) -> None:
+        await self._watching.close()
+
+    async def report(self, credential: str, *, after_a_fault: bool = False) -> Report:
+        """Raises `TransientError` if the server is down."""
+        client = Client(self._session, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
+        try:
+            # SGLang generates a token to answer `/health`, so a server is asked that only after a fault.
+            health = await client.answer("/health") if after_a_fault or self._has_failed else None
+            if health and health.status >= 500 and health.status != 501:
+                raise client.failure("/health", health)
+            report = await self._report(client, credential)
+        except TransientError:
+            self._has_failed = True
+            raise
+        self._has_failed = False
+        return report
+
+    async def _report(self, client: Client, credential: str) -> Report:
+        kind = self.listing.kind
+        info, connection = await asyncio.gather(self._weight_info(client), self._list_models(credential))
+        is_same = connection is self._connection or (self._connection is True and not self._has_failed)
+        if connection is not self._connection or connection is True or kind != self.listing.kind:
+            self._started = await self._start(client)
+            info = await self._weight_info(client)
+        self._connection = connection
+        label = (info or {}).get("weight_version")
+        path = (info or {}).get("model_path") if self.listing.kind == SGLANG else self.listing.path
+        label = None if label is None else str(label)
+        return Report(is_same, self._started, label, path, self.listing.adapters, info is not None)
+
+    async def _list_models(self, credential: str) -> object:
+        """Returns the connection that the request went over."""
+        client = Client(self._watching, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
+        with client.failing(MODELS):
+            response = await client.send(MODELS, None)
+            connection = response._protocol  # noqa: SLF001  `response.connection` is None once it is read.
+            answer = await Answer.read(response)
+        if answer.status in (502, 503, 504):
+            raise client.failure(MODELS, answer)
+        if answer.status == 200:
+            self.listing = Listing.of(json_object(answer.body))
+        elif answer.status == 401:  # Of the two, only vLLM has pages that need no key.
+            self.listing = Listing(self.listing.kind or VLLM)
+        closes = response.headers.get("Connection") == "close" or response.version == aiohttp.HttpVersion10
+        return closes or connection
+
+    async def _weight_info(self, client: Client) -> Json | None:
+        """None if the server is too busy to say. vLLM asks its engine, which answers between two steps."""
+        if (path := {VLLM: "/weight_info", SGLANG: "/model_info"}.get(self.listing.kind or "")) is None:
+            return {}
+        with suppress(TimeoutError, TransientError):
+            async with asyncio.timeout(config.LABEL_TIMEOUT):
+                return await client.page(path)
+        return None
+
+    async def _start(self, client: Client) -> str | None:
+        if self.listing.kind == SGLANG:  # It gives how long each part of its start took.
+            durations = (await client.page("/server_info")).get("startup_time")
+            return str(durations) if durations else None
+        if self.listing.kind == VLLM:  # It lacks this metric if it has several API servers.
+            metrics = (await client.answer("/metrics")).body
+            if found := re.search(rb"^process_start_time_seconds (\S+)", metrics, re.MULTILINE):
+                return found[1].decode(errors="replace")
+        return None

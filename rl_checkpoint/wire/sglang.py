@@ -1,0 +1,146 @@
+"""SGLang's stream of tokens, and its way to score a prompt."""
+
+import base64
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
+from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece, Stream, logprob
+
+ONE_TOKEN = {"max_new_tokens": 1, "temperature": 1.0, "top_k": -1}
+"""It does not truncate, since that would change the seeded draws of other requests in its batch."""
+
+
+class Generate(Stream):
+    """`/generate`. An event holds all tokens so far or only the new ones, and the running count tells which.
+
+    Invariant: all tokens that it gives come from weights with one label.
+    """
+
+    path = "/generate"
+    ROWS = (
+        "output_token_logprobs",
+        "output_top_logprobs",
+        "output_token_sampling_mask",
+        "output_token_sampling_logprobs",
+    )
+
+    def __init__(self, body: Json, *, is_first: bool = True, longest_prompt: int | None = None) -> None:
+        # An abort hits all requests whose id begins with the given one, and may come late. So each id is new,
+        # and begins with the caller's own.
+        body = body | {"stream": True, "rid": (body.get("rid") or "") + uuid.uuid4().hex}
+        super().__init__(body, body["sampling_params"]["max_new_tokens"], is_first=is_first)
+        self.abort = "/abort_request", {"rid": body["rid"]}
+        self._room = (longest_prompt or math.inf) - len(body["input_ids"])
+        self._characters = 0
+        self._label: str | None = None
+
+    def read(self, event: Json) -> Piece:
+        meta = event["meta_info"]
+        had = self.count
+        count = meta["completion_tokens"]
+        finish = meta.get("finish_reason") or {}
+        self.is_over = bool(finish)
+        self._check(meta, finish)
+        given = event.get("output_ids") or []
+        # An abort in an incremental stream repeats the last id and all text.
+        is_repeat = finish.get("type") == "abort" and count == had
+        ids = [] if is_repeat else self._new(given, count)
+        rows = [self._new(meta[name], count) if ids and meta.get(name) else [] for name in self.ROWS]
+        if (text := event.get("text")) is not None:
+            text = text[self._characters :] if is_repeat or len(given) >= count else text
+            self._characters += len(text)
+        self._add(len(ids), count)
+        fields: Json | None = None
+        if finish or (self.is_first and not had):
+            fields = {name: [] if name in self.ROWS else value for name, value in meta.items()}
+            if not self.is_first:  # These are about the last tokens of this request's prompt.
+                fields = {name: value for name, value in fields.items() if not name.startswith("input_")}
+            if finish.get("length", math.inf) < (self.limit or 0) and 0 < count < self._room:
+                # The server has lowered this request's limit, so the call goes on in another.
+                fields |= {"finish_reason": None, "routed_experts": None}
+        return Piece(ids, text, rows, fields, label=self._label)
+
+    def _check(self, meta: Json, finish: Json) -> None:
+        if finish.get("status_code"):
+            raise ErrorEventError({"error": finish})
+        if finish.get("matched") == "NaN happened":  # The last token is then a made-up end token.
+            raise TransientError("the server's logits are NaN")
+        if meta.get("prompt_tokens") not in (None, len(self.body["input_ids"])):
+            raise EngineError("the server truncated the prompt: start it without --allow-auto-truncate")
+        # An event's label may run a token ahead of the weights, and after an update in mid-request the KV
+        # cache is of the old ones. Only the last event has exact spans, and they get the last word.
+        label = meta.get("weight_version")
+        self._label = label if self._label is None else self._label
+        spans = [span for span in meta.get("weight_versions") or () if span["end"] > span["start"]]
+        others = [span["start"] for span in spans if str(span["version"]) != str(self._label)]
+        if others if spans else label != self._label and meta["completion_tokens"] > self.count:
+            raise WeightsChangedError("the server's weights changed", min([self.count, *others]))
+
+    def _new(self, entries: list[Any], count: int) -> list[Any]:
+        """The entries of an event's list that belong to its new tokens.
+
+        A cumulative list may run ahead of the count. The event that aborts a waiting request has a cumulative
+        list even in an incremental stream.
+        """
+        if len(entries) >= count >= self.count:
+            return entries[self.count : count]
+        if len(entries) == count - self.count:
+            return entries
+        brought = self.count + len(entries)
+        raise BadStreamError(
+            f"the stream brought {brought} tokens, but the server counts {count}", self.count
+        )
+
+    @staticmethod
+    def logprobs(piece: Piece) -> Sequence[float]:
+        return [logprob(value) for value, _, _ in piece.rows[0]]
+
+    @staticmethod
+    def processed_logprobs(piece: Piece) -> Sequence[float]:
+        """The log-probs after truncation, which come with the masks."""
+        return piece.rows[3]
+
+    @staticmethod
+    def top_logprobs(piece: Piece) -> list[dict[int, float]]:
+        return [{token: logprob(value) for value, token, _ in row or ()} for row in piece.rows[1]]
+
+    @staticmethod
+    def masks(piece: Piece) -> Sequence[Sequence[int]]:
+        return piece.rows[2]
+
+    @staticmethod
+    def routes(piece: Piece) -> np.ndarray | None:
+        """The expert routes that come with a request's end. They are flat, as SGLang omits their shape."""
+        encoded = (piece.fields or {}).get("routed_experts")
+        return np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
+
+    @staticmethod
+    def ending(fields: Json | None) -> tuple[str | None, str | int | None]:
+        finish = (fields or {}).get("finish_reason") or {}
+        return finish.get("type"), finish.get("matched")
+
+    @staticmethod
+    def ended(reason: str, stop: str | None = None) -> Json:
+        finish = {"type": reason} if stop is None else {"type": reason, "matched": stop}
+        return {"finish_reason": finish, "routed_experts": None}
+
+
+def longest_prompt(server_info: Json) -> int | None:
+    """SGLang generates a few tokens beyond the longest prompt that it takes. No call can go on from there."""
+    longest = server_info.get("max_req_input_len")
+    return longest if isinstance(longest, int) else None
+
+
+def scoring_request(ids: list[int]) -> Json:
+    return {"input_ids": ids, "sampling_params": ONE_TOKEN, "return_logprob": True, "logprob_start_len": 0}
+
+
+def scores_of(reply: Json, ids: list[int]) -> list[float]:
+    """The log-prob of each of `ids` but the first, from the reply to that request."""
+    triples = reply["meta_info"]["input_token_logprobs"]
+    return [logprob(triple[0]) for _, triple in zip(ids[1:], triples[1:], strict=True)]

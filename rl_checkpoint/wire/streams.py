@@ -1,0 +1,145 @@
+"""What the servers' streams of tokens have in common. A server's reply is untrusted input."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
+
+from rl_checkpoint.errors import BadStreamError, EngineError
+
+Json = dict[str, Any]
+
+VLLM, SGLANG = "vllm", "sglang"
+"""What each server gives as the owner of its models."""
+UNLABELLED = "default"
+"""The `weight_version` of weights that nobody has named, on both servers."""
+
+# JSON has no -inf, so vLLM sends -9999 in its place, and SGLang sends null.
+_FLOOR = -9999
+
+
+class Piece(NamedTuple):
+    """Some tokens that arrived together, with the server's own text and fields. The gateway stores these."""
+
+    ids: list[int]
+    text: str | None
+    """None where the server gives no text."""
+    rows: list[list[Any]]
+    """The route's lists that have an entry for each token, such as log-probs. They are empty if not given."""
+    fields: Json | None = None
+    """The reply's other fields, in a call's first and last pieces. The last has `finish_reason`."""
+    version: int | None = None
+    """Our number for the weights that drew the tokens, if it is known."""
+    label: str | None = None
+    """The server's own name for those weights, if it is known."""
+
+    @property
+    def ends(self) -> bool:
+        return bool(self.fields and self.fields.get("finish_reason"))
+
+
+def joined(pieces: Sequence[Piece]) -> Piece:
+    """One piece for all, with the label of the first. Later fields override earlier ones."""
+    if len(pieces) == 1:
+        return pieces[0]
+    texts = [piece.text for piece in pieces if piece.text is not None]
+    rows = zip(*(piece.rows for piece in pieces if piece.rows), strict=True)
+    return Piece(
+        [token for piece in pieces for token in piece.ids],
+        "".join(texts) if texts else None,
+        [[entry for part in parts for entry in part] for parts in rows],
+        {name: value for piece in pieces if piece.fields for name, value in piece.fields.items()} or None,
+        label=pieces[0].label if pieces else None,
+    )
+
+
+class ErrorEventError(EngineError):
+    """A stream has ended with an error. The error's code stands in for the HTTP status."""
+
+    def __init__(self, event: Json) -> None:
+        super().__init__(event)
+        error = event["error"] if isinstance(event.get("error"), dict) else event
+        code = str(error.get("code") or error.get("status_code"))
+        self.event = event
+        self.status = int(code) if code.isdecimal() and 400 <= int(code) < 600 else 500
+
+
+class NoTokenIdsError(EngineError):
+    """The server streams text without its token ids."""
+
+
+class Stream(ABC):
+    """One streamed request for one sample: its `body`, and a parser of its events. It does no I/O.
+
+    `limit` is the number of tokens that the body asks for. `is_first` says that the sample has no tokens yet.
+    """
+
+    path: ClassVar[str]
+    abort: tuple[str, Json] | None = None
+    """The route and body that end the request, where hanging up is not enough."""
+
+    def __init__(self, body: Json, limit: int | None, *, is_first: bool = True) -> None:
+        self.body = body
+        self.limit = limit
+        self.is_first = is_first
+        self.count = 0
+        """How many tokens have come."""
+        self.counted = 0
+        """How many of them the server's own count has confirmed."""
+        self.is_over = False
+        self.has_ended_with_a_token = False
+
+    @abstractmethod
+    def read(self, event: Json) -> Piece:
+        """What the event adds. It raises `TransientError` if another request may do better."""
+
+    def _add(self, tokens: int, counted: int | None) -> None:
+        """Checks the tokens so far against the server's own count, where the event has one."""
+        self.count += tokens
+        if counted not in (None, self.count):
+            problem = f"the server counts {counted}"
+        elif self.limit is not None and self.count > self.limit:
+            problem = f"{self.limit} were asked for"
+        else:
+            self.counted = counted or self.counted
+            return
+        raise BadStreamError(f"the stream brought {self.count} tokens, but {problem}", self.counted)
+
+    @staticmethod
+    @abstractmethod
+    def logprobs(piece: Piece) -> Sequence[float]:
+        """The log-probs of the piece's tokens. They are empty if the request has not asked for them."""
+
+    @staticmethod
+    @abstractmethod
+    def top_logprobs(piece: Piece) -> list[dict[int, float]]:
+        """For each token, the log-probs of the likeliest tokens by id."""
+
+    @staticmethod
+    def masks(piece: Piece) -> Sequence[Sequence[int]]:
+        """For each token, the ids that truncation left."""
+        return ()
+
+    @staticmethod
+    @abstractmethod
+    def ending(fields: Json | None) -> tuple[str | None, str | int | None]:
+        """Why a reply with these fields has ended, and at which stop string or token."""
+
+    @staticmethod
+    @abstractmethod
+    def ended(reason: str, stop: str | None = None) -> Json:
+        """The fields of a reply that we have ended ourselves."""
+
+
+@contextmanager
+def parsing() -> Iterator[None]:
+    """Turns what a reply of the wrong shape raises into an `EngineError`."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise EngineError(f"the server's reply has an unexpected form: {error!r}") from None
+
+
+def logprob(value: float | None) -> float:
+    return -math.inf if value is None or value <= _FLOOR else float(value)

@@ -1,0 +1,137 @@
+"""vLLM's two streams of tokens, and its way to score a prompt."""
+
+import base64
+import io
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_checkpoint.wire.streams import ErrorEventError, Json, NoTokenIdsError, Piece, Stream, logprob
+
+ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0, "top_k": 1}
+"""Greedy settings, in the form that an engine with `return_sampling_mask` accepts too."""
+
+_STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+"""Asks for a stream with the server's own count of the tokens so far in every event."""
+_ENDING = ("finish_reason", "stop_reason", "routed_experts", "weight_versions")
+
+
+class _Choices(Stream):
+    """Each event has one choice, or only the usage."""
+
+    def __init__(self, body: Json, limit: int | None, *, is_first: bool = True) -> None:
+        super().__init__(body | _STREAM, limit, is_first=is_first)
+
+    @abstractmethod
+    def _rows(self, choice: Json) -> list[Any]: ...
+
+    def read(self, event: Json) -> Piece:
+        (choice,) = event.get("choices") or [{}]
+        usage = event.get("usage") or {}
+        has_rows = choice.get("logprobs") or choice.get("sampling_mask")
+        reason = choice.get("finish_reason")
+        if reason == "error":
+            raise ErrorEventError(
+                {"error": {"message": "the engine ended the request with an error", "code": 500}}
+            )
+        ids = choice.get("token_ids")
+        if ids is None and (has_rows or (choice.get("text") and not reason)):
+            raise NoTokenIdsError("the server gives no token ids: it must support return_token_ids")
+        fields = {"model": event.get("model")} if self.is_first and not self.count else {}
+        self._add(len(ids or ()), usage.get("completion_tokens") or None)
+        if reason:
+            fields |= {name: choice[name] for name in _ENDING if name in choice}
+            self.is_over = True
+            self.has_ended_with_a_token = bool(ids) and reason == "stop"
+        if self.is_over:
+            fields |= {name: event[name] for name in ("system_fingerprint",) if event.get(name)}
+            fields |= {name: usage[name] for name in ("prompt_tokens_details",) if usage.get(name)}
+        rows = [row or [] for row in self._rows(choice)] if has_rows else []
+        return Piece(ids or [], (choice["text"] or "") if "text" in choice else None, rows, fields or None)
+
+    @staticmethod
+    def ending(fields: Json | None) -> tuple[str | None, str | int | None]:
+        return (fields.get("finish_reason"), fields.get("stop_reason")) if fields else (None, None)
+
+    @staticmethod
+    def ended(reason: str, stop: str | None = None) -> Json:
+        return dict.fromkeys(_ENDING) | {"finish_reason": reason, "stop_reason": stop}
+
+
+class Completions(_Choices):
+    """`/v1/completions`, which other servers offer too."""
+
+    path = "/v1/completions"
+    ROWS = ("token_logprobs", "tokens", "top_logprobs")
+    IDS_ONLY = {"return_token_ids": True, "return_tokens_as_token_ids": True}  # noqa: RUF012
+    """Asks for ids in the place of text, which `top_logprobs` needs."""
+
+    def _rows(self, choice: Json) -> list[Any]:
+        return [choice["logprobs"].get(name) for name in self.ROWS]
+
+    @staticmethod
+    def logprobs(piece: Piece) -> Sequence[float]:
+        return piece.rows[0] if piece.rows else ()
+
+    @staticmethod
+    def top_logprobs(piece: Piece) -> list[dict[int, float]]:
+        return [
+            {
+                int(token.removeprefix("token_id:")): logprob(value)
+                for token, value in (row or {}).items()
+                if token.startswith("token_id:")
+            }
+            for row in (piece.rows[2] if piece.rows else ())
+        ]
+
+
+class Tokens(_Choices):
+    """vLLM's own route from token ids to token ids. Only it gives sampling masks."""
+
+    path = "/inference/v1/generate"
+
+    def _rows(self, choice: Json) -> list[Any]:
+        return [(choice.get("logprobs") or {}).get("content"), choice.get("sampling_mask")]
+
+    @staticmethod
+    def logprobs(piece: Piece) -> Sequence[float]:
+        return [entry["logprob"] for entry in piece.rows[0]] if piece.rows else ()
+
+    @staticmethod
+    def top_logprobs(piece: Piece) -> list[dict[int, float]]:
+        return [
+            {top["token_id"]: logprob(top["logprob"]) for top in entry.get("top_logprobs") or ()}
+            for entry in (piece.rows[0] if piece.rows else ())
+        ]
+
+    @staticmethod
+    def masks(piece: Piece) -> Sequence[Sequence[int]]:
+        return piece.rows[1] if piece.rows else ()
+
+
+def routes_request(ids: list[int], first: int) -> Json:
+    """Asks `/v1/completions` for the expert routes of `ids` from row `first` on, which no stream has."""
+    return ONE_TOKEN | {"prompt": ids, "routed_experts_prompt_start": first}
+
+
+def routes_of(reply: Json) -> tuple[str | None, str | None]:
+    """The encoded routes in the reply to that request, and why the request ended."""
+    (choice,) = reply["choices"]
+    return choice.get("routed_experts"), choice.get("finish_reason")
+
+
+def decoded_routes(encoded: str) -> np.ndarray:
+    routes: np.ndarray = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+    return routes
+
+
+def scoring_request(ids: list[int]) -> Json:
+    return ONE_TOKEN | {"prompt": ids, "prompt_logprobs": 0}
+
+
+def scores_of(reply: Json, ids: list[int]) -> list[float]:
+    """The log-prob of each of `ids` but the first, from the reply to that request."""
+    rows = reply["choices"][0]["prompt_logprobs"]
+    return [logprob(row[str(token)]["logprob"]) for token, row in zip(ids[1:], rows[1:], strict=True)]

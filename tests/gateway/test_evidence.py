@@ -1,0 +1,276 @@
+"""What the gateway makes of restarts, labels and fingerprints, when nobody tells it of the weights."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import pytest
+from gateways import COMPLETIONS, GENERATE, PROMPT, Client, RefusedError, drawn, eventually
+from scripted_server import weights_of
+from test_weights import until_states, versions_of
+
+from rl_checkpoint import config
+from rl_checkpoint.errors import InvalidValueError
+
+both_servers = pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
+
+
+async def update_directly(world, server, weights, label=None):
+    body = {"method": "reload_weights", "weights": weights, "weight_version": label}
+    await Client(world.session, server.root).post("/collective_rpc", body)
+
+
+async def held_call(gateway, server, route=COMPLETIONS, **options):
+    before = await gateway.count("tokens", "generated")
+    server.hold_at(len(PROMPT) + 3)
+    asking = gateway.begin(route, **options)
+    await gateway.until_generated(before + 3)
+    return asking
+
+
+async def restart(server, **changes):
+    await server.kill()
+    vars(server).update(changes)
+    server.hold_at(None)
+    await server.start()
+
+
+async def upstream(gateway):
+    return (await gateway.status())["upstreams"][0]
+
+
+@both_servers
+async def test_an_update_with_a_new_label_is_counted_however_quick_it_is(world, monkeypatch, route):
+    monkeypatch.setattr(config, "UPSTREAM_POLL_UP", 60)
+    server = await world.server(route)
+    server.scores_alike = True
+    gateway = await world.gateway(server)
+    asking = await held_call(gateway, server, route)
+    await update_directly(world, server, 1, "step-1")
+    server.hold_at(None)
+    sample = await asking
+    assert versions_of(sample) == weights_of(sample.logprobs) and versions_of(sample)[3:] == [1] * 5
+    with pytest.raises(InvalidValueError, match="has seen a weight update"):
+        await world.after_a_kill(gateway, replay=True)
+
+
+async def test_tokens_before_a_pause_keep_their_version_and_are_not_drawn_again(world, monkeypatch):
+    monkeypatch.setattr(config, "LABEL_CHECK_DELAY", 0.01)
+    server = await world.server()
+    gateway = await world.gateway(server)
+    asking = await held_call(gateway, server, stream=True)
+    (lease,) = gateway.service._server._replica.upstreams.leases.open
+    await eventually(lambda: lease.review() or lease.sure == 3)
+    await update_directly(world, server, 1, "step-1")
+    await asyncio.sleep(config.LABEL_CHECK_SILENCE)
+    server.hold_at(None)
+    sample = await asking
+    assert versions_of(sample) == weights_of(sample.logprobs) == [0] * 3 + [1] * 5
+
+
+async def test_streamed_tokens_that_may_be_of_either_weights_have_no_version(world, monkeypatch):
+    for name in ("UPSTREAM_POLL_UP", "LABEL_CHECK_DELAY", "LABEL_CHECK_SILENCE"):
+        monkeypatch.setattr(config, name, 60)
+    server = await world.server()
+    gateway = await world.gateway(server)
+    server.hold_at(len(PROMPT) + 1)
+    asking = gateway.begin(stream=True)
+    await gateway.until_generated(1)
+    await update_directly(world, server, 1, "step-1")
+    server.hold_at(len(PROMPT) + 4)
+    await gateway.until_generated(4)
+    server.hold_at(None)
+    sample = await asking
+    assert weights_of(sample.logprobs) == [0] + [1] * 7
+    assert versions_of(sample)[:4] == [0, None, None, None] and versions_of(sample)[-1] == 1
+    await gateway.stop()
+    assert (await (await world.gateway(server, store=gateway.settings.store)).status())["kept"]["calls"] == 1
+
+
+async def test_servers_with_one_new_label_share_its_version(world):
+    servers = [await world.server() for _ in range(2)]
+    gateway = await world.gateway(*servers)
+
+    async def versions():
+        return [server["version"] for server in (await gateway.status())["upstreams"]]
+
+    for at, expected in enumerate([[1, 0], [1, 1]]):
+        await update_directly(world, servers[at], 1, "step-1")
+        async with asyncio.timeout(30):
+            while await versions() != expected:
+                await asyncio.sleep(0.01)
+        for sample in await asyncio.gather(*(gateway.sample(prompt=[first]) for first in range(1, 5))):
+            assert versions_of(sample) == weights_of(sample.logprobs)
+
+
+@both_servers
+async def test_a_server_that_restarts_after_an_update_around_us_waits_for_the_next(world, route):
+    server = await world.server(route)
+    server.scores_alike = True
+    gateway = await world.gateway(server)
+    await update_directly(world, server, 5, "step-5")
+    asking = await held_call(gateway, server, route)
+    await restart(server)
+    with pytest.raises(RefusedError, match=r"503.*has restarted"):
+        await asking
+    await update_directly(world, server, 5, "step-5")
+    await until_states(gateway, "serving")
+    assert weights_of((await gateway.sample(route)).logprobs) == [5] * 8
+
+
+async def test_an_adapter_that_is_loaded_again_around_us_gets_a_new_version(world):
+    server = await world.server()
+    gateway, direct = await world.gateway(server), Client(world.session, server.root)
+    for weights in (1, 2):
+        await direct.post("/v1/load_lora_adapter", {"lora_name": "a", "weights": weights})
+        sample = await gateway.sample(model="a")
+        assert versions_of(sample) == weights_of(sample.logprobs) == [weights] * 8
+
+
+@pytest.mark.parametrize("hides_start_time", [False, True])
+async def test_one_broken_stream_takes_no_healthy_server_out(world, hides_start_time):
+    server = await world.server()
+    server.hides_start_time = hides_start_time
+    gateway = await world.gateway(server)
+    await gateway.update(1)
+    asking = await held_call(gateway, server, seed=1)
+    assert server.break_stream()
+    server.hold_at(None)
+    assert (await asking).ids == drawn(1, 8, weights=1) and await gateway.states() == ["serving"]
+
+
+async def test_an_update_that_is_answered_with_400_leaves_the_weights_unknown(world):
+    server = await world.server(GENERATE)
+    gateway = await world.gateway(server)
+    server.fails_next_update = True
+    with pytest.raises(RefusedError, match="partially updated"):
+        await gateway.post("/update_weights_from_disk", {"weights": 1})
+    with pytest.raises(RefusedError, match=r"503.*update failed"):
+        await gateway.sample(GENERATE)
+    await gateway.post("/update_weights_from_disk", {"weights": 2})
+    assert versions_of(await gateway.sample(GENERATE)) == [2] * 8
+
+
+OTHER_CHECKPOINTS = pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"path": "/models/other", "scores_alike": True}, "another checkpoint"), ({}, "other log-probs")],
+)
+
+
+@both_servers
+@OTHER_CHECKPOINTS
+async def test_replay_on_another_checkpoint_is_refused_and_loses_nothing(world, route, changes, cause):
+    server = await world.server(route)
+    server.scores_alike = bool(changes)
+    gateway = await world.gateway(server)
+    first = await gateway.sample(route)
+    await gateway.stop()
+    await restart(server, first_weights=7, **changes)
+    gateway = await world.gateway(server, store=gateway.settings.store, replay=True)
+    with pytest.raises(RefusedError, match=f"503.*{cause}"):
+        await gateway.sample(route)
+    await restart(server, first_weights=0, path="/models/first")
+    await until_states(gateway, "serving")
+    assert (await gateway.sample(route)).ids == first.ids
+
+
+@OTHER_CHECKPOINTS
+@pytest.mark.parametrize("stream", [False, True])
+async def test_no_answer_goes_on_under_another_checkpoint(world, changes, cause, stream):
+    server = await world.server()
+    server.scores_alike = bool(changes)
+    gateway = await world.gateway(server)
+    asking = await held_call(gateway, server, stream=stream)
+    await restart(server, first_weights=7, **changes)
+    if stream:
+        with pytest.raises(RefusedError, match="other weights than those that began this answer"):
+            await asking
+    else:
+        sample = await asking
+        assert weights_of(sample.logprobs) == [7] * 8 and versions_of(sample) == [1] * 8
+
+
+async def test_two_upstreams_with_different_checkpoints_are_refused_until_the_user_confirms_one(world):
+    first, second = await world.server(), await world.server(first_weights=7)
+    gateway = await world.gateway(first, second)
+    with pytest.raises(RefusedError, match=r"503.*other log-probs"):
+        await gateway.sample()
+    await gateway.tell("confirm", upstream=second.root)
+    assert weights_of((await gateway.sample()).logprobs) == [7] * 8 and not first.requests
+
+
+async def test_the_odd_one_among_three_upstreams_is_taken_out(world):
+    servers = [await world.server(first_weights=weights) for weights in (7, 0, 0)]
+    gateway = await world.gateway(*servers)
+    await asyncio.gather(*(gateway.sample(prompt=[first]) for first in range(1, 7)))
+    assert await gateway.states() == ["unconfirmed", "serving", "serving"] and not servers[0].requests
+
+
+async def test_an_update_with_no_label_is_found_by_the_next_fingerprint(world, monkeypatch):
+    monkeypatch.setattr(config, "FINGERPRINT_EVERY", 0.01)
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.sample()
+    await update_directly(world, server, 5)
+    async with asyncio.timeout(30):
+        while versions_of(await gateway.sample()) == [0] * 8:
+            await asyncio.sleep(0.01)
+    await restart(server)
+    await until_states(gateway, "unconfirmed")
+
+
+async def test_an_update_that_the_store_has_missed_is_found_after_a_kill(world, tmp_path):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.sample()
+    await gateway.until_restorable()
+    await gateway.until_state_is_saved()
+    store = Path(gateway.settings.store)
+    left = store.rename(tmp_path / "left")
+    store.write_text("")
+    await gateway.update(1)
+    assert (await gateway.status())["store"]["error"]
+    again = await world.gateway(server, store=str(shutil.copytree(left, tmp_path / "again")), replay=True)
+    with pytest.raises(RefusedError, match=r"503.*other log-probs"):
+        await again.sample()
+
+
+@pytest.mark.parametrize(("fault", "words"), [("refuses_scoring", "cannot"), ("hangs_on_scoring", "within")])
+async def test_a_server_that_does_not_score_serves_and_the_status_says_so(world, monkeypatch, fault, words):
+    monkeypatch.setattr(config, "FINGERPRINT_TIMEOUT", 2 if fault == "hangs_on_scoring" else 30)
+    server = await world.server()
+    setattr(server, fault, True)
+    gateway = await world.gateway(server)
+    assert (await gateway.sample(seed=1)).ids == drawn(1, 8)
+    assert words in (await upstream(gateway))["fingerprint"]
+
+
+async def test_a_fingerprint_holds_up_neither_an_update_nor_the_requests_after_it(world, monkeypatch):
+    monkeypatch.setattr(config, "FINGERPRINT_TIMEOUT", 600)
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.sample()
+    server.hangs_on_scoring = True
+    for weights in (1, 2):
+        probes = server.probes
+        await gateway.update(weights)
+        assert versions_of(await gateway.sample()) == [weights] * 8
+        await eventually(lambda probes=probes: server.probes > probes)
+
+
+@both_servers
+async def test_a_server_that_sleeps_is_sent_no_probe(world, route):
+    sleep, wake = ("/sleep", "/wake_up") if route == COMPLETIONS else (
+        "/release_memory_occupation", "/resume_memory_occupation")  # fmt: skip
+    server = await world.server(route)
+    server.is_asleep = True
+    gateway = await world.gateway(server)
+    await gateway.post(sleep, {})
+    await gateway.update(1)
+    asking = gateway.begin(route)
+    await asyncio.sleep(0.2)
+    assert not server.probes
+    await gateway.post(wake, {})
+    await asking
+    await eventually(lambda: server.probes)
+    assert not server.asked_asleep
