@@ -1,6 +1,7 @@
 """A stand-in for a plain completions server, to inject faults. It counts upward from the prompt's last id."""
 
 import json
+import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -56,6 +57,10 @@ class Server(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # An engine that closes hangs up on its poll.
+            super().handle_error(request, address)
 
     def stall(self, count):
         def fault(body):

@@ -191,7 +191,7 @@ def run(args: argparse.Namespace) -> int:
         args.dtype = args.dtype or _DEFAULT_DTYPE
     else:
         _refuse_flags(args, ["device", "dtype"], "is the server's to choose, and cannot go with --server")
-        require("openai", "aiohttp")
+        require("openai", "aiohttp", "msgspec")
     args.sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
     args.reading = read_options(args)
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})

@@ -105,8 +105,8 @@ def final_count(count):
 @pytest.mark.parametrize(
     ("wrong", "second_prompt"),
     [
-        ([chunk([1, 2], count=2), chunk([4], count=4), chunk([5], count=5)], [0, 1, 2]),
-        ([chunk([1], count=1), chunk([1, 2], count=2)], [0, 1]),
+        ([chunk([1, 2], count=2), chunk([4], count=4), chunk([5], count=5)], [0, 1]),
+        ([chunk([1], count=1), chunk([1, 2], count=2)], [0]),
         ([chunk([1, 2]), chunk([4, 5, 6, 7, 8], "length"), final_count(8)], [0]),
         ([chunk([1]), chunk([1, 2]), chunk([1, 2, 3]), chunk([1, 2, 3, 4])], [0]),
     ],
@@ -122,7 +122,7 @@ def test_a_stream_that_drops_or_repeats_ids_is_noticed(server, capture, generate
 
 def test_a_server_that_always_miscounts_is_named(server, capture, generate):
     begin(capture)
-    server.faults = [lambda body: [chunk([1]), chunk([1, 2], count=2)]] * 3
+    server.faults = [lambda body: [chunk([1], count=1), chunk([1, 2], count=2)]] * 3
     with pytest.raises(EngineError, match="brought 3 tokens, but the server counts 2"):
         generate(retries=2)
     assert tokens(capture) == []
@@ -350,3 +350,23 @@ def test_an_end_token_on_the_limit_is_a_stop_also_if_that_is_said_in_an_event_of
 
     server.faults = [slowly]
     assert generate() == ["stop"]
+
+
+def test_a_weight_update_keeps_the_token_that_was_held_back(server, capture):
+    async def scenario():
+        async with OpenAIEngine(server.url, "m", capture) as engine:
+            running = asyncio.create_task(engine.generate("a"))
+            while engine.tokens_generated < 2:
+                await asyncio.sleep(0.001)
+            await asyncio.sleep(0.01)
+            async with engine.weight_update(1):
+                pass
+            await running
+
+    begin(capture)
+    server.faults = [server.stall(3)]
+    asyncio.run(scenario())
+    assert (
+        tokens(capture) == [*range(1, 9)]
+        and capture.prefix("a").policy_versions.tolist() == [0] * 3 + [1] * 5
+    )

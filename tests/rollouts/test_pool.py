@@ -1,5 +1,7 @@
 import asyncio
+import dataclasses
 import os
+import shutil
 import signal
 import threading
 from functools import partial
@@ -12,7 +14,7 @@ from waiting import until
 
 from rl_checkpoint import Checkpointer, CheckpointError
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.rollouts import EpisodeError, ReplayError
+from rl_checkpoint.rollouts import EpisodeError
 
 
 def test_groups_come_in_order_and_each_task_once_in_each_epoch(open_pool):
@@ -174,12 +176,42 @@ def test_a_group_that_has_failed_can_be_skipped_or_drawn_again(open_pool):
         assert [group.prefixes[0].call_id for group in pool.take(3)] == ["1.1/0", "2/0"]
 
 
-def test_a_dataset_in_another_order_is_noticed(open_pool, caplog):
-    with open_pool(tasks=[1, 2, 3]) as pool:
+@dataclasses.dataclass
+class Task:
+    number: int
+    image: object = dataclasses.field(default_factory=object)
+
+
+@pytest.mark.parametrize("kind", [int, Task])
+def test_a_dataset_in_another_order_is_refused_unless_that_is_meant(open_pool, kind):
+    async def play(episode, task):
+        return (await episode.generate([getattr(task, "number", task)])).start
+
+    order = [*range(1, 41)]
+    with open_pool(play, list(map(kind, order))) as pool:
         pool.take(1)
-    with open_pool(tasks=[3, 2, 1]) as pool, pytest.raises(ReplayError, match="another task"):
-        pool.take(1)
-    assert "the dataset or its order has changed" in caplog.text
+    with open_pool(play, list(map(kind, order))):
+        pass
+    order[:4] = order[0], order[3], order[2], order[1]
+    with pytest.raises(ValueError, match=r"order has changed.*allow_new_dataset"):
+        open_pool(play, list(map(kind, order))).__enter__()
+    with open_pool(play, list(map(kind, order[::-1])), allow_new_dataset=True) as pool:
+        assert pool.take(1)[0].prefixes[0].prompt_ids.tolist() == [40]
+
+
+def test_each_run_draws_a_seed_of_its_own_and_keeps_it(open_pool, tmp_path):
+    def seed(**options):
+        with open_pool(**options) as pool:
+            (group,) = pool.take(1)
+            return group.prefixes[0].sampling["seed"]
+
+    first = seed()
+    with open_pool() as pool:
+        assert {group.prefixes[0].sampling["seed"] for group in pool.take(3)} == {first}
+    shutil.rmtree(tmp_path)
+    assert seed() != first
+    shutil.rmtree(tmp_path)
+    assert seed(sampling={"seed": 0}) == 0
 
 
 def test_the_manuals_evaluation_uses_the_weights_of_its_step(open_pool, tmp_path, monkeypatch):

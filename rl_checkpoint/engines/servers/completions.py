@@ -1,5 +1,7 @@
 """Drives any server's `/v1/completions` with token ids, and assumes no more of it than that."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
@@ -14,13 +16,15 @@ from rl_checkpoint.engines.vllm_request import (
     check_limits,
     settings,
 )
-from rl_checkpoint.errors import BadStreamError, EngineError, InvalidTypeError, TransientError
+from rl_checkpoint.errors import EngineError, InvalidTypeError
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.wire import probes, vllm
 from rl_checkpoint.wire.client import Client, Headers
-from rl_checkpoint.wire.streams import Json, Piece, Stream, parsing
+from rl_checkpoint.wire.streams import Json, Piece, Stream, joined, parsing
 
 _ROUNDING = 1e-3
+_FINISH_DELAY = 0.002
+"""An event that only ends an answer follows its last token within this many seconds."""
 
 
 class Completions(Driver):
@@ -67,17 +71,33 @@ class Completions(Driver):
         return [] if rank is None else [("X-data-parallel-rank", str(rank))]
 
     async def _deltas(self, stream: Stream, options: Options) -> AsyncGenerator[Delta, None]:
-        """No token is held back. A weight update or a save would then keep it only if it ended the answer."""
+        """Some servers say only in a later event that a token has ended the answer. On those the newest
+        token is held back, so that no call goes on past an end token that we do not know.
+        """
+        held, arrived = Piece([], None, []), 0.0
         try:
             async with aclosing(self._client.pieces(stream, self._headers(options))) as pieces:
                 async for piece in pieces:
                     self._ends_with_a_token |= stream.has_ended_with_a_token
-                    yield delta_of(stream, piece)
-        except TransientError as error:
-            if self._ends_with_a_token or not stream.count or isinstance(error, BadStreamError):
-                raise
-            # The event that was lost may have said that the last token is an end token.
-            raise BadStreamError(str(error), stream.count - 1) from None
+                    piece = joined([held, piece]) if held.ids else piece
+                    delta = delta_of(stream, piece)
+                    held = Piece([], None, [])
+                    if piece.ids and not (self._ends_with_a_token or piece.ends):
+                        delta = delta_of(stream, _part(piece, slice(-1)))
+                        held, arrived = _part(piece, slice(-1, None)), time.monotonic()
+                    yield delta
+        except asyncio.CancelledError as cancellation:
+            # If a weight update dropped the held token, it would keep only those that end their answers.
+            if held.ids and time.monotonic() - arrived > _FINISH_DELAY:
+                try:
+                    yield delta_of(stream, held)
+                finally:
+                    raise cancellation
+            raise
+
+
+def _part(piece: Piece, tokens: slice) -> Piece:
+    return Piece(piece.ids[tokens], None, [row[tokens] for row in piece.rows])
 
 
 def delta_of(stream: Stream, piece: Piece, logprobs: Sequence[float] | None = None) -> Delta:
