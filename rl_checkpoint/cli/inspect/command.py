@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_checkpoint.cli.inspect import export, history, show
-from rl_checkpoint.cli.inspect.samples import SampleCheck
+from rl_checkpoint.cli.inspect.steps import SampleCheck
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format.manifest import Manifest
@@ -66,11 +66,11 @@ def ls(args: argparse.Namespace) -> int:
 
 def _listing(reader: Reader, kept: Kept, step: int | None) -> tuple[list[dict[str, Any]], list[str]]:
     rows, damage = [], [str(kept.error)] if kept.error else []
-    for one in reader.chosen(kept, step):
+    for number in reader.chosen(kept, step):
         try:
-            rows.append(_summary(reader.manifest(kept, one)))
+            rows.append(_summary(reader.manifest(kept, number)))
         except DamagedError as error:
-            if kept.steps[one] in reader.steps().values():
+            if kept.steps[number] in reader.steps().values():
                 damage.append(str(error))
     if kept.steps and not (rows or damage):
         raise ReplacedError

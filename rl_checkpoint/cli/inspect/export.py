@@ -10,8 +10,7 @@ from typing import BinaryIO
 
 from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.inspect import values
-from rl_checkpoint.cli.inspect.samples import warn_of_samples
-from rl_checkpoint.cli.inspect.steps import read_step
+from rl_checkpoint.cli.inspect.steps import read_step, warn_of_samples
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
@@ -91,7 +90,8 @@ def _check_target(reader: Reader, out: Path) -> None:
     if not target.parent.is_dir():
         raise InvalidValueError(f"cannot write {out}: --out takes a local file in a folder that exists")
     folders = [
-        one.location for one in (store.root, store.manifests, store.state, store.ids, store.batch_folder)
+        folder.location
+        for folder in (store.root, store.manifests, store.state, store.ids, store.batch_folder)
     ]
     outside = reader.outside and abilities_of(reader.outside).location
     guarded = [folder for folder in (*folders, outside) if folder and os.path.isdir(folder)]

@@ -42,12 +42,12 @@ def _lines(events: list[Event]) -> list[str]:
     """A line for each event, but one for all the saves in a row."""
     lines = []
     for kind, group in groupby(events, lambda event: event["event"]):
-        its = list(group)
+        alike = list(group)
         if kind == SAVE:
-            steps = f"{len(its)} saves, the last of step" if len(its) > 1 else "saved step"
-            lines.append(f"{date(its[-1]['time'])}  {steps} {its[-1]['step']}: {_held(its[-1])}")
+            steps = f"{len(alike)} saves, the last of step" if len(alike) > 1 else "saved step"
+            lines.append(f"{date(alike[-1]['time'])}  {steps} {alike[-1]['step']}: {_held(alike[-1])}")
         else:
-            lines += [f"{date(event['time'])}  {_told(event)}" for event in its]
+            lines += [f"{date(event['time'])}  {_told(event)}" for event in alike]
     return lines
 
 
@@ -77,16 +77,16 @@ def _plot(restarts: list[Event], path: Path) -> None:
     tokens, downtime = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     places, heights = range(1, len(restarts) + 1), [0] * len(restarts)
     parts = {
-        name.replace("_", " "): [one[name] for one in restarts] for name in ("restored", "rolled_forward")
+        name.replace("_", " "): [start[name] for start in restarts] for name in ("restored", "rolled_forward")
     }
-    for reason in dict.fromkeys(reason for one in restarts for reason in one["discarded"]):
-        parts[f"discarded: {reason}"] = [one["discarded"].get(reason, 0) for one in restarts]
+    for reason in dict.fromkeys(reason for start in restarts for reason in start["discarded"]):
+        parts[f"discarded: {reason}"] = [start["discarded"].get(reason, 0) for start in restarts]
     for label, counts in parts.items():
         tokens.bar(places, counts, bottom=heights, label=label, hatch="//" if "discarded" in label else None)
         heights = [height + count for height, count in zip(heights, counts, strict=True)]
     tokens.set(ylabel="generated tokens", title="What each restart kept" if restarts else "No restart yet")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    downtime.bar(places, [one["downtime"] for one in restarts], color="grey")
+    downtime.bar(places, [start["downtime"] for start in restarts], color="grey")
     downtime.set(ylabel="downtime, s", xlabel="restart")
     downtime.xaxis.get_major_locator().set_params(integer=True)
     with whole_file(path) as file:

@@ -9,9 +9,7 @@ from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.decoder import Decoder
-from rl_checkpoint.cli.inspect.samples import warn_of_samples
-from rl_checkpoint.cli.inspect.state import show_state
-from rl_checkpoint.cli.inspect.steps import read_step
+from rl_checkpoint.cli.inspect.steps import read_step, show_state, warn_of_samples
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.engines.model_facts import text_after
 from rl_checkpoint.errors import DamagedError, InvalidValueError
@@ -141,6 +139,6 @@ def _print_text(head: dict[str, Any], rows: Iterable[dict[str, Any]]) -> None:
             if row.get(name) is not None:
                 print(f"  {name}: {inert(row[name])}")
         if row.get("token_ids") is not None:
-            shapes = {name: f"{one['dtype']}{one['shape']}" for name, one in row["columns"].items()}
+            shapes = {name: f"{info['dtype']}{info['shape']}" for name, info in row["columns"].items()}
             for name in ("max_new_tokens", *values.MAPS, *values.ARRAYS, "columns"):
                 print(f"  {name}: {dumps(shapes if name == 'columns' else row[name])}")
