@@ -44,8 +44,9 @@ test-vllm: .venv-vllm/.installed .venv/.model
 test-vllm-quick: .venv-vllm/.installed
 	$(ENGINE_TESTS) tests/vllm_env/v2 -k TestWithNoProcessor
 
+# That release has no label for its weights.
 test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model
-	$(ENGINE_TESTS) tests/vllm_env/v1
+	$(ENGINE_TESTS) tests/vllm_env/v1 --ignore tests/vllm_env/v1/test_vllm_weights.py
 
 test-sglang: .venv-sglang/.installed
 	$(ENGINE_TESTS) tests/sglang_env

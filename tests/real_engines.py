@@ -388,7 +388,11 @@ def assert_alike(got, expected, path="", ignoring=()):
 
 
 def flags(settings):
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in settings.items()]
+    return [
+        f"--{name}" if value is True else f"--{name}={value}"
+        for name, value in settings.items()
+        if value is not None
+    ]
 
 
 def post(url, body, key=None):

@@ -248,7 +248,7 @@ class Episode:
         self._first_metadata = journal.first_metadata(task)
         if prefix is not None:
             self._journal, self._is_begun = Journal(prefix.metadata), True
-            if prefix.metadata.get(journal.TASK) != self._first_metadata[journal.TASK]:
+            if prefix.metadata.get(journal.TASK) not in (None, self._first_metadata[journal.TASK]):
                 raise ReplayError("it began with another task: the dataset or its order has changed")
             if prefix.finish_reason is not None:
                 return

@@ -90,7 +90,7 @@ class Journal:
 
 
 def first_metadata(task: object) -> dict[str, Any]:
-    return {VERSION: _FORMAT, TASK: task_digest(task)}
+    return {VERSION: _FORMAT, TASK: task_digest(task) or task_digest(_outline(task))}
 
 
 def task_digest(task: object) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.rollouts.worker import RolloutWorker
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn_or_raise
 
 
 class Link(Protocol):
@@ -43,7 +43,7 @@ class _InProcess:
     def __init__(self, worker: RolloutWorker) -> None:
         self._worker, self._loop = worker, asyncio.new_event_loop()
         self.capture: object = worker.capture
-        spawn(self._serve)
+        spawn_or_raise(self._serve)
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # It cancels the tasks that are left.

@@ -34,9 +34,9 @@ ROUTES = (real_engines.LAYERS, real_engines.EXPERTS_PER_TOKEN)
 CALLS = {"seeded": {"seed": 7, "temperature": 0.7, "logprobs_mode": "tempered"}}, 8
 
 
-def serve(model, settings=None, **variables):
+def serve(model, settings=None, port=None, **variables):
     flags = real_engines.flags(SERVER | {"model-path": model} | (settings or {}))
-    return real_engines.server("-m", "sglang.launch_server", *flags, **ENVIRONMENT, **variables)
+    return real_engines.server("-m", "sglang.launch_server", *flags, port=port, **ENVIRONMENT, **variables)
 
 
 if __name__ == "__main__":

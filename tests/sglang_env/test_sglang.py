@@ -176,10 +176,10 @@ class TestWithCumulativeStreams(OnAnyServer):
         generate(SGLangEngine(root, capture), call_ids)
         assert_logprobs_are_of_their_versions(capture.prefix("a/0"), models)
 
-    def test_openai_engine_records_that_it_took_tempered_log_probs(self, root):
+    def test_openai_engine_refuses_log_probs_of_another_stage(self, root):
         capture = new_capture()
-        generate(through_openai(root, capture), begin(capture, {"a": {"temperature": 0.7}}, 1, limit=2))
-        assert capture.prefix("a/0").metadata == {"engine_logprobs": [[0, "tempered"]]}
+        with pytest.raises(EngineError, match="gives tempered log-probs, which differ from raw"):
+            generate(through_openai(root, capture), begin(capture, {"a": {"temperature": 0.7}}, 1, limit=2))
 
     def test_a_call_ends_at_the_same_length_wherever_it_is_cut_near_the_contexts_end(self, root):
         capture = new_capture()
