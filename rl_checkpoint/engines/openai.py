@@ -1,22 +1,43 @@
 """Generates a capture's calls on an OpenAI-compatible completions server, using token ids."""
 
+import asyncio
 import dataclasses
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_CONCURRENCY, DEFAULT_RETRIES
-from rl_checkpoint.engines.driver import Driver
-from rl_checkpoint.engines.servers.completions import Completions
-from rl_checkpoint.engines.servers.engine import RouteShape, ServerEngine
-from rl_checkpoint.engines.servers.sglang_server import SGLangServer
-from rl_checkpoint.engines.servers.vllm_server import VLLMServer
+from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Options, Submission
+from rl_checkpoint.engines.logprobs import PROCESSED, RAW
+from rl_checkpoint.engines.model_facts import ModelFacts
+from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.server import RouteShape, ServerEngine, check_adapter_name, delta_of
+from rl_checkpoint.engines.sglang import SGLangServer
+from rl_checkpoint.engines.vllm_request import (
+    PROBE,
+    PROBE_ANSWER,
+    PROCESSOR_KEY,
+    ProcessorArgument,
+    check_limits,
+    settings,
+)
 from rl_checkpoint.errors import EngineError
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.wire.client import checked_url
+from rl_checkpoint.wire import probes, vllm
+from rl_checkpoint.wire.client import Client, Headers, RefusedError, checked_url
 from rl_checkpoint.wire.monitor import MODELS, Listing
-from rl_checkpoint.wire.streams import SGLANG, VLLM
+from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Piece, Stream, joined, parsing
 
 __all__ = ["OpenAIEngine"]
+_FINISH_DELAY = 0.002
+"""An event that only ends an answer follows its last token within this many seconds."""
+log = logging.getLogger("rl_checkpoint")
 
 
 class OpenAIEngine(ServerEngine):
@@ -71,3 +92,146 @@ class OpenAIEngine(ServerEngine):
         if self._routes:
             raise EngineError(f"routes need vLLM or SGLang, and {self._root}{MODELS} names neither as owner")
         return Completions(self._client, self._name, facts)
+
+
+class Completions(Driver):
+    """A server that takes vLLM's fields on `/v1/completions`. It may well be vLLM behind a proxy."""
+
+    _ends_with_a_token = False
+    """Whether the server is known to say that an answer ends in the same event as its last token."""
+
+    def __init__(self, client: Client, model: str, facts: ModelFacts) -> None:
+        self._client = client
+        self._model = model
+        self.facts = facts
+        self._findings = probes.Findings()
+
+    def check(self, request: Request, options: Options) -> None:
+        check_limits(request)
+        check_adapter_name(options.lora)
+        if request.max_tokens is None:
+            raise EngineError("it needs max_new_tokens, as the server does not say how long its context is")
+
+    async def has_processor(self) -> bool:
+        """Sends a request that only our logits processor answers correctly."""
+
+        async def probe() -> bool:
+            asked = {"max_tokens": len(PROBE_ANSWER), "top_k": 1, "vllm_xargs": {PROCESSOR_KEY: PROBE}}
+            answer = await probes.complete(self._client, self._model, probes.START, asked)
+            return tuple(answer.ids) == PROBE_ANSWER
+
+        return await self._findings.get("processor", probe)
+
+    def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
+        request = submission.request
+        body = self._common(submission.options) | vllm.Completions.IDS_ONLY | settings(submission)
+        body |= {"prompt": request.ids.tolist(), "vllm_xargs": ProcessorArgument.of(request).extra_args()}
+        return self._deltas(vllm.Completions(body, request.max_tokens), submission.options)
+
+    def _common(self, options: Options) -> Json:
+        fields = {"priority": options.priority, "cache_salt": options.cache_salt}
+        given = {name: value for name, value in fields.items() if value is not None}
+        return given | {"model": options.lora or self._model}
+
+    def _headers(self, options: Options) -> Headers:
+        rank = options.data_parallel_rank
+        return [] if rank is None else [("X-data-parallel-rank", str(rank))]
+
+    async def _deltas(self, stream: Stream, options: Options) -> AsyncGenerator[Delta, None]:
+        """Some servers say only in a later event that a token has ended the answer. On those the newest
+        token is held back, so that no call goes on past an end token that we do not know.
+        """
+        held, arrived = Piece([], None, []), 0.0
+        try:
+            async with aclosing(self._client.pieces(stream, self._headers(options))) as pieces:
+                async for piece in pieces:
+                    self._ends_with_a_token |= stream.has_ended_with_a_token
+                    piece = joined([held, piece]) if held.ids else piece
+                    delta = delta_of(stream, piece)
+                    held = Piece([], None, [])
+                    if piece.ids and not (self._ends_with_a_token or piece.ends):
+                        delta = delta_of(stream, _part(piece, slice(-1)))
+                        held, arrived = _part(piece, slice(-1, None)), time.monotonic()
+                    yield delta
+        except asyncio.CancelledError as cancellation:
+            # If a weight update dropped the held token, it would keep only those that end their answers.
+            if held.ids and time.monotonic() - arrived > _FINISH_DELAY:
+                try:
+                    yield delta_of(stream, held)
+                finally:
+                    raise cancellation
+            raise
+
+
+def _part(piece: Piece, tokens: slice) -> Piece:
+    return Piece(piece.ids[tokens], None, [row[tokens] for row in piece.rows])
+
+
+class VLLMServer(Completions):
+    """A server that says it is vLLM.
+
+    Outside its development mode, vLLM does not tell which model runner or `logprobs_mode` it uses. So we find
+    out from how it answers small requests of our own.
+    """
+
+    logprobs_advice = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs to match"
+    _ends_with_a_token = True
+
+    async def keys_noise(self) -> bool:
+        probe = partial(probes.keys_noise, self._client, self._model, self.facts.context_length)
+        return await self._findings.get("keys_noise", probe)
+
+    async def logprobs_stages(self, sampling: Sampling) -> Sequence[str]:
+        return [await self._findings.get("stage", self._logprobs_stage)]
+
+    async def _logprobs_stage(self) -> str:
+        """Under top-k 1, only processed log-probs rule out the second best token."""
+        answer = await probes.complete(
+            self._client, self._model, probes.START, vllm.ONE_TOKEN | {"logprobs": 2}
+        )
+        with parsing():
+            rows = vllm.Completions.top_logprobs(answer)
+        return PROCESSED if any(-math.inf in row.values() for row in rows) else RAW
+
+    def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
+        if submission.request.sampling.sampling_mask:
+            return self._stream_with_masks(submission)
+        return super().stream(submission)
+
+    async def _stream_with_masks(self, submission: Submission) -> AsyncGenerator[Delta, None]:
+        """Only vLLM's own route gives masks. An engine that gives them cannot have our logits processor."""
+        asked = settings(submission) | {"detokenize": False}
+        if asked["logprobs"]:  # On this route the sampled token takes up one of the places.
+            asked["logprobs"] += 1
+        body = self._common(submission.options)
+        body |= {"token_ids": submission.request.ids.tolist(), "sampling_params": asked}
+        stream = vllm.Tokens(body, asked["max_tokens"])
+        try:
+            async with aclosing(self._deltas(stream, submission.options)) as deltas:
+                async for delta in deltas:
+                    yield delta
+        except RefusedError as error:
+            raise EngineError(
+                f"{error}; sampling_mask needs a server with --return-sampling-mask and --enable-scale-out"
+            ) from None
+
+    async def fetch_routes(self, ids: list[int], first: int, options: Options) -> Delta:
+        body = self._common(options) | vllm.routes_request(ids, first)
+        reply = await self._client.json(vllm.Completions.path, body, self._headers(options))
+        with parsing():
+            encoded, reason = vllm.routes_of(reply)
+            routes = None if encoded is None else vllm.decoded_routes(encoded)
+        if routes is None and reason != ABORT:
+            raise EngineError("the server gives no routes: start it with --enable-return-routed-experts")
+        if routes is not None and len(routes) == len(ids):  # Older releases ignore the start.
+            first = 0
+        return Delta(finish_reason=reason, routes=routes, first_route=first)
+
+    async def flush_cache(self) -> None:
+        """`reset_external` also drops the KV that was offloaded to the CPU or to disk."""
+        path = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+        try:
+            if await self._client.json(path, {}) == {"success": False}:
+                raise EngineError("vLLM could not drop it")
+        except EngineError as error:
+            log.warning("reset the server's prefix cache yourself when its weights change: %s", error)

@@ -15,10 +15,9 @@ from rl_checkpoint.gateway import control_routes, settings
 from rl_checkpoint.gateway.answers import AnswerError, error_answer, refusal
 from rl_checkpoint.gateway.replica import Generation, Replica
 from rl_checkpoint.gateway.routes.chat import Chat
-from rl_checkpoint.gateway.routes.completions import Completions
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError
 from rl_checkpoint.gateway.routes.sglang import Generate
-from rl_checkpoint.gateway.routes.tokens import Tokens
+from rl_checkpoint.gateway.routes.vllm import Completions, Tokens
 from rl_checkpoint.gateway.upstreams import Caller, without_weights
 from rl_checkpoint.wire import admin
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, passed_on

@@ -28,7 +28,7 @@ from rl_checkpoint.errors import (
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.rollouts import journal
 from rl_checkpoint.rollouts.episode import Play, SpentError
-from rl_checkpoint.rollouts.runner import Assignment
+from rl_checkpoint.rollouts.worker import Assignment
 from rl_checkpoint.rollouts.worker_set import MakeWorker, Member, WorkerSet
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock

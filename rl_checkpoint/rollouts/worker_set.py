@@ -14,7 +14,7 @@ from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import CheckpointError, EngineError, InvalidValueError, WeightsError
 from rl_checkpoint.rollouts.episode import Play
 from rl_checkpoint.rollouts.links import Link, link_to
-from rl_checkpoint.rollouts.runner import CHECK_WEIGHTS, Outcome
+from rl_checkpoint.rollouts.worker import CHECK_WEIGHTS, Outcome
 from rl_checkpoint.runtime.clock import Clock
 
 log = logging.getLogger("rl_checkpoint")

@@ -87,7 +87,7 @@ class Tracker:
         has_start = report.started is not None and server.started is not None
         is_same_process = report.started == server.started if has_start else report.is_same_connection
         server.started = report.started
-        server.label = report.label or (server.label if is_same_process else None)
+        server.label = report.label or (server.label if is_same_process and not self._update else None)
         server.path = report.path or server.path
         server.adapters = server.adapters if report.adapters is None else report.adapters
         has_new_label = _differs(before.label, report.label)

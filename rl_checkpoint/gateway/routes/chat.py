@@ -10,7 +10,7 @@ import xxhash
 from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import NotRecordedError, Output
-from rl_checkpoint.gateway.routes.tokens import Tokens
+from rl_checkpoint.gateway.routes.vllm import Tokens
 from rl_checkpoint.wire.streams import Json, joined
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")

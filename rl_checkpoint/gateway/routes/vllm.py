@@ -1,9 +1,10 @@
-"""What vLLM's three routes share: its sampling settings and its usage."""
+"""vLLM's `/v1/completions` and its own token route, and what its chat route shares with them."""
 
 import dataclasses
 import time
 import uuid
 from abc import abstractmethod
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -11,17 +12,19 @@ import numpy as np
 
 from rl_checkpoint.errors import EngineError
 from rl_checkpoint.gateway.answers import AnswerError
-from rl_checkpoint.gateway.routes.exchange import Exchange, Output, SampleSpec
+from rl_checkpoint.gateway.routes import exchange
+from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError, Output, SampleSpec
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import probes, requests, vllm
 from rl_checkpoint.wire.monitor import MODELS, Listing
-from rl_checkpoint.wire.streams import VLLM, Json
+from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Stream
 
 NOT_IN_KEY = (
     *("model", "seed", "n", "stream", "stream_options", "output_kind"),
     *("cache_salt", "request_id", "priority", "user", "session_id"),
 )
+_DEFAULT_LIMIT = 16
 
 
 class VLLMExchange(Exchange):
@@ -116,3 +119,134 @@ class VLLMExchange(Exchange):
         if not self.gives_usage:
             return []
         return [self.envelope(outputs, [], is_chunk=True) | {"usage": self.usage(outputs)}]
+
+
+class Tokens(VLLMExchange):
+    """Its sampling settings are an object of their own."""
+
+    path = vllm.Tokens.path
+    wire = vllm.Tokens
+
+    async def prepare(self) -> None:
+        self.prepare_from(self.body)
+
+    def prepare_from(self, given: Json) -> None:
+        body, params = exchange.without(given, "token_ids", "token_offsets"), given["sampling_params"]
+        sampling = msgspec.convert(params, requests.Sampling)
+        exchange.check_continuable(body)
+        exchange.check_continuable(params)
+        key = exchange.key_settings(body, *NOT_IN_KEY)
+        key["sampling_params"] = exchange.key_settings(params, *NOT_IN_KEY)
+        self.add_specs(given["token_ids"], body, key, sampling, exchange.sample_count(sampling.n, 1))
+
+    def stream(self, output: Output, seed: int | None) -> Stream:
+        body = exchange.without(output.spec.body, "return_token_ids")
+        params = body["sampling_params"] | exchange.rest_of(output, seed)
+        body |= {"token_ids": output.all_ids().tolist(), "sampling_params": params}
+        return vllm.Tokens(body, params.get("max_tokens"), is_first=not output.tokens)
+
+    async def missing_fields(self, output: Output) -> Json | None:
+        """The stream has the routes, unless we ended it ourselves, at a stop string."""
+        return await super().missing_fields(output) if output.spec.stops else None
+
+    def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
+        mode = self.body.get("output_mode", "tokens")
+        event = {"request_id": f"generate-tokens-{self.request_id}", "output_mode": mode, "choices": choices}
+        return event if is_chunk else event | {"model": self.model(outputs), "created": self.created}
+
+    async def choice(self, output: Output, *, is_last: bool) -> Json:
+        piece = await self.unsent(output, is_last=is_last)
+        fields = output.last_fields if is_last else {}
+        content, masks = piece.rows or ([], [])
+        has_logprobs = output.spec.body["sampling_params"].get("logprobs") is not None
+        choice = {
+            "index": output.index,
+            "token_ids": piece.ids,
+            "logprobs": {"content": content} if has_logprobs else None,
+            "sampling_mask": masks or None,
+            "weight_versions": output.labelled_spans(fields),
+        } | {name: fields.get(name) for name in ("finish_reason", "stop_reason", "routed_experts")}
+        return choice if piece.text is None else choice | {"text": piece.text}
+
+    def _prompt(self, output: Output) -> Json:
+        return {"prompt_token_ids": output.spec.ids.tolist()} if self.body.get("return_token_ids") else {}
+
+    async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
+        choices = [await self.choice(output, is_last=True) for output in outputs]
+        return self.reply(outputs, choices, notes) | self._prompt(outputs[0])
+
+    async def events(self, output: Output, note: Json | None) -> list[Json]:
+        prompt = {} if output.sent else self._prompt(output)
+        return [self.chunk(output, await self.choice(output, is_last=note is not None), note) | prompt]
+
+
+class Completions(VLLMExchange):
+    """Its prompts are text or ids, one or a list."""
+
+    path = vllm.Completions.path
+    wire = vllm.Completions
+
+    async def prepare(self) -> None:
+        exchange.check_continuable(self.body)
+        body = exchange.without(self.body, "prompt")
+        prompts, _ = exchange.prompts_of(self.body["prompt"])
+        sampling = msgspec.convert(body, requests.Sampling)
+        sampling = msgspec.structs.replace(sampling, max_tokens=sampling.max_tokens or _DEFAULT_LIMIT)
+        n = exchange.sample_count(sampling.n, len(prompts))
+        if await self.kind() == SGLANG:
+            raise NotRecordedError("no_token_ids")
+        key = exchange.key_settings(body, *NOT_IN_KEY)
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                asked = {name: body[name] for name in ("model", "add_special_tokens") if name in body}
+                prompt = (await self.caller.json("/tokenize", asked | {"prompt": prompt}))["tokens"]
+            self.add_specs(prompt, body, key, sampling, n)
+        self._offsets = [0] * len(self.specs)
+
+    def stream(self, output: Output, seed: int | None) -> Stream:
+        body = output.spec.body | exchange.rest_of(output, seed)
+        body |= {"prompt": output.all_ids().tolist(), "return_token_ids": True}
+        return vllm.Completions(body, body["max_tokens"], is_first=not output.tokens)
+
+    async def missing_fields(self, output: Output) -> Json | None:
+        return None if self.streams else await super().missing_fields(output)
+
+    def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
+        return {
+            "id": f"cmpl-{self.request_id}",
+            "object": "text_completion",
+            "created": self.created,
+            "model": self.model(outputs),
+            "choices": choices,
+        }
+
+    async def _choice(self, output: Output, *, is_last: bool) -> Json:
+        is_first, piece = not output.sent, await self.unsent(output, is_last=is_last)
+        fields, gives_ids = output.last_fields if is_last else {}, self.body.get("return_token_ids")
+        logprobs = None
+        if self.body.get("logprobs") is not None:
+            logprobs = dict(zip(vllm.Completions.ROWS, piece.rows or ([], [], []), strict=True))
+            offsets = list(accumulate(map(len, logprobs["tokens"]), initial=self._offsets[output.index]))
+            self._offsets[output.index] = offsets.pop()
+            logprobs["text_offset"] = offsets
+        return {
+            "index": output.index,
+            "text": piece.text or "",
+            "logprobs": logprobs,
+            "finish_reason": fields.get("finish_reason"),
+            "stop_reason": fields.get("stop_reason"),
+            "prompt_token_ids": output.spec.ids.tolist() if gives_ids and is_first else None,
+            "token_ids": piece.ids if gives_ids else None,
+        }
+
+    async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
+        choices = []
+        for output in outputs:
+            routes = output.last_fields.get("routed_experts")
+            choices.append(
+                await self._choice(output, is_last=True) | {"prompt_logprobs": None, "routed_experts": routes}
+            )
+        return self.reply(outputs, choices, notes)
+
+    async def events(self, output: Output, note: Json | None) -> list[Json]:
+        return [self.chunk(output, await self._choice(output, is_last=note is not None), note)]

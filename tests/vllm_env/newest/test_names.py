@@ -40,9 +40,9 @@ MEMBERS = {
     f"{PROCESSORS}:LogitsProcRequestState": "all_token_ids prompt_len",
     f"{COMPLETIONS}:CompletionRequest": (
         f"{SAMPLING} vllm_xargs return_token_ids return_tokens_as_token_ids priority cache_salt "
-        "stream_options"
+        "stream_options prompt_logprobs"
     ),
-    f"{COMPLETIONS}:CompletionResponseChoice": "routed_experts",
+    f"{COMPLETIONS}:CompletionResponseChoice": "routed_experts prompt_logprobs",
     f"{COMPLETIONS}:CompletionResponseStreamChoice": "token_ids logprobs finish_reason",
     f"{COMPLETIONS}:StreamOptions": "include_usage continuous_usage_stats",
     f"{TOKENS}:GenerateRequest": "token_ids sampling_params model priority cache_salt stream_options",
@@ -56,6 +56,8 @@ ON_THE_WIRE = [
     *(f'"/v1/chat/completions/{step}"' for step in ("render", "derender")),
     *(f'"/{route}"' for route in ("pause", "resume", "collective_rpc", "v1/load_lora_adapter")),
     *(f'"/{route}"' for route in ("start_weight_update", "update_weights", "finish_weight_update")),
+    *(f'"/{route}"' for route in ("weight_info", "update_weight_version", "sleep", "wake_up")),
+    "root=base_model.model_path",
     '"X-data-parallel-rank"',
 ]
 # The newest releases have no V1 runner, and `KeyedSampler` does without this class there.

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from rl_checkpoint.engines.async_engine import StreamingEngine
 from rl_checkpoint.engines.driver import Delta, Driver, Submission
 from rl_checkpoint.engines.model_facts import ModelFacts, decoder, media_of_tokenizer, token_ids
 from rl_checkpoint.errors import (
+    EngineError,
     InvalidTypeError,
     InvalidValueError,
     TransientError,
@@ -27,10 +28,12 @@ from rl_checkpoint.weights.view import RESTARTED, View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire.client import Client, RefusedError
 from rl_checkpoint.wire.probes import Findings
+from rl_checkpoint.wire.streams import Piece, Stream, parsing
 
 RouteShape = bool | tuple[int, int]
 """Whether to record expert routes. `(layers, experts per token)` also gives the shape, which SGLang omits."""
 
+_ROUNDING = 1e-3
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _HINTS = {
     401: f"check {_KEY_VARIABLE}",
@@ -235,3 +238,23 @@ class ServerEngine(StreamingEngine):
         self._tracker.end_update()
         self._surprises = self._server.surprises
         await self._watcher.publish()
+
+
+def delta_of(stream: Stream, piece: Piece, logprobs: Sequence[float] | None = None) -> Delta:
+    """The piece's tokens, with the stream's own log-probs unless others are given."""
+    with parsing():
+        logprobs = stream.logprobs(piece) if logprobs is None else logprobs
+        top, masks = stream.top_logprobs(piece), stream.masks(piece)
+    sound = len(piece.ids) == len(logprobs) and all(type(value) in (int, float) for value in logprobs)
+    if not (sound and all(type(token) is int and 0 <= token < 2**32 for token in piece.ids)):
+        raise EngineError("the server must give a valid id and a log-prob for each token")
+    if not all(value <= _ROUNDING for value in logprobs):
+        raise EngineError("the server gives log-probs that are NaN or above 0: does it report logits?")
+    return Delta(piece.ids, logprobs, stream.ending(piece.fields)[0], top_logprobs=top, masks=masks)
+
+
+def check_adapter_name(lora: object) -> None:
+    if lora is not None and not isinstance(lora, str):
+        raise InvalidTypeError(f"on a server, lora must be an adapter's name, not {checks.shown(lora)}")
+    if lora is not None:
+        checks.name("lora", lora)

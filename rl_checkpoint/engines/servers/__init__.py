@@ -1,1 +1,0 @@
-"""Drivers for inference servers, and the HTTP client that they share."""
