@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.backoff import Backoff
+from rl_checkpoint.runtime.clock import Backoff
 
 # All times are in seconds.
 DEFAULT_TIMEOUT = 60.0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rl_checkpoint import StorageError
-from rl_checkpoint.sinks.transfers import PART_BYTES
+from rl_checkpoint.sinks.objects import PART_BYTES
 
 SMALL_AND_LARGE = pytest.mark.parametrize("size", [5, PART_BYTES + 5])
 

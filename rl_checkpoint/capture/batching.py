@@ -17,15 +17,16 @@ from rl_checkpoint.capture.call import (
     REVISION,
     SUPERSEDED,
     VERSION,
+    Contents,
     Marks,
     Objects,
+    Snapshot,
     State,
 )
-from rl_checkpoint.capture.snapshot import Contents, Snapshot
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.format.batch import TOKEN_BYTES, Detail, Draft, Rows, detail_size
 from rl_checkpoint.format.receipt import Numbers
-from rl_checkpoint.runtime.gil import sharing_the_gil
+from rl_checkpoint.runtime.pool import sharing_the_gil
 
 _BATCH_OVERHEAD = 320
 

@@ -27,14 +27,15 @@ from rl_checkpoint.capture.call import (
     REVISION,
     SEQUENCE,
     Column,
+    Contents,
     Extras,
     Marks,
     Objects,
+    Snapshot,
     State,
 )
 from rl_checkpoint.capture.metadata import Metadata, updated
 from rl_checkpoint.capture.pages import ColumnPool, TokenPool, Vector
-from rl_checkpoint.capture.snapshot import Contents, Snapshot
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format.batch import Head, record_overhead
 from rl_checkpoint.format.prefix import Calls, Parts, Prefix, context_tokens, merged

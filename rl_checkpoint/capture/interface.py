@@ -2,23 +2,24 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.capture.adopted import Adopted
+from rl_checkpoint.capture.call import Snapshot
 from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
-from rl_checkpoint.capture.loop import SaveLoop
+from rl_checkpoint.capture.loop import SaveLoop, Streamer
 from rl_checkpoint.capture.protocol import Kind, Round
-from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.prefix import Calls, Chains, Origin, Prefix, lineage_of, merged
-from rl_checkpoint.format.progress import Pass, Position
+from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.manifest import Position
+from rl_checkpoint.format.prefix import Calls, Chains, Origin, Prefix, lineage_of, merged, note_origin
 from rl_checkpoint.format.receipt import REASONS, Numbers, Table, numbers
 from rl_checkpoint.read.calls import read_calls
 from rl_checkpoint.read.fetch import Fetcher
@@ -60,6 +61,53 @@ class Adoption(NamedTuple):
     problems: dict[str, str]
     prefixes: Mapping[str, Prefix]
     """Those that were read in this process."""
+
+
+class Adopted(Mapping[str, Prefix]):
+    """The calls that a capture has just adopted, as they were then. Each prefix is copied out on demand.
+
+    Their tokens stay in memory for as long as it lives.
+    """
+
+    def __init__(self, calls: CallTable, place: object) -> None:
+        self._unpin, self._place = calls.unpin_later.append, place
+        self._groups: list[tuple[Snapshot, Chains | None]] = []
+
+    def add(self, snapshot: Snapshot, chains: Chains | None) -> None:
+        """It takes over the snapshot's pins. Add nothing after the first lookup."""
+        self._groups.append((snapshot, chains))
+        weakref.finalize(self, self._unpin, snapshot.rows).atexit = False
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[int, int]]:
+        return {
+            call_id: (group, place)
+            for group, (snapshot, _) in enumerate(self._groups)
+            for place, call_id in enumerate(snapshot.call_ids)
+        }
+
+    def __len__(self) -> int:
+        return sum(len(snapshot.rows) for snapshot, _ in self._groups)
+
+    def __iter__(self) -> Iterator[str]:
+        return (call_id for snapshot, _ in self._groups for call_id in snapshot.call_ids)
+
+    def __contains__(self, call_id: object) -> bool:
+        return call_id in self._places
+
+    def __getitem__(self, call_id: str) -> Prefix:
+        group, place = self._places[call_id]
+        snapshot, chains = self._groups[group]
+        prefix = snapshot.prefix(place)
+        if chains and chains.depths[place]:
+            first = chains.depths[:place].sum()
+            records = slice(first, first + chains.depths[place])
+            batches = [chains.batches[link] for link in chains.links[records].tolist()]
+            note_origin(prefix, self._place, batches, chains.sizes[records].tolist())
+        return prefix
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class CaptureInterface:

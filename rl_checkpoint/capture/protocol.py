@@ -25,16 +25,16 @@ import numpy as np
 
 from rl_checkpoint.capture import batching, rewrite
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import CONTEXT, LENGTH, MAX_LENGTH, SEQUENCE, VERSION
+from rl_checkpoint.capture.call import CONTEXT, LENGTH, MAX_LENGTH, SEQUENCE, VERSION, Snapshot
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.counters import COUNTERS
 from rl_checkpoint.capture.ledger import Ledger
-from rl_checkpoint.capture.snapshot import Snapshot
 from rl_checkpoint.capture.waves import Refusals, Waves
 from rl_checkpoint.config import PUT_BACKOFF, SaveConfig
 from rl_checkpoint.format import keys
+from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.manifest import Position
 from rl_checkpoint.format.prefix import Chains, Parts, Stored
-from rl_checkpoint.format.progress import Pass, Position
 from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Numbers, Table
 from rl_checkpoint.runtime.checks import MAX_INTEGER
 

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture import batching
-from rl_checkpoint.capture.call import SUPERSEDED
+from rl_checkpoint.capture.call import SUPERSEDED, Snapshot
 from rl_checkpoint.capture.ledger import Ledger, Links
-from rl_checkpoint.capture.snapshot import Snapshot
 from rl_checkpoint.format.batch import RECORD_OVERHEAD
 from rl_checkpoint.format.receipt import Numbers
 

@@ -17,8 +17,7 @@ import numpy as np
 
 from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import SEQUENCE, Marks
-from rl_checkpoint.capture.snapshot import Snapshot
+from rl_checkpoint.capture.call import SEQUENCE, Marks, Snapshot
 
 Call = int
 """A call is known here by its serial number."""

@@ -29,7 +29,7 @@ from rl_checkpoint.config import (
     config_or_default,
 )
 from rl_checkpoint.errors import InvalidValueError, StorageError
-from rl_checkpoint.format.forward import Forward
+from rl_checkpoint.format.manifest import Forward
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
 from rl_checkpoint.runtime import checks

@@ -26,8 +26,7 @@ from rl_checkpoint.capture.interface import Report
 from rl_checkpoint.checkpoint.spec import RecoveryCount
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.forward import Suspicion
-from rl_checkpoint.format.progress import CLOSED, NEVER, Position
+from rl_checkpoint.format.manifest import CLOSED, NEVER, Position, Suspicion
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.streamed_records import Streamed
 from rl_checkpoint.runtime import checks

@@ -7,7 +7,7 @@ from rl_checkpoint.capture.counters import COUNTERS, GAUGES
 from rl_checkpoint.capture.interface import Progress
 from rl_checkpoint.checkpoint.handles import Handle, SilentError
 from rl_checkpoint.checkpoint.results import Saved
-from rl_checkpoint.format.forward import Forward
+from rl_checkpoint.format.manifest import Forward
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import spawn
 

@@ -20,9 +20,8 @@ import numpy as np
 from rl_checkpoint.checkpoint.handles import Handle
 from rl_checkpoint.checkpoint.search import find_through
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.forward import Forward, Retirement
-from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.format.progress import CLOSED, Pass
+from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.manifest import CLOSED, Forward, Manifest, Retirement
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.streamed_records import Query, Streamed

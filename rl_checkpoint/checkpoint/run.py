@@ -8,8 +8,7 @@ from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.checkpoint.incarnations import Incarnations, Search
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, DamagedError, StorageError
-from rl_checkpoint.format.forward import Forward
-from rl_checkpoint.format.manifest import Manifest, StateFile
+from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline

@@ -28,8 +28,7 @@ from rl_checkpoint.checkpoint.search import search
 from rl_checkpoint.config import GRACE, GRACE_SHARE, LATER_VERSIONS
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
 from rl_checkpoint.format import event
-from rl_checkpoint.format.forward import Forward
-from rl_checkpoint.format.manifest import Manifest, StateFile
+from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
 from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime import checks

@@ -10,18 +10,21 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.experimental import internal_kv
+from ray.util.metrics import Counter, Gauge
 
 from rl_checkpoint.capture.capture import interface_of
+from rl_checkpoint.capture.counters import COUNTERS, GAUGES
+from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.checkpoint.handles import Handle, LocalHandle, SilentError, handle_of
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.cluster import channel, prometheus
+from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.remote import RemoteHandle, respond
-from rl_checkpoint.config import CLOSE_TIMEOUT
+from rl_checkpoint.config import CLOSE_TIMEOUT, PUBLISH_EVERY
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import codec
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.pool import spawn, spawn_or_raise
 
 _NAMESPACE = b"rl_checkpoint"
 
@@ -52,7 +55,32 @@ class CaptureActor:
                 spawn(_withdraw, actor_id, [address]).wait(Deadline(Clock(), CLOSE_TIMEOUT))
 
             interface.on_close.append(withdraw)
-            prometheus.publish(interface)
+            _publish_metrics(interface)
+
+
+def _publish_metrics(capture: CaptureInterface) -> None:
+    """Keep giving the metrics to Ray until the capture is closed. Each node serves them to Prometheus."""
+
+    def arguments(name: str, description: str) -> tuple[str, str, tuple[str]]:
+        return f"rl_checkpoint_{name.replace('/', '_')}", description, ("capture",)
+
+    counters = {name: Counter(*arguments(name, text)) for name, text in COUNTERS.items()}
+    gauges = {name: Gauge(*arguments(name, text)) for name, text in GAUGES.items()}
+    tags = {"capture": capture.name}
+
+    def run() -> None:
+        before = dict.fromkeys(COUNTERS, 0.0)
+        while not capture.closed:
+            Clock().sleep(PUBLISH_EVERY)
+            now = capture.progress().metrics
+            for name, counter in counters.items():
+                if now[name] > before[name]:
+                    counter.inc(now[name] - before[name], tags)
+            for name, gauge in gauges.items():
+                gauge.set(now[name], tags)
+            before = now
+
+    spawn_or_raise(run)
 
 
 def _posted(actor_id: str) -> channel.Address | None:

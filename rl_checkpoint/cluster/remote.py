@@ -10,7 +10,8 @@ from rl_checkpoint.checkpoint.handles import Handle, SilentError
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.channel import Address, Answer
 from rl_checkpoint.config import ANSWER_GRACE
-from rl_checkpoint.format.progress import Pass, Position
+from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.manifest import Position
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.streamed_records import Query, Streamed

@@ -19,11 +19,10 @@ from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.engines.attempts import Attempts
 from rl_checkpoint.engines.columns import Routes
 from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Options, Submission
-from rl_checkpoint.engines.logprobs import RAW, STAGES, equal_stages
 from rl_checkpoint.engines.plan import as_restarted, restart, seed_for, why_restart
 from rl_checkpoint.engines.recorder import Recorder
-from rl_checkpoint.engines.resume import TURN_END, Request, check_version
-from rl_checkpoint.engines.turns import turn_settings
+from rl_checkpoint.engines.resume import TURN_END, Request, check_version, turn_settings
+from rl_checkpoint.engines.sampling import RAW, STAGES, equal_stages
 from rl_checkpoint.errors import BadStreamError, EngineError, InvalidValueError, TransientError
 from rl_checkpoint.runtime import checks
 

@@ -8,10 +8,9 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl_checkpoint.engines.logprobs import RAW
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.sampling import RAW, Sampling
 from rl_checkpoint.runtime import checks
 
 ABORT = "abort"

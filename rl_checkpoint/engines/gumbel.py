@@ -4,20 +4,22 @@ Invariant: the noise depends only on the seed, the call id, the position and the
 random generator state to checkpoint, and neither the batch nor earlier draws affect it. Changing the noise
 would change how every stored call continues.
 
-Each function takes float32 logits with a row for each call, and changes them in place. It runs the same
-number of tensor operations for any number of rows, and none makes the host wait for a GPU. The order is
-`add_bias`, `penalise`, `hold_back_ends`, `temper`, `truncate`, `pick`.
+Logits are float32, with a row for each call. `sample_step` runs the stages in their order: `add_bias`,
+`penalise`, `hold_back_ends`, `temper`, `truncate`, `pick`. Each changes its logits in place. It runs the
+same number of tensor operations for any number of rows, and none makes the host wait for a GPU.
 """
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 import xxhash
 
-from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.columns import mask_columns, top_columns
+from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.sampling import PROCESSED, TEMPERED, Sampling, has_penalty
 from rl_checkpoint.runtime import versions
 
 versions.check("torch")
@@ -44,6 +46,46 @@ class Draw(Protocol):
     def end_token_ids(self) -> Collection[int]: ...
 
 
+class Step(NamedTuple):
+    """A token and its log-prob for each row, and the columns of those rows that record any."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    columns: dict[int, dict[str, np.ndarray]]
+
+
+def sample_step(logits: torch.Tensor, requests: Sequence[Request]) -> Step:
+    """Samples one token for each request, with the log-probs and columns that it asks for."""
+    samplings = [request.sampling for request in requests]
+    scores, recorded = logits.clone(), logits
+    add_bias(scores, requests)
+    if any(map(has_penalty, samplings)):
+        ids = padded([request.ids for request in requests], logits.device)
+        starts, lengths = [r.turn_start for r in requests], [len(r.ids) for r in requests]
+        penalise(scores, samplings, ids, starts, lengths)
+    hold_back_ends(scores, requests)
+    for stage, mode in ((temper, TEMPERED), (truncate, PROCESSED)):
+        stage(scores, requests)
+        if any(here := [sampling.logprobs_mode == mode for sampling in samplings]):
+            recorded = scores.where(to_device(here, bool, logits.device)[:, None], recorded)
+    tokens = pick(scores, requests)
+    logprobs = recorded.log_softmax(1)
+
+    columns: dict[int, dict[str, np.ndarray]] = {}
+    if width := max(sampling.top_logprobs for sampling in samplings):
+        values, best = (part.cpu().numpy() for part in logprobs.topk(width))
+        for row, sampling in enumerate(samplings):
+            if count := sampling.top_logprobs:
+                columns[row] = top_columns(best[row, None, :count], values[row, None, :count])
+    if masked := [row for row, sampling in enumerate(samplings) if sampling.sampling_mask]:
+        kept = scores[to_device(masked, np.int64, logits.device)] > -math.inf
+        owners, kept_ids = kept.nonzero().cpu().numpy().T
+        masks = np.split(kept_ids, np.searchsorted(owners, range(1, len(masked))))
+        for row, mask in zip(masked, masks, strict=True):
+            columns[row] = columns.get(row, {}) | mask_columns([mask])
+    return Step(tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), columns)
+
+
 def to_device(values: Any, dtype: type, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
 
@@ -65,10 +107,6 @@ def hold_back_ends(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
     """Bars the tokens that would end a turn before its `min_tokens`."""
     early = [(row, draw) for row, draw in enumerate(draws) if draw.min_tokens]
     _add_at(logits, [(row, token, -math.inf) for row, draw in early for token in draw.end_token_ids])
-
-
-def has_penalty(sampling: Sampling) -> bool:
-    return sampling.repetition_penalty != 1 or sampling.penalises_turn
 
 
 def penalise(

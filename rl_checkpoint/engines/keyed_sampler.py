@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from rl_checkpoint.engines import gumbel
-from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.sampling import Sampling, has_penalty
 from rl_checkpoint.engines.vllm_request import PROBE, PROBE_ANSWER, PROCESSOR_KEY, ProcessorArgument
 from rl_checkpoint.errors import InvalidValueError
 
@@ -105,7 +105,7 @@ class KeyedSampler(AdapterLogitsProcessor, LogitsProcessor):  # type: ignore[mis
         rows = [row for row, _ in calls]
         index = _index(rows, logits)
         scores = logits[index].float()
-        if any(gumbel.has_penalty(row.request.ours) for row in rows):
+        if any(has_penalty(row.request.ours) for row in rows):
             ids, lengths = history(rows), [row.length for row in rows]
             gumbel.penalise(scores, [row.request.undo for row in rows], ids, [r.given for r in rows], lengths)
             starts = [told.turn_start for _, told in calls]

@@ -13,10 +13,9 @@ from typing import Any
 from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_CONCURRENCY, DEFAULT_RETRIES
 from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Options, Submission
-from rl_checkpoint.engines.logprobs import PROCESSED, RAW
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.sampling import PROCESSED, RAW, Sampling
 from rl_checkpoint.engines.server import RouteShape, ServerEngine, check_adapter_name, delta_of
 from rl_checkpoint.engines.sglang import SGLangServer
 from rl_checkpoint.engines.vllm_request import (

@@ -32,12 +32,24 @@ _BIAS: _Rule = (float, lambda x: -100 <= x <= 100, "from -100 to 100")
 _MAX_BIASES = 1024
 _GRAMMARS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 
-LOGPROBS_MODES = ("raw", "tempered", "processed")
 RECORDING = ("logprobs_mode", "top_logprobs", "sampling_mask")
 """The settings that say what is recorded with each token. They hold for the whole call."""
 # `to_dict` leaves these out when they are not set. Release 0.1.0 did not have them, and a saved call is
 # reused only if its dict equals the one that is asked for now.
 _OMITTED_IF_UNSET = ("min_p", "logit_bias", *RECORDING)
+
+# The stages of sampling at which a log-prob can be taken.
+RAW = "raw"
+"""The log-softmax of the model's logits."""
+ADJUSTED = "adjusted"
+"""After `logit_bias`, `min_tokens` and the penalties. No call asks for this, but SGLang can report it."""
+TEMPERED = "tempered"
+"""After temperature too."""
+PROCESSED = "processed"
+"""After min-p, top-k and top-p too. This is the distribution that the token was drawn from."""
+
+STAGES = (RAW, ADJUSTED, TEMPERED, PROCESSED)
+LOGPROBS_MODES = (RAW, TEMPERED, PROCESSED)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,6 +136,22 @@ class Sampling:
         }
 
 
+def has_penalty(sampling: Sampling) -> bool:
+    return sampling.repetition_penalty != 1 or sampling.penalises_turn
+
+
+def equal_stages(sampling: Sampling, stage: str) -> list[str]:
+    """The stages that give the same log-probs as `stage` under these settings, `stage` included.
+
+    An engine reports log-probs at one stage, which is usually fixed when it starts. A call that asks for
+    another stage can still run on it if the call's settings do nothing between the two.
+    """
+    adjusts = bool(sampling.logit_bias or sampling.min_tokens or has_penalty(sampling))
+    steps = (adjusts, sampling.temperature not in (0, 1), sampling.truncates)
+    changes = {name: sum(steps[:index]) for index, name in enumerate(STAGES)}
+    return [name for name in STAGES if changes[name] == changes[stage]]
+
+
 def _number(name: str, value: Any, rule: _Rule) -> object:
     kind, allowed, expected = rule
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
@@ -133,15 +161,8 @@ def _number(name: str, value: Any, rule: _Rule) -> object:
     except OverflowError:  # It is too large for a float, and every rule refuses infinity.
         number = math.inf
     if not allowed(number):
-        raise InvalidValueError(f"{name} must be {expected}, not {_shown(value)}")
+        raise InvalidValueError(f"{name} must be {expected}, not {checks.shown(value)}")
     return number
-
-
-def _shown(number: object) -> str:
-    try:
-        return checks.shown(number)
-    except ValueError:  # Python refuses to print an integer of thousands of digits.
-        return "a number of thousands of digits"
 
 
 def _items(name: str, value: object) -> Sequence[object]:
@@ -152,7 +173,7 @@ def _items(name: str, value: object) -> Sequence[object]:
 
 def _biases(value: object) -> dict[object, object]:
     if not isinstance(value, Mapping):
-        raise InvalidTypeError(f"logit_bias must map token ids to numbers, not be {_shown(value)}")
+        raise InvalidTypeError(f"logit_bias must map token ids to numbers, not be {checks.shown(value)}")
     if len(value) > _MAX_BIASES:
         raise InvalidValueError(f"logit_bias may hold {_MAX_BIASES:,} tokens, not {len(value):,}")
     biases = {}

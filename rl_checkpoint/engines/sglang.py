@@ -11,10 +11,9 @@ from typing import Any, Self
 from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_CONCURRENCY, DEFAULT_RETRIES
 from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
-from rl_checkpoint.engines.logprobs import ADJUSTED, PROCESSED, TEMPERED
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.sampling import Sampling
+from rl_checkpoint.engines.sampling import ADJUSTED, PROCESSED, TEMPERED, Sampling
 from rl_checkpoint.engines.server import RouteShape, ServerEngine, check_adapter_name, delta_of
 from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.wire import probes

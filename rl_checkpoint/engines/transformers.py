@@ -7,8 +7,8 @@ rebuilt after a weight update or a failed step. So resuming after a restart need
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,16 +16,94 @@ import torch
 
 from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
-from rl_checkpoint.engines.awaiting import Stepper
-from rl_checkpoint.engines.kv_groups import KVGroups
+from rl_checkpoint.engines.gumbel import sample_step
+from rl_checkpoint.engines.kv_cache import KVGroups
 from rl_checkpoint.engines.model_facts import model_facts
-from rl_checkpoint.engines.resume import Request, check_version
-from rl_checkpoint.engines.sample_step import sample_step
-from rl_checkpoint.engines.turns import turn_settings
+from rl_checkpoint.engines.resume import Request, check_version, turn_settings
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
 
 __all__ = ["TransformersEngine"]
+
+
+class _Stepper:
+    """Runs `step` in a worker thread while any task waits for a call, so that the event loop stays free.
+
+    `step` returns the calls that ended, each with its reason. The engine is touched only between two steps.
+    """
+
+    def __init__(
+        self, step: Callable[[], dict[str, str]], abort: Callable[[str], None], *, serving: bool
+    ) -> None:
+        self._step, self._abort = step, abort
+        self.loop = asyncio.get_running_loop()
+        self._between_steps = asyncio.Lock()
+        self._pausing = asyncio.Lock()
+        self._serving = asyncio.Event()
+        if serving:
+            self._serving.set()
+        self._waiting: dict[str, asyncio.Future[str]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+
+    async def generate(self, call_id: str, submit: Callable[[], None]) -> str:
+        async with self._between_steps:
+            submit()
+            self._waiting[call_id] = self.loop.create_future()
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_while_awaited())
+        try:
+            return await self._waiting[call_id]
+        except asyncio.CancelledError:
+            await self._let_go()
+            raise
+
+    async def _let_go(self) -> None:
+        """After this, a cancelled call gets no more tokens. So it ignores a second cancellation."""
+        while True:
+            with suppress(asyncio.CancelledError):
+                async with self._between_steps:
+                    return self._drop_cancelled()
+
+    @asynccontextmanager
+    async def paused(self, check: Callable[[], None], resume: Callable[[], None]) -> AsyncIterator[None]:
+        """No step runs inside the block. If the block raises, none runs until a later block succeeds."""
+        async with self._pausing:
+            check()
+            self._serving.clear()
+            async with self._between_steps:
+                pass
+            yield
+            resume()
+            self._serving.set()
+
+    async def _step_while_awaited(self) -> None:
+        while self._waiting:
+            await self._serving.wait()
+            async with self._between_steps:
+                self._drop_cancelled()
+                if self._waiting and self._serving.is_set():
+                    step = self.loop.run_in_executor(None, self._step)
+                    try:
+                        await asyncio.wait([step])
+                    finally:  # A thread cannot be cancelled, so the lock is held until it has ended.
+                        await asyncio.wait([step])
+                        self._deliver(step)
+
+    def _deliver(self, step: asyncio.Future[dict[str, str]]) -> None:
+        """An error of a step fails every call that is awaited. Each stays open, with its tokens."""
+        error = step.exception()
+        for call_id in list(self._waiting) if error else step.result().keys() & self._waiting.keys():
+            self._abort(call_id)
+            if not (ended := self._waiting.pop(call_id)).cancelled():
+                if error:
+                    ended.set_exception(error)
+                else:
+                    ended.set_result(step.result()[call_id])
+
+    def _drop_cancelled(self) -> None:
+        for call_id in [call_id for call_id, ended in self._waiting.items() if ended.cancelled()]:
+            self._abort(call_id)
+            del self._waiting[call_id]
 
 
 class TransformersEngine:
@@ -53,7 +131,7 @@ class TransformersEngine:
         self._caches = KVGroups(model)
         inner = self._caches.model
         self._facts = model_facts(inner.config, tokenizer, getattr(inner, "generation_config", None))
-        self._stepper: Stepper | None = None
+        self._stepper: _Stepper | None = None
         self._is_updating = False  # It stays true after an update that failed, in any later event loop too.
         self._running: list[Request] = []
         self._waiting: OrderedDict[str, None] = OrderedDict()
@@ -157,9 +235,9 @@ class TransformersEngine:
             self._is_updating = True
             yield
 
-    def _stepper_of_this_loop(self) -> Stepper:
+    def _stepper_of_this_loop(self) -> _Stepper:
         if self._stepper is None or self._stepper.loop is not asyncio.get_running_loop():
-            self._stepper = Stepper(self.step, self.abort, serving=not self._is_updating)
+            self._stepper = _Stepper(self.step, self.abort, serving=not self._is_updating)
         return self._stepper
 
     def _check_next_version(self, policy_version: int) -> None:

@@ -10,11 +10,9 @@ from rl_checkpoint import Capture
 from rl_checkpoint.engines.async_engine import StreamingEngine
 from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
 from rl_checkpoint.engines.keyed_sampler import KeyedSampler
-from rl_checkpoint.engines.logprobs import PROCESSED, RAW
 from rl_checkpoint.engines.model_facts import ModelFacts, decoder, media_of_config, token_ids
 from rl_checkpoint.engines.resume import Request
-from rl_checkpoint.engines.sampling import Sampling
-from rl_checkpoint.engines.vllm_offline import OfflineLLM
+from rl_checkpoint.engines.sampling import PROCESSED, RAW, Sampling
 from rl_checkpoint.engines.vllm_request import ProcessorArgument, check_limits, settings
 from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime import checks, versions
@@ -48,7 +46,7 @@ class VLLMEngine(StreamingEngine):
     def __init__(self, llm: Any, capture: Capture, *, policy_version: int = 0, lora: Any = None) -> None:
         super().__init__(capture, policy_version=policy_version, lora=lora)
         self._offline = hasattr(llm, "llm_engine")
-        self._driver = _InProcess(OfflineLLM(llm) if self._offline else llm)
+        self._driver = _InProcess(_OfflineLLM(llm) if self._offline else llm)
 
     async def driver(self) -> Driver:
         return self._driver
@@ -152,7 +150,7 @@ class _InProcess(Driver):
             async for output in outputs:
                 ids = list(output.token_ids)
                 rows = output.logprobs if ids else ()  # With an abort, vLLM 0.24 repeats all earlier ones.
-                top = [{token: one.logprob for token, one in row.items()} for row in rows or ()]
+                top = [{token: entry.logprob for token, entry in row.items()} for row in rows or ()]
                 mask = getattr(output, "sampling_mask", None)
                 yield Delta(
                     ids,
@@ -192,3 +190,52 @@ class _InProcess(Driver):
                     yield result.outputs[0]
         except Exception as error:  # vLLM's errors have no common base class in all of its releases.
             raise EngineError(f"vLLM: {str(error) or error.__cause__ or type(error).__name__}") from error
+
+
+class _OfflineLLM:
+    """Gives the synchronous `LLM` the two methods of `AsyncLLM` that we use, and steps it for our requests.
+
+    The steps run on the event loop's own thread, since a trainer has chosen the GPU for that thread.
+    """
+
+    def __init__(self, llm: Any) -> None:
+        self._engine = llm.llm_engine
+        self.vllm_config, self.tokenizer = self._engine.vllm_config, self._engine.tokenizer
+        self._results: dict[str, asyncio.Queue[Any]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+
+    async def reset_prefix_cache(self, **options: bool) -> bool:
+        return bool(self._engine.reset_prefix_cache(**options))
+
+    async def generate(
+        self, prompt: Any, params: Any, request_id: str, **options: Any
+    ) -> AsyncGenerator[Any, None]:
+        if "data_parallel_rank" in options:
+            raise EngineError("data_parallel_rank needs AsyncLLM or a server: an LLM is one rank")
+        if not self._results and self._engine.has_unfinished_requests():
+            raise EngineError("the LLM holds requests of someone else, whose outputs our steps would take")
+        self._engine.add_request(request_id, prompt, params, **options)
+        results = self._results[request_id] = asyncio.Queue()
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step())
+        finished = False
+        try:
+            while not finished:
+                if isinstance(result := await results.get(), Exception):
+                    raise result
+                finished = result.finished
+                yield result
+        finally:
+            del self._results[request_id]
+            if not finished:
+                self._engine.abort_request([request_id])
+
+    async def _step(self) -> None:
+        try:
+            while self._results and self._engine.has_unfinished_requests():
+                for result in self._engine.step():
+                    self._results[result.request_id].put_nowait(result)
+                await asyncio.sleep(0)
+        except Exception as error:
+            for results in self._results.values():
+                results.put_nowait(error)

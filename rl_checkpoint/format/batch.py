@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.codec import Bytes, natural, naturals, require, strings, typed
-from rl_checkpoint.format.progress import Pass
 
 BATCH = codec.Kind("batch", b"RLCB")
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
@@ -32,6 +31,24 @@ TOKEN_BYTES = 8
 
 def is_column_dtype(dtype: str) -> bool:
     return _DTYPE.fullmatch(dtype) is not None
+
+
+class Pass(NamedTuple):
+    """One run of a capture's save loop: a cut, or a background save. Each of its batches carries this."""
+
+    number: int = 0
+    version: int = 0
+    """The newest policy version in the calls that it saves, whichever of its batches holds them."""
+    generated: int = 0
+    """How many generated tokens the capture had been given since it was opened."""
+    recoveries_before: int = 0
+    """How many recoveries the run is known to have made before the capture was opened."""
+    time: int = 0
+    """Unix milliseconds on the capture's host. It is only ever shown to the user."""
+
+    @classmethod
+    def parse(cls, fields: Any) -> "Pass":
+        return cls(*naturals(fields)[: len(cls._fields)])
 
 
 class Head(NamedTuple):

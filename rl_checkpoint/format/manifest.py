@@ -1,18 +1,144 @@
 """A manifest: one committed checkpoint, or the opening of an epoch. docs/format.md has the layout."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rl_checkpoint.errors import DamagedError
-from rl_checkpoint.format import codec
-from rl_checkpoint.format.codec import natural, require, typed
-from rl_checkpoint.format.forward import Forward
+from rl_checkpoint.format import codec, keys
+from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.codec import natural, naturals, require, strings, typed
 from rl_checkpoint.format.receipt import Table
 
 MANIFEST = codec.Kind("manifest", b"RLCM")
 OPENING = codec.Kind("epoch manifest", b"OPEN")
+
+NEVER = 2**62
+"""A sequence number or pass that no capture reaches."""
+
+
+class Position(NamedTuple):
+    """Where a capture stood at a checkpoint. The default is that of a capture that was opened afterwards."""
+
+    sequence: int = 0
+    """Its batches from this sequence number on may hold what the checkpoint lacks."""
+    first_pass: int = 0
+    """Its passes from this number on began after the checkpoint, and so hold no call that was released."""
+    generated: int = 0
+    """How many of the tokens that `Pass.generated` counts the checkpoint accounts for."""
+
+
+CLOSED = Position(NEVER, NEVER)
+"""The position of a capture whose batches no longer count."""
+
+
+class Suspicion(NamedTuple):
+    """Calls that were recovered from a capture's name without knowing which opening of it held them.
+
+    If that opening was only frozen, it may yet write them.
+    """
+
+    tag: str
+    recoveries_before: int
+    call_ids: list[str]
+    cleared: list[str]
+    """The sources of that name that are known not to be it."""
+
+    def covers(self, key: keys.Key, its_pass: Pass) -> bool:
+        is_older = its_pass.recoveries_before <= self.recoveries_before
+        return key.tag == self.tag and is_older and key.source not in self.cleared
+
+
+class Retirement(NamedTuple):
+    """What the captures that one recovery retired had written since the checkpoint, and by that time."""
+
+    sequences: dict[str, list[int]]
+    """Each source's batches that count. They are listed, since a put below the highest may yet land."""
+    positions: dict[str, Position]
+    """Where these sources stood at the checkpoint."""
+    suspicions: list[Suspicion]
+    """Those from before this recovery."""
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """Which batches, written after a checkpoint, a restart may add to it. The defaults roll nothing."""
+
+    policy_version: int | None = None
+    run: str = keys.NO_RUN
+    epoch: int = 0
+    """The run and epoch whose batches follow the checkpoint. It is 0 if their sink is not durable."""
+    positions: dict[str, Position] = field(default_factory=dict)
+    trained: list[str] = field(default_factory=list)
+    """The calls that a capture held, and that the save left out."""
+    suspicions: list[Suspicion] = field(default_factory=list)
+    later: Table = field(default_factory=Table)
+    """Calls that began after a checkpoint. Their `versions` are those of that checkpoint."""
+    gains: dict[str, int] = field(default_factory=dict)
+    """The generated tokens that rolling forward has already added to each call of the save."""
+    retirements: list[Retirement] = field(default_factory=list)
+    """Of the recoveries since the checkpoint, oldest first. In `positions`, their sources are closed."""
+
+    @property
+    def rolls(self) -> bool:
+        return self.policy_version is not None and self.epoch > 0
+
+    def position(self, source: str) -> Position:
+        return self.positions.get(source, Position())
+
+    @cached_property
+    def retired_batches(self) -> frozenset[keys.Key]:
+        """The batches that the retirements list."""
+        names = (
+            keys.key_of(source, sequence)
+            for retirement in self.retirements
+            for source, sequences in retirement.sequences.items()
+            for sequence in sequences
+        )
+        return frozenset(filter(None, map(keys.parse, names)))
+
+    def precedes(self, key: keys.Key) -> bool:
+        """Whether this batch may hold what the checkpoint lacks."""
+        is_of_the_epoch = self.epoch > 0 and (key.run, key.epoch) == (self.run, self.epoch)
+        return is_of_the_epoch and (
+            key.sequence >= self.position(key.source).sequence or key in self.retired_batches
+        )
+
+    def to_header(self) -> dict[str, Any]:
+        header = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return header | {"later": self.later.to_bytes() if self.later.call_ids else None}
+
+    @classmethod
+    def from_header(cls, header: dict[str, Any]) -> "Forward":
+        version, later = header["policy_version"], header["later"]
+        return cls(
+            None if version is None else natural(version),
+            typed(header["run"], str),
+            natural(header["epoch"]),
+            _positions(header["positions"]),
+            strings(header["trained"]),
+            _suspicions(header["suspicions"]),
+            Table() if later is None else Table.from_bytes(typed(later, bytes)),
+            {typed(call, str): natural(gain) for call, gain in typed(header["gains"], dict).items()},
+            [_retirement(*stored) for stored in typed(header.get("retirements", []), list)],
+        )
+
+
+def _positions(stored: Any) -> dict[str, Position]:
+    return {typed(source, str): Position(*naturals(at)) for source, at in typed(stored, dict).items()}
+
+
+def _suspicions(stored: Any) -> list[Suspicion]:
+    return [
+        Suspicion(typed(tag, str), natural(before), strings(call_ids), strings(cleared))
+        for tag, before, call_ids, cleared in typed(stored, list)
+    ]
+
+
+def _retirement(sequences: Any, positions: Any, suspicions: Any) -> Retirement:
+    listed = {typed(source, str): naturals(batches) for source, batches in typed(sequences, dict).items()}
+    return Retirement(listed, _positions(positions), _suspicions(suspicions))
 
 
 class StateFile(NamedTuple):

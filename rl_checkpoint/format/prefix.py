@@ -13,6 +13,8 @@ from rl_checkpoint.format.batch import Head
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.format.receipt import Numbers
 
+_BLOCK_BYTES = 16 * 2**20
+
 
 class Stored(NamedTuple):
     """A durable batch, as a capture remembers it."""
@@ -201,3 +203,31 @@ def context_tokens(spans: Sequence[int], length: int) -> int:
     starts = spans[0::3]
     stretches = zip(starts, [*starts[1:], length], masks, strict=True)
     return sum(end - start for start, end, generated in stretches if not generated)
+
+
+class Arena:
+    """Joins pieces into read-only arrays that lie side by side. An array keeps its whole block alive."""
+
+    def __init__(self, expected_bytes: int) -> None:
+        self._expected = expected_bytes
+        self._open(0)
+
+    def _open(self, nbytes: int) -> None:
+        # Page faults cost more than copying, so the block comes from NumPy, which asks for huge pages.
+        self._block, self._used = np.empty(nbytes, np.uint8).data, 0
+        self._ids = np.frombuffer(self._block.toreadonly(), np.uint32)
+        self._logprobs = self._ids.view(np.float32)
+
+    def join(
+        self, ids: Sequence[Bytes], logprobs: Sequence[Bytes], count: int
+    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
+        """Each list of pieces holds `count` values of four bytes."""
+        if self._used + 8 * count > len(self._block):
+            self._open(max(8 * count, min(self._expected, _BLOCK_BYTES)))
+        block, at = self._block, self._used
+        first = at // 4
+        for piece in (*ids, *logprobs):
+            start, at = at, at + len(piece)
+            block[start:at] = piece
+        self._used, self._expected = at, self._expected - 8 * count
+        return self._ids[first : first + count], self._logprobs[first + count : at // 4]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from rl_checkpoint.config import DEFAULT_TIMEOUT, GRACE
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format.batch import TOKEN_BYTES
-from rl_checkpoint.format.buffers import Arena
 from rl_checkpoint.format.prefix import (
+    Arena,
     Calls,
     Lineage,
     Origin,

@@ -13,8 +13,7 @@ from collections.abc import Set as AbstractSet
 from typing import NamedTuple, cast
 
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Contents
-from rl_checkpoint.format.progress import Pass
+from rl_checkpoint.format.batch import Contents, Pass
 from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, Table, numbers
 from rl_checkpoint.read import chains
 from rl_checkpoint.read.chains import Loaded

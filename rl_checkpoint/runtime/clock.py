@@ -1,7 +1,9 @@
-"""Time and deadlines. Code is handed its clock, so that a test can drive it."""
+"""Time, deadlines and the pauses between retries. Code is handed its clock, so that a test can drive it."""
 
 import math
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from rl_checkpoint.errors import TimedOutError
 
@@ -64,3 +66,24 @@ class Deadline:
         step = Deadline(self.clock, seconds, self)
         step._end = max(step._end, self._end)
         return step
+
+
+class Backoff(NamedTuple):
+    """Pauses that start at `first` seconds, and grow by `factor` up to `longest`."""
+
+    first: float
+    longest: float
+    factor: float = 2.0
+    retries: int = 0
+    """How many retries `tries` makes."""
+
+    def pause(self, retry: int) -> float:
+        """The seconds to wait before a retry, counted from 1. The first try, number 0, has no pause."""
+        return min(self.first * self.factor ** min(retry - 1, 32), self.longest) if retry else 0.0
+
+    def tries(self, clock: Clock) -> Iterator[None]:
+        """Yield once for each try, pausing in between."""
+        yield
+        for retry in range(1, self.retries + 1):
+            clock.sleep(self.pause(retry))
+            yield

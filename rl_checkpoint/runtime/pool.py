@@ -12,6 +12,7 @@ its result. For work that nobody waits for in that way, use `spawn_or_raise`.
 import _thread
 import copy
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -27,6 +28,8 @@ R = TypeVar("R")
 
 MOST_AT_ONCE = 256
 """For `map_at_once`. Each request holds a file or a socket, and a process may often open only 1,024."""
+
+_ITEMS_PER_TURN = 32
 
 
 class Promise(Generic[T]):
@@ -191,3 +194,15 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], width: int, deadli
         pending += islice(upcoming, 1)
         yield result
         deadline.renew()  # Only now, since the consumer's time does not count against the sink.
+
+
+def sharing_the_gil(items: Iterable[T]) -> Iterator[T]:
+    """The same items, for a long loop. Between some of them, a thread that waits for the GIL gets it.
+
+    A decode step gives up the GIL at each array operation. While another thread runs Python code, it then
+    waits for the interpreter's switch interval, 5 ms, every time.
+    """
+    for count, item in enumerate(items, 1):
+        yield item
+        if not count % _ITEMS_PER_TURN:
+            time.sleep(0)

@@ -1,12 +1,18 @@
-"""What differs between S3, Google Cloud Storage and Azure Blob Storage: obstore's store, and its settings."""
+"""obstore's client for a bucket of S3, Google Cloud Storage or Azure: its settings, retries and errors."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
+from rl_checkpoint.runtime import versions
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
 
 _URL = re.compile(r"https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[A-Za-z0-9._~/-]*)?")
 _AWS_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
@@ -25,6 +31,9 @@ _AZURE_CONNECTION = {
     "SharedAccessSignature": "sas_key",
     "BlobEndpoint": "endpoint",
 }
+
+_first_user: int | None = None
+"""The process that obstore's threads run in. They are started once, and a fork does not copy them."""
 
 
 class Settings(NamedTuple):
@@ -74,21 +83,21 @@ def _is_true(variable: str) -> bool:
 
 def _s3() -> Settings:
     _check_header_values(*_AWS_KEYS, "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
-    config = _given(endpoint=_url_in("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
+    options = _given(endpoint=_url_in("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
     if _is_true("AWS_SKIP_SIGNATURE"):
-        return Settings(config)
+        return Settings(options)
     if (profile := os.environ.get("AWS_PROFILE")) and not all(map(os.environ.get, _AWS_KEYS)):
-        return _aws_profile(profile, config)
+        return _aws_profile(profile, options)
     has_some = any(all(map(os.environ.get, variables)) for variables in _AWS_CREDENTIALS)
     if not has_some and _is_true("AWS_EC2_METADATA_DISABLED"):
         raise StorageError(
             "there are no S3 credentials in this process: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
             "or AWS_PROFILE. AWS_EC2_METADATA_DISABLED rules out an instance's role"
         )
-    return Settings(config)
+    return Settings(options)
 
 
-def _aws_profile(name: str, config: dict[str, str]) -> Settings:
+def _aws_profile(name: str, options: dict[str, str]) -> Settings:
     """obstore reads no profile, and would take the instance's role in its place."""
     try:
         from botocore.configprovider import ConfiguredEndpointProvider
@@ -113,7 +122,7 @@ def _aws_profile(name: str, config: dict[str, str]) -> Settings:
     region = None if has_region else profile.get("region")
     endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
     endpoint = endpoint and _checked_url(f"the endpoint_url of the profile {name!r}", endpoint)
-    return Settings(_given(endpoint=endpoint, region=region) | config, keys)
+    return Settings(_given(endpoint=endpoint, region=region) | options, keys)
 
 
 def _gcs() -> Settings:
@@ -131,16 +140,16 @@ def _azure() -> Settings:
     _check_header_values("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY")
     pairs = (part.partition("=") for part in os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
     given = {name.strip(): value.strip() for name, _, value in pairs}
-    config = _given(**{ours: given.get(theirs) for theirs, ours in _AZURE_CONNECTION.items()})
+    options = _given(**{ours: given.get(theirs) for theirs, ours in _AZURE_CONNECTION.items()})
     if suffix := given.get("EndpointSuffix"):
-        config.setdefault("endpoint", f"https://{given.get('AccountName')}.blob.{suffix}")
-    if "endpoint" in config:
-        config["endpoint"] = _checked_url("the connection string's BlobEndpoint", config["endpoint"])
-    if "account_name" not in config and not os.environ.get("AZURE_STORAGE_ACCOUNT_NAME"):
+        options.setdefault("endpoint", f"https://{given.get('AccountName')}.blob.{suffix}")
+    if "endpoint" in options:
+        options["endpoint"] = _checked_url("the connection string's BlobEndpoint", options["endpoint"])
+    if "account_name" not in options and not os.environ.get("AZURE_STORAGE_ACCOUNT_NAME"):
         raise StorageError(
             "az:// needs AZURE_STORAGE_ACCOUNT_NAME, or AZURE_STORAGE_CONNECTION_STRING with one"
         )
-    return Settings(config | _given(endpoint=_url_in("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")))
+    return Settings(options | _given(endpoint=_url_in("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT")))
 
 
 CLOUDS = {
@@ -148,3 +157,93 @@ CLOUDS = {
     "gs": Cloud("GCSStore", "gcs", _gcs, condition="x-goog-if-generation-match"),
     "az": Cloud("AzureStore", "azure", _azure, absent="BlobNotFound"),
 }
+
+
+class UnsupportedError(StorageError):
+    """The server does not implement something that the request asked for."""
+
+
+class Client:
+    """One bucket's connections. A pickle holds the scheme, the bucket's name and nothing else."""
+
+    def __init__(self, scheme: str, bucket: str) -> None:
+        self.scheme, self.bucket, self.cloud = scheme, bucket, CLOUDS[scheme]
+        self.accepts_conditions = True
+        """False once the server has refused a write for being conditional."""
+        self.honours_conditions = False
+        """True once the server is proven to obey a write's condition."""
+        self._settings: Settings | None = None
+        self._stores: dict[float, ObjectStore] = {}
+
+    def __reduce__(self) -> tuple[type["Client"], tuple[str, str]]:
+        return Client, (self.scheme, self.bucket)
+
+    @contextmanager
+    def asking(self, what: str, sending: int = 0) -> Iterator["ObjectStore"]:
+        """The client, for requests of up to `sending` bytes each. Their failures become `StorageError`."""
+        global _first_user
+        if _first_user not in (None, os.getpid()):
+            raise StorageError(
+                f"could not {what}: this process was forked from one that had used obstore, which would "
+                "hang here. Start it with multiprocessing's 'spawn' or 'forkserver' method"
+            )
+        try:
+            # obstore counts the time in which it sends as silence, so a larger request is allowed more.
+            silence = config.CLOUD_READ_TIMEOUT * 2 ** (sending >> 20).bit_length()
+            if silence not in self._stores:
+                self._stores[silence] = self._connect(silence)
+            _first_user = os.getpid()
+            yield self._stores[silence]
+        except CheckpointError:
+            raise
+        except Exception as error:
+            # Not chained: a server's reply can quote the request, session token included.
+            kind = UnsupportedError if code_of(error) == "NotImplemented" else StorageError
+            raise kind(f"could not {what}: {_brief(error)}") from None
+
+    def _connect(self, silence: float) -> "ObjectStore":
+        try:
+            import obstore.store
+        except ImportError as error:
+            advice = f"install rl-checkpoint with its extra [{self.cloud.extra}]"
+            raise CheckpointError(f"{self.scheme}:// is reached with obstore: {advice}") from error
+        versions.check("obstore")
+        settings = self._settings = self._settings or self.cloud.settings()
+        store: ObjectStore = getattr(obstore.store, self.cloud.store)(
+            self.bucket,
+            **settings._asdict(),
+            client_options={
+                "allow_http": any(value.startswith("http://") for value in settings.config.values()),
+                "connect_timeout": timedelta(seconds=config.CLOUD_CONNECT_TIMEOUT),
+                "read_timeout": timedelta(seconds=silence),
+                "timeout": timedelta(seconds=config.CLOUD_REQUEST_TIMEOUT),
+            },
+            retry_config={
+                "max_retries": config.CLOUD_BACKOFF.retries,
+                "retry_timeout": timedelta(seconds=config.CLOUD_RETRY_TIMEOUT),
+                "backoff": {
+                    "init_backoff": timedelta(seconds=config.CLOUD_BACKOFF.first),
+                    "max_backoff": timedelta(seconds=config.CLOUD_BACKOFF.longest),
+                    "base": config.CLOUD_BACKOFF.factor,
+                },
+            },
+        )
+        return store
+
+
+def code_of(error: Exception) -> str | None:
+    """The server's name for the error. obstore raises the same type for a missing key and bucket."""
+    found = re.search(r"<Code>(\w+)</Code>", str(error))
+    return found[1] if found else None
+
+
+def was_interrupted(error: Exception) -> bool:
+    """Whether the connection broke while the request was under way. obstore has no type for that."""
+    return "kind: Interrupted" in str(error)
+
+
+def _brief(error: Exception) -> str:
+    text, _, details = str(error).partition("\n\nDebug source:")
+    summary = re.split(r"<\?xml|<Error", text)[0].strip(": \n")[:500]
+    message = re.search(r"<Message>(.*?)</Message>", text) or re.search(r'message: "(.*)"', details)
+    return ": ".join(filter(None, (summary, code_of(error), message and message[1])))

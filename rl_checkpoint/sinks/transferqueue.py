@@ -5,23 +5,29 @@ moves the data afterwards, and gives a cleared row's number to the next put. So 
 by checking that the row is still its key's, and a row is not cleared while its put may be under way.
 """
 
+import asyncio
+import os
+import threading
 from collections.abc import Callable, Collection, Coroutine, Iterable, Sequence
+from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
 
+import ray
 from tensordict import NonTensorStack, TensorDict
 
-from rl_checkpoint.config import REMOTE_SINK_TIMEOUT
+from rl_checkpoint.config import REMOTE_SINK_TIMEOUT, TRANSFERQUEUE_POLL
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import spawn_or_raise
 from rl_checkpoint.sinks.base import Blobs, FolderSink, check_same, digest_of, reaching
-from rl_checkpoint.sinks.transferqueue_client import connection
 
 with versions.importing("transfer_queue"):
     from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
+    from transfer_queue.client import AsyncTransferQueueClient  # type: ignore[import-untyped]
 
 __all__ = ["TransferQueueSink"]
 
@@ -148,4 +154,73 @@ class _Rows(Blobs):
 
     def _run(self, what: str, work: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
         with reaching(f"{what} TransferQueue"):
-            return connection.run(work, Deadline(Clock(), self._timeout))
+            return _connection.run(work, Deadline(Clock(), self._timeout))
+
+
+def _controller() -> Any:
+    if not ray.is_initialized():  # Else Ray would start a new cluster.
+        raise StorageError("TransferQueue is out of reach: call ray.init() first")
+    try:
+        return ray.get_actor("TransferQueueController", namespace="transfer_queue")
+    except ValueError:
+        raise StorageError("no TransferQueue runs on this Ray cluster: call transfer_queue.init()") from None
+
+
+def _join(controller: Any, deadline: Deadline) -> Any:
+    config = None
+    while config is None:  # The controller has none until the storage units are up.
+        try:
+            config = controller.get_config.remote().future().result(min(deadline.remaining, 1e9))
+        except TimeoutError:
+            raise StorageError("TransferQueue did not finish starting in time") from None
+        if config is None:
+            deadline.clock.sleep(TRANSFERQUEUE_POLL)
+    client = AsyncTransferQueueClient(
+        f"rl_checkpoint_{os.getpid()}", config.controller.zmq_info, zmq_io_threads=1
+    )
+    backend = config.backend.storage_backend
+    client.initialize_storage_manager(backend, config.backend[backend])
+    return client
+
+
+class _Connection:
+    """This process's client, on an event loop of its own. It is made anew when the deployment is restarted.
+
+    The package's own global client will not do. It is the trainer's to close, it outlives a restart of the
+    deployment, two threads can make it at once, and it waits for a dead controller for ever.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._controller: Any = None
+        self._client: Any = None
+
+    def run(self, work: Callable[[Any], Coroutine[Any, Any, T]], deadline: Deadline) -> T:
+        """Await `work(client)` against the deployment that runs now."""
+        with self._lock:
+            if self._loop is None:
+                loop = asyncio.new_event_loop()
+                spawn_or_raise(loop.run_forever)
+                self._loop = loop
+            controller = _controller()
+            if controller != self._controller:
+                old, self._client = self._client, _join(controller, deadline)
+                self._controller = controller
+                if old:
+                    self._loop.call_soon_threadsafe(old.close)
+            future = asyncio.run_coroutine_threadsafe(work(self._client), self._loop)
+        try:
+            while not future.done() and not wait([future], TRANSFERQUEUE_POLL).done:
+                if _controller() != controller:
+                    raise CancelledError
+                if deadline.expired:
+                    raise StorageError(f"TransferQueue did not answer within {deadline.seconds:.3g} s")
+            return future.result()
+        except CancelledError:
+            raise StorageError("TransferQueue was restarted before it answered") from None
+        finally:
+            future.cancel()
+
+
+_connection = _Connection()

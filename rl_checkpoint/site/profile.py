@@ -6,6 +6,7 @@ import math
 import os
 import re
 import socket
+import tomllib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -14,7 +15,6 @@ from typing import Any
 from rl_checkpoint.config import SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.site.toml_file import read_toml
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -28,6 +28,8 @@ _SHIPPED = Path(__file__).with_name("profiles")
 _SUFFIX = re.compile(r"\.toml(\.txt)?\Z", re.IGNORECASE)  # Notepad adds ".txt", and Explorer hides it.
 _SITE_KEYS = ("measured", "scheduler", "cores", "grace_seconds", "threads", "writers")
 _SAVE_KEYS = tuple(setting.name for setting in fields(SaveConfig))
+
+_MAX_CHARACTERS = 2**20
 
 
 def usable_cores() -> int:
@@ -152,7 +154,7 @@ def _name_of(path: Path) -> str:
 
 
 def _read(path: Path, reason: str) -> Profile:
-    values = read_toml(path)
+    values = _read_toml(path)
     try:
         for key, value in values.items():
             if isinstance(value, dict):
@@ -168,6 +170,29 @@ def _read(path: Path, reason: str) -> Profile:
         )
     except (ValueError, OverflowError) as error:
         raise InvalidValueError(f"{path}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        # Every valid key and value is ASCII, so a byte that is not UTF-8 can only be accepted in a comment.
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise InvalidValueError(f"cannot read the profile {path}: {error.strerror}") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise InvalidValueError(f"{path} is too large to be a profile")
+    if "\0" in text:
+        raise InvalidValueError(f"{path} holds zero bytes, as UTF-16 text does: save it as UTF-8")
+    try:
+        return tomllib.loads(f"{text}\n")
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("Cannot overwrite a value", "a key is set twice")
+        if place := re.search(r"at line (\d+)", cause):
+            line = text.split("\n")[int(place[1]) - 1]
+            cause += f": {checks.shown(line)}"
+            if not line.partition("#")[0].isascii():
+                cause += "; type it again in ASCII, with straight quotes and plain spaces"
+        raise InvalidValueError(f"{path} is not valid TOML: {cause}") from None
 
 
 def _unknown(what: str, given: str, known: Sequence[str]) -> str:

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.forward import Forward
-from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.manifest import Forward, Manifest
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.pool import map_ahead

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from rl_checkpoint.errors import DamagedError, StorageError
-from rl_checkpoint.format.forward import Forward
-from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.format.manifest import Forward, Manifest
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.runtime.pool import finish, map_at_once, spawn
 from rl_checkpoint.store.garbage import Judgement, Needs

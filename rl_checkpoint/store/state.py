@@ -15,7 +15,7 @@ from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.runtime.pool import map_at_once
 from rl_checkpoint.sinks.base import Folder
-from rl_checkpoint.sinks.transfers import PART_BYTES, PARTS_AT_ONCE
+from rl_checkpoint.sinks.objects import PART_BYTES, PARTS_AT_ONCE
 from rl_checkpoint.store import state_file
 from rl_checkpoint.store.state_file import STATE
 from rl_checkpoint.store.state_value import Frozen, thaw

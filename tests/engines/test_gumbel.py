@@ -13,8 +13,7 @@ from transformers import (
 )
 
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.gumbel import gumbel_noise
-from rl_checkpoint.engines.sample_step import sample_step
+from rl_checkpoint.engines.gumbel import gumbel_noise, sample_step
 
 CPU = torch.device("cpu")
 MIXED = [

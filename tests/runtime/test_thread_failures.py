@@ -16,7 +16,7 @@ from rl_checkpoint.cluster import channel
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import finish, spawn, spawn_future, spawn_or_raise
-from rl_checkpoint.sinks.transfers import PART_BYTES, Upload
+from rl_checkpoint.sinks.objects import PART_BYTES, Upload
 from rl_checkpoint.site.schedulers import TimeLimit
 
 pytestmark = pytest.mark.timeout(30)
