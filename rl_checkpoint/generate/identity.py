@@ -6,6 +6,7 @@ from typing import Any
 
 from rl_checkpoint import Checkpoint, Prefix
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate.models import Fingerprint
 from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.samples import FileCounts, FinishedSamples
 from rl_checkpoint.generate.settings import Settings
@@ -32,6 +33,9 @@ class RunIdentity:
             self.sampling["seed"] = secrets.randbits(48)  # JSON readers that use floats keep up to 53 bits.
         self.model: dict[str, Any] = {}
         """The result of `Model.identity`. It is empty at first, so `check` can run before the model loads."""
+        self.server_weights: Fingerprint = None
+        self.is_complete = False
+        """Whether the checkpoint that `check` last saw has every sample finished."""
         self.has_same_prompts = False
         """Whether the checkpoint that `check` last saw was made from these very prompts."""
 
@@ -46,12 +50,13 @@ class RunIdentity:
                 "files": dict(self._finished.files),
                 "flags": self._flags(),
                 "model": self._settings.model,
+                "server weights": self.server_weights,
                 **self.model,
             }
         }
 
     def check(self, last: Checkpoint | None) -> None:
-        """Takes the checkpoint's finished samples, and its seed unless the user gave one.
+        """Takes the checkpoint's finished samples, its server's fingerprint, and its seed if none is given.
 
         Raises, naming each difference, if the checkpoint is of a run with other inputs.
         """
@@ -69,6 +74,9 @@ class RunIdentity:
         calls = [*last.prefixes.values(), *last.later.values()]
         if not len(self._finished) and not any(len(call.token_ids) for call in calls):
             return  # There is nothing to continue, as after a wrong --model, so any run may have the store.
+        self.server_weights = saved.get("server weights") or self.server_weights
+        ended = sum(call.finish_reason is not None and not self._finished.get(call.call_id) for call in calls)
+        self.is_complete = len(self._finished) + ended >= self._settings.samples * len(self._prompts)
         flags = self._flags()
         differences = [
             f"--{name.replace('_', '-')} was {old!r} and is now {flags.get(name)!r}"

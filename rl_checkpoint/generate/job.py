@@ -192,7 +192,7 @@ class Job:
     async def _generate_all(self) -> None:
         """Runs `batch_size` tasks, each of which takes the next call when its own has ended."""
         calls = self._begin_unfinished()
-        async with self._model.engine(self._capture) as self._engine:
+        async with self._model.engine(self._capture, self._identity.server_weights) as self._engine:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     for _ in range(min(self._settings.batch_size, self._calls)):

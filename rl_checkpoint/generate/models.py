@@ -9,17 +9,29 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import xxhash
 
-from rl_checkpoint import Capture
+from rl_checkpoint import Capture, open_sink
 from rl_checkpoint.engines import DEFAULT_RETRIES, Sampling
 from rl_checkpoint.engines.model_facts import ModelFacts, model_facts
-from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.errors import (
+    CheckpointError,
+    EngineError,
+    InvalidTypeError,
+    InvalidValueError,
+    WeightsError,
+)
 from rl_checkpoint.generate import pretrained
 from rl_checkpoint.generate.prompts.rows import Prompt
 from rl_checkpoint.generate.settings import Settings
+
+if TYPE_CHECKING:
+    from rl_checkpoint.engines.openai import OpenAIEngine
+
+Fingerprint = dict[str, Any] | None
+"""What `OpenAIEngine.fingerprint` gives. It is None for a local model, and for a server that cannot score."""
 
 
 class Engine(Protocol):
@@ -48,8 +60,8 @@ class Model(ABC):
         """The entries of the run's state by which a later run tells that it has the same model."""
 
     @abstractmethod
-    def engine(self, capture: Capture) -> AbstractAsyncContextManager[Engine]:
-        """An engine that generates the calls of `capture`."""
+    def engine(self, capture: Capture, fingerprint: Fingerprint) -> AbstractAsyncContextManager[Engine]:
+        """An engine that generates the calls of `capture`. One on a server holds it to `fingerprint`."""
 
     def check_sampling(self, sampling: Sampling) -> None:
         self.facts.check_sampling(sampling)
@@ -111,7 +123,7 @@ class LocalModel(Model):
         return {"fingerprint": model_digest(self._weights, pretrained.vocabulary_bytes(self.tokenizer))}
 
     @asynccontextmanager
-    async def engine(self, capture: Capture) -> AsyncIterator[Engine]:
+    async def engine(self, capture: Capture, fingerprint: Fingerprint) -> AsyncIterator[Engine]:
         import torch
 
         from rl_checkpoint.engines.transformers import TransformersEngine
@@ -148,7 +160,32 @@ class ServedModel(Model):
             entries["vocabulary"] = xxhash.xxh3_64_hexdigest(pretrained.vocabulary_bytes(self.tokenizer))
         return entries
 
-    def engine(self, capture: Capture) -> AbstractAsyncContextManager[Engine]:
+    async def fingerprint(self, stored: Fingerprint, *, is_complete: bool) -> Fingerprint:
+        """The fingerprint for the run to keep. Raises if the server's weights differ from `stored`."""
+        try:
+            async with self._new_engine(Capture(open_sink("memory://")), retry=not is_complete) as engine:
+                found = await engine.fingerprint(stored)
+        except WeightsError:
+            raise InvalidValueError(
+                f"{self._settings.store} holds another run: the server now has other weights under the name "
+                f"{self._settings.model}. Serve the first ones again, or use a new --store"
+            ) from None
+        except EngineError:
+            if not is_complete:
+                raise
+            return stored  # A complete run only writes its output again, which needs no server.
+        if stored and not found:
+            self._warn("the server cannot score text, so its weights are not compared with this run's")
+        return stored or found
+
+    @asynccontextmanager
+    async def engine(self, capture: Capture, fingerprint: Fingerprint) -> AsyncIterator[Engine]:
+        async with self._new_engine(capture, retry=True) as engine:
+            if fingerprint:  # The server may have been replaced while the store was read.
+                await engine.fingerprint(fingerprint)
+            yield engine
+
+    def _new_engine(self, capture: Capture, *, retry: bool) -> "OpenAIEngine":
         from rl_checkpoint.engines.openai import OpenAIEngine
 
         engine = OpenAIEngine(
@@ -157,7 +194,7 @@ class ServedModel(Model):
             capture,
             tokenizer=self.tokenizer,
             concurrency=self._settings.batch_size,
-            retries=self._settings.retries or DEFAULT_RETRIES,
+            retries=(self._settings.retries or DEFAULT_RETRIES) if retry else 0,
         )
         engine.retries_aborts = True  # No trainer is there to send an aborted request again.
         return engine

@@ -1,5 +1,6 @@
 """The start and the end of a `generate` run: the checks before any work, and the stop on a pre-emption."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Callable
@@ -87,6 +88,9 @@ def _check_and_run(
     identity.model = model.identity()
     identity.check(last)
     del last
+    if isinstance(model, ServedModel):
+        comparing = model.fingerprint(identity.server_weights, is_complete=identity.is_complete)
+        identity.server_weights = asyncio.run(comparing)
 
     with Checkpointer(settings.store, config=config) as checkpointer:
         job = Job(settings, model, prompts, finished, identity, checkpointer, preemption, report)

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 from completions_server import END, Server
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.cli.main import main
+from rl_checkpoint.generate.models import ServedModel
 
 COMMAND = ["generate", "p.jsonl", "--store=store", "--out=out.jsonl", "--model=m", "--json"]
 HANG = """
@@ -90,10 +92,21 @@ def test_a_reader_that_closes_the_pipe_ends_the_run_and_costs_no_token():
                 assert process.wait(60) == 141
             finally:
                 process.kill()
-    assert saved_tokens() == 3
+    assert saved_tokens() == 4
 
 
-def test_a_server_that_never_answers(capsys, caplog):
+def test_a_server_that_never_answers_leaves_no_store():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        command = [sys.executable, "-m", "rl_checkpoint.cli", *COMMAND, "--server", url]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process, listener.accept()[0]:
+            process.terminate()
+            assert json.loads(process.stdout.read())["event"] == "stopped"
+    assert (process.returncode, saved_tokens()) == (75, None)
+
+
+def test_a_server_that_stops_answering_after_the_checks(capsys, caplog, monkeypatch):
+    monkeypatch.setattr(ServedModel, "fingerprint", AsyncMock(return_value=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         connections = []
 
