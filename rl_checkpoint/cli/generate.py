@@ -9,15 +9,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.report import Report
+from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
+from rl_checkpoint.engines.sampling import LOGPROBS_MODES
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.generate.identity import Settings
 from rl_checkpoint.generate.prompts.rows import ReadOptions
 from rl_checkpoint.generate.run import generate
 from rl_checkpoint.generate.samples import OUTPUT_KEYS
-from rl_checkpoint.generate.settings import Settings
 
 _DEFAULT_DTYPE = "float32"
 _SAMPLING_FLAGS = {
@@ -139,6 +140,7 @@ def _add_sampling(group: Any) -> None:
     group.add_argument(
         "--stop-token-ids", action="extend", nargs="+", type=int, metavar="ID", help="end a sample"
     )
+    group.add_argument("--logprobs-mode", choices=LOGPROBS_MODES, help="which log-probs (default: raw)")
     group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
 
 
@@ -192,7 +194,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         _refuse_flags(args, ["device", "dtype"], "is the server's to choose, and cannot go with --server")
         require("openai", "aiohttp", "msgspec")
-    args.sampling = Sampling.from_dict({name: vars(args).get(name) for name in Sampling().to_dict()})
+    args.sampling = Sampling.from_dict({field.name: vars(args).get(field.name) for field in fields(Sampling)})
     args.reading = read_options(args)
     settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
     with closing(Report(as_json=args.json)) as report:

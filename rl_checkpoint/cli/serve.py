@@ -9,7 +9,7 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
-from rl_checkpoint.cli.extras import require
+from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.settings import KEY_VARIABLE, Settings
 

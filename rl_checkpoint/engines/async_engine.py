@@ -179,7 +179,7 @@ class StreamingEngine(ABC):
             check_version(prefix, self.policy_version)
         driver.check(request, options)
         notes = _lora_note(prefix, options)
-        stage = await self._logprobs_stage(driver, request)
+        stage = await self._logprobs_stage(driver, request, prefix)
         saved, turn_start = prefix, request.turn_start - request.prompt_length
         if must_restart := await why_restart(request, driver):
             prefix = as_restarted(prefix, request.sampling, turn_start)
@@ -209,9 +209,10 @@ class StreamingEngine(ABC):
         if tokens < min(request.position, len(self.capture.prefix(request.call_id).token_ids)):
             restart(self.capture, request.call_id, request.sampling, tokens, reason)
 
-    async def _logprobs_stage(self, driver: Driver, request: Request) -> str:
+    async def _logprobs_stage(self, driver: Driver, request: Request, prefix: Prefix) -> str:
         """The stage of sampling at which the engine gives the log-probs that the call asks for."""
-        mode = request.sampling.logprobs_mode or RAW
+        # A call that release 0.1.0 stored may name its stage only in its metadata.
+        mode = request.sampling.logprobs_mode or (prefix.metadata.get("engine_logprobs") or [[0, RAW]])[-1][1]
         right = equal_stages(request.sampling, mode)
         if len(right) == len(STAGES):  # Any will do, so there is no need to probe a server.
             return RAW

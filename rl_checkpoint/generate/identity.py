@@ -1,20 +1,49 @@
-"""What a store records about its `generate` run, so that a run with other inputs cannot continue it."""
+"""What a user asks of a `generate` run, and what its store records so that no other run can continue it."""
 
 import secrets
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rl_checkpoint import Checkpoint, Prefix
+from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.generate.models import Fingerprint
 from rl_checkpoint.generate.prompts.file import PromptFile
+from rl_checkpoint.generate.prompts.rows import ReadOptions
 from rl_checkpoint.generate.samples import FileCounts, FinishedSamples
-from rl_checkpoint.generate.settings import Settings
 
+Fingerprint = dict[str, Any] | None
+"""What `OpenAIEngine.fingerprint` gives. It is None for a local model, and for a server that cannot score."""
 STATE_KEY = "rl-checkpoint generate"
 PROMPT_DIGEST = "prompt"
 REFUSED = "refused"
 """This and `PROMPT_DIGEST` are keys in a call's metadata."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is the flag of the same name in docs/commands.md, or a group of flags."""
+
+    prompts: Path
+    reading: ReadOptions
+    model: str
+    store: str
+    out: Path
+    samples: int
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int | None
+    """If it is None, the run keeps its stored seed or else draws one, in place of `sampling.seed`."""
+    save_every: float
+    stream_every: float
+    profile: str | None
+    batch_size: int
+    device: str | None
+    dtype: str | None
+    server: str | None
+    tokenizer: str | None
+    retries: int | None
 
 
 def files_in(state: Mapping[str, Any]) -> FileCounts:
@@ -41,7 +70,7 @@ class RunIdentity:
 
     def _flags(self) -> dict[str, Any]:
         flags = {name: getattr(self._settings, name) for name in ("samples", "max_new_tokens", "dtype")}
-        return flags | {"server": self._settings.server is not None} | self.sampling
+        return flags | {"server": self._settings.server is not None, "logprobs_mode": None} | self.sampling
 
     def to_state(self) -> dict[str, Any]:
         return {

@@ -19,12 +19,11 @@ from typing import Any, Protocol
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved
 from rl_checkpoint.config import DEFAULT_TIMEOUT
 from rl_checkpoint.errors import EngineError, SaveError
-from rl_checkpoint.generate.identity import PROMPT_DIGEST, REFUSED, RunIdentity
+from rl_checkpoint.generate.identity import PROMPT_DIGEST, REFUSED, RunIdentity, Settings
 from rl_checkpoint.generate.models import Engine, Model
 from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.prompts.rows import Prompt
 from rl_checkpoint.generate.samples import FinishedSamples, Sample
-from rl_checkpoint.generate.settings import Settings
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.output import write_lines

@@ -24,14 +24,11 @@ from rl_checkpoint.errors import (
     WeightsError,
 )
 from rl_checkpoint.generate import pretrained
+from rl_checkpoint.generate.identity import Fingerprint, Settings
 from rl_checkpoint.generate.prompts.rows import Prompt
-from rl_checkpoint.generate.settings import Settings
 
 if TYPE_CHECKING:
     from rl_checkpoint.engines.openai import OpenAIEngine
-
-Fingerprint = dict[str, Any] | None
-"""What `OpenAIEngine.fingerprint` gives. It is None for a local model, and for a server that cannot score."""
 
 
 class Engine(Protocol):

@@ -13,12 +13,11 @@ from typing import Self
 
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.generate.identity import RunIdentity
+from rl_checkpoint.generate.identity import RunIdentity, Settings
 from rl_checkpoint.generate.job import Job, Report, partial_path
 from rl_checkpoint.generate.models import LocalModel, Model, ServedModel
 from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.samples import FinishedSamples
-from rl_checkpoint.generate.settings import Settings
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.output import check_writable
 from rl_checkpoint.runtime.pool import spawn

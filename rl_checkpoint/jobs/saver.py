@@ -70,7 +70,11 @@ class Saver:
                 is_last = self._is_stopping
                 if not is_last:  # Later requests get the result of the last save.
                     self._next = None
-            result.set_result(self._fatal is None and self._save_or_warn())
+            try:
+                result.set_result(self._fatal is None and self._save_or_warn())
+            except Exception as error:  # The warning could not be given, as on a closed pipe.
+                self._fatal = error
+                result.set_result(False)
 
     def _save_or_warn(self) -> bool:
         problem = None

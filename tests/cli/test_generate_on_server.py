@@ -77,3 +77,11 @@ def test_text_goes_through_the_tokenizer(server, tiny_model):
 def test_bad_flags_are_refused_before_any_request(server, capsys, flags, cause):
     assert main([*server.command, *flags]) == 1
     assert cause in capsys.readouterr().err and not server.requests and not Path("store").exists()
+
+
+def test_log_probs_of_another_stage_are_refused_and_the_mode_cannot_change(server, capsys):
+    assert main([*server.command, "--temperature", "0.7", "--logprobs-mode", "tempered"]) == 1
+    assert "gives raw log-probs" in capsys.readouterr().err and not server.requests
+    assert main(server.command) == 0
+    assert main([*server.command, "--logprobs-mode", "tempered"]) == 1
+    assert "--logprobs-mode was None and is now 'tempered'" in capsys.readouterr().err

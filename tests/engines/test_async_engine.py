@@ -415,3 +415,13 @@ def test_the_routes_of_an_adapters_call_never_come_from_the_base_model(capture):
     engine.gives_routes = True
     with pytest.raises(EngineError, match="adapter 'v1', so it needs lora="):
         generate(engine)
+
+
+def test_a_stored_call_goes_on_at_the_stage_that_only_its_metadata_names(capture):
+    one_turn(capture, {"temperature": 0.7})
+    capture.update("a", metadata={"engine_logprobs": [[0, "tempered"]]})
+    engine = Scripted(capture, [delta(3, 4)])
+    with pytest.raises(EngineError, match="gives raw log-probs, which differ from tempered"):
+        generate(engine)
+    engine.stage = "tempered"
+    assert generate(engine) == "length"

@@ -5,7 +5,7 @@ from typing import Any
 
 from rl_checkpoint.cli import serve
 from rl_checkpoint.cli.demo import local
-from rl_checkpoint.cli.extras import require
+from rl_checkpoint.cli.terminal import require
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_NEW_TOKENS = 64

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from rl_checkpoint.cli.demo.generate_runs import QUESTIONS
-from rl_checkpoint.cli.demo.verdict import verdict
+from rl_checkpoint.cli.demo.local import QUESTIONS, verdict
 from rl_checkpoint.cli.terminal import one_line
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.settings import CONTROL, KEY_VARIABLE, REPLY_FIELD

@@ -6,8 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rl_checkpoint.cli.demo.generate_runs import SAMPLING, run_uninterrupted
-from rl_checkpoint.cli.demo.verdict import saved_prefixes, verdict
+from rl_checkpoint.cli.demo.local import SAMPLING, run_uninterrupted, saved_prefixes, verdict
 from rl_checkpoint.cluster import local_cluster
 from rl_checkpoint.errors import CheckpointError
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.steps import read_step, warn_of_samples
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.windows import StoredCall, calls_in

@@ -4,8 +4,8 @@ import argparse
 from itertools import groupby
 from pathlib import Path
 
-from rl_checkpoint.cli.extras import require
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
+from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format.event import RECOVERY, SAVE, START, Event
 from rl_checkpoint.runtime.output import check_writable, whole_file

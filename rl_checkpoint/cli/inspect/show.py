@@ -5,12 +5,14 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
 from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
-from rl_checkpoint.cli.inspect.decoder import Decoder
 from rl_checkpoint.cli.inspect.steps import read_step, show_state, warn_of_samples
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.engines.model_facts import text_after
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
@@ -18,8 +20,42 @@ from rl_checkpoint.read.windows import StoredCall, calls_in
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.store.reader import Reader, open_reader
 
+_FILE = "tokenizer.json"
 _SPOOL_BYTES = 64 << 20
 _LINE = "{:<8} {:>8} {:>8} {:>9} {:>11} {:>9}  {:<8} {}"
+
+
+class Decoder:
+    """Turns token ids into text. It reads `tokenizer.json` itself, as transformers would load torch."""
+
+    def __init__(self, name: str) -> None:
+        require("transformers", "tokenizers", "huggingface_hub")
+        from tokenizers import Tokenizer
+
+        try:
+            self._tokenizer = Tokenizer.from_file(_find(name))
+        except Exception as error:  # tokenizers raises no narrower type.
+            raise InvalidValueError(f"cannot load {_FILE} of {name}: {error}") from None
+
+    def __call__(self, token_ids: list[int]) -> str:
+        """With special tokens, and with a mark for each id that the tokenizer lacks and would drop."""
+        runs = groupby(token_ids, lambda token: self._tokenizer.id_to_token(token) is not None)
+        return "".join(
+            self._tokenizer.decode(list(run), skip_special_tokens=False)
+            if is_known
+            else "".join(f"<id {token}>" for token in run)
+            for is_known, run in runs
+        )
+
+
+def _find(name: str) -> str:
+    path = Path(name)
+    if path.exists() or name.startswith(("/", ".")):
+        return str(path if path.is_file() else path / _FILE)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, _FILE)
+    return cached if isinstance(cached, str) else hf_hub_download(name, _FILE)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_checkpoint.cli.terminal import one_line
-from rl_checkpoint.cli.tune.cleanup import scratch_in, signals_deferred
-from rl_checkpoint.cli.tune.report import as_json, as_table
-from rl_checkpoint.cli.tune.sweeps import CALLS, Sweep, fitting_calls, sweeps
+from rl_checkpoint.cli.tune.sweeps import CALLS, Sweep, as_json, as_table, fitting_calls, sweeps
 from rl_checkpoint.cli.tune.trial import Trial
-from rl_checkpoint.cli.tune.writers import Writers
+from rl_checkpoint.cli.tune.writers import Writers, scratch_in, signals_deferred
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline

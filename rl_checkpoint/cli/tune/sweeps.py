@@ -1,4 +1,4 @@
-"""Sweeps one setting at a time, and chooses the smallest value within noise of the best."""
+"""Sweeps one setting at a time, and chooses and shows the smallest value within noise of the best."""
 
 import math
 import random
@@ -20,6 +20,7 @@ _BATCH_SIZES = (4, 16, 64, 256, 1024, 4096)
 _SHORTEST_CUT, _LONGEST_CUT = 0.25, 5.0
 # For n normal samples, the median's standard error is this times their median absolute deviation / sqrt(n).
 _ERROR_OF_MEDIAN = 1.2533 * 1.4826
+_HIGH_NOISE = 0.2
 
 
 @dataclass(frozen=True)
@@ -133,3 +134,53 @@ def _measure(
             break
     points = [Point(value, [rates[value] for rates in rounds]) for value in trials]
     return points if len(rounds) >= MIN_REPEATS and any(point.rate for point in points) else []
+
+
+def as_table(sweep: Sweep) -> str:
+    if not sweep.points:
+        return f"\n{sweep.setting}: not measured, as {MIN_REPEATS} rounds did not fit. Raise --seconds."
+    rounds = len(sweep.points[0].rates)
+    lines = [
+        f"\n{sweep.setting:<14}{'tokens/s':>14}{'noise':>14}   (median of {rounds}, all writers together)"
+    ]
+    for point in sweep.points:
+        notes = {
+            "chosen": point is sweep.chosen,
+            "best": point is sweep.best,
+            "slower": point in sweep.slower,
+        }
+        marks = ", ".join(note for note, holds in notes.items() if holds)
+        lines.append(f"{point.value or 'unpinned':>14}{point.rate:>14,.0f}{point.noise:>14,.0f}   {marks}")
+    lines.append(_verdict(sweep))
+    if max(sweep.chosen.noise, sweep.best.noise) > _HIGH_NOISE * sweep.best.rate:
+        lines.append("The noise is high: raise --seconds, or use a quieter node.")
+    return "\n".join(map(str.rstrip, lines))
+
+
+def _verdict(sweep: Sweep) -> str:
+    if sweep.setting == "threads":
+        free, pinned = sweep.points
+        ratio = f"{pinned.rate / free.rate:.2f} times" if free.rate else "more than"
+        within = "" if free.slower_than(pinned) or pinned.slower_than(free) else ", which is within noise"
+        return f"With matrix products beside each cut, pinning gives {ratio} the throughput{within}."
+    if sweep.at_limit:
+        return f"Cuts this small cannot use more than {sweep.chosen.value}, so a higher setting is kept."
+    if sweep.chosen is sweep.points[-1]:
+        return f"Throughput has not levelled off at {sweep.chosen.value}, the most that was tried."
+    slower = f", and is slower at {', '.join(str(p.value) for p in sweep.slower)}" if sweep.slower else ""
+    return f"Throughput levels off at {sweep.chosen.value}{slower}."
+
+
+def as_json(sweep: Sweep) -> dict[str, Any] | None:
+    if not sweep.points:
+        return None
+    return {
+        "chosen": sweep.chosen.value,
+        "at_limit": sweep.at_limit,
+        "best": sweep.best.value,
+        "slower": [point.value for point in sweep.slower],
+        "points": [
+            {"value": p.value, "tokens_per_second": p.rate, "noise": p.noise, "repeats": p.rates}
+            for p in sweep.points
+        ],
+    }
