@@ -68,7 +68,7 @@ def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
             *points[revised, REVISION:VERSION].T,
         )
         calls = zip(*(column.tolist() for column in columns), strict=True)
-        found = [_detailed(snapshot, *one) for one in sharing_the_gil(calls)]
+        found = [_detailed(snapshot, *call) for call in sharing_the_gil(calls)]
         new_states, new_details, more_bytes, prompt_bytes, superseded = zip(*found, strict=True)
         states[revised], details[revised] = np.fromiter(new_states, object), np.fromiter(new_details, object)
         sizes[revised] += more_bytes
@@ -84,13 +84,9 @@ def _detailed(
     """A record's state and detail; the sizes of that detail and of its prompt; and the superseded bytes."""
     extras, before = snapshot.extras[place], since or NOTHING
     head = None if since else snapshot.contents.heads[row]
-    counts, finish_reason, entries, written, superseded = (
-        NOTHING.column_rows,
-        None,
-        None,
-        before.metadata_bytes,
-        0,
-    )
+    counts, written = NOTHING.column_rows, before.metadata_bytes
+    finish_reason = entries = None
+    superseded = 0
     columns: list[Rows] = []
     column_bytes = []
     if extras is not NO_EXTRAS:

@@ -270,10 +270,8 @@ class CallTable:
             first_rows = tuple((name, min(n, counts.get(name, 0))) for name, n in parts.head.first_rows)
             parts = parts._replace(head=parts.head._replace(first_rows=first_rows))
             (heir,) = self._new_rows(Calls([parts], pieces))
-            self.carried.one[heir], self._first_serials.one[heir] = (
-                self.carried.one[row],
-                self._first_serials.one[row],
-            )
+            self.carried.one[heir] = self.carried.one[row]
+            self._first_serials.one[heir] = self._first_serials.one[row]
             self._pass_on_mark(row, heir)
             self._replace(call_id, row, heir)
 
@@ -447,11 +445,9 @@ class CallTable:
     def _begin_spans(
         self, call_ids: list[str], places: Numbers, rows: Numbers, version: int | None
     ) -> list[Assignment]:
-        lengths, limits, ends = (
-            self.tokens.lengths.all[rows],
-            self._max_lengths.all[rows],
-            self._span_counts.all[rows],
-        )
+        lengths = self.tokens.lengths.all[rows]
+        limits = self._max_lengths.all[rows]
+        ends = self._span_counts.all[rows]
         before = self._versions.all[rows]
         versions = before if version is None else np.full_like(before, version)
         for at in places[(lengths >= limits) | (versions < before)][:1].tolist():
@@ -536,9 +532,8 @@ class CallTable:
 
     def _generated(self) -> int:
         rows = self.listing()[1]
-        return self._generated_elsewhere + int(
-            (self.tokens.lengths.all[rows] - self._contexts.all[rows]).sum()
-        )
+        generated = self.tokens.lengths.all[rows] - self._contexts.all[rows]
+        return self._generated_elsewhere + int(generated.sum())
 
     def _points(self, rows: Numbers) -> Numbers:
         points = np.zeros((len(rows), FIELDS), np.int64)

@@ -43,11 +43,8 @@ def _array(what: str, values: Any) -> NDArray[Any]:
     try:
         if hasattr(values, "detach"):  # A torch tensor, on any device.
             values = values.detach().cpu()
-            if (
-                values.is_floating_point()
-                and values.element_size() < 4
-                and str(values.dtype) != "torch.float16"
-            ):
+            is_narrow = values.is_floating_point() and values.element_size() < 4
+            if is_narrow and str(values.dtype) != "torch.float16":
                 values = values.float()  # NumPy has no bfloat16 or float8; float32 holds them exactly.
             values = values.numpy()
         return np.asarray(values)
@@ -88,11 +85,8 @@ def _fits(code: str, value: Any) -> bool:
 def token_ids(values: Any, what: str = "token ids") -> NDArray[np.uint32]:
     noun = "integers from 0 to 2**32 - 1"
     found = _vector(what, values, "I", "iu", noun)
-    if (
-        found.dtype != np.uint32
-        and len(found)
-        and not 0 <= int(found.min()) <= int(found.max()) <= MAX_TOKEN_ID
-    ):
+    may_not_fit = found.dtype != np.uint32 and len(found)
+    if may_not_fit and not 0 <= int(found.min()) <= int(found.max()) <= MAX_TOKEN_ID:
         at = next(at for at, value in enumerate(found.tolist()) if not 0 <= value <= MAX_TOKEN_ID)
         raise _bad_entry(f"{what} must be {noun}", at, int(found[at]))
     return found.astype(np.uint32, copy=False)

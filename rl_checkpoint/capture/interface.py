@@ -221,12 +221,9 @@ class CaptureInterface:
     def progress(self) -> Progress:
         with self._loop.lock:
             calls, unsaved, generated = self.calls.totals()
-            metrics = self._loop.metrics() | {
-                "calls": calls,
-                "unsaved_tokens": unsaved,
-                "last_cut_seconds": self._last_cut_seconds,
-            }
-            return Progress(metrics, self.source, generated, self._loop.complete_passes())
+            metrics, passes = self._loop.progress()
+            metrics |= {"calls": calls, "unsaved_tokens": unsaved, "last_cut_seconds": self._last_cut_seconds}
+            return Progress(metrics, self.source, generated, passes)
 
     def stop_streaming(self) -> None:
         if self._streamer:

@@ -97,31 +97,21 @@ class Ledger:
 
         has_records = records.depths > 0
         calls, rows = list(compress(calls, has_records.tolist())), rows[has_records]
-        call_ids, ends = (
-            np.array([parts.call_id for parts in calls], object),
-            np.cumsum(records.depths)[has_records],
-        )
+        call_ids = np.array([parts.call_id for parts in calls], object)
+        ends = np.cumsum(records.depths)[has_records]
         snapshot = self._calls.describe(call_ids, rows)
         self._calls.unpin(rows)
         points = snapshot.points
         points[:, SEQUENCE], links["length"][ends - 1], links["revision"][ends - 1] = -1, points[:, LENGTH], 0
         data, bounds = links.tobytes(), [0, *(ends * _LINK.itemsize).tolist()]
         plain = cache(partial(State, 0))  # Most calls have one of a few states, and can share it.
-        states = (
-            plain(len(parts.spans), context)
-            if extras is NO_EXTRAS
-            else State(
-                0,
-                len(parts.spans),
-                context,
-                extras,
-                snapshot.column_rows(extras),
-                sum(map(len, parts.metadata)),
-            )
-            for parts, context, extras in zip(
-                calls, points[:, CONTEXT].tolist(), snapshot.extras, strict=True
-            )
-        )
+        states = []
+        for parts, context, extras in zip(calls, points[:, CONTEXT].tolist(), snapshot.extras, strict=True):
+            if extras is NO_EXTRAS:
+                states.append(plain(len(parts.spans), context))
+            else:
+                counts, written = snapshot.column_rows(extras), sum(map(len, parts.metadata))
+                states.append(State(0, len(parts.spans), context, extras, counts, written))
         chains = np.fromiter((data[start:end] for start, end in pairwise(bounds)), object)
         keys = np.array([stored.key for stored in batches], object)[places[ends - 1]]
         self._calls.move_marks(call_ids, rows, Marks(points, chains, keys, np.fromiter(states, object)))

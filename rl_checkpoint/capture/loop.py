@@ -130,13 +130,10 @@ class SaveLoop:
             for name, amount in amounts.items():
                 self._protocol.counters[name] += amount
 
-    def metrics(self) -> dict[str, float]:
-        with self.lock:
-            return self._protocol.counters | {"puts_running": len(self._protocol.running)}
-
-    def complete_passes(self) -> list[Pass]:
-        with self.lock:
-            return list(self._protocol.complete_passes)
+    def progress(self) -> tuple[dict[str, float], list[Pass]]:
+        """The loop's metrics, and the passes that saved every call. Hold the lock."""
+        protocol = self._protocol
+        return protocol.counters | {"puts_running": len(protocol.running)}, list(protocol.complete_passes)
 
     def close(self) -> None:
         with self.lock:

@@ -239,10 +239,8 @@ class Pool:
             return
         # An item has a position among all the given items, and a slot in the taken pages laid end to end.
         pages, positions = np.frombuffer(taken, np.int32), np.cumsum(lengths) - lengths
-        shifts, piece_starts = (
-            (ends - page_counts) * size - positions,
-            np.cumsum(pieces.counts) - pieces.counts,
-        )
+        shifts = (ends - page_counts) * size - positions
+        piece_starts = np.cumsum(pieces.counts) - pieces.counts
         jumps = np.flatnonzero(np.diff(pages) != 1) + 1
         breaks = jumps * size - shifts[ends.searchsorted(jumps, "right")]
         bounds = np.unique(np.concatenate([piece_starts, breaks, [lengths.sum()]]))
@@ -300,10 +298,8 @@ class Pool:
         targets += np.arange(0, len(pages) * size, size)
         sources[heads] += skipped
         targets[heads] += skipped
-        data, step = (
-            np.empty((len(planes) * total + size) * width, np.uint8),
-            _GATHER_BYTES // (size * width),
-        )
+        data = np.empty((len(planes) * total + size) * width, np.uint8)
+        step = _GATHER_BYTES // (size * width)
         for at, plane in enumerate(planes):
             source, target = self._windows(plane), self._windows(data[at * total * width :])
             for first in range(0, len(pages), step):

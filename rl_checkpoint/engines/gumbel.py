@@ -11,7 +11,7 @@ same number of tensor operations for any number of rows, and none makes the host
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,19 +31,14 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 _LIKELY_NUCLEUS = 512
 
 
-class Draw(Protocol):
-    """What the sampler needs to know about a call. `Request` implements it, and documents the fields."""
+class Draw(NamedTuple):
+    """What the sampler needs to know about a call. A `Request` has the same fields, and documents them."""
 
-    @property
-    def call_id(self) -> str: ...
-    @property
-    def sampling(self) -> Sampling: ...
-    @property
-    def position(self) -> int: ...
-    @property
-    def min_tokens(self) -> int: ...
-    @property
-    def end_token_ids(self) -> Collection[int]: ...
+    call_id: str
+    sampling: Sampling
+    position: int
+    min_tokens: int
+    end_token_ids: Collection[int]
 
 
 class Step(NamedTuple):
@@ -98,12 +93,12 @@ def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> torch.Te
     return to_device(table, np.int64, device)
 
 
-def add_bias(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+def add_bias(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
     biases = (draw.sampling.logit_bias or {} for draw in draws)
     _add_at(logits, [(row, token, value) for row, bias in enumerate(biases) for token, value in bias.items()])
 
 
-def hold_back_ends(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+def hold_back_ends(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
     """Bars the tokens that would end a turn before its `min_tokens`."""
     early = [(row, draw) for row, draw in enumerate(draws) if draw.min_tokens]
     _add_at(logits, [(row, token, -math.inf) for row, draw in early for token in draw.end_token_ids])
@@ -137,14 +132,14 @@ def penalise(
         logits.scatter_(1, ids, logits.gather(1, ids) - (frequency * times + presence * (times > 0)))
 
 
-def temper(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+def temper(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
     """Divides by the temperature, and makes each row's best score 0. A greedy row is not divided."""
     smallest = torch.finfo(torch.float32).tiny
     temperatures = [max(draw.sampling.temperature or 1.0, smallest) for draw in draws]
     logits.sub_(logits.amax(1, keepdim=True)).div_(_column(temperatures, logits))
 
 
-def truncate(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+def truncate(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
     """Applies min-p, top-k and top-p in this order, as vLLM does. It needs the scores that `temper` left."""
     size, off = logits.shape[1], Sampling()
     samplings = [draw.sampling if draw.sampling.truncates else off for draw in draws]
@@ -159,7 +154,7 @@ def truncate(logits: torch.Tensor, draws: Sequence[Draw]) -> None:
         _drop_below(logits, _nucleus_floor(logits, top_p, max(nuclei)).where(top_p < 1, -math.inf))
 
 
-def pick(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+def pick(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> torch.Tensor:
     """Draws each row's token. This one leaves `logits` as they are."""
     if not any(draw.sampling.temperature for draw in draws):
         return logits.argmax(1)
@@ -168,7 +163,7 @@ def pick(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     return noise.mul_(sampled).add_(logits).argmax(1)
 
 
-def gumbel_noise(draws: Sequence[Draw], size: int, device: torch.device) -> torch.Tensor:
+def gumbel_noise(draws: Sequence[Draw | Request], size: int, device: torch.device) -> torch.Tensor:
     """Standard Gumbel noise for each draw and token id below `size`. Its bits are the same on any device."""
     keys = to_device([_key(draw) for draw in draws], np.int64, device)
     bits = torch.arange(size, dtype=torch.int64, device=device).mul_(_INCREMENT) + keys[:, None]
@@ -180,7 +175,7 @@ def gumbel_noise(draws: Sequence[Draw], size: int, device: torch.device) -> torc
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _key(draw: Draw) -> int:
+def _key(draw: Draw | Request) -> int:
     name = draw.position.to_bytes(8, "little") + draw.call_id.encode("utf-8", "surrogatepass")
     return int.from_bytes(xxhash.xxh3_64_digest(name, draw.sampling.seed), signed=True)
 

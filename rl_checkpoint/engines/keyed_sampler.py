@@ -44,16 +44,6 @@ class _Admitted(NamedTuple):
     """Penalties that cancel the presence and frequency penalties that vLLM has already applied."""
 
 
-class _Draw(NamedTuple):
-    """The `gumbel.Draw` of one row in one step."""
-
-    call_id: str
-    sampling: Sampling
-    position: int
-    min_tokens: int
-    end_token_ids: list[int]
-
-
 class _Row(NamedTuple):
     """A row of one step's logits. Its request has `length` tokens, of which `given` are its prompt."""
 
@@ -114,7 +104,7 @@ class KeyedSampler(AdapterLogitsProcessor, LogitsProcessor):  # type: ignore[mis
             logits[index] = scores
             return
         draws = [
-            _Draw(
+            gumbel.Draw(
                 told.call_id,
                 told.sampling,
                 max(0, row.length - told.prompt_length),

@@ -148,7 +148,7 @@ class Contents(NamedTuple):
         details = {}
         for at, row in enumerate(rows.values()):
             if detail := self.details.get(row):
-                columns = [one._replace(data=bytes(one.data)) for one in detail.columns if tokens]
+                columns = [part._replace(data=bytes(part.data)) for part in detail.columns if tokens]
                 details[at] = detail._replace(columns=columns) if detail.columns else detail
         return Contents(
             self.key,
@@ -215,10 +215,9 @@ class Batch:
         return Batch.from_bytes, (self.to_bytes(),)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Batch) and (self.key, self._frame.digest) == (
-            other.key,
-            frame_of(other).digest,
-        )
+        if not isinstance(other, Batch):
+            return False
+        return self.key == other.key and self._frame.digest == frame_of(other).digest
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -338,9 +337,8 @@ def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body:
         ):
             raise ValueError("an impossible span")
         start = begins + 1
-    return Detail(
-        head, spans, finish_reason, metadata, [_rows(one, body) for one in columns] if columns else ()
-    )
+    stretches = [_rows(column, body) for column in columns] if columns else ()
+    return Detail(head, spans, finish_reason, metadata, stretches)
 
 
 def _rows(fields: list[Any], body: _Body) -> Rows:

@@ -308,9 +308,6 @@ def statuses(table: Table) -> dict[str, int]:
 
 def summary(table: Table) -> str:
     counts = np.bincount(table.reasons, minlength=len(REASONS)).tolist()
-    why = ", ".join(
-        f"{reason}: {count}" for reason, count in zip(REASONS, counts, strict=True) if reason and count
-    )
-    return ", ".join(f"{count} {status}" for status, count in statuses(table).items()) + (
-        f" ({why})" if why else ""
-    )
+    why = [f"{reason}: {count}" for reason, count in zip(REASONS, counts, strict=True) if reason and count]
+    text = ", ".join(f"{count} {status}" for status, count in statuses(table).items())
+    return f"{text} ({', '.join(why)})" if why else text

@@ -1,4 +1,4 @@
-"""A sink wrapper that records what it is asked, and slows, hangs or fails on demand."""
+"""A sink that records what it is asked, and slows, hangs or fails on demand; and a clock moved by hand."""
 
 import itertools
 import threading
@@ -12,7 +12,6 @@ from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_sink
 from rl_checkpoint.sinks.base import Sink, abilities_of, is_durable
-from rl_checkpoint.testing.clock import ManualClock
 
 Fault = Literal["raise_before", "raise_after", "hang", "land_late", "lose", "damage"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -24,6 +23,26 @@ _BLOCKING_TIMEOUT = 60.0
 _STEPS = 20
 """In how many steps a slow operation moves a manual clock, so that a deadline on the way is noticed."""
 _ROUNDING = 1e-6
+
+
+class ManualClock(Clock):
+    """Pass it as `clock=`. Deadlines and streaming follow `advance`, and pauses take no real time."""
+
+    poll = 0.002
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._now = 0.0
+
+    def now(self) -> float:
+        return self._now
+
+    def advance(self, seconds: float) -> None:
+        with self._lock:
+            self._now += seconds
+
+    def sleep(self, seconds: float) -> None:
+        self.advance(seconds)
 
 
 @dataclass(eq=False)
@@ -55,17 +74,17 @@ class _Link:
         """Seconds until a delay or a transfer ends, but at most one of `steps` equal parts of any."""
         share = self._share()
         return min(
-            min(one.delay_left, one.delay / steps)
-            if one.delay_left
-            else min(one.bytes_left, one.nbytes / steps) / share
-            for one in self.waiting
+            min(operation.delay_left, operation.delay / steps)
+            if operation.delay_left
+            else min(operation.bytes_left, operation.nbytes / steps) / share
+            for operation in self.waiting
         )
 
     def catch_up(self) -> None:
         """Credit the time since the last call to the waiting operations, and drop those that are done."""
         now = self._clock.now()
         elapsed, self._as_of = now - self._as_of, now
-        self.waiting = [one for one in self.waiting if not one.released]
+        self.waiting = [operation for operation in self.waiting if not operation.released]
         while self.waiting and (step := self.next_step()) <= elapsed + _ROUNDING:
             self._spend(step)
             elapsed -= step
@@ -74,14 +93,16 @@ class _Link:
 
     def _spend(self, seconds: float) -> None:
         share = self._share()
-        for one in self.waiting:
-            if one.delay_left:
-                one.delay_left = max(0.0, one.delay_left - seconds)
-            elif one.bytes_left / share <= seconds:
-                one.bytes_left = 0.0
+        for operation in self.waiting:
+            if operation.delay_left:
+                operation.delay_left = max(0.0, operation.delay_left - seconds)
+            elif operation.bytes_left / share <= seconds:
+                operation.bytes_left = 0.0
             else:
-                one.bytes_left -= seconds * share
-        self.waiting = [one for one in self.waiting if one.delay_left or one.bytes_left]
+                operation.bytes_left -= seconds * share
+        self.waiting = [
+            operation for operation in self.waiting if operation.delay_left or operation.bytes_left
+        ]
 
 
 class FaultySink:

@@ -41,7 +41,8 @@ def calls() -> st.SearchStrategy[ModelCall]:
 
 
 @st.composite
-def _turns(draw: st.DrawFn) -> Turn:
+def turns(draw: st.DrawFn) -> Turn:
+    """What one append brings: tokens or context, few or thousands, with versions, a column and metadata."""
     kind = draw(st.sampled_from(["generated", "generated", "context", "long"]))
     if kind == "long":
         rng = random.Random(draw(st.integers(0, 2**16)))
@@ -55,11 +56,6 @@ def _turns(draw: st.DrawFn) -> Turn:
         draw(_ROUTES),
         draw(st.none() | _MAPS),
     )
-
-
-def turns() -> st.SearchStrategy[Turn]:
-    """What one append brings: tokens or context, few or thousands, with versions, a column and metadata."""
-    return _turns()
 
 
 def configs() -> st.SearchStrategy[SaveConfig]:

@@ -52,6 +52,5 @@ def padded_batch(
         ids[row, :start], attention[row, : response[1].stop] = prefix.prompt_ids, 1
         ids[response], mask[response] = prefix.token_ids, prefix.loss_mask
         logprobs[response], versions[response] = prefix.logprobs, prefix.policy_versions
-    return PaddedBatch(
-        *(torch.from_numpy(one).to(device) for one in (ids, attention, mask, logprobs, versions))
-    )
+    arrays = (ids, attention, mask, logprobs, versions)
+    return PaddedBatch(*(torch.from_numpy(array).to(device) for array in arrays))

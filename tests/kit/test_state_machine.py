@@ -7,8 +7,8 @@ import pytest
 
 from rl_checkpoint import Ack, Capture, SaveConfig, open_sink
 from rl_checkpoint.testing import FaultySink, ModelCall, Turn, run_state_machine
-from rl_checkpoint.testing.machine.interrupts import Finished, interrupt
 from rl_checkpoint.testing.machine.oracle import History
+from rl_checkpoint.testing.machine.trouble import Finished, interrupt
 
 EVENTS = {"saves", "restarts", "recoveries", "rewinds", "interrupts", "streams", "raise_before", "hang"}
 RARE_EVENTS = {

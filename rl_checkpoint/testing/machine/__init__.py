@@ -2,7 +2,7 @@
 
 `job` is the run under test, and `oracle` says what it may answer. `operations` does a cut, a save or a
 handover on the one and holds the result against the other. The modules in `rules` are the steps that
-Hypothesis draws, and `trouble` and `interrupts` are what goes wrong during them.
+Hypothesis draws, and `trouble` is what goes wrong during them.
 """
 
 from collections import Counter
@@ -17,11 +17,10 @@ from hypothesis.errors import Flaky
 from rl_checkpoint import SaveConfig, Sink
 from rl_checkpoint.testing import strategies
 from rl_checkpoint.testing.machine.job import Job
-from rl_checkpoint.testing.machine.rule import CONFIGS, Rule
-from rl_checkpoint.testing.machine.rules import cuts, engine, forward, saves, workers
-from rl_checkpoint.testing.model import ModelCall
 
-_RULES = [*engine.RULES, *cuts.RULES, *saves.RULES, *forward.RULES, *workers.RULES]
+# Importing these modules enters their rules in `RULES`.
+from rl_checkpoint.testing.machine.rules import CONFIGS, RULES, cuts, engine, forward, saves, workers  # noqa: F401
+from rl_checkpoint.testing.model import ModelCall
 
 
 class _Machine(stateful.RuleBasedStateMachine):
@@ -32,10 +31,10 @@ class _Machine(stateful.RuleBasedStateMachine):
         self.job, self._failures = job, failures
         self._played: list[str] = []
 
-    def play(self, rule: Rule, arguments: dict[str, Any]) -> None:
-        self._played.append(rule.play.__name__)
+    def play(self, step: Callable[..., None], arguments: dict[str, Any]) -> None:
+        self._played.append(step.__name__)
         try:
-            rule.play(self.job, **arguments)
+            step(self.job, **arguments)
             for worker in self.job.workers:
                 assert set(worker.capture.calls()) == worker.calls.keys(), (
                     "whole: a capture holds other calls"
@@ -64,15 +63,6 @@ class _Machine(stateful.RuleBasedStateMachine):
         self.job.close()
 
 
-def _method(rule: Rule) -> Callable[..., None]:
-    def play(machine: _Machine, **arguments: Any) -> None:
-        machine.play(rule, arguments)
-
-    play.__name__ = rule.play.__name__
-    as_rule: Callable[[Callable[..., None]], Callable[..., None]] = stateful.rule(**rule.arguments)
-    return as_rule(play)
-
-
 def run_state_machine(
     make_sink: Callable[[], Sink],
     *,
@@ -98,7 +88,7 @@ def run_state_machine(
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    machine = type("Machine", (_Machine,), {rule.play.__name__: _method(rule) for rule in _RULES})
+    machine = type("Machine", (_Machine,), RULES)
     failures: list[tuple[Exception, list[str]]] = []
     factory = hypothesis.seed(seed)(lambda: machine(Job(make_sink(), config, tally), failures))
     try:

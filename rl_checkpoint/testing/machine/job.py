@@ -15,8 +15,7 @@ from rl_checkpoint import Capture, CaptureSpec, Checkpointer, SaveConfig, Sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
-from rl_checkpoint.testing.clock import ManualClock
-from rl_checkpoint.testing.faults import METHODS, FaultySink
+from rl_checkpoint.testing.faults import METHODS, FaultySink, ManualClock
 from rl_checkpoint.testing.machine.oracle import History, Oracle
 from rl_checkpoint.testing.model import ModelCall
 
@@ -41,6 +40,11 @@ class Worker:
     calls: dict[str, History] = field(default_factory=dict)
     dead: bool = False
     """Its capture is closed. A silent worker that is not dead is frozen, and may wake."""
+
+    def note(self) -> None:
+        """A save may see each of its calls as it is now."""
+        for history in self.calls.values():
+            history.note()
 
 
 class Job:

@@ -5,10 +5,16 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
 from rl_checkpoint import UNCHANGED, Prefix, Receipt, Saved, SaveError, StorageError, restore
-from rl_checkpoint.testing.machine.interrupts import Finished, Interrupts, interrupt
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job, Worker
 from rl_checkpoint.testing.machine.oracle import Committed, History
-from rl_checkpoint.testing.machine.trouble import NO_TROUBLE, Exposure, Trouble
+from rl_checkpoint.testing.machine.trouble import (
+    NO_TROUBLE,
+    Exposure,
+    Finished,
+    Interrupts,
+    Trouble,
+    interrupt,
+)
 from rl_checkpoint.testing.model import ModelCall, Turn
 
 T = TypeVar("T")
@@ -74,8 +80,7 @@ def save(
     # A frozen worker would answer in this process, so it is left out. A dead one is asked in vain.
     asked = job.workers + [worker for worker in job.silent if worker.dead] + job.zombies * inventory
     for worker in job.workers:
-        for history in worker.calls.values():
-            history.note()
+        worker.note()
     exposure = Exposure(job, trouble)
     try:
         saved = exposure.run(
@@ -143,7 +148,7 @@ def _check_saved(job: Job, saved: Saved, *, clean: bool) -> dict[str, ModelCall 
     assert found.problems.keys() == absent, f"bounded: a new checkpoint is damaged: {found.problems}"
     assert absent <= saved.problems.keys(), "loud: a save did not name a call that it lacks"
     # A call that was moved by hand to a worker which then fell silent has no known holder.
-    unowned = {key for worker in job.silent for key, one in worker.calls.items() if one.acked is None}
+    unowned = {key for worker in job.silent for key, call in worker.calls.items() if call.acked is None}
     assert saved.problems.keys() <= absent | unowned or (job.silent and not clean), f"loud: {saved.problems}"
     tokens = sum(len(prefix.token_ids) for prefix in prefixes.values())
     assert (saved.calls, saved.tokens) == (len(prefixes), tokens), f"whole: {saved} miscounts"

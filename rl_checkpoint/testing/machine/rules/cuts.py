@@ -7,12 +7,17 @@ from hypothesis import strategies as st
 
 from rl_checkpoint import Receipt, restore
 from rl_checkpoint.testing.machine import operations
-from rl_checkpoint.testing.machine.interrupts import INTERRUPTS, Interrupts, interrupt
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job, Worker
-from rl_checkpoint.testing.machine.rule import PICKS, Rules
-from rl_checkpoint.testing.machine.trouble import FAILING_PUTS, PUT_TROUBLE, Exposure, Trouble
-
-RULES = Rules()
+from rl_checkpoint.testing.machine.rules import PICKS, rule
+from rl_checkpoint.testing.machine.trouble import (
+    FAILING_PUTS,
+    INTERRUPTS,
+    PUT_TROUBLE,
+    Exposure,
+    Interrupts,
+    Trouble,
+    interrupt,
+)
 
 _BACKLOG_TOKENS = 500
 _BYTES_A_TOKEN = 8
@@ -21,15 +26,13 @@ _HASTY_CUTS = 4
 _STREAM_TIMEOUT = 30.0
 
 
-@RULES.add(
-    pick=PICKS, trouble=PUT_TROUBLE, timeout=st.sampled_from([TIMEOUT, TIMEOUT, 0.0]), some=st.booleans()
-)
+@rule(pick=PICKS, trouble=PUT_TROUBLE, timeout=st.sampled_from([TIMEOUT, TIMEOUT, 0.0]), some=st.booleans())
 def cut(job: Job, pick: int, trouble: Trouble, timeout: float, some: bool) -> None:
     worker = job.worker(pick)
     operations.cut(job, worker, trouble, timeout, list(worker.calls)[::2] if some else None)
 
 
-@RULES.add(pick=PICKS, trouble=FAILING_PUTS)
+@rule(pick=PICKS, trouble=FAILING_PUTS)
 def cut_into_a_fault(job: Job, pick: int, trouble: Trouble) -> None:
     """Most cuts have nothing to put, and meet no fault. This one has."""
     if picked := job.call(pick):
@@ -37,7 +40,7 @@ def cut_into_a_fault(job: Job, pick: int, trouble: Trouble) -> None:
         operations.cut(job, picked[0], trouble)
 
 
-@RULES.add(pick=PICKS)
+@rule(pick=PICKS)
 def cut_twice(job: Job, pick: int) -> None:
     job.settle()
     operations.cut(job, job.worker(pick))
@@ -48,39 +51,37 @@ def cut_twice(job: Job, pick: int) -> None:
     assert ids.isdisjoint(job.worker(pick).calls), "incremental: a cut with nothing new wrote something"
 
 
-@RULES.add(pick=PICKS, trouble=PUT_TROUBLE)
+@rule(pick=PICKS, trouble=PUT_TROUBLE)
 def grow_long_chains(job: Job, pick: int, trouble: Trouble) -> None:
     """So many cuts make the capture rewrite calls. Only each cut's first put is safe from trouble."""
     worker, trouble = job.worker(pick), Trouble([None, *trouble.schedule])
     for _ in range(8):
         operations.grow(job, worker)
-        for history in worker.calls.values():
-            history.note()
+        worker.note()
         Exposure(job, trouble).run(lambda: worker.capture.cut(TIMEOUT), "a cut")
     operations.grow(job, worker)
     operations.cut(job, worker, trouble)
 
 
-@RULES.add(pick=PICKS, interrupts=INTERRUPTS)
+@rule(pick=PICKS, interrupts=INTERRUPTS)
 def interrupt_cuts(job: Job, pick: int, interrupts: Interrupts) -> None:
     worker = job.worker(pick)
     job.make_room_for_puts()
     for point in interrupts.points():
         operations.grow(job, worker)
-        for history in worker.calls.values():
-            history.note()
+        worker.note()
         if interrupt(lambda: worker.capture.cut(TIMEOUT), point):
             break
         job.tally["interrupts"] += 1
         operations.cut(job, worker)
 
 
-@RULES.add()
+@rule()
 def let_puts_land(job: Job) -> None:
     job.settle()
 
 
-@RULES.add(pick=PICKS, trouble=PUT_TROUBLE)
+@rule(pick=PICKS, trouble=PUT_TROUBLE)
 def stream(job: Job, pick: int, trouble: Trouble) -> None:
     """Streaming alone saves everything, once the sink's faults are past."""
     if job.config.stream_every:
@@ -92,7 +93,7 @@ def stream(job: Job, pick: int, trouble: Trouble) -> None:
         job.heal()
 
 
-@RULES.add(pick=PICKS, by_streaming=st.booleans())
+@rule(pick=PICKS, by_streaming=st.booleans())
 def refuse_a_call(job: Job, pick: int, by_streaming: bool) -> None:
     """The sink takes no batch that holds one call. That must not hold up the others."""
     if not (picked := job.call(pick)) or len(picked[0].calls) < 2:
@@ -105,13 +106,13 @@ def refuse_a_call(job: Job, pick: int, by_streaming: bool) -> None:
     _catch_up(job, worker, others, "while the sink refuses another call", by_streaming)
 
 
-@RULES.add(pick=PICKS, by_streaming=st.booleans())
+@rule(pick=PICKS, by_streaming=st.booleans())
 def narrow_the_link(job: Job, pick: int, by_streaming: bool) -> None:
     """The backlog needs four thirds of a deadline. Puts that start together then all miss it."""
     worker = job.worker(pick)
     if growing := sum(not history.now.finish_reason for history in worker.calls.values()):
-        for one in job.workers:
-            operations.cut(job, one)
+        for other in job.workers:
+            operations.cut(job, other)
         job.settle()
         deadline = _STREAM_TIMEOUT if by_streaming and job.config.stream_every else TIMEOUT
         job.sink.bandwidth = growing * _BACKLOG_TOKENS * _BYTES_A_TOKEN / (deadline * 4 / 3)
@@ -134,8 +135,7 @@ def _are_saved(receipt: Receipt, due: Collection[str]) -> bool:
 
 
 def _cut_until_saved(job: Job, worker: Worker, due: Collection[str], when: str) -> None:
-    for history in worker.calls.values():
-        history.note()
+    worker.note()
     cuts = 2 * _HASTY_CUTS + len(worker.calls)
     for number in range(cuts):
         if _are_saved(job.patiently(lambda: worker.capture.cut(TIMEOUT), f"a cut {when}"), due):
@@ -167,7 +167,7 @@ def _stream_until_saved(job: Job, worker: Worker, due: Collection[str], when: st
     job.until(is_saved, f"progress: streaming did not save all that it could {when}")
 
 
-@RULES.add(pick=PICKS, which=PICKS, lose=st.booleans())
+@rule(pick=PICKS, which=PICKS, lose=st.booleans())
 def damage(job: Job, pick: int, which: int, lose: bool) -> None:
     if not (picked := job.call(pick)):
         return

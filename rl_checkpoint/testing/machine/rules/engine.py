@@ -8,13 +8,10 @@ from hypothesis import strategies as st
 from rl_checkpoint import Capture, CheckpointError
 from rl_checkpoint.testing import strategies
 from rl_checkpoint.testing.machine import operations
-from rl_checkpoint.testing.machine.interrupts import INTERRUPTS, Interrupts, interrupt
 from rl_checkpoint.testing.machine.job import Job, Worker
-from rl_checkpoint.testing.machine.rule import PICKS, Rules
-from rl_checkpoint.testing.machine.trouble import FAILING_PUTS, Trouble
+from rl_checkpoint.testing.machine.rules import PICKS, rule
+from rl_checkpoint.testing.machine.trouble import FAILING_PUTS, INTERRUPTS, Interrupts, Trouble, interrupt
 from rl_checkpoint.testing.model import ModelCall, Turn
-
-RULES = Rules()
 
 _BAD_REQUESTS: dict[str, Callable[[Any, str], object]] = {
     "rows that are a list": lambda capture, call_id: capture.rewind(call_id, 0, rows=[1]),
@@ -25,12 +22,12 @@ _BAD_REQUESTS: dict[str, Callable[[Any, str], object]] = {
 }
 
 
-@RULES.add(call=strategies.calls(), pick=PICKS)
+@rule(call=strategies.calls(), pick=PICKS)
 def begin(job: Job, call: ModelCall, pick: int) -> None:
     job.begin(call, job.worker(pick))
 
 
-@RULES.add(pick=PICKS, turn=strategies.turns(), empty_column=st.booleans())
+@rule(pick=PICKS, turn=strategies.turns(), empty_column=st.booleans())
 def append(job: Job, pick: int, turn: Turn, empty_column: bool) -> None:
     if not (picked := job.call(pick)):
         return
@@ -45,7 +42,7 @@ def append(job: Job, pick: int, turn: Turn, empty_column: bool) -> None:
         _check_refused(lambda: call.append(capture, turn), "tokens past the end", capture, call)
 
 
-@RULES.add(pick=PICKS, request=st.sampled_from(list(_BAD_REQUESTS)))
+@rule(pick=PICKS, request=st.sampled_from(list(_BAD_REQUESTS)))
 def pass_a_bad_argument(job: Job, pick: int, request: str) -> None:
     if picked := job.call(pick):
         capture, call = picked[0].capture, picked[1].now
@@ -66,7 +63,7 @@ def _check_refused(request: Callable[[], object], what: str, capture: Capture, c
         raise AssertionError(f"loud: the capture took {what}")
 
 
-@RULES.add(
+@rule(
     pick=PICKS,
     token=strategies.token_ids(),
     logprob=strategies.logprobs(),
@@ -84,7 +81,7 @@ def append_step(
 def _step(job: Job, worker: Worker, token: int, logprob: float, interrupts: Interrupts | None) -> None:
     calls = [history for history in worker.calls.values() if history.now.takes(1)]
     tokens = [(token + 7 * row) % 2**32 for row in range(len(calls))]
-    after = [history.now.after(Turn([one], [logprob])) for history, one in zip(calls, tokens, strict=True)]
+    after = [history.now.after(Turn([new], [logprob])) for history, new in zip(calls, tokens, strict=True)]
 
     def step() -> None:
         worker.capture.append_step([call.call_id for call in after], tokens, [logprob] * len(calls))
@@ -110,14 +107,14 @@ def _step(job: Job, worker: Worker, token: int, logprob: float, interrupts: Inte
         job.change(history, call)
 
 
-@RULES.add(pick=PICKS)
+@rule(pick=PICKS)
 def finish(job: Job, pick: int) -> None:
     if picked := job.call(pick):
         worker, history = picked
         job.change(history, history.now.finish(worker.capture, "stop"))
 
 
-@RULES.add(pick=PICKS)
+@rule(pick=PICKS)
 def release(job: Job, pick: int) -> None:
     if picked := job.call(pick):
         worker, history = picked
@@ -125,9 +122,7 @@ def release(job: Job, pick: int) -> None:
         del worker.calls[history.now.call_id]
 
 
-@RULES.add(
-    pick=PICKS, drop=st.integers(0, 4), rows=st.none() | st.integers(1, 3), then=st.none() | FAILING_PUTS
-)
+@rule(pick=PICKS, drop=st.integers(0, 4), rows=st.none() | st.integers(1, 3), then=st.none() | FAILING_PUTS)
 def rewind(job: Job, pick: int, drop: int, rows: int | None, then: Trouble | None) -> None:
     """With `then`, a save follows that may fail to write the call again."""
     if not (picked := job.call(pick)) or picked[1].now.finish_reason:
@@ -141,7 +136,7 @@ def rewind(job: Job, pick: int, drop: int, rows: int | None, then: Trouble | Non
         operations.save(job, then)
 
 
-@RULES.add(pick=PICKS, to=PICKS, then=st.none() | FAILING_PUTS)
+@rule(pick=PICKS, to=PICKS, then=st.none() | FAILING_PUTS)
 def move_by_hand(job: Job, pick: int, to: int, then: Trouble | None) -> None:
     """Release a call and resume it. Until it is written again, its capture has no record of it."""
     if not (picked := job.call(pick)):

@@ -8,11 +8,9 @@ from rl_checkpoint import Checkpoint, Prefix, SaveConfig
 from rl_checkpoint.testing.machine import operations
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job, Worker
 from rl_checkpoint.testing.machine.oracle import Committed, History
-from rl_checkpoint.testing.machine.rule import CONFIGS, PICKS, Rules
+from rl_checkpoint.testing.machine.rules import CONFIGS, PICKS, rule
 from rl_checkpoint.testing.machine.trouble import PUT_TROUBLE, Trouble
 from rl_checkpoint.testing.model import ModelCall, Turn
-
-RULES = Rules()
 
 _KINDS = [
     "grow",
@@ -42,7 +40,7 @@ class _Since:
     begun: int = 0
 
 
-@RULES.add(events=_EVENTS, config=CONFIGS, counts=st.lists(st.integers(1, 3), min_size=1, max_size=2))
+@rule(events=_EVENTS, config=CONFIGS, counts=st.lists(st.integers(1, 3), min_size=1, max_size=2))
 def roll_forward(
     job: Job, events: list[tuple[str, int, Trouble]], config: SaveConfig, counts: list[int]
 ) -> None:
@@ -91,8 +89,8 @@ def _play(job: Job, since: _Since, kind: str, pick: int, trouble: Trouble) -> No
         history = _begin(job, since, worker)
         history.note()
         since.histories[history.now.call_id] = history
-        for call_id, one in worker.calls.items():
-            since.histories[call_id] = replace(one, states=list(one.states))
+        for call_id, held in worker.calls.items():
+            since.histories[call_id] = replace(held, states=list(held.states))
         since.updated.append(worker)
         job.change(history, history.now.append(worker.capture, Turn([1], [-1.0], since.version + 1)))
     elif kind == "recover" and not since.updated and len(job.workers) > 1:

@@ -8,30 +8,29 @@ from hypothesis import strategies as st
 
 from rl_checkpoint import Checkpoint, Checkpointer, DamagedError, FencedError, SaveConfig
 from rl_checkpoint.testing.machine import operations
-from rl_checkpoint.testing.machine.interrupts import INTERRUPTS, Interrupts
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job
 from rl_checkpoint.testing.machine.oracle import is_stale
-from rl_checkpoint.testing.machine.rule import CONFIGS, PICKS, Rules
+from rl_checkpoint.testing.machine.rules import CONFIGS, PICKS, rule
 from rl_checkpoint.testing.machine.trouble import (
     DELETE_TROUBLE,
     FAILING_PUTS,
+    INTERRUPTS,
     NO_TROUBLE,
     PUT_TROUBLE,
     READ_TROUBLE,
+    Interrupts,
     Trouble,
 )
-
-RULES = Rules()
 
 _STATES = st.sampled_from(["none", "new", "same"])
 
 
-@RULES.add(advance=st.booleans(), trouble=PUT_TROUBLE, inventory=st.booleans(), state=_STATES)
+@rule(advance=st.booleans(), trouble=PUT_TROUBLE, inventory=st.booleans(), state=_STATES)
 def save(job: Job, advance: bool, trouble: Trouble, inventory: bool, state: operations.StateChoice) -> None:
     operations.save(job, trouble, advance=advance, inventory=inventory, state=state)
 
 
-@RULES.add(pick=PICKS, trouble=DELETE_TROUBLE | READ_TROUBLE | FAILING_PUTS, inventory=st.booleans())
+@rule(pick=PICKS, trouble=DELETE_TROUBLE | READ_TROUBLE | FAILING_PUTS, inventory=st.booleans())
 def save_into_a_fault(job: Job, pick: int, trouble: Trouble, inventory: bool) -> None:
     worker = job.worker(pick)
     if trouble.on == "delete":  # This leaves a batch that no receipt names, so the sweep has work.
@@ -41,7 +40,7 @@ def save_into_a_fault(job: Job, pick: int, trouble: Trouble, inventory: bool) ->
     operations.save(job, trouble, inventory=inventory)
 
 
-@RULES.add()
+@rule()
 def read_every_kept_step(job: Job) -> None:
     operations.read_every_kept_step(job)
 
@@ -100,12 +99,12 @@ _STORE_CHECKS = {
 }
 
 
-@RULES.add(check=st.sampled_from(["garbage", *_STORE_CHECKS]))
+@rule(check=st.sampled_from(["garbage", *_STORE_CHECKS]))
 def check_the_store(job: Job, check: str) -> None:
     _STORE_CHECKS[check](job)
 
 
-@RULES.add(
+@rule(
     config=CONFIGS,
     count=st.integers(1, 4),
     back=st.none() | PICKS,

@@ -7,13 +7,17 @@ from hypothesis import strategies as st
 from rl_checkpoint import Recovered
 from rl_checkpoint.capture.capture import interface_of
 from rl_checkpoint.testing.machine import operations
-from rl_checkpoint.testing.machine.interrupts import INTERRUPTS, Interrupts
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job, Worker
-from rl_checkpoint.testing.machine.rule import PICKS, Rules
-from rl_checkpoint.testing.machine.trouble import FAILING_PUTS, NO_TROUBLE, READ_TROUBLE, Trouble
+from rl_checkpoint.testing.machine.rules import PICKS, rule
+from rl_checkpoint.testing.machine.trouble import (
+    FAILING_PUTS,
+    INTERRUPTS,
+    NO_TROUBLE,
+    READ_TROUBLE,
+    Interrupts,
+    Trouble,
+)
 from rl_checkpoint.testing.model import ModelCall, Turn
-
-RULES = Rules()
 
 _DAY = 86_400
 _AFTER_WAKING = Turn([], [], metadata={"zombie": True})
@@ -39,13 +43,13 @@ _REPLACEMENTS = st.none() | st.builds(Replacement, skew=_SKEWS)
 _RECOVERY_TROUBLE = st.just(NO_TROUBLE) | READ_TROUBLE | INTERRUPTS
 
 
-@RULES.add(skew=_SKEWS)
+@rule(skew=_SKEWS)
 def add_a_worker(job: Job, skew: int) -> None:
     if len(job.workers) < 4:
         _begin_a_call(job, job.add_worker(skew=skew))
 
 
-@RULES.add(
+@rule(
     pick=PICKS,
     dies=st.booleans(),
     last_cut=st.none() | st.just(NO_TROUBLE) | FAILING_PUTS,
@@ -62,7 +66,7 @@ def fall_silent(job: Job, pick: int, dies: bool, last_cut: Trouble | None, saves
         operations.save(job, trouble)
 
 
-@RULES.add(pick=PICKS, then=st.none() | FAILING_PUTS)
+@rule(pick=PICKS, then=st.none() | FAILING_PUTS)
 def wake(job: Job, pick: int, then: Trouble | None) -> None:
     """A frozen worker answers again, before anybody has recovered or replaced it."""
     names = [worker.capture.name for worker in job.workers + job.silent]
@@ -75,13 +79,13 @@ def wake(job: Job, pick: int, then: Trouble | None) -> None:
             operations.save(job, then)
 
 
-@RULES.add(pick=PICKS, replacement=_REPLACEMENTS, trouble=_RECOVERY_TROUBLE)
+@rule(pick=PICKS, replacement=_REPLACEMENTS, trouble=_RECOVERY_TROUBLE)
 def recover(job: Job, pick: int, replacement: Replacement | None, trouble: Trouble | Interrupts) -> None:
     if job.silent:
         _recover(job, job.silent[pick % len(job.silent)], replacement, trouble)
 
 
-@RULES.add(pick=PICKS, dies=st.booleans(), replacement=_REPLACEMENTS, trouble=_RECOVERY_TROUBLE)
+@rule(pick=PICKS, dies=st.booleans(), replacement=_REPLACEMENTS, trouble=_RECOVERY_TROUBLE)
 def lose_a_worker(
     job: Job, pick: int, dies: bool, replacement: Replacement | None, trouble: Trouble | Interrupts
 ) -> None:
@@ -131,7 +135,7 @@ def _recover(
         survivors = [worker.capture for worker in takers]
         return job.run.recover(silent.capture.name, survivors, calls=list(silent.calls), timeout=TIMEOUT)
 
-    due = [key for key, one in silent.calls.items() if (one.acked, one.committed) != (None, None)]
+    due = [key for key, call in silent.calls.items() if (call.acked, call.committed) != (None, None)]
     finished = operations.hand_over(job, recover, "a recovery", trouble, takers, due)
     moved = operations.arrivals(takers)
     job.silent.remove(silent)
