@@ -22,6 +22,7 @@ class Sweeper:
         self._lock = threading.Lock()
         self._next: list[garbage.Target] | None = None
         self._task: Task[None] | None = None
+        self._is_failing = False
         self.lacks_reserve = False
         """Set it to have the store's reserve made again after the next sweep."""
 
@@ -51,8 +52,9 @@ class Sweeper:
     def _run(self) -> None:
         while targets := self._take():
             errors = garbage.collect(targets, Deadline(self._lifetime.clock, DEFAULT_TIMEOUT, self._lifetime))
-            if errors and not self._lifetime.cancelled:
+            if errors and not (self._is_failing or self._lifetime.cancelled):
                 log.warning("some old files stay until the next save: %s", "; ".join(map(str, errors)))
+            self._is_failing = bool(errors)
             if self.lacks_reserve:
                 self.lacks_reserve = not self._store.keep_reserve()
 
