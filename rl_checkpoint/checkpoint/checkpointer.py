@@ -288,6 +288,11 @@ class Checkpointer:
         self.close()
 
 
+def use_as_cache(checkpointer: Checkpointer) -> None:
+    """It is for the gateway, which must serve whatever becomes of its store. See `Run.is_cache`."""
+    checkpointer._writing().is_cache = True  # noqa: SLF001
+
+
 def wait_for_sweep(checkpointer: Checkpointer) -> None:
     """Return once the background sweep has ended. It is for tests that look at the files after a save."""
     if run := checkpointer._run:  # noqa: SLF001

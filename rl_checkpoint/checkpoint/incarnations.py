@@ -356,12 +356,16 @@ class Incarnations:
 
     def in_use(self) -> frozenset[str]:
         """The batches that some capture or fallback needs."""
+        return self.held().union(self._fallback.keys)
+
+    def held(self) -> frozenset[str]:
+        """The batches that some capture needs."""
         lists = (
             keys_
             for one in self._known.values()
             for keys_ in (one.receipt.keys, one.streamed.keys, one.handed)
         )
-        return frozenset(self._fallback.keys).union(*lists)
+        return frozenset[str]().union(*lists)
 
     def marks(self) -> dict[str, float]:
         """For each source, the sequence number below which it needs no batch but those in use."""

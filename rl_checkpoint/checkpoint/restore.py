@@ -49,25 +49,24 @@ class _Loaded(NamedTuple):
     extent: Extent | None
     """It is None if nothing can roll forward, and `hindrance` then says why."""
     hindrance: str | None
-    state: dict[str, object]
 
 
 def _load(
     reader: Reader, saved: Manifest, step: int | None, freshness: Freshness, workers: list[Handle]
 ) -> _Loaded:
     """`workers` share the search. They must write to the sink that the checkpoint's captures did."""
-    entries, forward = state.load(reader.store.state, saved.state, reader.deadline.clock), saved.forward
+    forward = saved.forward
     if step is not None and not reader.is_newest(saved):
-        return _Loaded(saved, saved, {}, None, _OLDER_STEP, entries)
+        return _Loaded(saved, saved, {}, None, _OLDER_STEP)
     if forward.policy_version is None or not forward.rolls:
-        return _Loaded(saved, saved, {}, None, _NO_VERSION, entries)
+        return _Loaded(saved, saved, {}, None, _NO_VERSION)
     if saved.external and forward.run not in RunIds.of(reader.store).own:
-        return _Loaded(saved, saved, {}, None, _COPY, entries)
+        return _Loaded(saved, saved, {}, None, _COPY)
     version = min(one for one in (forward.policy_version, freshness.policy_version) if one is not None)
     streamed = roll_forward.find_since(saved, version, reader.sink_of(saved), workers)
     manifest = roll_forward.rolled(saved, streamed)
     problems = {one: why for one, why in streamed.problems.items() if one in saved.table.rows}
-    return _Loaded(saved, manifest, problems, roll_forward.extent(forward, streamed), None, entries)
+    return _Loaded(saved, manifest, problems, roll_forward.extent(forward, streamed), None)
 
 
 def restore(
@@ -84,17 +83,18 @@ def restore(
     def workers_for(manifest: Manifest) -> list[Handle]:
         return handles if manifest.external == run.external and not run.copies else []
 
-    def load(saved: Manifest) -> tuple[_Loaded, Fetcher]:
+    def load(saved: Manifest) -> tuple[_Loaded, dict[str, object], Fetcher]:
+        entries = {} if run.is_cache else state.load(run.store.state, saved.state, run.clock)
         loaded = _load(reader, saved, step, freshness, workers_for(saved))
         table, tokens = loaded.manifest.table, reader.tokens_of(loaded.manifest)
         handover.check_can_take([table.call_ids[row] for row in np.flatnonzero(table.depths).tolist()])
-        return loaded, tokens
+        return loaded, entries, tokens
 
     if (found := reader.read_step(step, load)) is None:
         handover.note_hosts()
         run.history.add(event.START, step=None)
         return None
-    loaded, tokens = found
+    loaded, entries, tokens = found
     newest = loaded.saved
     if loaded.hindrance == _OLDER_STEP:
         with suppress(CheckpointError):  # Damage to it may be why an older step is wanted.
@@ -119,7 +119,7 @@ def restore(
     set_undoably(run, "state_files", manifest.state, undo)
     set_undoably(run, "has_begun", True, undo)
     handover.note_hosts()
-    checkpoint = _checkpoint(loaded, given, tokens, freshness)
+    checkpoint = _checkpoint(loaded, entries, given, tokens, freshness)
     _report(
         run, loaded, loaded.extent or _left_behind(reader, newest, workers_for(newest)), given, checkpoint
     )
@@ -146,20 +146,22 @@ def _go_on_from(
     manifest = replace(manifest, forward=forward, external=manifest.external if run.copies else run.external)
     run.retention.steps = manifest.steps if steps is None else steps
     set_undoably(run, "later", old.later, undo)
-    if steps is None and old.policy_version is None:
+    if run.is_cache or (steps is None and old.policy_version is None):
         set_undoably(run, "checkpoint", manifest, undo)
     else:
         run.commit_again(manifest)
 
 
-def _checkpoint(loaded: _Loaded, given: Recovered, tokens: Fetcher, freshness: Freshness) -> Checkpoint:
+def _checkpoint(
+    loaded: _Loaded, entries: dict[str, object], given: Recovered, tokens: Fetcher, freshness: Freshness
+) -> Checkpoint:
     forward = loaded.manifest.forward
     return Checkpoint(
         given.prefixes,
         {**loaded.problems, **given.problems},
         given.assignment,
         loaded.manifest.step,
-        loaded.state,
+        entries,
         forward.policy_version,
         lazily(forward.later, [], tokens, freshness, {}),
         roll_forward.tokens_beyond_the_save(forward, forward.gains.keys() - given.problems.keys()),
@@ -207,11 +209,12 @@ def look(reader: Reader, step: int | None, freshness: Freshness) -> Checkpoint |
     """Read a checkpoint without taking part in the run."""
 
     def read(saved: Manifest) -> Checkpoint:
+        entries = state.load(reader.store.state, saved.state, reader.deadline.clock)
         loaded = _load(reader, saved, step, freshness, [])
         tokens = reader.tokens_of(loaded.manifest)
         found = read_all(tokens, loaded.manifest.table, freshness)
         if found.problems or loaded.extent:  # A job that has saved again may have swept what we searched.
             reader.check_still_kept(saved.number)
-        return _checkpoint(loaded, Recovered(found.prefixes, found.problems, {}), tokens, freshness)
+        return _checkpoint(loaded, entries, Recovered(found.prefixes, found.problems, {}), tokens, freshness)
 
     return reader.read_step(step, read)

@@ -51,6 +51,12 @@ class Run:
         self.history = History(store, self.log.epoch, clock)
         self.incarnations = Incarnations(self.ids.own[0], self.log.epoch)
 
+        self.is_cache = False
+        """Whether going on matters more than the last checkpoint.
+
+        A restore then commits nothing and loads no state, and a save replaces a damaged manifest. On a full
+        disk, released calls are deleted before the commit that drops them, since that commit needs room.
+        """
         self.names: set[str] = set()
         """The names that captures may have."""
         self.local_captures: list[CaptureInterface] = []
@@ -89,7 +95,7 @@ class Run:
             try:
                 newest = self.log.newest()
             except DamagedError:  # A reader takes more round trips, and names the steps that still restore.
-                newest = self.reader(deadline).read_step(None, lambda found: found)
+                newest = None if self.is_cache else self.reader(deadline).read_step(None, lambda found: found)
             self.retention.steps = newest.steps if newest else {}
         return self.retention.steps
 
@@ -123,4 +129,7 @@ class Run:
         judgement = self.retention.judge(in_use, self.incarnations.marks(), self.state.written)
         if sparing is not None:
             judgement = replace(judgement, spared=())
+            if self.is_cache:
+                held = self.incarnations.held().union(self.later.keys, sparing.batches)
+                judgement = replace(judgement, needs=judgement.needs._replace(batches=held))
         self.sweeper.request(judgement.targets(self.store, self.ids, self._outside))

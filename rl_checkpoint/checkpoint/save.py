@@ -122,6 +122,9 @@ def save(
     run.incarnations.go_on_from(calls.table, ExitStack())  # A commit is never undone.
     _let_go(run, manifest, calls.holders)
     run.sweep()
+    if (calls.table.reasons.any() or calls.silences) and not run.is_cache:  # Its saver warns, once an outage.
+        causes = "".join(f"; {cause}" for cause in [calls.table.error, *calls.silences[:3]] if cause)
+        log.warning("step %d is saved, but not whole: %s%s", step, summary(calls.table), causes)
     return _outcome(step, calls, run.clock.now() - started)
 
 
@@ -329,9 +332,6 @@ def _let_go(run: Run, manifest: Manifest, holders: list[Incarnation]) -> None:
 
 def _outcome(step: int, calls: _Calls, seconds: float) -> Saved:
     table, counts = calls.table, statuses(calls.table)
-    if table.reasons.any() or calls.silences:
-        causes = "".join(f"; {cause}" for cause in [table.error, *calls.silences[:3]] if cause)
-        log.warning("step %d is saved, but not whole: %s%s", step, summary(table), causes)
     return Saved(
         step=step,
         calls=counts["saved"] + counts["behind"],

@@ -6,15 +6,26 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from rl_checkpoint import Checkpoint, Checkpointer, Prefix, Saved, config
-from rl_checkpoint.errors import CheckpointError, FormatVersionError, InvalidValueError, SaveError
+from rl_checkpoint import Checkpointer, Prefix, Saved, config
+from rl_checkpoint.checkpoint.checkpointer import use_as_cache
+from rl_checkpoint.errors import (
+    CheckpointError,
+    DamagedError,
+    FormatVersionError,
+    InvalidValueError,
+    SaveError,
+    StorageError,
+)
 from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.pool import spawn_future
 from rl_checkpoint.site.profile import load_profile
-from rl_checkpoint.store.reader import NoStoreError, open_reader
+from rl_checkpoint.store import state
+from rl_checkpoint.store.reader import Kept, NoStoreError, Reader, open_reader
+from rl_checkpoint.weights.versions import Versions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,10 +34,13 @@ log = logging.getLogger("rl_checkpoint")
 
 NAME = "gateway"
 """The entry of a checkpoint's state that is the gateway's. In layout 1 it was the id of a call."""
+_ENTRIES = (NAME, "gateway_copy")
+"""Each is a file. Without its state the gateway can use no call, so that is stored twice."""
 _LAYOUT = 2
-"""The version of that entry, of the calls' metadata, and of their column."""
+"""The version of the state, of the calls' metadata, and of their column."""
 _TRIES = 3
 """A save fails if it meets a call on two replicas, or a weight update. Neither lasts."""
+_UNKNOWN = "the store is damaged, and no longer says which weights the servers should hold"
 
 
 class State(NamedTuple):
@@ -40,59 +54,81 @@ class State(NamedTuple):
     """What `Tracker.to_stored` gave."""
     lent_seeds: list[tuple[str, int]]
 
-    @classmethod
-    def new(cls, start: int = 0, weights: Mapping[str, Any] | None = None) -> Self:
-        return cls(os.urandom(16), start, weights, [])
-
-    @classmethod
-    def after(cls, last: Checkpoint | None, store: str) -> Self:
-        """The state for the start that follows this checkpoint."""
-        if last is None:
-            return cls.new()
-        if stored := last.state.get(NAME):
-            if stored["layout"] > _LAYOUT:
-                raise FormatVersionError(f"a newer release's gateway has written {store}")
-            return cls(stored["salt"], stored["start"] + 1, stored["weights"], stored["lent_seeds"])
-        if NAME in last.problems:  # No stored token can be matched to weights.
-            version = (last.policy_version or 0) + 1
-            unknown = {"version": version, "depths": [(version, 0)], "was_updated": True, "saved": None}
-            return cls.new(int.from_bytes(os.urandom(4)), {"versions": unknown})
-        stored = last.prefixes[NAME].metadata
-        # A report rolled forward, but the release of its trained calls did not. It counts if it was saved.
-        versions = stored["weights"] | ({"saved": None} if stored["reports"] > last.step else {})
-        return cls(stored["salt"], stored["start"] + 1, {"versions": versions}, [])
-
 
 def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
     """Unlike `asyncio.to_thread`, it lets the process exit while the store hangs."""
     return asyncio.wrap_future(spawn_future(function, *args, **kwargs))
 
 
-def _check_before_fencing(settings: Settings) -> None:
-    """A start that is refused must not stop the job or the gateway that is using the store."""
+def _read_state(settings: Settings, warn: Callable[[str], None]) -> State:
+    """The state for this start. It writes nothing, and raises if the start is to be refused."""
     try:
-        newest = open_reader(settings.store).log.newest()
+        reader = open_reader(settings.store)
     except NoStoreError:
-        return
-    if newest and NAME not in newest.state and NAME not in newest.table.rows:
+        return State(os.urandom(16), 0, None, [])
+    found = reader.retrying(lambda kept: _state_in(reader, kept, settings, warn))
+    if settings.replay and found.weights and found.weights["versions"]["was_updated"]:
+        raise InvalidValueError(
+            f"--replay needs unchanged weights, but {settings.store} has seen a weight update, or has lost "
+            "its record of them: have the trainer say which checkpoint it has restored, or use a new store"
+        )
+    return found
+
+
+def _state_in(reader: Reader, kept: Kept, settings: Settings, warn: Callable[[str], None]) -> State:
+    newest = kept.newest
+    manifests = [newest] if newest else reader.log.intact()
+    if not manifests:
+        if kept.error:  # Nothing says whose store it is.
+            raise kept.error
+        return State(os.urandom(16), 0, None, [])
+    if NAME not in manifests[-1].state and NAME not in manifests[-1].table.rows:
         raise InvalidValueError(f"{settings.store} is not a gateway's store: give it one of its own")
-    if settings.replay:
-        weights = State.after(Checkpointer(settings.store, read_only=True).restore(), settings.store).weights
-        if weights and weights["versions"]["was_updated"]:
-            raise InvalidValueError(
-                f"--replay needs unchanged weights, but {settings.store} has seen a weight update: "
-                "have the trainer say which checkpoint it has restored, or use a new store"
-            )
+    for file in newest.state.values() if newest else state.newest_files(reader.store.state, len(_ENTRIES)):
+        try:
+            stored = state.load(reader.store.state, {NAME: file}, reader.deadline.clock)[NAME]
+        except DamagedError as error:
+            if newest:
+                reader.check_still_kept(newest.number)
+            warn(f"a copy of the gateway's state is lost: {error}")
+            continue
+        if stored["layout"] > _LAYOUT:
+            raise FormatVersionError(f"a newer release's gateway has written {settings.store}")
+        return State(stored["salt"], stored["start"] + 1, stored["weights"], stored["lent_seeds"])
+    if newest and not newest.state and (found := _state_of_layout_1(settings.store)):
+        return found
+    warn(f"{_UNKNOWN}. Its calls are dropped")
+    last_version = manifests[-1].forward.policy_version or 0
+    # Version 0 comes before any update, and with --replay the user says that there has been none.
+    may_be_updated = not settings.replay and not (newest and last_version == 0)
+    version = last_version + 1
+    versions = Versions(version, {version: 0}, was_updated=may_be_updated)
+    server = {"version": version, "base_version": 0, "problem": _UNKNOWN if may_be_updated else None}
+    weights = {"versions": versions.to_stored(), "servers": dict.fromkeys(settings.upstreams, server)}
+    return State(os.urandom(16), int.from_bytes(os.urandom(4)), weights, [])
+
+
+def _state_of_layout_1(store: str) -> State | None:
+    """None if damage has taken the call back to before the last save's weights."""
+    last = Checkpointer(store, read_only=True).restore()
+    assert last is not None
+    stored = last.prefixes[NAME].metadata if NAME in last.prefixes else {}
+    if "weights" not in stored or stored["weights"]["version"] < last.policy_version:
+        return None
+    # A report rolled forward, but the release of its trained calls did not. It counts if it was saved.
+    versions = stored["weights"] | ({} if stored["reports"] == last.step else {"saved": None})
+    return State(stored["salt"], stored["start"] + 1, {"versions": versions}, [])
 
 
 class Storage:
     """Opening it fences any other gateway on the store."""
 
     def __init__(self, settings: Settings) -> None:
-        _check_before_fencing(settings)
+        _read_state(settings, log.debug)  # A start that is refused must not stop whoever is using the store.
         streaming = dataclasses.replace(load_profile(None).config, stream_every=settings.stream_every)
-        self._location = settings.store
-        self.run = Checkpointer(settings.store, keep=2, config=streaming)
+        self._settings = settings
+        self.run = Checkpointer(settings.store, keep=1, config=streaming)
+        use_as_cache(self.run)
         self.saver = Saver(self._save, config.GATEWAY_SAVE_EVERY)
         self.reports = 0
         """How many saves the trainer has reported. It is the step of our own saves."""
@@ -100,27 +136,42 @@ class Storage:
 
     async def restore(self, captures: list[object]) -> tuple[State, list[Prefix]]:
         """Resumes the calls of the last save on the captures. It returns those that began after it."""
-        last = await in_thread(self.run.restore, captures)
+        found = await in_thread(_read_state, self._settings, log.warning)
+        return found, await in_thread(self._restore_calls, captures)
+
+    def _restore_calls(self, captures: list[object]) -> list[Prefix]:
+        try:
+            last = self.run.restore(captures)
+        except DamagedError as error:  # An older manifest may name calls that have been trained on since.
+            log.warning("the stored calls are dropped: %s", error)
+            return []
         if last is None:
-            return State.new(), []
-        for call_id, problem in last.problems.items():
-            log.warning("call %s is not restored whole: %s", call_id, problem)
+            return []
+        if problems := list(last.problems.values()):
+            log.warning("up to %d calls are not restored whole: %s", len(problems), problems[0])
         self.reports = last.step
-        return State.after(last, self._location), list(last.later.values())
+        with suppress(DamagedError):
+            return list(last.later.values())
+        return list(read_later(last.later, last.later).values())  # It is slower, and skips damaged calls.
 
     async def start_saving(self, contents: Callable[[], tuple[State, list[object]]]) -> None:
-        """Saves once, so that a store that fails is noticed now. `contents` is called from other threads."""
+        """`contents` is called from other threads.
+
+        It saves twice. The second save warns if the store fails, and leaves the first manifest behind, which
+        says whose store this is if the newest is damaged.
+        """
         self._contents = contents
-        await in_thread(self._save)
-        self.saver.__enter__()
+        with suppress(SaveError, StorageError):
+            await in_thread(self._save)
+        self.saver.__enter__().request()
 
     def _save(self) -> Saved:
         """The state is read before the calls are cut, so a report never counts before its calls are gone."""
         for tries_left in reversed(range(_TRIES)):
-            state, captures = self._contents()
-            assert state.weights is not None
-            entries = {NAME: state._asdict() | {"layout": _LAYOUT}}
-            version = state.weights["versions"]["version"]
+            ours, captures = self._contents()
+            assert ours.weights is not None
+            entries = dict.fromkeys(_ENTRIES, ours._asdict() | {"layout": _LAYOUT})
+            version = ours.weights["versions"]["version"]
             try:
                 saved = self.run.save(self.reports, captures, state=entries, policy_version=version)
                 break

@@ -98,4 +98,8 @@ class Store:
         return False
 
     def spend_reserve(self) -> None:
-        self.ids.delete([_RESERVE])
+        """If the disk has stayed full since the reserve was spent, the history's oldest event goes."""
+        if _RESERVE in self.ids.names():
+            self.ids.delete([_RESERVE])
+        else:
+            self.history.delete(sorted(names_in(self.history))[:1])

@@ -133,6 +133,13 @@ def damage_to(folder: Folder, file: StateFile, clock: Clock) -> Damage | None:
     return None
 
 
+def newest_files(folder: Folder, count: int) -> list[StateFile]:
+    """The files that were written last, newest first, for when no manifest names them."""
+    places = {place: name for name in folder.names() if (place := parse_name(name))}
+    names = [places[place] for place in sorted(places, reverse=True)[:count]]
+    return [StateFile(name, int.from_bytes(folder.get(name)[-8:], "little")) for name in names]
+
+
 def version_of(folder: Folder, file: StateFile, clock: Clock) -> int:
     """The file's format version. Only torch can load one of version 1."""
 
