@@ -9,17 +9,20 @@ from pathlib import Path
 import pytest
 
 DIGESTS = {
-    "format1": "66b97024f072275b",
-    "forward1": "b8cfc100ded3eac8",
-    "generate1": "998bb630045837ad",
-    "samples1": "b5a1a2a64d2167ef",
-    "state2": "97f7f200aab9e259",
+    "format/format1": "66b97024f072275b",
+    "format/forward1": "b8cfc100ded3eac8",
+    "format/generate1": "998bb630045837ad",
+    "format/samples1": "b5a1a2a64d2167ef",
+    "format/state2": "97f7f200aab9e259",
+    "format/pool2": "b732336ee2797d41",
+    "gateway/layout1": "8e221c7fd18ace60",
+    "gateway/layout2": "1f676223831d935f",
 }
 
 
 @pytest.mark.parametrize("name", DIGESTS)
 def test_a_sample_has_the_files_that_were_released(name):
-    sample = Path(__file__).parent.parent / "format" / name
+    sample = Path(__file__).parent.parent / name
     digest = hashlib.sha256()
     for path in sorted(filter(Path.is_file, sample.rglob("*"))):
         digest.update(path.relative_to(sample).as_posix().encode())
