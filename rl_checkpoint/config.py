@@ -73,14 +73,12 @@ SERVER_SILENCE_TIMEOUT = 600.0
 SERVER_HANG_UP_DELAY = 3.0
 """SGLang ends a request 2 s after its client has hung up."""
 
-LABEL_TIMEOUT = 3.0
-"""For a server to give its weights' label. It is below the 5 s after which servers close a connection."""
-LABEL_CHECK_DELAY = 0.5
-"""How soon after a token we check that the server's weights are still the same."""
+LABEL_CHECK_EVERY = 0.1
+"""How often we check, while tokens come, that a server which can be updated has the same weights."""
 LABEL_CHECK_SILENCE = 0.1
 """A weight update stops the decoding. So tokens that come after this much silence wait for that check."""
 FINGERPRINT_TIMEOUT = 30.0
-"""A server that takes longer to score the probe is not compared."""
+"""A server that takes longer to score the probe is not compared. Later tries get four times as long."""
 FINGERPRINT_EVERY = 30.0
 """How often a server that gets requests is compared again, for an update that has left no other sign."""
 
@@ -95,6 +93,8 @@ UPSTREAM_WAIT = 600.0
 UPSTREAM_POLL_UP, UPSTREAM_POLL_DOWN = 2.0, 0.25
 """How often we ask a server for a report while it is up, and while it is down."""
 UPSTREAM_POLL_TIMEOUT = 30.0
+UNHEALTHY_SECONDS = 30.0
+"""How long `/health` fails after the gateway has lost its last upstream's weights, or refused a request."""
 UPSTREAM_KEEPALIVE = 2.0
 """The servers close an idle connection after 5 s, and a request that met one closing would fail."""
 CLIENT_KEEPALIVE = 75.0

@@ -111,7 +111,7 @@ class OnARealServer:
         self.ask(job.gateway, PROMPT, 4)
         asking, taking = self.in_mid_answer(job)
         with self.pause(job.root):
-            time.sleep(2 * config.LABEL_CHECK_DELAY)  # As a real update would, it takes a moment.
+            time.sleep(10 * config.LABEL_CHECK_EVERY)  # As a real update would, it takes a moment.
             self.update(job.root, job.folders[1], "not-ours")
         assert set(self.check(asking.result(), job.models)) == {0, 1}
         with pytest.raises(WeightsError, match="not inside weight_update"):

@@ -76,6 +76,8 @@ class Driver(ABC):
     """Whether every call gets routes. A driver that sets it implements `fetch_routes`."""
     reports_versions = False
     """Whether each delta has a `policy_version`."""
+    labels_tokens = False
+    """Whether a stream ends by itself where the server's label for its weights changes."""
     penalises_prompt = True
     """Whether the repetition penalty counts the request's prompt, which holds the call's saved tokens."""
     logprobs_advice = "it is not known to give any other"

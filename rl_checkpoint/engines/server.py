@@ -24,7 +24,7 @@ from rl_checkpoint.weights.fingerprint import Fingerprint
 from rl_checkpoint.weights.leases import Evidence, Lease, Leases
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
-from rl_checkpoint.weights.view import RESTARTED, View
+from rl_checkpoint.weights.view import AGREES, RESTARTED, View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire.client import Client, RefusedError
 from rl_checkpoint.wire.probes import Findings
@@ -93,6 +93,8 @@ class ServerEngine(StreamingEngine):
         self._client = Client(self._watcher.session, self._root, self._credential, self._timeout)
         self._findings = Findings()
         self._surprises = self._restarts = 0
+        self._adapters: dict[str, str] = {}
+        """The path of each adapter that has drawn tokens since the last update."""
         self._is_open = True
         try:
             await self._watcher.start()
@@ -142,7 +144,8 @@ class ServerEngine(StreamingEngine):
             await self._until_serving(model)
             if adapter not in self._server.compared:
                 raise TransientError(f"{self._root} has changed while its fingerprint was taken")
-            return None if self._server.compared[adapter] else self._tracker.fingerprints[adapter].to_stored()
+            has_scored = self._server.compared[adapter] == AGREES
+            return self._tracker.fingerprints[adapter].to_stored() if has_scored else None
 
         async with self._updating:
             if not self._attempts.may_start.is_set():
@@ -153,7 +156,11 @@ class ServerEngine(StreamingEngine):
     def weights_problem(self) -> WeightsError | None:
         """Why the server's tokens could not be stamped with `policy_version`, if that is so."""
         problem = self._server.problem
-        if not problem and self._server.surprises > self._surprises and not self._follows_labels:
+        was_updated = self._server.surprises > self._surprises and not self._follows_labels
+        was_updated |= any(
+            self._server.adapters.get(name, path) != path for name, path in self._adapters.items()
+        )
+        if was_updated and not problem:
             problem = "its weights have been updated, and not inside weight_update"
         if not problem:
             return None
@@ -174,7 +181,9 @@ class ServerEngine(StreamingEngine):
     @asynccontextmanager
     async def _streaming(self, driver: Driver, submission: Submission) -> AsyncIterator[AsyncIterator[Delta]]:
         await self._until_serving(model := submission.options.lora or self._adapter)
-        lease = Lease(self._leases, self._root, model)
+        lease = Lease(self._leases, self._root, model, is_labelled=driver.labels_tokens)
+        if model and model in self._server.adapters:
+            self._adapters.setdefault(model, self._server.adapters[model])
         start = submission.request.position
 
         async def admitted() -> AsyncGenerator[Delta, None]:
@@ -221,9 +230,9 @@ class ServerEngine(StreamingEngine):
 
         Up to here the server may be replaced by another process. After it, that is a restart.
         """
-        await self._leases.check(self._root)
-        self._tracker.updated([self._root])
-        self._tracker.forget_misses()
+        took = [self._root] if await self._leases.check(self._root) else []
+        self._tracker.updated(took)
+        self._tracker.forget_misses(took)
         self._are_loaded = True
 
     async def _take_up_weights(self) -> None:
@@ -237,6 +246,7 @@ class ServerEngine(StreamingEngine):
             await self._last_driver.flush_cache()
         self._tracker.end_update()
         self._surprises = self._server.surprises
+        self._adapters = {}
         await self._watcher.publish()
 
 

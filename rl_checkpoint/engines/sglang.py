@@ -66,6 +66,7 @@ class SGLangEngine(ServerEngine):
 class SGLangServer(Driver):
     """An SGLang server. With `server_versions`, its weight version is the policy version."""
 
+    labels_tokens = True
     penalises_prompt = False
     logprobs_advice = (
         "start SGLang with SGLANG_RETURN_ORIGINAL_LOGPROB=1 for raw ones; processed ones need a top_k"

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, SaveError
 from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.index import Entry, Extent, IdempotencyKey, Index, Lookup
+from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Index, Lookup
 from rl_checkpoint.gateway.settings import MAX_KEPT, Settings
 from rl_checkpoint.gateway.storage import State, Storage
 from rl_checkpoint.gateway.updates import Interruption, Updates
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
-from rl_checkpoint.weights.view import Server, View
+from rl_checkpoint.weights.view import AGREES, Server, View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire.admin import ABORTS
 from rl_checkpoint.wire.client import Answer, Message, json_object
@@ -146,6 +146,7 @@ class Control:
         if (weights := self._tracker.to_stored()) != self._state.weights:
             self._state = self._state._replace(weights=weights)
             self._storage.saver.request()
+        self._updates.review()
         await self._ask_all(lambda replica: replica.show(view, self._state.salt))
 
     async def _interrupt(self, which: Interruption) -> None:
@@ -219,12 +220,13 @@ class Control:
             self._index.counts["calls_dropped", "replica_died"] += 1
             return Claimed(entry, None, True)
 
-    async def leave(self, call_ids: list[str]) -> None:
+    async def leave(self, call_ids: list[str], ending: Ending) -> None:
         for call_id in call_ids:
             if entry := self._index.entries.get(call_id):
+                entry.given_up = ending.given_up
                 self._index.leave(entry)
 
-    async def settle(self, name: str, extents: dict[str, Extent | None], delivered: set[str]) -> None:
+    async def settle(self, name: str, extents: dict[str, Extent | None], ending: Ending) -> None:
         """A request on the replica `name` is over. It has released the calls that have no extent."""
         index, strays = self._index, []
         for call_id, extent in extents.items():
@@ -233,7 +235,7 @@ class Control:
             elif extent is None:
                 index.remove([entry], None)
             else:
-                entry.delivered = call_id in delivered
+                entry.delivered, entry.given_up = ending
                 entry.left_at = self._tracker.versions.depth
                 index.free(entry, extent)
         self._tell_freed()
@@ -284,7 +286,7 @@ class Control:
         """The trainer has saved the weights that the upstreams hold now, or newer ones."""
         index = self._index
         gone = index.remove([index.entries[call_id] for call_id in index.entries.keys() & trained], "trained")
-        await self._release(gone + index.remove(index.given_up(), "given_up"))
+        await self._release(gone + index.remove(index.biased_by(gone), "given_up"))
         await self._watcher.check_all()  # The last update may have gone around us a moment ago.
         self._storage.reports += 1
         self._tracker.saved(step, checkpoint)
@@ -360,11 +362,11 @@ def _oldest(entry: Entry, versions: Versions) -> int:
 
 
 def _described(server: Server) -> Json:
-    failure = next(filter(None, server.compared.values()), None)
+    failure = next((outcome for outcome in server.compared.values() if outcome != AGREES), None)
     return {
         "state": "down" if not server.is_up else "unconfirmed" if server.problem else "serving",
         "reason": server.problem,
         "version": None if server.problem else server.version,
         "label": server.label,
-        "fingerprint": failure or ("compared" if server.compared else "not taken yet"),
+        "fingerprint": failure or (AGREES if server.compared else "not taken yet"),
     }

@@ -33,6 +33,14 @@ class IdempotencyKey(NamedTuple):
     body: str
 
 
+class Ending(NamedTuple):
+    """How a request has ended. If it is neither, the gateway or an upstream has ended it."""
+
+    delivered: bool = False
+    given_up: bool = False
+    """Whether its client has hung up."""
+
+
 class Extent(NamedTuple):
     """A call's size, and the versions of its first and last tokens."""
 
@@ -64,9 +72,10 @@ class Entry:
     ticket: list[Any] | None = None
     """That request's `IdempotencyKey`, and the call's place among its samples."""
     delivered: bool = False
-    """Whether that request's client got its end."""
+    given_up: bool = False
+    """These two are that request's `Ending`."""
     left_at: int | None = None
-    """The depth of the weights when it was last known to have a client."""
+    """How many updates had passed when it was last known to have a client."""
     holder: str = ""
     extent: Extent | None = None
     is_busy: bool = False
@@ -84,11 +93,13 @@ class Entry:
     @classmethod
     def of(cls, prefix: Prefix, holder: str) -> Self:
         return cls(
-            **{name: prefix.metadata[name] for name in _STORED}, holder=holder, extent=Extent.of(prefix)
+            **{name: prefix.metadata[name] for name in _STORED if name in prefix.metadata},
+            holder=holder,
+            extent=Extent.of(prefix),
         )
 
 
-_STORED = ("key", "number", "began", "seed", "asked_seed", "ticket", "delivered", "left_at")
+_STORED = ("key", "number", "began", "seed", "asked_seed", "ticket", "delivered", "given_up", "left_at")
 
 
 @dataclasses.dataclass
@@ -179,7 +190,7 @@ class Index:
             key.open_to_claims.pop(entry.call_id, None)
             self._drop_ticket(entry)
             entry.is_busy = True
-            entry.is_replayable = entry.delivered = False
+            entry.is_replayable = entry.delivered = entry.given_up = False
             entry.left_at = versions.depth
             entry.asked_seed = lookup.seed
             entry.ticket = [*ticket, place] if ticket else None
@@ -230,13 +241,20 @@ class Index:
         else:
             claimable.pop(entry.call_id, None)
 
-    def given_up(self) -> list[Entry]:
-        """The calls whose client has left without their end. It may have left because they were long."""
-        return [
-            entry
+    def biased_by(self, trained: list[Entry]) -> list[Entry]:
+        """The calls that a save leaves as a biased sample of their key, once `trained` are removed.
+
+        A client may hang up on a call for its length. Without it, the rest of its key would be short, so all
+        go. A call that was cut off beside a trained one is long, so the rest of that key goes too.
+        """
+        trained_keys = {entry.key for entry in trained}
+        keys = {
+            entry.key
             for entry in self.entries.values()
             if (entry.is_leaving or not entry.is_busy) and not (entry.delivered or entry.is_replayable)
-        ]
+            if entry.given_up or entry.key in trained_keys
+        }
+        return [entry for key in keys for entry in self._keys[key].calls.values()]
 
     def expire(self, is_old: Callable[[Entry], bool], why: str) -> list[Entry]:
         """Removes every key that has an old call."""

@@ -17,7 +17,7 @@ from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.gateway import storage
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.control import Claimed, Control
-from rl_checkpoint.gateway.index import Entry, Extent, IdempotencyKey, Lookup
+from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Lookup
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError, Output
 from rl_checkpoint.gateway.sample import Sample
 from rl_checkpoint.gateway.settings import MAX_RUNNING, REPLY_FIELD, Settings
@@ -37,7 +37,7 @@ class Generation:
         self._upstreams = upstreams
         self.claimed: list[Claimed] = []
         self.tasks: dict[Output, asyncio.Task[None]] = {}
-        self.is_delivered = False
+        self.ending = Ending()
         self._grown: dict[Output, None] = {}
         self._news = asyncio.Event()
 
@@ -63,9 +63,10 @@ class Generation:
             raise NotRecordedError("no_token_ids") from None
         except EngineError as error:
             raise refusal(502, str(error)) from None
-        spans = output.version_spans()
-        oldest = output.unknown_since if not spans or spans[0]["version"] is None else spans[0]["version"]
-        age = self._upstreams.view.versions.age(oldest) if spans else 0
+        versions = self._upstreams.view.versions
+        spans = output.version_spans(versions.first_version)
+        is_known = spans and spans[0]["version"] is not None
+        age = versions.age(spans[0]["version"] if is_known else output.unknown_since) if spans else 0
         call = {"index": output.index, "call_id": output.call_id, "reused_tokens": output.reused}
         return {REPLY_FIELD: [call | {"versions": spans, "age": age}]}
 
@@ -79,6 +80,8 @@ class Replica:
         self.counts: Counter[tuple[str, str]] = Counter()
         self._running: dict[str, Sample] = {}
         self._wanted = 0
+        self.is_closing = False
+        """While it is set, a connection that breaks was not given up by its client."""
         self._settling: set[asyncio.Task[None]] = set()
 
     def _hash(self, *parts: Any) -> "hashlib.blake2b":
@@ -110,6 +113,10 @@ class Replica:
         try:
             await asyncio.shield(claiming)
             yield generation
+        except (asyncio.CancelledError, ConnectionError):
+            if not generation.ending.delivered:
+                generation.ending = Ending(given_up=not self.is_closing)
+            raise
         finally:
             self._settling.add(
                 task := asyncio.create_task(self._settle(claiming, generation, len(exchange.specs)))
@@ -160,26 +167,23 @@ class Replica:
             self._wanted -= wanted
         if not (call_ids := [claimed.entry.call_id for claimed in generation.claimed]):
             return
-        if not generation.is_delivered:
+        if not generation.ending.delivered:
             for task in generation.tasks.values():
                 task.cancel()
-            await self.control.leave(call_ids)
+            await self.control.leave(call_ids, generation.ending)
             await asyncio.gather(*generation.tasks.values(), return_exceptions=True)
         extents: dict[str, Extent | None] = dict.fromkeys(call_ids)
-        delivered = set()
+        ending = generation.ending._asdict() | {"left_at": self.upstreams.view.versions.depth}
         for call_id in call_ids:
             if sample := self._running.pop(call_id, None):
                 self.counts["tokens", "generated"] += sample.tokens_generated
                 self.counts["continuations", ""] += sample.continuations
-                if generation.is_delivered and not sample.aborted:
-                    delivered.add(call_id)
             with suppress(InvalidValueError):  # The request has failed before this call was begun.
-                ending = {"delivered": call_id in delivered, "left_at": self.upstreams.view.versions.depth}
                 self._capture.update(call_id, metadata=ending)
                 extents[call_id] = Extent.of(self._capture.prefix(call_id))
                 if extents[call_id] is None:
                     self._capture.release(call_id)
-        await self.control.settle(self._capture.name, extents, delivered)
+        await self.control.settle(self._capture.name, extents, generation.ending)
 
     async def show(self, view: View, salt: bytes) -> None:
         """Takes a new view, and ends the requests on upstreams that no longer serve."""

@@ -130,7 +130,9 @@ class Sample:
     def _on_send(self, root: str) -> None:
         if self.lease:
             self.lease.release()
-        self.lease = Lease(self._upstreams.leases, root, self.output.spec.model)
+        self.lease = Lease(
+            self._upstreams.leases, root, self.output.spec.model, is_labelled=self._exchange.wire.is_labelled
+        )
         self._last_root = root
         first_version = self._upstreams.view.versions.first_version
         if self.output.tokens and not first_version <= self.output.newest_version <= self.lease.version:

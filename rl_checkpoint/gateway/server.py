@@ -13,12 +13,13 @@ from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway import control_routes, settings
 from rl_checkpoint.gateway.answers import AnswerError, error_answer, refusal
+from rl_checkpoint.gateway.index import Ending
 from rl_checkpoint.gateway.replica import Generation, Replica
 from rl_checkpoint.gateway.routes.chat import Chat
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError
 from rl_checkpoint.gateway.routes.sglang import Generate
 from rl_checkpoint.gateway.routes.vllm import Completions, Tokens
-from rl_checkpoint.gateway.upstreams import Caller, without_weights
+from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import admin
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, passed_on
 from rl_checkpoint.wire.streams import Json
@@ -99,6 +100,7 @@ class Server:
     async def close(self) -> None:
         """Breaks every connection, so that its client retries and finds its call after the restart."""
         self._listener.close()
+        self._replica.is_closing = True
         for handler in self._runner.server.connections if self._runner.server else ():
             if handler.transport:
                 handler.transport.abort()
@@ -123,8 +125,8 @@ class Server:
         if any(_UNDECODED.search(text) for pair in [*headers, (request.raw_path, "")] for text in pair):
             raise refusal(400, "a header or the path has bytes that are not UTF-8")
         message = Message(request.method, request.rel_url.raw_path_qs, headers, await _body(request))
-        if path == "/health" and (cause := self._replica.upstreams.view.refusal()):
-            raise without_weights(cause)
+        if path == "/health":
+            self._replica.upstreams.check_health()
         if path.startswith(settings.CONTROL):
             return await control_routes.answer(control, path.removeprefix(settings.CONTROL), message)
         if path in admin.ROUTES:
@@ -185,7 +187,7 @@ class Server:
             response = _response(Answer.of(await exchange.whole(outputs, [notes[one] for one in outputs])))
             await response.prepare(request)
             await response.write_eof()
-            generation.is_delivered = True
+            generation.ending = Ending(delivered=True)
             return response
 
     async def _pass_through(
@@ -243,5 +245,5 @@ async def _stream(request: web.Request, exchange: Exchange, generation: Generati
         await response.write_eof(_encoded([event]) + _DONE)
         return response
     await response.write_eof(_encoded(exchange.last_events(list(generation.tasks))) + _DONE)
-    generation.is_delivered = True
+    generation.ending = Ending(delivered=True)
     return response

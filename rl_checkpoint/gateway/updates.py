@@ -42,6 +42,9 @@ class Updates:
         self._commit = commit
         self._open: set[str] = set()
         """The pauses, sleeps and transfers that have begun and not ended."""
+        self._restarts: dict[str, int] = {}
+        """How often each server had restarted when the last of them began."""
+        self._abandoning: asyncio.Task[None] | None = None
         self._running = 0
         self._awaits_label = False
         """Whether the last update gave its weights no label, so that the next label is theirs."""
@@ -76,6 +79,13 @@ class Updates:
         self._open.clear()
         await self._end_if_over()
 
+    def review(self) -> None:
+        """A pause, a sleep or a transfer ends with the processes that were in it."""
+        servers = self._tracker.servers
+        if self._open and all(servers[root].restarts > count for root, count in self._restarts.items()):
+            self._open.clear()
+            self._abandoning = asyncio.create_task(self._end_if_over())
+
     async def _send(self, root: str, message: Message) -> Answer | None:
         try:
             return await Answer.read(await send(self._watcher.session, root, message))
@@ -103,6 +113,7 @@ class Updates:
         self._open.discard(route.closes or "")
         if route.opens and took:
             self._open.add(route.opens)
+            self._restarts = {root: tracker.servers[root].restarts for root in took}
         if path in admin.UNLOADS and took:
             tracker.unloaded(adapter)
         if not tracker.is_updating or all(
@@ -110,12 +121,15 @@ class Updates:
         ):
             return
         if route.changes == admin.ADAPTER:
-            if took or adapter in tracker.versions.adapters:  # A new adapter that none took changes nothing.
+            # If none took it, a new adapter changes nothing. Nor does one that all say is already loaded.
+            is_loaded = all(answer and b"already" in answer.body for answer in answers.values())
+            if took or (adapter in tracker.versions.adapters and not is_loaded):
                 tracker.updated(took, adapter)
         elif route.changes == admin.BASE:
             # Any method may change the weights, but only this one is known to replace them.
             is_whole = path != "/collective_rpc" or body.get("method") == "reload_weights"
             tracker.updated(took, BASE_MODEL, is_whole=is_whole)
+            tracker.forget_misses(took if is_whole and not route.names_one_server else ())
             self._awaits_label = True
         elif route.closes == admin.TRANSFER:
             tracker.updated(took, is_whole=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -67,7 +68,7 @@ class Affinity:
         self._hashes[slots], self._homes[slots] = hashes, upstream
 
 
-def without_weights(cause: object) -> AnswerError:
+def _without_weights(cause: object) -> AnswerError:
     advice = f"Send a weight update, or POST to {CONTROL}confirm if you know that the weights are right"
     return refusal(503, f"no upstream is known to hold the right weights ({cause}). {advice}")
 
@@ -86,6 +87,8 @@ class Upstreams:
         self._affinity = Affinity()
         self._turns = itertools.count()
         self._restarts = 0
+        self._was_serving = False
+        self._unhealthy_until = 0.0
 
     @property
     def view(self) -> View:
@@ -93,9 +96,22 @@ class Upstreams:
 
     def show(self, view: View) -> None:
         restarts = sum(server.restarts for server in view.servers.values())
-        if self.leases.show(view) and restarts != self._restarts:
+        if not self.leases.show(view):
+            return
+        if restarts != self._restarts:
             self._restarts = restarts
             self.findings.clear()
+        if view.refusal() and self._was_serving:
+            self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
+        self._was_serving = bool(view.known()) or (self._was_serving and not view.refusal())
+
+    def check_health(self) -> None:
+        """Raises while requests are being refused for unknown weights.
+
+        It does not raise for good, since a trainer that starts waits for `/health` before it sends weights.
+        """
+        if (cause := self.view.refusal()) and time.monotonic() < self._unhealthy_until:
+            raise _without_weights(cause)
 
     async def close(self) -> None:
         await self.leases.close()
@@ -112,7 +128,8 @@ class Upstreams:
             async with asyncio.timeout(config.UPSTREAM_WAIT):
                 return await self.leases.serving(model, credential, since)
         except WeightsError as error:
-            raise without_weights(error) from None
+            self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
+            raise _without_weights(error) from None
         except RefusedError as error:
             raise refusal(error.status, str(error)) from None
         except TimeoutError:

@@ -170,6 +170,8 @@ class RolloutPool:
             )
         if self._workers.is_updating:
             raise InvalidValueError("the last update_weights failed, so call it again first")
+        if not self.stopping:
+            self._check_weights()
         while len(self._drawn) < max(count, self._ahead) and self._cursor < self._end and not self.stopping:
             self._drawn[self._cursor] = _Drawn(self._cursor)
             self._cursor += 1

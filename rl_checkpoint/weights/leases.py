@@ -4,7 +4,7 @@ A trainer may update a server without telling us, and a server may restart betwe
 *sure* once the server has reported the same weights after it. An answer is handed over only when it is sure.
 
 Invariant: which tokens are taken back depends on when they came, and never on how their answer turned out.
-So an answer's last tokens are recorded like any others, and only then checked.
+So an answer's last tokens are recorded like any others, and then wait for the check that any token would get.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from rl_checkpoint import config
-from rl_checkpoint.errors import TransientError, WeightsChangedError, WeightsError
+from rl_checkpoint.errors import EngineError, TransientError, WeightsChangedError, WeightsError
 from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
 
 
@@ -66,9 +66,9 @@ class Leases:
             comparing = self._compare_if_due(model, credential)
             if roots := view.serving(model, since):
                 return roots
-            if cause := view.refusal():
+            if (cause := view.refusal()) and not (comparing and view.locked()):
                 raise WeightsError(cause)
-            if not (waits_while_down or view.known()):
+            if not (waits_while_down or view.known() or view.locked()):
                 raise TransientError("the server is down")
             changed = asyncio.create_task(self._changed.wait())
             try:
@@ -76,13 +76,17 @@ class Leases:
             finally:
                 changed.cancel()
             if comparing and comparing.done():
+                if isinstance(comparing.exception(), EngineError) and self.view.known():
+                    return self.view.known()  # They do not take this key, and will tell the request so.
+                if comparing.exception() and (cause := self.view.refusal()):
+                    raise WeightsError(cause)
                 comparing.result()
 
     def _compare_if_due(self, model: str | None, credential: str) -> asyncio.Task[None] | None:
         view, now = self.view, time.monotonic()
         adapter = view.adapter_of(model)
         again = now > self._compared_at.get(adapter, math.inf) + config.FINGERPRINT_EVERY
-        if view.is_updating or view.is_paused or not (again or view.uncompared(model)):
+        if view.is_updating or view.is_paused or not (again or view.uncompared(model) or view.locked()):
             self._compared_at.setdefault(adapter, now)
             return None
         self._compared_at[adapter] = now
@@ -95,14 +99,15 @@ class Leases:
             self.checked_at[root] = max(self.checked_at[root], began)
         return self.view.servers[root].is_up
 
-    def check_soon(self, root: str) -> None:
+    def next_check(self, root: str) -> asyncio.Task[None]:
+        """A check that has not begun yet. Its time does not depend on who asks for it."""
+
         async def check() -> None:
-            await asyncio.sleep(config.LABEL_CHECK_DELAY)
+            await asyncio.sleep(self.checked_at[root] + config.LABEL_CHECK_EVERY - time.monotonic())
             del self._tasks[root]  # Tokens that come during this check need another.
             await self.check(root)
 
-        if root not in self._tasks:
-            self._once(root, check)
+        return self._tasks.get(root) or self._once(root, check)
 
     def _once(self, name: object, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Starts the work in the background, unless work of that name is under way."""
@@ -123,15 +128,21 @@ class Leases:
 
 
 class Lease:
-    """One request on one server, from its sending to `release`. Its tokens are of `version`."""
+    """One request on one server, from its sending to `release`. Its tokens are of `version`.
 
-    def __init__(self, leases: Leases, root: str, model: str | None) -> None:
+    `is_labelled` says that the stream labels each token, and ends by itself where the label changes.
+    """
+
+    def __init__(self, leases: Leases, root: str, model: str | None, *, is_labelled: bool) -> None:
         self._leases = leases
         self._model = model or ""
         self.root = root
         self.version = leases.view.version_on(root, model)
         self._server = leases.view.servers[root]
         self.label = self._server.label
+        self._is_labelled = is_labelled and self.label is not None
+        self._can_change = self.label is not None or self._model in self._server.adapters
+        """A vLLM that gives no label is not in development mode, and so has no route to update its model."""
         self.count = 0
         """How many tokens were admitted."""
         self.sure = 0
@@ -149,7 +160,7 @@ class Lease:
             has_new_adapter = now.adapters.get(self._model) not in (None, was.adapters.get(self._model))
             # A process that has died has drawn its tokens with the weights that it had.
             self.is_void = now.restarts == was.restarts and (now.surprises > was.surprises or has_new_adapter)
-            if self.is_void and now.problem == OTHER_FINGERPRINT:  # Its label has vouched for nothing.
+            if self.is_void and now.problem == OTHER_FINGERPRINT:  # It had other weights all along.
                 self.sure = 0
 
     def _count_sure(self) -> None:
@@ -170,15 +181,21 @@ class Lease:
         self._arrivals.append((now, self.count))
         self._last_arrival = time.monotonic()
         self._count_sure()
-        if self._arrivals:
-            self._leases.check_soon(self.root)
+        if self._is_labelled:
+            self._arrivals.clear()
+            self.sure = self.count
+        elif self._arrivals and self._can_change:
+            self._leases.next_check(self.root)
 
     async def confirm(self) -> None:
         """Call it after recording the last tokens."""
         if not self.is_void:
             self._count_sure()
         if self.sure < self.count:
-            await self._leases.check(self.root)
+            if self._can_change:
+                await asyncio.shield(self._leases.next_check(self.root))
+            else:
+                await self._leases.check(self.root)
             self._raise_if_void()
 
     def _raise_if_void(self) -> None:

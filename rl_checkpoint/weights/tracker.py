@@ -13,8 +13,7 @@ it has a `problem`, and serves nothing until an update reaches it or the user co
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass, field, fields, replace
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl_checkpoint.weights import view
@@ -25,8 +24,6 @@ from rl_checkpoint.wire.monitor import Report
 from rl_checkpoint.wire.streams import UNLABELLED
 
 log = logging.getLogger("rl_checkpoint")
-
-_STORED = list(takewhile("is_up".__ne__, (entry.name for entry in fields(Server))))
 
 
 @dataclass
@@ -60,7 +57,9 @@ class Tracker:
         self._keep = keep
         self._is_pinned = is_pinned
         self._checkpoints: set[str] = set()
-        """What the servers were started on. It counts until the first update."""
+        """The paths that the servers were started on, alone and with their adapters."""
+        self._label_versions: dict[object, int] = {}
+        """The version of each label that has gone around us, for the servers that get it later."""
         self._adapter_paths: dict[str, str] = {}
         self._update: _Update | None = None
         self._serial = 0
@@ -84,27 +83,48 @@ class Tracker:
         server.is_up = report is not None
         if report is None:
             return before.is_up
-        has_start = report.started is not None and server.started is not None
-        is_same_process = report.started == server.started if has_start else report.is_same_connection
+        server.is_locked = report.is_locked
+        if report.is_locked:  # It is judged once a request has brought its key.
+            if not report.is_same_connection:
+                server.was_unwatched = True
+                self._rejoin(root, has_restarted=before.is_up or bool(server.compared))
+            return server != before
+        is_same_process = _is_same_process(before, report)
+        server.was_unwatched = False
         server.started = report.started
         server.label = report.label or (server.label if is_same_process and not self._update else None)
+        server.first_label = server.first_label or server.label
         server.path = report.path or server.path
         server.adapters = server.adapters if report.adapters is None else report.adapters
         has_new_label = _differs(before.label, report.label)
         if not is_same_process:
-            if has_new_label and before.label != UNLABELLED:  # It was updated before we first saw it.
+            # A label that a restart has reset came from an update, even if that was before our time.
+            if has_new_label and before.label != UNLABELLED:
                 self.versions = replace(self.versions, was_updated=True)
             self._joined(root)
-        elif (has_new_label or _differs(before.path, report.path)) and not self._update:
+        was_updated = has_new_label or _differs(before.path, report.path)
+        if not is_same_process:  # It may have been updated between its start and our first look.
+            was_updated = has_new_label and report.label not in (UNLABELLED, server.first_label)
+        if was_updated and not self._update:
             self._updated_around_us(root, by_label=has_new_label)
         for name, path in server.adapters.items():
             if is_same_process and before.path and before.adapters.get(name) != path:
                 self._adapter_loaded(root, name, path)
             elif name not in self.versions.adapters:
                 self._note_weights(name)
-        if server.path and not server.problem and not self.versions.was_updated:
-            self._checkpoints.add(server.checkpoint)
+        if server.path and not server.problem and self.versions.has_first_base:
+            self._checkpoints |= (
+                {server.path} if self.versions.was_updated else {server.path, server.checkpoint}
+            )
         return server != before
+
+    def _rejoin(self, root: str, *, has_restarted: bool) -> None:
+        server = self.servers[root]
+        server.restarts += has_restarted
+        server.is_new = True
+        server.compared = {}
+        if self._update and has_restarted:
+            self._update.missed.add(root)
 
     def _joined(self, root: str) -> None:
         """The server is a process that we have not seen before."""
@@ -113,39 +133,40 @@ class Tracker:
         has_peers = any(
             peer.is_up and not peer.problem for peer in self.servers.values() if peer is not server
         )
-        is_other = bool(self._checkpoints and server.path) and server.checkpoint not in self._checkpoints
-        if has_peers and not is_restart:  # Each may have the checkpoint under a path of its own.
-            is_other = False
-        server.restarts += is_restart
-        server.was_seen = server.is_new = True
+        versions = self._update.before if self._update else self.versions
+        checkpoint = server.path if versions.was_updated else server.checkpoint
+        is_other = bool(self._checkpoints and server.path) and checkpoint not in self._checkpoints
+        # A newcomer beside others may have their checkpoint under a path of its own.
+        is_other &= versions.has_first_base and (is_restart or not has_peers)
+        self._rejoin(root, has_restarted=is_restart)
+        server.was_seen = True
         server.is_confirmed = False
-        server.compared = {}
-        if self._update and is_restart:
-            self._update.missed.add(root)
-        if (self._update.before if self._update else self.versions).was_updated:
-            self._set_problem(root, view.RESTARTED if is_restart else server.problem)
-        elif is_other and (has_peers or self._is_pinned or self._update):
-            self._set_problem(root, view.OTHER_CHECKPOINT)
-        else:
-            self._set_problem(root, None)
-            if is_other:
-                self._replace_model([root])
+        if is_other and (has_peers or self._is_pinned or self._update):
+            return self._set_problem(root, view.OTHER_CHECKPOINT)
+        if is_other:
+            self._replace_model([root])
+        self._set_problem(
+            root, (view.RESTARTED if is_restart else server.problem) if versions.was_updated else None
+        )
 
     def _updated_around_us(self, root: str, *, by_label: bool) -> None:
+        """It shares the version of a server that has had the same label, unless that would take it back."""
         server = self.servers[root]
-        peers = [
-            peer
-            for peer in self.servers.values()
-            if peer is not server and not peer.problem and peer.base_version >= server.base_version
-            if peer.label == server.label and (by_label or peer.path == server.path)
-        ]
-        if peers:
-            server.version, server.base_version = peers[0].version, peers[0].base_version
-        else:
+        peers = [peer for peer in self.servers.values() if peer is not server and not peer.problem]
+        name = server.label, None if by_label else server.path
+        alike = (peer.base_version for peer in peers if name == (peer.label, None if by_label else peer.path))
+        version = next(alike, self._label_versions.get(name, -1))
+        if not server.base_version <= version <= max((peer.base_version for peer in peers), default=-1):
             self.versions = self.versions.updated(self._keep)
             self._note_weights(BASE_MODEL)
-            server.version = server.base_version = self.versions.version
+            version = self.versions.version
+            recent = {
+                label: old for label, old in self._label_versions.items() if old in self.versions.depths
+            }
+            self._label_versions = recent | {name: version}
             log.info("%s has had a weight update that did not pass through us", root)
+        server.base_version = version
+        server.version = self.versions.version if version == self.versions.base_version else version
         server.surprises += 1
         server.is_new = False
         server.compared = {}
@@ -154,10 +175,13 @@ class Tracker:
     def _adapter_loaded(self, root: str, name: str, path: str) -> None:
         """Servers that have an adapter from the same path share its version."""
         if not self._update:
+            family = self.versions.without_suffix
             if self._adapter_paths.get(name) != path:
-                self._renumber(self.versions.updated(self._keep))
+                # The first adapter of its name replaces no weights, so it is no update.
+                if family(name) in map(family, self.versions.adapters):
+                    self._renumber(self.versions.updated(self._keep))
                 self._note_weights(name)
-            if self.servers[root].problem == view.RESTARTED and not self.versions.base_version:
+            if self.servers[root].problem == view.RESTARTED and self.versions.has_first_base:
                 self._set_problem(root, None)  # Only adapters are trained, so it lacks nothing else.
         self._adapter_paths[name] = path
 
@@ -167,6 +191,7 @@ class Tracker:
         """No request may be sent until `end_update`."""
         if self._update is None:
             self._update = _Update(self.versions)
+            self._label_versions = {}
             self.versions = self.versions.updated(self._keep)
 
     def updated(self, took: Collection[str], adapter: str = BASE_MODEL, *, is_whole: bool = True) -> None:
@@ -174,13 +199,13 @@ class Tracker:
         assert self._update is not None
         self._update.has_changed = True
         self._update.missed |= self.servers.keys() - set(took)
-        self._update.is_whole |= is_whole and not (adapter and self.versions.base_version)
+        self._update.is_whole |= is_whole and (not adapter or self.versions.has_first_base)
         self._note_weights(adapter)
 
-    def forget_misses(self) -> None:
-        """The caller knows that the servers which are up have all of the update so far."""
+    def forget_misses(self, roots: Iterable[str]) -> None:
+        """These servers have just loaded all the weights, whatever befell them earlier in this update."""
         assert self._update is not None
-        self._update.missed = {root for root, server in self.servers.items() if not server.is_up}
+        self._update.missed -= set(roots)
 
     def end_update(self) -> None:
         """Have each server observed first, since its new label is a part of this update."""
@@ -193,9 +218,8 @@ class Tracker:
         for root, server in self.servers.items():
             if root in update.missed or (server.version < update.before.version and not update.is_whole):
                 self._set_problem(root, server.problem or view.NOT_UPDATED)
-            elif update.is_whole:
-                self._set_problem(root, None)
-                server.is_new = False
+            elif update.is_whole and not (server.problem == view.OTHER_CHECKPOINT and newest.has_first_base):
+                self._trust(root)
             server.version, server.base_version = newest.version, newest.base_version
         self.versions = newest
 
@@ -224,16 +248,18 @@ class Tracker:
         if not right and not (stored and (self._is_pinned or len(judged) < len(found))):
             right = _largest_group(judged)
             if right and stored:
-                # A process that had the stored weights has been updated, and would lose that by a restart.
-                if any(self.servers[root].compared.get(adapter, "not yet") is None for root in right):
-                    self.versions = replace(self.versions, was_updated=True)
+                # If the same process agreed before, it was updated, and a restart would undo that.
+                is_drift = any(self.servers[root].compared.get(adapter) == view.AGREES for root in right)
+                self.versions = replace(self.versions, was_updated=self.versions.was_updated or is_drift)
                 self._replace_model(right)
         if adapter not in self.fingerprints and (first := right or list(scored.keys() - judged.keys())):
             self.template = self.fingerprints[adapter] = scored[first[0]]
         for root, result in found.items():
             server = self.servers[root]
             is_wrong = root in judged and root not in right
-            outcome = view.OTHER_FINGERPRINT if is_wrong else result if isinstance(result, str) else None
+            outcome = (
+                view.OTHER_FINGERPRINT if is_wrong else result if isinstance(result, str) else view.AGREES
+            )
             server.compared = {**server.compared, adapter: outcome}
             server.surprises += is_wrong and not server.problem
             if root in judged:
@@ -253,8 +279,7 @@ class Tracker:
         server = self.servers[root]
         server.version, server.base_version = self.versions.version, self.versions.base_version
         server.is_confirmed = True
-        server.is_new = False
-        self._set_problem(root, None)
+        self._trust(root)
 
     def saved(self, step: int, checkpoint: str | None) -> None:
         self.versions = replace(self.versions, saved=SavedStep(step, checkpoint, self.versions.version))
@@ -262,6 +287,7 @@ class Tracker:
     def restored(self, step: int, checkpoint: str | None) -> None:
         """The servers hold this checkpoint now. It may be newer than what they held at its save."""
         self._renumber(self.versions.gone_back(step, checkpoint))
+        self._label_versions = {}
 
     # Storing
 
@@ -271,7 +297,7 @@ class Tracker:
         return {
             "versions": self.versions.to_stored(),
             "servers": {
-                root: {name: getattr(server, name) for name in _STORED} | unknown
+                root: {name: getattr(server, name) for name in view.STORED} | unknown
                 for root, server in self.servers.items()
             },
             "checkpoints": sorted(self._checkpoints),
@@ -321,16 +347,38 @@ class Tracker:
         log.warning("%s has other weights than those of the stored tokens, which are dropped", roots[0])
         self.versions = self.versions.replaced()
         self._note_weights(BASE_MODEL)
-        self._checkpoints = {self.servers[root].checkpoint for root in roots}
+        servers = [self.servers[root] for root in roots]
+        self._checkpoints = {name for server in servers for name in (server.path or "", server.checkpoint)}
         for server in self.servers.values():
             server.version = server.base_version = self.versions.version
-            server.surprises += 1
             server.is_new = True
+
+    def _trust(self, root: str) -> None:
+        """The process that is there now has the newest weights."""
+        server = self.servers[root]
+        if server.is_locked:  # All that we knew may be of an earlier process.
+            server.started = server.label = server.path = None
+            server.was_unwatched = False
+            server.was_seen = True
+        server.is_new = False
+        self._set_problem(root, None)
 
     def _set_problem(self, root: str, problem: str | None) -> None:
         if problem and problem != self.servers[root].problem:
             log.warning("%s serves nothing until it is given the right weights: %s", root, problem)
         self.servers[root].problem = problem
+
+
+def _is_same_process(server: Server, report: Report) -> bool:
+    if report.started is not None and server.started is not None:
+        return report.started == server.started
+    # vLLM with several API servers gives no start time. Its label is reset by a restart, though.
+    has_kept_label = report.label == server.label and report.label not in (
+        None,
+        UNLABELLED,
+        server.first_label,
+    )
+    return has_kept_label or (report.is_same_connection and not server.was_unwatched)
 
 
 def _differs(old: str | None, new: str | None) -> bool:

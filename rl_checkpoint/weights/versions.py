@@ -40,6 +40,11 @@ class Versions:
     def depth(self) -> int:
         return self.depths[self.version]
 
+    @property
+    def has_first_base(self) -> bool:
+        """Whether the base model is what the servers start with, so that at most adapters are trained."""
+        return self.base_version == self.first_version
+
     def version_of(self, model: str | None) -> int:
         """A request that names an adapter is served by that adapter, even after newer ones are loaded."""
         return max(self.adapters.get(model or "", self.version), self.base_version)

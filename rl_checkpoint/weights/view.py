@@ -9,21 +9,37 @@ from rl_checkpoint.weights.versions import Versions
 BASE_MODEL = ""
 """Stands for the base model where adapters go by their names."""
 
+AGREES = "compared"
 RESTARTED = "it has restarted, or may have, since its weights were updated"
 NOT_UPDATED = "it has missed a weight update, or the update failed on it"
 OTHER_CHECKPOINT = "it has come back with another checkpoint"
 OTHER_FINGERPRINT = "its weights give other log-probs than those of the stored tokens or of the other servers"
+STORED = (
+    "version",
+    "base_version",
+    "started",
+    "label",
+    "first_label",
+    "path",
+    "adapters",
+    "problem",
+    "was_seen",
+    "is_confirmed",
+)
+"""The fields of a `Server` that the gateway stores."""
 
 
 @dataclass
 class Server:
-    """One server. The fields up to `is_confirmed` are stored. Its dicts are replaced, and never changed."""
+    """One server. Its dicts are replaced, and never changed, so that a shallow copy is a snapshot."""
 
     version: int
     base_version: int
     """These two lag behind the newest while an update that goes around us has not reached it."""
     started: str | None = None
     label: str | None = None
+    first_label: str | None = None
+    """The label that it had when we first saw it. A restart may bring that back."""
     path: str | None = None
     adapters: Mapping[str, str] = field(default_factory=dict)
     problem: str | None = None
@@ -31,15 +47,18 @@ class Server:
     was_seen: bool = False
     is_confirmed: bool = False
     """Whether the user has vouched for this process, so that no fingerprint takes it out."""
-
     is_up: bool = False
+    is_locked: bool = False
+    """Whether it wants a key that no request has brought yet."""
+    was_unwatched: bool = False
+    """Whether our connection to it has broken while it was locked."""
     restarts: int = 0
     surprises: int = 0
     """How often its weights were found to have changed without our knowledge."""
     is_new: bool = True
     """Whether no update has reached it since it joined. It then serves a model only once that is compared."""
-    compared: Mapping[str, str | None] = field(default_factory=dict)
-    """For each model whose present weights it was asked to score, what went wrong, or else None."""
+    compared: Mapping[str, str] = field(default_factory=dict)
+    """For each model whose present weights it was asked to score: `AGREES`, or what went wrong."""
 
     @property
     def checkpoint(self) -> str:
@@ -53,7 +72,7 @@ class View(NamedTuple):
     versions: Versions
     servers: Mapping[str, Server]
     adapter_paths: Mapping[str, str]
-    """Where the newest version of each adapter came from."""
+    """Where the newest version of each adapter came from, if we saw it being loaded."""
     is_updating: bool
     is_paused: bool
 
@@ -77,13 +96,16 @@ class View(NamedTuple):
             root
             for root in ([] if self.is_updating else self.known())
             if (adapter in (server := self.servers[root]).compared or not server.is_new)
-            and server.adapters.get(adapter, path) == path
+            and (path is None or server.adapters.get(adapter, path) == path)
             and self.version_on(root, model) >= since
         ]
 
     def uncompared(self, model: str | None) -> list[str]:
         adapter = self.adapter_of(model)
         return [root for root in self.known() if adapter not in self.servers[root].compared]
+
+    def locked(self) -> list[str]:
+        return [root for root, server in self.servers.items() if server.is_up and server.is_locked]
 
     def refusal(self) -> str | None:
         """Why waiting for a server is of no use: some are up, and none of those has known weights."""

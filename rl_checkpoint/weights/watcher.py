@@ -18,6 +18,8 @@ from rl_checkpoint.wire.streams import SGLANG, VLLM
 
 log = logging.getLogger("rl_checkpoint")
 
+_TRY_AGAIN = "its probe was cut off"
+
 
 class Watcher:
     """Use it from one event loop, and `close` it. `show` hands each new view to whoever sends requests."""
@@ -36,6 +38,8 @@ class Watcher:
         self._comparing = asyncio.Lock()
         self._comparison: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[bool] | asyncio.Task[None]] = set()
+        self._failed: set[str] = set()
+        """The servers whose last probe was cut off."""
         self.why_down: dict[str, str] = {}
 
     async def start(self) -> None:
@@ -106,7 +110,9 @@ class Watcher:
         """
         async with self._comparing:
             view = self.tracker.view()
-            if not (view.is_updating or view.is_paused) and (again or view.uncompared(model)):
+            if not (view.is_updating or view.is_paused) and (
+                again or view.uncompared(model) or view.locked()
+            ):
                 comparison = self._comparison = asyncio.create_task(self._compare(model, credential, again))
                 await asyncio.wait([comparison])
                 if not comparison.cancelled():
@@ -119,44 +125,65 @@ class Watcher:
 
     async def _compare(self, model: str | None, credential: str, again: bool) -> None:
         tracker = self.tracker
-        if credential != self._credential:
-            await self._try_credential(credential)
+        if tracker.view().locked():
+            await self._unlock(credential)
+        credential = self._credential or credential
+        timeout = config.FINGERPRINT_TIMEOUT * (4 if again else 1)
         before = tracker.view()
         adapter = before.adapter_of(model)
         newest = [
             root
             for root, server in before.servers.items()
-            if server.is_up and server.problem in (None, OTHER_FINGERPRINT)
+            if server.is_up and not server.is_locked and server.problem in (None, OTHER_FINGERPRINT)
             if server.version == before.versions.version
         ]
         roots = [root for root in newest if again or adapter not in before.servers[root].compared]
-        found = await self._fingerprints(roots, adapter, credential, with_noise=False)
+        found = await self._fingerprints(roots, adapter, credential, timeout, with_noise=False)
         if not tracker.all_agree(adapter, [each for each in found.values() if not isinstance(each, str)]):
-            found = await self._fingerprints(newest, adapter, credential, with_noise=True)
-        found |= dict.fromkeys(set(before.uncompared(model)) - set(newest), "it has an older version")
+            found = await self._fingerprints(newest, adapter, credential, timeout, with_noise=True)
+        found |= dict.fromkeys(
+            set(before.uncompared(model)) - set(newest), "it has an older version, or another key"
+        )
         await self.check_all()  # A result counts only if nothing has changed meanwhile.
         if tracker.versions.version == before.versions.version:
             for root, was in before.servers.items():
                 now = tracker.servers[root]
-                if not now.is_up or (now.restarts, now.surprises) != (was.restarts, was.surprises):
+                has_changed = (now.restarts, now.surprises) != (was.restarts, was.surprises)
+                if has_changed or not now.is_up or found.get(root) == _TRY_AGAIN:
                     found.pop(root, None)
             tracker.compared(adapter, found)
             await self.publish()
 
-    async def _try_credential(self, credential: str) -> None:
-        for root in self.tracker.view().known()[:1]:
-            client = Client(self.session, root, credential, config.UPSTREAM_POLL_TIMEOUT)
-            if (answer := await client.answer("/v1/models")).status == 401:
-                raise client.failure("/v1/models", answer)
-            self._credential = credential
-            await self.check_all()
+    async def _unlock(self, credential: str) -> None:
+        locked, before = self.tracker.view().locked(), self._credential
+        self._credential = credential
+        await asyncio.gather(*map(self.check, locked))
+        if self.tracker.view().locked() == locked:
+            self._credential = before
+            raise RefusedError("the server does not take this key", 401)
 
     async def _fingerprints(
-        self, roots: list[str], adapter: str, credential: str, *, with_noise: bool
+        self, roots: list[str], adapter: str, credential: str, timeout: float, *, with_noise: bool
     ) -> dict[str, Fingerprint | str]:
         """All take the same probe. If there is none yet, the first server that can score draws it."""
         like = self.tracker.fingerprints.get(adapter, self.tracker.template)
-        take = partial(self._fingerprint, adapter=adapter, credential=credential, with_noise=with_noise)
+
+        async def take(root: str, like: Fingerprint | None) -> Fingerprint | str:
+            """A server's fingerprint, or the reason why it has none."""
+            has_failed = root in self._failed
+            self._failed.discard(root)
+            try:
+                async with asyncio.timeout(timeout):
+                    return await self._fingerprint(root, like, adapter, credential, with_noise=with_noise)
+            except TimeoutError:
+                return f"it has not scored the probe within {timeout:.0f} s"
+            except (EngineError, ValueError) as error:
+                # A trainer may have aborted all requests to put the server to sleep, so no probe follows.
+                if isinstance(error, TransientError) and not has_failed:
+                    self._failed.add(root)
+                    return _TRY_AGAIN
+                return f"it cannot score: {error}"
+
         found: dict[str, Fingerprint | str] = {}
         if like is None and roots:
             found[roots[0]] = first = await take(roots[0], None)
@@ -168,36 +195,19 @@ class Watcher:
         return found
 
     async def _fingerprint(
-        self, root: str, like: Fingerprint | None, *, adapter: str, credential: str, with_noise: bool
-    ) -> Fingerprint | str:
-        """A server's fingerprint, or the reason why it has none."""
+        self, root: str, like: Fingerprint | None, adapter: str, credential: str, *, with_noise: bool
+    ) -> Fingerprint:
         listing = self._monitors[root].listing
         if listing.kind not in (VLLM, SGLANG):
-            return "only vLLM and SGLang can score"
+            raise EngineError("only vLLM and SGLang can")
         model = adapter or (listing.base if listing.kind == VLLM else None)
         client = Client(self.session, root, credential)
         draw = partial(probes.draw, client, listing.kind, model)
         score = partial(probes.score, client, listing.kind, model)
-
-        async def take() -> Fingerprint:
-            if like is None:
-                return await Fingerprint.drawn(draw, score)
-            try:
-                retaken = await like.retaken(score)
-            except RefusedError:  # A model with a smaller vocabulary refuses the probe, and scores its own.
-                return await Fingerprint.drawn(draw, score)
-            return (
-                retaken._replace(noise=(await Fingerprint.drawn(draw, score)).noise)
-                if with_noise
-                else retaken
-            )
-
-        try:
-            async with asyncio.timeout(config.FINGERPRINT_TIMEOUT):
-                with suppress(TransientError):  # A trainer may have aborted all requests, ours among them.
-                    return await take()
-                return await take()
-        except TimeoutError:
-            return f"it has not scored the probe within {config.FINGERPRINT_TIMEOUT:.0f} s"
-        except (EngineError, ValueError) as error:
-            return f"it cannot score: {error}"
+        with suppress(
+            RefusedError
+        ):  # A model with a smaller vocabulary refuses the probe, and scores its own.
+            if like is not None:
+                noise = (await Fingerprint.drawn(draw, score)).noise if with_noise else like.noise
+                return (await like.retaken(score))._replace(noise=noise)
+        return await Fingerprint.drawn(draw, score)

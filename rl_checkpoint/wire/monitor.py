@@ -56,6 +56,8 @@ class Report(NamedTuple):
     adapters: dict[str, str] | None = None
     is_complete: bool = True
     """It is false if the server was too busy to give its label."""
+    is_locked: bool = False
+    """Whether the server wants a key that we do not have, and so has said nothing."""
 
 
 class Monitor:
@@ -66,9 +68,11 @@ class Monitor:
         self._root = root
         self._watching = open_session(keepalive=config.CLIENT_KEEPALIVE)
         self._connection: object = None
-        """The open connection of the last report. It is True if the server itself said that it closes it."""
+        """That of the last report. It is None if the server said that it would close it."""
+        self._was_closed_in_order = False
         self._has_failed = False
         self._started: str | None = None
+        self._is_locked = False
         self.listing = Listing()
 
     async def close(self) -> None:
@@ -90,20 +94,28 @@ class Monitor:
         return report
 
     async def _report(self, client: Client, credential: str) -> Report:
-        kind = self.listing.kind
-        info, connection = await asyncio.gather(self._weight_info(client), self._list_models(credential))
-        is_same = connection is self._connection or (self._connection is True and not self._has_failed)
-        if connection is not self._connection or connection is True or kind != self.listing.kind:
+        was_locked = self._is_locked
+        asking = asyncio.create_task(self._weight_info(client))
+        try:
+            is_same = await self._list_models(credential)
+            # vLLM gives its label between two steps. The connection would be closed if it sat idle that long.
+            while not (await asyncio.wait([asking], timeout=config.UPSTREAM_POLL_UP))[0]:
+                is_same &= await self._list_models(credential)
+        finally:
+            asking.cancel()
+        if self._is_locked:
+            return Report(is_same, is_locked=True)
+        info = asking.result()
+        if was_locked or self._has_failed or not is_same or self._connection is None:
             self._started = await self._start(client)
             info = await self._weight_info(client)
-        self._connection = connection
         label = (info or {}).get("weight_version")
         path = (info or {}).get("model_path") if self.listing.kind == SGLANG else self.listing.path
         label = None if label is None else str(label)
         return Report(is_same, self._started, label, path, self.listing.adapters, info is not None)
 
-    async def _list_models(self, credential: str) -> object:
-        """Returns the connection that the request went over."""
+    async def _list_models(self, credential: str) -> bool:
+        """Returns whether nothing but the server's own word has ended the connection since the last time."""
         client = Client(self._watching, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
         with client.failing(MODELS):
             response = await client.send(MODELS, None)
@@ -113,18 +125,19 @@ class Monitor:
             raise client.failure(MODELS, answer)
         if answer.status == 200:
             self.listing = Listing.of(json_object(answer.body))
-        elif answer.status == 401:  # Of the two, only vLLM has pages that need no key.
-            self.listing = Listing(self.listing.kind or VLLM)
-        closes = response.headers.get("Connection") == "close" or response.version == aiohttp.HttpVersion10
-        return closes or connection
+        self._is_locked = answer.status == 401
+        is_same = connection is self._connection or (self._was_closed_in_order and not self._has_failed)
+        self._was_closed_in_order = (
+            response.headers.get("Connection") == "close" or response.version == aiohttp.HttpVersion10
+        )
+        self._connection = None if self._was_closed_in_order else connection
+        return is_same
 
     async def _weight_info(self, client: Client) -> Json | None:
-        """None if the server is too busy to say. vLLM asks its engine, which answers between two steps."""
-        if (path := {VLLM: "/weight_info", SGLANG: "/model_info"}.get(self.listing.kind or "")) is None:
-            return {}
-        with suppress(TimeoutError, TransientError):
-            async with asyncio.timeout(config.LABEL_TIMEOUT):
-                return await client.page(path)
+        """None if the server does not answer."""
+        path = {VLLM: "/weight_info", SGLANG: "/model_info"}.get(self.listing.kind or "")
+        with suppress(TransientError):
+            return await client.page(path) if path else {}
         return None
 
     async def _start(self, client: Client) -> str | None:

@@ -22,6 +22,7 @@ class Generate(Stream):
     """
 
     path = "/generate"
+    is_labelled = True
     ROWS = (
         "output_token_logprobs",
         "output_top_logprobs",

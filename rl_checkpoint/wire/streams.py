@@ -76,6 +76,8 @@ class Stream(ABC):
     """
 
     path: ClassVar[str]
+    is_labelled: ClassVar[bool] = False
+    """Whether each event has the label of the weights."""
     abort: tuple[str, Json] | None = None
     """The route and body that end the request, where hanging up is not enough."""
 

@@ -208,8 +208,8 @@ class World:
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         stack.push_async_callback(self.session.close)
 
-    async def server(self, route=COMPLETIONS, **options):
-        server = await ScriptedServer("sglang" if route == GENERATE else "vllm", **options).start()
+    async def server(self, route=COMPLETIONS, kind=ScriptedServer, **options):
+        server = await kind("sglang" if route == GENERATE else "vllm", **options).start()
         self._stack.push_async_callback(server.kill)
         return server
 

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 from gateways import COMPLETIONS, GENERATE, PROMPT, Client, RefusedError, drawn, eventually
-from scripted_server import weights_of
+from scripted_server import ScriptedServer, weights_of
 from test_weights import until_states, versions_of
 
 from rl_checkpoint import config
@@ -55,7 +56,7 @@ async def test_an_update_with_a_new_label_is_counted_however_quick_it_is(world, 
 
 
 async def test_tokens_before_a_pause_keep_their_version_and_are_not_drawn_again(world, monkeypatch):
-    monkeypatch.setattr(config, "LABEL_CHECK_DELAY", 0.01)
+    monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.01)
     server = await world.server()
     gateway = await world.gateway(server)
     asking = await held_call(gateway, server, stream=True)
@@ -69,7 +70,7 @@ async def test_tokens_before_a_pause_keep_their_version_and_are_not_drawn_again(
 
 
 async def test_streamed_tokens_that_may_be_of_either_weights_have_no_version(world, monkeypatch):
-    for name in ("UPSTREAM_POLL_UP", "LABEL_CHECK_DELAY", "LABEL_CHECK_SILENCE"):
+    for name in ("UPSTREAM_POLL_UP", "LABEL_CHECK_EVERY", "LABEL_CHECK_SILENCE"):
         monkeypatch.setattr(config, name, 60)
     server = await world.server()
     gateway = await world.gateway(server)
@@ -79,10 +80,12 @@ async def test_streamed_tokens_that_may_be_of_either_weights_have_no_version(wor
     await update_directly(world, server, 1, "step-1")
     server.hold_at(len(PROMPT) + 4)
     await gateway.until_generated(4)
+    await gateway.service.control.check(server.root, False)
+    monkeypatch.setattr(config, "LABEL_CHECK_SILENCE", 0)
     server.hold_at(None)
     sample = await asking
     assert weights_of(sample.logprobs) == [0] + [1] * 7
-    assert versions_of(sample)[:4] == [0, None, None, None] and versions_of(sample)[-1] == 1
+    assert versions_of(sample) == [0, None, None, None, 1, 1, 1, 1]
     await gateway.stop()
     assert (await (await world.gateway(server, store=gateway.settings.store)).status())["kept"]["calls"] == 1
 
@@ -124,7 +127,7 @@ async def test_an_adapter_that_is_loaded_again_around_us_gets_a_new_version(worl
     for weights in (1, 2):
         await direct.post("/v1/load_lora_adapter", {"lora_name": "a", "weights": weights})
         sample = await gateway.sample(model="a")
-        assert versions_of(sample) == weights_of(sample.logprobs) == [weights] * 8
+        assert (versions_of(sample), weights_of(sample.logprobs)) == ([weights - 1] * 8, [weights] * 8)
 
 
 @pytest.mark.parametrize("hides_start_time", [False, True])
@@ -274,3 +277,174 @@ async def test_a_server_that_sleeps_is_sent_no_probe(world, route):
     await asking
     await eventually(lambda: server.probes)
     assert not server.asked_asleep
+
+
+KEY = {"Authorization": "Bearer k"}
+
+
+class WithAKey(ScriptedServer):
+    """vLLM guards only some routes, and SGLang nearly all."""
+
+    async def _handle(self, request):
+        is_guarded = request.path.startswith("/v1") if self.kind == "vllm" else request.path != "/health"
+        if is_guarded and request.headers.get("Authorization") != KEY["Authorization"]:
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        return await super()._handle(request)
+
+
+@both_servers
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_server_with_a_key_is_judged_once_a_request_brings_it(world, route, restarts):
+    server = await world.server(route, WithAKey)
+    gateway = await world.gateway(server)
+    await gateway.post("/collective_rpc", {"method": "reload_weights", "weights": 1}, KEY)
+    assert versions_of(await gateway.sample(route, headers=KEY)) == [1] * 8
+    await gateway.stop()
+    if restarts:
+        await restart(server)
+    gateway = await world.gateway(server, store=gateway.settings.store)
+    with pytest.raises(RefusedError, match=r"401.*Unauthorized"):
+        await gateway.sample(route)
+    if restarts:
+        with pytest.raises(RefusedError, match=r"503.*has restarted"):
+            await gateway.sample(route, headers=KEY)
+    else:
+        assert weights_of((await gateway.sample(route, headers=KEY)).logprobs) == [1] * 8
+
+
+@both_servers
+async def test_a_key_does_not_hide_another_checkpoint_from_replay(world, route):
+    server = await world.server(route, WithAKey)
+    gateway = await world.gateway(server)
+    await gateway.sample(route, headers=KEY)
+    await gateway.stop()
+    await restart(server, first_weights=7)
+    gateway = await world.gateway(server, store=gateway.settings.store, replay=True)
+    for headers, words in [({}, "401"), (KEY, "503.*other log-probs")]:
+        with pytest.raises(RefusedError, match=words):
+            await gateway.sample(route, headers=headers)
+
+
+@pytest.mark.parametrize("is_loaded_first", [False, True])
+async def test_an_adapter_that_replaces_none_is_no_update(world, is_loaded_first):
+    server = await world.server()
+    gateway = None if is_loaded_first else await world.gateway(server)
+    await Client(world.session, server.root).post("/v1/load_lora_adapter", {"lora_name": "a", "weights": 3})
+    gateway = gateway or await world.gateway(server)
+    assert weights_of((await gateway.sample(model="a")).logprobs) == [3] * 8
+    gateway = await world.after_a_kill(gateway, replay=True)
+    assert (await gateway.sample(model="a")).note["reused_tokens"] == 8
+
+
+async def test_an_adapter_on_another_base_model_gets_no_stored_token(world):
+    server = await world.server()
+    gateway, load = await world.gateway(server), {"lora_name": "a", "weights": 1}
+    await gateway.post("/v1/load_lora_adapter", load)
+    await gateway.sample(model="a")
+    await gateway.tell("saved", step=1, trained=[])
+    await restart(server, path="/models/other")
+    await gateway.post("/v1/load_lora_adapter", load)
+    assert (await gateway.tell("restored", step=1))["calls"] == 0
+    assert await gateway.states() == ["serving"]
+
+
+async def test_a_trainer_that_waits_for_health_before_it_sends_weights_is_let_in(world, monkeypatch):
+    async def health():
+        async with world.session.get(f"{gateway.root}/health") as response:
+            return response.status
+
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.update(1)
+    await restart(server)
+    await until_states(gateway, "unconfirmed")
+    assert await health() == 503
+    gateway = await world.after_a_kill(gateway)
+    assert (await gateway.states(), await health()) == (["unconfirmed"], 200)
+    monkeypatch.setattr(config, "UNHEALTHY_SECONDS", 0)
+    with pytest.raises(RefusedError, match="503"):
+        await gateway.sample()
+    assert await health() == 200
+
+
+async def test_an_update_that_is_sent_again_in_the_same_pause_confirms_its_server(world):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.post("/pause", {})
+    server.fails_next_update = True
+    with pytest.raises(RefusedError, match="400"):
+        await gateway.update(1)
+    await gateway.update(1)
+    await gateway.post("/resume", {})
+    assert versions_of(await gateway.sample()) == [1] * 8
+
+
+async def test_a_sleep_ends_with_the_process_that_slept(world):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.post("/sleep", {})
+    await restart(server)
+    assert (await gateway.sample(seed=1)).ids == drawn(1, 8)
+
+
+async def test_a_server_that_is_two_labels_behind_catches_up_on_the_same_versions(world):
+    servers = [await world.server() for _ in range(2)]
+    gateway = await world.gateway(*servers)
+    for server in servers:
+        for step in (1, 2):
+            await update_directly(world, server, step, f"step-{step}")
+            await gateway.service.control.check(server.root, False)
+    assert [server["version"] for server in (await gateway.status())["upstreams"]] == [2, 2]
+
+
+async def test_a_server_that_has_restarted_and_got_a_new_label_unseen_serves(world):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.update(1)
+    await gateway.stop()
+    await restart(server)
+    await update_directly(world, server, 2, "step-2")
+    gateway = await world.gateway(server, store=gateway.settings.store)
+    assert weights_of((await gateway.sample()).logprobs) == [2] * 8
+
+
+async def test_an_answer_waits_for_a_label_that_is_slow_to_come(world):
+    class Slow(ScriptedServer):
+        gives_label = None
+
+        async def _handle(self, request):
+            if request.path == "/weight_info" and self.gives_label:
+                await self.gives_label.wait()
+            return await super()._handle(request)
+
+    server = await world.server(kind=Slow)
+    server.hides_start_time = True
+    gateway = await world.gateway(server)
+    asking = await held_call(gateway, server)
+    server.gives_label = asyncio.Event()
+    await update_directly(world, server, 1, "step-1")
+    server.hold_at(None)
+    await asyncio.sleep(0.3)
+    assert not asking.done()
+    server.gives_label.set()
+    sample = await asking
+    assert versions_of(sample) == weights_of(sample.logprobs) and versions_of(sample)[-1] == 1
+
+
+async def test_an_ended_answer_is_taken_back_by_the_same_update_as_a_running_one(world, monkeypatch):
+    """If its end brought on a check of its own, short answers would be kept and long ones drawn again."""
+    for name in ("UPSTREAM_POLL_UP", "LABEL_CHECK_SILENCE"):
+        monkeypatch.setattr(config, name, 60)
+    monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 3)
+    server = await world.server()
+    gateway = await world.gateway(server)
+    server.hold_at(len(PROMPT) + 1)
+    asking = [gateway.begin(limit=limit) for limit in (3, 8)]
+    await gateway.until_generated(2)
+    server.hold_at(len(PROMPT) + 3)
+    await gateway.until_generated(6)
+    await update_directly(world, server, 1, "step-1")
+    monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.01)
+    server.hold_at(None)
+    short, long = await asyncio.gather(*asking)
+    assert weights_of(short.logprobs) == weights_of(long.logprobs)[:3] == versions_of(short)

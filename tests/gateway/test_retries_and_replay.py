@@ -218,19 +218,38 @@ async def test_a_call_that_a_kill_has_cut_is_not_continued_updates_and_a_restart
     assert (await gateway.sample(seed=1)).ids == drawn(1, 8, weights=3)
 
 
-@pytest.mark.parametrize("how", ["a hang-up", "an abort"])
-async def test_a_call_that_was_given_up_before_the_save_is_not_replayed(world, how):
+async def test_a_key_whose_client_gave_up_on_a_call_before_the_save_is_not_replayed(world):
+    """Neither the call that was given up, which may be long, nor its sibling, which may be short."""
     server = await world.server()
     gateway = await world.gateway(server)
-    if how == "a hang-up":
-        await cut_off(gateway, server, 5)
-    else:
-        server.hold_at(len(PROMPT) + 5)
-        asking = gateway.begin()
-        await gateway.until_generated(5)
-        server.abort_all()
-        assert (await asking).reason == "abort"
+    await gateway.sample()
+    await cut_off(gateway, server, 5)
+    await gateway.sample(prompt=[9])
     await eventually(lambda: not gateway.service._server._replica._running)
+    await gateway.stop()
+    gateway = await world.gateway(server, store=gateway.settings.store)
     await gateway.tell("saved", step=1, trained=[])
-    assert await gateway.count("calls_dropped", "given_up") == 1
-    assert (await gateway.tell("restored", step=1))["calls"] == 0
+    assert await gateway.count("calls_dropped", "given_up") == 2
+    assert (await gateway.tell("restored", step=1))["calls"] == 1
+
+
+@pytest.mark.parametrize("how", ["an abort", "a kill", "a stop"])
+@pytest.mark.parametrize("trains_a_sibling", [False, True])
+async def test_a_call_that_was_cut_off_comes_back_with_its_siblings(world, how, trains_a_sibling):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    sibling = await gateway.sample()
+    server.hold_at(len(PROMPT) + 5)
+    asking = gateway.begin()
+    await gateway.until_generated(13)
+    trained = [sibling.note["call_id"]] * trains_a_sibling
+    if how == "an abort":
+        server.abort_all()
+        trained += [(await asking).note["call_id"]] * trains_a_sibling  # The trainer got it, and dropped it.
+    elif how == "a kill":
+        gateway = await world.after_a_kill(gateway)
+    else:
+        await gateway.stop()
+        gateway = await world.gateway(server, store=gateway.settings.store)
+    await gateway.tell("saved", step=1, trained=trained)
+    assert (await gateway.tell("restored", step=1))["calls"] == (0 if trains_a_sibling else 2)

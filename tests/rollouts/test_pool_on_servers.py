@@ -9,7 +9,7 @@ import pytest
 from scripted_server import ScriptedServer, weights_of
 from waiting import until
 
-from rl_checkpoint import config
+from rl_checkpoint import Capture, config, open_sink
 from rl_checkpoint.engines import EngineError, WeightsError
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.rollouts import RolloutWorker
@@ -108,12 +108,12 @@ def test_the_weights_are_loaded_again_for_a_server_that_has_restarted(open_pool,
         assert server.loads == [3, 3]
 
 
-def test_a_server_that_restarts_before_any_update_just_goes_on(open_pool, start_server):
+def test_a_server_that_restarts_before_any_update_just_goes_on(open_pool, start_server, caplog):
     server = start_server()
     with open_pool(play, workers=[server.worker()]) as pool, in_mid_answer(server, pool) as taken:
         server.restart()
     assert_right(taken[0])
-    assert not server.loads
+    assert not server.loads and "not whole" not in caplog.text
 
 
 def test_an_update_around_the_pool_is_refused_until_the_pool_makes_one(open_pool, start_server):
@@ -167,3 +167,30 @@ def test_a_load_that_does_not_bring_the_weights_back_is_noticed(open_pool, start
             monkeypatch.setattr(server, "update", lambda _: asyncio.sleep(0))
             server.restart()
         assert "other log-probs" in str(taken[0]) and server.loads == [3, 3]
+
+
+def test_an_adapter_that_is_replaced_around_an_engine_is_refused(start_server):
+    server, capture = start_server(), Capture(open_sink("memory://"))
+
+    async def load(weights):
+        url, body = f"{server.inner.root}/load_lora_adapter", {"lora_name": "a", "weights": weights}
+        async with aiohttp.request("POST", url, json=body) as response:
+            assert response.status == 200
+
+    async def scenario():
+        await load(1)
+        async with OpenAIEngine(f"{server.inner.root}/v1", "m", capture, lora="a") as engine:
+            await engine.generate("first")
+            await load(2)
+            with pytest.raises(WeightsError, match="not inside weight_update"):
+                await engine.generate("second")
+            async with engine.weight_update(1):
+                pass
+            await engine.generate("second")
+
+    for call_id in ("first", "second"):
+        capture.begin(call_id, [1], max_new_tokens=4)
+    asyncio.run(scenario())
+    calls = list(map(capture.prefix, ("first", "second")))
+    assert [weights_of(call.logprobs) for call in calls] == [[1] * 4, [2] * 4]
+    assert [call.policy_versions.tolist() for call in calls] == [[0] * 4, [1] * 4]

@@ -107,8 +107,10 @@ class Output:
         answer = [token for piece in self.pieces for token in piece.ids]
         return np.concatenate([self.spec.ids, np.array(answer, np.uint32)]) if answer else self.spec.ids
 
-    def version_spans(self) -> list[Json]:
-        return _spans((piece.version, len(piece.ids)) for piece in self.pieces if piece.ids)
+    def version_spans(self, first_version: int) -> list[Json]:
+        """Earlier versions than that have turned out to be of more than one set of weights."""
+        runs = ((piece.version, len(piece.ids)) for piece in self.pieces if piece.ids)
+        return _spans((None if (version or 0) < first_version else version, count) for version, count in runs)
 
     def labelled_spans(self, fields: Json) -> list[Json] | None:
         """The server's `weight_versions`. It gave them for the last request, so we add the earlier ones."""

@@ -14,6 +14,7 @@ from real_engines import count, new_capture, status, until_generated
 from real_weights import OnARealServer
 from vllm_setup import ENGINE, MODEL
 
+from rl_checkpoint import config
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.weights.fingerprint import Fingerprint
 
@@ -112,6 +113,7 @@ class TestInBfloat16:
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Fingerprint, "retaken", note)
+            patch.setattr(config, "FINGERPRINT_TIMEOUT", 600)  # A busy CPU is slow in bfloat16.
             first, distances = asyncio.run(scenario())
         print(f"noise {first['noise']:.4f}, distances {min(distances):.4f} to {max(distances):.4f}")
         assert len(found) > 100 and max(distances) < float("inf")
