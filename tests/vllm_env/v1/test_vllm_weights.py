@@ -12,7 +12,7 @@ import pytest
 import real_engines
 from real_engines import count, new_capture, status, until_generated
 from real_weights import OnARealServer
-from vllm_setup import ENGINE, MODEL
+from vllm_setup import ENGINE
 
 from rl_checkpoint import config
 from rl_checkpoint.engines.openai import OpenAIEngine
@@ -24,11 +24,15 @@ def serve(settings, port=None):
     return real_engines.server(*command, port=port, VLLM_SERVER_DEV_MODE="1")
 
 
+def tiny(folder):
+    names = {"model": folder, "served_model_name": "tiny"}
+    return names | {"max_model_len": real_engines.CONTEXT, "skip_tokenizer_init": True}
+
+
 class TestOnVLLM(OnARealServer):
     @staticmethod
     def serve(folder, port):
-        tiny = {"model": folder, "served_model_name": "tiny", "max_model_len": real_engines.CONTEXT}
-        return serve(tiny | {"skip_tokenizer_init": True}, port)
+        return serve(tiny(folder), port)
 
     @staticmethod
     def update(root, folder, label):
@@ -45,8 +49,8 @@ class TestOnVLLM(OnARealServer):
         real_engines.post(f"{root}/resume", {})
 
     @staticmethod
-    def ask(root, prompt, tokens, model="tiny"):
-        body = {"model": model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0}
+    def ask(root, prompt, tokens):
+        body = {"model": "tiny", "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         reply = json.loads(real_engines.post(f"{root}/v1/completions", body))
         (choice,) = reply["choices"]
@@ -55,13 +59,17 @@ class TestOnVLLM(OnARealServer):
 
 @contextmanager
 def relay(root):
-    """Yields a root that leads to the server, and a function that cuts the connection of the last stream."""
-    streams = []
+    """Yields a root that leads to the server, and a function that cuts the last stream that is no probe."""
+    streams, probes = [], set()
 
     def copy(source, target):
         with suppress(OSError), target:
             while data := source.recv(2**16):
-                if b"text/event-stream" in data:
+                if b'"prompt":[0]' in data:
+                    probes.add(source)
+                elif b'"prompt":[' in data:
+                    probes.discard(source)
+                if b"text/event-stream" in data and target not in probes:
                     streams.append(target)
                 target.sendall(data)
             target.shutdown(socket.SHUT_RDWR)
@@ -78,11 +86,17 @@ def relay(root):
         yield f"http://127.0.0.1:{listener.getsockname()[1]}", lambda: streams[-1].shutdown(socket.SHUT_RDWR)
 
 
+@pytest.mark.soak
 class TestInBfloat16:
+    """A CPU may be very slow in bfloat16, so only the long version has a trained model."""
+
     @pytest.fixture(scope="class")
     @classmethod
-    def root(cls):
-        with serve({"dtype": "bfloat16"}) as root:
+    def root(cls, request, tmp_path_factory):
+        settings = {"dtype": "bfloat16", "served_model_name": "tiny"}
+        if not request.config.getoption("soak"):
+            settings |= tiny(real_engines.make_model(tmp_path_factory.mktemp("model"), 0, experts=False))
+        with serve(settings) as root:
             yield root
 
     def test_the_same_weights_are_never_taken_for_others_beside_other_requests(self, root):
@@ -95,7 +109,7 @@ class TestInBfloat16:
                 await engine.generate(call_id)
 
         async def scenario():
-            async with OpenAIEngine(f"{root}/v1", MODEL, new_capture()) as engine:
+            async with OpenAIEngine(f"{root}/v1", "tiny", new_capture()) as engine:
                 first = await engine.fingerprint()
                 others = [asyncio.create_task(keep_busy(engine, name)) for name in range(4)]
                 distances = []
@@ -120,13 +134,13 @@ class TestInBfloat16:
 
     def test_one_broken_stream_does_not_take_the_server_out_after_an_update(self, root, tmp_path):
         with relay(root) as (near, cut), real_engines.gateway(tmp_path, [near]) as gateway:
-            TestOnVLLM.ask(gateway, [10], 2, MODEL)
+            TestOnVLLM.ask(gateway, [10], 2)
             real_engines.post(f"{gateway}/update_weight_version", {"new_version": "one"})
             with ThreadPoolExecutor() as threads:
-                asking = threads.submit(TestOnVLLM.ask, gateway, [10], 60, MODEL)
+                asking = threads.submit(TestOnVLLM.ask, gateway, [10], 120)
                 until_generated(gateway, 3)
                 cut()
                 ids, _, note = asking.result(timeout=120)
-            assert len(ids) == 60 and note["versions"] == [{"version": 1, "start": 0, "end": 60}]
+            assert len(ids) == 120 and note["versions"] == [{"version": 1, "start": 0, "end": 120}]
             assert count(gateway, "continuations", "") == 1
             assert status(gateway)["upstreams"][0]["state"] == "serving"
