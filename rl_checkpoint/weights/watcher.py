@@ -14,7 +14,7 @@ from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
 from rl_checkpoint.wire import probes
 from rl_checkpoint.wire.client import Client, RefusedError, open_session
 from rl_checkpoint.wire.monitor import Monitor
-from rl_checkpoint.wire.streams import SGLANG, VLLM
+from rl_checkpoint.wire.streams import VLLM
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -197,16 +197,14 @@ class Watcher:
     async def _fingerprint(
         self, root: str, like: Fingerprint | None, adapter: str, credential: str, *, with_noise: bool
     ) -> Fingerprint:
+        if why := self._monitors[root].why_not_scored():
+            raise EngineError(why)
         listing = self._monitors[root].listing
-        if listing.kind not in (VLLM, SGLANG):
-            raise EngineError("only vLLM and SGLang can")
-        model = adapter or (listing.base if listing.kind == VLLM else None)
+        kind, model = str(listing.kind), adapter or (listing.base if listing.kind == VLLM else None)
         client = Client(self.session, root, credential)
-        draw = partial(probes.draw, client, listing.kind, model)
-        score = partial(probes.score, client, listing.kind, model)
-        with suppress(
-            RefusedError
-        ):  # A model with a smaller vocabulary refuses the probe, and scores its own.
+        draw, score = partial(probes.draw, client, kind, model), partial(probes.score, client, kind, model)
+        # A model with a smaller vocabulary refuses the probe, and scores its own.
+        with suppress(RefusedError):
             if like is not None:
                 noise = (await Fingerprint.drawn(draw, score)).noise if with_noise else like.noise
                 return (await like.retaken(score))._replace(noise=noise)

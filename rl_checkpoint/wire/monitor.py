@@ -73,7 +73,16 @@ class Monitor:
         self._has_failed = False
         self._started: str | None = None
         self._is_locked = False
+        self._has_lora = False
         self.listing = Listing()
+
+    def why_not_scored(self) -> str | None:
+        """With LoRA, vLLM leaves an adapter's head out of a prompt's log-probs, and on a CPU it crashes."""
+        if self.listing.kind == VLLM:
+            return (
+                "vLLM is not asked to when it has LoRA" if self._has_lora or self.listing.adapters else None
+            )
+        return None if self.listing.kind == SGLANG else "only vLLM and SGLang can"
 
     async def close(self) -> None:
         await self._watching.close()
@@ -146,6 +155,7 @@ class Monitor:
             return str(durations) if durations else None
         if self.listing.kind == VLLM:  # It lacks this metric if it has several API servers.
             metrics = (await client.answer("/metrics")).body
+            self._has_lora = b"vllm:lora_requests_info" in metrics
             if found := re.search(rb"^process_start_time_seconds (\S+)", metrics, re.MULTILINE):
                 return found[1].decode(errors="replace")
         return None

@@ -248,6 +248,15 @@ async def test_a_server_that_does_not_score_serves_and_the_status_says_so(world,
     assert words in (await upstream(gateway))["fingerprint"]
 
 
+async def test_a_vllm_with_an_adapter_is_not_asked_to_score(world):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.post("/v1/load_lora_adapter", {"lora_name": "a", "weights": 1})
+    assert len((await gateway.sample(model="a")).ids) == len((await gateway.sample()).ids) == 8
+    assert server.probes == 1  # That one asks how the server seeds.
+    assert "LoRA" in (await upstream(gateway))["fingerprint"]
+
+
 async def test_a_fingerprint_holds_up_neither_an_update_nor_the_requests_after_it(world, monkeypatch):
     monkeypatch.setattr(config, "FINGERPRINT_TIMEOUT", 600)
     server = await world.server()
