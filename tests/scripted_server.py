@@ -62,8 +62,8 @@ class ScriptedServer:
         """What each start loads, and from where."""
         self.script = None
         self.keys_noise = self.renders = True
-        self.end_chance = 0.0
-        """The chance that a token ends its answer."""
+        self.end_chance, self.ends_from = 0.0, 0
+        """The chance that a token ends its answer, and the first position at which it may."""
         self.hides_start_time = self.refuses_scoring = self.hangs_on_scoring = False
         self.scores_alike = False
         """Whether all weights give a probe the same log-probs, as nearby versions do in bfloat16."""
@@ -284,12 +284,21 @@ class ScriptedServer:
         """The log-prob of a probe's token, whether it is drawn or scored."""
         return -5.0 - 2 * _uniform(token, position, None if self.scores_alike else weights)
 
+    def _logprob(self, generation, answer, noise, weights):
+        """The log-prob of the last token of `answer`, which was drawn with that seed and position."""
+        if generation.is_probe:
+            return self._score(answer[-1], len(generation.ids) + len(answer) - 1, weights)
+        return -1.0 - weights
+
+    def _limit_for(self, generation):
+        return self._limit
+
     async def _may_go_on(self, generation, position):
         """Waits for the turn of the token at that position. Returns False if the request is aborted."""
 
         def is_held():
             is_queued = self._waiting_updates and not generation.has_begun
-            is_at_limit = position >= self._limit and not generation.is_probe
+            is_at_limit = position >= self._limit_for(generation) and not generation.is_probe
             return self.is_paused or self.is_asleep or is_queued or is_at_limit
 
         await self._until(lambda: generation.is_aborted or not is_held())
@@ -302,8 +311,9 @@ class ScriptedServer:
         seed = params.get("seed", params.get("sampling_seed"))
         seed = next(_unseeded) if seed is None else seed
         limit = params.get("max_tokens", params.get("max_new_tokens", 16))
-        may_end = not is_probe and not params.get("ignore_eos")
+        may_end = self.end_chance and not is_probe and not params.get("ignore_eos")
         decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        answer = []
         for count, position in enumerate(itertools.count(len(generation.ids)), 1):
             if not await self._may_go_on(generation, position):
                 yield None, None, "", ("abort", None)
@@ -311,14 +321,15 @@ class ScriptedServer:
             weights = self._weights_for(generation)
             noise_position = position if self.keys_noise else count
             token = token_at(seed, noise_position, weights)
-            if may_end and self.end_chance and _uniform(seed, noise_position) < self.end_chance:
+            if may_end and position >= self.ends_from and _uniform(seed, noise_position) < self.end_chance:
                 token = END
             token = self.script[position] if self.script and not is_probe else token
             self.generated += not is_probe
             text += (new := "" if token == END else decoder.decode(bytes([token])))
             stop = next((stop for stop in params.get("stop") or () if stop in text), None)
             ending = ("stop", stop) if stop or token == END else ("length", None) if count == limit else None
-            yield token, self._score(token, position, weights) if is_probe else -1.0 - weights, new, ending
+            answer.append(token)
+            yield token, self._logprob(generation, answer, (seed, noise_position), weights), new, ending
             if ending:
                 return
             await asyncio.sleep(0)

@@ -1,0 +1,361 @@
+"""A trainer uses a pool while seeded faults strike, and each group is held to what the servers really did.
+
+The seed fixes the faults and their order. Where each one meets the running requests is left to timing.
+"""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+import pytest
+from served import Job, ServerThread, UpdateFailedError, post, update_route
+from waiting import STUCK_TIMEOUT, returns
+from witness import Witness, WitnessedServer
+
+from rl_checkpoint import config
+from rl_checkpoint.engines import WeightsError
+from rl_checkpoint.engines.openai import OpenAIEngine
+from rl_checkpoint.engines.sglang import SGLangEngine
+
+TURN, SAMPLES, AHEAD = 6, 2, 3
+FULL_LENGTH = 2 * (1 + TURN)
+
+
+class Setup(NamedTuple):
+    kind: str
+    engine_class: type
+    servers: int
+    workers: int
+    keys_noise: bool = True
+    scores_alike: bool = False
+    hides_start_time: bool = False
+
+
+async def two_turns(episode, task):
+    await episode.generate([task], max_tokens=TURN)
+    await episode.generate([ord("?")], max_tokens=TURN)
+
+
+def soon(condition):
+    """Whether it comes true in a short while. It need not: a restarted server waits for the next `take`."""
+    deadline = time.monotonic() + 0.3
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
+class Trainer:
+    """The model: what a trainer knows of its weights, its checkpoint and the groups that it has trained on.
+
+    Group n has the prompt `[n + 1]`.
+    """
+
+    def __init__(self, store, thread, setup, seed):
+        self.thread, self.random = thread, random.Random(seed)
+        self.witness = Witness()
+        self.servers = [thread.start(WitnessedServer(self.witness, setup.kind)) for _ in range(setup.servers)]
+        for server in self.servers:
+            server.keys_noise, server.scores_alike = setup.keys_noise, setup.scores_alike
+            server.hides_start_time = setup.hides_start_time
+        self.job = Job(
+            store,
+            list(itertools.islice(itertools.cycle(self.servers), setup.workers)),
+            setup.engine_class,
+            two_turns,
+            range(1, 10_000),
+            samples=SAMPLES,
+            ahead=AHEAD,
+            sampling={"seed": 1},
+        )
+        self.numbers = itertools.count(10)
+        """New weights and labels."""
+        self.lineage = [0]
+        """The weights of each step up to the present one."""
+        self.trained = []
+        """For each group that was taken, its draws."""
+        self.saved_lineage, self.saved_groups = [0], 0
+        self.draws_at_kill = 0
+        self.has_restarted = False
+        """Whether a server has restarted since the last update, so that `take` may yet load the weights."""
+        self.under_way = None
+        """A fault that goes on while the trainer waits in `take`."""
+        self.seen, self.story = Counter(), []
+
+    def play(self, faults, times, wanted=()):
+        """Strikes with each fault `times` times, and then on until all that is `wanted` has been seen."""
+        wanted = [*(fault.__name__ for fault in faults), *wanted]
+        for deck in itertools.count():
+            missing = [name for name in wanted if not self.seen[name]]
+            if deck >= times and not missing:
+                return
+            assert deck < times + 30, f"these never happened: {missing}"
+            due = [fault for fault in faults if deck < times or fault.__name__ in missing] or faults
+            for fault in self.random.sample(due, len(due)):
+                self.play_round(fault, is_idle=self.chance(0.2))
+
+    def play_round(self, fault, *, is_idle=False):
+        """Takes a group, which leaves the next ones in mid-answer or finished, and strikes."""
+        next_prompt = len(self.trained) + 1
+        limits = {next_prompt + ahead: self.random.randrange(3, FULL_LENGTH) for ahead in range(1, AHEAD)}
+        self.hold({} if is_idle else limits)
+        self.take()
+        newest = next_prompt + AHEAD - 1
+        length = FULL_LENGTH if is_idle else limits[newest] - 1
+        soon(lambda: self.witness.longest.get(newest, 0) >= length)
+        self.let_time_pass()
+        was_busy = any(server.running for server in self.servers)
+        self.story.append(f"{fault.__name__}, {'busy' if was_busy else 'idle'}")
+        has_fired = fault() is not False
+        self.seen[fault.__name__] += was_busy and has_fired
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def let_time_pass(self):
+        time.sleep(self.random.choice([0, 0, 0.002, 0.02]))
+
+    def hold(self, limits):
+        self.witness.limits = limits
+        for server in self.servers:
+            self.thread.call(server.limits_changed)
+
+    def let_tokens_flow(self):
+        """Half of the faults meet requests that are held, and half meet tokens on their way."""
+        if self.chance(0.5):
+            self.hold({prompt: limit + 4 for prompt, limit in self.witness.limits.items()})
+
+    def take(self):
+        (group,) = returns(self.job.pool.take, 1)
+        if self.under_way:
+            self.under_way.result(STUCK_TIMEOUT)
+        assert group.number == len(self.trained)
+        group_draws = set()
+        for prefix in group.prefixes:
+            assert len(prefix.prompt_ids) + len(prefix.token_ids) == FULL_LENGTH
+            tokens, logprobs = prefix.token_ids.tolist(), prefix.logprobs.tolist()
+            draws = self.witness.draws_of([group.task], tokens, logprobs, prefix.loss_mask)
+            weights = [draw.weights for draw in draws]
+            versions = prefix.policy_versions[prefix.loss_mask].tolist()
+            self.story.append(f"  {prefix.call_id} has versions {versions} and weights {weights}")
+            assert versions == sorted(versions) and versions[-1] < len(self.lineage)
+            assert weights == [self.lineage[version] for version in versions]
+            assert not group_draws & set(draws), "two episodes have one sample"
+            assert len({draw.noise for draw in draws}) == len(draws), (
+                "an episode has drawn with one noise twice"
+            )
+            group_draws |= set(draws)
+            self.seen["several weights in one answer"] += len(set(weights)) > 1
+            self.seen["tokens from before a kill"] += -logprobs[0] < self.draws_at_kill
+        self.trained.append(group_draws)
+        if self.has_restarted and self.lineage[-1] != 0:
+            self.seen["weights loaded again"] += all(
+                each.weights == self.lineage[-1] for each in self.servers
+            )
+
+    def publish(self):
+        step, weights = len(self.lineage) - 1, self.lineage[-1]
+        self.story.append(f"  step {step} has weights {weights}")
+        label = {"weight_version": f"step-{step}-{weights}"} if self.chance(0.5) else {}
+        self.witness.wanted.add(weights)
+        returns(self.job.pool.update_weights, step, {"weights": weights} | label)
+        self.witness.wanted = {weights}
+        self.has_restarted = False
+
+    def expect_refusal(self):
+        """Groups that had ended may still come. Then `take` refuses until the weights are loaded."""
+        self.hold({})
+        with pytest.raises(WeightsError):
+            for _ in range(3 * AHEAD):
+                self.take()
+        with pytest.raises(WeightsError):
+            returns(self.job.pool.take, 1)
+        self.seen["refusal"] += 1
+
+    def busiest_server(self):
+        return max(self.servers, key=lambda server: server.running)
+
+    def restart(self, server):
+        """Returns a future of the restart."""
+
+        async def restart(downtime):
+            await server.kill()
+            await asyncio.sleep(downtime)
+            await server.start()
+
+        self.story.append(f"  server {self.servers.index(server)} restarts")
+        return self.thread.begin(restart(self.random.choice([0, 0, 0.03])))
+
+    # Faults. One that returns False has found nothing to strike.
+
+    def update(self):
+        self.let_tokens_flow()
+        self.lineage.append(next(self.numbers))
+        self.publish()
+
+    def failed_update(self):
+        self.random.choice(self.servers).fails_next_update = True
+        self.lineage.append(next(self.numbers))
+        with pytest.raises(UpdateFailedError):
+            self.publish()
+        self.let_tokens_flow()
+        self.let_time_pass()
+        self.publish()
+
+    def update_around(self):
+        """Someone else updates a server. The trainer learns of it, or happens to update or die first."""
+        server, number = self.busiest_server(), next(self.numbers)
+        self.let_tokens_flow()
+        body = {"weights": number, "weight_version": str(number)}
+        if server.kind == "sglang":
+            self.thread.run(post(server, "/pause_generation", {"mode": "in_place"}))
+        self.thread.run(post(server, update_route(server), body))
+        if server.kind == "sglang":
+            self.thread.run(post(server, "/continue_generation", {}))
+        self.let_tokens_flow()
+        self.let_time_pass()
+        sequel = self.random.choice(["take", "take", "update", "kill"])
+        self.story.append(f"  then {sequel}")
+        if sequel == "take" and self.has_restarted:
+            self.hold({})
+            with suppress(WeightsError):
+                for _ in range(AHEAD):
+                    self.take()
+        elif sequel == "take":
+            self.expect_refusal()
+        return self.kill() if sequel == "kill" else self.update()
+
+    def server_restart(self):
+        self.let_tokens_flow()
+        self.has_restarted = True
+        self.under_way = self.restart(self.busiest_server())
+        if self.chance(0.6):
+            self.under_way.result(STUCK_TIMEOUT)
+            self.let_tokens_flow()
+            self.let_time_pass()
+            if len(self.lineage) > 1 and self.chance(0.3):
+                self.update()
+
+    def another_checkpoint(self):
+        """At step 0, a server comes back with other weights under the same name. The job may restart too."""
+        server, job_dies = self.busiest_server(), self.chance(0.5)
+        if job_dies:
+            self.job.stream_now()
+            self.die()
+        server.first_weights = next(self.numbers)
+        self.restart(server).result(STUCK_TIMEOUT)
+        if job_dies:
+            self.job.start()
+        self.expect_refusal()
+        self.update()
+
+    def broken_stream(self):
+        return self.thread.call(self.busiest_server().break_stream)
+
+    def busy_server(self):
+        """A server turns two requests away, which are then retried."""
+        server = self.busiest_server()
+        server.errors += [(status, {"error": {"message": "try again"}}) for status in (429, 503)]
+        return self.thread.call(server.break_stream) and soon(lambda: not server.errors)
+
+    def save(self):
+        """The trainer makes a step, and saves it before or after it serves the new weights."""
+        self.let_tokens_flow()
+        self.lineage.append(next(self.numbers))
+        is_served_first = self.chance(0.5)
+        if is_served_first:
+            self.publish()
+        returns(self.job.pool.save, len(self.lineage) - 1, {"groups": len(self.trained)})
+        self.saved_lineage, self.saved_groups = list(self.lineage), len(self.trained)
+        if not is_served_first:
+            self.publish()
+
+    def die(self):
+        self.job.kill()
+        self.draws_at_kill = len(self.witness.draws)
+        self.seen["lost weights"] += self.lineage != self.saved_lineage
+        self.lineage, self.trained = list(self.saved_lineage), self.trained[: self.saved_groups]
+
+    def kill(self):
+        """The job dies, which hangs up on its requests, and starts over from its checkpoint."""
+        if self.chance(0.5):
+            self.job.stream_now()
+        self.let_tokens_flow()
+        self.die()
+        for server in self.servers if self.chance(0.5) else ():
+            self.restart(server).result(STUCK_TIMEOUT)
+        self.job.start()
+        assert self.job.pool.step == len(self.lineage) - 1
+        assert self.job.pool.state.get("groups", 0) == len(self.trained)
+        self.publish()
+
+
+SETUPS = {
+    "one vLLM": [
+        Setup("vllm", OpenAIEngine, servers=1, workers=1),
+        Setup("vllm", OpenAIEngine, servers=1, workers=2, keys_noise=False),
+        Setup("vllm", OpenAIEngine, servers=1, workers=1, scores_alike=True, hides_start_time=True),
+    ],
+    "several vLLM": [
+        Setup("vllm", OpenAIEngine, servers=2, workers=2, keys_noise=False, scores_alike=True),
+        Setup("vllm", OpenAIEngine, servers=2, workers=3),
+    ],
+    "SGLang": [
+        Setup("sglang", SGLangEngine, servers=2, workers=2),
+        Setup("sglang", OpenAIEngine, servers=1, workers=1, scores_alike=True),
+        Setup("sglang", SGLangEngine, servers=1, workers=2),
+    ],
+}
+"""The quick test runs the first of each list."""
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("fleet", SETUPS)
+def test_every_token_has_its_true_version_and_each_task_is_trained_once(tmp_path, monkeypatch, rounds, fleet):
+    monkeypatch.setattr(config, "ENGINE_BACKOFF", config.ENGINE_BACKOFF._replace(first=0.005, longest=0.05))
+    monkeypatch.setattr(config, "UPSTREAM_POLL_DOWN", 0.01)
+    monkeypatch.setattr(config, "UPSTREAM_POLL_UP", 0.05)
+    monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.02)
+    for seed, setup in zip(range(rounds(1, 18)), itertools.cycle(SETUPS[fleet])):
+        play(tmp_path / str(seed) / "store", setup, f"{fleet} {seed}", times=rounds(1, 3))
+
+
+def play(store, setup, seed, times):
+    with ServerThread() as thread:
+        trainer = Trainer(store, thread, setup, seed)
+        faults = [
+            trainer.update,
+            trainer.failed_update,
+            trainer.update_around,
+            trainer.server_restart,
+            trainer.broken_stream,
+            trainer.busy_server,
+            trainer.save,
+            trainer.kill,
+        ]
+        outcomes = [
+            "refusal",
+            "lost weights",
+            "tokens from before a kill",
+            "several weights in one answer",
+            "weights loaded again",
+        ]
+        try:
+            with trainer.job:
+                trainer.job.start()
+                trainer.play_round(trainer.server_restart)
+                if not setup.scores_alike:
+                    trainer.play_round(trainer.another_checkpoint)
+                trainer.seen.clear()
+                trainer.play(faults, times, outcomes)
+                trainer.hold({})
+                for _ in range(AHEAD):
+                    trainer.take()
+        except BaseException as error:
+            error.add_note(
+                "\n".join([f"With the seed {seed!r}, the last events were:", *trainer.story[-40:]])
+            )
+            raise
