@@ -311,7 +311,7 @@ class ScriptedServer:
         seed = params.get("seed", params.get("sampling_seed"))
         seed = next(_unseeded) if seed is None else seed
         limit = params.get("max_tokens", params.get("max_new_tokens", 16))
-        may_end = self.end_chance and not is_probe and not params.get("ignore_eos")
+        may_end = not is_probe and not params.get("ignore_eos")
         decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), ""
         answer = []
         for count, position in enumerate(itertools.count(len(generation.ids)), 1):
@@ -321,7 +321,8 @@ class ScriptedServer:
             weights = self._weights_for(generation)
             noise_position = position if self.keys_noise else count
             token = token_at(seed, noise_position, weights)
-            if may_end and position >= self.ends_from and _uniform(seed, noise_position) < self.end_chance:
+            end_chance = self.end_chance if may_end and position >= self.ends_from else 0
+            if end_chance and _uniform(seed, noise_position, weights) < end_chance:
                 token = END
             token = self.script[position] if self.script and not is_probe else token
             self.generated += not is_probe
