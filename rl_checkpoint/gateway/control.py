@@ -163,6 +163,7 @@ class Control:
         )
         index.remove(index.entries.values(), None)
         self._admit(entries, replay=replay)
+        await self._release(index.remove_older_twins(entries))
         index.counts["tokens", "of_lost_weights"] += (cut := sum(tokens for _, tokens in found))
         return cut
 
@@ -207,6 +208,7 @@ class Control:
                 async with self._rearranging:
                     if not self._index.must_wait(lookups, ticket):
                         entries = self._index.claim(lookups, ticket, self._tracker.versions, time.time())
+                        await self._release(self._index.remove_older_twins(entries))
                         return [await self._hand_to(name, entry) for entry in entries]
             await self._freed.wait()
 

@@ -223,6 +223,13 @@ class Index:
             ), "replay"
         return None, "weights_changed" if retried or stored or len(usable) < len(free) else "new"
 
+    def remove_older_twins(self, entries: list[Entry]) -> list[Entry]:
+        """Calls with one key and seed are one sample, so replay must find only the last of them."""
+        last = {(entry.key, entry.seed): entry.number for entry in entries if entry.seed is not None}
+        calls = [call for key in {key for key, _ in last} for call in self._keys[key].calls.values()]
+        older = [call for call in calls if call.number < last.get((call.key, call.seed), call.number)]
+        return self.remove([call for call in older if not call.is_busy], None)
+
     def leave(self, entry: Entry) -> None:
         entry.is_leaving = True
         self._keys[entry.key].open_to_claims[entry.call_id] = entry

@@ -457,3 +457,14 @@ async def test_an_ended_answer_is_taken_back_by_the_same_update_as_a_running_one
     server.hold_at(None)
     short, long = await asyncio.gather(*asking)
     assert weights_of(short.logprobs) == weights_of(long.logprobs)[:3] == versions_of(short)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+async def test_a_sample_that_was_asked_for_twice_is_replayed_at_most_once(world, is_trained):
+    gateway = await world.gateway(await world.server())
+    first, again = await gateway.sample(seed=1), await gateway.sample(seed=1)
+    assert first.ids == again.ids and first.note["call_id"] != again.note["call_id"]
+    await gateway.tell("saved", step=1, trained=[again.note["call_id"]] * is_trained)
+    await gateway.tell("restored", step=1)
+    replayed = [(await gateway.sample(seed=seed)).ids for seed in (2, 3)]
+    assert replayed.count(first.ids) == (0 if is_trained else 1)
