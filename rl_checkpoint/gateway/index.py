@@ -225,8 +225,9 @@ class Index:
 
     def remove_older_twins(self, entries: list[Entry]) -> list[Entry]:
         """Calls with one key and seed are one sample, so replay must find only the last of them."""
-        last = {(entry.key, entry.seed): entry.number for entry in entries if entry.seed is not None}
-        calls = [call for key in {key for key, _ in last} for call in self._keys[key].calls.values()]
+        seeded = [entry for entry in entries if entry.seed is not None]
+        last = {(entry.key, entry.seed): entry.number for entry in seeded}
+        calls = [call for key in {entry.key for entry in seeded} for call in self._keys[key].calls.values()]
         older = [call for call in calls if call.number < last.get((call.key, call.seed), call.number)]
         return self.remove([call for call in older if not call.is_busy], None)
 
