@@ -26,6 +26,8 @@ VLLM = {
 }
 TOLERANCE = 0.25
 """vLLM runs in bfloat16 here. A step of training moves the log-probs by several times as much."""
+ROUNDING = 0.05
+"""By rounding alone, an answer of one token can lie this much closer to nearby weights than to its own."""
 
 
 def wait_for(condition, trainer):
@@ -113,5 +115,5 @@ def test_training_finishes_after_three_kills_and_a_preemption(model, tmp_path):
         fresh_enough = own[max(0, row["step"] - MAX_STALENESS) : row["step"] + 1]
         assert fresh_enough.min(0).max() < TOLERANCE
         # Training step 1 again on the same rollouts can give the very weights that were lost.
-        assert own.min(0).mean() <= lost.mean(1).min()
+        assert own.min(0).sum() <= lost.sum(1).min() + ROUNDING
     assert np.mean([own.max(0).mean() for own in kept]) > 2 * TOLERANCE
