@@ -33,7 +33,7 @@ async def test_a_store_that_is_down_never_stops_the_serving(world, caplog):
     store.write_text("")
     assert (await gateway.sample(seed=1)).ids == drawn(1, 8)
     await gateway.update(1)
-    assert (await gateway.sample(seed=1)).ids == drawn(1, 8, weights=1)
+    assert (await gateway.sample(seed=2)).ids == drawn(2, 8, weights=1)
     with pytest.raises(RefusedError, match=r"503.*could not save"):
         await gateway.tell("saved", step=1, trained=[])
     assert (await gateway.status())["store"]["error"] and caplog.text.count("a checkpoint failed") == 1
