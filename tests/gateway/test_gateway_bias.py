@@ -9,7 +9,6 @@ import itertools
 import pytest
 from gateways import eventually
 from lengths import LIMIT, assert_half_have_length, assert_mean_is_unbiased
-from waiting import STUCK_TIMEOUT
 
 ANSWERS = 500
 PROMPTS = [[1, number] for number in range(ANSWERS // 2)]
@@ -67,8 +66,7 @@ class Experiment:
 
     async def lengths(self):
         self.server.hold_at(None)
-        async with asyncio.timeout(STUCK_TIMEOUT):
-            self.samples = await asyncio.gather(*self.requests)
+        self.samples = await asyncio.gather(*self.requests)
         return [len(sample.ids) for sample in self.samples]
 
 

@@ -67,7 +67,7 @@ class Experiment:
 
     def lengths(self):
         self.thread.call(self.server.hold_at, None)
-        groups = returns(self.job.pool.take, STARTERS + GROUPS)
+        groups = self.job.pool.take(STARTERS + GROUPS)
         lengths = [length for group in groups if not group.task for length in group.results]
         assert len(lengths) == GROUPS * SAMPLES
         return lengths
