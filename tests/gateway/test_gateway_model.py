@@ -99,7 +99,8 @@ class Trainer:
             if deck >= times and not missing:
                 return
             assert deck < times + 30, f"these never happened: {missing}"
-            due = [fault for fault in faults if deck < times or fault.__name__ in missing] or faults
+            # A deck of only the missing faults is mostly enough. If not, they need the others between them.
+            due = [fault for fault in faults if deck != times or fault.__name__ in missing]
             for fault in self.random.sample(due, len(due)):
                 async with asyncio.timeout(2 * STUCK_TIMEOUT):
                     await self.play_round(fault)

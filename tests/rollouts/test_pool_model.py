@@ -93,7 +93,8 @@ class Trainer:
             if deck >= times and not missing:
                 return
             assert deck < times + 30, f"these never happened: {missing}"
-            due = [fault for fault in faults if deck < times or fault.__name__ in missing] or faults
+            # A deck of only the missing faults is mostly enough. If not, they need the others between them.
+            due = [fault for fault in faults if deck != times or fault.__name__ in missing]
             for fault in self.random.sample(due, len(due)):
                 self.play_round(fault, is_idle=self.chance(0.2))
 
