@@ -27,7 +27,6 @@ from rl_checkpoint.weights.versions import Versions
 from rl_checkpoint.weights.view import AGREES, RESTARTED, View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire.client import Client, RefusedError
-from rl_checkpoint.wire.probes import Findings
 from rl_checkpoint.wire.streams import Piece, Stream, parsing
 
 RouteShape = bool | tuple[int, int]
@@ -91,8 +90,7 @@ class ServerEngine(StreamingEngine):
         self._watcher = Watcher(self._tracker, self._show, self._credential)
         self._leases = Leases(Evidence(self._watcher.check, self._watcher.compare))
         self._client = Client(self._watcher.session, self._root, self._credential, self._timeout)
-        self._findings = Findings()
-        self._surprises = self._restarts = 0
+        self._surprises = 0
         self._adapters: dict[str, str] = {}
         """The path of each adapter that has drawn tokens since the last update."""
         self._is_open = True
@@ -111,15 +109,12 @@ class ServerEngine(StreamingEngine):
         await self._watcher.close()
 
     async def _show(self, view: View) -> None:
-        if self._restarts != self._server.restarts:
-            self._restarts = self._server.restarts
-            self._findings.clear()
         self._leases.show(view)
 
     async def driver(self) -> Driver:
         if not self._is_open:
             raise InvalidValueError("use an engine on a server inside `async with`")
-        self._last_driver = await self._findings.get(Driver, self._identify)
+        self._last_driver = await self._leases.findings.get(Driver, self._identify)
         return self._last_driver
 
     @abstractmethod

@@ -28,7 +28,6 @@ from rl_checkpoint.wire.client import (
     open_session,
     send,
 )
-from rl_checkpoint.wire.probes import Findings
 from rl_checkpoint.wire.streams import Json, Stream
 
 _SLOTS = 2**18
@@ -81,12 +80,10 @@ class Upstreams:
         self.session = open_session()
         self.leases = Leases(evidence)
         self.load: Counter[str] = Counter()
-        self.findings = Findings()
-        """A cache of probe results, cleared when a server restarts."""
+        self.findings = self.leases.findings
         self.aborting: set[asyncio.Task[None]] = set()
         self._affinity = Affinity()
         self._turns = itertools.count()
-        self._restarts = 0
         self._was_serving = False
         self._unhealthy_until = 0.0
 
@@ -95,12 +92,8 @@ class Upstreams:
         return self.leases.view
 
     def show(self, view: View) -> None:
-        restarts = sum(server.restarts for server in view.servers.values())
         if not self.leases.show(view):
             return
-        if restarts != self._restarts:
-            self._restarts = restarts
-            self.findings.clear()
         if view.refusal() and self._was_serving:
             self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
         self._was_serving = bool(view.known()) or (self._was_serving and not view.refusal())

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from rl_checkpoint import config
 from rl_checkpoint.errors import EngineError, TransientError, WeightsChangedError, WeightsError
 from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
+from rl_checkpoint.wire.probes import Findings
 
 
 class Evidence(NamedTuple):
@@ -35,6 +36,9 @@ class Leases:
         self.checked_at: defaultdict[str, float] = defaultdict(float)
         """For each server, when the last check began that it answered in full."""
         self.open: set[Lease] = set()
+        self.findings = Findings()
+        """What probes have found out about the servers. It is cleared when one restarts."""
+        self._restarts = 0
         self._changed = asyncio.Event()
         self._compared_at: dict[str, float] = {}
         self._tasks: dict[object, asyncio.Task[None]] = {}
@@ -43,6 +47,9 @@ class Leases:
         """Returns whether the view is newer than the last."""
         if is_newer := not hasattr(self, "view") or view.serial > self.view.serial:
             self.view = view
+            if (restarts := sum(server.restarts for server in view.servers.values())) != self._restarts:
+                self._restarts = restarts
+                self.findings.clear()
             for lease in self.open:
                 lease.review()
             self._changed.set()
@@ -86,7 +93,7 @@ class Leases:
         view, now = self.view, time.monotonic()
         adapter = view.adapter_of(model)
         again = now > self._compared_at.get(adapter, math.inf) + config.FINGERPRINT_EVERY
-        if view.is_updating or view.is_paused or not (again or view.uncompared(model) or view.locked()):
+        if not view.is_comparison_due(model, again=again):
             self._compared_at.setdefault(adapter, now)
             return None
         self._compared_at[adapter] = now

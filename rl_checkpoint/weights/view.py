@@ -107,6 +107,11 @@ class View(NamedTuple):
     def locked(self) -> list[str]:
         return [root for root, server in self.servers.items() if server.is_up and server.is_locked]
 
+    def is_comparison_due(self, model: str | None, *, again: bool) -> bool:
+        """With `again`, servers that have been compared count too."""
+        is_wanted = again or bool(self.uncompared(model) or self.locked())
+        return is_wanted and not (self.is_updating or self.is_paused)
+
     def refusal(self) -> str | None:
         """Why waiting for a server is of no use: some are up, and none of those has known weights."""
         problems = [f"{root}: {server.problem}" for root, server in self.servers.items() if server.is_up]

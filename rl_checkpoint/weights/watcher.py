@@ -109,10 +109,7 @@ class Watcher:
         It raises `RefusedError` if the servers do not take the credential.
         """
         async with self._comparing:
-            view = self.tracker.view()
-            if not (view.is_updating or view.is_paused) and (
-                again or view.uncompared(model) or view.locked()
-            ):
+            if self.tracker.view().is_comparison_due(model, again=again):
                 comparison = self._comparison = asyncio.create_task(self._compare(model, credential, again))
                 await asyncio.wait([comparison])
                 if not comparison.cancelled():
