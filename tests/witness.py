@@ -1,4 +1,4 @@
-"""What the model tests share: servers that record how each token was really drawn, and a store's kill."""
+"""What the model tests share: servers that record how each token was really drawn, and their faults."""
 
 import itertools
 import math
@@ -105,3 +105,16 @@ def left_by_a_kill(store):
 
     until(is_copied)
     return str(copy)
+
+
+def shuffled_faults(faults, times, wanted, seen, random):
+    """Yields each fault `times` times, and then on until all that is `wanted` has been `seen`."""
+    wanted = [*(fault.__name__ for fault in faults), *wanted]
+    for deck in itertools.count():
+        missing = [name for name in wanted if not seen[name]]
+        if deck >= times and not missing:
+            return
+        assert deck < times + 30, f"these never happened: {missing}"
+        # A deck of only the missing faults is mostly enough. If not, they need the others between them.
+        due = [fault for fault in faults if deck != times or fault.__name__ in missing]
+        yield from random.sample(due, len(due))

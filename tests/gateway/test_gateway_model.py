@@ -16,7 +16,7 @@ from typing import NamedTuple
 import pytest
 from gateways import COMPLETIONS, GENERATE, TOKENS, Client, RefusedError, body_for, eventually, samples_of
 from waiting import STUCK_TIMEOUT
-from witness import Witness, WitnessedServer, left_by_a_kill
+from witness import Witness, WitnessedServer, left_by_a_kill, shuffled_faults
 
 from rl_checkpoint import config
 
@@ -92,18 +92,9 @@ class Trainer:
         await self.gateway.tell("restored", step=0)
 
     async def play(self, faults, times, wanted=()):
-        """Strikes with each fault `times` times, and then on until all that is `wanted` has been seen."""
-        wanted = [*(fault.__name__ for fault in faults), *wanted]
-        for deck in itertools.count():
-            missing = [name for name in wanted if not self.seen[name]]
-            if deck >= times and not missing:
-                return
-            assert deck < times + 30, f"these never happened: {missing}"
-            # A deck of only the missing faults is mostly enough. If not, they need the others between them.
-            due = [fault for fault in faults if deck != times or fault.__name__ in missing]
-            for fault in self.random.sample(due, len(due)):
-                async with asyncio.timeout(2 * STUCK_TIMEOUT):
-                    await self.play_round(fault)
+        for fault in shuffled_faults(faults, times, wanted, self.seen, self.random):
+            async with asyncio.timeout(2 * STUCK_TIMEOUT):
+                await self.play_round(fault)
 
     async def play_round(self, fault):
         if self.chance(0.2):

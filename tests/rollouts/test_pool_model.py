@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 from served import Job, ServerThread, UpdateFailedError, post, update_route
 from waiting import STUCK_TIMEOUT, returns
-from witness import Witness, WitnessedServer
+from witness import Witness, WitnessedServer, shuffled_faults
 
 from rl_checkpoint import config
 from rl_checkpoint.engines import WeightsError
@@ -86,17 +86,8 @@ class Trainer:
         self.seen, self.story = Counter(), []
 
     def play(self, faults, times, wanted=()):
-        """Strikes with each fault `times` times, and then on until all that is `wanted` has been seen."""
-        wanted = [*(fault.__name__ for fault in faults), *wanted]
-        for deck in itertools.count():
-            missing = [name for name in wanted if not self.seen[name]]
-            if deck >= times and not missing:
-                return
-            assert deck < times + 30, f"these never happened: {missing}"
-            # A deck of only the missing faults is mostly enough. If not, they need the others between them.
-            due = [fault for fault in faults if deck != times or fault.__name__ in missing]
-            for fault in self.random.sample(due, len(due)):
-                self.play_round(fault, is_idle=self.chance(0.2))
+        for fault in shuffled_faults(faults, times, wanted, self.seen, self.random):
+            self.play_round(fault, is_idle=self.chance(0.2))
 
     def play_round(self, fault, *, is_idle=False):
         """Takes a group, which leaves the next ones in mid-answer or finished, and strikes."""
