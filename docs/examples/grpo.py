@@ -79,7 +79,8 @@ def train(run):
     optimizer = torch.optim.Adam(weights.values(), lr=args.lr)
     dataset = [THINGS[number % len(THINGS)] for number in range(args.prompts)]
     workers, ahead = [ray.remote(Worker).remote] * args.workers, 0 if args.sync else 2 * args.batch
-    with RolloutPool(run, workers, play, dataset, samples=args.samples, ahead=ahead, max_staleness=2) as pool:
+    settings = {"samples": args.samples, "ahead": ahead, "max_staleness": 2, "sampling": {"seed": args.seed}}
+    with RolloutPool(run, workers, play, dataset, **settings) as pool:
         if pool.state:
             model.load_state_dict(pool.state["model"], strict=False)
             optimizer.load_state_dict(pool.state["optimizer"])
@@ -99,7 +100,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("store")
     parser.add_argument("--sync", action="store_true", help="generate each batch with the newest weights")
-    defaults = {"prompts": 32, "batch": 2, "samples": 8, "workers": 2, "lr": 3e-4}
+    defaults = {"prompts": 32, "batch": 2, "samples": 8, "workers": 2, "lr": 3e-4, "seed": 0}
     for name, default in (defaults | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
     args = parser.parse_args()
