@@ -45,8 +45,12 @@ TRANSFERQUEUE_POLL = 0.25
 
 LATER_VERSIONS = 16
 """For how many policy versions saves carry a call of `Checkpoint.later` that nobody has taken up."""
+CATCH_UP_STEPS = 100
+"""Of how many steps after a save the tokens are kept for catching up."""
+DEATHS_PER_STEP = 3
+"""A lost step on which the job has died this often in a row is taken to be the cause."""
 HISTORY_EVENTS = 100
-"""How many starts a store's history keeps, and as many saves and recoveries."""
+"""How many events of each kind a store's history keeps."""
 
 CLOUD_BACKOFF = Backoff(0.1, 5.0, retries=1_000)
 """It has so many retries that `CLOUD_RETRY_TIMEOUT` always ends them."""

@@ -9,27 +9,39 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from rl_checkpoint.capture.capture import Capture, interface_of
+from rl_checkpoint.checkpoint import catch_up as catching_up
 from rl_checkpoint.checkpoint.handles import Handle, handles_of
 from rl_checkpoint.checkpoint.handover import GroupBy
+from rl_checkpoint.checkpoint.identity import parts_of, with_sources_of
+from rl_checkpoint.checkpoint.load import Wanted
+from rl_checkpoint.checkpoint.lost_steps import METRICS, CatchUp, digest_of
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.recover import recover
 from rl_checkpoint.checkpoint.restore import look, restore
-from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
+from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved, lazily
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.checkpoint.save import save
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.config import (
+    CATCH_UP_STEPS,
     CLOSE_TIMEOUT,
     DEFAULT_TIMEOUT,
     METRICS_TIMEOUT,
     SaveConfig,
     config_or_default,
 )
-from rl_checkpoint.errors import InvalidValueError, StorageError
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError, StorageError
+from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.manifest import Forward
+from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.step_log import Entry
+from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
 from rl_checkpoint.runtime import checks
@@ -45,6 +57,7 @@ from rl_checkpoint.store.reader import Reader
 from rl_checkpoint.store.state_value import Frozen
 
 T = TypeVar("T")
+TakeFingerprint = Callable[[Any], Mapping[str, Any] | None]
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -65,6 +78,7 @@ class Checkpointer:
     Opening for writing fences every earlier writer of the store. `keep` counts distinct steps.
     Batches go to the store, or to `sink`; from a sink that is not durable, `save` copies them.
     Without `config`, a writer takes that of the site's `profile`. A reader loads no profile.
+    The tokens of at most `catch_up_steps` steps after a save are kept for catching up.
     """
 
     def __init__(
@@ -72,6 +86,7 @@ class Checkpointer:
         store: Location,
         *,
         keep: int = 3,
+        catch_up_steps: int = CATCH_UP_STEPS,
         sink: Sink | None = None,
         config: SaveConfig | None = None,
         profile: ProfileChoice = None,
@@ -79,12 +94,13 @@ class Checkpointer:
         clock: Clock | None = None,
     ) -> None:
         keep = checks.whole_number("keep", keep, minimum=1)
+        limit = checks.whole_number("catch_up_steps", catch_up_steps, minimum=1)
         self._config = config_or_default(config) if read_only else _config_of(config, profile)
         self._sink = None if sink is None else checked_sink(sink)
         self._clock, self._store, self._pid = clock or Clock(), Store(store), os.getpid()
         if read_only and not self._store.root.exists():
             raise StorageError(f"there is no store at {self._store.location}")
-        self._run = None if read_only else Run(self._store, self._sink, keep, self._clock)
+        self._run = None if read_only else Run(self._store, self._sink, keep, limit, self._clock)
         self._lock = threading.Lock()
         self._saves = SaveCounts()
         self._closed = False
@@ -215,6 +231,8 @@ class Checkpointer:
         *,
         policy_version: int | None = None,
         max_staleness: int | None = None,
+        identity: object = None,
+        catch_up: bool | None = None,
         group_by: GroupBy = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Checkpoint | None:
@@ -223,17 +241,65 @@ class Checkpointer:
         None means that nothing was ever saved. The newest checkpoint rolls forward if it was saved with a
         `policy_version`. An older step is committed as the newest. It raises if a capture or the sink makes
         no progress for `timeout` seconds, and no capture then has any call of it.
+
+        A job that calls `serving` catches up with the steps that it lost, if its `identity` is the same. That
+        is plain data, in which a function or class stands for its source files. From an older step it catches
+        up only with `catch_up=True`, and with False it never does.
         """
         freshness, handles = Freshness.checked(policy_version, max_staleness), handles_of(captures)
         step = None if step is None else checks.whole_number("step", step)
         deadline = reading_deadline(self._clock, timeout)
+        if not isinstance(catch_up, bool | None):
+            raise InvalidTypeError(f"catch_up must be True, False or None, not {checks.shown(catch_up)}")
+        wanted = Wanted(
+            step, freshness.policy_version, catch_up, partial(with_sources_of, parts_of(identity))
+        )
         if self._run is None and not handles:
-            return look(self._reader(deadline), step, freshness)
+            return look(self._reader(deadline), wanted, freshness)
+        self._writing().keeps_earlier_logs |= bool(catch_up)
         return self._operate(
-            lambda run, undo: restore(run, handles, step, freshness, group_by, deadline, undo),
+            lambda run, undo: restore(run, handles, wanted, freshness, group_by, deadline, undo),
             handles,
             deadline,
         )
+
+    def serving(
+        self,
+        policy_version: int,
+        captures: Iterable[object] = (),
+        *,
+        trained: Iterable[Prefix] | Iterable[str] = (),
+        fingerprint: Mapping[str, Any] | TakeFingerprint | None = None,
+        max_staleness: int = 0,
+    ) -> Mapping[str, Prefix]:
+        """Report that the engines have the weights of `policy_version`, before they generate with them.
+
+        `trained` is what these weights were trained on since the last report: prefixes, in order, or ids. Ids
+        may differ from those before a restart by `max_staleness` steps' worth. `fingerprint` is an
+        engine's, or a function that takes one on the probe of the fingerprint that it is given.
+
+        If these weights had been served before a restart and never saved, and are found to be the same, it
+        returns the calls that grew under them. Resume each in place of drawing it, or of its older copy in a
+        capture. Otherwise it returns none. A store that fails is a warning.
+        """
+        self._writing().keeps_earlier_logs = True
+        grown = report_step(self, policy_version, captures, trained, fingerprint, max_staleness=max_staleness)
+        return _prefixes(self._writing(), grown)
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether steps that were lost in a restart are still ahead."""
+        return self._run is not None and self._run.catch_up.is_active
+
+    def stop_catching_up(self, reason: str) -> None:
+        """Drop the lost steps that are still ahead, for a reason that goes into the log and the history."""
+
+        def stop(run: Run, _: ExitStack) -> None:
+            run.catch_up.end(str(reason))
+            catching_up.commit(run, deadline)
+
+        deadline = Deadline(self._clock, DEFAULT_TIMEOUT)
+        self._operate(stop, [], deadline, checks_the_fence=True)
 
     def recover(
         self,
@@ -264,7 +330,8 @@ class Checkpointer:
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
         checkpoint = self._run and self._run.checkpoint
         forward = checkpoint.forward if checkpoint else Forward()
-        return self._saves.values | totals(handles_of(captures), forward, deadline)
+        catch_up = self._run.catch_up.metrics() if self._run else dict.fromkeys(METRICS, 0)
+        return self._saves.values | catch_up | totals(handles_of(captures), forward, deadline)
 
     def close(self) -> None:
         """Close the captures that `capture` opened, and let the last sweep end. It saves nothing."""
@@ -286,6 +353,78 @@ class Checkpointer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _prefixes(run: Run, calls: Table) -> Mapping[str, Prefix]:
+    return lazily(calls, [], Fetcher(run.sink, Deadline(run.clock, DEFAULT_TIMEOUT)), Freshness(), {})
+
+
+def report_step(
+    checkpointer: Checkpointer,
+    version: int,
+    captures: Iterable[object],
+    trained: Iterable[Prefix] | Iterable[str] = (),
+    fingerprint: Mapping[str, Any] | TakeFingerprint | None = None,
+    *,
+    max_staleness: int = 0,
+    note: object = None,
+    sources: Mapping[str, str] | None = None,
+) -> Table:
+    """`serving` for a pool, which keeps a `note` with a report, and finds `sources` as it runs."""
+    version, handles = checks.whole_number("policy_version", version), handles_of(captures)
+    leeway = checks.whole_number("max_staleness", max_staleness)
+    given = list(trained) if isinstance(trained, Iterable) and not isinstance(trained, str) else [None]
+    ids, prefixes = (
+        [one for one in given if isinstance(one, str)],
+        [one for one in given if isinstance(one, Prefix)],
+    )
+    if max(len(ids), len(prefixes)) < len(given):
+        raise InvalidTypeError(
+            f"trained must be a list of prefixes or of call ids, not {checks.shown(trained)}"
+        )
+    if callable(fingerprint):
+        like = catch_up_of(checkpointer).template
+        fingerprint = fingerprint(like and like.to_stored())
+    try:
+        known = None if fingerprint is None else Fingerprint.from_stored(fingerprint)
+    except (TypeError, KeyError, ValueError):
+        raise InvalidTypeError(
+            f"fingerprint must be what an engine gave, not {checks.shown(fingerprint)}"
+        ) from None
+    entry = Entry(version, True, ids, digest_of(prefixes), known, note)
+    deadline = Deadline(checkpointer._clock, DEFAULT_TIMEOUT)  # noqa: SLF001
+
+    def report(run: Run, _: ExitStack) -> Table:
+        steps = run.catch_up.steps
+        if sources and sources.keys() - steps.identity.keys():
+            run.catch_up.steps = replace(steps, identity={**sources, **steps.identity})
+        call_ids = ids or [prefix.call_id for prefix in prefixes]
+        return catching_up.report(run, entry, call_ids, leeway, handles, deadline)
+
+    return checkpointer._operate(report, handles, deadline, checks_the_fence=True)  # noqa: SLF001
+
+
+def catch_up_of(checkpointer: Checkpointer) -> CatchUp:
+    """It is for looking at the lost steps, between two operations."""
+    return checkpointer._writing().catch_up  # noqa: SLF001
+
+
+def later_calls(checkpointer: Checkpointer, *, with_saved: bool = False) -> Mapping[str, Prefix]:
+    """`Checkpoint.later` as saves and reports have left it. `with_saved` adds the checkpoint's calls."""
+    run = checkpointer._writing()  # noqa: SLF001
+    saved = run.checkpoint.table.behind() if run.checkpoint and with_saved else Table()
+    return _prefixes(run, saved.overlaid(run.later))
+
+
+def drop_later_calls(checkpointer: Checkpointer) -> None:
+    """The next save is the first that does not carry them."""
+    checkpointer._writing().later = Table()  # noqa: SLF001
+
+
+def add_to_history(checkpointer: Checkpointer, kind: str, **fields: object) -> None:
+    """It is for the gateway, whose catch-up is not that of its store."""
+    with checkpointer._lock:  # noqa: SLF001
+        checkpointer._writing().history.add(kind, **fields)  # noqa: SLF001
 
 
 def use_as_cache(checkpointer: Checkpointer) -> None:

@@ -62,9 +62,10 @@ def _at_risk(progress: Progress, forward: Forward) -> int:
     """The tokens that a capture has generated, and that a restore would not bring back."""
     position = forward.position(progress.source)
     safe = position.generated
+    newest = max([forward.policy_version or 0, *forward.steps.reached_versions])
     for one in progress.complete_passes if forward.rolls else ():
         if one.number >= position.first_pass:
-            if one.version > (forward.policy_version or 0):
+            if one.version > newest:
                 break
             safe = one.generated
     return max(0, progress.generated - safe)

@@ -1,6 +1,6 @@
 """What `save`, `restore` and `recover` return."""
 
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -87,6 +87,11 @@ class LazyPrefixes(Mapping[str, Prefix]):
             lasts = self._table.links[self._table.bounds[1:] - 1]
             self._load(np.flatnonzero(lasts == lasts[self._table.rows[call_id]]).tolist())
         return self._loaded[call_id]
+
+    def only(self, call_ids: Iterable[str]) -> "LazyPrefixes":
+        """Those of these calls that it has. Their `values` read each batch once, and no other call."""
+        rows = [self._table.rows[call_id] for call_id in call_ids if call_id in self]
+        return LazyPrefixes(self._table.take(rows), self._held, self._read, self._known_problems)
 
     def _is_at_hand(self, call_id: str) -> bool:
         if call_id not in self._loaded:

@@ -42,13 +42,19 @@ def retiring(forward: Forward, retired: Collection[str], listed: Iterable[keys.K
     return replace(forward, positions=closed, retirements=forward.retirements + new)
 
 
-def find_since(manifest: Manifest, version: int, fetcher: Fetcher, workers: Sequence[Handle]) -> Streamed:
+def find_since(
+    manifest: Manifest,
+    version: int,
+    fetcher: Fetcher,
+    workers: Sequence[Handle],
+    later_versions: Sequence[int] = (),
+) -> Streamed:
     """Search the batches that were written since the checkpoint, and no others if that will do."""
     forward = manifest.forward
     listed = (key for key in map(keys.parse, fetcher.listing()) if key and forward.precedes(key))
     later = forward.retired_batches.union(listed)  # So the loss of one that a recovery has seen is noticed.
     known = Table() if version == NO_PASS_COUNTS else manifest.all_calls
-    return find_through(workers, fetcher, Query(keys.by_source(later), None, known, version))
+    return find_through(workers, fetcher, Query(keys.by_source(later), None, known, version, later_versions))
 
 
 def rolled(manifest: Manifest, streamed: Streamed) -> Manifest:
@@ -62,6 +68,31 @@ def rolled(manifest: Manifest, streamed: Streamed) -> Manifest:
     return _with_sources(replace(manifest, forward=now), streamed, in_use)
 
 
+def grown(manifest: Manifest, streamed: Streamed) -> list[tuple[int, Table]]:
+    """For each later version, oldest first: the calls that its passes hold, rolled forward through it."""
+    tables, result = dict(streamed.tables), []
+    for version in sorted({version for found in streamed.later.values() for version, _ in found}):
+        call_ids: set[str] = set()
+        for source, found in streamed.later.items():
+            if table := dict(found).get(version):
+                tables[source] = tables[source].overlaid(table)
+                call_ids.update(table.call_ids)
+        part = streamed._replace(tables={source: table.only(call_ids) for source, table in tables.items()})
+        result.append((version, rolled(manifest, part).all_calls.only(call_ids).behind()))
+    return result
+
+
+def advanced(manifest: Manifest, calls: Table) -> Manifest:
+    """The checkpoint with these newer chains, of its own calls and of later ones."""
+    if not calls.call_ids:
+        return manifest
+    table, forward = manifest.table, manifest.forward
+    later = calls.without(table.rows)
+    later.versions[:] = forward.policy_version or 0
+    forward = replace(forward, later=forward.later.overlaid(later).trimmed())
+    return replace(manifest, table=table.overlaid(calls.only(table.rows)).trimmed(), forward=forward)
+
+
 def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[str]) -> Manifest:
     """The checkpoint with what these sources streamed."""
     table, forward = manifest.table, manifest.forward
@@ -73,14 +104,10 @@ def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[st
     for call_id, (_, source) in best.items():
         winners.setdefault(source, []).append(streamed.tables[source].rows[call_id])
     found = Table.join([streamed.tables[source].take(rows) for source, rows in winners.items()])
-    ours, later = found.only(table.rows), found.only(found.rows.keys() - table.rows.keys())
-    later.versions[:] = forward.policy_version or 0
-
-    gains = Counter(forward.gains)
+    ours, gains = found.only(table.rows), Counter(forward.gains)
     before = table.generated[[table.rows[call_id] for call_id in ours.call_ids]]
     gains.update(dict(zip(ours.call_ids, (ours.generated - before).tolist(), strict=True)))
-    forward = replace(forward, later=forward.later.overlaid(later).trimmed(), gains=dict(+gains))
-    return replace(manifest, table=table.overlaid(ours).trimmed(), forward=forward)
+    return advanced(replace(manifest, forward=replace(forward, gains=dict(+gains))), found)
 
 
 def _candidates(

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.checkpoint.incarnations import Incarnations, Search
+from rl_checkpoint.checkpoint.lost_steps import CatchUp
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, DamagedError, StorageError
+from rl_checkpoint.format import event
 from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
@@ -28,7 +31,7 @@ from rl_checkpoint.store.sweeper import Sweeper
 class Run:
     """One epoch of a run. Making it fences every earlier writer. One operation at a time may use it."""
 
-    def __init__(self, store: Store, sink: Sink | None, keep: int, clock: Clock) -> None:
+    def __init__(self, store: Store, sink: Sink | None, keep: int, catch_up_steps: int, clock: Clock) -> None:
         store.make()
         self.store, self.clock, self._given_sink = store, clock, sink
         self.sink = store.batches if sink is None else sink
@@ -68,6 +71,13 @@ class Run:
         """The one that it has last saved or restored, with the positions of this epoch's captures."""
         self.later = Table()
         """The calls that a restore found to have begun after its checkpoint, and nobody has taken up."""
+        self.catch_up = CatchUp(partial(self.history.add, event.CATCH_UP), catch_up_steps)
+        self.spent: set[str] = set()
+        """The calls that were trained or released in this catch-up. No lost step brings them back."""
+        self.keeps_earlier_logs = False
+        """Whether the trainer may restore an older step than the newest, and catch up from there."""
+        self.log_is_behind = False
+        """Whether the last commit of the log of steps has failed."""
         self.has_begun = False
         """Whether it has restored, or tried to save."""
         self.slow_search: Task[Search] | None = None
@@ -115,7 +125,8 @@ class Run:
                 raise
             self.sweep(sparing=Needs.of(manifest))
             self.sweeper.wait(Deadline(self.clock, DEFAULT_TIMEOUT))
-            self.checkpoint = self.retention.commit(manifest)
+            forward = replace(manifest.forward, steps=replace(manifest.forward.steps, earlier={}))
+            self.checkpoint = self.retention.commit(replace(manifest, forward=forward))
 
     def sweep(self, *, sparing: Needs | None = None) -> None:
         """Start deleting what nothing needs any more. The kept steps must be known.
@@ -129,6 +140,7 @@ class Run:
         judgement = self.retention.judge(in_use, self.incarnations.marks(), self.state.written)
         if sparing is not None:
             judgement = replace(judgement, spared=())
+            self.catch_up.batches_swept()
             if self.is_cache:
                 held = self.incarnations.held().union(self.later.keys, sparing.batches)
                 judgement = replace(judgement, needs=judgement.needs._replace(batches=held))

@@ -30,6 +30,7 @@ from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, Storag
 from rl_checkpoint.format import event
 from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
 from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
+from rl_checkpoint.format.step_log import StepLog
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Deadline
@@ -95,6 +96,7 @@ def save(
         deadline.check_not_cancelled()
 
         table, forward = calls.table, _forward(run, calls, policy_version)
+        forward = replace(forward, steps=_steps(run, kept.result(), forward, table))
         manifest = Manifest(0, "", step, 0.0, kept.result(), files.result(), run.external, table, forward)
         with run.history.adding(
             event.SAVE,
@@ -119,6 +121,7 @@ def save(
             _sweep_and_wait(run, Deadline(run.clock, GRACE, deadline))
         raise
     run.checkpoint, run.state_files, run.later = manifest, manifest.state, manifest.forward.later
+    run.catch_up.saved(manifest.forward.steps, policy_version)
     run.incarnations.go_on_from(calls.table, ExitStack())  # A commit is never undone.
     _let_go(run, manifest, calls.holders)
     run.sweep()
@@ -202,17 +205,29 @@ def _forward(run: Run, calls: _Calls, version: int | None) -> Forward:
     held = (call_id for table in calls.answered.values() for call_id in table.call_ids)
     trained = [call_id for call_id in held if call_id not in calls.table.rows] if calls.left_out else []
     ages = version - run.later.versions
-    later = run.later.take(np.flatnonzero((ages >= 0) & (ages <= LATER_VERSIONS)))
+    is_young = (ages <= LATER_VERSIONS) | run.catch_up.is_active
+    later = run.later.take(np.flatnonzero((ages >= 0) & is_young))
     if later.call_ids:
         later = later.only(later.rows.keys() - calls.table.rows.keys() - set(trained))
     return replace(forward, trained=trained, later=later)
 
 
+def _steps(run: Run, kept: dict[int, int], forward: Forward, table: Table) -> StepLog:
+    """A save in the middle of a catch-up carries the steps that are still lost."""
+    previous = run.checkpoint.step if run.checkpoint and run.keeps_earlier_logs and forward.rolls else None
+    steps = run.catch_up.for_a_save(forward.policy_version, previous)
+    spent = run.spent.union(forward.trained) - table.rows.keys() if steps.entries else set()
+    return replace(
+        steps,
+        entries=tuple(entry._replace(calls=entry.calls.without(spent)) for entry in steps.entries),
+        earlier={other: length for other, length in steps.earlier.items() if other in kept},
+    )
+
+
 def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadline) -> _Calls:
     calls, reports = _Calls(), {}
-    for handle, cut in [
-        (handle, spawn(handle.cut, deadline, run.lost, run.later.call_ids)) for handle in handles
-    ]:
+    watched = run.later.call_ids + [one for entry in run.catch_up.steps.lost for one in entry.calls.call_ids]
+    for handle, cut in [(handle, spawn(handle.cut, deadline, run.lost, watched)) for handle in handles]:
         try:
             reports[handle] = cut.result(Deadline(run.clock, parent=deadline))
         except SilentError as error:
@@ -225,7 +240,8 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
         calls.out_of_space |= report.out_of_space
         if table is not None:
             if report.released:
-                run.later = run.later.only(run.later.rows.keys() - set(report.released))
+                run.later = run.later.without(report.released)
+                run.spent |= set(report.released) - table.rows.keys()
             calls.answered[handle] = table
             if run.incarnations.note_host(handle.host, table.source) != table.source:
                 calls.silences.append(f"{handle.host} was restarted: recover the calls that {name!r} held")

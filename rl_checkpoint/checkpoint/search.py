@@ -62,11 +62,8 @@ def find_through(workers: Sequence[Handle], fetcher: Fetcher, query: Query) -> S
                 return worker.find_streamed(share, fetcher.deadline)
         return find_streamed(fetcher, share)
 
-    whole = Streamed({}, {}, {}, {})
+    whole = Streamed.nothing()
     for task in [spawn(find, at) for at in range(count)]:
-        part = task.result()
-        whole.tables.update(part.tables)
-        whole.problems.update(part.problems)
-        whole.passes.update(part.passes)
-        whole.first_left_out.update(part.first_left_out)
+        for merged, part in zip(whole, task.result(), strict=True):
+            merged.update(part)  # type: ignore[attr-defined]
     return whole

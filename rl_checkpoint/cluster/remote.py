@@ -85,13 +85,20 @@ class RemoteHandle:
         return Progress(metrics, source, generated, list(map(Pass.parse, passes)))
 
     def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
-        question = (query.keys, query.call_ids, query.known.to_bytes(), query.version)
-        tables, problems, passes, first_left_out = self._ask("find_streamed", deadline, *question)
+        question = query._replace(known=query.known.to_bytes())  # type: ignore[arg-type]
+        tables, problems, passes, first_left_out, later, damage = self._ask(
+            "find_streamed", deadline, *question
+        )
         return Streamed(
             {source: Table.from_bytes(table) for source, table in tables.items()},
             problems,
             {key: Pass.parse(fields) for key, fields in passes.items()},
             first_left_out,
+            {
+                source: [(at, Table.from_bytes(table)) for at, table in found]
+                for source, found in later.items()
+            },
+            {key: (version, problem) for key, (version, problem) in damage.items()},
         )
 
 
@@ -131,9 +138,13 @@ def _answer(handle: Handle, question: list[Any], deadline: Deadline) -> Answer:
         case ["release", call_ids]:
             handle.release(call_ids, deadline)
             return Answer(None)
-        case ["find_streamed", keys, call_ids, known, version]:
-            found = handle.find_streamed(Query(keys, call_ids, Table.from_bytes(known), version), deadline)
-            return Answer(({source: table.to_bytes() for source, table in found.tables.items()}, *found[1:]))
+        case ["find_streamed", keys, call_ids, known, *versions]:
+            found = handle.find_streamed(Query(keys, call_ids, Table.from_bytes(known), *versions), deadline)
+            tables = {source: table.to_bytes() for source, table in found.tables.items()}
+            later = {
+                source: [(at, table.to_bytes()) for at, table in its] for source, its in found.later.items()
+            }
+            return Answer((tables, found.problems, found.passes, found.first_left_out, later, found.damage))
     raise errors.CheckpointError(
         f"cannot answer {question[0]!r}: driver and workers must run the same release"
     )

@@ -19,8 +19,8 @@ from rl_checkpoint.errors import (
     WeightsChangedError,
     WeightsError,
 )
+from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.weights.fingerprint import Fingerprint
 from rl_checkpoint.weights.leases import Evidence, Lease, Leases
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions

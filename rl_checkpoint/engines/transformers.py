@@ -10,20 +10,24 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from rl_checkpoint import Capture
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
 from rl_checkpoint.engines.gumbel import sample_step
-from rl_checkpoint.engines.kv_cache import KVGroups
+from rl_checkpoint.engines.kv_cache import KVBatch, KVGroups
 from rl_checkpoint.engines.model_facts import model_facts
 from rl_checkpoint.engines.resume import Request, check_version, turn_settings
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format import fingerprint
+from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.runtime import checks
 
-__all__ = ["TransformersEngine"]
+__all__ = ["TransformersEngine", "fingerprint_of"]
+
+T = TypeVar("T")
 
 
 class _Stepper:
@@ -75,6 +79,10 @@ class _Stepper:
             yield
             resume()
             self._serving.set()
+
+    async def between_steps(self, work: Callable[[], T]) -> T:
+        async with self._between_steps:
+            return await self.loop.run_in_executor(None, work)
 
     async def _step_while_awaited(self) -> None:
         while self._waiting:
@@ -235,6 +243,10 @@ class TransformersEngine:
             self._is_updating = True
             yield
 
+    async def take_fingerprint(self, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """`fingerprint_of` its model, taken between two steps."""
+        return await self._stepper_of_this_loop().between_steps(partial(fingerprint_of, self._model, like))
+
     def _stepper_of_this_loop(self) -> _Stepper:
         if self._stepper is None or self._stepper.loop is not asyncio.get_running_loop():
             self._stepper = _Stepper(self.step, self.abort, serving=not self._is_updating)
@@ -311,6 +323,39 @@ class TransformersEngine:
         self._waiting = OrderedDict.fromkeys(self._keep_open)
         self._running = []
         self._caches.clear()
+
+
+def fingerprint_of(model: Any, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The fingerprint of a model's weights as plain data, on the probe of `like` or else on a new one."""
+    batch = KVBatch(model)
+    facts = model_facts(batch.inner.config, None, None)
+    known = None if like is None else Fingerprint.from_stored(like)
+    with _inference(model):
+        if known is None or max(map(max, known.probe)) >= (facts.vocab_size or math.inf):
+            tokens = min(fingerprint.TOKENS, (facts.context_length or 2**32) - 1)
+            decoded = _drawn(batch, tokens)
+            scored = _scored(model, batch.inner.device, decoded)
+            return scored._replace(noise=scored.distance(decoded)).to_stored()
+        return _scored(model, batch.inner.device, known).to_stored()
+
+
+def _drawn(batch: KVBatch, tokens: int) -> Fingerprint:
+    """It has a generator of its own, so the trainer's random numbers stay as they were."""
+    generator, ids, logprobs = torch.Generator().manual_seed(1), list[list[int]](), []
+    for _ in range(tokens):
+        logits = batch.extend(ids[-1]) if ids else batch.join([fingerprint.START] * fingerprint.ANSWERS)
+        rows = logits.float().log_softmax(-1).cpu()
+        drawn = (rows - torch.empty_like(rows).exponential_(generator=generator).log()).argmax(-1)
+        ids.append(drawn.tolist())
+        logprobs.append(rows.gather(-1, drawn[:, None]))
+    return Fingerprint(torch.tensor(ids).T.tolist(), torch.cat(logprobs, 1).flatten().tolist(), 0.0)
+
+
+def _scored(model: Any, device: torch.device, like: Fingerprint) -> Fingerprint:
+    ids = torch.tensor([fingerprint.START + answer for answer in like.probe], device=device)
+    logits = model(input_ids=ids[:, :-1], attention_mask=torch.ones_like(ids[:, :-1])).logits
+    logprobs = logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None].to(logits.device))
+    return like._replace(logprobs=logprobs.flatten().tolist())
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """Generates a capture's calls on vLLM in this process: on an `AsyncLLM`, or on the synchronous `LLM`."""
 
 import asyncio
+import logging
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -15,6 +16,7 @@ from rl_checkpoint.engines.resume import Request
 from rl_checkpoint.engines.sampling import PROCESSED, RAW, Sampling
 from rl_checkpoint.engines.vllm_request import ProcessorArgument, check_limits, settings
 from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.format.fingerprint import START, Fingerprint
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.wire.vllm import ONE_TOKEN
 
@@ -25,6 +27,8 @@ with versions.importing("vllm"):
     from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 __all__ = ["KeyedSampler", "VLLMEngine"]
+
+log = logging.getLogger("rl_checkpoint")
 
 _STAGES = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
 # When our logits processor draws the token, these settings spare vLLM its own sampling and penalties.
@@ -50,6 +54,22 @@ class VLLMEngine(StreamingEngine):
 
     async def driver(self) -> Driver:
         return self._driver
+
+    async def take_fingerprint(self, like: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
+        """The fingerprint of its weights as plain data, on the probe of `like` or else on a new one.
+
+        It is None if vLLM cannot score. Call it only while vLLM is awake.
+        """
+        driver = self._driver
+        if not driver.can_score:
+            return None
+        try:
+            if like is None:
+                return (await Fingerprint.drawn(driver.draw, driver.score)).to_stored()
+            return (await Fingerprint.from_stored(like).retaken(driver.score)).to_stored()
+        except EngineError as error:
+            log.warning("the weights have no fingerprint: %s", error)
+            return None
 
     def run(self, call_ids: Iterable[str], *, timeout: float | None = None, **options: Any) -> dict[str, str]:
         """Generates these calls on an `LLM` together, for a caller without an event loop.
@@ -109,6 +129,8 @@ class _InProcess(Driver):
         # The releases that have only the V2 runner have dropped this property.
         self._keyed = getattr(config, "use_v2_model_runner", True) and config.speculative_config is None
         self._masks = getattr(model, "return_sampling_mask", False)
+        self.can_score = config.lora_config is None
+        """With LoRA enabled, scoring a prompt crashes vLLM's CPU build."""
         self.gives_routes = getattr(config, "aux_output_config", model).enable_return_routed_experts
         ends = token_ids(model.try_get_generation_config().get("eos_token_id"))
         self.facts = ModelFacts(
@@ -166,7 +188,38 @@ class _InProcess(Driver):
         *_, last = [output async for output in self._outputs(ids, ONE_TOKEN, first, options)]
         return Delta(finish_reason=last.finish_reason, routes=last.routed_experts, first_route=first)
 
+    async def draw(self, tokens: int, seed: int) -> tuple[list[int], list[float]]:
+        tokens = min(tokens, (self.facts.context_length or 2**32) - 2)
+        asked = self._probing | {"max_tokens": tokens, "seed": seed, "logprobs": 0, "ignore_eos": True}
+        outputs = [output async for output in self._outputs(START, asked, 0, Options())]
+        drawn = [
+            pair for output in outputs for pair in zip(output.token_ids, output.logprobs or (), strict=False)
+        ]
+        if len(drawn) < tokens:
+            raise EngineError("vLLM has aborted the probe")
+        return [token for token, _ in drawn], [row[token].logprob for token, row in drawn]
+
+    async def score(self, ids: list[int]) -> list[float]:
+        asked = self._probing | {"max_tokens": 1, "prompt_logprobs": 0}
+        results = [result async for result in self._results(START + ids, asked, 0, Options())]
+        rows = [row for result in results for row in result.prompt_logprobs or () if row]
+        if len(rows) != len(ids):
+            raise EngineError("vLLM has not scored the probe")
+        return [row[token].logprob for token, row in zip(ids, rows, strict=True)]
+
+    @property
+    def _probing(self) -> dict[str, Any]:
+        """A vLLM with `return_sampling_mask` needs some top-k."""
+        return {"temperature": 1.0} | ({"top_k": 1000} if self._masks else {})
+
     async def _outputs(
+        self, ids: list[int], asked: dict[str, Any], first_route: int, options: Options
+    ) -> AsyncGenerator[Any, None]:
+        async with aclosing(self._results(ids, asked, first_route, options)) as results:
+            async for result in results:
+                yield result.outputs[0]
+
+    async def _results(
         self, ids: list[int], asked: dict[str, Any], first_route: int, options: Options
     ) -> AsyncGenerator[Any, None]:
         keywords = {
@@ -187,7 +240,7 @@ class _InProcess(Driver):
             )
             async with aclosing(results):
                 async for result in results:
-                    yield result.outputs[0]
+                    yield result
         except Exception as error:  # vLLM's errors have no common base class in all of its releases.
             raise EngineError(f"vLLM: {str(error) or error.__cause__ or type(error).__name__}") from error
 

@@ -1,4 +1,4 @@
-"""An event in a store's history: a start, a save or a recovery. docs/format.md has the layout."""
+"""An event in a store's history: a start, a save, a recovery or a catch-up. docs/format.md has the layout."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from rl_checkpoint.format import codec
 from rl_checkpoint.format.codec import require, typed
 
 EVENT = codec.Kind("history event", b"RLCH")
-START, SAVE, RECOVERY = KINDS = ("start", "save", "recovery")
+START, SAVE, RECOVERY, CATCH_UP = KINDS = ("start", "save", "recovery", "catch_up")
 
 Event = dict[str, Any]
 

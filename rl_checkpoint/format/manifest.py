@@ -10,6 +10,7 @@ from rl_checkpoint.format import codec, keys
 from rl_checkpoint.format.batch import Pass
 from rl_checkpoint.format.codec import natural, naturals, require, strings, typed
 from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.step_log import StepLog
 
 MANIFEST = codec.Kind("manifest", b"RLCM")
 OPENING = codec.Kind("epoch manifest", b"OPEN")
@@ -79,6 +80,9 @@ class Forward:
     """The generated tokens that rolling forward has already added to each call of the save."""
     retirements: list[Retirement] = field(default_factory=list)
     """Of the recoveries since the checkpoint, oldest first. In `positions`, their sources are closed."""
+    steps: StepLog = field(default_factory=StepLog)
+    ends: dict[str, int] | None = None
+    """Once the log of steps is full: for each source, the sequence number from which no batch is kept."""
 
     @property
     def rolls(self) -> bool:
@@ -101,17 +105,20 @@ class Forward:
     def precedes(self, key: keys.Key) -> bool:
         """Whether this batch may hold what the checkpoint lacks."""
         is_of_the_epoch = self.epoch > 0 and (key.run, key.epoch) == (self.run, self.epoch)
+        end = NEVER if self.ends is None else self.ends.get(key.source, 0)
         return is_of_the_epoch and (
-            key.sequence >= self.position(key.source).sequence or key in self.retired_batches
+            self.position(key.source).sequence <= key.sequence < end or key in self.retired_batches
         )
 
     def to_header(self) -> dict[str, Any]:
         header = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return header | {"later": self.later.to_bytes() if self.later.call_ids else None}
+        later = self.later.to_bytes() if self.later.call_ids else None
+        return header | {"later": later, "steps": self.steps.to_stored()}
 
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> "Forward":
         version, later = header["policy_version"], header["later"]
+        ends = header.get("ends")
         return cls(
             None if version is None else natural(version),
             typed(header["run"], str),
@@ -122,6 +129,10 @@ class Forward:
             Table() if later is None else Table.from_bytes(typed(later, bytes)),
             {typed(call, str): natural(gain) for call, gain in typed(header["gains"], dict).items()},
             [_retirement(*stored) for stored in typed(header.get("retirements", []), list)],
+            StepLog.from_stored(typed(header["steps"], dict)) if "steps" in header else StepLog(),
+            None
+            if ends is None
+            else {typed(source, str): natural(at) for source, at in typed(ends, dict).items()},
         )
 
 

@@ -123,6 +123,10 @@ class Table:
         """The rows whose id is in the given set."""
         return self.take([row for row, call_id in enumerate(self.call_ids) if call_id in call_ids])
 
+    def without(self, call_ids: Any) -> "Table":
+        """The rows whose id is not among the given ones."""
+        return self.only(self.rows.keys() - call_ids)
+
     def behind(self) -> "Table":
         """The calls of which something is durable, each marked as lacking its newest changes."""
         durable = self.take(np.flatnonzero(self.depths))

@@ -9,9 +9,11 @@ only finished calls, or only unfinished ones, would bias the lengths of the answ
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rl_checkpoint import Capture, Prefix
+from rl_checkpoint.checkpoint.results import LazyPrefixes
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
 
 log = logging.getLogger("rl_checkpoint")
@@ -23,7 +25,10 @@ def read_later(later: Mapping[str, Prefix], call_ids: Iterable[str]) -> dict[str
     `Checkpoint.later` reads from the store on demand, and saves carry its calls only for so long. A call
     that can no longer be read is left out with a warning, so that it starts again from its prompt.
     """
-    prefixes = {}
+    call_ids, prefixes = list(call_ids), {}
+    if isinstance(later, LazyPrefixes):
+        with suppress(CheckpointError):
+            return dict(later.only(call_ids).items())
     for call_id in call_ids:
         try:
             if call_id in later:

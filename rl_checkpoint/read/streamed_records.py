@@ -33,6 +33,8 @@ class Query(NamedTuple):
     """Chains that need not be read again. A call is found only if it has a newer record than its own here."""
     version: int | None = None
     """A source's search ends before its first pass that holds a newer policy version than this."""
+    later_versions: Sequence[int] = ()
+    """The search then goes on through each of these in the same way, and keeps their results apart."""
 
 
 class Streamed(NamedTuple):
@@ -46,6 +48,14 @@ class Streamed(NamedTuple):
     """Given a version: the pass of each batch that counts, and of each source's newest batch, by its key."""
     first_left_out: dict[str, str]
     """For each source whose search ended at a newer version, the key of that batch."""
+    later: dict[str, list[tuple[int, Table]]]
+    """For each source and later version, the newest whole chain of each call in that version's passes."""
+    damage: dict[str, tuple[int, str]]
+    """Given a version: each damaged batch, with the oldest version that it may be of, and its problem."""
+
+    @classmethod
+    def nothing(cls) -> "Streamed":
+        return cls({}, {}, {}, {}, {}, {})
 
 
 class _Chain(NamedTuple):
@@ -60,10 +70,10 @@ _Line = dict[str, Loaded | Damage]
 
 
 def find_streamed(fetcher: Fetcher, query: Query) -> Streamed:
-    found = Streamed({}, {}, {}, {})
+    found = Streamed.nothing()
     for source, its_keys in query.keys.items():
-        found.tables[source] = _Search(fetcher, query, found).run(source, its_keys)
-    if any(table.call_ids for table in found.tables.values()):
+        _Search(fetcher, query, found).run(source, its_keys)
+    if any(table.call_ids for table in found.tables.values()) or any(found.later.values()):
         sync(fetcher)
     return found
 
@@ -86,12 +96,29 @@ class _Search:
     def __init__(self, fetcher: Fetcher, query: Query, found: Streamed) -> None:
         self._fetcher, self._known, self._version, self._found = fetcher, query.known, query.version, found
         self._wanted = None if query.call_ids is None else set(query.call_ids)
+        self._later_versions = query.later_versions
         self._batches: dict[str, Loaded | Damage] = {}
+        self._problems = found.problems
 
-    def run(self, source: str, its_keys: Sequence[str]) -> Table:
+    def run(self, source: str, its_keys: Sequence[str]) -> None:
+        found, at = self._found, len(its_keys)
+        if self._version is not None and (at := self._count(its_keys, self._version)) < len(its_keys):
+            found.first_left_out[source] = its_keys[at]
+            self._load(its_keys[-1:])
+            if isinstance(newest := self._batches[its_keys[-1]], Loaded):
+                found.passes[its_keys[-1]] = newest.contents.its_pass
+        found.tables[source] = self._newest_chains(source, its_keys[:at])
+        self._problems = {}  # A later version's damage takes nothing from the calls as they were before it.
+        for version in self._later_versions:
+            if count := self._count(its_keys[at:], version):
+                table = self._newest_chains(source, its_keys[at : at + count])
+                found.later.setdefault(source, []).append((version, table))
+                at += count
+
+    def _newest_chains(self, source: str, its_keys: Sequence[str]) -> Table:
         found: dict[str, _Chain] = {}
         seen: set[str] = set()
-        older = reversed(self._counting(source, its_keys))
+        older = reversed(its_keys)
         while stretch := self._go_back(older, seen):  # It goes on only for calls whose chains are broken.
             newest = {call_id: key for key in reversed(stretch) for call_id in self._calls_in(key) - seen}
             checked = self._chains(
@@ -114,24 +141,19 @@ class _Search:
         return self._table(dict(sorted(found.items())))
 
     def _problem(self, call_id: str, problem: str) -> None:
-        self._found.problems.setdefault(call_id, problem)
+        self._problems.setdefault(call_id, problem)
 
-    def _counting(self, source: str, its_keys: Sequence[str]) -> Sequence[str]:
-        """The keys of the batches that count. If a version decides that, they are loaded, oldest first."""
-        if self._version is None:
-            return its_keys
+    def _count(self, its_keys: Sequence[str], version: int) -> int:
+        """How many of these batches come before the first pass of a newer version. It loads them."""
         for count, key in enumerate(self._loading(its_keys)):
             batch = self._batches[key]
             if isinstance(batch, Damage):
-                continue
-            if batch.contents.its_pass.version > self._version:
-                self._found.first_left_out[source] = key
-                self._load(its_keys[-1:])
-                if isinstance(newest := self._batches[its_keys[-1]], Loaded):
-                    self._found.passes[its_keys[-1]] = newest.contents.its_pass
-                return its_keys[:count]
-            self._found.passes[key] = batch.contents.its_pass
-        return its_keys
+                self._found.damage[key] = version, str(batch)
+            elif batch.contents.its_pass.version > version:
+                return count
+            else:
+                self._found.passes[key] = batch.contents.its_pass
+        return len(its_keys)
 
     def _go_back(self, older: Iterator[str], seen: set[str]) -> list[str]:
         """Take keys until each wanted call that is not yet seen has a record in one, and load them."""
@@ -162,6 +184,8 @@ class _Search:
             yield key
 
     def _read(self, key: str) -> Loaded | Damage:
+        if key in self._batches:
+            return self._batches[key]
         batch = chains.load(self._fetcher, key)
         if isinstance(batch, Damage):
             return batch

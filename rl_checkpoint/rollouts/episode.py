@@ -72,6 +72,7 @@ class Episode:
         sampling: Mapping[str, Any],
         run_id: str,
         ask_for_weights: Callable[[WeightsError], None],
+        note_step: Callable[[Callable[..., Any]], None],
     ) -> None:
         self.id, self.sample = call_id, sample
         self.worker = worker
@@ -79,6 +80,7 @@ class Episode:
         self._capture: Capture = worker.capture
         self._sampling, self._run_id = sampling, run_id
         self._ask_for_weights = ask_for_weights
+        self._note_step = note_step
         self._is_begun, self._is_generating, self._is_over = False, False, False
         self._journal, self._turns, self._finish_reason = Journal({}), 0, "stop"
         self._unrecorded: dict[str, Any] = {}
@@ -126,6 +128,7 @@ class Episode:
         timed save. `timeout` covers only the function, and ends in a `StepError` as any failure does.
         """
         name, seconds = user_code.name_of(function), checks.seconds("timeout", timeout)
+        self._note_step(function)
         async with self._entry(name, arguments) as (place, entry):
             if "result" in entry:
                 return entry["result"]

@@ -2,6 +2,9 @@
 
 Invariant: each task below the cursor is in `_drawn`, or was taken or skipped. A save commits the cursor,
 `_drawn` and the trainer's state as one. So over any number of restarts, each task is trained exactly once.
+
+Each update and each `take` goes into the run's log of steps. After a restart the pool gives the logged
+batches again, and plays nothing, for as long as the trainer keeps to the same path.
 """
 
 import logging
@@ -14,6 +17,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
+from rl_checkpoint.checkpoint.checkpointer import catch_up_of, drop_later_calls, later_calls, report_step
+from rl_checkpoint.checkpoint.identity import parts_of
+from rl_checkpoint.checkpoint.lost_steps import DEADLY
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import (
     CheckpointError,
@@ -81,6 +87,9 @@ class RolloutPool:
     Each of `workers` makes a `RolloutWorker`, or an actor that is one, from a capture's spec. `play(episode,
     task)` is run `samples` times for each task of `dataset`. `ahead` groups are kept drawn, counting those
     that `take` is waiting for. A step's number is also the policy version of its weights.
+
+    After a restart it catches up: the groups of the steps that were not saved are given again as they were,
+    if the tasks, `sampling`, the source files of `play` and its steps, and `identity` are the same.
     """
 
     def __init__(
@@ -97,6 +106,8 @@ class RolloutPool:
         max_staleness: int | None = None,
         preemption: Preemption | None = None,
         allow_new_dataset: bool = False,
+        identity: object = None,
+        catch_up: bool = True,
     ) -> None:
         if not isinstance(workers, Sequence) or not workers or not all(map(callable, workers)):
             raise InvalidTypeError(
@@ -112,7 +123,10 @@ class RolloutPool:
             )
         if not isinstance(sampling, Mapping | None):
             raise InvalidTypeError(f"sampling must be a dict, not {checks.shown(sampling)}")
+        if not isinstance(catch_up, bool):
+            raise InvalidTypeError(f"catch_up must be True or False, not {checks.shown(catch_up)}")
         self._run, self._dataset = run, dataset
+        self._catches_up = catch_up
         self._samples, self._ahead = (
             checks.whole_number("samples", samples, 1),
             checks.whole_number("ahead", ahead),
@@ -131,7 +145,12 @@ class RolloutPool:
         self._restored_step = 0
         self._cursor, self._id = 0, secrets.token_hex(8)
         self._drawn: dict[int, _Drawn] = {}
-        self._later: Mapping[str, Prefix] = {}
+        self._reported = 0
+        """The newest version that the run's log has with its fingerprint."""
+        self._deadly: dict[int, int] = {}
+        """The attempt of each group in a batch that the job has died on again and again."""
+        self._changed: dict[int, int | None] = {}
+        """The groups that were drawn again or skipped since the last `take` or save, as for `_change`."""
         self._has_taken_since_update = False
         self._saved_entries: list[str] | None = None
         """The names in the trainer's last state, while no group has been taken since that save."""
@@ -141,12 +160,14 @@ class RolloutPool:
         self._allows_new_dataset = allow_new_dataset
         self._sampling = Sampling.from_dict(sampling).to_dict()
         self._has_own_seed = (sampling or {}).get("seed") is None
+        job = {"the tasks": [len(dataset), self._digest], "sampling": dict(self._sampling), "play": play}
+        parts_of(job := job | {"identity": identity})  # A bad identity is refused before any worker starts.
         if self._has_own_seed:
             self._sampling["seed"] = secrets.randbits(63)
         self._workers = WorkerSet(run, play)
         try:
             self._workers.start(workers)
-            self._restore()
+            self._restore(job)
         except BaseException:
             self._workers.stop(0)
             raise
@@ -155,6 +176,11 @@ class RolloutPool:
     def stopping(self) -> bool:
         """Whether the job has been told to stop, or is near its time limit."""
         return self.preemption.requested
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether steps that were lost in a restart are still ahead."""
+        return self._run.catching_up
 
     def take(self, count: int, *, in_order: bool = True) -> list[Group]:
         """Waits for the next `count` groups, in the order they were drawn. Train on them before `save`.
@@ -172,9 +198,13 @@ class RolloutPool:
             raise InvalidValueError("the last update_weights failed, so call it again first")
         if not self.stopping:
             self._check_weights()
-        while len(self._drawn) < max(count, self._ahead) and self._cursor < self._end and not self.stopping:
-            self._drawn[self._cursor] = _Drawn(self._cursor)
-            self._cursor += 1
+            self._report_weights()
+            if lost := self._take_lost(count):
+                return lost
+        if not self.stopping:
+            wanted = max(count, self._ahead) - len(self._drawn)
+            self._draw_up_to(int(min(self._cursor + wanted, self._end)))
+        self._draw_deadly_again()
         while not self.stopping:
             self._check_weights()
             self._draw_stale_again()
@@ -182,25 +212,27 @@ class RolloutPool:
             waited_for = list(self._drawn.values())[: count if in_order else None]
             ready = [group for group in waited_for if group.prefixes is not None][:count]
             if len(ready) == min(count, len(self._drawn)):
-                return self._taken(ready)
+                return self._taken(ready, count)
             self._hear(Clock.poll)
         return []
 
     def update_weights(self, step: int, weights: Any) -> None:
         """Pauses the workers, has each `load_weights(weights)`, and lets their episodes go on under them."""
         step, self._has_taken_since_update = self._checked_step(step), False
+        if self._workers.version < step and self.catching_up:  # Nothing was taken from the last weights.
+            self._report()
         self._workers.update_weights(step, weights)
+        if not self.catching_up:  # Otherwise the report needs their fingerprint, and servers may be asleep.
+            self._report()
 
     def redraw(self, number: int) -> None:
         """Drops all that a group which has failed had done. The next `take` plays it from its start."""
         group = self._failed(number)
-        self._release([group])
-        self._drawn[number] = _Drawn(number, group.attempt + 1)
+        self._change(group.number, group.attempt + 1)
 
     def skip(self, number: int) -> None:
         """Drops a group which has failed, so that its task is not trained on in this epoch."""
-        self._release([self._failed(number)])
-        del self._drawn[number]
+        self._change(self._failed(number).number, None)
 
     def save(self, step: int, state: Mapping[str, Any] | None = None) -> Saved:
         """Commits `state` with the pool's position. Train on all that was taken first."""
@@ -224,11 +256,13 @@ class RolloutPool:
             step,
             self._workers.captures,
             state={**(state or {}), _STATE_KEY: ours},
-            calls=self._call_ids(self._drawn.values()),
+            # A group that waits for the end of a catch-up is on no worker, and the run carries its calls.
+            calls=self._call_ids(group for group in self._drawn.values() if group.holder or group.earlier),
             policy_version=step,
             timeout=self._timeout,
         )
         self.step = step
+        self._changed = {}
         self._saved_entries = list(state or ())
         self._saved_fingerprint = fingerprint
         return saved
@@ -285,14 +319,93 @@ class RolloutPool:
                     "a restart will not compare its weights with those of step %d: %s", self.step, error
                 )
 
+    def _report_weights(self) -> None:
+        version = self._workers.version
+        if self._catches_up and self._reported < version and (version > self.step or self.catching_up):
+            self._report(fingerprint=self._workers.take_fingerprint)
+            self._reported = version
+
+    def _report(self, trained: Sequence[Prefix] = (), note: object = None, fingerprint: Any = None) -> None:
+        """Logs the workers' version and a batch. If that version was lost, its calls roll forward."""
+        workers = self._workers
+        if not self._catches_up:
+            return
+        grown = report_step(
+            self._run,
+            workers.version,
+            workers.captures,
+            trained,
+            fingerprint,
+            note=note,
+            sources=workers.sources,
+        )
+        if not grown.call_ids:
+            return
+        while workers.dead:
+            self._recover(workers.dead[0])
+        for member in {group.holder for group in self._drawn.values() if group.holder}:
+            held = self._call_ids(group for group in self._drawn.values() if group.holder is member)
+            if prefixes := read_later(later_calls(self._run), grown.rows.keys() & held):
+                workers.ask([member], "replace", list(prefixes.values()))
+
+    def _take_lost(self, count: int) -> list[Group]:
+        """The next batch that was taken before the restart, if there is one and it can be given again."""
+        lost = catch_up_of(self._run).steps.lost
+        if not lost:
+            return []
+        note = lost[0].note
+        is_same = note and not self._changed and note["count"] == count
+        if not is_same or max(number for number, _ in note["taken"]) >= self._end:
+            self._run.stop_catching_up("the trainer takes other batches than before")
+            return []
+        groups = [_Drawn(number, attempt) for number, attempt in note["taken"]]
+        found = read_later(later_calls(self._run, with_saved=True), self._call_ids(groups))
+        for group in groups:
+            call_ids = group.call_ids(self._samples)
+            if not all(call_id in found and found[call_id].finish_reason for call_id in call_ids):
+                self._run.stop_catching_up(
+                    f"group {group.number}, which it was trained on, is not whole in the store"
+                )
+                return []
+            group.prefixes = [found[call_id] for call_id in call_ids]
+        self._draw_up_to(note["cursor"])
+        for number, attempt in note["changed"]:
+            self._change(number, attempt)
+        for group in groups:
+            group.holder = self._drawn[group.number].holder
+        return self._taken(groups, count)
+
+    def _draw_up_to(self, cursor: int) -> None:
+        self._drawn |= {number: _Drawn(number) for number in range(self._cursor, cursor)}
+        self._cursor = max(self._cursor, cursor)
+
+    def _change(self, number: int, attempt: int | None) -> None:
+        """Drops what a group has done. It is played again as that attempt, or with None not at all."""
+        if group := self._drawn.get(number):
+            self._release([group])
+            self._changed[number] = attempt
+            if attempt is None:
+                del self._drawn[number]
+            else:
+                self._drawn[number] = _Drawn(number, attempt)
+
+    def _draw_deadly_again(self) -> None:
+        """With the same seed and call ids, the batch that kills the job would be drawn once more."""
+        for number in self._drawn.keys() & self._deadly.keys():
+            self._change(number, max(self._deadly[number], self._drawn[number].attempt) + 1)
+        self._deadly = {}
+
     def _failed(self, number: int) -> _Drawn:
         group = self._drawn.get(checks.whole_number("a group's number", number))
         if group is None or group.is_playing:
             raise InvalidValueError(f"group {number} has not failed since the last take began")
         return group
 
-    def _restore(self) -> None:
-        last = self._run.restore(self._workers.captures, group_by=_group_of)
+    def _restore(self, identity: Mapping[str, Any]) -> None:
+        catch_up = None if self._catches_up else False
+        last = self._run.restore(
+            self._workers.captures, identity=identity, catch_up=catch_up, group_by=_group_of
+        )
         if last is None:
             self.save(0)  # What is generated before the trainer's first save then rolls forward too.
             return
@@ -311,10 +424,24 @@ class RolloutPool:
             self._sampling["seed"] = ours.get("seed", 0)
         self._saved_entries = list(last.state)
         self._saved_fingerprint = ours.get("weights")
-        self.step, self.state, self._later = last.step, last.state, last.later
+        self.step, self.state = last.step, last.state
         self._cursor, self._id, self._restored_step = ours["cursor"], ours["id"], last.step
         self._drawn = {number: _Drawn(number, attempt) for number, attempt in ours["drawn"].items()}
         self._place(list(self._drawn.values()), last.assignment)
+        restart = catch_up_of(self._run).restart
+        if restart.cause == DEADLY:
+            self._deadly = dict(
+                taken for entry in restart.dropped if entry.note for taken in entry.note["taken"]
+            )
+        if restart.steps.has_new_code:
+            self._draw_all_again()
+
+    def _draw_all_again(self) -> None:
+        """The saved weights' episodes belong to the lost steps too, and have the old code's results."""
+        for number in list(self._drawn):
+            self.redraw(number)
+        drop_later_calls(self._run)
+        self.save(self.step, dict.fromkeys(self.state, UNCHANGED))
 
     def _check_dataset(self, saved: Mapping[str, Any]) -> None:
         dataset = self._dataset
@@ -345,15 +472,16 @@ class RolloutPool:
         self._workers.wait_for_one()
         loads = Counter(group.holder for group in self._drawn.values() if group.prefixes is None)
         assigned: dict[Member, list[Assignment]] = {}
-        for group in self._drawn.values():
-            if group.prefixes is None and not group.is_playing:
-                if group.holder is None:
-                    group.holder = min(self._workers.ready, key=loads.__getitem__)
-                    loads[group.holder] += 1
-                call_ids = group.call_ids(self._samples)
-                earlier = group.earlier or read_later(self._later, call_ids)
-                assignment = Assignment(group.number, self._task_of(group), call_ids, earlier)
-                assigned.setdefault(group.holder, []).append(assignment)
+        waiting = [group for group in self._drawn.values() if group.prefixes is None and not group.is_playing]
+        later = read_later(later_calls(self._run), self._call_ids(waiting)) if waiting else {}
+        for group in waiting:
+            if group.holder is None:
+                group.holder = min(self._workers.ready, key=loads.__getitem__)
+                loads[group.holder] += 1
+            call_ids = group.call_ids(self._samples)
+            earlier = group.earlier or {call_id: later[call_id] for call_id in call_ids if call_id in later}
+            assignment = Assignment(group.number, self._task_of(group), call_ids, earlier)
+            assigned.setdefault(group.holder, []).append(assignment)
         for member, assignments in assigned.items():
             self._workers.ask([member], "play", assignments, self._id, self._sampling)
             for assignment in assignments:
@@ -417,17 +545,26 @@ class RolloutPool:
                 log.info("group %d has tokens from before step %d, and is drawn again", group.number, oldest)
                 self.redraw(group.number)
 
-    def _taken(self, groups: list[_Drawn]) -> list[Group]:
+    def _taken(self, groups: list[_Drawn], count: int) -> list[Group]:
         taken = []
         for group in groups:
             assert group.prefixes is not None
             results = [prefix.metadata[journal.RESULT] for prefix in group.prefixes]
             taken.append(Group(group.number, self._task_of(group), group.prefixes, results))
+        if groups:  # If this raises, they are not taken.
+            note = {
+                "count": count,
+                "cursor": self._cursor,
+                "changed": list(self._changed.items()),
+                "taken": [(group.number, group.attempt) for group in groups],
+            }
+            self._report([prefix for group in taken for prefix in group.prefixes], note)
         self._release(groups)
         for group in groups:
             del self._drawn[group.number]
         if groups:
             self._has_taken_since_update = True
+            self._changed = {}
             self._saved_entries = None
         return taken
 

@@ -15,9 +15,20 @@ Outcome = tuple[Any, BaseException | None]
 
 def name_of(function: Callable[..., Any]) -> str:
     """A name that is the same in every process. A module's name is not: a script's is `__main__`."""
+    function = _unwrapped(function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def code_of(function: Callable[..., Any]) -> int:
+    """Tells functions apart, but not the closures or bound methods that are made anew from one."""
+    function = _unwrapped(function)
+    return id(getattr(function, "__code__", function if isinstance(function, type) else type(function)))
+
+
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, partial):
         function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+    return function
 
 
 def takes(function: Callable[..., Any], parameter: str) -> bool:

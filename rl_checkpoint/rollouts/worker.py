@@ -2,16 +2,17 @@
 
 import asyncio
 import sys
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from rl_checkpoint import Capture, Prefix, config
+from rl_checkpoint.checkpoint.identity import source_files
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.rollouts.episode import Episode, Play, run_episode
-from rl_checkpoint.rollouts.user_code import result_of
+from rl_checkpoint.rollouts.user_code import code_of, result_of
 
 
 class RolloutWorker:
@@ -58,8 +59,17 @@ class Assignment(NamedTuple):
 
 
 Outcome = tuple[int, list[Prefix] | BaseException]
-CHECK_WEIGHTS = -1
-"""In the place of a group's number: the worker's episodes are waiting for the right weights."""
+
+
+class News(NamedTuple):
+    """What a worker has to tell its pool."""
+
+    outcomes: list[Outcome]
+    """The groups that have ended."""
+    needs_weights: bool
+    """Whether its episodes are waiting for the right weights."""
+    modules: set[str]
+    """The modules that define the steps which it has newly met."""
 
 
 class GroupRunner:
@@ -69,7 +79,9 @@ class GroupRunner:
         self._worker = worker
         self._capture: Capture = worker.capture
         self._tasks: set[asyncio.Task[None]] = set()
-        self._outcomes: asyncio.Queue[Outcome] = asyncio.Queue()
+        self._news = News([], False, set())
+        self._has_news = asyncio.Event()
+        self._steps_met: set[int] = set()
         self._engine = AsyncExitStack()
         self._pause = AsyncExitStack()
         self._has_asked_for_weights = False
@@ -87,7 +99,7 @@ class GroupRunner:
         pass
 
     async def fingerprint(self, expected: Mapping[str, Any] | None) -> Mapping[str, Any] | EngineError | None:
-        """An engine in this process has none. An error is a value, so that it keeps its fields on Ray."""
+        """Checks a server's weights. An error is a value, so that it keeps its fields on Ray."""
         self._has_asked_for_weights = False
         try:
             take = getattr(self._worker.engine, "fingerprint", None)
@@ -95,16 +107,31 @@ class GroupRunner:
         except EngineError as error:
             return error
 
+    async def take_fingerprint(self, like: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """That of an engine in this process, whose weights need no check but for catching up."""
+        take = getattr(self._worker.engine, "take_fingerprint", None)
+        return await take(like) if take else None
+
+    async def replace(self, prefixes: Iterable[Prefix]) -> None:
+        """Holds these calls, which are not being played, in place of any older copies."""
+        live = set(self._capture.calls())
+        for prefix in prefixes:
+            if prefix.call_id in live:
+                self._capture.release(prefix.call_id)
+            self._capture.resume(prefix)
+
     async def play(self, assignments: Sequence[Assignment], run_id: str, sampling: Mapping[str, Any]) -> None:
         for assignment in assignments:
             finder = CallFinder(self._capture, assignment.earlier)
             prefixes = [finder.find(call_id) for call_id in assignment.call_ids]
             self._spawn(self._play(assignment, prefixes, run_id, sampling))
 
-    async def outcomes(self) -> list[Outcome]:
-        """Waits for a group to end, and returns all that have."""
-        first = await self._outcomes.get()
-        return [first, *(self._outcomes.get_nowait() for _ in range(self._outcomes.qsize()))]
+    async def news(self) -> News:
+        """Waits until there is some."""
+        await self._has_news.wait()
+        self._has_news.clear()
+        news, self._news = self._news, News([], False, set())
+        return news
 
     async def release(self, call_ids: Sequence[str]) -> None:
         """Releases calls once they are in the sink, so that they roll forward whole if this step is lost."""
@@ -153,7 +180,14 @@ class GroupRunner:
     def _ask_for_weights(self, error: EngineError) -> None:
         if not self._has_asked_for_weights:
             self._has_asked_for_weights = True
-            self._outcomes.put_nowait((CHECK_WEIGHTS, error))
+            self._news = self._news._replace(needs_weights=True)
+            self._has_news.set()
+
+    def _note_step(self, function: Callable[..., Any]) -> None:
+        if (code := code_of(function)) not in self._steps_met:
+            self._steps_met.add(code)
+            self._news.modules.update(source_files([function]))
+            self._has_news.set()
 
     async def _play(
         self, assignment: Assignment, prefixes: list[Prefix | None], run_id: str, sampling: Mapping[str, Any]
@@ -161,7 +195,9 @@ class GroupRunner:
         """An episode that fails leaves the others to end, so that none of their steps is run again."""
         episodes = [
             run_episode(
-                Episode(call_id, sample, self._worker, sampling, run_id, self._ask_for_weights),
+                Episode(
+                    call_id, sample, self._worker, sampling, run_id, self._ask_for_weights, self._note_step
+                ),
                 self._play_episode,
                 assignment.task,
                 prefixes[sample],
@@ -170,4 +206,5 @@ class GroupRunner:
         ]
         errors = [error for error in await asyncio.gather(*episodes, return_exceptions=True) if error]
         outcome = errors[0] if errors else list(map(self._capture.prefix, assignment.call_ids))
-        self._outcomes.put_nowait((assignment.number, outcome))
+        self._news.outcomes.append((assignment.number, outcome))
+        self._has_news.set()

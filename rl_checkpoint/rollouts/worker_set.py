@@ -10,11 +10,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from rl_checkpoint import Checkpointer, config
+from rl_checkpoint.checkpoint.identity import parts_of_modules
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import CheckpointError, EngineError, InvalidValueError, WeightsError
 from rl_checkpoint.rollouts.episode import Play
 from rl_checkpoint.rollouts.links import Link, link_to
-from rl_checkpoint.rollouts.worker import CHECK_WEIGHTS, Outcome
+from rl_checkpoint.rollouts.worker import Outcome
 from rl_checkpoint.runtime.clock import Clock
 
 log = logging.getLogger("rl_checkpoint")
@@ -53,6 +54,9 @@ class WorkerSet:
         """That of those weights, once it is known."""
         self._are_compared = False
         self._needs_reload = False
+        self.sources: dict[str, str] = {}
+        """The source files of the steps that have run, as parts of the job's identity."""
+        self._modules: set[str] = set()
 
     @property
     def captures(self) -> list[object]:
@@ -77,7 +81,7 @@ class WorkerSet:
     def _join(self, member: Member) -> None:
         self._starting.remove(member)
         self.ready.append(member)
-        member.listening = member.link.ask("outcomes")
+        member.listening = member.link.ask("news")
         self._are_compared = False
         if self._weights:
             self._update([member])
@@ -144,6 +148,10 @@ class WorkerSet:
                     errors.append(answer)  # Otherwise its server is down, and its episodes will say so.
         return errors
 
+    def take_fingerprint(self, like: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """That of the present weights, on servers or in the workers' own processes. Check them first."""
+        return self.fingerprint or next(iter(self.ask(self.ready[:1], "take_fingerprint", like)), None)
+
     def _update(self, members: list[Member]) -> None:
         """All pause before any loads, since several workers may use one server."""
         self.ask(members, "pause", self.version)
@@ -156,10 +164,12 @@ class WorkerSet:
         wait([member.listening for member in members], timeout, FIRST_COMPLETED)
         for member in [member for member in members if member.listening.done()]:
             if member in self.ready:
-                if ended := self._result(member, member.listening):
-                    outcomes += [outcome for outcome in ended if outcome[0] != CHECK_WEIGHTS]
-                    self._are_compared &= all(number != CHECK_WEIGHTS for number, _ in ended)
-                    member.listening = member.link.ask("outcomes")
+                if news := self._result(member, member.listening):
+                    outcomes += news.outcomes
+                    self._are_compared &= not news.needs_weights
+                    self.sources |= parts_of_modules(news.modules - self._modules)
+                    self._modules |= news.modules
+                    member.listening = member.link.ask("news")
             elif error := member.listening.exception():
                 self._starting.remove(member)
                 member.link.end()

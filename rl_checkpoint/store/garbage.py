@@ -38,9 +38,8 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Needs":
-        return cls(
-            frozenset(manifest.all_calls.keys), frozenset(file.name for file in manifest.state.values())
-        )
+        batches = frozenset(manifest.all_calls.keys).union(manifest.forward.steps.batches)
+        return cls(batches, frozenset(file.name for file in manifest.state.values()))
 
     @classmethod
     def union(cls, needs: Iterable["Needs"]) -> "Needs":
@@ -90,7 +89,7 @@ class Judgement:
     """The number of the newest checkpoint."""
     kept: Collection[int] = ()
     spared: Collection[Forward] = ()
-    """Of the checkpoints that may be the newest. A restart may need any batch that follows one of them."""
+    """Of the checkpoints that a restart may roll forward from. It may need any batch that follows one."""
 
     def targets(self, store: Store, ids: RunIds, outside: Sink | None) -> list[Target]:
         """Manifests come first, so that none is left without its files."""

@@ -2,7 +2,7 @@
 
 An opening above the newest checkpoint has fenced every earlier writer, and its own writer starts from
 what that checkpoint keeps. So all else of earlier epochs is garbage, but for the batches that a restore
-may roll forward.
+may roll forward or catch up with.
 
 Without such an opening the last writer may be alive. It may then have a save under way, or hold calls
 that `calls=` left out, in batches of any epoch. No file tells, so nothing is judged.
@@ -55,12 +55,13 @@ def _find(reader: Reader, kept: Kept) -> Leftovers:
     # Only if the newest checkpoint is still the same were all the numbers above it openings.
     if reader.steps() != kept.steps or top < newest:
         raise ReplacedError
+    logged = [kept.newest.step, *kept.newest.forward.steps.earlier] if kept.newest else []
     settled = Judgement(
         Needs.union(map(Needs.of, manifests)),
         top,
         newest=newest,
         kept=set(kept.steps.values()),
-        spared=[kept.newest.forward] if kept.newest else [],
+        spared=[manifest.forward for manifest in manifests if manifest.step in logged],
     )
     ids, found, unjudged = RunIds.of(reader.store), [], []
     for sure, any_epoch in zip(

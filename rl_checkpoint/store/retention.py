@@ -27,6 +27,8 @@ class Retention:
         self.steps: dict[int, int] | None = None
         """Step to manifest number, oldest first, of the checkpoints that are kept. None until it is known."""
         self._needs: dict[int, Needs] = {}
+        self._logs: dict[int, Forward] = {}
+        """By manifest number, what follows each checkpoint whose needs are known."""
         self._unconfirmed = Needs()
         """What the commits need that have raised since the last success, and may have landed all the same."""
         self._forwards: list[Forward] | None = None
@@ -63,6 +65,9 @@ class Retention:
                 self._forwards = [*self._forwards, manifest.forward]
             raise
         self._needs = {one: self._needs[one] for one in manifest.kept.values()} | {manifest.number: needs}
+        self._logs = {one: self._logs[one] for one in manifest.kept.values()} | {
+            manifest.number: manifest.forward
+        }
         self.steps, self._unconfirmed, self._forwards = manifest.steps, Needs(), [manifest.forward]
         if cause := witness.result():
             log.warning(
@@ -78,9 +83,9 @@ class Retention:
             raise DamagedError(damage[min(damage)])
         assert self._forwards is not None
         needs = Needs.union([in_use, self._unconfirmed, *(self._needs[number] for number in kept)])
-        return Judgement(
-            needs, self._log.epoch, marks, state_mark, max(kept, default=0), kept, self._forwards
-        )
+        earlier = {step for forward in self._forwards for step in forward.steps.earlier if step in self.steps}
+        spared = [*self._forwards, *(self._logs[self.steps[step]] for step in earlier)]
+        return Judgement(needs, self._log.epoch, marks, state_mark, max(kept, default=0), kept, spared)
 
     def _witness(self, number: int) -> str | None:
         """Why it could not be written, if so."""
@@ -103,7 +108,7 @@ class Retention:
             except DamagedError as error:
                 damage[number] = str(error)
                 return
-            self._needs[number] = Needs.of(manifest)
+            self._needs[number], self._logs[number] = Needs.of(manifest), manifest.forward
             if number in newest:  # Nothing can roll forward from one that is damaged.
                 forwards.append(manifest.forward)
 

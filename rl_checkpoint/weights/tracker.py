@@ -16,8 +16,8 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.weights import view
-from rl_checkpoint.weights.fingerprint import Fingerprint
 from rl_checkpoint.weights.versions import SavedStep, Versions
 from rl_checkpoint.weights.view import BASE_MODEL, Server, View
 from rl_checkpoint.wire.monitor import Report

@@ -8,7 +8,7 @@ from functools import partial
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import EngineError, TransientError
-from rl_checkpoint.weights.fingerprint import Fingerprint
+from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
 from rl_checkpoint.wire import probes

@@ -5,14 +5,15 @@ import math
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+from rl_checkpoint.format import fingerprint
 from rl_checkpoint.wire import sglang, vllm
 from rl_checkpoint.wire.client import Client, RefusedError
 from rl_checkpoint.wire.streams import SGLANG, Json, Piece, parsing
 
 T = TypeVar("T")
 
-START = [0]
-"""The prompt of every probe. Each vocabulary has this token."""
+START = fingerprint.START
+"""The prompt of every probe."""
 
 # A server fills in missing settings from the model's generation config, so we give them all.
 _PLAIN = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from rl_checkpoint.weights.fingerprint import Fingerprint
+from rl_checkpoint.format.fingerprint import Fingerprint
 
 
 class NoisyModel:

@@ -16,7 +16,7 @@ from vllm_setup import ENGINE
 
 from rl_checkpoint import config
 from rl_checkpoint.engines.openai import OpenAIEngine
-from rl_checkpoint.weights.fingerprint import Fingerprint
+from rl_checkpoint.format.fingerprint import Fingerprint
 
 
 def serve(settings, port=None):

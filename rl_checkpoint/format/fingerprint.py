@@ -4,8 +4,7 @@ They can never prove two the same: in bfloat16, rounding hides many steps of tra
 bound on the harm. The tokens of weights that pass are about as close to on-policy as the engine's own.
 """
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any, NamedTuple, Self
@@ -16,7 +15,9 @@ Draw = Callable[[int, int], Awaitable[tuple[list[int], Sequence[float]]]]
 """Has the model write that many tokens with that seed, and gives their log-probs as they were decoded."""
 Score = Callable[[list[int]], Awaitable[list[float]]]
 
-_ANSWERS, _TOKENS = 8, 32
+START = [0]
+"""The prompt of every answer. Each vocabulary has this token."""
+ANSWERS, TOKENS = 8, 32
 """Short answers are decoded side by side, so a probe takes a server well under a second."""
 _LEAST_DISTANCE, _NOISE_FACTOR = 0.02, 3
 
@@ -34,19 +35,21 @@ class Fingerprint(NamedTuple):
         return _distance(self.logprobs, other.logprobs) if self.probe == other.probe else float("inf")
 
     def differs(self, other: "Fingerprint") -> bool:
-        return self.distance(other) > max(_LEAST_DISTANCE, _NOISE_FACTOR * max(self.noise, other.noise))
+        """Weights that give NaN differ from all."""
+        return not self.distance(other) <= max(_LEAST_DISTANCE, _NOISE_FACTOR * max(self.noise, other.noise))
 
     def to_stored(self) -> dict[str, Any]:
         return self._asdict()
 
     @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> Self:
-        return cls([list(answer) for answer in stored["probe"]], list(stored["logprobs"]), stored["noise"])
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        probe = [list(map(int, answer)) for answer in stored["probe"]]
+        return cls(probe, list(map(float, stored["logprobs"])), float(stored["noise"]))
 
     @classmethod
     async def drawn(cls, draw: Draw, score: Score) -> Self:
         """The fingerprint on a new probe. Only drawing one measures the noise."""
-        answers = await _together(draw(_TOKENS, seed) for seed in range(1, _ANSWERS + 1))
+        answers = await _together(draw(TOKENS, seed) for seed in range(1, ANSWERS + 1))
         scored = await cls([ids for ids, _ in answers], [], 0.0).retaken(score)
         decoded = chain.from_iterable(logprobs for _, logprobs in answers)
         return scored._replace(noise=_distance(decoded, scored.logprobs))
@@ -62,6 +65,8 @@ def _distance(first: Iterable[float], second: Iterable[float]) -> float:
 
 async def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:
     """Unlike a plain `gather`, it leaves no request running when one fails."""
+    import asyncio  # It is slow to import, and the store needs only the stored fields.
+
     results = await asyncio.gather(*requests, return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):
