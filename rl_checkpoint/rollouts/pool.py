@@ -200,10 +200,11 @@ class RolloutPool:
             self._check_weights()
             self._report_weights()
             if lost := self._take_lost(count):
+                if not self.catching_up:  # The workers go on with what was in flight while that is trained.
+                    self._draw(self._ahead - len(lost))
+                    self._hand_out()
                 return lost
-        if not self.stopping:
-            wanted = max(count, self._ahead) - len(self._drawn)
-            self._draw_up_to(int(min(self._cursor + wanted, self._end)))
+            self._draw(max(count, self._ahead))
         self._draw_deadly_again()
         while not self.stopping:
             self._check_weights()
@@ -374,6 +375,10 @@ class RolloutPool:
         for group in groups:
             group.holder = self._drawn[group.number].holder
         return self._taken(groups, count)
+
+    def _draw(self, count: int) -> None:
+        """Draws until that many groups are waiting to be taken."""
+        self._draw_up_to(int(min(self._cursor + count - len(self._drawn), self._end)))
 
     def _draw_up_to(self, cursor: int) -> None:
         self._drawn |= {number: _Drawn(number) for number in range(self._cursor, cursor)}

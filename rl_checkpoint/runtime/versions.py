@@ -13,7 +13,7 @@ OLDEST = {
     "torch": "2.6",
     "transfer_queue": "0.1.11",
     "transformers": "5.0",
-    "trl": "1.20",
+    "trl": "1.21",
     "verl": "0.9.1",
     "vllm": "0.24",
 }
