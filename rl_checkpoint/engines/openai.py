@@ -227,10 +227,8 @@ class VLLMServer(Completions):
         return Delta(finish_reason=reason, routes=routes, first_route=first)
 
     async def flush_cache(self) -> None:
-        """`reset_external` also drops the KV that was offloaded to the CPU or to disk."""
-        path = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
         try:
-            if await self._client.json(path, {}) == {"success": False}:
+            if not vllm.was_reset(await self._client.json(vllm.RESET_CACHE, {})):
                 raise EngineError("vLLM could not drop it")
         except EngineError as error:
             log.warning("reset the server's prefix cache yourself when its weights change: %s", error)

@@ -18,7 +18,7 @@ from rl_checkpoint.engines.server import RouteShape, ServerEngine, check_adapter
 from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.wire import probes
 from rl_checkpoint.wire.client import Client, checked_url
-from rl_checkpoint.wire.sglang import ONE_TOKEN, Generate, longest_prompt
+from rl_checkpoint.wire.sglang import ONE_TOKEN, SERVER_INFO, Generate, ServerInfo
 from rl_checkpoint.wire.streams import UNLABELLED, Piece, parsing
 
 __all__ = ["SGLangEngine"]
@@ -87,10 +87,10 @@ class SGLangServer(Driver):
     @classmethod
     async def at(cls, client: Client, facts: ModelFacts, routes: RouteShape, server_versions: bool) -> Self:
         """Reads the server's limits. Our calls end with the longest prompt that it takes."""
-        info = await client.page("/server_info")
-        if routes and info.get("enable_return_routed_experts") is False:
+        info = ServerInfo.of(await client.page(SERVER_INFO))
+        if routes and info.lacks_routes:
             raise EngineError("the server gives no routes: start it with --enable-return-routed-experts")
-        facts = dataclasses.replace(facts, context_length=longest_prompt(info) or facts.context_length)
+        facts = dataclasses.replace(facts, context_length=info.longest_prompt or facts.context_length)
         return cls(client, facts, routes, server_versions)
 
     def check(self, request: Request, options: Options) -> None:

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import aiohttp
 import numpy as np
@@ -256,14 +256,21 @@ class Caller:
         """A page that describes the upstreams. It is empty if they have no such page."""
 
         async def read() -> Json:
-            try:
+            with unless_unsupported():
                 return await self.json(path)
-            except AnswerError as error:
-                if error.is_ours or error.answer.status in (401, 429):
-                    raise
-                return {}
+            return {}
 
         return await self.upstreams.findings.get(path, read)
+
+
+@contextmanager
+def unless_unsupported() -> Iterator[None]:
+    """Suppresses an upstream's refusal, unless that is about the client's key or the upstream's load."""
+    try:
+        yield
+    except AnswerError as error:
+        if error.is_ours or error.answer.status in (401, 429):
+            raise
 
 
 def header(headers: Headers, name: str) -> str:

@@ -10,6 +10,7 @@ import aiohttp
 from rl_checkpoint import config
 from rl_checkpoint.errors import TransientError
 from rl_checkpoint.wire.client import Answer, Client, json_object, open_session
+from rl_checkpoint.wire.sglang import SERVER_INFO, ServerInfo
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
 
 MODELS = "/v1/models"
@@ -150,9 +151,8 @@ class Monitor:
         return None
 
     async def _start(self, client: Client) -> str | None:
-        if self.listing.kind == SGLANG:  # It gives how long each part of its start took.
-            durations = (await client.page("/server_info")).get("startup_time")
-            return str(durations) if durations else None
+        if self.listing.kind == SGLANG:
+            return ServerInfo.of(await client.page(SERVER_INFO)).started
         if self.listing.kind == VLLM:  # It lacks this metric if it has several API servers.
             metrics = (await client.answer("/metrics")).body
             self._has_lora = b"vllm:lora_requests_info" in metrics

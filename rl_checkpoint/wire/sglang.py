@@ -1,16 +1,17 @@
-"""SGLang's stream of tokens, and its way to score a prompt."""
+"""SGLang's stream of tokens, the reply that a client gets for it, its page of settings, and its scoring."""
 
 import base64
 import math
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
-from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece, Stream, logprob
+from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece, Stream, joined, labelled_spans, logprob
 
+SERVER_INFO = "/server_info"
 ONE_TOKEN = {"max_new_tokens": 1, "temperature": 1.0, "top_k": -1}
 """It does not truncate, since that would change the seeded draws of other requests in its batch."""
 
@@ -117,7 +118,7 @@ class Generate(Stream):
     @staticmethod
     def routes(piece: Piece) -> np.ndarray | None:
         """The expert routes that come with a request's end. They are flat, as SGLang omits their shape."""
-        encoded = (piece.fields or {}).get("routed_experts")
+        encoded = encoded_routes(piece.fields)
         return np.frombuffer(base64.b64decode(encoded), np.int32) if encoded else None
 
     @staticmethod
@@ -131,10 +132,59 @@ class Generate(Stream):
         return {"finish_reason": finish, "routed_experts": None}
 
 
-def longest_prompt(server_info: Json) -> int | None:
+def meta_info(
+    pieces: Sequence[Piece], shown: Piece, counts: tuple[int, int], newest_version: int, *, is_last: bool
+) -> Json:
+    """The `meta_info` with which one request for all `pieces` would have sent the tokens `shown`.
+
+    `counts` are the tokens of the prompt, and those of the answer up to the end of `shown`.
+    """
+    prompt_tokens, tokens = counts
+    meta = dict(joined([*pieces[:1], *(pieces[-2:] if is_last else ())]).fields or {})
+    meta = {name: value for name, value in meta.items() if name != "routed_experts" or value is not None}
+    meta |= {name: row for name, row in zip(Generate.ROWS, shown.rows, strict=False) if name in meta}
+    meta |= {name: tokens for name in meta if name.startswith("output_") and name.endswith("_length")}
+    meta |= {"prompt_tokens": prompt_tokens, "completion_tokens": tokens}
+    if not is_last:
+        return meta | {"finish_reason": None, "weight_version": pieces[-1].label}
+    if Generate.ending(meta)[0] == "length":
+        meta["finish_reason"] = meta["finish_reason"] | {"length": tokens}
+    if "cached_tokens" in meta:
+        meta["cached_tokens"] = min(meta["cached_tokens"] or 0, prompt_tokens)
+    if spans := labelled_spans(pieces, meta, newest_version):
+        meta["weight_versions"] = spans
+    return meta
+
+
+def encoded_routes(fields: Json | None) -> str | None:
+    return (fields or {}).get("routed_experts")
+
+
+def routes_of(reply: Json) -> str | None:
+    """The encoded routes in a reply that was not streamed."""
+    return encoded_routes(reply["meta_info"])
+
+
+class ServerInfo(NamedTuple):
+    """What `SERVER_INFO` says."""
+
+    longest_prompt: int | None
     """SGLang generates a few tokens beyond the longest prompt that it takes. No call can go on from there."""
-    longest = server_info.get("max_req_input_len")
-    return longest if isinstance(longest, int) else None
+    is_incremental: bool
+    """Whether an event holds only the new tokens."""
+    lacks_routes: bool
+    started: str | None
+    """How long each part of its start took, which differs between any two starts."""
+
+    @classmethod
+    def of(cls, page: Json) -> Self:
+        longest = page.get("max_req_input_len")
+        return cls(
+            longest_prompt=longest if isinstance(longest, int) else None,
+            is_incremental=bool(page.get("incremental_streaming_output")),
+            lacks_routes=page.get("enable_return_routed_experts") is False,
+            started=str(page["startup_time"]) if page.get("startup_time") else None,
+        )
 
 
 def scoring_request(ids: list[int]) -> Json:

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
 
 from rl_checkpoint.errors import BadStreamError, EngineError
@@ -52,6 +53,34 @@ def joined(pieces: Sequence[Piece]) -> Piece:
         {name: value for piece in pieces if piece.fields for name, value in piece.fields.items()} or None,
         label=pieces[0].label if pieces else None,
     )
+
+
+def before_stop(text: str, stop: str | int | None) -> str:
+    """The text without the stop string that has ended it, if one has."""
+    return text[: text.rindex(stop)] if isinstance(stop, str) and stop in text else text
+
+
+def spans(runs: Iterable[tuple[object, int]]) -> list[Json]:
+    """Joins neighbouring runs of tokens that have the same version. Each run is a version and a length."""
+    found: list[Json] = []
+    for version, group in groupby(runs, lambda run: run[0]):
+        start = found[-1]["end"] if found else 0
+        found.append({"version": version, "start": start, "end": start + sum(count for _, count in group)})
+    return found
+
+
+def labelled_spans(pieces: Sequence[Piece], fields: Json, newest_version: int) -> list[Json] | None:
+    """The `weight_versions` of all pieces. Those in `fields` cover only the last request's tokens."""
+    if not (own := fields.get("weight_versions")):
+        return None if own is None else []
+    labels = [
+        piece.label or (own[0]["version"] if piece.version == newest_version else UNLABELLED)
+        for piece in pieces
+        for _ in piece.ids
+    ]
+    del labels[max(len(labels) - own[-1]["end"], 0) :]
+    labels += [span["version"] for span in own for _ in range(span["start"], span["end"])]
+    return spans((label, 1) for label in labels) or list(own)
 
 
 class ErrorEventError(EngineError):

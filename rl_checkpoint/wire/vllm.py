@@ -1,10 +1,11 @@
-"""vLLM's two streams of tokens, and its way to score a prompt."""
+"""vLLM's two streams of tokens, the choices that a client gets for them, and its way to score a prompt."""
 
 import base64
 import io
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,10 +13,27 @@ from rl_checkpoint.wire.streams import ErrorEventError, Json, NoTokenIdsError, P
 
 ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0, "top_k": 1}
 """Greedy settings, in the form that an engine with `return_sampling_mask` accepts too."""
+RESET_CACHE = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
+"""`reset_external` also drops the KV that was offloaded to the CPU or to disk."""
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 """Asks for a stream with the server's own count of the tokens so far in every event."""
 _ENDING = ("finish_reason", "stop_reason", "routed_experts", "weight_versions")
+
+
+class Fields(NamedTuple):
+    """What the `fields` of a piece say, on either stream. The first piece has only the model."""
+
+    model: str | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+    routed_experts: str | None
+    system_fingerprint: str | None
+    prompt_tokens_details: Json | None
+
+    @classmethod
+    def of(cls, fields: Json | None) -> Self:
+        return cls._make(map((fields or {}).get, cls._fields))
 
 
 class _Choices(Stream):
@@ -86,6 +104,13 @@ class Completions(_Choices):
             for row in (piece.rows[2] if piece.rows else ())
         ]
 
+    @classmethod
+    def logprobs_object(cls, piece: Piece, offset: int) -> tuple[Json, int]:
+        """A choice's `logprobs` for a piece whose text begins at `offset`, and the offset of the next."""
+        rows = dict(zip(cls.ROWS, piece.rows or ([], [], []), strict=True))
+        *offsets, end = accumulate(map(len, rows["tokens"]), initial=offset)
+        return rows | {"text_offset": offsets}, end
+
 
 class Tokens(_Choices):
     """vLLM's own route from token ids to token ids. Only it gives sampling masks."""
@@ -110,6 +135,18 @@ class Tokens(_Choices):
     def masks(piece: Piece) -> Sequence[Sequence[int]]:
         return piece.rows[1] if piece.rows else ()
 
+    @staticmethod
+    def choice(piece: Piece, fields: Json, spans: list[Json] | None, *, has_logprobs: bool) -> Json:
+        """The choice that shows a piece, but for its index. `fields` are empty until the answer has ended."""
+        content, masks = piece.rows or ([], [])
+        choice = {
+            "token_ids": piece.ids,
+            "logprobs": {"content": content} if has_logprobs else None,
+            "sampling_mask": masks or None,
+            "weight_versions": spans,
+        } | {name: fields.get(name) for name in ("finish_reason", "stop_reason", "routed_experts")}
+        return choice if piece.text is None else choice | {"text": piece.text}
+
 
 def routes_request(ids: list[int], first: int) -> Json:
     """Asks `/v1/completions` for the expert routes of `ids` from row `first` on, which no stream has."""
@@ -125,6 +162,11 @@ def routes_of(reply: Json) -> tuple[str | None, str | None]:
 def decoded_routes(encoded: str) -> np.ndarray:
     routes: np.ndarray = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
     return routes
+
+
+def was_reset(reply: Json) -> bool:
+    """Reads the reply to `RESET_CACHE`. One that is empty counts as a success."""
+    return reply != {"success": False}
 
 
 def scoring_request(ids: list[int]) -> Json:

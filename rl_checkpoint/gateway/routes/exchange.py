@@ -2,8 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -14,7 +13,7 @@ from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.settings import MAX_RUNNING
 from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import requests, settings
-from rl_checkpoint.wire.streams import UNLABELLED, Json, Piece, Stream, joined
+from rl_checkpoint.wire.streams import Json, Piece, Stream, before_stop, joined, spans
 
 
 class NotRecordedError(Exception):
@@ -110,30 +109,7 @@ class Output:
     def version_spans(self, first_version: int) -> list[Json]:
         """Earlier versions than that have turned out to be of more than one set of weights."""
         runs = ((piece.version, len(piece.ids)) for piece in self.pieces if piece.ids)
-        return _spans((None if (version or 0) < first_version else version, count) for version, count in runs)
-
-    def labelled_spans(self, fields: Json) -> list[Json] | None:
-        """The server's `weight_versions`. It gave them for the last request, so we add the earlier ones."""
-        if not (own := fields.get("weight_versions")):
-            return None if own is None else []
-        before = self.tokens - own[-1]["end"]
-        last = self.newest_version
-        labels = [
-            piece.label or (own[0]["version"] if piece.version == last else UNLABELLED)
-            for piece in self.pieces
-            for _ in piece.ids
-        ][: max(before, 0)]
-        labels += [span["version"] for span in own for _ in range(span["start"], span["end"])]
-        return _spans((label, 1) for label in labels) or list(own)
-
-
-def _spans(runs: Iterable[tuple[object, int]]) -> list[Json]:
-    """Joins neighbouring runs of tokens that have the same version. Each run is a version and a length."""
-    spans: list[Json] = []
-    for version, group in groupby(runs, lambda run: run[0]):
-        start = spans[-1]["end"] if spans else 0
-        spans.append({"version": version, "start": start, "end": start + sum(count for _, count in group)})
-    return spans
+        return spans((None if (version or 0) < first_version else version, count) for version, count in runs)
 
 
 class Exchange(ABC):
@@ -200,14 +176,9 @@ class Exchange(ABC):
             shown = max(0, len(text) - max(map(len, spec.stops)) + 1)
             output.withheld = text[shown:]
             return piece._replace(text=text[:shown])
-        return piece._replace(text=await self.without_end(spec, piece, text))
-
-    async def without_end(self, spec: SampleSpec, piece: Piece, text: str) -> str:
-        """The text without the stop string or the end token."""
         if self.hides_last(spec, piece):
-            return text.removesuffix(await self.decode(spec, piece.ids[-1:]))
-        _, stop = self.wire.ending(piece.fields)
-        return text[: text.rindex(stop)] if isinstance(stop, str) and stop in text else text
+            return piece._replace(text=text.removesuffix(await self.decode(spec, piece.ids[-1:])))
+        return piece._replace(text=before_stop(text, self.wire.ending(piece.fields)[1]))
 
 
 def rest_of(output: Output, seed: int | None, kind: type[requests.Sampling] = requests.Sampling) -> Json:

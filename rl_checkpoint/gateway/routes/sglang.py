@@ -7,10 +7,9 @@ import msgspec
 
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import Exchange, Output, SampleSpec
-from rl_checkpoint.wire import requests, sglang
+from rl_checkpoint.wire import requests, sglang, tokenizer
 from rl_checkpoint.wire.streams import Json, Piece, Stream, joined
 
-_ROWS = sglang.Generate.ROWS
 _NOT_IN_KEY = (
     *("sampling_params", "stream", "rid", "lora_path", "cache_salt", "extra_key", "priority", "session_id"),
     *("routed_dp_rank", "routing_key", "conversation_id", "custom_labels", "external_trace_header"),
@@ -36,65 +35,44 @@ class Generate(Exchange):
             sampling = msgspec.convert(params, requests.SGLangSampling)
             n = exchange.sample_count(sampling.n, len(prompts))
             if isinstance(prompt, str):
-                prompt = (await self.caller.json("/tokenize", {"prompt": prompt}))["tokens"]
+                prompt = await tokenizer.encode(self.caller.json, prompt)
             key = exchange.key_settings(body, *_NOT_IN_KEY)
             key["sampling_params"] = exchange.key_settings(params, "sampling_seed", "n")
             self.specs += [SampleSpec.of(prompt, body, key, request, sampling)] * n
         self._is_batch = is_batch or len(self.specs) > 1
         self._rids = [uuid.uuid4().hex for _ in self.specs]
-        self._info = await self.caller.page("/server_info")
+        self._info = sglang.ServerInfo.of(await self.caller.page(sglang.SERVER_INFO))
         self._shown: dict[int, Piece] = {}
 
     def stream(self, output: Output, seed: int | None) -> Stream:
         body = exchange.without(output.spec.body, "return_prompt_token_ids")
         params = body["sampling_params"] | exchange.rest_of(output, seed, requests.SGLangSampling)
         body |= {"input_ids": output.all_ids().tolist(), "sampling_params": params}
-        return sglang.Generate(
-            body, is_first=not output.tokens, longest_prompt=sglang.longest_prompt(self._info)
-        )
+        return sglang.Generate(body, is_first=not output.tokens, longest_prompt=self._info.longest_prompt)
 
     async def decode(self, spec: SampleSpec, ids: list[int]) -> str:
-        skips = spec.body["sampling_params"].get("skip_special_tokens", True)
-        return str(
-            (await self.caller.json("/detokenize", {"tokens": ids, "skip_special_tokens": skips}))["text"]
-        )
+        return await tokenizer.decode_on_sglang(self.caller.json, ids, spec.body["sampling_params"])
 
     async def keys_noise(self, spec: SampleSpec) -> bool:
         return True
 
     async def missing_fields(self, output: Output) -> Json | None:
         """The stream has the routes, unless we ended it ourselves, at a stop string."""
-        is_given = output.last_fields.get("routed_experts") is not None
+        is_given = sglang.encoded_routes(output.last_fields) is not None
         if is_given or not output.spec.body.get("return_routed_experts"):
             return None
         ids = output.all_ids()[:-1]
         body = exchange.without(output.spec.body, "rid", "stream", "return_sampling_mask")
         body |= {"input_ids": ids.tolist(), "sampling_params": sglang.ONE_TOKEN}
         reply = await self.caller.json(self.path, body, ids, output.spec.model)
-        return {"routed_experts": reply["meta_info"].get("routed_experts")}
+        return {"routed_experts": sglang.routes_of(reply)}
 
     def _reply(self, output: Output, piece: Piece, note: Json | None) -> Json:
         """The reply that shows `piece`, with the counts of all that has been sent."""
         spec, pieces = output.spec, output.pieces
-        meta = dict(joined([*pieces[:1], *(pieces[-2:] if note else ())]).fields or {})
-        meta = {name: value for name, value in meta.items() if name != "routed_experts" or value is not None}
-        meta |= {name: row for name, row in zip(_ROWS, piece.rows, strict=False) if name in meta}
-        meta |= {
-            name: output.sent_tokens
-            for name in meta
-            if name.startswith("output_") and name.endswith("_length")
-        }
-        meta |= {"prompt_tokens": len(spec.ids), "completion_tokens": output.sent_tokens}
+        counts = len(spec.ids), output.sent_tokens
+        meta = sglang.meta_info(pieces, piece, counts, output.newest_version, is_last=note is not None)
         meta["id"] = spec.request_id or self._rids[output.index]
-        if note is None:
-            meta |= {"finish_reason": None, "weight_version": pieces[-1].label}
-        else:
-            if self.wire.ending(meta)[0] == "length":
-                meta["finish_reason"] = meta["finish_reason"] | {"length": output.sent_tokens}
-            if "cached_tokens" in meta:
-                meta["cached_tokens"] = min(meta["cached_tokens"] or 0, len(spec.ids))
-            if spans := output.labelled_spans(meta):
-                meta["weight_versions"] = spans
         reply = {"output_ids": piece.ids, "meta_info": meta} | (note or {})
         if spec.body.get("return_prompt_token_ids"):
             reply["prompt_token_ids"] = spec.ids.tolist()
@@ -110,7 +88,7 @@ class Generate(Exchange):
 
     async def events(self, output: Output, note: Json | None) -> list[Json]:
         piece = await self.unsent(output, is_last=note is not None)
-        if not self._info.get("incremental_streaming_output"):
+        if not self._info.is_incremental:
             before = self._shown.get(output.index)
             piece = self._shown[output.index] = joined([before, piece]) if before else piece
         return [self._reply(output, piece, note) | ({"index": output.index} if self._is_batch else {})]

@@ -4,21 +4,19 @@ import dataclasses
 import time
 import uuid
 from abc import abstractmethod
-from itertools import accumulate
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from rl_checkpoint.errors import EngineError
-from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError, Output, SampleSpec
 from rl_checkpoint.gateway.settings import REPLY_FIELD
-from rl_checkpoint.gateway.upstreams import Caller
-from rl_checkpoint.wire import probes, requests, vllm
+from rl_checkpoint.gateway.upstreams import Caller, unless_unsupported
+from rl_checkpoint.wire import probes, requests, tokenizer, vllm
 from rl_checkpoint.wire.monitor import MODELS, Listing
-from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Stream
+from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Stream, labelled_spans
 
 NOT_IN_KEY = (
     *("model", "seed", "n", "stream", "stream_options", "output_kind"),
@@ -53,7 +51,7 @@ class VLLMExchange(Exchange):
         self.specs += [dataclasses.replace(spec, seed=seed) for seed in seeds]
 
     async def decode(self, spec: SampleSpec, ids: list[int]) -> str:
-        return str((await self.caller.json("/detokenize", {"model": spec.model, "tokens": ids}))["prompt"])
+        return await tokenizer.decode_on_vllm(self.caller.json, ids, spec.model)
 
     async def kind(self) -> str | None:
         return Listing.of(await self.caller.page(MODELS)).kind
@@ -70,7 +68,7 @@ class VLLMExchange(Exchange):
     async def missing_fields(self, output: Output) -> Json | None:
         """vLLM gives routes whether or not a request asks, but not in a stream of completions."""
         spec = output.spec
-        if output.last_fields.get("routed_experts") or await self.kind() != VLLM:
+        if vllm.Fields.of(output.last_fields).routed_experts or await self.kind() != VLLM:
             return None
 
         async def routes(ids: np.ndarray, first: int) -> Any:
@@ -79,12 +77,9 @@ class VLLMExchange(Exchange):
             return vllm.routes_of(await self.caller.json(vllm.Completions.path, body, ids, spec.model))[0]
 
         async def probe() -> bool:
-            try:
+            with unless_unsupported():
                 return bool(await routes(np.array(probes.START), 0))
-            except AnswerError as error:
-                if error.is_ours or error.answer.status in (401, 429):
-                    raise
-                return False
+            return False
 
         if not await self.caller.upstreams.findings.get("gives_routes", probe):
             return None
@@ -93,19 +88,19 @@ class VLLMExchange(Exchange):
 
     def model(self, outputs: list[Output]) -> Any:
         first = outputs[0].pieces[0].fields if outputs[0].pieces else None
-        return self.body.get("model") or (first or {}).get("model")
+        return self.body.get("model") or vllm.Fields.of(first).model
 
     def usage(self, outputs: list[Output]) -> Json:
         """The samples of one prompt share its ids, and it is counted once."""
         prompts = sum({id(output.spec.ids): len(output.spec.ids) for output in outputs}.values())
         tokens = sum(output.sent_tokens for output in outputs)
-        details = outputs[-1].last_fields.get("prompt_tokens_details")
+        details = vllm.Fields.of(outputs[-1].last_fields).prompt_tokens_details
         usage = {"prompt_tokens": prompts, "completion_tokens": tokens, "total_tokens": prompts + tokens}
         return usage | ({"prompt_tokens_details": details} if details else {})
 
     def reply(self, outputs: list[Output], choices: list[Json], notes: list[Json]) -> Json:
         reply = self.envelope(outputs, choices, is_chunk=False) | {"usage": self.usage(outputs)}
-        if fingerprint := outputs[0].last_fields.get("system_fingerprint"):
+        if fingerprint := vllm.Fields.of(outputs[0].last_fields).system_fingerprint:
             reply["system_fingerprint"] = fingerprint
         return reply | {REPLY_FIELD: [call for note in notes for call in note[REPLY_FIELD]]}
 
@@ -157,16 +152,9 @@ class Tokens(VLLMExchange):
     async def choice(self, output: Output, *, is_last: bool) -> Json:
         piece = await self.unsent(output, is_last=is_last)
         fields = output.last_fields if is_last else {}
-        content, masks = piece.rows or ([], [])
+        spans = labelled_spans(output.pieces, fields, output.newest_version)
         has_logprobs = output.spec.body["sampling_params"].get("logprobs") is not None
-        choice = {
-            "index": output.index,
-            "token_ids": piece.ids,
-            "logprobs": {"content": content} if has_logprobs else None,
-            "sampling_mask": masks or None,
-            "weight_versions": output.labelled_spans(fields),
-        } | {name: fields.get(name) for name in ("finish_reason", "stop_reason", "routed_experts")}
-        return choice if piece.text is None else choice | {"text": piece.text}
+        return {"index": output.index} | vllm.Tokens.choice(piece, fields, spans, has_logprobs=has_logprobs)
 
     def _prompt(self, output: Output) -> Json:
         return {"prompt_token_ids": output.spec.ids.tolist()} if self.body.get("return_token_ids") else {}
@@ -198,8 +186,7 @@ class Completions(VLLMExchange):
         key = exchange.key_settings(body, *NOT_IN_KEY)
         for prompt in prompts:
             if isinstance(prompt, str):
-                asked = {name: body[name] for name in ("model", "add_special_tokens") if name in body}
-                prompt = (await self.caller.json("/tokenize", asked | {"prompt": prompt}))["tokens"]
+                prompt = await tokenizer.encode(self.caller.json, prompt, body)
             self.add_specs(prompt, body, key, sampling, n)
         self._offsets = [0] * len(self.specs)
 
@@ -222,19 +209,18 @@ class Completions(VLLMExchange):
 
     async def _choice(self, output: Output, *, is_last: bool) -> Json:
         is_first, piece = not output.sent, await self.unsent(output, is_last=is_last)
-        fields, gives_ids = output.last_fields if is_last else {}, self.body.get("return_token_ids")
+        fields = vllm.Fields.of(output.last_fields if is_last else None)
+        gives_ids = self.body.get("return_token_ids")
         logprobs = None
         if self.body.get("logprobs") is not None:
-            logprobs = dict(zip(vllm.Completions.ROWS, piece.rows or ([], [], []), strict=True))
-            offsets = list(accumulate(map(len, logprobs["tokens"]), initial=self._offsets[output.index]))
-            self._offsets[output.index] = offsets.pop()
-            logprobs["text_offset"] = offsets
+            offset = self._offsets[output.index]
+            logprobs, self._offsets[output.index] = vllm.Completions.logprobs_object(piece, offset)
         return {
             "index": output.index,
             "text": piece.text or "",
             "logprobs": logprobs,
-            "finish_reason": fields.get("finish_reason"),
-            "stop_reason": fields.get("stop_reason"),
+            "finish_reason": fields.finish_reason,
+            "stop_reason": fields.stop_reason,
             "prompt_token_ids": output.spec.ids.tolist() if gives_ids and is_first else None,
             "token_ids": piece.ids if gives_ids else None,
         }
@@ -242,7 +228,7 @@ class Completions(VLLMExchange):
     async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
         choices = []
         for output in outputs:
-            routes = output.last_fields.get("routed_experts")
+            routes = vllm.Fields.of(output.last_fields).routed_experts
             choices.append(
                 await self._choice(output, is_last=True) | {"prompt_logprobs": None, "routed_experts": routes}
             )
