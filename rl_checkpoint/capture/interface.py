@@ -12,8 +12,9 @@ import numpy as np
 from rl_checkpoint.capture import inputs
 from rl_checkpoint.capture.call import Snapshot
 from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
-from rl_checkpoint.capture.loop import SaveLoop, Streamer
+from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.capture.protocol import Kind, Round
+from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec

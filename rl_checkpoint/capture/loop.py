@@ -1,68 +1,28 @@
 """The save loop: the threads, the clock and the I/O around `SaveProtocol`. It makes no decision of its own.
 
 Cuts, streaming and rewriting all run through `SaveLoop.run`. Each put has a thread, which reports to the
-protocol when it ends, and starts the puts that follow from that. `Streamer` runs the loop at intervals, and
-`Watchers` are told when it has saved a call.
+protocol when it ends, and starts the puts that follow from that.
 """
 
-import logging
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.protocol import Kind, Put, Round, SaveProtocol
-from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, STREAM_LAG, STREAM_TIMEOUT, SaveConfig
+from rl_checkpoint.capture.watchers import Watchers
+from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, SaveConfig
 from rl_checkpoint.errors import StorageError
 from rl_checkpoint.format.batch import Pass, encode, frame_of
 from rl_checkpoint.format.prefix import Calls, Stored
 from rl_checkpoint.format.receipt import Numbers, numbers
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn, spawn_or_raise
+from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import Sink, describe, is_out_of_space, list_keys
 
 _MAX_ERROR_CHARACTERS = 2_000
-
-log = logging.getLogger("rl_checkpoint")
-
-
-class Watchers:
-    """The callbacks that wait until a call has nothing unsaved. Waiting never starts a save.
-
-    They must not block, as they run under the call table's lock.
-    """
-
-    def __init__(self, calls: CallTable) -> None:
-        self._calls = calls
-        self._waiting: dict[Callable[[], None], str] = {}
-
-    def add(self, call_id: str, callback: Callable[[], None]) -> None:
-        with self._calls.lock:
-            self._calls.check_open()
-            self._calls.find(call_id)
-            if self._is_settled(call_id):
-                callback()
-            else:
-                self._waiting[callback] = call_id
-
-    def remove(self, callback: Callable[[], None]) -> None:
-        with self._calls.lock:
-            self._waiting.pop(callback, None)
-
-    def check(self) -> None:
-        """Call back for each call that is saved or released, or for all once the capture is closed."""
-        if not self._waiting:
-            return
-        with self._calls.lock:
-            for callback, call_id in list(self._waiting.items()):
-                if self._calls.closed or self._is_settled(call_id):
-                    del self._waiting[callback]
-                    callback()
-
-    def _is_settled(self, call_id: str) -> bool:
-        return call_id not in self._calls.live or self._calls.is_saved(self._calls.find(call_id))
 
 
 class SaveLoop:
@@ -195,56 +155,3 @@ class SaveLoop:
                 return None
         self._sink.put(batch)
         return Stored(put.key, frame_of(batch).digest, batch.nbytes)
-
-
-class Streamer:
-    """A thread that starts a background save every `every` seconds, and says when it falls behind."""
-
-    def __init__(self, loop: SaveLoop, clock: Clock, every: float, name: str) -> None:
-        self._loop, self._clock, self._every = loop, clock, every
-        self._label = f"capture {name!r}" if name else "the capture"
-        self._lifetime, self._wake = Deadline(clock), threading.Event()
-        self._is_behind = False
-        self._task = spawn_or_raise(self._run, Deadline(clock, every))
-
-    def stop(self) -> None:
-        self._lifetime.cancel()
-        self._wake.set()
-
-    def join(self) -> None:
-        self._task.wait()
-
-    def _run(self, interval: Deadline) -> None:
-        while not self._wake.wait(min(self._clock.poll, interval.remaining)):
-            if interval.expired:
-                interval = Deadline(self._clock, self._every)
-                failed = self._stream()
-                self._loop.count({"streams": 1, "stream_failures": failed})
-
-    def _stream(self) -> bool:
-        """Save once, and return whether the sink failed or outlasted it."""
-        started, tolerated = self._clock.now(), max(2 * self._every, STREAM_LAG)
-        deadline = Deadline(self._clock, STREAM_TIMEOUT, self._lifetime)
-        try:
-            round_ = self._loop.run(Kind.STREAM, deadline)
-        except BaseException as error:  # The thread must outlive whatever a sink raises.
-            self._report(repr(error))
-            return True
-        if round_.complete:
-            took = self._clock.now() - started
-            slow = f"saving took {took:.1f} s, with stream_every={self._every:g}"
-            self._report(slow if took > tolerated else None)
-            return False
-        # A round that gave way to a cut proves nothing, unless the cuts are not saving everything either.
-        lag = self._clock.now() - (started if round_.behind_since is None else round_.behind_since)
-        if deadline.cancelled or not (round_.error or deadline.expired or lag > tolerated):
-            return False
-        self._report(round_.error or f"its puts have not all landed in {lag:.1f} s")
-        return True
-
-    def _report(self, trouble: str | None) -> None:
-        if trouble and not self._is_behind:
-            log.warning("streaming of %s is behind, and goes on trying: %s", self._label, trouble)
-        elif self._is_behind and not trouble:
-            log.info("streaming of %s has caught up", self._label)
-        self._is_behind = trouble is not None

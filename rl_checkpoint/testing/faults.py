@@ -1,4 +1,4 @@
-"""A sink that records what it is asked, and slows, hangs or fails on demand; and a clock moved by hand."""
+"""A sink that records what it is asked, and slows, hangs or fails on demand."""
 
 import itertools
 import threading
@@ -12,6 +12,7 @@ from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_sink
 from rl_checkpoint.sinks.base import Sink, abilities_of, is_durable
+from rl_checkpoint.testing.clock import ManualClock
 
 Fault = Literal["raise_before", "raise_after", "hang", "land_late", "lose", "damage"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -23,26 +24,6 @@ _BLOCKING_TIMEOUT = 60.0
 _STEPS = 20
 """In how many steps a slow operation moves a manual clock, so that a deadline on the way is noticed."""
 _ROUNDING = 1e-6
-
-
-class ManualClock(Clock):
-    """Pass it as `clock=`. Deadlines and streaming follow `advance`, and pauses take no real time."""
-
-    poll = 0.002
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._now = 0.0
-
-    def now(self) -> float:
-        return self._now
-
-    def advance(self, seconds: float) -> None:
-        with self._lock:
-            self._now += seconds
-
-    def sleep(self, seconds: float) -> None:
-        self.advance(seconds)
 
 
 @dataclass(eq=False)

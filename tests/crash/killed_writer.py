@@ -21,7 +21,8 @@ from system_calls import mounted
 from toy_job import Job, kept_ticks, lengths
 
 from rl_checkpoint import SaveConfig
-from rl_checkpoint.capture.loop import SaveLoop, Streamer
+from rl_checkpoint.capture.loop import SaveLoop
+from rl_checkpoint.capture.streamer import Streamer
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.store import garbage
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_checkpoint.cli.inspect import export, history, show
-from rl_checkpoint.cli.inspect.steps import SampleCheck
+from rl_checkpoint.cli.inspect.samples import SampleCheck
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format.manifest import Manifest

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rl_checkpoint.cli.inspect import values
-from rl_checkpoint.cli.inspect.steps import read_step, warn_of_samples
+from rl_checkpoint.cli.inspect.samples import warn_of_samples
+from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import DamagedError, InvalidValueError

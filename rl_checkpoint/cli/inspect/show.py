@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
-from rl_checkpoint.cli.inspect.steps import read_step, show_state, warn_of_samples
+from rl_checkpoint.cli.inspect.samples import warn_of_samples
+from rl_checkpoint.cli.inspect.steps import read_step, show_state
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.engines.model_facts import text_after

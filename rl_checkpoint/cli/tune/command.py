@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from rl_checkpoint.cli.terminal import one_line
+from rl_checkpoint.cli.tune.scratch import scratch_in, signals_deferred
 from rl_checkpoint.cli.tune.sweeps import CALLS, Sweep, as_json, as_table, fitting_calls, sweeps
 from rl_checkpoint.cli.tune.trial import Trial
-from rl_checkpoint.cli.tune.writers import Writers, scratch_in, signals_deferred
+from rl_checkpoint.cli.tune.writers import Writers
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline

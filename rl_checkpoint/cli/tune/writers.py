@@ -1,31 +1,23 @@
-"""The writer processes of `tune`, and how it leaves nothing behind.
-
-Each writer is a pool of one, so that a trial's steps reach all of them. They write only in a scratch folder,
-and no signal stops its removal.
-"""
+"""The writer processes of `tune`. Each is a pool of one, so that a trial's steps reach all of them."""
 
 import multiprocessing
 import os
-import shutil
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
+from rl_checkpoint.cli.tune.scratch import STOP_SIGNALS
 from rl_checkpoint.cli.tune.trial import Trial, cut, fill, settle, start
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import CheckpointError, StorageError, TimedOutError
-from rl_checkpoint.format import keys
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import Folder, describe
-from rl_checkpoint.sinks.directory import DirectoryFolder
 from rl_checkpoint.site.profile import THREAD_VARIABLES
 
 STEP_TIMEOUT = 60.0
 CLOSE_TIMEOUT = 10.0
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Writers:
@@ -107,44 +99,3 @@ def _new_pool(threads: int | None) -> ProcessPoolExecutor:
             os.environ.pop(name, None)
         os.environ.update(environment)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-@contextmanager
-def scratch_in(store: Folder) -> Iterator[Folder]:
-    """Makes a folder that no store or sink lists. Removes it on exit, with any parents made for it."""
-    scratch = store.child(f".tune-{keys.token()}")
-    is_directory = isinstance(scratch, DirectoryFolder)
-    absent = [path for path in Path(scratch.location).parents if is_directory and not path.exists()]
-    try:
-        scratch.make()
-        yield scratch
-    finally:
-        if not is_directory:
-            scratch.delete(scratch.names())
-        elif scratch.exists():
-            shutil.rmtree(scratch.location)
-        for path in absent:
-            with suppress(OSError):  # Someone else has begun to use it.
-                path.rmdir()
-
-
-@contextmanager
-def signals_deferred() -> Iterator[Callable[[], None]]:
-    """In this block, a signal to stop takes effect only when the yielded function is called, or on exit."""
-    received: list[int] = []
-
-    def check() -> None:
-        if received:
-            raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
-
-    earlier = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in STOP_SIGNALS
-        if signal.getsignal(number) != signal.SIG_IGN
-    }
-    try:
-        yield check
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-    check()

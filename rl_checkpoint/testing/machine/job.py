@@ -15,7 +15,8 @@ from rl_checkpoint import Capture, CaptureSpec, Checkpointer, SaveConfig, Sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
-from rl_checkpoint.testing.faults import METHODS, FaultySink, ManualClock
+from rl_checkpoint.testing.clock import ManualClock
+from rl_checkpoint.testing.faults import METHODS, FaultySink
 from rl_checkpoint.testing.machine.oracle import History, Oracle
 from rl_checkpoint.testing.model import ModelCall
 
