@@ -26,7 +26,7 @@ from rl_checkpoint.generate.prompts.rows import Prompt
 from rl_checkpoint.generate.samples import FinishedSamples, Sample
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.jobs.saver import Saver
-from rl_checkpoint.runtime.output import write_lines
+from rl_checkpoint.runtime.output import whole_file
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.site.preemption import Preemption
 
@@ -148,7 +148,8 @@ class Job:
             return
         seconds = time.monotonic() - began
         out = self._settings.out
-        write_lines(out, self._rows())
+        with whole_file(out) as file:
+            file.writelines(f"{json.dumps(row)}\n".encode() for row in self._rows())
         partial_path(out).unlink(missing_ok=True)
         self._report(
             "done", calls=len(self._finished), generated=self._generated, seconds=seconds, out=str(out)

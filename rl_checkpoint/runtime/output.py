@@ -1,13 +1,12 @@
 """Output files that appear whole or not at all."""
 
-import json
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageError
 
@@ -43,8 +42,3 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         raise StorageError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         partial.unlink(missing_ok=True)
-
-
-def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with whole_file(path) as file:
-        file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)

@@ -74,17 +74,8 @@ def is_durable(sink: Sink) -> bool:
 
 def place_of(sink: Sink) -> object:
     """A value that is equal for two sinks only if they hold the same batches."""
-    return abilities_of(sink).location or _Identity(sink)
-
-
-class _Identity:
-    """Compares sinks by identity, whatever their own `__eq__` says."""
-
-    def __init__(self, sink: Sink) -> None:
-        self.sink = sink
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.sink is other.sink
+    # The id decides, so the sink's own `__eq__` is never asked. The reference keeps the id from reuse.
+    return abilities_of(sink).location or (id(sink), sink)
 
 
 def describe(error: BaseException) -> str:

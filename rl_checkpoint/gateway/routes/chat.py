@@ -32,13 +32,8 @@ class Chat(Tokens):
             raise
 
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
-        return {
-            "id": f"chatcmpl-{self.request_id}",
-            "object": "chat.completion.chunk" if is_chunk else "chat.completion",
-            "created": self.created,
-            "model": self.model(outputs),
-            "choices": choices,
-        }
+        kind = "chat.completion.chunk" if is_chunk else "chat.completion"
+        return self.openai_envelope("chatcmpl", kind, outputs, choices)
 
     def model(self, outputs: list[Output]) -> Any:
         return self.body.get("model") or self._served_model

@@ -43,6 +43,15 @@ class VLLMExchange(Exchange):
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
         """A reply or an event with these choices."""
 
+    def openai_envelope(self, id_prefix: str, kind: str, outputs: list[Output], choices: list[Json]) -> Json:
+        return {
+            "id": f"{id_prefix}-{self.request_id}",
+            "object": kind,
+            "created": self.created,
+            "model": self.model(outputs),
+            "choices": choices,
+        }
+
     def add_specs(self, prompt: object, body: Json, key: Json, sampling: requests.Sampling, n: int) -> None:
         """vLLM gives the samples of a prompt the seeds that follow the request's. The seed -1 is none."""
         request = requests.Request(msgspec.convert(body, requests.Request).model, self.request_id)
@@ -199,13 +208,7 @@ class Completions(VLLMExchange):
         return None if self.streams else await super().missing_fields(output)
 
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
-        return {
-            "id": f"cmpl-{self.request_id}",
-            "object": "text_completion",
-            "created": self.created,
-            "model": self.model(outputs),
-            "choices": choices,
-        }
+        return self.openai_envelope("cmpl", "text_completion", outputs, choices)
 
     async def _choice(self, output: Output, *, is_last: bool) -> Json:
         is_first, piece = not output.sent, await self.unsent(output, is_last=is_last)
