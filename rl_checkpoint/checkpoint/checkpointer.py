@@ -19,7 +19,7 @@ from rl_checkpoint.checkpoint.handles import Handle, handles_of
 from rl_checkpoint.checkpoint.handover import GroupBy
 from rl_checkpoint.checkpoint.identity import parts_of, with_sources_of
 from rl_checkpoint.checkpoint.load import Wanted
-from rl_checkpoint.checkpoint.lost_steps import METRICS, CatchUp, digest_of
+from rl_checkpoint.checkpoint.lost_steps import METRICS, CatchUp, Restart, digest_of
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.recover import recover
 from rl_checkpoint.checkpoint.restore import look, restore
@@ -40,7 +40,7 @@ from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.manifest import Forward
 from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.format.step_log import Entry
+from rl_checkpoint.format.step_log import Entry, StepLog
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
@@ -419,6 +419,23 @@ def later_calls(checkpointer: Checkpointer, *, with_saved: bool = False) -> Mapp
 def drop_later_calls(checkpointer: Checkpointer) -> None:
     """The next save is the first that does not carry them."""
     checkpointer._writing().later = Table()  # noqa: SLF001
+
+
+def start_over(checkpointer: Checkpointer, version: int, identity: object) -> None:
+    """It is for a trainer whose weights are not those of the store's checkpoint. It must save next.
+
+    The lost steps and the later calls are dropped, and a new log of steps begins at `version`.
+    """
+    run = checkpointer._writing()  # noqa: SLF001
+    run.catch_up.end("the trainer has started from other weights")
+    run.catch_up.begin(Restart(StepLog(parts_of(identity))), version)
+    run.later = Table()
+    run.has_begun = True
+
+
+def keep_earlier_logs(checkpointer: Checkpointer) -> None:
+    """It is for a trainer that calls `report_step`, and whose own save may not finish."""
+    checkpointer._writing().keeps_earlier_logs = True  # noqa: SLF001
 
 
 def add_to_history(checkpointer: Checkpointer, kind: str, **fields: object) -> None:

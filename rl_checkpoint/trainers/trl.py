@@ -1,33 +1,34 @@
 """Checkpointed rollouts for TRL's `GRPOTrainer`.
 
-Invariant: a saved call is reused only at the same step, batch and row, for the same prompt and settings, and
-if the weights have the same hash as when it began. The step number is not enough, because after a rollback
-training can reach the same step with different weights. TRL assumes that every rollout was sampled from its
-current weights, and applies no off-policy correction.
+TRL assumes that every rollout was sampled from its current weights, and applies no off-policy correction.
 
-Tokens are streamed to the store, and a restart rolls forward from the last save. That cuts all the rollouts
-of a batch at one instant, finished or not, so a kill favours neither short answers nor long ones.
+Invariant: a stored call is reused only at the same step, batch and row, and for the same prompt and settings.
+At the step that TRL resumes from, the weights must have the digest that was saved with it, because after a
+rollback training can reach the same step with other weights. Later steps count as the run catches up.
 """
 
 import logging
 import os
 from collections import Counter
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from accelerate.utils import gather_object
 from transformers import ProcessorMixin, TrainerCallback
 
-from rl_checkpoint import Capture, Checkpointer, open_sink
-from rl_checkpoint.config import STREAM_EVERY
+from rl_checkpoint import Capture, Checkpointer, Prefix, open_sink
+from rl_checkpoint.checkpoint.checkpointer import later_calls, start_over
+from rl_checkpoint.checkpoint.lost_steps import digest_of
+from rl_checkpoint.config import CATCH_UP_STEPS, STREAM_EVERY
 from rl_checkpoint.engines import Sampling
-from rl_checkpoint.engines.transformers import TransformersEngine
-from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.jobs.calls import CallFinder
-from rl_checkpoint.jobs.saver import Saver
+from rl_checkpoint.engines.transformers import TransformersEngine, fingerprint_of
+from rl_checkpoint.errors import InvalidValueError, SaveError, StorageError
+from rl_checkpoint.jobs.calls import CallFinder, read_later
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.site import load_profile
 from rl_checkpoint.trainers.trl_gateway import GatewayCallback
+from rl_checkpoint.trainers.trl_identity import identity_of
 from rl_checkpoint.weights.digest import tensors_digest
 
 versions.check("trl")
@@ -46,60 +47,59 @@ _OUR_NAMES = {
 }
 _VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _NO_EFFECT_ON_SAMPLES = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
-
-
-class _BatchId(NamedTuple):
-    """The position of a rollout batch in the run. With gradient accumulation, a step can have several."""
-
-    step: int
-    number: int
-
-    @classmethod
-    def of(cls, call_id: str) -> "_BatchId":
-        return cls(*map(int, call_id.split("/")[1:3]))
+_SHORTEST_INTERVAL = 0.01
 
 
 class CheckpointedRollouts(TrainerCallback):
     """Generates and checkpoints rollouts. Pass it to `GRPOTrainer` as `rollout_func` and in `callbacks`.
 
-    Each process streams its tokens to `store`/rank-N. It commits a checkpoint when a batch begins and ends,
-    and every `every` seconds in between, which frees disk space and keeps a restart short.
-    It keeps the current batch, and the first `keep` batches generated after TRL's newest checkpoint.
+    Args:
+        store: A directory or a bucket's URL. Each process streams its tokens to `rank-N` in it.
+        every: Tokens are streamed at least this often, in seconds, whatever the site's profile says.
+        keep: For how many steps after TRL's newest checkpoint the rollouts are kept.
     """
 
-    def __init__(self, store: str | os.PathLike[str], *, every: float = 10.0, keep: int = 16) -> None:
+    def __init__(
+        self, store: str | os.PathLike[str], *, every: float = 10.0, keep: int = CATCH_UP_STEPS
+    ) -> None:
         self._store = os.fspath(store).rstrip("/")
-        self._every = checks.seconds("every", every)
+        self._every = max(checks.seconds("every", every), _SHORTEST_INTERVAL)
         self._keep = checks.whole_number("keep", keep, minimum=1)
-        self._run: Checkpointer | None = None
+        self._exits = ExitStack()
+        self._trainer: Any = None
         self._batches_drawn: Counter[tuple[str, int]] = Counter()
+        self._trained: list[Prefix] = []
+        """The rollouts that TRL has been given in this step."""
         self.tokens_generated = 0
         self.tokens_reused = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._close()
+        self._exits.close()
         self._batches_drawn.clear()
-        config = load_profile().config
-        config = replace(config, stream_every=config.stream_every or STREAM_EVERY)
-        run = Checkpointer(f"{self._store}/rank-{args.process_index}", keep=1, config=config)
-        self._capture = run.capture("trl")
-        if last := run.restore([self._capture]):
-            for call_id, problem in last.problems.items():
-                log.warning("part of rollout %s will be generated again: %s", call_id, problem)
-            finder = CallFinder(self._capture, last.later)
-            for call_id in last.later:  # Once they are live, they are kept and dropped with their batch.
-                finder.find(call_id)
-        self._run = run
+        self._trained = []
+        self._trainer = None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Reports the new weights. The processes share a gradient, so all must come to the same verdict."""
+        if self._trainer is None:
+            return
+        trained, self._trained = self._trained, []
+        processes = gather_object([(digest_of(trained), self._run.catching_up)])
+        if self._run.catching_up and not all(is_catching_up for _, is_catching_up in processes):
+            self._run.stop_catching_up("another process cannot catch up with it")
+        # The digests go as ids, so each process compares the rollouts of all.
+        ids = [prefix.call_id for prefix in trained] + [digest for digest, _ in processes if digest]
+        self._run.serving(state.global_step, [self._capture], trained=ids, fingerprint=self._fingerprint)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Drops the rollouts that TRL's new checkpoint was trained on, since a resume will not need them."""
-        if self._run is not None:
-            self._release({batch for batch in self._batches() if batch.step < state.global_step})
-            with self._saver(state.global_step):
-                pass  # It saves when the block ends.
+        try:
+            if self._trainer is not None:
+                self._save(state.global_step, _digest(self._trainer))
+        except (SaveError, StorageError) as error:
+            log.warning("a resume from step %d will generate its rollouts anew: %s", state.global_step, error)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._close()
+        self._exits.close()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         _check_trainer(trainer)
@@ -107,26 +107,31 @@ class CheckpointedRollouts(TrainerCallback):
         prompt_ids = trainer._tokenize_prompts(prompts)[0]  # noqa: SLF001
         step = trainer.state.global_step
         mode = "train" if trainer.model.training else "eval"
-        batch = _BatchId(step, self._batches_drawn[mode, step])
-        self._batches_drawn[mode, step] += 1
         # The sampling noise depends on the call id, so a prompt that recurs anywhere gets a fresh sample.
-        name = f"{mode}/{step}/{batch.number}/{trainer.args.process_index}"
+        name = f"{mode}/{step}/{self._batches_drawn[mode, step]}/{trainer.args.process_index}"
+        self._batches_drawn[mode, step] += 1
         rows = {f"{name}/{row}": list(ids) for row, ids in enumerate(prompt_ids)}
-        inputs: dict[str, Any] = {"max_new_tokens": max_new_tokens, "sampling": sampling}
-        decode = _decode_on_vllm if trainer.use_vllm else _decode
 
-        if mode == "train":
-            capture = self._training_capture(batch)
-            self._find_or_begin(capture, rows, metadata={"weights": _digest(_policy(trainer))}, **inputs)
-            with self._saver(step) as saver:
-                saver.request()  # Tokens of this step's weights roll forward only from a save that names it.
-                self.tokens_generated += decode(trainer, capture, list(rows), step)
-        else:
-            capture = Capture(open_sink("memory://"))
-            self._find_or_begin(capture, rows, **inputs)
+        if mode == "train" and self._trainer is None:
+            self._open(trainer)
+        capture = self._capture if mode == "train" else Capture(open_sink("memory://"))
+        finder = CallFinder(capture, read_later(later_calls(self._run), rows) if mode == "train" else {})
+        for call_id, ids in rows.items():
+            if stored := finder.find_or_begin(call_id, ids, max_new_tokens=max_new_tokens, sampling=sampling):
+                self.tokens_reused += len(stored.token_ids)
+        if finder.replaced:
+            log.warning("%d saved rollouts start again: their prompts or settings differ", finder.replaced)
+        decode = _decode_on_vllm if trainer.use_vllm else _decode
+        try:
             self.tokens_generated += decode(trainer, capture, list(rows), step)
+        finally:
+            capture.cut()
 
         prefixes = [capture.prefix(call_id) for call_id in rows]
+        for call_id in rows:
+            capture.release(call_id)
+        if mode == "train":
+            self._trained += prefixes
         if not all(len(prefix.token_ids) for prefix in prefixes):
             raise InvalidValueError("a prompt fills the model's context, so nothing can be generated for it")
         return {
@@ -135,44 +140,38 @@ class CheckpointedRollouts(TrainerCallback):
             "logprobs": [prefix.logprobs.tolist() for prefix in prefixes],
         }
 
-    def _training_capture(self, batch: _BatchId) -> Capture:
-        """Drops the earlier batches beyond the first `keep`, and returns the capture.
-
-        The first ones are kept because a restart replays training from there. Batches after `batch` were
-        saved before a restart, and are kept too.
-        """
-        if self._run is None:
+    def _open(self, trainer: Any) -> None:
+        """Restores the store. This waits for the first rollout, since callbacks are not given the trainer."""
+        if self not in trainer.callback_handler.callbacks:
             raise InvalidValueError("pass the CheckpointedRollouts in callbacks= as well as in rollout_func=")
-        self._release(set(sorted(other for other in self._batches() if other < batch)[self._keep :]))
-        return self._capture
+        config = load_profile().config
+        config = replace(config, stream_every=min(config.stream_every or STREAM_EVERY, self._every))
+        folder = f"{self._store}/rank-{trainer.args.process_index}"
+        run = Checkpointer(folder, keep=1, catch_up_steps=self._keep, config=config)
+        self._run = self._exits.enter_context(run)
+        self._capture = run.capture("trl")
+        step, digest, identity = trainer.state.global_step, _digest(trainer), identity_of(trainer)
+        last = run.restore([self._capture], identity=identity)
+        if not last or (last.step, last.state.get("weights")) != (step, digest):
+            # Earlier releases saved each batch, with the digest in its calls.
+            for call_id in self._capture.calls():
+                is_this_step = call_id.startswith(f"train/{step}/")
+                if not is_this_step or self._capture.prefix(call_id).metadata.get("weights") != digest:
+                    self._capture.release(call_id)
+            start_over(run, step, identity)
+            self._save(step, digest)  # If this fails, our tokens must not follow the other weights' save.
+        self._trainer = trainer
 
-    def _find_or_begin(self, capture: Capture, rows: dict[str, list[int]], **inputs: Any) -> None:
-        finder = CallFinder(capture)
-        for call_id, prompt_ids in rows.items():
-            if stored := finder.find_or_begin(call_id, prompt_ids, **inputs):
-                self.tokens_reused += len(stored.token_ids)
-        if count := finder.replaced:
-            log.warning("%d saved rollouts start again: their weights, prompts or settings differ", count)
+    def _save(self, step: int, digest: str) -> None:
+        self._run.save(step, [self._capture], state={"weights": digest}, policy_version=step)
 
-    def _saver(self, step: int) -> Saver:
-        """No call may be begun or released while it runs."""
-        assert self._run is not None
-        # After a restart the capture may hold batches of later steps, and a save must cover their tokens too.
-        version = max([step, *(batch.step for batch in self._batches())])
-        return Saver(partial(self._run.save, step, [self._capture], policy_version=version), self._every)
-
-    def _batches(self) -> set[_BatchId]:
-        return set(map(_BatchId.of, self._capture.calls()))
-
-    def _release(self, batches: set[_BatchId]) -> None:
-        for call_id in self._capture.calls():
-            if _BatchId.of(call_id) in batches:
-                self._capture.release(call_id)
-
-    def _close(self) -> None:
-        if self._run is not None:
-            self._run.close()
-            self._run = None
+    def _fingerprint(self, like: Any) -> Any:
+        """The first process takes it for all. vLLM has a copy of the same weights."""
+        fingerprint = None
+        if self._trainer.accelerator.is_main_process:
+            with suppress(InvalidValueError):  # It is a model that only vLLM can decode.
+                fingerprint = fingerprint_of(_policy(self._trainer), like)
+        return gather_object([fingerprint])[0]
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -285,5 +284,5 @@ def _policy(trainer: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _digest(model: Any) -> str:
-    return tensors_digest(model.state_dict().values())
+def _digest(trainer: Any) -> str:
+    return tensors_digest(_policy(trainer).state_dict().values())
