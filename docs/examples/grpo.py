@@ -3,7 +3,8 @@
     python docs/examples/grpo.py runs/grpo
 
 An episode is a chat of two turns: order a thing from a shop, then report the order's number. Workers keep
-decoding while the trainer takes a step. To suit a CPU, only the last layers learn.
+decoding while the trainer takes a step. It saves every fifth step, and after a kill it trains the later ones
+again on the rollouts that they had. To suit a CPU, only the last layers learn.
 """
 
 import argparse
@@ -80,27 +81,33 @@ def train(run):
     dataset = [THINGS[number % len(THINGS)] for number in range(args.prompts)]
     workers, ahead = [ray.remote(Worker).remote] * args.workers, 0 if args.sync else 2 * args.batch
     settings = {"samples": args.samples, "ahead": ahead, "max_staleness": 2, "sampling": {"seed": args.seed}}
-    with RolloutPool(run, workers, play, dataset, **settings) as pool:
+    identity = {"model": args.model, "lr": args.lr}  # With other values, the lost steps are not used.
+    with RolloutPool(run, workers, play, dataset, identity=identity, **settings) as pool:
         if pool.state:
             model.load_state_dict(pool.state["model"], strict=False)
             optimizer.load_state_dict(pool.state["optimizer"])
             pool.update_weights(pool.step, weights)
         print(f"starting at step {pool.step}", flush=True)
         log = pool.state.get("log", [])
+        state = {"model": weights, "log": log}
         while groups := pool.take(args.batch):
             log.append(
                 {"groups": [group.number for group in groups], "reward": learn(model, optimizer, groups)}
             )
-            pool.update_weights(pool.step + 1, weights)
-            pool.save(pool.step + 1, {"model": weights, "optimizer": optimizer.state_dict(), "log": log})
-            print(f"step {pool.step}: reward {log[-1]['reward']:.2f}", flush=True)
+            step = len(log)
+            pool.update_weights(step, weights)
+            if step % args.save_every == 0:
+                pool.save(step, state | {"optimizer": optimizer.state_dict()})
+            print(f"step {step}: reward {log[-1]['reward']:.2f}", flush=True)
+        if len(log) > pool.step:  # The dataset has ended, or the job has been told to stop.
+            pool.save(len(log), state | {"optimizer": optimizer.state_dict()})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("store")
     parser.add_argument("--sync", action="store_true", help="generate each batch with the newest weights")
-    defaults = {"prompts": 32, "batch": 2, "samples": 8, "workers": 2, "lr": 3e-4, "seed": 0}
+    defaults = {"prompts": 32, "batch": 2, "samples": 8, "workers": 2, "lr": 3e-4, "seed": 0, "save-every": 5}
     for name, default in (defaults | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
     args = parser.parse_args()

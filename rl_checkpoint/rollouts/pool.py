@@ -205,7 +205,6 @@ class RolloutPool:
                     self._hand_out()
                 return lost
             self._draw(max(count, self._ahead))
-        self._draw_deadly_again()
         while not self.stopping:
             self._check_weights()
             self._draw_stale_again()
@@ -379,6 +378,9 @@ class RolloutPool:
     def _draw(self, count: int) -> None:
         """Draws until that many groups are waiting to be taken."""
         self._draw_up_to(int(min(self._cursor + count - len(self._drawn), self._end)))
+        # With the same seed and call ids, a batch that kills the job would come out the same once more.
+        for number in self._drawn.keys() & self._deadly.keys():
+            self._change(number, max(self._deadly.pop(number), self._drawn[number].attempt) + 1)
 
     def _draw_up_to(self, cursor: int) -> None:
         self._drawn |= {number: _Drawn(number) for number in range(self._cursor, cursor)}
@@ -393,12 +395,6 @@ class RolloutPool:
                 del self._drawn[number]
             else:
                 self._drawn[number] = _Drawn(number, attempt)
-
-    def _draw_deadly_again(self) -> None:
-        """With the same seed and call ids, the batch that kills the job would be drawn once more."""
-        for number in self._drawn.keys() & self._deadly.keys():
-            self._change(number, max(self._deadly[number], self._drawn[number].attempt) + 1)
-        self._deadly = {}
 
     def _failed(self, number: int) -> _Drawn:
         group = self._drawn.get(checks.whole_number("a group's number", number))

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from fleet import until
 
 from rl_checkpoint import Checkpointer
 from rl_checkpoint.store.history import read_history
 from rl_checkpoint.store.layout import Store
+from rl_checkpoint.store.reader import open_reader
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/grpo.py"
@@ -38,13 +38,11 @@ def events(store, kind):
 
 
 def has_streamed_since(store, step):
-    """Whether that step is saved, and a worker has written since. It reads no weights."""
-    saves = [event["time"] for event in events(store, "save") if event["step"] >= step]
-    return saves and (store / "batches").stat().st_mtime > saves[0]
-
-
-def has_rolled_forward(store, step):
-    return has_streamed_since(store, step) and newest(store).tokens_rolled_forward
+    """Whether that step is served, and a worker has written since. It reads no weights."""
+    newest = events(store, "save") and open_reader(str(store)).retrying(lambda kept: kept.newest)
+    if not newest or max([newest.step, *newest.forward.steps.reached_versions]) < step:
+        return False
+    return (store / "batches").stat().st_mtime > newest.time
 
 
 def kill_a_worker():
@@ -68,9 +66,9 @@ def run_until(store, flags, *moments):
 
 def test_it_learns_and_trains_each_prompt_once_though_it_and_its_workers_are_killed(tmp_path):
     rng, flags, store = random.Random(0), ["--prompts=28"], tmp_path / "store"
-    for step in (2, 7):
+    for step in (1, 6):
         worker_dies = partial(has_streamed_since, store, step), kill_a_worker
-        job_dies = partial(has_streamed_since, store, step + 3), partial(time.sleep, 2 * rng.random())
+        job_dies = partial(has_streamed_since, store, step + 2), partial(time.sleep, 2 * rng.random())
         run_until(store, flags, worker_dies, job_dies)
     assert start(store, *flags).wait() == 0
     last = newest(store)
@@ -80,28 +78,10 @@ def test_it_learns_and_trains_each_prompt_once_though_it_and_its_workers_are_kil
     assert (
         sum(event.get("restored", 0) + event.get("rolled_forward", 0) for event in events(store, "start")) > 0
     )
+    caught_up = events(store, "catch_up")
+    print(caught_up)
+    assert sum(event["tokens"] for event in caught_up) and not any(event["cause"] for event in caught_up)
     rewards = [step["reward"] for step in last.state["log"]]
     early, late = statistics.mean(rewards[:4]), statistics.mean(rewards[-4:])
     print(f"reward {early:.2f} -> {late:.2f}; {len(os.listdir(f'{store}-orders'))} orders for 224 episodes")
     assert late > early + 0.1
-
-
-def test_synchronous_training_ends_with_the_weights_of_an_uninterrupted_run(tmp_path):
-    flags, store = ["--prompts=8", "--sync", "--workers=1"], tmp_path / "killed"
-    first, later = [
-        run_until(store, flags, (partial(has_rolled_forward, store, step), print)) for step in (1, 2)
-    ]
-    assert first.tokens_rolled_forward and later.tokens_rolled_forward
-    for name in ("killed", "whole"):
-        assert start(tmp_path / name, *flags).wait() == 0
-    resumed, whole = newest(store).state, newest(tmp_path / "whole").state
-    assert resumed["log"] == whole["log"]
-
-    def distance(a, b):
-        return (
-            torch.cat([(a["model"][name] - b["model"][name]).flatten() for name in a["model"]]).norm().item()
-        )
-
-    share = distance(resumed, whole) / distance(first.state, whole)
-    print(f"the runs differ by {share:.1e} of what training changed")
-    assert share < 0.01

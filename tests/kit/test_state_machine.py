@@ -13,6 +13,7 @@ from rl_checkpoint.testing.machine.trouble import Finished, interrupt
 EVENTS = {"saves", "restarts", "recoveries", "rewinds", "interrupts", "streams", "raise_before", "hang"}
 RARE_EVENTS = {
     *("saves_while_silent", "replacements", "skews", "rewrites", "damages", "tokens_rolled_forward"),
+    "steps_caught_up",
     *("raise_after", "land_late", "refused", "slow"),
     *(f"{method}:{fault}" for method in ("get", "keys", "delete") for fault in ("raise_before", "hang")),
 }

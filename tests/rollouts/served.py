@@ -82,14 +82,14 @@ class Job(ExitStack):
 
     def __init__(self, store, servers, engine_class, play, tasks, **options):
         super().__init__()
-        self._store, self._play, self._tasks, self._options = store, play, tasks, options
+        self._store, self._play, self._tasks, self.options = store, play, tasks, options
         self._servers, self._engine_class = servers, engine_class
 
     def start(self):
         run = self.enter_context(Checkpointer(self._store, config=SaveConfig(stream_every=0.01)))
         self._workers = []
         makers = [partial(self._make_worker, server) for server in self._servers]
-        self.pool = RolloutPool(run, makers, self._play, self._tasks, **self._options)
+        self.pool = RolloutPool(run, makers, self._play, self._tasks, **self.options)
         self.callback(self.pool.close)
 
     def _make_worker(self, server, spec):

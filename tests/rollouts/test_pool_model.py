@@ -78,6 +78,12 @@ class Trainer:
         self.trained = []
         """For each group that was taken, its draws."""
         self.saved_lineage, self.saved_groups = [0], 0
+        self.recipe = 0
+        """It changes when the job restarts with other training."""
+        self.outcomes = {}
+        """The weights that come of training given weights on given groups, by a given recipe."""
+        self.path, self.lost_path = [], []
+        """The takes and updates since the save, and those of them that a kill has undone."""
         self.draws_at_kill = 0
         self.has_restarted = False
         """Whether a server has restarted since the last update, so that `take` may yet load the weights."""
@@ -143,10 +149,17 @@ class Trainer:
             self.seen["several weights in one answer"] += len(set(weights)) > 1
             self.seen["tokens from before a kill"] += -logprobs[0] < self.draws_at_kill
         self.trained.append(group_draws)
+        self.path.append(group_draws)
         if self.has_restarted and self.lineage[-1] != 0:
             self.seen["weights loaded again"] += all(
                 each.weights == self.lineage[-1] for each in self.servers
             )
+
+    def train(self):
+        """Training is repeatable: the same weights, groups and recipe give the same new weights."""
+        cause = self.lineage[-1], tuple(map(frozenset, self.trained)), self.recipe
+        self.lineage.append(self.outcomes.setdefault(cause, next(self.numbers)))
+        self.path.append("update")
 
     def publish(self):
         step, weights = len(self.lineage) - 1, self.lineage[-1]
@@ -185,12 +198,12 @@ class Trainer:
 
     def update(self):
         self.let_tokens_flow()
-        self.lineage.append(next(self.numbers))
+        self.train()
         self.publish()
 
     def failed_update(self):
         self.random.choice(self.servers).fails_next_update = True
-        self.lineage.append(next(self.numbers))
+        self.train()
         with pytest.raises(UpdateFailedError):
             self.publish()
         self.let_tokens_flow()
@@ -256,12 +269,13 @@ class Trainer:
     def save(self):
         """The trainer makes a step, and saves it before or after it serves the new weights."""
         self.let_tokens_flow()
-        self.lineage.append(next(self.numbers))
+        self.train()
         is_served_first = self.chance(0.5)
         if is_served_first:
             self.publish()
         returns(self.job.pool.save, len(self.lineage) - 1, {"groups": len(self.trained)})
         self.saved_lineage, self.saved_groups = list(self.lineage), len(self.trained)
+        self.path = []
         if not is_served_first:
             self.publish()
 
@@ -270,6 +284,7 @@ class Trainer:
         self.draws_at_kill = len(self.witness.draws)
         self.seen["lost weights"] += self.lineage != self.saved_lineage
         self.lineage, self.trained = list(self.saved_lineage), self.trained[: self.saved_groups]
+        self.path, self.lost_path = [], self.path
 
     def kill(self):
         """The job dies, which hangs up on its requests, and starts over from its checkpoint."""
@@ -283,6 +298,42 @@ class Trainer:
         assert self.job.pool.step == len(self.lineage) - 1
         assert self.job.pool.state.get("groups", 0) == len(self.trained)
         self.publish()
+
+    def unsaved_steps(self):
+        """Two steps after a save, and a take under the newest weights, which gives them a fingerprint."""
+        self.save()
+        for _ in range(2):
+            self.play_round(self.update)
+        self.play_round(self.broken_stream)
+        self.job.stream_now()
+
+    def catch_up(self):
+        """The job dies, and trains its lost steps again. It may die once more on the way."""
+        self.unsaved_steps()
+        self.kill()
+        lost = self.lost_path
+        if self.chance(0.5):
+            self.retrace(lost[: self.random.randrange(len(lost))])
+            self.kill()
+            self.seen["a kill in a catch-up"] += 1
+        self.retrace(lost)
+        assert self.path == lost, "a lost step was generated again"
+        assert not self.job.pool.catching_up
+
+    def changed_training(self):
+        """The job dies, and comes back with other training. Its identity says so if no fingerprint can."""
+        self.unsaved_steps()
+        self.recipe += 1
+        if self.servers[0].scores_alike or self.chance(0.3):
+            self.job.options["identity"] = self.recipe
+        self.kill()
+        self.retrace(self.lost_path)
+        return self.path != self.lost_path  # Those groups may all be of the saved weights.
+
+    def retrace(self, path):
+        self.hold({})
+        for event in path:
+            self.update() if event == "update" else self.take()
 
 
 SETUPS = {
@@ -327,6 +378,8 @@ def play(store, setup, seed, times):
             trainer.busy_server,
             trainer.save,
             trainer.kill,
+            trainer.catch_up,
+            trainer.changed_training,
         ]
         outcomes = [
             "refusal",
@@ -334,6 +387,7 @@ def play(store, setup, seed, times):
             "tokens from before a kill",
             "several weights in one answer",
             "weights loaded again",
+            "a kill in a catch-up",
         ]
         try:
             with trainer.job:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_checkpoint.cli.inspect import export, history, show
+from rl_checkpoint.cli.inspect.restart import damage_after
 from rl_checkpoint.cli.inspect.samples import SampleCheck
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
 from rl_checkpoint.errors import DamagedError, StorageError
@@ -95,7 +96,10 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
 
 def verify(args: argparse.Namespace) -> int:
     reader = open_reader(args.store, args.sink)
-    found = verify_store(reader, args.step, SampleCheck(reader).damage_to)
+    samples = SampleCheck(reader)
+    found = verify_store(
+        reader, args.step, lambda step: [*samples.damage_to(step), *damage_after(reader, step)]
+    )
     whole = not found.files and all(finding.whole for finding in found.steps)
     if args.json:
         print(dumps(plain({"store": reader.store.location, "whole": whole, **_verdict_fields(found)})))
@@ -123,7 +127,9 @@ def _verdict_fields(found: Verdict) -> dict[str, Any]:
 
 def _print_verdict(found: Verdict, whole: bool) -> None:
     for finding in found.steps:
-        losses = "with losses in these calls" if finding.calls else "without some finished samples"
+        losses = (
+            "with losses in these calls" if finding.calls else "without some finished samples or later tokens"
+        )
         verdict = f"restores, {losses}" if finding.restores else "does not restore"
         print(f"step {finding.step}: {'whole' if finding.whole else f'damaged; it {verdict}'}")
         for call_id, problem in finding.calls.items():

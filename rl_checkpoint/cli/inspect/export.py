@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.restart import as_restored
 from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.steps import read_step
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
@@ -68,6 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[StoredCall]:
+    manifest = as_restored(reader, manifest)
     for call in calls_in(reader.checked_tokens_of(manifest), manifest.table):
         if call.status == "damaged" and not salvage:
             raise DamagedError(

@@ -1,4 +1,4 @@
-"""`rl-checkpoint history`: a store's starts, saves and recoveries, and what each restart kept and lost."""
+"""`rl-checkpoint history`: what has happened to a store, and what each restart kept and lost."""
 
 import argparse
 from itertools import groupby
@@ -7,7 +7,7 @@ from pathlib import Path
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.format.event import RECOVERY, SAVE, START, Event
+from rl_checkpoint.format.event import CATCH_UP, RECOVERY, SAVE, START, Event
 from rl_checkpoint.runtime.output import check_writable, whole_file
 from rl_checkpoint.store.history import read_history
 from rl_checkpoint.store.reader import open_reader
@@ -56,16 +56,28 @@ def _held(event: Event) -> str:
     return f"{calls} with {event['tokens']:,} generated tokens"
 
 
+def _steps(steps: list[int]) -> str:
+    return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+
+
 def _told(event: Event) -> str:
     if event["event"] == RECOVERY:
         return f"recovered {event['capture']}: {_held(event)}"
+    if event["event"] == CATCH_UP:
+        given = f"caught up with {_steps(event['steps'])} and gave back {event['tokens']:,} tokens"
+        if not event["dropped_steps"]:
+            return given
+        dropped = f"dropped {_steps(event['dropped_steps'])} with {event['dropped_tokens']:,} tokens"
+        return f"{given + ', and ' if event['steps'] else ''}{dropped}: {event['cause']}"
     if event["step"] is None:
         return "started"
     discarded = sum(event["discarded"].values())
     reasons = "; ".join(f"{tokens:,}: {reason}" for reason, tokens in event["discarded"].items())
     return (
         f"restarted at step {event['step']} after {event['downtime']:,.1f} s: {event['restored']:,} tokens "
-        f"restored, {event['rolled_forward']:,} rolled forward, {discarded:,} discarded"
+        f"restored, {event['rolled_forward']:,} rolled forward, "
+        + (f"{event['to_catch_up']:,} to catch up with, " if event.get("to_catch_up") else "")
+        + f"{discarded:,} discarded"
         + (f" ({reasons})" if reasons else "")
     )
 
@@ -77,7 +89,8 @@ def _plot(restarts: list[Event], path: Path) -> None:
     tokens, downtime = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     places, heights = range(1, len(restarts) + 1), [0] * len(restarts)
     parts = {
-        name.replace("_", " "): [start[name] for start in restarts] for name in ("restored", "rolled_forward")
+        name.replace("_", " "): [start.get(name, 0) for start in restarts]
+        for name in ("restored", "rolled_forward", "to_catch_up")
     }
     for reason in dict.fromkeys(reason for start in restarts for reason in start["discarded"]):
         parts[f"discarded: {reason}"] = [start["discarded"].get(reason, 0) for start in restarts]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.restart import as_restored
 from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.steps import read_step, show_state
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
@@ -98,6 +99,7 @@ def _gather(
     reader: Reader, manifest: Manifest, args: argparse.Namespace, decoder: Decoder | None, spool: IO[str]
 ) -> dict[str, Any]:
     """Writes a row for each call that is to be shown, and returns what is said of them all."""
+    manifest = as_restored(reader, manifest)
     table = manifest.table
     if args.call not in table.rows:
         warn_of_samples(reader, manifest)

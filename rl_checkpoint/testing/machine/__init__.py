@@ -19,7 +19,16 @@ from rl_checkpoint.testing import strategies
 from rl_checkpoint.testing.machine.job import Job
 
 # Importing these modules enters their rules in `RULES`.
-from rl_checkpoint.testing.machine.rules import CONFIGS, RULES, cuts, engine, forward, saves, workers  # noqa: F401
+from rl_checkpoint.testing.machine.rules import (  # noqa: F401
+    CONFIGS,
+    RULES,
+    catch_up,
+    cuts,
+    engine,
+    forward,
+    saves,
+    workers,
+)
 from rl_checkpoint.testing.model import ModelCall
 
 
@@ -76,7 +85,7 @@ def run_state_machine(
 
     Without `config`, each run draws its own, and some of those stream. `shrink` cuts a failing run
     down, which can take minutes. Returns how many steps, saves, restarts, recoveries, rewinds,
-    interrupts, rewrites, tokens rolled forward and faults of each kind there were.
+    interrupts, rewrites, tokens rolled forward, steps caught up and faults of each kind there were.
     """
     tally: Counter[str] = Counter()
     settings = hypothesis.settings(

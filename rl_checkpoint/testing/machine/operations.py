@@ -4,7 +4,17 @@ import importlib.util
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
-from rl_checkpoint import UNCHANGED, Prefix, Receipt, Saved, SaveError, StorageError, restore
+from rl_checkpoint import (
+    UNCHANGED,
+    Checkpoint,
+    Prefix,
+    Receipt,
+    SaveConfig,
+    Saved,
+    SaveError,
+    StorageError,
+    restore,
+)
 from rl_checkpoint.testing.machine.job import TIMEOUT, Job, Worker
 from rl_checkpoint.testing.machine.oracle import Committed, History
 from rl_checkpoint.testing.machine.trouble import (
@@ -203,6 +213,18 @@ def hand_over(
             assert moved.keys() >= set(due), f"all or nothing: an interrupt of {what} moved some calls"
             break
     return None
+
+
+def crash(job: Job, config: SaveConfig, count: int) -> Checkpoint:
+    """Restart on a sink that works, with `count` empty workers, and restore the newest checkpoint."""
+    old_run, old_captures = job.run, job.captures
+    job.open(config, count)
+    last = job.run.restore(job.captures, timeout=TIMEOUT)
+    for capture in old_captures:
+        capture.close()
+    old_run.close()
+    assert last and not last.problems, f"bounded: what rolls forward was swept: {last and last.problems}"
+    return last
 
 
 def arrivals(workers: list[Worker]) -> dict[str, Worker]:

@@ -100,6 +100,8 @@ class Oracle:
     def __init__(self) -> None:
         self.keep = 1
         self.step = 0
+        self.newest_version = 0
+        """The newest policy version that the job has reported."""
         self.kept: dict[int, Committed] = {}
         self.used_ids: set[str] = set()
         self.fallbacks: dict[str, ModelCall] = {}

@@ -52,12 +52,12 @@ def roll_forward(
     since = _Since(version, job.oracle.newest.present, dict(job.calls))
     for kind, pick, trouble in events:
         _play(job, since, kind, pick, trouble)
-    last = _crash(job, config, counts[0])
+    last = operations.crash(job, config, counts[0])
     prefixes, later = dict(last.prefixes.items()), dict(last.later.items())
     held = _check(since, prefixes, later, last)
     for count in counts[1:]:  # The first job's late puts land, and must not count any more.
         job.settle()
-        again = _crash(job, config, count)
+        again = operations.crash(job, config, count)
         assert (dict(again.prefixes.items()), dict(again.later.items())) == (prefixes, later), (
             "durable: a second restart gets other calls than the first"
         )
@@ -116,17 +116,6 @@ def _recover_while_it_lives(job: Job, worker: Worker) -> None:
         worker.capture.update(call_id, metadata={"written by": "a capture that was retired"})
     worker.capture.cut(TIMEOUT)
     worker.capture.close()
-
-
-def _crash(job: Job, config: SaveConfig, count: int) -> Checkpoint:
-    old_run, old_captures = job.run, job.captures
-    job.open(config, count)
-    last = job.run.restore(job.captures, timeout=TIMEOUT)
-    for capture in old_captures:
-        capture.close()
-    old_run.close()
-    assert last and not last.problems, f"bounded: what rolls forward was swept: {last and last.problems}"
-    return last
 
 
 def _check(
