@@ -18,7 +18,7 @@ from contenders import Cut, Queue, Save, Straw, floor, tokens
 from gateway_side import gateway
 from generate_side import many_prompts
 from race import PHASES, race, report, scratch, table
-from restarts import restarts
+from restarts import log_of_steps, restarts
 from state_side import large_state
 
 from rl_checkpoint import Capture, SaveConfig, open_sink
@@ -184,6 +184,7 @@ PARTS += [
     sinks,
     driver,
     restarts,
+    log_of_steps,
     gateway,
     many_prompts,
     large_state,

@@ -1,14 +1,20 @@
-"""One training job under random kills, in three ways: start over, keep finished answers, keep everything.
+"""A training job that saves every few steps: under random kills, and what its log of steps costs.
 
 The pool, the store and the kills are real. The model is scripted (see scripted.py), training is a pause, and
 a restart is a fork, so it loads no model.
 """
 
-import dataclasses
+import itertools
+import multiprocessing
 import random
+import shutil
 import statistics
+import subprocess
+import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from lives import Log, live, read_log
 from race import scratch, table
@@ -17,113 +23,199 @@ from scripted import ScriptedWorker
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.rollouts import RolloutPool
 
-STEPS, GROUPS, SAMPLES = 8, 16, 8
-MEDIAN, LIMIT, TOKENS_A_SECOND, CHUNK = 800, 8_000, 2_000, 100
-TRAINING, STREAM_EVERY, MEAN_LIFE = 0.2, 0.1, 3.0
-WAYS = {
-    "start over": lambda prefix: False,
-    "keep finished answers": lambda prefix: prefix.finish_reason is not None,
-    "rl-checkpoint": lambda prefix: True,
-}
-UNDISTURBED = "no kills"
-
-
-class Forgetful(Checkpointer):
-    """Each step draws its own groups, so all that a restart can keep is in `later`."""
-
-    keeps = None
-
-    def restore(self, *arguments, **options):
-        last = super().restore(*arguments, **options)
-        return last and dataclasses.replace(
-            last, later={k: v for k, v in last.later.items() if self.keeps(v)}
-        )
+STEPS, GROUPS, SAMPLES = 60, 4, 8
+MEDIAN, LIMIT, TOKENS_A_SECOND, CHUNK = 400, 4_000, 2_000, 100
+TRAINING, STREAM_EVERY = 0.2, 0.05
+INTERVALS = (1, 10, 20)
+AHEAD = {"synchronous": 0, "asynchronous": 2 * GROUPS}
+START_OVER, OURS = "start over", "rl-checkpoint"
+JOBS_AT_ONCE = 12
+"""A job mostly sleeps."""
 
 
 async def answer(episode, task):
     await episode.generate([task], max_tokens=LIMIT)
 
 
-def trainer(store, log, keeps, seed):
-    speed = {"chunk": CHUNK, "pause": CHUNK / TOKENS_A_SECOND}
-    told = lambda call_id, before, after, version: log("tokens", after - before)  # noqa: E731
-    worker = partial(ScriptedWorker, median=MEDIAN, seed=seed, on_tokens=told, **speed)
-    with Forgetful(store, config=SaveConfig(stream_every=STREAM_EVERY)) as run:
-        run.keeps = keeps
-        with RolloutPool(run, [worker], answer, range(STEPS * GROUPS), samples=SAMPLES) as pool:
-            lengths = pool.state.get("lengths", [])
-            pool.update_weights(pool.step, 0)
-            while groups := pool.take(GROUPS):
-                time.sleep(TRAINING)
-                lengths += [len(prefix.token_ids) for group in groups for prefix in group.prefixes]
-                pool.save(pool.step + 1, {"lengths": lengths})
-                pool.update_weights(pool.step, 0)
+def scripted(log, seed, **changes):
+    def told(call_id, before, after, version):
+        log("tokens", after - before)
+
+    settings = {"median": MEDIAN, "chunk": CHUNK, "pause": CHUNK / TOKENS_A_SECOND} | changes
+    return partial(ScriptedWorker, seed=seed, on_tokens=told, **settings)
 
 
-def one_job(keeps, seed, *, kills):
+def trainer(folder, log, way, ahead, interval, seed):
+    """A job that starts over keeps only its step and its lengths, and has a new store in each life."""
+    done = []
+    if way == START_OVER:
+        shutil.rmtree(folder / "store", ignore_errors=True)
+        done = [length for kind, *its in read_log(log.path) if kind == "saved" for length in its]
+    tasks = range(len(done) // SAMPLES, STEPS * GROUPS)
+    if not tasks:
+        return
+    with (
+        Checkpointer(folder / "store", config=SaveConfig(stream_every=STREAM_EVERY)) as run,
+        RolloutPool(
+            run, [scripted(log, seed)], answer, tasks, samples=SAMPLES, ahead=ahead, catch_up=way == OURS
+        ) as pool,
+    ):
+        step, lengths, new = pool.step, pool.state.get("lengths", done), []
+        pool.update_weights(step, 0)
+        while groups := pool.take(GROUPS):
+            time.sleep(TRAINING)
+            log("trained")
+            step += 1
+            new += [len(prefix.token_ids) for group in groups for prefix in group.prefixes]
+            pool.update_weights(step, 0)
+            if step % interval == 0:
+                lengths += new
+                pool.save(step, {"lengths": lengths})
+                log("saved", *new)
+                new = []
+
+
+def one_job(way, ahead, interval, seed, mean_life=None):
     """The ways get the same lifetimes, in the same order."""
-    moments, began = random.Random(seed), time.monotonic()
+    moments, began = random.Random(f"{seed}/{interval}/{ahead}"), time.monotonic()
     with scratch() as folder:
-        log, lives = Log(f"{folder}/log"), 0
-        while True:
-            job = partial(trainer, f"{folder}/store", log, keeps, f"{seed}/{lives}")
-            if live(job, moments.expovariate(1 / MEAN_LIFE) if kills else None):
+        log = Log(f"{folder}/log")
+        for kills in itertools.count():
+            job = partial(trainer, Path(folder), log, way, ahead, interval, f"{seed}/{interval}/{kills}")
+            if live(job, mean_life and moments.expovariate(1 / mean_life)):
                 break
-            lives += 1
-        seconds = time.monotonic() - began
-        lengths = Checkpointer(f"{folder}/store", read_only=True).restore().state["lengths"]
-        generated = sum(count for _, count in read_log(log.path))
-    return {"kills": lives, "seconds": seconds, "again": generated - sum(lengths), "lengths": lengths}
+        seconds, lines = time.monotonic() - began, read_log(log.path)
+        if way == OURS:
+            lengths = Checkpointer(f"{folder}/store", read_only=True).restore().state["lengths"]
+        else:
+            lengths = [length for kind, *its in lines if kind == "saved" for length in its]
+    assert len(lengths) == STEPS * GROUPS * SAMPLES
+    return {
+        "kills": kills,
+        "seconds": seconds,
+        "tokens again": sum(line[1] for line in lines if line[0] == "tokens") - sum(lengths),
+        "steps again": sum(line[0] == "trained" for line in lines) - STEPS,
+        "lengths": lengths,
+    }
+
+
+def _run_all(cases, rounds):
+    """For each case, the sums over its rounds."""
+    with ProcessPoolExecutor(JOBS_AT_ONCE, multiprocessing.get_context("fork")) as pool:
+        jobs = {name: [pool.submit(job, seed=seed) for seed in range(rounds)] for name, job in cases.items()}
+        results = {name: [job.result() for job in its] for name, its in jobs.items()}
+    return {
+        name: {key: sum((job[key] for job in its), type(its[0][key])()) for key in its[0]}
+        for name, its in results.items()
+    }
 
 
 def restarts(rounds, plot=None):
-    """Every figure is a sum or a mean over the rounds."""
-    results = {}
-    for name, keeps in {UNDISTURBED: WAYS["rl-checkpoint"], **WAYS}.items():
-        jobs = [one_job(keeps, seed, kills=name != UNDISTURBED) for seed in range(rounds)]
-        results[name] = {key: sum((job[key] for job in jobs), type(jobs[0][key])()) for key in jobs[0]}
-    base = results[UNDISTURBED]
-    rows = [
-        [
-            name,
-            one["kills"],
-            f"{one['again'] / sum(one['lengths']):.1%}",
-            f"{one['seconds'] / rounds:.0f} ({one['seconds'] / base['seconds']:.2f}x)",
-            f"{statistics.mean(one['lengths']):,.0f} ± {_error(one['lengths']):.0f}",
-            f"{_long(one['lengths']):.1%}",
-        ]
-        for name, one in results.items()
-    ]
-    table(
-        ["", "kills", "tokens generated twice", "seconds", "mean length", f"over {LIMIT // 2:,} tokens"], rows
-    )
+    """A job that is never killed says how long a step takes, and so how long a life is."""
+    bases = _run_all({loop: partial(one_job, OURS, AHEAD[loop], max(INTERVALS)) for loop in AHEAD}, rounds)
+    cases = {}
+    for loop, interval, way in itertools.product(AHEAD, INTERVALS, (START_OVER, OURS)):
+        mean_life = 2 * interval * bases[loop]["seconds"] / rounds / STEPS
+        cases[loop, interval, way] = partial(one_job, way, AHEAD[loop], interval, mean_life=mean_life)
+    results = _run_all(cases, rounds)
+    for loop, base in bases.items():
+        rows = {("no kills", ""): base} | {case[1:]: one for case, one in results.items() if case[0] == loop}
+        table(
+            [f"{loop}, saving every", "", "kills", "tokens twice", "steps twice", "seconds", "mean length"],
+            [[*case, *_cells(one, base, rounds)] for case, one in rows.items()],
+        )
     if plot:
-        _plot(results, plot)
+        _plot(bases, results, plot)
 
 
-def _error(lengths):
-    return statistics.stdev(lengths) / len(lengths) ** 0.5
+def _cells(one, base, rounds):
+    lengths = one["lengths"]
+    return [
+        one["kills"],
+        f"{one['tokens again'] / sum(lengths):.1%}",
+        f"{one['steps again'] / rounds / STEPS:.0%}",
+        f"{one['seconds'] / rounds:.0f} ({one['seconds'] / base['seconds']:.2f}x)",
+        f"{statistics.mean(lengths):,.0f} ± {statistics.stdev(lengths) / len(lengths) ** 0.5:.0f}",
+    ]
 
 
-def _long(lengths):
-    return sum(length > LIMIT // 2 for length in lengths) / len(lengths)
-
-
-def _plot(results, path):
+def _plot(bases, results, path):
     from matplotlib.figure import Figure
 
-    base, figure = results[UNDISTURBED], Figure((11, 2.6), layout="constrained")
+    figure, interval = Figure((11, 2.8), layout="constrained"), max(INTERVALS)
+    shown = {(loop, way): one for (loop, its, way), one in results.items() if its == interval}
     measures = {
-        "tokens generated twice": (lambda one: one["again"] / sum(one["lengths"]), "{:.0%}"),
-        "time to finish": (lambda one: one["seconds"] / base["seconds"], "{:.2f}x"),
-        "mean length of answers trained on": (lambda one: statistics.mean(one["lengths"]), "{:,.0f}"),
+        "tokens generated twice": (lambda one, _: one["tokens again"] / sum(one["lengths"]), "{:.1%}"),
+        "time, to that with no kills": (lambda one, base: one["seconds"] / base["seconds"], "{:.2f}x"),
+        "mean length of answers trained on": (lambda one, _: statistics.mean(one["lengths"]), "{:,.0f}"),
     }
-    colours = ["#999999", "#e69f00", "#e69f00", "#0072b2"]
+    colours = ["#0072b2" if way == OURS else "#e69f00" for _, way in shown]
     panels = figure.subplots(1, 3, sharey=True)
     for panel, (title, (measure, form)) in zip(panels, measures.items(), strict=True):
-        values = list(map(measure, results.values()))
-        panel.bar_label(panel.barh(list(results), values, color=colours), fmt=form, padding=3)
+        values = [measure(one, bases[loop]) for (loop, _), one in shown.items()]
+        panel.bar_label(panel.barh(list(map(", ".join, shown)), values, color=colours), fmt=form, padding=3)
         panel.set(title=title, xlim=(0, 1.2 * max(values)), xticks=[])
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
+    figure.suptitle(f"A job that saves every {interval}th step, and is killed about every {2 * interval}th")
     figure.savefig(path, dpi=110)
+
+
+def _steady_job(folder, steps, interval, worker, samples, catch_up=True):
+    """Trains up to that step, and returns the seconds and the peak memory of this process, in KiB."""
+    with (
+        Checkpointer(folder) as run,
+        RolloutPool(run, [worker], answer, range(10**6), samples=samples, catch_up=catch_up) as pool,
+    ):
+        pool.update_weights(pool.step, 0)
+        began = time.monotonic()
+        for step in range(pool.step + 1, steps + 1):
+            assert sum(len(prefix.token_ids) for group in pool.take(GROUPS) for prefix in group.prefixes)
+            pool.update_weights(step, 0)
+            if step % interval == 0:
+                pool.save(step)
+        seconds = time.monotonic() - began
+    status = Path("/proc/self/status").read_text()
+    return seconds, int(status.partition("VmHWM:")[2].split()[0])
+
+
+def _memory(folder, steps, interval):
+    """It runs in a new interpreter, which has only what the job imports."""
+    command = [sys.executable, __file__, folder, str(steps), str(interval)]
+    return int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) / 1024
+
+
+def log_of_steps(rounds):
+    """Every answer reaches its limit, so all jobs do the same work."""
+    peaks = {}
+    for interval in (1, 50):
+        with scratch() as folder:
+            peaks[interval] = [_memory(folder, steps, interval) for steps in (49, 60)]
+    table(
+        ["peak MiB, saving every", "steps 1 to 49", "a restart, up to step 60"],
+        [
+            [
+                interval,
+                *(f"{peak:.0f} ({peak / base:.2f}x)" for peak, base in zip(its, peaks[1], strict=True)),
+            ]
+            for interval, its in peaks.items()
+        ],
+    )
+    worker = partial(ScriptedWorker, median=10**9, chunk=CHUNK, pause=CHUNK / TOKENS_A_SECOND)
+    seconds = {False: [], True: []}
+    for _, catch_up in itertools.product(range(rounds), seconds):
+        with scratch() as folder:
+            seconds[catch_up].append(_steady_job(folder, 20, 20, worker, SAMPLES, catch_up)[0])
+    without, logged = map(statistics.median, seconds.values())
+    table(
+        ["20 steps and a save", "seconds"],
+        [
+            ["catch_up=False", f"{without:.2f} (1.000x)"],
+            ["with the log", f"{logged:.2f} ({logged / without:.3f}x)"],
+        ],
+    )
+
+
+if __name__ == "__main__":
+    quick = partial(ScriptedWorker, median=10**9, chunk=1_000, pause=0)
+    print(_steady_job(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), quick, 4 * SAMPLES)[1])

@@ -15,6 +15,7 @@ DIGESTS = {
     "format/samples1": "b5a1a2a64d2167ef",
     "format/state2": "97f7f200aab9e259",
     "format/pool2": "b732336ee2797d41",
+    "format/steps1": "dd94a6bd2f2ad5f1",
     "gateway/layout1": "8e221c7fd18ace60",
     "gateway/layout2": "1f676223831d935f",
 }
