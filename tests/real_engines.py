@@ -21,6 +21,7 @@ from waiting import until
 from rl_checkpoint import Capture, Checkpointer, open_sink
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.rollouts import RolloutPool
+from rl_checkpoint.store.reader import open_reader
 
 VOCABULARY, LAYERS, EXPERTS_PER_TOKEN, CONTEXT = 256, 2, 2, 128
 TOKENS = 24
@@ -202,6 +203,9 @@ def assert_a_pool_goes_on_across_an_update_and_a_restart(store, worker, weights,
         pool.update_weights(1, weights[1])
         (group,) = pool.take(1)
         pool.update_weights(2, weights[0])  # Other tests may need the first weights.
+        assert pool.take(1) == []
+    (*_, unsaved) = open_reader(str(store)).retrying(lambda kept: kept.newest).forward.steps.entries
+    assert unsaved.version == 2 and len(unsaved.fingerprint.logprobs) > 100
     assert sorted(tools) == ["0/0", "0/1", "1/0", "1/1"]
     for prefix in group.prefixes:
         assert prefix.loss_mask.tolist() == [1] * 4 + [0] * 2 + [1] * 40

@@ -92,7 +92,28 @@ def test_a_restart_rolls_forward_with_no_batch_read_in_the_driver(tmp_path, monk
     monkeypatch.setattr(Fetcher, "batch", lambda *_: pytest.fail("the driver read a batch"))
     with (
         Checkpointer(tmp_path / "store", config=CONFIG) as run,
-        RolloutPool(run, makers, play, tasks) as pool,
+        RolloutPool(run, makers, play, tasks, catch_up=False) as pool,  # It reads lost batches for itself.
     ):
         pool.update_weights(1, 0)
         assert pool.take(5) == lost
+
+
+def test_it_catches_up_through_a_step_in_which_a_worker_died(tmp_path):
+    makers = [ray.remote(num_cpus=0)(ScriptedWorker).remote] * 2
+    tasks = [(str(tmp_path), number == 5, number) for number in range(12)]
+
+    def train():
+        with (
+            Checkpointer(tmp_path / "store", config=CONFIG) as run,
+            RolloutPool(run, makers, play, tasks, samples=2, ahead=4) as pool,
+        ):
+            batches = []
+            for step in range(1, 7):
+                batches.append(pool.take(2))
+                pool.update_weights(step, step)
+            return batches, (tmp_path / "orders").read_text()
+
+    assert train() == train()
+    events = read_history(Store(tmp_path / "store"))
+    assert [event["event"] for event in events[-3:]] == ["recovery", "start", "catch_up"]
+    assert events[-1]["steps"] == [1, 2, 3, 4, 5, 6]

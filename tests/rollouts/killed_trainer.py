@@ -63,7 +63,8 @@ def trainer(store, log, life, steps=None):
         pool.update_weights(pool.step, lineage[-1])
         end = None if steps is None else len(lineage) + steps
         while len(lineage) != end:
-            for group in pool.take(BATCH):
+            batch = pool.take(BATCH)
+            for group in batch:
                 assert group.results == [group.task] * SAMPLES
                 trained.append(group.task)
                 for prefix in group.prefixes:
@@ -71,9 +72,10 @@ def trainer(store, log, life, steps=None):
                     assert drawn_by == [
                         lineage[version] for version in prefix.policy_versions[prefix.loss_mask]
                     ]
-            lineage.append(rng.randrange(1, 10**6))  # A step that is taken again gives other weights.
+            tokens = [prefix.token_ids.tolist() for group in batch for prefix in group.prefixes]
+            lineage.append(random.Random(str([lineage[-1], tokens])).randrange(1, 10**6))
             pool.update_weights(len(lineage) - 1, lineage[-1])
-            if rng.random() < 0.7 or len(lineage) == end:
+            if rng.random() < 0.4 or len(lineage) == end:
                 pool.save(len(lineage) - 1, {"lineage": lineage, "trained": trained})
 
 

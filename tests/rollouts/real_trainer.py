@@ -75,15 +75,15 @@ for name, default in {"steps": 18, "sign": 1, "die-after-tokens": None, "die-aft
 args = parser.parse_args()
 torch.set_num_threads(1)
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
-layer = model.base_model.layers[-1].requires_grad_(True)
-optimizer = torch.optim.Adam(layer.parameters(), lr=3e-4)
+layers = model.base_model.layers[-4:].requires_grad_(True)
+optimizer = torch.optim.Adam(layers.parameters(), lr=1e-3)
 options = {"samples": SAMPLES, "sampling": {"seed": 0, "ignore_eos": True}}
 with (
     Checkpointer(args.store, config=SaveConfig(stream_every=0.1)) as run,
     RolloutPool(run, [Worker], play, range(100), **options) as pool,
 ):
     if pool.state:
-        layer.load_state_dict(pool.state["layer"])
+        layers.load_state_dict(pool.state["layers"])
         optimizer.load_state_dict(pool.state["optimizer"])
         pool.update_weights(pool.step, None)
     for step in range(pool.step + 1, args.steps + 1):
@@ -92,6 +92,6 @@ with (
         learn(group)
         pool.update_weights(step, None)
         if step % 10 == 0 or step == args.steps:
-            pool.save(step, {"layer": layer.state_dict(), "optimizer": optimizer.state_dict()})
+            pool.save(step, {"layers": layers.state_dict(), "optimizer": optimizer.state_dict()})
         if step == args.die_after_step:
             die()

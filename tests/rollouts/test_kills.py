@@ -11,6 +11,8 @@ from killed_trainer import BATCH
 from lives import read_log
 
 from rl_checkpoint import Checkpointer
+from rl_checkpoint.store.history import read_history
+from rl_checkpoint.store.layout import Store
 
 
 def check_tokens(life, step, restored):
@@ -20,7 +22,7 @@ def check_tokens(life, step, restored):
     for kind, *fields in life:
         if kind == "tokens":
             worker, call_id, _, length, version = fields
-            if version <= step and int(call_id.partition("/")[0]) >= BATCH * step:
+            if version <= step and int(call_id.partition("/")[0].partition(".")[0]) >= BATCH * step:
                 unsaved.setdefault(worker, {})[call_id] = length
         elif kind == "life":
             unsaved.clear()
@@ -57,5 +59,8 @@ def test_a_kill_costs_one_interval_and_repeats_no_tool_call_blindly(tmp_path, ro
     with Checkpointer(tmp_path / "store", read_only=True) as reader:
         last = reader.restore()
     assert last.state["trained"] == list(range(BATCH * last.step))
+    seen["tokens caught up with"] = sum(
+        event["tokens"] for event in read_history(Store(tmp_path / "store")) if event["event"] == "catch_up"
+    )
     assert min(seen.values()) > 0, seen
     print(f"{kills} kills, {last.step} steps: {dict(seen)}")

@@ -61,7 +61,7 @@ def test_it_ends_with_the_weights_of_an_uninterrupted_run_though_it_is_killed_ag
     assert twice < 0.03 * at_stake and cause(killed) is None
 
     def weights(folder, step):
-        return Checkpointer(folder / "store", read_only=True).restore(step=step).state["layer"]
+        return Checkpointer(folder / "store", read_only=True).restore(step=step).state["layers"]
 
     torch.testing.assert_close(weights(killed, 18), weights(tmp_path, 18), rtol=0, atol=0)
     assert not all(map(torch.equal, weights(killed, 10).values(), weights(killed, 18).values()))

@@ -1,5 +1,6 @@
 """vLLM's synchronous `LLM`, as a colocated trainer holds it."""
 
+import asyncio
 import json
 
 import pytest
@@ -12,7 +13,9 @@ from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from rl_checkpoint.engines import EngineError
+from rl_checkpoint.engines.transformers import fingerprint_of
 from rl_checkpoint.engines.vllm import VLLMEngine
+from rl_checkpoint.format.fingerprint import Fingerprint
 
 PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.8, "logprobs_mode": "processed"}
 
@@ -61,6 +64,17 @@ class TestWithProcessedLogProbsAndTheProcessor:
         for call_id in call_ids:
             assert set(capture.prefix(call_id).policy_versions.tolist()) == {0, 1}
             assert_logprobs_are_of_their_versions(capture.prefix(call_id), models)
+
+    def test_its_fingerprint_agrees_with_the_models_and_tells_other_weights(self, llm, weights, models):
+        engine = VLLMEngine(llm, new_capture())
+        first = asyncio.run(engine.take_fingerprint())
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": weights[1]})
+        engine.weights_updated(1)
+        second = asyncio.run(engine.take_fingerprint(first))
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": weights[0]})
+        engine.weights_updated(2)
+        found = [Fingerprint.from_stored(one) for one in (first, second, fingerprint_of(models[0], first))]
+        assert found[0].differs(found[1]) and not found[0].differs(found[2])
 
     def test_it_shares_the_llm_with_its_owner_and_names_what_it_cannot_do(self, llm):
         capture = new_capture()
