@@ -28,7 +28,7 @@ SOURCE = "the source of "
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _MAX_ITEMS = 1_000
-"""How many items of a list or dict are searched for functions. A larger one is data."""
+"""How many items of a list or dict are searched for functions."""
 
 
 def parts_of(identity: object) -> dict[str, str]:
@@ -145,13 +145,13 @@ def _held(value: Any) -> list[object]:
         with suppress(AttributeError):
             attributes = object.__getattribute__(value, "__dict__")
             items = [type(value), *filter(callable, list(attributes.values()))]
-    return _without_text(list(islice(items, _MAX_ITEMS)))
+    return _without_scalars(list(islice(items, _MAX_ITEMS)))
 
 
 def _used_by(value: Any, is_users: bool) -> list[object]:
     """Of a library's function, only what it wraps is followed: it may be a decorator of the user's."""
     if isinstance(value, type):
-        return _without_text([*value.__bases__, *vars(value).values()]) if is_users else []
+        return _without_scalars([*value.__bases__, *vars(value).values()]) if is_users else []
     if not isinstance(value, FunctionType):
         return []
     used = [getattr(value, "__wrapped__", None)]
@@ -167,11 +167,12 @@ def _used_by(value: Any, is_users: bool) -> list[object]:
         if type(inner) is ModuleType and (place := _place_of(inner)) and _is_users(*place):
             attributes = (vars(inner)[name] for name in names & vars(inner).keys())
             used += [attribute for attribute in attributes if not any(attribute is one for one in used)]
-    return [*_without_text(used), *_imports(value.__code__)]
+    return [*_without_scalars(used), *_imports(value.__code__)]
 
 
-def _without_text(values: list[Any]) -> list[object]:
-    return [value for value in values if not issubclass(type(value), str)]
+def _without_scalars(values: list[Any]) -> list[object]:
+    """A string would be taken for a module's name, and a dataset's numbers would take long to search."""
+    return [value for value in values if not issubclass(type(value), (str, int, float))]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
