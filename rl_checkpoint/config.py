@@ -92,6 +92,10 @@ GATEWAY_SAVE_WAIT = 5.0
 """How long a weight update waits for the save that records its version."""
 GATEWAY_CONTROL_TIMEOUT = 150.0
 """How long a trainer waits for the gateway to record a save or a restore."""
+CATCH_UP_WAIT = 120.0
+"""How long a request waits for the trainer's next step, if its call has tokens of a step that is lost."""
+REPLY_ORDER_WAIT = 1.0
+"""How long replayed answers wait for one that first ended before them, and that nobody has asked for."""
 UPSTREAM_WAIT = 600.0
 """How long a request waits for an upstream that can serve it."""
 UPSTREAM_POLL_UP, UPSTREAM_POLL_DOWN = 2.0, 0.25

@@ -199,7 +199,8 @@ class CatchUp:
     def saved(self, steps: StepLog, version: int | None) -> None:
         self.steps = steps
         self.is_full = False
-        self._trained_again = set()
+        # A gateway may hear of a save after later steps, which then stay in the log.
+        self._trained_again = {call for entry in steps.entries[: steps.reached] for call in entry.trained}
         if self.version < 0 and version is not None:
             self.version = version
 

@@ -48,7 +48,9 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     option("replay", "the clients have started over on the same weights, so give them their stored calls")
     option("hide-aborts", "go on with a request that an upstream aborts, unless it was aborted by its id")
     option("adapter-suffix", "the end of an adapter's name that only gives its version", metavar="REGEX")
-    option("keep-versions", "calls expire after this many weight updates", metavar="N")
+    option("catch-up-steps", "of how many steps after a save the calls are kept for a restart", metavar="N")
+    option("catch-up-wait", "how long a replayed call waits for the trainer's next step", metavar="SECONDS")
+    option("keep-versions", "calls that no restart needs expire after this many weight updates", metavar="N")
     option("keep-seconds", "calls expire at this age", metavar="SECONDS")
     option("keep-bytes", "the oldest calls expire when all together are larger", metavar="N")
     option(

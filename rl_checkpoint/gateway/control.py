@@ -6,16 +6,18 @@ timer, news of the weights and the trainer's own reports cause a save. No reply 
 
 import asyncio
 import dataclasses
-import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, SaveError
 from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.catch_up import Checkpoint, Steps, logged_names
 from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Index, Lookup
+from rl_checkpoint.gateway.reply_order import ReplyOrder
 from rl_checkpoint.gateway.settings import MAX_KEPT, Settings
 from rl_checkpoint.gateway.storage import State, Storage
 from rl_checkpoint.gateway.updates import Interruption, Updates
@@ -28,8 +30,6 @@ from rl_checkpoint.wire.client import Answer, Message, json_object
 from rl_checkpoint.wire.streams import Json
 
 T = TypeVar("T")
-
-log = logging.getLogger("rl_checkpoint")
 
 
 class ReplicaInterface(Protocol):
@@ -45,6 +45,7 @@ class ReplicaInterface(Protocol):
     async def inventory(
         self, versions: set[int], call_ids: list[str] | None = None
     ) -> tuple[list[Entry], int]: ...
+    async def count_tokens(self) -> Counter[int]: ...
     async def report(self) -> tuple[Counter[tuple[str, str]], dict[str, int]]: ...
 
 
@@ -65,6 +66,8 @@ class Claimed(NamedTuple):
     entry: Entry
     moved: Prefix | None
     is_new: bool
+    is_queued: bool = False
+    """Whether it must wait for its `turn`."""
 
 
 class Control:
@@ -76,6 +79,9 @@ class Control:
         self._freed = asyncio.Event()
         self._rearranging = asyncio.Lock()
         """Held while calls are cut or moved."""
+        self._reporting = asyncio.Lock()
+        """Held for each of the trainer's reports."""
+        self._order = ReplyOrder()
 
     async def start(self) -> None:
         """Restores the calls onto the members, and begins to watch the upstreams and to save."""
@@ -86,11 +92,15 @@ class Control:
         )
         if self._state.weights:
             self._tracker.load(self._state.weights)
+        self._steps = Steps(self._tracker, self._storage.record_catch_up, settings.catch_up_steps)
+        if self._state.steps:
+            self._steps.load(self._state.steps)
         self._use_suffix(settings.adapter_suffix)
         self._watcher = Watcher(self._tracker, self._announce)
         self._updates = Updates(self._watcher, self._interrupt, self.save)
         self._index = Index(self._state.start, self._state.lent_seeds)
         self._index.needs_same_weights = settings.replay
+        self._index.used = self._steps.used()
         for at, member in enumerate(self.members.values()):
             await member.replica.take(later[at :: len(self.members)])
         await self._watcher.start()
@@ -142,12 +152,20 @@ class Control:
                 raise answer
         return [answer for answer in answers if not isinstance(answer, BaseException)]
 
-    async def _announce(self, view: View) -> None:
-        if (weights := self._tracker.to_stored()) != self._state.weights:
-            self._state = self._state._replace(weights=weights)
+    async def _announce(self, _: View) -> None:
+        """The news may settle a lost step, so the replicas get a newer view than the one that has come."""
+        gone = []
+        if dropped := self._steps.judge():
+            gone = self._index.forget(dropped)
+            self._order.reset()
+        state = self._state._replace(weights=self._tracker.to_stored(), steps=self._steps.to_stored())
+        if state != self._state:
+            self._state = state
             self._storage.saver.request()
         self._updates.review()
-        await self._ask_all(lambda replica: replica.show(view, self._state.salt))
+        view = self._tracker.view()
+        await self._ask_all(lambda replica: replica.show(view, state.salt))
+        await self._release(gone)
 
     async def _interrupt(self, which: Interruption) -> None:
         await self._ask_all(lambda replica: replica.interrupt(which))
@@ -155,7 +173,7 @@ class Control:
     async def _take_stock(self, *, replay: bool) -> int:
         """Makes the index agree with the replicas, once they have cut the tokens of lost weights."""
         index, versions = self._index, self._tracker.versions
-        found = await self._ask_all(lambda replica: replica.inventory(set(versions.depths)))
+        found = await self._ask_all(lambda replica: replica.inventory(versions.kept))
         entries = sorted((entry for some, _ in found for entry in some), key=lambda entry: entry.number)
         kept = {entry.call_id for entry in entries}
         index.remove(
@@ -168,11 +186,12 @@ class Control:
         return cut
 
     def _admit(self, entries: list[Entry], *, replay: bool) -> None:
+        versions = self._tracker.versions
         for entry in entries:
             assert entry.extent is not None
             self._index.add(entry)
             # A call that a kill has cut still had its client when its newest token came.
-            newest = self._tracker.versions.depths.get(entry.extent.newest, 0)
+            newest = versions.depths.get(versions.now(entry.extent.newest), 0)
             entry.left_at = max(entry.left_at or 0, newest)
             self._index.free(entry, entry.extent, replay=replay)
         self._tell_freed()
@@ -198,7 +217,11 @@ class Control:
         since = time.time() - settings.keep_seconds
         gone = index.expire(lambda entry: entry.began < since, "seconds")
         gone += index.expire(lambda entry: _oldest(entry, weights) < weights.first_version, "lost_weights")
-        gone += index.expire(lambda entry: weights.age(_oldest(entry, weights)) > limit, "versions")
+        spared = self._steps.needed(limit) if versions is None else set()
+        gone += index.expire(
+            lambda entry: weights.age(oldest := _oldest(entry, weights)) > limit and oldest not in spared,
+            "versions",
+        )
         await self._release(gone + index.shrink(MAX_KEPT, settings.keep_bytes))
 
     async def claim(self, name: str, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[Claimed]:
@@ -214,13 +237,17 @@ class Control:
 
     async def _hand_to(self, name: str, entry: Entry) -> Claimed:
         holder, entry.holder = entry.holder, name
+        is_queued = entry.call_id in self._order
         if holder in ("", name):
-            return Claimed(entry, None, not holder)
+            return Claimed(entry, None, not holder, is_queued)
         try:
-            return Claimed(entry, await self.members[holder].replica.give(entry.call_id), False)
+            return Claimed(entry, await self.members[holder].replica.give(entry.call_id), False, is_queued)
         except (KeyError, InvalidValueError, ReplicaDiedError):
             self._index.counts["calls_dropped", "replica_died"] += 1
             return Claimed(entry, None, True)
+
+    async def turn(self, call_id: str) -> None:
+        await self._order.turn(call_id)
 
     async def leave(self, call_ids: list[str], ending: Ending) -> None:
         for call_id in call_ids:
@@ -262,7 +289,7 @@ class Control:
                 [one for one in self._index.entries.values() if one.holder == name], None
             )
             assignment = await self._storage.recover(name, self._captures, [entry.call_id for entry in lost])
-            versions = set(self._tracker.versions.depths)
+            versions = self._tracker.versions.kept
             was_replayable = {entry.call_id for entry in lost if entry.is_replayable}
             for survivor in set(assignment.values()):
                 call_ids = [call_id for call_id, holder in assignment.items() if holder == survivor]
@@ -284,41 +311,76 @@ class Control:
             await self._ask_all(lambda replica: replica.show_aborts(request_ids))
         return await asyncio.shield(self._updates.forward(path, message))
 
-    async def saved(self, step: int, checkpoint: str | None, trained: list[str]) -> Json:
-        """The trainer has saved the weights that the upstreams hold now, or newer ones."""
-        index = self._index
-        gone = index.remove([index.entries[call_id] for call_id in index.entries.keys() & trained], "trained")
-        await self._release(gone + index.remove(index.biased_by(gone), "given_up"))
-        await self._watcher.check_all()  # The last update may have gone around us a moment ago.
-        self._storage.reports += 1
-        self._tracker.saved(step, checkpoint)
-        await self._record()
+    async def serving(self, step: int, trained: list[str]) -> Json:
+        """The upstreams hold the weights of this step now."""
+        async with self._reporting:
+            names = await self._names_of(trained)
+            await self._watcher.check_all()  # The update may have gone around us a moment ago.
+            if self._steps.has_missed_update(step):
+                await self._updates.count_unseen()
+            self._steps.serving(step, names)
+            self._index.used = self._steps.used()
+            await self._watcher.publish()
+            await self.save()
+        return {"version": self._tracker.versions.version} | self._steps.status()
+
+    async def _names_of(self, trained: list[str]) -> dict[str, str]:
+        """A trainer can have its reply a moment before the replica has told us how that call ended."""
+        entries = self._index.entries
+        with suppress(TimeoutError):
+            async with asyncio.timeout(config.GRACE):
+                for call_id in trained:
+                    while call_id in entries and entries[call_id].is_busy:
+                        await self._freed.wait()
+        extents = {call_id: entries[call_id].extent if call_id in entries else None for call_id in trained}
+        return logged_names(
+            (call_id, extent.newest if extent else None) for call_id, extent in extents.items()
+        )
+
+    def _entries_of(self, call_ids: Iterable[str]) -> list[Entry]:
+        return [self._index.entries[call_id] for call_id in self._index.entries.keys() & call_ids]
+
+    async def saved(self, checkpoint: Checkpoint, trained: list[str]) -> Json:
+        """The trainer has saved. Calls that only `serving` has listed stay until the next save."""
+        index, steps = self._index, self._steps
+        async with self._reporting:
+            names = await self._names_of(trained)
+            covered = self._entries_of([*trained, *steps.trained_until(checkpoint.step)])
+            previous = self._tracker.versions.saved
+            spent = [*trained, *(steps.trained_until(previous.step) if previous else ())]
+            gone = index.remove(self._entries_of(spent), "trained")
+            await self._release(gone + index.remove(index.biased_by(covered), "given_up"))
+            await self._watcher.check_all()  # The last update may have gone around us a moment ago.
+            self._storage.reports += 1
+            steps.saved(checkpoint, names, gone)
+            await self._record()
         return {"version": self._tracker.versions.version, "released": len(gone)}
 
     async def restored(
-        self, step: int, checkpoint: str | None, max_staleness: int | None, adapter_suffix: str | None
+        self, checkpoint: Checkpoint, max_staleness: int | None, adapter_suffix: str | None, catch_up: bool
     ) -> Json:
         """The trainer has started over from a checkpoint, whose weights the upstreams hold now."""
-        tracker = self._tracker
+        tracker, index, steps = self._tracker, self._index, self._steps
         await self._updates.abandon()
         await asyncio.gather(*map(self._watcher.check, tracker.servers))
-        async with self._rearranging:  # A waiting retry must not claim a call before it has been cut.
+        # A waiting retry must not claim a call before it has been cut.
+        async with self._reporting, self._rearranging:
+            self._order.reset()
             await self._ask_all(lambda replica: replica.end_requests("the trainer has restored a checkpoint"))
-            is_known = bool(tracker.versions.saved and tracker.versions.saved[:2] == (step, checkpoint))
+            await self._release(index.remove(steps.spent(checkpoint, index.entries.values()), "trained"))
+            tokens = sum(await self._ask_all(lambda replica: replica.count_tokens()), Counter[int]())
             self._use_suffix(adapter_suffix)
-            tracker.restored(step, checkpoint)
-            self._index.needs_same_weights = False
+            steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
+            index.needs_same_weights = False
+            index.used = steps.used()
             await self._watcher.publish()
             cut = await self._take_stock(replay=True)
-            await self._expire(
-                None if max_staleness is None else min(max_staleness, self._settings.keep_versions)
-            )
-        if cut and not is_known:
-            log.warning(
-                "step %d is not the checkpoint that was last reported as saved, so no call is replayed", step
-            )
+            keep = self._settings.keep_versions
+            await self._expire(keep if max_staleness is None else min(max_staleness, keep))
+            self._order.reset(steps.in_order_of_ending(index.entries.values()))
         await self._record()
-        return {"version": tracker.versions.version, "calls": len(self._index.entries), "tokens_cut": cut}
+        answer = {"version": tracker.versions.version, "calls": len(index.entries), "tokens_cut": cut}
+        return answer | steps.status()
 
     async def confirm(self, root: str | None) -> Json:
         """The user vouches for the weights of one upstream, or of all that are up."""
@@ -351,6 +413,8 @@ class Control:
             "version": tracker.versions.version,
             "updating": tracker.is_updating,
             "saved_step": tracker.versions.saved and tracker.versions.saved.step,
+            "step": self._steps.step,
+            **self._steps.status(),
             "upstreams": upstreams,
             "replicas": len(reports),
             "kept": {"calls": len(index.entries), "bytes": index.nbytes},

@@ -1,15 +1,17 @@
 """The gateway's own routes: what a trainer tells it, and what it tells of itself."""
 
 from collections.abc import Iterator
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.catch_up import Checkpoint
 from rl_checkpoint.gateway.control import Control
 from rl_checkpoint.gateway.settings import CONTROL, check_suffix
 from rl_checkpoint.wire.client import Answer, Message
@@ -29,17 +31,32 @@ _COUNTS = {
 }
 
 
-class _Saved(msgspec.Struct, forbid_unknown_fields=True):
+class _Serving(msgspec.Struct, forbid_unknown_fields=True):
     step: Count
     trained: list[str]
-    checkpoint: Name | None = None
 
 
-class _Restored(msgspec.Struct, forbid_unknown_fields=True):
+class _OfCheckpoint(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     step: Count
     checkpoint: Name | None = None
+    identity: Any = None
+
+    def __post_init__(self) -> None:
+        self.identity = None if self.identity is None else parts_of(self.identity)
+
+    @property
+    def named(self) -> Checkpoint:
+        return Checkpoint(self.step, self.checkpoint, self.identity)
+
+
+class _Saved(_OfCheckpoint):
+    trained: list[str]
+
+
+class _Restored(_OfCheckpoint):
     max_staleness: Count | None = None
     adapter_suffix: Name | None = None
+    catch_up: bool = False
 
 
 class _Confirm(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,25 +71,32 @@ async def answer(control: Control, route: str, message: Message) -> Answer:
             registry = CollectorRegistry()
             registry.register(_Metrics(await control.status()))
             return Answer(200, [("Content-Type", "text/plain; version=0.0.4")], generate_latest(registry))
+        case "POST", "serving":
+            serving = _parsed(message, _Serving)
+            return Answer.of(await control.serving(serving.step, serving.trained))
         case "POST", "saved":
             saved = _parsed(message, _Saved)
-            return Answer.of(await control.saved(saved.step, saved.checkpoint, saved.trained))
+            return Answer.of(await control.saved(saved.named, saved.trained))
         case "POST", "restored":
             told = _parsed(message, _Restored)
             try:
                 check_suffix(told.adapter_suffix)
             except InvalidValueError as error:
                 raise refusal(400, str(error)) from None
-            return Answer.of(await control.restored(*msgspec.structs.astuple(told)))
+            return Answer.of(
+                await control.restored(told.named, told.max_staleness, told.adapter_suffix, told.catch_up)
+            )
         case "POST", "confirm":
             return Answer.of(await control.confirm(_parsed(message, _Confirm).upstream))
-    raise refusal(404, f"under {CONTROL} are GET status and metrics, and POST saved, restored and confirm")
+    raise refusal(
+        404, f"under {CONTROL} are GET status and metrics, and POST serving, saved, restored and confirm"
+    )
 
 
 def _parsed(message: Message, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(message.body or b"{}", type=kind)
-    except (msgspec.DecodeError, ValueError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise refusal(400, f"{message.target}: {error}") from None
 
 
@@ -89,7 +113,9 @@ class _Metrics(Collector):
             for kind, count in status["counts"].get(name, {}).items():
                 counter.add_metric([kind], count)
             yield counter
-        gauges = {"version": status["version"], "replicas": status["replicas"]}
+        for name in ("catch_up_tokens", "catch_up_tokens_dropped"):
+            yield CounterMetricFamily(_PREFIX + name, "The field of that name in the status.", status[name])
+        gauges = {name: status[name] for name in ("version", "replicas", "catch_up_steps_left")}
         gauges |= {f"kept_{name}": value for name, value in status["kept"].items()}
         gauges |= {
             f"store_{name.replace('/', '_')}": value

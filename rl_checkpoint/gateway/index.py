@@ -6,7 +6,7 @@ order in which calls began, and never at lengths or finish reasons. All calls of
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, Self
 
 from rl_checkpoint import Prefix
@@ -47,6 +47,8 @@ class Extent(NamedTuple):
     nbytes: int
     oldest: int
     newest: int
+    ended: float | None
+    """The time at which it first ended, if it has."""
 
     @classmethod
     def of(cls, prefix: Prefix) -> Self | None:
@@ -54,7 +56,8 @@ class Extent(NamedTuple):
         if not len(versions := prefix.policy_versions) or prefix.metadata.get("expired"):
             return None
         nbytes = 8 * len(versions) + sum(rows.nbytes for rows in prefix.columns.values())
-        return cls(nbytes + _CALL_BYTES, int(versions[0]), int(versions[-1]))
+        ended = prefix.metadata.get("ended") if prefix.finish_reason else None
+        return cls(nbytes + _CALL_BYTES, int(versions[0]), int(versions[-1]), ended)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -125,6 +128,8 @@ class Index:
         """
         self.needs_same_weights = False
         """Whether replay was opened on the promise that the weights do not change."""
+        self.used: Container[str] = ()
+        """The calls that a trainer has used. A catch-up needs each, even if a later one has its seed."""
         self.entries: dict[str, Entry] = {}
         self.nbytes = 0
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -229,7 +234,7 @@ class Index:
         last = {(entry.key, entry.seed): entry.number for entry in seeded}
         calls = [call for key in {entry.key for entry in seeded} for call in self._keys[key].calls.values()]
         older = [call for call in calls if call.number < last.get((call.key, call.seed), call.number)]
-        return self.remove([call for call in older if not call.is_busy], None)
+        return self.remove([call for call in older if not (call.is_busy or call.call_id in self.used)], None)
 
     def leave(self, entry: Entry) -> None:
         entry.is_leaving = True
@@ -268,6 +273,14 @@ class Index:
         """Removes every key that has an old call."""
         keys = [key for key in self._keys.values() if any(map(is_old, key.calls.values()))]
         return self.remove([entry for key in keys for entry in key.calls.values()], why)
+
+    def forget(self, versions: Container[int]) -> list[Entry]:
+        """Removes the calls that began in these lost versions. One that a request has starts anew."""
+        lost = [entry for entry in self.entries.values() if entry.extent and entry.extent.oldest in versions]
+        for entry in lost:
+            self.nbytes -= entry.extent.nbytes if entry.extent else 0
+            entry.extent = None
+        return self.remove([entry for entry in lost if not entry.is_busy], "lost_weights")
 
     def shrink(self, calls: int, nbytes: int) -> list[Entry]:
         """Removes the oldest keys until the rest are within these limits."""

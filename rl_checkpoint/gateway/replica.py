@@ -4,13 +4,16 @@ Invariant: every call that a request claims is settled with the control, however
 """
 
 import asyncio
+import dataclasses
 import hashlib
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.errors import EngineError, InvalidValueError
@@ -83,6 +86,8 @@ class Replica:
         self.is_closing = False
         """While it is set, a connection that breaks was not given up by its client."""
         self._settling: set[asyncio.Task[None]] = set()
+        self._news = asyncio.Event()
+        """It wakes the calls that wait for a lost step."""
 
     def _hash(self, *parts: Any) -> "hashlib.blake2b":
         return hashlib.blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16, key=self._salt)
@@ -127,9 +132,8 @@ class Replica:
         self, exchange: Exchange, generation: Generation, lookups: list[Lookup], ticket: IdempotencyKey | None
     ) -> None:
         generation.claimed = await self.control.claim(self._capture.name, lookups, ticket)
-        for index, (spec, (entry, moved, is_new)) in enumerate(
-            zip(exchange.specs, generation.claimed, strict=True)
-        ):
+        for index, (spec, claimed) in enumerate(zip(exchange.specs, generation.claimed, strict=True)):
+            entry, moved, is_new, _ = claimed
             output = Output(spec, index, entry.call_id)
             if is_new:
                 self._capture.begin(entry.call_id, [], max_new_tokens=spec.limit, metadata=entry.metadata())
@@ -137,12 +141,9 @@ class Replica:
                 if moved is not None:
                     self._capture.resume(moved)
                 self._capture.update(entry.call_id, metadata=entry.metadata())
-                output.set_pieces(pieces_of(self._capture.prefix(entry.call_id)))
-                output.reused = output.tokens
-            self.counts["tokens", "reused"] += output.reused
-            self._start(generation, entry, exchange, output)
+            self._start(generation, claimed, exchange, output)
 
-    def _start(self, generation: Generation, entry: Entry, exchange: Exchange, output: Output) -> None:
+    def _start(self, generation: Generation, claimed: Claimed, exchange: Exchange, output: Output) -> None:
         def grown() -> None:
             if exchange.streams and exchange.streams_as_it_goes:
                 generation.tell(output)
@@ -151,12 +152,73 @@ class Replica:
             output.is_over = True
             generation.tell(output)
 
-        sample = self._running[output.call_id] = Sample(self._capture, exchange, output, entry.seed, grown)
+        async def run() -> None:
+            if not claimed.is_new:
+                await self._resume(sample, exchange.caller.credential, is_queued=claimed.is_queued)
+                if output.pieces and not output.has_ended:
+                    grown()
+            await sample.run()
+            if sample.tokens_generated:
+                self._capture.update(output.call_id, metadata={"ended": time.time()})
+
+        sample = Sample(self._capture, exchange, output, claimed.entry.seed, grown)
         sample.hides_aborts = self._settings.hide_aborts
-        generation.tasks[output] = asyncio.create_task(sample.run())
+        self._running[output.call_id] = sample
+        generation.tasks[output] = asyncio.create_task(run())
         generation.tasks[output].add_done_callback(over)
-        if output.pieces and not output.has_ended:
-            grown()
+
+    async def _resume(self, sample: Sample, credential: str, *, is_queued: bool) -> None:
+        """Gives the sample its stored tokens, as far as their weights have led to the present ones."""
+        output, prefix = sample.output, self._capture.prefix(sample.output.call_id)
+        newest = int(prefix.policy_versions[-1])
+        was_lost = newest not in self.upstreams.view.versions.depths
+        await self._wait_for_step(sample, newest, credential)
+        if is_queued and self.upstreams.view.versions.stands(newest):
+            await self.control.turn(output.call_id)
+        sample.raise_if_failed()
+        versions = self.upstreams.view.versions
+        prefix, cut = self._cut(prefix, {*versions.depths, *versions.matched}) if was_lost else (prefix, 0)
+        pieces = pieces_of(prefix)
+        if was_lost or versions.matched:
+            pieces = [
+                piece._replace(version=piece.version and versions.now(piece.version)) for piece in pieces
+            ]
+        output.set_pieces(pieces)
+        output.reused = output.tokens
+        self.counts.update({("tokens", "reused"): output.reused, ("tokens", "of_lost_weights"): cut})
+        if was_lost:  # The request may name the adapter of an earlier step than its call has reached.
+            spec = output.spec
+            model = versions.successor(spec.model, output.newest_version)
+            named = {name: model for name in ("model", "lora_path") if spec.body.get(name, "") == spec.model}
+            output.spec = dataclasses.replace(spec, model=model, body=spec.body | named)
+
+    async def _wait_for_step(self, sample: Sample, version: int, credential: str) -> None:
+        """Waits while that version is pending, unless the trainer takes too long over one step."""
+        pending, deadline = None, 0.0
+        while version in (versions := self.upstreams.view.versions).pending:
+            sample.raise_if_failed()
+            if versions.pending != pending:
+                pending, deadline = versions.pending, time.monotonic() + self._settings.catch_up_wait
+            if time.monotonic() >= deadline:
+                return
+            news = self._news
+            # This has the newest weights' fingerprint taken, which only a request may cause.
+            await self.upstreams.serving(versions.newest_adapter or None, credential)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(deadline - time.monotonic(), config.UPSTREAM_POLL_UP)):
+                    await news.wait()
+
+    def _tell_news(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+    def _cut(self, prefix: Prefix, versions: set[int]) -> tuple[Prefix, int]:
+        """Cuts a call at its first token of any other version. Returns it, and how many tokens went."""
+        drawn = prefix.policy_versions.tolist()
+        if lost := set(drawn) - versions:
+            cut_back(self._capture, prefix.call_id, drawn.index(min(lost)))
+            prefix = self._capture.prefix(prefix.call_id)
+        return prefix, len(drawn) - len(prefix.token_ids)
 
     async def _settle(self, claiming: asyncio.Task[None], generation: Generation, wanted: int) -> None:
         try:
@@ -189,6 +251,7 @@ class Replica:
         """Takes a new view, and ends the requests on upstreams that no longer serve."""
         self._salt = salt
         self.upstreams.show(view)
+        self._tell_news()
         if gone := view.servers.keys() - self.upstreams.view.known():
             for sample in self._running.values():
                 if sample.lease and sample.lease.root in gone:
@@ -238,6 +301,7 @@ class Replica:
         """Ends every running request with an error, and waits until their calls are settled."""
         for sample in self._running.values():
             sample.fail(refusal(409, why))
+        self._tell_news()
         await self._interrupt(self._running.values())
         with suppress(TimeoutError):  # A client that does not read keeps its request from ending.
             async with asyncio.timeout(config.CLOSE_TIMEOUT):
@@ -253,17 +317,19 @@ class Replica:
         """
         capture, entries, cut = self._capture, [], 0
         for call_id in set(capture.calls() if call_ids is None else call_ids) - self._running.keys():
-            prefix = capture.prefix(call_id)
-            drawn = prefix.policy_versions.tolist()
-            if lost := set(drawn) - versions:
-                cut_back(capture, call_id, drawn.index(min(lost)))
-                prefix = capture.prefix(call_id)
-                cut += len(drawn) - len(prefix.token_ids)
+            prefix, lost = self._cut(capture.prefix(call_id), versions)
+            cut += lost
             if call_id != storage.NAME and (entry := Entry.of(prefix, capture.name)).extent:
                 entries.append(entry)
             else:
                 capture.release(call_id)
         return entries, cut
+
+    async def count_tokens(self) -> Counter[int]:
+        """How many tokens of each version its calls have."""
+        drawn = [self._capture.prefix(call_id).policy_versions for call_id in self._capture.calls()]
+        versions, counts = np.unique(np.concatenate([np.zeros(0, int), *drawn]), return_counts=True)
+        return Counter(dict(zip(versions.tolist(), counts.tolist(), strict=True)))
 
     async def report(self) -> tuple[Counter[tuple[str, str]], dict[str, int]]:
         """The counts so far, and the requests that each upstream has now."""

@@ -70,10 +70,13 @@ class Sample:
         """Its next upstream request raises this instead."""
         self._failure = error
 
-    async def _attempt(self) -> None:
-        """Goes on with at most one upstream request."""
+    def raise_if_failed(self) -> None:
         if self._failure:
             raise self._failure
+
+    async def _attempt(self) -> None:
+        """Goes on with at most one upstream request."""
+        self.raise_if_failed()
         output, exchange = self.output, self._exchange
         if output.has_ended or self.aborted:
             return

@@ -36,14 +36,17 @@ class Settings:
     replay: bool = False
     hide_aborts: bool = False
     adapter_suffix: str | None = None
+    catch_up_steps: int = config.CATCH_UP_STEPS
+    catch_up_wait: float = config.CATCH_UP_WAIT
     keep_versions: int = 16
     keep_seconds: float = 7 * 24 * 3600.0
     keep_bytes: int = 4 * 2**30
 
     def __post_init__(self) -> None:
-        for name in ("port", "keep_versions", "keep_bytes"):
+        for name in ("port", "catch_up_steps", "keep_versions", "keep_bytes"):
             checks.whole_number(f"--{name.replace('_', '-')}", getattr(self, name))
         checks.whole_number("--replicas", self.replicas, 1)
+        checks.seconds("--catch-up-wait", self.catch_up_wait)
         checks.seconds("--keep-seconds", self.keep_seconds)
         if not 0 < self.stream_every < math.inf:
             raise InvalidValueError(f"--stream-every must be finite and above zero, not {self.stream_every}")

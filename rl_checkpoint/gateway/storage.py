@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from rl_checkpoint import Checkpointer, Prefix, Saved, config
-from rl_checkpoint.checkpoint.checkpointer import use_as_cache
+from rl_checkpoint.checkpoint.checkpointer import add_to_history, use_as_cache
 from rl_checkpoint.errors import (
     CheckpointError,
     DamagedError,
@@ -18,6 +18,7 @@ from rl_checkpoint.errors import (
     SaveError,
     StorageError,
 )
+from rl_checkpoint.format.event import CATCH_UP
 from rl_checkpoint.gateway.settings import Settings
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.jobs.saver import Saver
@@ -53,6 +54,8 @@ class State(NamedTuple):
     weights: Mapping[str, Any] | None
     """What `Tracker.to_stored` gave."""
     lent_seeds: list[tuple[str, int]]
+    steps: Mapping[str, Any] | None = None
+    """What `Steps.to_stored` gave."""
 
 
 def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
@@ -94,7 +97,9 @@ def _state_in(reader: Reader, kept: Kept, settings: Settings, warn: Callable[[st
             continue
         if stored["layout"] > _LAYOUT:
             raise FormatVersionError(f"a newer release's gateway has written {settings.store}")
-        return State(stored["salt"], stored["start"] + 1, stored["weights"], stored["lent_seeds"])
+        return State(
+            stored["salt"], stored["start"] + 1, stored["weights"], stored["lent_seeds"], stored.get("steps")
+        )
     if newest and not newest.state and (found := _state_of_layout_1(settings.store)):
         return found
     warn(f"{_UNKNOWN}. Its calls are dropped")
@@ -199,6 +204,10 @@ class Storage:
             return (await in_thread(self.run.recover, name, survivors, calls=call_ids)).assignment
         log.warning("the calls of %s could not be recovered", name)
         return {}
+
+    def record_catch_up(self, **fields: object) -> None:
+        """It writes in the background, since a save may have the store for long."""
+        spawn_future(add_to_history, self.run, CATCH_UP, **fields)
 
     async def metrics(self, captures: list[object]) -> dict[str, float]:
         return await in_thread(self.run.metrics, captures)

@@ -74,6 +74,16 @@ class Updates:
         given = [answer for answer in answers if answer] or [error_answer(502, "no upstream answers")]
         return next((answer for answer in given if answer.status != 200), given[0])
 
+    async def count_unseen(self) -> None:
+        """The trainer says that the weights are new, and the servers have shown no sign of it."""
+        self._running += 1
+        try:
+            await self._begin(admin.Route(admin.BASE), {})
+            self._tracker.updated(self._tracker.servers, is_whole=False)
+        finally:
+            self._running -= 1
+            await self._end_if_over()
+
     async def abandon(self) -> None:
         """The trainer has restarted, so it will not close what it had opened."""
         self._open.clear()

@@ -212,8 +212,14 @@ class Tracker:
         update, self._update = self._update, None
         assert update is not None
         newest = self.versions
-        self.versions = replace(update.before, saved=newest.saved)
         if not update.has_changed:
+            self.versions = replace(
+                update.before,
+                saved=newest.saved,
+                saved_before=newest.saved_before,
+                pending=newest.pending,
+                matched=newest.matched,
+            )
             return self._renumber(self.versions.renumbered(newest.version))
         for root, server in self.servers.items():
             if root in update.missed or (server.version < update.before.version and not update.is_whole):
@@ -221,7 +227,6 @@ class Tracker:
             elif update.is_whole and not (server.problem == view.OTHER_CHECKPOINT and newest.has_first_base):
                 self._trust(root)
             server.version, server.base_version = newest.version, newest.base_version
-        self.versions = newest
 
     def unloaded(self, adapter: str) -> None:
         adapters = {name: version for name, version in self.versions.adapters.items() if name != adapter}
@@ -281,8 +286,11 @@ class Tracker:
         server.is_confirmed = True
         self._trust(root)
 
-    def saved(self, step: int, checkpoint: str | None) -> None:
-        self.versions = replace(self.versions, saved=SavedStep(step, checkpoint, self.versions.version))
+    def saved(self, step: int, checkpoint: str | None, version: int | None = None) -> None:
+        """A trainer that reports its steps has `version` as the newest that led to this checkpoint."""
+        saved = SavedStep(step, checkpoint, self.versions.version if version is None else version)
+        before = None if version is None else self.versions.saved
+        self.versions = replace(self.versions, saved=saved, saved_before=before)
 
     def restored(self, step: int, checkpoint: str | None) -> None:
         """The servers hold this checkpoint now. It may be newer than what they held at its save."""

@@ -49,5 +49,6 @@ ROUTES = {
     **{f"/update_weights_from_{way}": _SGLANG_TRANSFER for way in ("distributed", "tensor", "ipc")},
     # Both
     "/update_weight_version": Route(LABEL),
-    **dict.fromkeys(("/reset_prefix_cache", "/flush_cache", *UNLOADS, *ABORTS), Route()),
+    **dict.fromkeys(("/reset_prefix_cache", "/reset_encoder_cache", "/reset_mm_cache"), Route()),
+    **dict.fromkeys(("/flush_cache", *UNLOADS, *ABORTS), Route()),
 }

@@ -11,6 +11,7 @@ import aiohttp
 import psutil
 import pytest
 from gateways import PROMPT, Client, drawn, eventually
+from test_catching_up import Job
 
 from rl_checkpoint.cli.main import main
 
@@ -84,6 +85,7 @@ async def test_a_retry_finds_its_tokens_after_a_signal(world, tmp_path, number, 
         (["--port=70000"], "--port"),
         (["--replicas=0"], "--replicas"),
         (["--stream-every=-1"], "every"),
+        (["--catch-up-wait=-1"], "--catch-up-wait"),
         (["--adapter-suffix=("], "regular expression"),
     ],
 )
@@ -145,3 +147,18 @@ async def test_a_request_finds_its_call_whichever_replica_it_meets(cluster, worl
         assert await process.wait() == 0
     async with serving(store, server) as (_, client):
         await assert_they_go_on(client, server, range(48, 60))
+
+
+async def test_replicas_catch_up_after_a_kill(cluster, world, tmp_path):
+    server, flags = await world.server(), ["--stream-every=0.01", "--replicas=2"]
+    async with serving(tmp_path / "store", server, *flags) as (_, client):
+        job = await Job(world, server, client).restore(0)
+        first = await job.train(0, 3, batch=4)
+        await client.until_restorable()
+    await eventually(lambda: not replicas_of_this_test())
+    async with serving(tmp_path / "store", server, *flags) as (_, client):
+        job = await Job(world, server, client).restore(0)
+        early = [client.begin(prompt=[3], seed=seed) for seed in range(4)]
+        again = await job.train(0, 2, batch=4)
+        again += await asyncio.gather(*early)
+    assert [sample.ids for sample in again] == [sample.ids for sample in first] and server.generated == 12 * 8

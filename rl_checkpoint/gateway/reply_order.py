@@ -1,0 +1,54 @@
+"""Lets replayed answers return in the order in which they first ended.
+
+If all returned at once, a trainer that takes the first to end would make other batches than before.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable
+
+from rl_checkpoint import config
+
+
+class ReplyOrder:
+    """A queue of calls. One that nobody asks for is passed over, once the queue has stood still for it."""
+
+    def __init__(self) -> None:
+        self._queue: deque[str] = deque()
+        self._turns: dict[str, asyncio.Event | None] = {}
+        """Each call in the queue. It has an event once a request waits for it."""
+        self._waiting = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __contains__(self, call_id: str) -> bool:
+        return call_id in self._turns
+
+    def reset(self, call_ids: Iterable[str] = ()) -> None:
+        """Lets all go that wait, and queues these calls."""
+        while self._waiting:
+            self._advance(skips=True)
+        self._queue = deque(call_ids)
+        self._turns = dict.fromkeys(self._queue)
+
+    async def turn(self, call_id: str) -> None:
+        """Returns once all calls before this one have had their turn, or have been passed over."""
+        if call_id not in self._turns:
+            return
+        if (event := self._turns[call_id]) is None:
+            event = self._turns[call_id] = asyncio.Event()
+            self._waiting += 1
+        # It runs later, so that this caller too wakes in its place among those that it lets go.
+        asyncio.get_running_loop().call_soon(self._advance, False)
+        await event.wait()
+
+    def _advance(self, skips: bool) -> None:
+        while self._waiting and (skips or self._turns[self._queue[0]]):
+            if event := self._turns.pop(self._queue.popleft()):
+                event.set()
+                self._waiting -= 1
+                skips = False
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+        if self._waiting and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(config.REPLY_ORDER_WAIT, self._advance, True)
