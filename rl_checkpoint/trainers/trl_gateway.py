@@ -1,13 +1,14 @@
 """Ties the checkpoints of a TRL trainer to the gateway through which it generates.
 
 Invariant: the gateway hears of a restore after the servers hold the restored weights and before the first
-request, and of a save while they hold no newer weights than the saved ones. Each checkpoint has a name of its
-own, so a report that a kill has prevented costs the stored calls, and never brings a wrong one back.
+request, and of each later step once they hold its weights. Each checkpoint has a name of its own, so a report
+that a kill has prevented costs the stored calls, and never brings a wrong one back.
 """
 
 import json
 import logging
 import signal
+import time
 import uuid
 from collections import defaultdict
 from contextvars import ContextVar
@@ -17,10 +18,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway.client import GatewayError, tell
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.site import Preemption
+from rl_checkpoint.trainers.trl_identity import identity_of
 from rl_checkpoint.weights.digest import tensors_digest
 
 log = logging.getLogger("rl_checkpoint")
@@ -29,12 +32,15 @@ _NAME = "rl_checkpoint"
 """The entry of TRL's saved state that holds the checkpoint's name."""
 _ADAPTER_SUFFIX = r"-v\d+"
 _SAMPLED_VALUES = 1_024
+_NOT_RESTORED = -1
+_FIRST_GROUP_WAIT = 2.0
+"""In a catch-up, another group starts after this many seconds for which none has been scored."""
 
 _group: ContextVar[int] = ContextVar("group")
 
 
 class GatewayCallback(TrainerCallback):
-    """Tells the gateway what `trainer` has saved, trained and restored, and saves before a pre-emption.
+    """Tells the gateway what `trainer` serves, saves and restores, and saves before a pre-emption.
 
     `trainer` is an `AsyncGRPOTrainer`, or a `GRPOTrainer` in vLLM's server mode, whose URL is the gateway's.
     """
@@ -67,6 +73,8 @@ class GatewayCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[_NAME] = {"checkpoint": uuid.uuid4().hex}
+        if self._reports:
+            self._reports.stepped()
         if self._preemption.agree():
             control.should_save = control.should_training_stop = True
 
@@ -80,34 +88,58 @@ class _Reports:
 
     def __init__(self, trainer: Any, root: str) -> None:
         self._trainer, self._root = trainer, root
+        self._since_step: list[str] = []
+        self._since_save: list[str] = []
+        """The calls that were used since the last report of a step, and since that of a save."""
 
     def begun(self) -> None:
         """Training has begun, from a checkpoint or from the start."""
 
+    def stepped(self) -> None:
+        """A step has ended."""
+
     def checkpointed(self) -> None:
-        raise NotImplementedError
+        try:
+            tell(self._root, "saved", **self._checkpoint(), trained=self._since_save)
+            self._since_save = []
+        except GatewayError as error:
+            log.warning("a resume from this checkpoint may generate its rollouts anew: %s", error)
 
     def _checkpoint(self) -> dict[str, Any]:
         state = self._trainer.state
         name = state.stateful_callbacks.get(_NAME, {}).get("checkpoint")
         return {"step": state.global_step, "checkpoint": name or _first_weights_name(self._trainer.model)}
 
-    def _restored(self, **options: Any) -> None:
+    def _restored(self, max_staleness: int) -> bool:
+        """Returns whether there may be steps to catch up with."""
+        self._since_step, self._since_save = [], []
         try:
-            calls = tell(self._root, "restored", **self._checkpoint(), **options)["calls"]
-            log.info("the gateway has %d calls for this run to go on with", calls)
+            answer = tell(
+                self._root,
+                "restored",
+                **self._checkpoint(),
+                identity=parts_of(identity_of(self._trainer)),
+                max_staleness=max_staleness,
+                adapter_suffix=_ADAPTER_SUFFIX,
+            )
+            log.info(
+                "the gateway has %d calls for this run to go on with, and %d lost steps to catch up with",
+                answer["calls"],
+                answer["catch_up_steps_left"],
+            )
+            return bool(answer["catch_up_steps_left"])
         except GatewayError as error:
             if error.status != 503:  # With that status it has taken note, and only its store is down.
                 raise
             log.warning("%s", error)
+            return True
 
-    def _saved(self, trained: list[str]) -> bool:
+    def _serving(self) -> None:
         try:
-            tell(self._root, "saved", **self._checkpoint(), trained=trained)
+            tell(self._root, "serving", step=self._trainer.state.global_step, trained=self._since_step)
+            self._since_step = []
         except GatewayError as error:
-            log.warning("a resume from this checkpoint may generate its rollouts anew: %s", error)
-            return False
-        return True
+            log.warning("a resume may not catch up with this step: %s", error)
 
 
 class _AsyncReports(_Reports):
@@ -121,19 +153,35 @@ class _AsyncReports(_Reports):
         self._path = Path(trainer.args.output_dir, "_rl_checkpoint_calls.jsonl").absolute()
         self._calls: defaultdict[int, list[str]] = defaultdict(list)
         self._read = 0
-        worker._loop_cls = partial(_reporting_loop, worker._loop_cls, self._path)  # noqa: SLF001
+        self._served_version = 0
+        self._loop_class = worker._loop_cls  # noqa: SLF001
         self._start_worker, worker.start = worker.start, self._start
 
     def _start(self) -> None:
         """TRL has just published the weights that it starts from."""
-        self._restored(max_staleness=self._trainer.args.max_staleness, adapter_suffix=_ADAPTER_SUFFIX)
+        is_catching_up = self._restored(self._trainer.args.max_staleness)
+        loop = partial(_reporting_loop, self._loop_class, self._path, is_catching_up)
+        self._trainer.rollout_worker._loop_cls = loop  # noqa: SLF001
+        self._served_version = self._trainer.model_version
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.write_bytes(b"")
         self._calls.clear()
         self._read = 0
         self._start_worker()
 
+    def stepped(self) -> None:
+        """TRL's own callbacks come first, so it has published this step's weights if it is going to."""
+        if self._served_version != self._trainer.model_version:
+            self._served_version = self._trainer.model_version
+            self._note_used()
+            self._serving()
+
     def checkpointed(self) -> None:
+        self._note_used()
+        super().checkpointed()
+
+    def _note_used(self) -> None:
+        """A resume skips the groups that TRL has trained, even in part, or dropped."""
         with self._path.open("rb") as file:
             file.seek(self._read)
             *lines, _unfinished = file.read().split(b"\n")
@@ -142,16 +190,27 @@ class _AsyncReports(_Reports):
             self._calls[group] += call_ids
             self._read += len(line) + 1
         trainer = self._trainer
-        used = self._calls.keys() & (trainer._trained_groups | trainer._dropped_groups)  # noqa: SLF001
-        if self._saved([call_id for group in used for call_id in self._calls[group]]):
-            for group in used:
-                del self._calls[group]
+        groups = self._calls.keys() & (trainer._trained_groups | trainer._dropped_groups)  # noqa: SLF001
+        used = [call_id for group in groups for call_id in self._calls.pop(group)]
+        self._since_step += used
+        self._since_save += used
 
 
-def _reporting_loop(loop_class: Any, path: Path, **arguments: Any) -> Any:
+def _reporting_loop(loop_class: Any, path: Path, is_catching_up: bool, **arguments: Any) -> Any:
     """Builds TRL's rollout loop, or the user's subclass of it, in the rollout process."""
 
     class ReportingLoop(loop_class):  # type: ignore[misc]
+        _last_start = 0.0
+
+        def _fits_token_allowance(self) -> bool:
+            """TRL's first group runs alone. If it waits for a lost step, others must lead there."""
+            is_stuck = (
+                not self._tokens_per_rollout and time.monotonic() > self._last_start + _FIRST_GROUP_WAIT
+            )
+            if fits := bool(super()._fits_token_allowance() or (is_catching_up and is_stuck)):
+                self._last_start = time.monotonic()
+            return fits
+
         async def generate_one(self, *args: Any, group_id: int = 0, **kwargs: Any) -> Any:
             _group.set(group_id)
             return await super().generate_one(*args, group_id=group_id, **kwargs)
@@ -166,9 +225,9 @@ def _reporting_loop(loop_class: Any, path: Path, **arguments: Any) -> Any:
             return reply
 
         async def _score_group(self, group: Any) -> Any:
-            """TRL dates a group by when it asked for it, which would make stored tokens look fresh."""
-            own = calls.pop(group.group_id, [])
-            group.model_version = min([group.model_version, *(old for _, old in own if old is not None)])
+            """TRL dates a group by when it asked for it, but stored tokens may be older or newer."""
+            own, asked = calls.pop(group.group_id, []), group.model_version
+            group.model_version = min((asked if drawn is None else drawn for _, drawn in own), default=asked)
             with path.open("a") as file:
                 file.write(json.dumps([group.group_id, [call_id for call_id, _ in own]]) + "\n")
             return await super()._score_group(group)
@@ -180,36 +239,36 @@ def _reporting_loop(loop_class: Any, path: Path, **arguments: Any) -> Any:
 
 
 class _SyncReports(_Reports):
-    """`GRPOTrainer` publishes its weights only when it next generates, so the reports wait until then."""
+    """`GRPOTrainer` publishes its weights only when it next generates, so their reports wait until then."""
 
     def __init__(self, trainer: Any) -> None:
         generation = trainer.vllm_generation
         client = generation.vllm_client
         super().__init__(trainer, client.base_url)
-        self._has_begun, self._saved_step = False, -1
-        self._delivered: list[str] = []
+        self._served_step: int | None = None
         self._generate, generation.generate = generation.generate, self._report_and_generate
         self._post, client._post = client._post, self._post_and_note  # noqa: SLF001
 
     def begun(self) -> None:
-        self._has_begun = True
-
-    def checkpointed(self) -> None:
-        self._saved_step = self._trainer.state.global_step
+        self._served_step = _NOT_RESTORED
 
     def _report_and_generate(self, *args: Any, **kwargs: Any) -> Any:
-        if self._has_begun:
-            self._restored(max_staleness=0)
-        elif self._saved_step == self._trainer.state.global_step:
-            self._saved(self._delivered)
-            self._delivered = []
-        self._has_begun, self._saved_step = False, -1
+        step = self._trainer.state.global_step
+        if self._served_step is not None:  # It is None in an evaluation before any training.
+            if self._served_step == _NOT_RESTORED:
+                self._restored(max_staleness=0)
+            elif self._served_step != step:
+                self._serving()
+            self._served_step = step
         return self._generate(*args, **kwargs)
 
     def _post_and_note(self, *args: Any, **kwargs: Any) -> Any:
         reply = self._post(*args, **kwargs)
         if isinstance(reply, dict):
-            self._delivered += [call["call_id"] for call in reply.get(REPLY_FIELD, ())]
+            delivered = [call["call_id"] for call in reply.get(REPLY_FIELD, ())]
+            self._since_save += delivered
+            if self._trainer.model.training:  # An evaluation does not change the weights.
+                self._since_step += delivered
         return reply
 
 

@@ -17,10 +17,12 @@ pytestmark = pytest.mark.anyio
 
 class Trainer:
     use_vllm, vllm_mode = True, "server"
-    accelerator = SimpleNamespace(is_main_process=True)
-    model = SimpleNamespace(name_or_path="m", named_parameters=lambda: [("w", torch.ones(2))])
+    accelerator = SimpleNamespace(is_main_process=True, num_processes=1)
+    model = SimpleNamespace(name_or_path="m", named_parameters=lambda: [("w", torch.ones(2))], training=True)
 
-    def __init__(self, root, step=0):
+    def __init__(self, root, step=0, learning_rate=0.1):
+        settings = {"learning_rate": learning_rate}
+        self.args = SimpleNamespace(lr_scheduler_type="linear", to_dict=lambda: settings)
         self.state = SimpleNamespace(global_step=step, stateful_callbacks={})
         client = SimpleNamespace(base_url=root, _post=self._post)
         self.vllm_generation = SimpleNamespace(vllm_client=client, generate=lambda: client._post(root))
@@ -44,13 +46,24 @@ async def test_a_resumed_trainer_gets_its_untrained_call_and_never_a_trained_one
     trainer = Trainer(gateway.root)
     trained = await trainer.generate()
     trainer.state.global_step = 1
-    trainer.callback.on_save(None, trainer.state, None)
+    await asyncio.to_thread(trainer.callback.on_save, None, trainer.state, None)
     untrained = await trainer.generate()
 
     resumed = Trainer(gateway.root, step=1)
     first, second = await resumed.generate(), await resumed.generate()
     assert (first["call_id"], first["reused_tokens"]) == (untrained["call_id"], 8)
     assert second["call_id"] != trained["call_id"] and not second["reused_tokens"]
+
+
+@pytest.mark.parametrize(("learning_rate", "reused"), [(0.1, [8, 8, 8]), (0.2, [8, 0, 0])])
+async def test_a_resumed_trainer_catches_up_unless_its_settings_have_changed(world, learning_rate, reused):
+    gateway = await world.gateway(await world.server())
+    for trainer in (Trainer(gateway.root), Trainer(gateway.root, learning_rate=learning_rate)):
+        notes = []
+        for trainer.state.global_step in range(3):
+            await gateway.update(trainer.state.global_step)
+            notes.append(await trainer.generate())
+    assert [note["reused_tokens"] for note in notes] == reused
 
 
 async def test_the_url_of_a_bare_server_is_an_error(world):

@@ -11,7 +11,7 @@ from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
-STEPS, MAX_STALENESS = 10, 3
+STEPS, SAVED, MAX_STALENESS = 16, 10, 3
 
 
 def even_tokens(completion_ids, **_):
@@ -76,7 +76,7 @@ def main(model, folder, url, life, waits_after):
         report_to="none",
         disable_tqdm=True,
         max_steps=STEPS,
-        save_steps=2,
+        save_steps=SAVED,
         max_staleness=MAX_STALENESS,
         num_generations=2,
         max_completion_length=24,

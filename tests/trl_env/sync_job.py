@@ -1,6 +1,5 @@
 """TRL's `GRPOTrainer` on real vLLM. It logs each batch, and can kill itself in the rollout of step 1.
 
-In server mode TRL sends weights through NCCL, which needs a GPU, so a stand-in sends them by path.
 On the CPU vLLM repacks its weights, which TRL then cannot replace, so a colocated one is kept from that.
 """
 
@@ -16,19 +15,6 @@ from pathlib import Path
 import real_engines
 
 
-def send_weights_by_path(folder):
-    from safetensors.torch import save_file
-    from trl.generation.vllm_client import VLLMClient
-
-    def update(client, _, named):
-        save_file({name: tensor.detach().clone() for name, tensor in named}, folder / "model.safetensors")
-        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        client._post(f"{client.base_url}/collective_rpc", json=body)
-
-    folder.mkdir(exist_ok=True)
-    VLLMClient.init_communicator, VLLMClient.update_named_params = lambda *_, **__: None, update
-
-
 def keep_weights_unpacked():
     """And in float32, which vLLM would narrow, so that its log-probs can be compared closely."""
     import torch
@@ -41,13 +27,13 @@ def keep_weights_unpacked():
     )
 
 
-def main(model, folder, url, dies):
+def main(model, folder, dies):
     from datasets import Dataset
     from transformers.trainer_utils import get_last_checkpoint
     from trl import GRPOConfig, GRPOTrainer
 
     from rl_checkpoint import Checkpointer
-    from rl_checkpoint.trainers.trl import CheckpointedRollouts, GatewayCallback
+    from rl_checkpoint.trainers.trl import CheckpointedRollouts
 
     folder = Path(folder)
 
@@ -57,7 +43,7 @@ def main(model, folder, url, dies):
         return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
     def die_in_mid_rollout():
-        store = folder / ("store" if url else "rollouts/rank-0")
+        store = folder / "rollouts/rank-0"
         while not (folder / "run" / "checkpoint-1").exists():
             time.sleep(0.01)
         while True:
@@ -69,7 +55,6 @@ def main(model, folder, url, dies):
                 (folder / "saved.json").write_text(json.dumps(saved))
                 os.killpg(os.getpid(), signal.SIGKILL)
 
-    options = {"vllm_mode": "server", "vllm_server_base_url": url} if url else {"vllm_max_model_length": 256}
     args = GRPOConfig(
         str(folder / "run"),
         use_vllm=True,
@@ -84,17 +69,12 @@ def main(model, folder, url, dies):
         save_steps=1,
         logging_steps=1,
         learning_rate=0.003,
-        **options,
+        vllm_max_model_length=256,
     )
     data = Dataset.from_dict({"prompt": [f"Say number {n}" for n in range(20)]})
-    if url:
-        send_weights_by_path(folder / "weights")
-        trainer = GRPOTrainer(model, logged, args, data)
-        trainer.add_callback(GatewayCallback(trainer))
-    else:
-        keep_weights_unpacked()
-        rollouts = CheckpointedRollouts(folder / "rollouts", every=0.02)
-        trainer = GRPOTrainer(model, logged, args, data, rollout_func=rollouts, callbacks=[rollouts])
+    keep_weights_unpacked()
+    rollouts = CheckpointedRollouts(folder / "rollouts", every=0.02)
+    trainer = GRPOTrainer(model, logged, args, data, rollout_func=rollouts, callbacks=[rollouts])
     if dies:
         threading.Thread(target=die_in_mid_rollout, daemon=True).start()
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))

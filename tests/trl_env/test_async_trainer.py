@@ -12,7 +12,7 @@ import peft
 import pytest
 import real_engines
 import torch
-from async_job import MAX_STALENESS, STEPS
+from async_job import MAX_STALENESS, SAVED, STEPS
 from real_engines import count, status
 
 VLLM = {
@@ -26,8 +26,8 @@ VLLM = {
 }
 TOLERANCE = 0.25
 """vLLM runs in bfloat16 here. A step of training moves the log-probs by several times as much."""
-ROUNDING = 0.05
-"""By rounding alone, an answer of one token can lie this much closer to nearby weights than to its own."""
+KILLED, PREEMPTED = 15, 12
+"""The first life is killed before it trains step 15. The second has a signal, and saves step 12."""
 
 
 def wait_for(condition, trainer):
@@ -49,7 +49,7 @@ def live(model, folder, life, waits_after, ports, ending):
         stack.enter_context(real_engines.server(*command, port=ports[0], **switches))
         wait_for((folder / f"waiting-{life}").exists, trainer)
         ending(trainer, gateway)
-        return status(gateway)["counts"]
+        return status(gateway)
 
 
 def once_the_unsaved_weights_have_drawn_tokens(trainer, gateway):
@@ -72,7 +72,7 @@ def logprobs_under(model, adapter, rows):
 
 
 @pytest.mark.timeout(1800)
-def test_training_finishes_after_three_kills_and_a_preemption(model, tmp_path):
+def test_it_catches_up_after_a_kill_and_a_preemption(model, tmp_path):
     ports = real_engines.free_port(), real_engines.free_port()
 
     def exits_with(code, life, number=None):
@@ -86,34 +86,40 @@ def test_training_finishes_after_three_kills_and_a_preemption(model, tmp_path):
 
         return ending
 
-    # Each kill comes one step after a checkpoint. The signal has step 7 saved, which `save_steps` would not.
-    lives = [(step, once_the_unsaved_weights_have_drawn_tokens) for step in (1, 3, 5)]
-    lives += [(6, exits_with(75, 3, signal.SIGUSR1)), (7, exits_with(0, 4))]
-    counts = [live(model, tmp_path, life, step, ports, ending) for life, (step, ending) in enumerate(lives)]
-    assert (tmp_path / "run" / "checkpoint-7").exists() and (
-        tmp_path / "run" / f"checkpoint-{STEPS}"
-    ).exists()
-    print(*counts, sep="\n")
-    assert all(counted["tokens"]["reused"] for counted in counts[1:])
-    assert all(counted["tokens"]["of_lost_weights"] for counted in counts[1:4])
+    lives = [
+        (KILLED, once_the_unsaved_weights_have_drawn_tokens),
+        (PREEMPTED - 1, exits_with(75, 1, signal.SIGUSR1)),
+        (PREEMPTED, exits_with(0, 2)),
+    ]
+    _, second, third = (
+        live(model, tmp_path, life, step, ports, end) for life, (step, end) in enumerate(lives)
+    )
+    print(second, third, sep="\n")
+    assert all((tmp_path / "run" / f"checkpoint-{step}").exists() for step in (SAVED, PREEMPTED, STEPS))
+    assert (second["catch_up_steps_left"], third["catch_up_steps_left"]) == (KILLED - PREEMPTED, 0)
+    for life in (second, third):
+        assert life["catch_up_tokens"] and not life["catch_up_tokens_dropped"]
 
-    life_of_step = [1, 1, 2, 2, 3, 3, 3, 4, 4, 4]
-    rows = map(json.loads, (tmp_path / "trained.jsonl").read_text().splitlines())
-    rows = [row for row in rows if row["life"] == life_of_step[row["step"]]]
+    every = [json.loads(line) for line in (tmp_path / "trained.jsonl").read_text().splitlines()]
+    rows = [row for row in every if row["life"] == (row["step"] >= SAVED) + (row["step"] >= PREEMPTED)]
     assert {row["step"] for row in rows} == set(range(STEPS))
     answers = [tuple(row["input_ids"]) for row in rows if sum(row["completion_mask"]) > 4]
     assert len(set(answers)) == len(answers)
+    # TRL skips the rest of a group that a checkpoint has trained in part, and its batches shift a little.
+    lost = {tuple(row["input_ids"]) for row in every if row["life"] == 0 and row["step"] >= SAVED}
+    again = lost.intersection(tuple(row["input_ids"]) for row in rows if row["life"])
+    print(f"{len(again)} of the {len(lost)} rollouts of the lost steps were trained again")
+    assert len(again) >= 0.75 * len(lost)
 
-    def errors(adapters):
-        """For each row, how far each token's log-prob is from that under each adapter."""
-        expected = [logprobs_under(model, tmp_path / "adapters" / name, rows) for name in adapters]
-        drawn = [np.compress(row["completion_mask"], row["old_log_probs"]) for row in rows]
-        return [abs(np.stack(under) - given) for given, *under in zip(drawn, *expected, strict=True)]
-
-    kept = errors([f"{life}-{step}" for step, life in enumerate(life_of_step)])
-    for row, own, lost in zip(rows, kept, errors(["0-1", "1-3", "2-5"]), strict=True):
-        fresh_enough = own[max(0, row["step"] - MAX_STALENESS) : row["step"] + 1]
-        assert fresh_enough.min(0).max() < TOLERANCE
-        # Training step 1 again on the same rollouts can give the very weights that were lost.
-        assert own.min(0).sum() <= lost.sum(1).min() + ROUNDING
-    assert np.mean([own.max(0).mean() for own in kept]) > 2 * TOLERANCE
+    # Each rollout is of an adapter whose step is fresh enough, in whichever life it was drawn.
+    resumed = [row for row in rows if row["life"]]
+    adapters = {path: int(path.name.split("-")[1]) for path in (tmp_path / "adapters").iterdir()}
+    expected = {path: logprobs_under(model, path, resumed) for path in adapters}
+    spreads = []
+    for at, row in enumerate(resumed):
+        drawn = np.compress(row["completion_mask"], row["old_log_probs"])
+        errors = {path: abs(under[at] - drawn) for path, under in expected.items()}
+        fresh = [errors[path] for path, step in adapters.items() if 0 <= row["step"] - step <= MAX_STALENESS]
+        assert np.min(fresh, 0).max() < TOLERANCE
+        spreads.append(np.max(list(errors.values()), 0).mean())
+    assert np.mean(spreads) > 2 * TOLERANCE
