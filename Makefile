@@ -44,9 +44,9 @@ test-vllm: .venv-vllm/.installed .venv/.model
 test-vllm-quick: .venv-vllm/.installed
 	$(ENGINE_TESTS) tests/vllm_env/v2 -k TestWithNoProcessor
 
-# That release has no label for its weights.
+# That release has no label for its weights, and no --enable-scale-out for the gateway's chats.
 test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model
-	$(ENGINE_TESTS) tests/vllm_env/v1 --ignore tests/vllm_env/v1/test_vllm_weights.py
+	$(ENGINE_TESTS) tests/vllm_env/v1 -k 'not test_vllm_weights and not test_vllm_gateway'
 
 test-sglang: .venv-sglang/.installed
 	$(ENGINE_TESTS) tests/sglang_env

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from itertools import islice
 from typing import Any
 
 from rl_checkpoint import Capture
@@ -171,8 +172,9 @@ class _InProcess(Driver):
         async with aclosing(outputs):
             async for output in outputs:
                 ids = list(output.token_ids)
-                rows = output.logprobs if ids else ()  # With an abort, vLLM 0.24 repeats all earlier ones.
-                top = [{token: entry.logprob for token, entry in row.items()} for row in rows or ()]
+                # With an abort, vLLM 0.24 repeats all earlier rows, after those of any tokens that waited.
+                rows = islice(output.logprobs or (), len(ids))
+                top = [{token: entry.logprob for token, entry in row.items()} for row in rows]
                 mask = getattr(output, "sampling_mask", None)
                 yield Delta(
                     ids,

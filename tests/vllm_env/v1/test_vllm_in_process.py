@@ -147,6 +147,32 @@ def test_an_abort_leaves_the_call_open_and_an_update_stamps_later_tokens(llm, ru
     assert_same(capture.prefix("a"), whole.prefix("a"))
 
 
+def test_an_abort_that_comes_together_with_tokens_keeps_their_log_probs(
+    llm, run, capture, story, monkeypatch
+):
+    """vLLM merges the outputs that wait for a slow reader."""
+    generate, merged = llm.generate, []
+
+    async def read_slowly(*arguments, **keywords):
+        async for result in generate(*arguments, **keywords):
+            merged.append(result.outputs[0])
+            yield result
+            if len(merged) == 1:
+                (state,) = llm.output_processor.request_states.values()
+                while state.queue.output is None:
+                    await asyncio.sleep(0.005)
+                await llm.pause_generation(mode="abort")
+                await llm.resume_generation()
+
+    for call_id in ("cut", "whole"):
+        capture.begin(call_id, story, max_new_tokens=24, sampling={"ignore_eos": True, "temperature": 0})
+    run(VLLMEngine(llm, capture).generate("whole"))
+    monkeypatch.setattr(llm, "generate", read_slowly)
+    assert run(VLLMEngine(llm, capture).generate("cut")) == "abort" and merged[-1].token_ids
+    cut, whole = capture.prefix("cut").logprobs, capture.prefix("whole").logprobs
+    assert len(cut) > 1 and cut.tolist() == pytest.approx(whole[: len(cut)].tolist(), abs=1e-3)
+
+
 def test_an_update_drops_offloaded_kv_too(llm, run, capture, monkeypatch):
     monkeypatch.setattr(llm, "reset_prefix_cache", AsyncMock(wraps=llm.reset_prefix_cache))
 
