@@ -18,6 +18,7 @@ DIGESTS = {
     "format/steps1": "dd94a6bd2f2ad5f1",
     "gateway/layout1": "8e221c7fd18ace60",
     "gateway/layout2": "1f676223831d935f",
+    "gateway/layout2_steps": "364746b8da4d67f2",
 }
 
 
