@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from rl_checkpoint import Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import add_to_history, use_as_cache
+from rl_checkpoint.checkpoint.lost_steps import METRICS
 from rl_checkpoint.errors import (
     CheckpointError,
     DamagedError,
@@ -210,4 +211,6 @@ class Storage:
         spawn_future(add_to_history, self.run, CATCH_UP, **fields)
 
     async def metrics(self, captures: list[object]) -> dict[str, float]:
-        return await in_thread(self.run.metrics, captures)
+        """Those of a catch-up are left out: the gateway has its own, and the store's never runs."""
+        metrics = await in_thread(self.run.metrics, captures)
+        return {name: value for name, value in metrics.items() if name not in METRICS}

@@ -134,6 +134,7 @@ async def test_no_token_of_a_step_is_used_whose_guard_fails(start, caplog, chang
     )
 
 
+@pytest.mark.slow
 async def test_a_step_without_a_request_is_judged_by_the_next_fingerprint(start, caplog):
     job = await start()
     first = await job.train(0, 3)
@@ -143,6 +144,7 @@ async def test_a_step_without_a_request_is_judged_by_the_next_fingerprint(start,
     assert reused(await job.ask(1)) == [0] and "a later step's fingerprint differs" in caplog.text
 
 
+@pytest.mark.slow
 async def test_the_step_that_kills_the_job_three_times_is_generated_anew(start, caplog):
     job = await start()
     lives = []
@@ -153,6 +155,7 @@ async def test_the_step_that_kills_the_job_three_times_is_generated_anew(start, 
 
 
 @pytest.mark.parametrize(("max_staleness", "tokens"), [(0, 0), (1, 8)])
+@pytest.mark.slow
 async def test_batches_may_shift_by_the_staleness(start, max_staleness, tokens):
     job = await start()
     await job.serve(1, (await job.ask(0, batch=2))[:1])
@@ -200,6 +203,7 @@ async def test_after_the_bound_finished_and_open_calls_are_cut_alike(start, capl
     assert "step 2 and all later ones" in caplog.text and "given other rollouts" in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_restore_ends_a_waiting_request_and_keeps_its_call(start):
     job = await start()
     await job.train(0, 2)
@@ -235,6 +239,7 @@ async def test_answers_return_in_the_order_in_which_they_first_ended(start, monk
     assert order == [5, 3, 9, 4, 2, 1]
 
 
+@pytest.mark.slow
 async def test_an_answer_that_nobody_asks_for_is_passed_over(start, monkeypatch):
     monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 0.05)
     job = await start()
@@ -246,6 +251,7 @@ async def test_an_answer_that_nobody_asks_for_is_passed_over(start, monkeypatch)
 
 
 @pytest.mark.parametrize("when", ["before the push", "after the push", "two steps late"])
+@pytest.mark.slow
 async def test_a_save_may_be_reported_at_any_time(start, when):
     job = await start()
     await job.train(0, 1)
@@ -266,6 +272,7 @@ async def test_a_save_may_be_reported_at_any_time(start, when):
 
 
 @pytest.mark.parametrize("is_pushed", [False, True])
+@pytest.mark.slow
 async def test_a_save_in_mid_catch_up_keeps_the_later_steps(start, is_pushed):
     job = await start()
     await job.train(0, 3)
@@ -282,6 +289,7 @@ async def test_a_save_in_mid_catch_up_keeps_the_later_steps(start, is_pushed):
 @pytest.mark.parametrize(
     ("catch_up", "listed", "tokens"), [(False, 0, [0, 0, 0]), (True, 0, [8, 8, 8]), (True, 1, [8, 0, 0])]
 )
+@pytest.mark.slow
 async def test_an_older_checkpoint_is_a_rollback_unless_the_trainer_catches_up(
     start, catch_up, listed, tokens
 ):
@@ -294,6 +302,7 @@ async def test_an_older_checkpoint_is_a_rollback_unless_the_trainer_catches_up(
     assert reused(await job.train(0, 3)) == tokens
 
 
+@pytest.mark.slow
 async def test_a_reported_call_goes_at_the_second_save(start):
     job = await start()
     released = []
@@ -303,6 +312,7 @@ async def test_a_reported_call_goes_at_the_second_save(start):
     assert released == [0, 1]
 
 
+@pytest.mark.slow
 async def test_steps_beyond_the_cap_are_not_kept(start, caplog):
     job = await start(catch_up_steps=1, keep_versions=1)
     await job.train(0, 4)
@@ -312,6 +322,7 @@ async def test_steps_beyond_the_cap_are_not_kept(start, caplog):
     assert reused(await job.train(0, 4)) == [8, 8, 0, 0]
 
 
+@pytest.mark.slow
 async def test_without_reports_only_the_saved_weights_calls_come_back(start, caplog):
     job = await start()
     for _ in range(2):
@@ -322,6 +333,7 @@ async def test_without_reports_only_the_saved_weights_calls_come_back(start, cap
     assert reused(samples) == [8, 0] and "POST each step to /rl-checkpoint/serving" in caplog.text
 
 
+@pytest.mark.slow
 async def test_each_step_gets_its_own_call_of_one_prompt_and_seed(start):
     job = await start()
     for _ in range(2):
@@ -333,6 +345,7 @@ async def test_each_step_gets_its_own_call_of_one_prompt_and_seed(start):
     assert reused(samples) == [8, 8] and [weights_of(one.logprobs)[0] for one in samples] == [0, 1]
 
 
+@pytest.mark.slow
 async def test_a_report_counts_an_update_that_left_no_sign(start):
     job = await start()
     for _ in range(2):
@@ -347,6 +360,7 @@ async def test_a_report_counts_an_update_that_left_no_sign(start):
         await job.gateway.tell("serving", step=0, trained=[])
 
 
+@pytest.mark.slow
 async def test_a_call_goes_on_under_the_adapter_of_its_step(start):
     job = await start()
     gateway = job.gateway

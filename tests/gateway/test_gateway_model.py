@@ -23,6 +23,7 @@ from rl_checkpoint import config
 LENGTH = 12
 SHARED_PROMPTS = (1, 2)
 """A prompt is one id. Many requests have these two, so that a replay can give one another's call."""
+SETTINGS = {"hide_aborts": True, "catch_up_wait": 0.5}
 
 
 class Setup(NamedTuple):
@@ -88,7 +89,7 @@ class Trainer:
             await server.start()
             stack.push_async_callback(server.kill)
         stack.callback(lambda: [request.task.cancel() for request in self.requests])
-        self.gateway = await self.world.gateway(*self.servers, hide_aborts=True)
+        self.gateway = await self.world.gateway(*self.servers, **SETTINGS)
         await self.gateway.tell("restored", step=0)
 
     async def play(self, faults, times, wanted=()):
@@ -459,7 +460,7 @@ class Trainer:
         elif change == "update meanwhile":
             self.train()
             await self.publish(goes_around=True)
-        self.gateway = await self.world.gateway(*self.servers, store=store, hide_aborts=True)
+        self.gateway = await self.world.gateway(*self.servers, store=store, **SETTINGS)
         if change == "update begun":
             await self.gateway.post(*resume)
             self.witness.wanted = {self.lineage[-1]}
@@ -480,7 +481,7 @@ class Trainer:
         await self.gateway.stop()
         return store
 
-    async def restore(self):
+    async def restore(self, identity=None):
         """The trainer dies, alone or with everything else, and starts over from its checkpoint."""
         await self.let_tokens_flow()
         if self.chance(0.5):
@@ -491,14 +492,68 @@ class Trainer:
             store = await self.kill_gateway()
             for server in self.servers if self.chance(0.5) else ():
                 await self.restart(server)
-            self.gateway = await self.world.gateway(*self.servers, store=store, hide_aborts=True)
+            self.gateway = await self.world.gateway(*self.servers, store=store, **SETTINGS)
         self.to_ask_again += [answer.question for answer in self.untrained]
         self.untrained, self.lineage = [], list(self.saved_lineage)
         if self.has_updated:
             await self.publish()
-        await self.gateway.tell("restored", step=self.saved_step)
+        await self.gateway.tell("restored", step=self.saved_step, identity=identity)
         self.unsaved_replays = []
         await self.until_all_serve()
+
+    async def catch_up(self):
+        """The trainer serves steps that it has not saved, dies up to three times, and trains them again.
+
+        Its last life may train other weights, which one of the guards can see.
+        """
+        await self.save()
+        steps = [(self.new_question(), next(self.numbers)) for _ in range(self.random.randrange(2, 4))]
+        await self.train_steps(steps)
+        for _ in range(self.random.randrange(3)):
+            await self.restore()
+            await self.train_steps(steps[: self.random.randrange(len(steps))])
+        changes = [None, None, None, "identity", "calls", *["weights"] * (not self.setup.scores_alike)]
+        change = self.random.choice(changes)
+        self.story.append(f"  the last life has this change: {change}")
+        if change:
+            at = 0 if change == "identity" else self.random.randrange(len(steps))
+            steps[at:] = [
+                (self.new_question() if change == "calls" else question, next(self.numbers))
+                for question, _ in steps[at:]
+            ]
+        await self.restore(identity="other" if change == "identity" else None)
+        answers = await self.train_steps(steps)
+        rebuilt = {weights for _, weights in steps}
+        self.seen["a rebuilt step's tokens"] += any(
+            answer in self.unsaved_replays and {draw.weights for draw in answer.draws} <= rebuilt
+            for answer in answers
+        )
+        self.saved_step += len(steps)
+        await self.save()
+
+    def new_question(self):
+        return Question(next(self.numbers), next(self.numbers), self.chance(0.5), None)
+
+    async def train_steps(self, steps):
+        """Each step is a question to train on, and the weights that come of it. Returns their answers."""
+        answers = []
+        self.to_ask_again = [question for question in self.to_ask_again if question.prompt in SHARED_PROMPTS]
+        for step, (question, weights) in enumerate(steps, self.saved_step + 1):
+            request = self.ask_for(question)
+            request.may_lack_versions = True
+            await request.task
+            answers += [answer for answer in self.untrained if answer.question == question]
+            await self.get_into_mid_answer()
+            self.lineage.append(weights)
+            await self.publish(goes_around=self.chance(0.3))
+            await self.gateway.tell("serving", step=step, trained=[answers[-1].call_id])
+            await self.until_all_compared()
+        return answers
+
+    async def until_all_compared(self):
+        """A step that has no fingerprint cannot be told from other weights."""
+        while any(one["fingerprint"] != "compared" for one in (await self.gateway.status())["upstreams"]):
+            await self.until_all_serve()
 
     async def replay_in_another_order(self):
         """After a restore, a new seed comes first for a prompt. It gets the call of one that comes later."""
@@ -538,11 +593,12 @@ async def test_every_token_has_its_true_version_and_no_sample_is_given_twice(
     world, monkeypatch, rounds, fleet
 ):
     monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.02)
+    monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 0.02)
     for seed, setup in zip(range(rounds(1, 18)), itertools.cycle(SETUPS[fleet])):
-        await play(world, setup, f"{fleet} {seed}", times=rounds(1, 3))
+        await play(world, setup, f"{fleet} {seed}", rounds(1, 3), rounds(fleet == "one vLLM", True))
 
 
-async def play(world, setup, seed, times):
+async def play(world, setup, seed, times, catches_up):
     trainer = Trainer(world, setup, seed)
     always = [
         trainer.server_restart,
@@ -556,6 +612,9 @@ async def play(world, setup, seed, times):
     before_updates = [] if setup.scores_alike else [trainer.another_checkpoint]
     updates = [trainer.update_through, *[trainer.update_around] * 3, trainer.failed_update]
     outcomes = ["streamed", "whole", "reused tokens", "another seed's call", "several weights in one answer"]
+    if catches_up:
+        updates.append(trainer.catch_up)
+        outcomes.append("a rebuilt step's tokens")
     try:
         async with AsyncExitStack() as stack:
             await trainer.start(stack)

@@ -10,6 +10,7 @@ import torch
 from gateways import COMPLETIONS, body_for
 
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
+from rl_checkpoint.trainers import trl_gateway
 from rl_checkpoint.trainers.trl_gateway import GatewayCallback
 
 pytestmark = pytest.mark.anyio
@@ -55,6 +56,7 @@ async def test_a_resumed_trainer_gets_its_untrained_call_and_never_a_trained_one
     assert second["call_id"] != trained["call_id"] and not second["reused_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("learning_rate", "reused"), [(0.1, [8, 8, 8]), (0.2, [8, 0, 0])])
 async def test_a_resumed_trainer_catches_up_unless_its_settings_have_changed(world, learning_rate, reused):
     gateway = await world.gateway(await world.server())
@@ -69,6 +71,25 @@ async def test_a_resumed_trainer_catches_up_unless_its_settings_have_changed(wor
 async def test_the_url_of_a_bare_server_is_an_error(world):
     with pytest.raises(CheckpointError, match="is no gateway"):
         await Trainer((await world.server()).root).generate()
+
+
+@pytest.mark.parametrize("is_catching_up", [False, True])
+def test_a_first_group_that_waits_for_a_lost_step_does_not_hold_up_the_next(monkeypatch, is_catching_up):
+    class Loop:
+        """As TRL's own does, it starts one group, and no other until that is scored."""
+
+        _tokens_per_rollout, started = 0, 0
+
+        def _fits_token_allowance(self):
+            return not self.started
+
+    now = [100.0]
+    monkeypatch.setattr(trl_gateway, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(trl_gateway.signal, "signal", lambda *_: None)
+    loop = trl_gateway._reporting_loop(Loop, None, is_catching_up)
+    for now[0] in (100, 101, 103, 104):
+        loop.started += loop._fits_token_allowance()
+    assert loop.started == 1 + is_catching_up
 
 
 def test_a_callback_that_was_not_added_is_an_error():

@@ -40,7 +40,7 @@ def main(model, folder, url, life, waits_after):
 
     from rl_checkpoint.trainers.trl import GatewayCallback
 
-    module._flash_attn = lambda: SimpleNamespace(flash_attn_varlen_func=attention)
+    module._flash_attn = lambda *_: SimpleNamespace(flash_attn_varlen_func=attention)
     module.get_peak_flops_per_device = lambda *_, **__: 1.0
     folder, batches = Path(folder), deque()
     collate, publish = module.DataCollatorForRollout.torch_call, module.save_lora_adapter
