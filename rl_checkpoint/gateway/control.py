@@ -255,8 +255,13 @@ class Control:
                 entry.given_up = ending.given_up
                 self._index.leave(entry)
 
-    async def settle(self, name: str, extents: dict[str, Extent | None], ending: Ending) -> None:
-        """A request on the replica `name` is over. It has released the calls that have no extent."""
+    async def settle(
+        self, name: str, extents: dict[str, Extent | None], ending: Ending, replays: bool
+    ) -> None:
+        """A request on the replica `name` is over. It has released the calls that have no extent.
+
+        With `replays`, its client has seen nothing of them, and replay gives them to the next request.
+        """
         index, strays = self._index, []
         for call_id, extent in extents.items():
             if (entry := index.entries.get(call_id)) is None:
@@ -266,7 +271,7 @@ class Control:
             else:
                 entry.delivered, entry.given_up = ending
                 entry.left_at = self._tracker.versions.depth
-                index.free(entry, extent)
+                index.free(entry, extent, replay=replays)
         self._tell_freed()
         if strays and name in self.members:
             await self.members[name].replica.release(strays)

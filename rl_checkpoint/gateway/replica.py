@@ -41,6 +41,8 @@ class Generation:
         self.claimed: list[Claimed] = []
         self.tasks: dict[Output, asyncio.Task[None]] = {}
         self.ending = Ending()
+        self.held: set[Output] = set()
+        """The outputs whose stored tokens are being held back, for their step or their turn."""
         self._grown: dict[Output, None] = {}
         self._news = asyncio.Event()
 
@@ -154,7 +156,9 @@ class Replica:
 
         async def run() -> None:
             if not claimed.is_new:
+                generation.held.add(output)
                 await self._resume(sample, exchange.caller.credential, is_queued=claimed.is_queued)
+                generation.held.remove(output)
                 if output.pieces and not output.has_ended:
                     grown()
             await sample.run()
@@ -229,6 +233,10 @@ class Replica:
             self._wanted -= wanted
         if not (call_ids := [claimed.entry.call_id for claimed in generation.claimed]):
             return
+        # A client that tires of our own wait must get the same calls again: those that wait are the longer.
+        replays = bool(generation.held) and not any(output.sent for output in generation.tasks)
+        if replays:
+            generation.ending = Ending()
         if not generation.ending.delivered:
             for task in generation.tasks.values():
                 task.cancel()
@@ -245,7 +253,7 @@ class Replica:
                 extents[call_id] = Extent.of(self._capture.prefix(call_id))
                 if extents[call_id] is None:
                     self._capture.release(call_id)
-        await self.control.settle(self._capture.name, extents, generation.ending)
+        await self.control.settle(self._capture.name, extents, generation.ending, replays)
 
     async def show(self, view: View, salt: bytes) -> None:
         """Takes a new view, and ends the requests on upstreams that no longer serve."""

@@ -216,6 +216,20 @@ async def test_a_restore_ends_a_waiting_request_and_keeps_its_call(start):
     assert reused(await job.train(0, 2)) == [8, 8]
 
 
+@pytest.mark.slow
+async def test_a_client_that_tires_of_waiting_gets_the_same_call_when_it_asks_again(start):
+    job = await start()
+    await job.train(0, 2)
+    await job.restore(0)
+    early = job.gateway.begin(prompt=[2])
+    await eventually(lambda: job.gateway.count("calls", "replay"))
+    early.cancel()
+    await eventually(lambda: not job.gateway.service._server._replica._running)
+    await job.train(0, 1)
+    await job.gateway.tell("saved", step=1, trained=[])
+    assert reused([await job.gateway.sample(prompt=[2])]) == [8]
+
+
 async def test_answers_return_in_the_order_in_which_they_first_ended(start, monkeypatch):
     job = await start()
     for prompt in (5, 3, 9, 4, 2, 1):
