@@ -416,6 +416,22 @@ def later_calls(checkpointer: Checkpointer, *, with_saved: bool = False) -> Mapp
     return _prefixes(run, saved.overlaid(run.later))
 
 
+def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
+    """For each call that grew in the lost steps, the last version under which it did. Ask after a restore.
+
+    A lost step also holds calls that were only written again in it, so their lengths are compared.
+    """
+    run = checkpointer._writing()  # noqa: SLF001
+    known = run.checkpoint.all_calls if run.checkpoint else Table()
+    lengths, versions = dict(zip(known.call_ids, known.generated.tolist(), strict=True)), {}
+    for entry in run.catch_up.steps.lost:
+        for call_id, length in zip(entry.calls.call_ids, entry.calls.generated.tolist(), strict=True):
+            if length != lengths.get(call_id, 0):
+                lengths[call_id] = length
+                versions[call_id] = entry.version
+    return versions
+
+
 def drop_later_calls(checkpointer: Checkpointer) -> None:
     """The next save is the first that does not carry them."""
     checkpointer._writing().later = Table()  # noqa: SLF001

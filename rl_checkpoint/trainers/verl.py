@@ -3,23 +3,24 @@
 verl saves the prompts that are in flight, and generates them from scratch on resume. Here each agent-loop
 worker is a capture actor that streams into a store beside verl's checkpoints, and is saved with each of them.
 
-Invariant: saved tokens come back only with the verl checkpoint that they follow, and only as far as its
-weights generated them.
+Invariant: saved tokens come back only with the verl checkpoint that they follow. Those of later weights come
+back as the run catches up, and until then their prompt is not sent to a worker.
 
-The calls of one prompt are a *group*, and their ids are `group/session_id/turn`. verl gives a prompt a random
-uid each time it draws it, so a group's name begins with a hash of the prompt. By that, a prompt that was
-first drawn after the checkpoint finds its calls when it is drawn again.
+verl gives a prompt a random uid each time it draws it, so the name of a prompt's group begins with a hash of
+the prompt. By that, a prompt that was drawn after the checkpoint finds its calls when it is drawn again.
 """
 
 import asyncio
 import json
 import logging
-import os
 import pickle
 import tempfile
+import threading
+import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,20 +29,28 @@ import ray
 import transfer_queue  # type: ignore[import-untyped]
 import xxhash
 
-from rl_checkpoint import CaptureSpec, Checkpoint, Checkpointer, Prefix, open_sink
-from rl_checkpoint.cluster import CaptureActor, RaySink
+from rl_checkpoint import Checkpoint, Checkpointer, Prefix, open_sink
+from rl_checkpoint.checkpoint.checkpointer import (
+    catch_up_of,
+    keep_earlier_logs,
+    later_calls,
+    lost_calls,
+    report_step,
+    start_over,
+)
+from rl_checkpoint.cluster import RaySink
 from rl_checkpoint.config import STREAM_EVERY
-from rl_checkpoint.engines.model_facts import model_facts
 from rl_checkpoint.errors import CheckpointError, FencedError, InvalidValueError
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.runtime import versions
 from rl_checkpoint.site import load_profile
+from rl_checkpoint.trainers import verl_job
 from rl_checkpoint.trainers.verl_client import CheckpointedClient, chunk_tokens
+from rl_checkpoint.trainers.verl_worker import CaptureWorker, group_of
 
 with versions.importing("verl"):
     from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
-    from verl.trainer.ppo.v1 import AgentLoopManagerTQ, AgentLoopWorkerTQ
-    from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
+    from verl.trainer.ppo.v1 import AgentLoopManagerTQ
     from verl.utils.tensordict_utils import index_select_tensor_dict
     from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient
 
@@ -52,62 +61,6 @@ log = logging.getLogger("rl_checkpoint")
 _FOLDER, _TOKENS = "rollouts", "rollout_tokens"
 _KEEP = 100
 """How many steps the store keeps if verl keeps all its checkpoints."""
-
-
-class _Worker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # type: ignore[misc]
-    """verl's agent-loop worker. Once it is started, it has a `CheckpointedClient` in place of verl's."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)  # Ray would pickle an inherited constructor by value, and break its `super`.
-        self._groups: dict[str, str] = {}
-        self._running: dict[tuple[str, int], str] = {}
-
-    async def sees(self, path: str) -> bool:
-        return os.path.exists(path)
-
-    async def start(self, spec: CaptureSpec) -> None:
-        CaptureActor.__init__(self, spec)
-        model = model_facts(self.model_config.hf_config, self.tokenizer, self.model_config.generation_config)
-        self.llm_client: Any = CheckpointedClient(
-            self.config,
-            self.llm_client._load_balancer,  # noqa: SLF001
-            only_hybrid=self.llm_client._only_hybrid,  # noqa: SLF001
-            capture=self.capture,
-            model=replace(model, context_length=self.rollout_config.max_model_len or model.context_length),
-        )
-        self.llm_client.tokenizer = self.tokenizer  # verl's tracing decodes with it.
-
-    async def _run_agent_loop(self, sampling_params: Any, trajectory: Any, **kwargs: Any) -> Any:
-        uid = kwargs["uid"]
-        session_id = kwargs["session_id"]
-        if trajectory["validate"] or uid not in self._groups:
-            return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
-        group = self._running[uid, session_id] = self._groups[uid]
-        try:
-            with self.llm_client.session(group, session_id):
-                return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
-        finally:
-            del self._running[uid, session_id]
-
-    async def hold(
-        self, groups: dict[str, str], prefixes: Collection[Prefix] = (), asked: Collection[str] = ()
-    ) -> dict[str, int]:
-        """Resumes `prefixes`, and releases the calls that are neither running nor in one of `groups`.
-
-        `groups` names the group of each untrained prompt, by uid. It returns the oldest policy version of
-        each of the `asked` groups that has a token.
-        """
-        self._groups = groups
-        needed = {*groups.values(), *self._running.values()}
-        for prefix in prefixes:
-            self.capture.resume(prefix)
-        oldest: dict[str, int] = {}
-        for call_id in self.capture.calls():
-            if (group := _group(call_id)) not in needed:
-                self.capture.release(call_id)
-            elif group in asked and (first := self.capture.prefix(call_id).policy_versions[:1].tolist()):
-                oldest[group] = min(first[0], oldest.get(group, first[0]))
-        return oldest
 
 
 class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
@@ -128,8 +81,10 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
                 f"set trainer.checkpoint_callback_class={__name__}.RolloutCallback"
             )
         chunk_tokens(config)
+        self._catches_up = verl_job.catches_up(config)
+        self._catch_up_wait = verl_job.catch_up_wait(config)
         super().__init__(config, llm_client, *args, **kwargs)
-        self.agent_loop_workers_class = ray.remote(_Worker)
+        self.agent_loop_workers_class = ray.remote(CaptureWorker)
         self._store = Path(config.trainer.default_local_dir, _FOLDER).absolute()
         self._lineage = uuid.uuid4().hex
         """It goes into each prompt's hash, so a run that starts over finds no group of an earlier one."""
@@ -137,9 +92,21 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         """The group of each untrained prompt, by uid."""
         self._holders: dict[str, int] = {}
         """Which worker a restored group is on, until its prompt is sent there."""
-        self._unplaced: Mapping[str, Prefix] = {}
-        """The restored calls that are on no worker. `_waiting` has their ids, by group."""
-        self._waiting: defaultdict[str, list[str]] = defaultdict(list)
+        self._foreign: Mapping[str, Prefix] = {}
+        """The calls that were restored from another store than ours."""
+        self._stored: defaultdict[str, set[str]] = defaultdict(set)
+        """By group, the ids of the calls that are read from a store when its prompt is sent."""
+        self._last_growth: dict[str, int] = {}
+        """By group, the last lost version under which its calls grew."""
+        self._unsent: list[Any] = []
+        """Batches of prompts that wait for a lost version."""
+        self._trained: list[str] = []
+        """The calls that were trained or evicted since the last report."""
+        self._reported = -1
+        self._reported_at = time.monotonic()
+        self._timer: threading.Timer | None = None
+        self._lock = threading.Lock()
+        """The timer holds it too."""
 
     async def _init_agent_loop_workers(self) -> None:
         await super()._init_agent_loop_workers()
@@ -157,12 +124,17 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         )
         workers = enumerate(self.agent_loop_workers)
         ray.get([worker.start.remote(self._run.capture_spec(f"worker-{at}")) for at, worker in workers])
-        folder = _resumed_checkpoint(self.config.trainer)
+        folder = verl_job.resumed_checkpoint(self.config.trainer)
         step = int(folder.name.split("global_step_")[-1]) if folder else 0
-        digest = _queue_digest(folder) if folder else None
-        if folder and not self._restore(folder, step, digest):
+        model = self.config.actor_rollout_ref.model
+        digest = verl_job.queue_digest(folder) if folder else verl_job.first_model_digest(model)
+        if not self._restore(folder, step, digest) and folder:
             log.warning("no rollouts were saved with %s, so those in flight start from their prompts", folder)
         self._save(step, digest)
+        if self._catches_up and verl_job.saves_in_background(self.config):
+            keep_earlier_logs(self._run)
+        self._trained.clear()
+        self._reported = step - 1  # A save in the middle of a catch-up comes before the report of its step.
 
     def _sink(self) -> RaySink | None:
         """None if every worker can write to the store. Otherwise an actor on this node writes for them."""
@@ -176,95 +148,178 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             return None
         return RaySink(tokens, units=1, nodes=[ray.get_runtime_context().get_node_id()])
 
-    def _restore(self, folder: Path, step: int, digest: str | None) -> bool:
+    def _restore(self, folder: Path | None, step: int, digest: str) -> bool:
         """Takes up the calls that follow verl's checkpoint in `folder`. Returns whether it found them."""
-        last: Checkpoint | None = None
+        identity = verl_job.identity_of(self.config)
+        is_automatic = self.config.trainer.resume_mode == "auto"
         # Release 0.1.0 kept a store in each checkpoint. The other lies beside them, perhaps in another run.
-        for store in (folder / _FOLDER, folder.parent / _FOLDER):
-            if store.resolve() == self._store.resolve():
-                if step in self._run.steps():
-                    last = self._run.restore(self.agent_loop_workers, step, group_by=_group)
-            elif store.exists():
-                tokens = store.with_name(_TOKENS)
-                with Checkpointer(
-                    store, sink=open_sink(tokens) if tokens.exists() else None, read_only=True
-                ) as run:
-                    last = run.restore(step=step) if step in run.steps() else None
+        stores = [folder / _FOLDER, folder.parent / _FOLDER] if folder else [self._store] * is_automatic
+        for store in stores:
+            is_ours = store.resolve() == self._store.resolve()
+            last = self._restore_ours(step, identity, is_automatic) if is_ours else _look(store, step)
             if last and last.state["queue"] == digest:
                 break
         else:
+            start_over(self._run, step, identity)
             return False
+        if not is_ours:
+            start_over(self._run, step, identity)
+            self._foreign = {**last.prefixes, **last.later}
         for call_id, problem in last.problems.items():
             log.warning("part of rollout %s will be generated again: %s", call_id, problem)
-        saved = {_group(call_id) for call_id in last.prefixes}
+        saved = {group_of(call_id) for call_id in last.prefixes}
         self._lineage = last.state.get("lineage", self._lineage)
         self._groups = last.state.get("groups", {uid: uid for uid in saved})
-        self._holders = {_group(call): int(name.split("-")[1]) for call, name in last.assignment.items()}
-        self._unplaced = last.later if last.assignment else {**last.prefixes, **last.later}
-        evicted = saved - set(self._groups.values())
-        for call_id in self._unplaced:
-            if _group(call_id) not in evicted:
-                self._waiting[_group(call_id)].append(call_id)
+        self._holders = {group_of(call): int(name.split("-")[1]) for call, name in last.assignment.items()}
+        evicted, lost = saved - set(self._groups.values()), lost_calls(self._run)
+        for call_id in (*(self._foreign or last.later), *lost):
+            if (group := group_of(call_id)) not in evicted:
+                self._stored[group].add(call_id)
+                self._last_growth[group] = max(lost.get(call_id, -1), self._last_growth.get(group, -1))
         return True
+
+    def _restore_ours(self, step: int, identity: object, is_automatic: bool) -> Checkpoint | None:
+        """An older step than the newest is a rollback, unless verl falls back to it of its own accord."""
+        if step not in self._run.steps():
+            return None
+        may_lag = is_automatic and verl_job.saves_in_background(self.config)
+        catch_up = (may_lag or None) if self._catches_up else False
+        workers = self.agent_loop_workers
+        return self._run.restore(workers, step, identity=identity, catch_up=catch_up, group_by=group_of)
 
     def generate_sequences(self, prompts: Any) -> None:
         if prompts.get("validate"):
             super().generate_sequences(prompts)
             return
-        self._forget_trained()
-        self._name_groups(prompts)
-        workers = self.agent_loop_workers
-        uids = list(prompts["uid"])
-        rows: list[list[int]] = [[] for _ in workers]
-        asked: list[set[str]] = [set() for _ in workers]
-        prefixes: list[list[Prefix]] = [[] for _ in workers]
-        for row, uid in enumerate(uids):
-            group = self._groups[uid]
-            at = self._holders.get(group, row * len(workers) // len(uids))
-            rows[at].append(row)
-            if self._holders.pop(group, None) is not None or group in self._waiting:
-                asked[at].add(group)
-                prefixes[at] += read_later(self._unplaced, self._waiting.pop(group, ())).values()
-        holds = [
-            worker.hold.remote(self._groups, prefixes[at], asked[at]) for at, worker in enumerate(workers)
-        ]
-        oldest = {group: version for found in ray.get(holds) for group, version in found.items()}
-        for uid in uids:
-            # verl takes a reissued prompt for new, which would hide its old tokens from the staleness limit.
-            if (version := oldest.get(self._groups[uid])) is not None:
-                tag = {"global_steps": version + 1}  # Step n samples from the weights of version n - 1.
-                transfer_queue.kv_put(key=uid, partition_id="train", tag=tag)
-        shares = {at: index_select_tensor_dict(prompts, share) for at, share in enumerate(rows) if share}
-        ray.get([workers[at].generate_sequences.remote(share) for at, share in shares.items()])
+        with self._lock:
+            self._forget_trained()
+            self._name_groups(prompts)
+            self._release_trained()
+            version = prompts["global_steps"] - 1  # Step n samples from the weights of version n - 1.
+            if self._catches_up and version > self._reported:
+                self._report(version)
+            self._unsent.append(prompts)
+            self._send_ready()
 
     def _forget_trained(self) -> None:
-        uids = _untrained_uids()
-        for uid in self._groups.keys() - uids:
-            self._waiting.pop(self._groups.pop(uid), None)
+        for uid in self._groups.keys() - _untrained_uids():
+            group = self._groups.pop(uid)
+            self._stored.pop(group, None)
+            self._holders.pop(group, None)
 
     def _name_groups(self, prompts: Any) -> None:
-        """Gives each new prompt a group that waits for it, or else a new one."""
+        """Gives each new prompt a stored group, or else a new one. Equal prompts get the oldest first."""
         free = defaultdict(list)
-        for group in sorted(self._waiting.keys() - set(self._groups.values())):
+        for group in sorted(self._stored.keys() - set(self._groups.values()), reverse=True):
             free[group.partition("-")[0]].append(group)
         for uid, prompt in zip(prompts["uid"], prompts["raw_prompt"], strict=True):
             if uid not in self._groups:
                 text = json.dumps([self._lineage, prompt], default=_hash_of)
                 digest = xxhash.xxh3_128_hexdigest(text.encode())
-                self._groups[uid] = free[digest].pop() if free[digest] else f"{digest}-{uid}"
+                new = f"{digest}-{prompts['global_steps']:09}-{uid}"
+                self._groups[uid] = free[digest].pop() if free[digest] else new
+
+    def _release_trained(self) -> None:
+        released = ray.get([worker.keep_only.remote(self._groups) for worker in self.agent_loop_workers])
+        if self._catches_up:
+            self._trained += [call_id for call_ids in released for call_id in call_ids]
+
+    def _report(self, version: int) -> None:
+        """Logs the servers' new version, and how long its step took. If it was lost, its calls come back."""
+        workers = self.agent_loop_workers
+        grown = report_step(
+            self._run,
+            version,
+            workers,
+            self._trained,
+            lambda like: ray.get(workers[0].fingerprint.remote(version, like)),
+            max_staleness=verl_job.max_staleness(self.config),
+            note=time.monotonic() - self._reported_at,
+        )
+        self._trained = []
+        self._reported = version
+        self._reported_at = time.monotonic()
+        # A save takes a worker's copy of a call, so that must not be the older one.
+        prefixes: list[list[Prefix]] = [[] for _ in workers]
+        for prefix in self._read(call_id for call_id in grown.call_ids if group_of(call_id) in self._holders):
+            prefixes[self._holders[group_of(prefix.call_id)]].append(prefix)
+        ray.get([worker.take_up.remote(some) for worker, some in zip(workers, prefixes, strict=True) if some])
+        if self._timer:
+            self._timer.cancel()
+        if lost := catch_up_of(self._run).steps.lost:
+            seconds = min(self._catch_up_wait + 2 * lost[0].note, threading.TIMEOUT_MAX)
+            self._timer = threading.Timer(seconds, self._stop_waiting, (version, seconds))
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _stop_waiting(self, version: int, seconds: float) -> None:
+        """verl may need the prompts that wait in order to fill its batch, and would then wait for ever.
+
+        All of them go on from the same version, so what is dropped does not depend on how they turned out.
+        """
+        with self._lock:
+            if self._reported == version:
+                with suppress(FencedError):  # The next report raises it in verl's own thread.
+                    self._run.stop_catching_up(f"verl has not reached it within {seconds:.0f} s")
+                self._send_ready()
+
+    def _send_ready(self) -> None:
+        """Sends the prompts whose calls have no tokens in the lost steps that are still ahead."""
+        lost = catch_up_of(self._run).steps.lost
+        batches, self._unsent = self._unsent, []
+        for prompts in batches:
+            ready: list[int] = []
+            waiting: list[int] = []
+            for row, uid in enumerate(prompts["uid"]):
+                if group := self._groups.get(uid):
+                    must_wait = lost and self._last_growth.get(group, -1) >= lost[0].version
+                    (waiting if must_wait else ready).append(row)
+            if waiting:
+                self._unsent.append(index_select_tensor_dict(prompts, waiting))
+            if ready:
+                self._send(prompts, ready)
+
+    def _send(self, prompts: Any, rows: list[int]) -> None:
+        """Sends these rows to the workers that hold their calls, and shares the others out."""
+        workers, uids = self.agent_loop_workers, list(prompts["uid"])
+        shares: defaultdict[int, list[int]] = defaultdict(list)
+        for place, row in enumerate(rows):
+            shares[self._holders.get(self._groups[uids[row]], place * len(workers) // len(rows))].append(row)
+        answers = []
+        for at, share in shares.items():
+            groups = {self._groups[uids[row]] for row in share}
+            if restored := {group for group in groups if group in self._holders or group in self._stored}:
+                call_ids = [call_id for group in restored for call_id in self._stored.pop(group, ())]
+                answers.append(workers[at].take_up.remote(self._read(call_ids), restored))
+            for group in restored:
+                self._holders.pop(group, None)
+        oldest = {group: version for found in ray.get(answers) for group, version in found.items()}
+        for uid in (uids[row] for row in rows):
+            # verl takes a reissued prompt for new, which would hide its old tokens from the staleness limit.
+            if (version := oldest.get(self._groups[uid])) is not None:
+                tag = {"global_steps": min(version + 1, prompts["global_steps"])}
+                transfer_queue.kv_put(key=uid, partition_id="train", tag=tag)
+        batches = {at: index_select_tensor_dict(prompts, share) for at, share in shares.items()}
+        ray.get([workers[at].generate_sequences.remote(batch) for at, batch in batches.items()])
+
+    def _read(self, call_ids: Iterable[str]) -> list[Prefix]:
+        return list(read_later(self._foreign or later_calls(self._run), call_ids).values())
 
     def save_rollouts(self, step: int, folder: Path) -> None:
         """Saves the calls of all untrained prompts, to go with verl's checkpoint in `folder`."""
-        self._forget_trained()
-        try:
-            self._save(step, _queue_digest(folder))
-        except FencedError:
-            raise
-        except (CheckpointError, OSError) as error:
-            log.warning("a resume from step %d will generate its rollouts in flight anew: %s", step, error)
+        with self._lock:
+            self._forget_trained()
+            try:
+                self._save(step, verl_job.queue_digest(folder))
+            except FencedError:
+                raise
+            except (CheckpointError, OSError) as error:
+                log.warning(
+                    "a resume from step %d will generate its rollouts in flight anew: %s", step, error
+                )
 
-    def _save(self, step: int, digest: str | None) -> None:
-        ray.get([worker.hold.remote(self._groups) for worker in self.agent_loop_workers])
+    def _save(self, step: int, digest: str) -> None:
+        self._release_trained()
         state = {"queue": digest, "lineage": self._lineage, "groups": self._groups}
         self._run.save(step, self.agent_loop_workers, state=state, policy_version=step)
 
@@ -284,27 +339,13 @@ class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
         trainer.agent_loop_manager.save_rollouts(global_step, Path(checkpoint_dir))
 
 
-def _resumed_checkpoint(trainer: Any) -> Path | None:
-    """The folder of the checkpoint that verl resumes from."""
-    found = None
-    if trainer.resume_mode == "auto":
-        found = find_latest_ckpt_path(trainer.default_local_dir)
-    elif trainer.resume_mode == "resume_path":
-        found = trainer.resume_from_path
-    return None if found is None else Path(found).absolute()
-
-
-def _queue_digest(folder: Path) -> str:
-    """A hash of the checkpoint's TransferQueue snapshot.
-
-    It tells this checkpoint from one that the run wrote to the same folder before a restart.
-    """
-    digest = xxhash.xxh3_128()
-    for path in sorted(filter(Path.is_file, (folder / "transfer_queue").rglob("*"))):
-        with path.open("rb") as file:
-            while block := file.read(2**24):
-                digest.update(block)
-    return digest.hexdigest()
+def _look(store: Path, step: int) -> Checkpoint | None:
+    """That step of a store which is not this run's own."""
+    if not store.exists():
+        return None
+    tokens = store.with_name(_TOKENS)
+    with Checkpointer(store, sink=open_sink(tokens) if tokens.exists() else None, read_only=True) as run:
+        return run.restore(step=step) if step in run.steps() else None
 
 
 def _untrained_uids() -> set[str]:
@@ -319,7 +360,3 @@ def _untrained_uids() -> set[str]:
 def _hash_of(value: object) -> str:
     """Stands for a part of a prompt that is not JSON, such as an image."""
     return xxhash.xxh3_128_hexdigest(pickle.dumps(value))
-
-
-def _group(call_id: str) -> str:
-    return call_id.rsplit("/", 2)[0]

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, replace
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from rl_checkpoint import Capture, Prefix
+from rl_checkpoint.config import FINGERPRINT_TIMEOUT
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.engines.async_engine import StreamingEngine
 from rl_checkpoint.engines.columns import ROUTES
@@ -18,6 +20,8 @@ from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Submission
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.engines.plan import why_not_continued
 from rl_checkpoint.engines.sampling import RECORDING
+from rl_checkpoint.errors import TransientError
+from rl_checkpoint.format.fingerprint import START, Fingerprint
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.runtime import checks, versions
 
@@ -30,7 +34,15 @@ log = logging.getLogger("rl_checkpoint")
 
 _PAUSE_AFTER_ABORT = 1.0
 _CHUNK_TOKENS = 1_024
+_ABORTED = ("abort", "aborted")
 _LIMITS = ("max_tokens", "max_new_tokens")
+_PLAIN_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "repetition_penalty": 1.0,
+    "ignore_eos": True,
+}
 _MEDIA = ("image_data", "video_data", "audio_data")
 _KNOWN = {field.name for field in fields(Sampling) if field.name not in RECORDING} | {*_LIMITS, "logprobs"}
 
@@ -81,6 +93,39 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         while await _Engine(self._capture, call_id, driver).generate(call_id) == ABORT and self._continues:
             await asyncio.sleep(_PAUSE_AFTER_ABORT)
         return _output(self._capture.prefix(call_id), driver.replies, bool(sampling_params.get("logprobs")))
+
+    async def fingerprint(self, version: int, like: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        """The fingerprint of the servers' weights, on the probe of `like` or else on a new one.
+
+        It is None, with a warning, if they do not answer in time or under that version.
+        """
+        if self._rollout.name not in ("vllm", "sglang"):  # verl's other servers cannot score a prompt.
+            return None
+        send = partial(LLMServerClient.generate, self, uuid.uuid4().hex)
+
+        async def ask(prompt_ids: list[int], **params: Any) -> Any:
+            reply = await send(prompt_ids=prompt_ids, sampling_params=_PLAIN_SAMPLING | params)
+            if reply.stop_reason in _ABORTED or reply.extra_fields.get("global_steps") != version:
+                raise TransientError("the server has paused, or has other weights")
+            return reply
+
+        async def draw(tokens: int, _: int) -> tuple[list[int], list[float]]:
+            reply = await ask(START, max_tokens=tokens, logprobs=True)
+            return list(reply.token_ids), reply.log_probs
+
+        async def score(answer: list[int]) -> list[float]:
+            reply = await ask(START + answer, max_tokens=1, logprobs=False, prompt_logprobs=0)
+            # verl leaves out the row of the first token, and pads the rows with one more.
+            return [row[0] for row in reply.extra_fields["prompt_logprobs"][len(START) - 1 : -1]]
+
+        taking = (
+            Fingerprint.drawn(draw, score) if like is None else Fingerprint.from_stored(like).retaken(score)
+        )
+        try:
+            return (await asyncio.wait_for(taking, FINGERPRINT_TIMEOUT)).to_stored()
+        except Exception as error:  # Training must go on, whatever a server has raised.
+            log.warning("the weights of step %d have no fingerprint: %r", version, error)
+            return None
 
     def _call_id(self, params: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
         """The request's call id, or None if it is not checkpointed and goes to verl's own client."""
@@ -158,7 +203,7 @@ class _ServerDriver(Driver):
                 self._begin_again(request.call_id)
                 yield Delta(finish_reason=ABORT, policy_version=version)
                 return
-            reason = ABORT if reply.stop_reason in ("abort", "aborted") else reply.stop_reason or "stop"
+            reason = ABORT if reply.stop_reason in _ABORTED else reply.stop_reason or "stop"
             # verl calls a stop and a limit "completed" alike. An end token is noticed when it is recorded.
             is_partial = len(reply.token_ids) == asked < left and reason in ("completed", "length")
             ending = None if is_partial else reason

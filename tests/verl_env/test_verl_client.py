@@ -179,3 +179,14 @@ def test_a_chunk_that_ends_the_answer_is_the_last(life, servers, chunked, tokens
 def test_a_request_that_chunks_would_change_is_sent_whole(life, servers, chunked, setting):
     assert life(0, (99, "completed"), config=chunked, **setting).token_ids == EIGHT
     assert asked(servers, "max_tokens") == [8]
+
+
+def test_a_fingerprint_is_taken_only_of_the_version_that_was_asked_for(servers, config, caplog):
+    servers.script(3)
+    client = CheckpointedClient(config, servers.balancer, capture=None, model=MODEL)
+    first = asyncio.run(client.fingerprint(3, None))
+    assert first["logprobs"] == [-token for answer in first["probe"] for token in answer]
+    assert (len(first["logprobs"]), first["noise"]) == (256, 0)
+    assert asyncio.run(client.fingerprint(3, first)) == first
+    assert asyncio.run(client.fingerprint(4, first)) is None
+    assert "step 4 have no fingerprint" in caplog.text
