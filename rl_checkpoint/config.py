@@ -47,6 +47,8 @@ LATER_VERSIONS = 16
 """For how many policy versions saves carry a call of `Checkpoint.later` that nobody has taken up."""
 CATCH_UP_STEPS = 100
 """Of how many steps after a save the tokens are kept for catching up."""
+CATCH_UP_REPORTS = 100_000
+"""How many reports the log of steps holds, with those of batches that were taken under the same weights."""
 DEATHS_PER_STEP = 3
 """A lost step on which the job has died this often in a row is taken to be the cause."""
 HISTORY_EVENTS = 100

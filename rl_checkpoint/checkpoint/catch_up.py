@@ -9,7 +9,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from rl_checkpoint.checkpoint.handles import Handle, SilentError
+from rl_checkpoint.capture.capture import capture_over
+from rl_checkpoint.checkpoint.handles import Handle, LocalHandle, SilentError
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.errors import DamagedError, StorageError
@@ -35,6 +36,9 @@ def report(
     """Returns the calls that have rolled forward by this report. They are in `run.later` too."""
     catch_up, is_new = run.catch_up, entry.version > run.catch_up.version
     if not (run.checkpoint and run.checkpoint.forward.rolls):
+        if not (run.log_is_behind or run.copies):
+            log.warning("a restart can catch up only from a save that was given a policy_version")
+        run.log_is_behind = True
         return Table()
     run.spent = run.spent.union(trained) if catch_up.is_active else set()
     grown = Table()
@@ -43,14 +47,18 @@ def report(
         grown = replace(grown, versions=0 * grown.versions + matched.version)
     if run.later.call_ids or grown.call_ids:
         run.later = run.later.without(trained).overlaid(grown)
-    # A trainer that takes its batch group by group gets a commit for the first, and then one each interval.
+    # A trainer that takes its batch group by group gets a commit for the first, and then one now and then:
+    # the longer the log, the less often.
     reached = catch_up.steps.entries[max(0, catch_up.steps.reached - 2) : catch_up.steps.reached]
     is_further = trained and len(reached) == 2 and not any(one.is_update for one in reached)
-    if is_new or not is_further or run.clock.unix_time() >= run.checkpoint.time + STREAM_EVERY:
+    pause = STREAM_EVERY * (1 + len(catch_up.steps.entries) / 1_000)
+    if is_new or not is_further or run.clock.unix_time() >= run.checkpoint.time + pause:
         commit(run, deadline)
     if is_new:
         if catch_up.is_full:  # Only a capture's answer shows which of its batches are garbage.
-            _hear(run, handles, deadline)
+            _hear(
+                run, handles or [LocalHandle(capture_over(local)) for local in run.local_captures], deadline
+            )
         with suppress(DamagedError, StorageError):
             run.sweep()
     return grown
@@ -62,7 +70,8 @@ def commit(run: Run, deadline: Deadline) -> None:
     if checkpoint is None or not checkpoint.forward.rolls:
         return
     forward = checkpoint.forward
-    is_newly_full = run.catch_up.is_full and forward.ends is None
+    is_unsaved = run.catch_up.version > (forward.policy_version or 0)  # The saved weights' tokens all count.
+    is_newly_full = run.catch_up.is_full and is_unsaved and forward.ends is None
     if steps is forward.steps and not is_newly_full:
         return
     try:

@@ -251,9 +251,8 @@ class Checkpointer:
         deadline = reading_deadline(self._clock, timeout)
         if not isinstance(catch_up, bool | None):
             raise InvalidTypeError(f"catch_up must be True, False or None, not {checks.shown(catch_up)}")
-        wanted = Wanted(
-            step, freshness.policy_version, catch_up, partial(with_sources_of, parts_of(identity))
-        )
+        parts = partial(with_sources_of, parts_of(identity))
+        wanted = Wanted(step, freshness.policy_version, catch_up, identity=parts)
         if self._run is None and not handles:
             return look(self._reader(deadline), wanted, freshness)
         self._writing().keeps_earlier_logs |= bool(catch_up)
@@ -270,7 +269,7 @@ class Checkpointer:
         *,
         trained: Iterable[Prefix] | Iterable[str] = (),
         fingerprint: Mapping[str, Any] | TakeFingerprint | None = None,
-        max_staleness: int = 0,
+        max_staleness: int | None = 0,
     ) -> Mapping[str, Prefix]:
         """Report that the engines have the weights of `policy_version`, before they generate with them.
 
@@ -283,7 +282,9 @@ class Checkpointer:
         capture. Otherwise it returns none. A store that fails is a warning.
         """
         self._writing().keeps_earlier_logs = True
-        grown = report_step(self, policy_version, captures, trained, fingerprint, max_staleness=max_staleness)
+        grown = report_step(
+            self, policy_version, captures, trained, fingerprint, max_staleness=max_staleness or 0
+        )
         return _prefixes(self._writing(), grown)
 
     @property

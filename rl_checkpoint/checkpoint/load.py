@@ -32,6 +32,7 @@ class Wanted(NamedTuple):
     step: int | None = None
     policy_version: int | None = None
     catch_up: bool | None = None
+    reads_lost_steps: bool = True
     identity: Callable[[Mapping[str, str]], Mapping[str, str]] = dict
     """Gives the job's identity, from the one in the checkpoint. By default it is the same."""
 
@@ -73,7 +74,7 @@ def load(
         return Loaded(saved, saved, Restart(StepLog(identity)), hindrance)
     assert newer is not None and forward.policy_version is not None
     version = min(one for one in (forward.policy_version, wanted.policy_version) if one is not None)
-    catches_up = wanted.catch_up is not False and version == forward.policy_version
+    catches_up = wanted.reads_lost_steps and version == forward.policy_version
 
     def search(start: Manifest, version: int) -> tuple[Manifest, Streamed]:
         steps = start.forward.steps
@@ -88,11 +89,14 @@ def load(
     start, streamed = search(saved, version)
     manifest = roll_forward.rolled(start, streamed)
     grown, damage = roll_forward.grown(start, streamed), dict(streamed.damage)
-    steps = replace(forward.steps, earlier=earlier) if catches_up else StepLog(identity)
+    steps = replace(forward.steps, earlier=earlier) if catches_up else StepLog(forward.steps.identity)
     for one in newer if catches_up else ():
         its = one.forward
         if _hindrance(reader, one) or its.policy_version is None or its.steps.identity != steps.identity:
             break
+        for entry in its.steps.lost:  # That save came in a catch-up, just before the report of its weights.
+            if entry.version <= its.policy_version:
+                one = roll_forward.advanced(one, entry.calls)
         start, found = search(one, its.policy_version)
         grown += [(its.policy_version, roll_forward.rolled(start, found).all_calls.behind())]
         grown += roll_forward.grown(start, found)
@@ -104,6 +108,8 @@ def load(
 
     filled = _filled(steps.entries, grown, manifest.all_calls, version)
     restart = restarted(replace(steps, entries=filled), version, identity)
+    if wanted.catch_up is False:
+        restart = restart.keeping(0, "catch_up is False")
     if damage:
         since, problem = min(damage.values())
         restart = restart.keeping(sum(entry.version <= since for entry in restart.steps.entries), problem)

@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from rl_checkpoint.checkpoint.identity import SOURCE
-from rl_checkpoint.config import DEATHS_PER_STEP
+from rl_checkpoint.checkpoint.identity import SOURCE, changed_parts
+from rl_checkpoint.config import CATCH_UP_REPORTS, DEATHS_PER_STEP
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.step_log import Entry, StepLog
@@ -39,13 +39,16 @@ class Restart(NamedTuple):
     dropped: tuple[Entry, ...] = ()
     cause: str = ""
     """Why those were dropped."""
+    changed_files: tuple[str, ...] = ()
+    """The parts of the identity that are source files, and have changed."""
 
     def keeping(self, count: int, cause: str) -> "Restart":
         """With only the first `count` entries."""
         entries = self.steps.entries
         if count >= len(entries):
             return self
-        return Restart(replace(self.steps, entries=entries[:count]), entries[count:] + self.dropped, cause)
+        steps = replace(self.steps, entries=entries[:count])
+        return self._replace(steps=steps, dropped=entries[count:] + self.dropped, cause=cause)
 
 
 def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -> Restart:
@@ -61,18 +64,17 @@ def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -
         for at, entry in enumerate(steps.entries)
         if not (entry.is_update and entry.version <= saved_version and at < steps.reached)
     )
-    changed = sorted(
-        part for part in {*identity, *steps.identity} if identity.get(part) != steps.identity.get(part)
-    )
-    has_new_code = _updates(entries) and any(part.startswith(SOURCE) for part in changed)
+    changed = changed_parts(steps.identity, identity)
+    files = tuple(part for part in changed if part.startswith(SOURCE))
     restart = Restart(
         StepLog(
             identity,
             entries,
             deaths=(version, 0 if is_deadly or changed else deaths),
             earlier={} if changed else steps.earlier,
-            has_new_code=steps.has_new_code or bool(has_new_code),
-        )
+            has_new_code=steps.has_new_code or bool(files and _updates(entries)),
+        ),
+        changed_files=files,
     )
     if changed:
         return restart.keeping(0, f"the job is not the same, since this has changed: {', '.join(changed)}")
@@ -101,7 +103,7 @@ class CatchUp:
         self.version = -1
         """The newest version that was reported or restored."""
         self.is_full = False
-        """Whether a step was not logged, because `limit` steps have passed since the last save."""
+        """Whether a step was not logged, because too many have passed since the last save."""
         self.restart = Restart(self.steps)
         """What the last restore found."""
         self._given: list[Entry] = []
@@ -164,6 +166,7 @@ class CatchUp:
             )
             self.is_full = True
             self.steps = replace(self.steps, earlier={})
+        self.is_full |= len(self.steps.entries) >= CATCH_UP_REPORTS
         if not self.is_full:
             entries = (*self.steps.entries, entry)
             self.steps = replace(self.steps, entries=entries, reached=len(entries))

@@ -209,7 +209,7 @@ def look(reader: Reader, wanted: Wanted, freshness: Freshness) -> Checkpoint | N
 
     def read(saved: Manifest) -> Checkpoint:
         entries = state.load(reader.store.state, saved.state, reader.deadline.clock)
-        loaded = load(reader, saved, wanted._replace(catch_up=False))
+        loaded = load(reader, saved, wanted._replace(reads_lost_steps=False))
         tokens = reader.tokens_of(loaded.manifest)
         found = read_all(tokens, loaded.manifest.table, freshness)
         if found.problems or loaded.extent:  # A job that has saved again may have swept what we searched.

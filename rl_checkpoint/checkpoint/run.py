@@ -77,7 +77,7 @@ class Run:
         self.keeps_earlier_logs = False
         """Whether the trainer may restore an older step than the newest, and catch up from there."""
         self.log_is_behind = False
-        """Whether the last commit of the log of steps has failed."""
+        """Whether the last report could not be committed, which is warned of only once."""
         self.has_begun = False
         """Whether it has restored, or tried to save."""
         self.slow_search: Task[Search] | None = None

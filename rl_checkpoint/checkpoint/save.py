@@ -241,7 +241,7 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
         if table is not None:
             if report.released:
                 run.later = run.later.without(report.released)
-                run.spent |= set(report.released) - table.rows.keys()
+                run.spent |= set(report.released)
             calls.answered[handle] = table
             if run.incarnations.note_host(handle.host, table.source) != table.source:
                 calls.silences.append(f"{handle.host} was restarted: recover the calls that {name!r} held")
@@ -252,6 +252,8 @@ def _ask(run: Run, handles: list[Handle], must_be_whole: bool, deadline: Deadlin
             )
         else:
             log.warning("capture %r was retired by recover, so its calls are left out of the save", name)
+    if run.spent:  # A call may have been released only to be resumed, perhaps on another capture.
+        run.spent.difference_update(*(table.call_ids for table in calls.answered.values()))
     return calls
 
 

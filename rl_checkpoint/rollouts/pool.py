@@ -18,7 +18,7 @@ from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import catch_up_of, drop_later_calls, later_calls, report_step
-from rl_checkpoint.checkpoint.identity import parts_of
+from rl_checkpoint.checkpoint.identity import SourcesOf, parts_of
 from rl_checkpoint.checkpoint.lost_steps import DEADLY
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import (
@@ -160,7 +160,11 @@ class RolloutPool:
         self._allows_new_dataset = allow_new_dataset
         self._sampling = Sampling.from_dict(sampling).to_dict()
         self._has_own_seed = (sampling or {}).get("seed") is None
-        job = {"the tasks": [len(dataset), self._digest], "sampling": dict(self._sampling), "play": play}
+        job = {
+            "the tasks": [len(dataset), self._digest],
+            "sampling": dict(self._sampling),
+            "play": SourcesOf(play),
+        }
         parts_of(job := job | {"identity": identity})  # A bad identity is refused before any worker starts.
         if self._has_own_seed:
             self._sampling["seed"] = secrets.randbits(63)
@@ -361,19 +365,25 @@ class RolloutPool:
         groups = [_Drawn(number, attempt) for number, attempt in note["taken"]]
         found = read_later(later_calls(self._run, with_saved=True), self._call_ids(groups))
         for group in groups:
-            call_ids = group.call_ids(self._samples)
-            if not all(call_id in found and found[call_id].finish_reason for call_id in call_ids):
-                self._run.stop_catching_up(
-                    f"group {group.number}, which it was trained on, is not whole in the store"
-                )
+            group.prefixes = [found[call_id] for call_id in group.call_ids(self._samples) if call_id in found]
+            if objection := self._objection(group):
+                self._run.stop_catching_up(f"group {group.number}, which it was trained on, {objection}")
                 return []
-            group.prefixes = [found[call_id] for call_id in call_ids]
         self._draw_up_to(note["cursor"])
         for number, attempt in note["changed"]:
             self._change(number, attempt)
         for group in groups:
             group.holder = self._drawn[group.number].holder
         return self._taken(groups, count)
+
+    def _objection(self, group: _Drawn) -> str | None:
+        """Why a group that was taken before the restart cannot be given again, if so."""
+        prefixes = [prefix for prefix in group.prefixes or () if prefix.finish_reason]
+        if len(prefixes) < self._samples:
+            return "is not whole in the store"
+        if prefixes[0].metadata[journal.TASK] != journal.first_metadata(self._task_of(group))[journal.TASK]:
+            return "had another task"
+        return "is older than max_staleness allows" if self._is_stale(group) else None
 
     def _draw(self, count: int) -> None:
         """Draws until that many groups are waiting to be taken."""
@@ -436,6 +446,11 @@ class RolloutPool:
             )
         if restart.steps.has_new_code:
             self._draw_all_again()
+        elif restart.changed_files and (last.prefixes or last.later):
+            log.warning(
+                "the episodes in flight go on, with the results that they have, though this has changed: %s",
+                ", ".join(restart.changed_files),
+            )
 
     def _draw_all_again(self) -> None:
         """The saved weights' episodes belong to the lost steps too, and have the old code's results."""
@@ -537,14 +552,16 @@ class RolloutPool:
         if errors:
             raise errors[0]
 
-    def _draw_stale_again(self) -> None:
+    def _is_stale(self, group: _Drawn) -> bool:
         if self._max_staleness is None:
-            return
+            return False
         oldest = self._workers.version - self._max_staleness
-        for group in list(self._drawn.values()):
-            if any((call.policy_versions[call.loss_mask] < oldest).any() for call in group.prefixes or ()):
-                log.info("group %d has tokens from before step %d, and is drawn again", group.number, oldest)
-                self.redraw(group.number)
+        return any((call.policy_versions[call.loss_mask] < oldest).any() for call in group.prefixes or ())
+
+    def _draw_stale_again(self) -> None:
+        for group in list(filter(self._is_stale, self._drawn.values())):
+            log.info("group %d has older tokens than max_staleness allows, and is drawn again", group.number)
+            self.redraw(group.number)
 
     def _taken(self, groups: list[_Drawn], count: int) -> list[Group]:
         taken = []

@@ -2,12 +2,12 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from rl_checkpoint import Capture, Prefix, config
-from rl_checkpoint.checkpoint.identity import source_files
+from rl_checkpoint.checkpoint.sources import source_files
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.jobs.calls import CallFinder
@@ -68,8 +68,8 @@ class News(NamedTuple):
     """The groups that have ended."""
     needs_weights: bool
     """Whether its episodes are waiting for the right weights."""
-    modules: set[str]
-    """The modules that define the steps which it has newly met."""
+    modules: dict[str, str]
+    """The user's modules that it has newly found its episodes to use, each with its path."""
 
 
 class GroupRunner:
@@ -79,9 +79,9 @@ class GroupRunner:
         self._worker = worker
         self._capture: Capture = worker.capture
         self._tasks: set[asyncio.Task[None]] = set()
-        self._news = News([], False, set())
+        self._news = News([], False, {})
         self._has_news = asyncio.Event()
-        self._steps_met: set[int] = set()
+        self._code_met: set[int] = set()
         self._engine = AsyncExitStack()
         self._pause = AsyncExitStack()
         self._has_asked_for_weights = False
@@ -94,6 +94,7 @@ class GroupRunner:
         if getattr(engine, "capture", None) is not self._capture:
             raise InvalidTypeError("open_engine must return an engine that was made with self.capture")
         self._worker.engine = engine
+        self._note_code(play)
 
     async def ping(self) -> None:
         pass
@@ -122,6 +123,7 @@ class GroupRunner:
 
     async def play(self, assignments: Sequence[Assignment], run_id: str, sampling: Mapping[str, Any]) -> None:
         for assignment in assignments:
+            self._note_code(assignment.task)
             finder = CallFinder(self._capture, assignment.earlier)
             prefixes = [finder.find(call_id) for call_id in assignment.call_ids]
             self._spawn(self._play(assignment, prefixes, run_id, sampling))
@@ -130,7 +132,7 @@ class GroupRunner:
         """Waits until there is some."""
         await self._has_news.wait()
         self._has_news.clear()
-        news, self._news = self._news, News([], False, set())
+        news, self._news = self._news, News([], False, {})
         return news
 
     async def release(self, call_ids: Sequence[str]) -> None:
@@ -183,10 +185,12 @@ class GroupRunner:
             self._news = self._news._replace(needs_weights=True)
             self._has_news.set()
 
-    def _note_step(self, function: Callable[..., Any]) -> None:
-        if (code := code_of(function)) not in self._steps_met:
-            self._steps_met.add(code)
-            self._news.modules.update(source_files([function]))
+    def _note_code(self, value: Any) -> None:
+        """Tells the pool which files a function, or a kind of task, runs."""
+        if (code := code_of(value)) not in self._code_met:
+            self._code_met.add(code)
+            files = source_files([value], self._worker)
+            self._news.modules.update({module: min(paths) for module, paths in files.items()})
             self._has_news.set()
 
     async def _play(
@@ -196,7 +200,7 @@ class GroupRunner:
         episodes = [
             run_episode(
                 Episode(
-                    call_id, sample, self._worker, sampling, run_id, self._ask_for_weights, self._note_step
+                    call_id, sample, self._worker, sampling, run_id, self._ask_for_weights, self._note_code
                 ),
                 self._play_episode,
                 assignment.task,

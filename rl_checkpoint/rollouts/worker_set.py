@@ -55,8 +55,7 @@ class WorkerSet:
         self._are_compared = False
         self._needs_reload = False
         self.sources: dict[str, str] = {}
-        """The source files of the steps that have run, as parts of the job's identity."""
-        self._modules: set[str] = set()
+        """The source files that the workers have found in use, as parts of the job's identity."""
 
     @property
     def captures(self) -> list[object]:
@@ -167,8 +166,8 @@ class WorkerSet:
                 if news := self._result(member, member.listening):
                     outcomes += news.outcomes
                     self._are_compared &= not news.needs_weights
-                    self.sources |= parts_of_modules(news.modules - self._modules)
-                    self._modules |= news.modules
+                    if news.modules:  # A file stays as it was first read, since it may be edited meanwhile.
+                        self.sources = parts_of_modules(news.modules) | self.sources
                     member.listening = member.link.ask("news")
             elif error := member.listening.exception():
                 self._starting.remove(member)

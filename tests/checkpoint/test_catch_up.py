@@ -62,7 +62,7 @@ class Job:
             if is_due and saves_first:
                 self.save()
             weights = fingerprint(self.weights(self.step))
-            self.later = self.run.serving(self.step, [self.capture], trained=[batch], fingerprint=weights)
+            self.later = self.run.serving(self.step, trained=[batch], fingerprint=weights)
             wait_for_sweep(self.run)
             if is_due and not saves_first:
                 self.save()
@@ -154,12 +154,13 @@ def test_another_fingerprint_ends_it_and_one_within_the_noise_does_not(killed):
     assert "fingerprint" in job.events()[0]["cause"]
 
 
-def test_another_identity_keeps_only_what_the_saved_weights_drew(tmp_path):
+def test_another_identity_keeps_only_what_the_saved_weights_drew(tmp_path, capsys):
     first = Job(tmp_path, {"identity": {"lr": 1, "epochs": 1}}).train_to(3)
     assert first.restart(identity={"epochs": 1, "lr": 1}).run.catching_up
     job = first.restart(identity={"lr": 2, "epochs": 1})
     assert not job.run.catching_up and job.train_to(3).generated == [2, 3]
     assert job.events()[-1]["cause"].endswith("has changed: lr")
+    assert main(["history", str(tmp_path)]) == 0 and "  dropped steps 1 to 3" in capsys.readouterr().out
 
 
 def test_a_step_on_which_the_job_dies_three_times_in_a_row_is_generated_anew(killed):
@@ -230,6 +231,44 @@ def test_after_a_rollback_no_step_of_the_abandoned_history_is_caught_up_with(tmp
 
 def test_with_catch_up_false_the_lost_steps_go(killed):
     assert killed.restart(catch_up=False).train_to(5).generated == [4, 5]
+    assert killed.events()[0]["cause"] == "catch_up is False"
+
+
+def growing_call(store, **options):
+    """One call has grown by a token under each of the versions 0 to 3."""
+    job = Job(store, {"catch_up": True}, **options)
+    for version in range(4):
+        job.run.serving(version)
+        grow(job.capture, "long", 1, policy_version=version)
+        job.capture.cut()
+    return job
+
+
+def test_a_call_that_moves_to_another_capture_goes_on_after_a_save_in_the_middle(tmp_path):
+    job = growing_call(tmp_path).restart()
+    other = job.run.capture("other")
+    job.capture.resume(job.later["long"])
+    longer = job.run.serving(1)["long"]
+    job.capture.release("long")
+    other.resume(longer)
+    job.run.save(1, [job.capture, other], policy_version=1)
+    assert [lengths(job.run.serving(version)) for version in (2, 3)] == [{"long": 3}, {"long": 4}]
+
+
+def test_a_kill_between_a_save_and_its_report_takes_nothing_from_an_older_step(tmp_path):
+    job = growing_call(tmp_path, keep=5).restart(step=0, catch_up=True)
+    job.capture.resume(job.run.serving(1)["long"])
+    job.step = 2
+    job.save()
+    job = job.restart(step=0, catch_up=True)
+    assert [lengths(job.run.serving(version))["long"] for version in (1, 2, 3)] == [2, 3, 4]
+
+
+def test_a_report_that_can_have_no_effect_warns_once(tmp_path, caplog):
+    with Checkpointer(tmp_path) as run:
+        assert run.serving(1) == run.serving(2, max_staleness=None) == {}
+    (warning,) = warnings(caplog)
+    assert "policy_version" in warning
 
 
 def test_disk_is_bounded_by_the_save_interval(tmp_path):

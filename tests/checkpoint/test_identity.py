@@ -2,11 +2,13 @@
 
 import importlib
 import sys
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 
-from rl_checkpoint.checkpoint.identity import parts_of, with_sources_of
+from rl_checkpoint.checkpoint.identity import SourcesOf, parts_of, with_sources_of
 from rl_checkpoint.errors import InvalidTypeError
 
 REWARD = "def score(text):\n    return 1\n\nclass Judge:\n    def __call__(self):\n        return 1\n"
@@ -23,8 +25,23 @@ USES = {
     "a default": "from own_reward import score\ndef play(reward=score): pass",
     "a closure": "from own_reward import score\ndef make(f):\n    return lambda: f\nplay = make(score)",
     "a partial": "import functools, own_reward\nplay = functools.partial(print, own_reward.score)",
+    "a list in an object": "import types, own_reward\nENV = types.SimpleNamespace(funcs=[own_reward.score])\n"
+    "def play(): return ENV.run()",
+    "a property": "import own_reward\nclass A:\n    @property\n    def a(self): return own_reward\nplay = A",
+    "a subclass of dict": "import collections as c, own_reward\nR = c.OrderedDict(a=own_reward.score)\n"
+    "def play(): return R",
+    "a late import from a package": "def play():\n    from own_package import inner",
     "a library's decorator": "import functools, own_reward\nplay = functools.cache(own_reward.score)",
 }
+
+
+@dataclass
+class Judge:
+    mode: str
+    client: object
+
+    def __call__(self):
+        return self.mode
 
 
 @pytest.fixture
@@ -86,6 +103,11 @@ def test_a_file_that_was_met_while_the_job_ran_is_checked_without_importing_it(l
 def test_values_count_and_their_order_and_containers_do_not(tmp_path):
     first = {"a": {1: (2.0, None), "b": {"x", "y"}}, "path": tmp_path, "array": np.arange(2)}
     second = {"array": [0, 1], "path": str(tmp_path), "a": {"b": {"y", "x"}, 1: [2.0, None]}}
+    assert parts_of(partial(round, ndigits=1)) != parts_of(partial(round, ndigits=2))
+    assert parts_of(SourcesOf(partial(round, ndigits=1))) == parts_of(SourcesOf(partial(round, ndigits=2)))
+    assert (
+        parts_of(Judge("lenient", object())) == parts_of(Judge("lenient", object())) != parts_of(Judge("", 0))
+    )
     assert parts_of(first) == parts_of(second) != parts_of(second | {"array": [1, 0]})
 
 

@@ -1,6 +1,6 @@
 """A pool that saves seldom. A kill is a copy of its store, and a token names the weights that drew it."""
 
-import importlib
+import importlib.util
 import itertools
 import sys
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from scripted import WORDS, ScriptedWorker
 from witness import left_by_a_kill
 
 from rl_checkpoint import Checkpointer, SaveConfig
-from rl_checkpoint.errors import EpisodeError, InvalidTypeError
+from rl_checkpoint.errors import EpisodeError, InvalidTypeError, ReplayError
 from rl_checkpoint.rollouts import RolloutPool
 from rl_checkpoint.store.history import read_history
 from rl_checkpoint.store.layout import Store
@@ -37,13 +37,13 @@ class Trainer(ExitStack):
         super().__init__()
         self.store, self.play, self.life = store, play, 0
         self.options = {"samples": 2} | options
-        self.batches, self.drawn = {}, []
+        self.batches, self.drawn, self.tasks = {}, [], list(range(1, 2_000))
         self.start(workers)
 
     def start(self, workers):
         self.run = self.enter_context(Checkpointer(self.store, config=SaveConfig(stream_every=0.01)))
         self.workers = []
-        pool = RolloutPool(self.run, [self.worker] * workers, self.play, range(1, 200), **self.options)
+        pool = RolloutPool(self.run, [self.worker] * workers, self.play, self.tasks, **self.options)
         self.pool, self.step = self.enter_context(pool), pool.step
         self.pool.update_weights(self.step, 1000 * self.life + self.step)
 
@@ -170,7 +170,7 @@ def test_skips_and_redraws_come_back_with_their_groups(tmp_path):
     [
         ({"identity": {"lr": 2}}, "has changed: identity"),
         ({"sampling": {"temperature": 0.5}}, "has changed: sampling"),
-        ({"catch_up": False}, None),
+        ({"catch_up": False}, "catch_up is False"),
     ],
 )
 def test_a_changed_job_gets_only_the_tokens_of_the_saved_weights(tmp_path, change, cause):
@@ -180,7 +180,7 @@ def test_a_changed_job_gets_only_the_tokens_of_the_saved_weights(tmp_path, chang
         assert not trainer.pool.catching_up
         trainer.train_to(4)
     assert [trainer.lives_of(step) for step in range(1, 5)] == [{0}, {1}, {1}, {1}]
-    assert [found[-len(cause) :] for found in trainer.causes()] == [cause] * bool(cause)
+    assert [found[-len(cause) :] for found in trainer.causes()] == [cause]
 
 
 def test_another_batch_size_ends_it_there_and_calls_in_flight_are_cut_at_that_step(tmp_path):
@@ -198,6 +198,27 @@ def test_another_batch_size_ends_it_there_and_calls_in_flight_are_cut_at_that_st
     assert {0, 1, 2} <= weights and not weights & {3, 4, 5, 6}
 
 
+def test_a_task_that_was_edited_does_not_get_its_old_result(tmp_path):
+    with Trainer(tmp_path / "store") as trainer:
+        trainer.train_to(3)
+        trainer.tasks[2] = 5_000  # The dataset's digest does not cover it.
+        trainer.kill()
+        with pytest.raises(ReplayError, match="another task"):
+            trainer.train_to(2)
+    assert trainer.causes() == ["group 2, which it was trained on, had another task"]
+
+
+def test_a_lower_max_staleness_holds_for_the_lost_batches_too(tmp_path):
+    with Trainer(tmp_path / "store", ahead=8) as trainer:
+        trainer.train_to(4)
+        trainer.kill(max_staleness=0)
+        trainer.train_to(4)
+    for step in range(1, 5):
+        prefixes = [prefix for group in trainer.batches[1, step] for prefix in group[2]]
+        assert {version for one in prefixes for version in one.policy_versions[one.loss_mask]} == {step - 1}
+    assert "max_staleness" in trainer.causes()[0]
+
+
 def test_a_batch_that_the_job_dies_on_three_times_is_drawn_anew(tmp_path):
     with Trainer(tmp_path / "store", ahead=6) as trainer:
         deadly = []
@@ -211,21 +232,39 @@ def test_a_batch_that_the_job_dies_on_three_times_is_drawn_anew(tmp_path):
     assert [group[2][0].call_id for group in trainer.batches[3, 4]] == ["6.1/0", "7.1/0"]
 
 
-def test_an_edited_step_that_only_a_worker_knows_leaves_nothing_of_the_lost_steps(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
+@pytest.mark.parametrize("holder", ["step", "worker", "task"])
+def test_an_edit_of_code_that_only_a_worker_meets_leaves_nothing_of_the_lost_steps(
+    tmp_path, monkeypatch, holder
+):
+    """The grader is loaded from its path, so a restart cannot find it by its name."""
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def edit(reward):
-        (tmp_path / "own_grader.py").write_text(f"def grade():\n    return {reward}\n")
-        sys.modules.pop("own_grader", None)
-        importlib.invalidate_caches()
+        (tmp_path / "own_grader.py").write_text(f"class Grader:\n    def grade(self): return {reward}\n")
+
+    def grader():
+        spec = importlib.util.spec_from_file_location("own_grader", tmp_path / "own_grader.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.Grader()
 
     async def play(episode, task):
-        await episode.generate([task])
-        return await episode.step(importlib.import_module("own_grader").grade, pure=True)
+        await episode.generate([1])
+        if holder == "step":
+            return await episode.step(grader().grade, pure=True)
+        return (episode.worker.grader if holder == "worker" else task).grade()
+
+    class WithGraders(Trainer):
+        def start(self, workers):
+            self.tasks = [grader()] * 100 if holder == "task" else self.tasks
+            super().start(workers)
+
+        def worker(self, spec):
+            worker = super().worker(spec)
+            worker.grader = grader() if holder == "worker" else None
+            return worker
 
     edit(1)
-    with Trainer(tmp_path / "store", play, ahead=5) as trainer:
+    with WithGraders(tmp_path / "store", play, ahead=5) as trainer:
         trainer.train_to(2, every=2)
         trainer.train_to(5)
         trainer.kill()

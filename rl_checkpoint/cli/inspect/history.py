@@ -64,11 +64,14 @@ def _told(event: Event) -> str:
     if event["event"] == RECOVERY:
         return f"recovered {event['capture']}: {_held(event)}"
     if event["event"] == CATCH_UP:
-        given = f"caught up with {_steps(event['steps'])} and gave back {event['tokens']:,} tokens"
-        if not event["dropped_steps"]:
-            return given
-        dropped = f"dropped {_steps(event['dropped_steps'])} with {event['dropped_tokens']:,} tokens"
-        return f"{given + ', and ' if event['steps'] else ''}{dropped}: {event['cause']}"
+        told = []
+        if event["steps"]:
+            told.append(f"caught up with {_steps(event['steps'])} and gave back {event['tokens']:,} tokens")
+        if dropped := event["dropped_steps"]:
+            told.append(
+                f"dropped {_steps(dropped)} with {event['dropped_tokens']:,} tokens: {event['cause']}"
+            )
+        return ", and ".join(told)
     if event["step"] is None:
         return "started"
     discarded = sum(event["discarded"].values())
