@@ -1,5 +1,7 @@
 """Stores hold digests, so each is held to the value that released code gave for the same weights."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -23,7 +25,8 @@ def test_the_digest_of_generate_is_unchanged(model):
 
 
 def test_the_digest_of_a_trl_rollout_is_unchanged(model):
-    assert trl._digest(model) == "5c6011f733c78e18067d55dcef50c2be"
+    trainer = SimpleNamespace(model=model, accelerator=SimpleNamespace(unwrap_model=lambda model: model))
+    assert trl._digest(trainer) == "5c6011f733c78e18067d55dcef50c2be"
 
 
 def test_the_name_of_the_first_weights_at_the_gateway_is_unchanged(model):
