@@ -39,8 +39,8 @@ class Restart(NamedTuple):
     dropped: tuple[Entry, ...] = ()
     cause: str = ""
     """Why those were dropped."""
-    changed_files: tuple[str, ...] = ()
-    """The parts of the identity that are source files, and have changed."""
+    changed: Sequence[str] = ()
+    """The parts of the identity that have changed, if the checkpoint has one."""
 
     def keeping(self, count: int, cause: str) -> "Restart":
         """With only the first `count` entries."""
@@ -65,16 +65,16 @@ def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -
         if not (entry.is_update and entry.version <= saved_version and at < steps.reached)
     )
     changed = changed_parts(steps.identity, identity)
-    files = tuple(part for part in changed if part.startswith(SOURCE))
+    has_new_code = bool(_updates(entries)) and any(part.startswith(SOURCE) for part in changed)
     restart = Restart(
         StepLog(
             identity,
             entries,
             deaths=(version, 0 if is_deadly or changed else deaths),
             earlier={} if changed else steps.earlier,
-            has_new_code=steps.has_new_code or bool(files and _updates(entries)),
+            has_new_code=steps.has_new_code or has_new_code,
         ),
-        changed_files=files,
+        changed=changed if steps.identity else (),
     )
     if changed:
         return restart.keeping(0, f"the job is not the same, since this has changed: {', '.join(changed)}")

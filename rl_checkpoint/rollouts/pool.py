@@ -446,10 +446,10 @@ class RolloutPool:
             )
         if restart.steps.has_new_code:
             self._draw_all_again()
-        elif restart.changed_files and (last.prefixes or last.later):
+        elif restart.changed and (last.prefixes or last.later):
             log.warning(
-                "the episodes in flight go on, with the results that they have, though this has changed: %s",
-                ", ".join(restart.changed_files),
+                "the saved weights' episodes go on with the results they have, though this has changed: %s",
+                ", ".join(restart.changed),
             )
 
     def _draw_all_again(self) -> None:

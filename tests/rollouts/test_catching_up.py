@@ -173,7 +173,7 @@ def test_skips_and_redraws_come_back_with_their_groups(tmp_path):
         ({"catch_up": False}, "catch_up is False"),
     ],
 )
-def test_a_changed_job_gets_only_the_tokens_of_the_saved_weights(tmp_path, change, cause):
+def test_a_changed_job_gets_only_the_tokens_of_the_saved_weights(tmp_path, change, cause, caplog):
     with Trainer(tmp_path / "store", identity={"lr": 1}) as trainer:
         trainer.train_to(4)
         trainer.kill(**change)
@@ -181,6 +181,7 @@ def test_a_changed_job_gets_only_the_tokens_of_the_saved_weights(tmp_path, chang
         trainer.train_to(4)
     assert [trainer.lives_of(step) for step in range(1, 5)] == [{0}, {1}, {1}, {1}]
     assert [found[-len(cause) :] for found in trainer.causes()] == [cause]
+    assert ("go on with the results" in caplog.text) == ("catch_up" not in change)
 
 
 def test_another_batch_size_ends_it_there_and_calls_in_flight_are_cut_at_that_step(tmp_path):
