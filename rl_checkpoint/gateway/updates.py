@@ -119,7 +119,7 @@ class Updates:
 
     def _note(self, path: str, route: admin.Route, body: Json, answers: dict[str, Answer | None]) -> None:
         tracker, adapter = self._tracker, str(body.get("lora_name"))
-        took = {root for root, answer in answers.items() if answer and _is_success(answer)}
+        took = {root for root, answer in answers.items() if answer and admin.has_succeeded(answer)}
         self._open.discard(route.closes or "")
         if route.opens and took:
             self._open.add(route.opens)
@@ -132,7 +132,7 @@ class Updates:
             return
         if route.changes == admin.ADAPTER:
             # If none took it, a new adapter changes nothing. Nor does one that all say is already loaded.
-            is_loaded = all(answer and b"already" in answer.body for answer in answers.values())
+            is_loaded = all(answer and admin.was_already_loaded(answer) for answer in answers.values())
             if took or (adapter in tracker.versions.adapters and not is_loaded):
                 tracker.updated(took, adapter)
         elif route.changes == admin.BASE:
@@ -156,7 +156,3 @@ class Updates:
                     self._tracker.end_update()
             self._tracker.is_paused = bool(self._open or (self._running and self._tracker.is_paused))
             await self._watcher.publish()
-
-
-def _is_success(answer: Answer) -> bool:
-    return answer.status == 200 and (json_object(answer.body) or {}).get("success") is not False

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from rl_checkpoint.wire.client import Answer, json_object
+
 BASE, ADAPTER, LABEL = "base", "adapter", "label"
 PAUSE, SLEEP, TRANSFER = "pause", "sleep", "transfer"
 
@@ -52,3 +54,13 @@ ROUTES = {
     **dict.fromkeys(("/reset_prefix_cache", "/reset_encoder_cache", "/reset_mm_cache"), Route()),
     **dict.fromkeys(("/flush_cache", *UNLOADS, *ABORTS), Route()),
 }
+
+
+def has_succeeded(answer: Answer) -> bool:
+    """A server may report a failure in the body of a 200."""
+    return answer.status == 200 and (json_object(answer.body) or {}).get("success") is not False
+
+
+def was_already_loaded(answer: Answer) -> bool:
+    """Whether a server has refused an adapter because it has one of that name."""
+    return b"already" in answer.body
