@@ -14,11 +14,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rl_checkpoint.checkpoint.lost_steps import CatchUp, restarted
+from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.step_log import Entry, StepLog
 from rl_checkpoint.gateway import index
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.settings import CONTROL
 from rl_checkpoint.weights.tracker import Tracker
+from rl_checkpoint.weights.view import BASE_MODEL
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -52,6 +54,8 @@ class Steps:
         """The number of the first call that the last save has listed as trained, and so released."""
         self._saved_early: list[str] = []
         """What the last save has listed as trained, if it came before the report of its step."""
+        self._saved_fingerprint: Fingerprint | None = None
+        """That of the last checkpoint's weights, if the servers have had them since it was reported."""
         self._max_staleness = 0
         self.trained_by: dict[str, int] = {}
         """For each call that was reported as trained, the step that it went into."""
@@ -100,6 +104,7 @@ class Steps:
         if previous:
             self.trained_by = {call: by for call, by in self.trained_by.items() if by > previous.step}
         self._released_from = min((call.number for call in released if call.call_id in trained), default=None)
+        self._saved_fingerprint = None
         names = self._note_trained(step, trained)
         self._saved_early = names if self.step is not None and self.step < step else []
         # The servers may be at an earlier or a later step. Without reports, they are taken to be at this one.
@@ -136,11 +141,17 @@ class Steps:
         steps, before = catch_up.steps, tracker.versions.saved_before
         if catches_up and before and before[:2] == checkpoint[:2]:
             tracker.versions = replace(tracker.versions, saved=before)
+            self._saved_fingerprint = None
             entries = self._earlier + steps.entries
             steps = replace(steps, entries=entries, reached=len(self._earlier) + steps.reached)
         is_known = bool(tracker.versions.saved and tracker.versions.saved[:2] == checkpoint[:2])
         tracker.restored(step, checkpoint.name)
         self._explain(step, tokens, is_known=is_known)
+        # A step's number alone does not name its weights: a job with another model also restores step 0.
+        if not is_known:
+            self._saved_fingerprint = None
+        elif self._saved_fingerprint and tracker.versions.newest_adapter == BASE_MODEL:
+            tracker.require(self._saved_fingerprint)
 
         # Nothing has vouched for the weights of a report that was not judged, unless they are saved.
         for report in self._unjudged:
@@ -199,6 +210,8 @@ class Steps:
         adapter = versions.newest_adapter
         is_present = not tracker.is_updating and self._step_of.get(versions.version, -1) == self.step
         found = tracker.fingerprints.get(adapter) if is_present else None
+        if found and adapter == BASE_MODEL and versions.saved and versions.saved.step == self.step:
+            self._saved_fingerprint = found
         awaited = [entry for entry in catch_up.steps.lost if entry.version <= (self.step or 0)]
         expected = next((entry.fingerprint for entry in reversed(awaited) if entry.fingerprint), None)
         if self._unjudged and expected:
@@ -275,6 +288,7 @@ class Steps:
             "earlier": [entry.to_stored() for entry in self._earlier],
             "released_from": self._released_from,
             "saved_early": self._saved_early,
+            "saved_fingerprint": self._saved_fingerprint and self._saved_fingerprint.to_stored(),
             "max_staleness": self._max_staleness,
             "trained_by": dict(self.trained_by),
             "step": self.step,
@@ -290,6 +304,8 @@ class Steps:
         self._earlier = tuple(map(Entry.from_stored, stored["earlier"]))
         self._released_from = stored["released_from"]
         self._saved_early = stored["saved_early"]
+        if fingerprint := stored.get("saved_fingerprint"):
+            self._saved_fingerprint = Fingerprint.from_stored(fingerprint)
         self._max_staleness = stored["max_staleness"]
         self.trained_by = dict(stored["trained_by"])
         self.step = stored["step"]

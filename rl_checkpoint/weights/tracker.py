@@ -277,6 +277,12 @@ class Tracker:
         for server in self.servers.values():
             server.compared = {name: why for name, why in server.compared.items() if name != adapter}
 
+    def require(self, fingerprint: Fingerprint) -> None:
+        """The base model should have this fingerprint, and no server serves it before it is compared."""
+        self.expect(BASE_MODEL, fingerprint)
+        for server in self.servers.values():
+            server.is_new = True
+
     # What the user says
 
     def confirm(self, root: str) -> None:

@@ -56,7 +56,7 @@ class Server:
     surprises: int = 0
     """How often its weights were found to have changed without our knowledge."""
     is_new: bool = True
-    """Whether no update has reached it since it joined. It then serves a model only once that is compared."""
+    """Whether it serves a model only once that is compared, as from its joining until an update."""
     compared: Mapping[str, str] = field(default_factory=dict)
     """For each model whose present weights it was asked to score: `AGREES`, or what went wrong."""
 

@@ -398,3 +398,14 @@ async def test_a_call_goes_on_under_the_adapter_of_its_step(start):
     await gateway.tell("serving", step=1, trained=[])
     sample = await early
     assert reused([sample]) == [3] and weights_of(sample.logprobs) == [11] * 8
+
+
+@pytest.mark.slow
+async def test_a_job_that_starts_from_other_weights_gets_no_token_of_the_first(start, caplog):
+    job = await start()
+    await job.train(0, 1)
+    await job.kill_everything()
+    await job.gateway.update(7)
+    assert (await job.gateway.tell("restored", step=0))["calls"] == 1
+    (sample,) = await job.ask(0)
+    assert weights_of(sample.logprobs) == [7] * 8 and "other weights than those of the stored" in caplog.text
