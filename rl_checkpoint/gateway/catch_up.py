@@ -72,7 +72,13 @@ class Steps:
             raise refusal(
                 409, f"step {self.step} was served last: to go back to {step}, POST to {CONTROL}restored"
             )
-        return self._step_of.get(self._tracker.versions.version, step) != step
+        return step != self.step and self._tracker.versions.version in self._numbers_of_step()
+
+    def _numbers_of_step(self) -> list[int]:
+        """The last step's version, and the later numbers of those weights, as from a gateway's restart."""
+        depths = self._tracker.versions.depths
+        last = max((old for old, at in self._step_of.items() if at == self.step and old in depths), default=-1)
+        return [old for old, depth in depths.items() if old >= last and depth == depths.get(last)]
 
     def serving(self, step: int, trained: Mapping[str, str]) -> None:
         """`trained` has, by its id, each call's name in the log. Call `judge` next."""
@@ -80,14 +86,21 @@ class Steps:
         names = self._note_trained(step, trained)
         if versions.saved and versions.saved.step == step:
             names = self._saved_early + names
-            self._tracker.versions = replace(
-                versions, saved=versions.saved._replace(version=versions.version)
-            )
         self._saved_early = []
-        self._step_of[versions.version] = step
+        # If no step lies between, a restart of the gateway has not hidden one that it could not store.
+        if self.step == step - 1:
+            for version in self._numbers_of_step():
+                self._assign(version, step - 1)
+        self._assign(versions.version, step)
         self._unjudged.append(_Report(step, versions.version, names))
         self.step = step
         self.is_reporting = True
+
+    def _assign(self, version: int, step: int) -> None:
+        self._step_of[version] = step
+        versions = self._tracker.versions
+        if versions.saved and versions.saved.step == step:
+            self._tracker.versions = replace(versions, saved=versions.saved._replace(version=version))
 
     def _note_trained(self, step: int, trained: Mapping[str, str]) -> list[str]:
         new = {call_id: name for call_id, name in trained.items() if call_id not in self.trained_by}
@@ -208,7 +221,7 @@ class Steps:
         if versions.saved is None:
             catch_up.end("the servers have another model")
         adapter = versions.newest_adapter
-        is_present = not tracker.is_updating and self._step_of.get(versions.version, -1) == self.step
+        is_present = not tracker.is_updating and versions.version in self._numbers_of_step()
         found = tracker.fingerprints.get(adapter) if is_present else None
         if found and adapter == BASE_MODEL and versions.saved and versions.saved.step == self.step:
             self._saved_fingerprint = found

@@ -409,3 +409,25 @@ async def test_a_job_that_starts_from_other_weights_gets_no_token_of_the_first(s
     assert (await job.gateway.tell("restored", step=0))["calls"] == 1
     (sample,) = await job.ask(0)
     assert weights_of(sample.logprobs) == [7] * 8 and "other weights than those of the stored" in caplog.text
+
+
+@pytest.mark.parametrize("restart_at", [0, 1])
+@pytest.mark.slow
+async def test_a_restart_of_the_gateway_alone_costs_a_later_catch_up_nothing(start, world, restart_at):
+    job = await start()
+    await job.train(0, restart_at)
+    job.gateway = await world.after_a_kill(job.gateway)
+    await job.train(restart_at, 3)
+    await job.restore(0)
+    assert reused(await job.train(0, 3)) == [8, 8, 8]
+
+
+@pytest.mark.slow
+async def test_a_report_counts_an_update_without_a_sign_after_a_restart_of_the_gateway(start, world):
+    job = await start()
+    job.gateway = await world.after_a_kill(job.gateway)
+    (first,) = await job.ask(0)
+    job.server.weights = 1
+    await job.gateway.tell("serving", step=1, trained=ids_of([first]))
+    (second,) = await job.ask(1)
+    assert weights_of(second.logprobs) == [1] * 8 and versions_of(first) < versions_of(second)
