@@ -90,6 +90,9 @@ class Replica:
         self._settling: set[asyncio.Task[None]] = set()
         self._news = asyncio.Event()
         """It wakes the calls that wait for a lost step."""
+        self._progress: object = None
+        self._step_deadline = 0.0
+        """When calls stop waiting, if the trainer stays at `_progress`. Those that come later share it."""
 
     def _hash(self, *parts: Any) -> "hashlib.blake2b":
         return hashlib.blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16, key=self._salt)
@@ -198,12 +201,12 @@ class Replica:
 
     async def _wait_for_step(self, sample: Sample, version: int, credential: str) -> None:
         """Waits while that version is pending, unless the trainer takes too long over one step."""
-        pending, deadline = None, 0.0
         while version in (versions := self.upstreams.view.versions).pending:
             sample.raise_if_failed()
-            if versions.pending != pending:
-                pending, deadline = versions.pending, time.monotonic() + self._settings.catch_up_wait
-            if time.monotonic() >= deadline:
+            if (progress := (versions.saved, versions.pending)) != self._progress:
+                self._progress = progress
+                self._step_deadline = time.monotonic() + self._settings.catch_up_wait
+            if time.monotonic() >= (deadline := self._step_deadline):
                 return
             news = self._news
             # This has the newest weights' fingerprint taken, which only a request may cause.

@@ -19,6 +19,8 @@ class ReplyOrder:
         """Each call in the queue. It has an event once a request waits for it."""
         self._waiting = 0
         self._timer: asyncio.TimerHandle | None = None
+        self._skips = 0
+        """How often in a row calls were passed over while others waited. Each time halves the wait."""
 
     def __contains__(self, call_id: str) -> bool:
         return call_id in self._turns
@@ -29,6 +31,7 @@ class ReplyOrder:
             self._advance(skips=True)
         self._queue = deque(call_ids)
         self._turns = dict.fromkeys(self._queue)
+        self._skips = 0
 
     async def turn(self, call_id: str) -> None:
         """Returns once all calls before this one have had their turn, or have been passed over."""
@@ -37,11 +40,14 @@ class ReplyOrder:
         if (event := self._turns[call_id]) is None:
             event = self._turns[call_id] = asyncio.Event()
             self._waiting += 1
+            if call_id == self._queue[0] or self._waiting == 1:
+                self._skips = 0
         # It runs later, so that this caller too wakes in its place among those that it lets go.
         asyncio.get_running_loop().call_soon(self._advance, False)
         await event.wait()
 
     def _advance(self, skips: bool) -> None:
+        self._skips += skips
         while self._waiting and (skips or self._turns[self._queue[0]]):
             if event := self._turns.pop(self._queue.popleft()):
                 event.set()
@@ -51,4 +57,5 @@ class ReplyOrder:
                 self._timer.cancel()
                 self._timer = None
         if self._waiting and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(config.REPLY_ORDER_WAIT, self._advance, True)
+            wait = config.REPLY_ORDER_WAIT * 0.5**self._skips
+            self._timer = asyncio.get_running_loop().call_later(wait, self._advance, True)

@@ -1,13 +1,16 @@
 """A trainer that restores its checkpoint gets the calls of the steps that it had served and not saved."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from gateways import PROMPT, RefusedError, drawn, eventually
 from scripted_server import weights_of
+from waiting import STUCK_TIMEOUT
 
 from rl_checkpoint import config
 from rl_checkpoint.cli.main import main
+from rl_checkpoint.gateway.reply_order import ReplyOrder
 
 pytestmark = pytest.mark.anyio
 
@@ -431,3 +434,28 @@ async def test_a_report_counts_an_update_without_a_sign_after_a_restart_of_the_g
     await job.gateway.tell("serving", step=1, trained=ids_of([first]))
     (second,) = await job.ask(1)
     assert weights_of(second.logprobs) == [1] * 8 and versions_of(first) < versions_of(second)
+
+
+@pytest.mark.slow
+async def test_later_requests_do_not_wait_again_for_a_step_that_is_overdue(start):
+    job = await start(catch_up_wait=0.02)
+    await job.train(0, 2, batch=2)
+    await job.restore(0)
+    first = await job.gateway.sample(prompt=[2], seed=0)
+    replica = job.gateway.service._server._replica
+    replica._settings = replace(replica._settings, catch_up_wait=600)
+    second = await asyncio.wait_for(job.gateway.sample(prompt=[2], seed=1), STUCK_TIMEOUT)
+    assert reused([first, second]) == [0, 0] and await job.gateway.count("calls", "replay") == 2
+
+
+async def test_the_waits_for_many_answers_that_nobody_asks_for_do_not_add_up(monkeypatch):
+    monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 0.05)
+    calls, order, returned = list(map(str, range(4_000))), ReplyOrder(), []
+    order.reset(calls)
+
+    async def ask(call_id):
+        await order.turn(call_id)
+        returned.append(call_id)
+
+    await asyncio.wait_for(asyncio.gather(*map(ask, calls[::-2])), STUCK_TIMEOUT)
+    assert returned == calls[1::2]
