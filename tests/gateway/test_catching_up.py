@@ -459,3 +459,23 @@ async def test_the_waits_for_many_answers_that_nobody_asks_for_do_not_add_up(mon
 
     await asyncio.wait_for(asyncio.gather(*map(ask, calls[::-2])), STUCK_TIMEOUT)
     assert returned == calls[1::2]
+
+
+@pytest.mark.slow
+async def test_a_trainer_that_aborts_its_surplus_catches_up_and_lists_that_in_its_save(start):
+    job = await start()
+    for life in (1, 2):
+        await job.restore(0)
+        trained, aborted = [], []
+        for step in (0, 1):
+            job.server.hold_at(1 + 2 * life)
+            generated = await job.gateway.count("tokens", "generated")
+            surplus = job.gateway.begin(prompt=[step + 50])
+            await job.gateway.until_generated(generated + 2)
+            trained.append(await job.gateway.sample(prompt=[step + 1], limit=2))
+            job.server.abort_all()
+            aborted.append(await surplus)
+            await job.serve(step + 1, trained[-1:])
+    assert reused(trained + aborted) == [2] * 4 and {one.reason for one in aborted} == {"abort"}
+    await job.gateway.tell("saved", step=2, trained=ids_of(aborted))
+    assert (await job.restore(2)).answer["calls"] == 0
