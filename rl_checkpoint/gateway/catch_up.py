@@ -77,7 +77,9 @@ class Steps:
     def _numbers_of_step(self) -> list[int]:
         """The last step's version, and the later numbers of those weights, as from a gateway's restart."""
         depths = self._tracker.versions.depths
-        last = max((old for old, at in self._step_of.items() if at == self.step and old in depths), default=-1)
+        last = max(
+            (old for old, at in self._step_of.items() if at == self.step and old in depths), default=-1
+        )
         return [old for old, depth in depths.items() if old >= last and depth == depths.get(last)]
 
     def serving(self, step: int, trained: Mapping[str, str]) -> None:
