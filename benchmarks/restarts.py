@@ -24,12 +24,12 @@ from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.rollouts import RolloutPool
 
 STEPS, GROUPS, SAMPLES = 60, 4, 8
-MEDIAN, LIMIT, TOKENS_A_SECOND, CHUNK = 400, 4_000, 2_000, 100
-TRAINING, STREAM_EVERY = 0.2, 0.05
+MEDIAN, LIMIT, TOKENS_A_SECOND, CHUNK = 100, 1_000, 500, 50
+TRAINING, STREAM_EVERY = 0.2, 0.1
 INTERVALS = (1, 10, 20)
 AHEAD = {"synchronous": 0, "asynchronous": 2 * GROUPS}
 START_OVER, OURS = "start over", "rl-checkpoint"
-JOBS_AT_ONCE = 12
+JOBS_AT_ONCE = 10
 """A job mostly sleeps."""
 
 
