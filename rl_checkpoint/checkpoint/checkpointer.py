@@ -19,11 +19,11 @@ from rl_checkpoint.checkpoint.handles import Handle, handles_of
 from rl_checkpoint.checkpoint.handover import GroupBy
 from rl_checkpoint.checkpoint.identity import parts_of, with_sources_of
 from rl_checkpoint.checkpoint.load import Wanted
-from rl_checkpoint.checkpoint.lost_steps import METRICS, CatchUp, Restart, digest_of
+from rl_checkpoint.checkpoint.lost_steps import METRICS, digest_of
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.recover import recover
 from rl_checkpoint.checkpoint.restore import look, restore
-from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved, lazily
+from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
 from rl_checkpoint.checkpoint.run import Run
 from rl_checkpoint.checkpoint.save import save
 from rl_checkpoint.checkpoint.spec import CaptureSpec
@@ -40,8 +40,7 @@ from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.manifest import Forward
 from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.format.step_log import Entry, StepLog
-from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.format.step_log import Entry
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
 from rl_checkpoint.runtime import checks
@@ -285,7 +284,7 @@ class Checkpointer:
         grown = report_step(
             self, policy_version, captures, trained, fingerprint, max_staleness=max_staleness or 0
         )
-        return _prefixes(self._writing(), grown)
+        return self._writing().prefixes(grown)
 
     @property
     def catching_up(self) -> bool:
@@ -356,10 +355,6 @@ class Checkpointer:
         self.close()
 
 
-def _prefixes(run: Run, calls: Table) -> Mapping[str, Prefix]:
-    return lazily(calls, [], Fetcher(run.sink, Deadline(run.clock, DEFAULT_TIMEOUT)), Freshness(), {})
-
-
 def report_step(
     checkpointer: Checkpointer,
     version: int,
@@ -384,7 +379,7 @@ def report_step(
             f"trained must be a list of prefixes or of call ids, not {checks.shown(trained)}"
         )
     if callable(fingerprint):
-        like = catch_up_of(checkpointer).template
+        like = run_of(checkpointer).catch_up.template
         fingerprint = fingerprint(like and like.to_stored())
     try:
         known = None if fingerprint is None else Fingerprint.from_stored(fingerprint)
@@ -405,54 +400,9 @@ def report_step(
     return checkpointer._operate(report, handles, deadline, checks_the_fence=True)  # noqa: SLF001
 
 
-def catch_up_of(checkpointer: Checkpointer) -> CatchUp:
-    """It is for looking at the lost steps, between two operations."""
-    return checkpointer._writing().catch_up  # noqa: SLF001
-
-
-def later_calls(checkpointer: Checkpointer, *, with_saved: bool = False) -> Mapping[str, Prefix]:
-    """`Checkpoint.later` as saves and reports have left it. `with_saved` adds the checkpoint's calls."""
-    run = checkpointer._writing()  # noqa: SLF001
-    saved = run.checkpoint.table.behind() if run.checkpoint and with_saved else Table()
-    return _prefixes(run, saved.overlaid(run.later))
-
-
-def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
-    """For each call that grew in the lost steps, the last version under which it did. Ask after a restore.
-
-    A lost step also holds calls that were only written again in it, so their lengths are compared.
-    """
-    run = checkpointer._writing()  # noqa: SLF001
-    known = run.checkpoint.all_calls if run.checkpoint else Table()
-    lengths, versions = dict(zip(known.call_ids, known.generated.tolist(), strict=True)), {}
-    for entry in run.catch_up.steps.lost:
-        for call_id, length in zip(entry.calls.call_ids, entry.calls.generated.tolist(), strict=True):
-            if length != lengths.get(call_id, 0):
-                lengths[call_id] = length
-                versions[call_id] = entry.version
-    return versions
-
-
-def drop_later_calls(checkpointer: Checkpointer) -> None:
-    """The next save is the first that does not carry them."""
-    checkpointer._writing().later = Table()  # noqa: SLF001
-
-
-def start_over(checkpointer: Checkpointer, version: int, identity: object) -> None:
-    """It is for a trainer whose weights are not those of the store's checkpoint. It must save next.
-
-    The lost steps and the later calls are dropped, and a new log of steps begins at `version`.
-    """
-    run = checkpointer._writing()  # noqa: SLF001
-    run.catch_up.end("the trainer has started from other weights")
-    run.catch_up.begin(Restart(StepLog(parts_of(identity))), version)
-    run.later = Table()
-    run.has_begun = True
-
-
-def keep_earlier_logs(checkpointer: Checkpointer) -> None:
-    """It is for a trainer that calls `report_step`, and whose own save may not finish."""
-    checkpointer._writing().keeps_earlier_logs = True  # noqa: SLF001
+def run_of(checkpointer: Checkpointer) -> Run:
+    """It is for `hooks`, whose functions are used between two operations."""
+    return checkpointer._writing()  # noqa: SLF001
 
 
 def add_to_history(checkpointer: Checkpointer, kind: str, **fields: object) -> None:

@@ -1,6 +1,6 @@
 """What `save`, `restore` and `recover` share: the state of one opening of a store for writing."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -8,12 +8,15 @@ from functools import partial
 from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.checkpoint.incarnations import Incarnations, Search
 from rl_checkpoint.checkpoint.lost_steps import CatchUp
+from rl_checkpoint.checkpoint.results import lazily
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, DamagedError, StorageError
 from rl_checkpoint.format import event
 from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
+from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import Task, finish, spawn
 from rl_checkpoint.sinks.base import Sink, is_durable, is_out_of_space, place_of
@@ -98,6 +101,10 @@ class Run:
 
     def reader(self, deadline: Deadline) -> Reader:
         return Reader(self.store, self.log, self._given_sink, deadline)
+
+    def prefixes(self, calls: Table) -> Mapping[str, Prefix]:
+        """They are read from the sink when they are asked for."""
+        return lazily(calls, [], Fetcher(self.sink, Deadline(self.clock, DEFAULT_TIMEOUT)), Freshness(), {})
 
     def find_kept_steps(self, deadline: Deadline) -> dict[int, int]:
         """Raises `DamagedError` if the newest manifest is damaged, and no older step has been restored."""

@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
-from rl_checkpoint.checkpoint.checkpointer import catch_up_of, drop_later_calls, later_calls, report_step
+from rl_checkpoint.checkpoint.checkpointer import report_step
+from rl_checkpoint.checkpoint.hooks import catch_up_of, drop_later_calls, later_calls
 from rl_checkpoint.checkpoint.identity import SourcesOf, parts_of
 from rl_checkpoint.checkpoint.lost_steps import DEADLY
 from rl_checkpoint.engines import Sampling

@@ -18,7 +18,7 @@ from accelerate.utils import gather_object
 from transformers import ProcessorMixin, TrainerCallback
 
 from rl_checkpoint import Capture, Checkpointer, Prefix, open_sink
-from rl_checkpoint.checkpoint.checkpointer import later_calls, start_over
+from rl_checkpoint.checkpoint.hooks import later_calls, start_over
 from rl_checkpoint.checkpoint.lost_steps import digest_of
 from rl_checkpoint.config import CATCH_UP_STEPS, STREAM_EVERY
 from rl_checkpoint.engines import Sampling
@@ -56,15 +56,16 @@ class CheckpointedRollouts(TrainerCallback):
     Args:
         store: A directory or a bucket's URL. Each process streams its tokens to `rank-N` in it.
         every: Tokens are streamed at least this often, in seconds, whatever the site's profile says.
-        keep: For how many steps after TRL's newest checkpoint the rollouts are kept.
+        keep: For how many steps after TRL's newest checkpoint the rollouts are kept. By default that
+            is `save_steps`, and at least 100.
     """
 
     def __init__(
-        self, store: str | os.PathLike[str], *, every: float = 10.0, keep: int = CATCH_UP_STEPS
+        self, store: str | os.PathLike[str], *, every: float = 10.0, keep: int | None = None
     ) -> None:
         self._store = os.fspath(store).rstrip("/")
         self._every = max(checks.seconds("every", every), _SHORTEST_INTERVAL)
-        self._keep = checks.whole_number("keep", keep, minimum=1)
+        self._keep = None if keep is None else checks.whole_number("keep", keep, minimum=1)
         self._exits = ExitStack()
         self._trainer: Any = None
         self._batches_drawn: Counter[tuple[str, int]] = Counter()
@@ -147,7 +148,8 @@ class CheckpointedRollouts(TrainerCallback):
         config = load_profile().config
         config = replace(config, stream_every=min(config.stream_every or STREAM_EVERY, self._every))
         folder = f"{self._store}/rank-{trainer.args.process_index}"
-        run = Checkpointer(folder, keep=1, catch_up_steps=self._keep, config=config)
+        steps = self._keep or max(CATCH_UP_STEPS, int(trainer.state.save_steps))
+        run = Checkpointer(folder, keep=1, catch_up_steps=steps, config=config)
         self._run = self._exits.enter_context(run)
         self._capture = run.capture("trl")
         step, digest, identity = trainer.state.global_step, _digest(trainer), identity_of(trainer)

@@ -30,16 +30,10 @@ import transfer_queue  # type: ignore[import-untyped]
 import xxhash
 
 from rl_checkpoint import Checkpoint, Checkpointer, Prefix, open_sink
-from rl_checkpoint.checkpoint.checkpointer import (
-    catch_up_of,
-    keep_earlier_logs,
-    later_calls,
-    lost_calls,
-    report_step,
-    start_over,
-)
+from rl_checkpoint.checkpoint.checkpointer import report_step
+from rl_checkpoint.checkpoint.hooks import catch_up_of, keep_earlier_logs, later_calls, lost_calls, start_over
 from rl_checkpoint.cluster import RaySink
-from rl_checkpoint.config import STREAM_EVERY
+from rl_checkpoint.config import CATCH_UP_STEPS, STREAM_EVERY
 from rl_checkpoint.errors import CheckpointError, FencedError, InvalidValueError
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.runtime import versions
@@ -119,6 +113,7 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         self._run = Checkpointer(
             self._store,
             keep=kept + 1 if kept else _KEEP,  # verl may save in the background, and so lag by a step.
+            catch_up_steps=max(CATCH_UP_STEPS, self.config.trainer.get("save_freq") or 0),
             sink=self._sink(),
             config=replace(site, stream_every=site.stream_every or STREAM_EVERY),
         )

@@ -1,0 +1,60 @@
+"""What the pool and the trainers' adapters ask of a run's catch-up, beyond a `Checkpointer`'s own methods."""
+
+from collections.abc import Mapping
+
+from rl_checkpoint.checkpoint.checkpointer import Checkpointer, run_of
+from rl_checkpoint.checkpoint.identity import parts_of
+from rl_checkpoint.checkpoint.lost_steps import CatchUp, Restart
+from rl_checkpoint.format.prefix import Prefix
+from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.step_log import StepLog
+
+
+def catch_up_of(checkpointer: Checkpointer) -> CatchUp:
+    """It is for looking at the lost steps."""
+    return run_of(checkpointer).catch_up
+
+
+def later_calls(checkpointer: Checkpointer, *, with_saved: bool = False) -> Mapping[str, Prefix]:
+    """`Checkpoint.later` as saves and reports have left it. `with_saved` adds the checkpoint's calls."""
+    run = run_of(checkpointer)
+    saved = run.checkpoint.table.behind() if run.checkpoint and with_saved else Table()
+    return run.prefixes(saved.overlaid(run.later))
+
+
+def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
+    """For each call that grew in the lost steps, the last version under which it did. Ask after a restore.
+
+    A lost step also holds calls that were only written again in it, so their lengths are compared.
+    """
+    run = run_of(checkpointer)
+    known = run.checkpoint.all_calls if run.checkpoint else Table()
+    lengths, versions = dict(zip(known.call_ids, known.generated.tolist(), strict=True)), {}
+    for entry in run.catch_up.steps.lost:
+        for call_id, length in zip(entry.calls.call_ids, entry.calls.generated.tolist(), strict=True):
+            if length != lengths.get(call_id, 0):
+                lengths[call_id] = length
+                versions[call_id] = entry.version
+    return versions
+
+
+def drop_later_calls(checkpointer: Checkpointer) -> None:
+    """The next save is the first that does not carry them."""
+    run_of(checkpointer).later = Table()
+
+
+def start_over(checkpointer: Checkpointer, version: int, identity: object) -> None:
+    """It is for a trainer whose weights are not those of the store's checkpoint. It must save next.
+
+    The lost steps and the later calls are dropped, and a new log of steps begins at `version`.
+    """
+    run = run_of(checkpointer)
+    run.catch_up.end("the trainer has started from other weights")
+    run.catch_up.begin(Restart(StepLog(parts_of(identity))), version)
+    run.later = Table()
+    run.has_begun = True
+
+
+def keep_earlier_logs(checkpointer: Checkpointer) -> None:
+    """It is for a trainer that calls `report_step`, and whose own save may not finish."""
+    run_of(checkpointer).keeps_earlier_logs = True
