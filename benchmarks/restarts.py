@@ -30,7 +30,7 @@ INTERVALS = (1, 10, 20)
 AHEAD = {"synchronous": 0, "asynchronous": 2 * GROUPS}
 START_OVER, OURS = "start over", "rl-checkpoint"
 JOBS_AT_ONCE = 10
-"""A job mostly sleeps."""
+"""They share the cores, so their seconds serve only to choose their lifetimes."""
 
 
 async def answer(episode, task):
@@ -121,38 +121,36 @@ def restarts(rounds, plot=None):
     for loop, base in bases.items():
         rows = {("no kills", ""): base} | {case[1:]: one for case, one in results.items() if case[0] == loop}
         table(
-            [f"{loop}, saving every", "", "kills", "tokens twice", "steps twice", "seconds", "mean length"],
-            [[*case, *_cells(one, base, rounds)] for case, one in rows.items()],
+            [f"{loop}, saving every", "", "kills", "tokens twice", "steps twice", "mean length"],
+            [[*case, *_cells(one, rounds)] for case, one in rows.items()],
         )
     if plot:
-        _plot(bases, results, plot)
+        _plot(results, plot)
 
 
-def _cells(one, base, rounds):
+def _cells(one, rounds):
     lengths = one["lengths"]
     return [
         one["kills"],
         f"{one['tokens again'] / sum(lengths):.1%}",
         f"{one['steps again'] / rounds / STEPS:.0%}",
-        f"{one['seconds'] / rounds:.0f} ({one['seconds'] / base['seconds']:.2f}x)",
         f"{statistics.mean(lengths):,.0f} ± {statistics.stdev(lengths) / len(lengths) ** 0.5:.0f}",
     ]
 
 
-def _plot(bases, results, path):
+def _plot(results, path):
     from matplotlib.figure import Figure
 
-    figure, interval = Figure((11, 2.8), layout="constrained"), max(INTERVALS)
+    figure, interval = Figure((10, 2.6), layout="constrained"), max(INTERVALS)
     shown = {(loop, way): one for (loop, its, way), one in results.items() if its == interval}
     measures = {
-        "tokens generated twice": (lambda one, _: one["tokens again"] / sum(one["lengths"]), "{:.1%}"),
-        "time, to that with no kills": (lambda one, base: one["seconds"] / base["seconds"], "{:.2f}x"),
-        "mean length of answers trained on": (lambda one, _: statistics.mean(one["lengths"]), "{:,.0f}"),
+        "tokens generated twice": (lambda one: one["tokens again"] / sum(one["lengths"]), "{:.1%}"),
+        "mean length of answers trained on": (lambda one: statistics.mean(one["lengths"]), "{:,.0f}"),
     }
     colours = ["#0072b2" if way == OURS else "#e69f00" for _, way in shown]
-    panels = figure.subplots(1, 3, sharey=True)
+    panels = figure.subplots(1, 2, sharey=True)
     for panel, (title, (measure, form)) in zip(panels, measures.items(), strict=True):
-        values = [measure(one, bases[loop]) for (loop, _), one in shown.items()]
+        values = list(map(measure, shown.values()))
         panel.bar_label(panel.barh(list(map(", ".join, shown)), values, color=colours), fmt=form, padding=3)
         panel.set(title=title, xlim=(0, 1.2 * max(values)), xticks=[])
         panel.spines[["top", "right", "bottom"]].set_visible(False)

@@ -10,6 +10,7 @@ from rl_checkpoint import Checkpointer, StorageError, open_sink
 from rl_checkpoint.testing import SinkConformance
 
 
+@pytest.mark.slow
 class TestFileURL(SinkConformance):
     def make_sink(self, tmp_path):
         return open_sink((tmp_path / "sink").as_uri())

@@ -356,7 +356,9 @@ SETUPS = {
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("fleet", SETUPS)
+@pytest.mark.parametrize(
+    "fleet", [pytest.param(name, marks=() if name == "several vLLM" else pytest.mark.slow) for name in SETUPS]
+)
 def test_every_token_has_its_true_version_and_each_task_is_trained_once(tmp_path, monkeypatch, rounds, fleet):
     monkeypatch.setattr(config, "ENGINE_BACKOFF", config.ENGINE_BACKOFF._replace(first=0.005, longest=0.05))
     monkeypatch.setattr(config, "UPSTREAM_POLL_DOWN", 0.01)

@@ -13,6 +13,7 @@ from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.testing import SinkConformance
 
 
+@pytest.mark.slow
 class TestS3(SinkConformance):
     def make_sink(self, tmp_path):
         return open_sink(f"s3://{BUCKET}/{keys.token()}")
