@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, and the tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["RL_CHECKPOINT_PROFILE"] = "generic"  # A developer's own profile must not change the tests.
+os.environ["RAY_SCHEDULER_EVENTS"] = "0"  # Ray would print them into the output of whichever test runs then.
 
 
 @pytest.hookimpl(wrapper=True)

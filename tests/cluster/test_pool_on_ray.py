@@ -111,6 +111,7 @@ def test_it_catches_up_through_a_step_in_which_a_worker_died(tmp_path):
             for step in range(1, 7):
                 batches.append(pool.take(2))
                 pool.update_weights(step, step)
+            assert pool.take(2) == []
             return batches, (tmp_path / "orders").read_text()
 
     assert train() == train()

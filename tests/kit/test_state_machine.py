@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rl_checkpoint import Ack, Capture, SaveConfig, open_sink
-from rl_checkpoint.testing import FaultySink, ModelCall, Turn, run_state_machine
+from rl_checkpoint.testing import FaultySink, ModelCall, Turn, machine, run_state_machine
 from rl_checkpoint.testing.machine.oracle import History
 from rl_checkpoint.testing.machine.trouble import Finished, interrupt
 
@@ -74,6 +74,8 @@ def test_it_names_a_step_that_reaches_only_some_calls(monkeypatch):
             self.append(call_id, [token], [logprob])
 
     monkeypatch.setattr(Capture, "append_step", one_by_one)
+    # Among all the rules, how soon it comes up would change with each new one.
+    monkeypatch.setattr(machine, "RULES", {name: machine.RULES[name] for name in ("begin", "append_step")})
     with pytest.raises(AssertionError, match=r"^all or nothing"):
         run_state_machine(FaultySink, runs=200, shrink=False)
 

@@ -1,5 +1,6 @@
-"""The manual's own loop, on a real model, killed in mid-rollout."""
+"""The manual's own loop, on a real model, killed in mid-rollout of a step that is not saved."""
 
+import json
 import os
 import signal
 import subprocess
@@ -38,7 +39,7 @@ def train(store, folder, killed=False):
     def step(engine):
         steps.append(engine.policy_version)
         if killed and steps.count(1) > 10:
-            until(lambda: restored(store).tokens_rolled_forward == 40)
+            until(lambda: not engine.capture.metrics()["unsaved_tokens"])
             os.kill(os.getpid(), signal.SIGKILL)
         return decode(engine)
 
@@ -53,15 +54,18 @@ def test_the_manuals_loop_goes_on_after_a_kill_and_ends_with_the_same_weights(tm
     folder = make_model(tmp_path / "model", layers=1, context=128)
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    assert subprocess.run([sys.executable, __file__, cut, folder], env=environment).returncode == -9
+    command = [sys.executable, __file__, cut, folder]
+    assert subprocess.run([*command, "killed"], env=environment).returncode == -9
+    assert restored(cut).step == 0
 
-    last = restored(cut)
-    assert (last.step, [len(prefix.token_ids) for prefix in last.later.values()]) == (1, [10] * 4)
     uninterrupted = train(whole, folder)
-    assert train(cut, folder) == uninterrupted[uninterrupted.index(1) + 10 :]
+    resumed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+    # A batch that comes back whole takes one step, which only finds that its calls have ended.
+    assert json.loads(resumed.stdout) == [0, *uninterrupted[uninterrupted.index(1) + 10 :]]
     assert restored(cut).step == len(PROMPTS)
     torch.testing.assert_close(restored(cut).state["model"], restored(whole).state["model"])
 
 
 if __name__ == "__main__":
-    train(*sys.argv[1:], killed=True)
+    torch.set_num_threads(1)
+    print(train(*sys.argv[1:]))
