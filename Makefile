@@ -35,7 +35,8 @@ lint: .venv/.installed
 # vLLM, SGLang, TRL on vLLM, verl and the oldest libraries each have an environment of their own.
 .PHONY: test-engines test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
 test-engines: test-vllm test-vllm-oldest test-sglang test-trl test-verl
-ENGINE_TESTS = $(WRAP) $(<D)/bin/python -m pytest --timeout=900
+# These environments are installed without bytecode, so the first process must be allowed to write it.
+ENGINE_TESTS = PYTHONDONTWRITEBYTECODE= $(WRAP) $(<D)/bin/python -m pytest --timeout=900
 
 test-vllm: .venv-vllm/.installed .venv/.model
 	$(ENGINE_TESTS) tests/vllm_env/v2
