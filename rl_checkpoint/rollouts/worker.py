@@ -169,6 +169,8 @@ class GroupRunner:
         """Stops every episode, and saves what they have."""
         for task in self._tasks:
             task.cancel()
+        if self._tasks:  # A turn gets tokens until the cancellation has reached it.
+            await asyncio.wait(self._tasks, timeout=min(config.GRACE, timeout / 2))
         await self._capture.acut(timeout)
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._engine.aclose()

@@ -1,5 +1,6 @@
 """A pool that saves seldom. A kill is a copy of its store, and a token names the weights that drew it."""
 
+import asyncio
 import importlib.util
 import itertools
 import sys
@@ -122,6 +123,23 @@ def test_a_save_in_the_middle_loses_nothing_and_warns_of_nothing(tmp_path, saves
         trainer.train_to(11)
     assert all(trainer.batches[2, step] == trainer.batches[0, step] for step in range(5, 8))
     assert len(set(trainer.drawn)) == len(trainer.drawn)
+
+
+def test_closing_saves_the_tokens_that_come_while_an_episode_is_being_stopped(tmp_path):
+    async def play(episode, task):
+        try:
+            await episode.generate([task])
+            await asyncio.sleep(0 if task == 1 else 60)
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.1)
+            episode.worker.capture.append(episode.id, [77], [-1.0])
+            raise
+
+    with Trainer(tmp_path / "store", play, samples=1, ahead=2) as trainer:
+        trainer.take(1)
+        trainer.pool.close()
+        with Checkpointer(left_by_a_kill(trainer.store)) as run:
+            assert run.restore().later["1/0"].token_ids[-1] == 77
 
 
 def test_weights_that_are_served_less_often_than_they_are_saved(tmp_path):
