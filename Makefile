@@ -4,7 +4,7 @@ WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow soak bench lint lock minio azurite test-install
+.PHONY: demo test test-slow test-sandbox soak bench lint lock minio azurite test-install
 
 demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
@@ -14,6 +14,10 @@ test: .venv/.model
 
 test-slow: .venv/.model
 	$(WRAP) $(BIN)/pytest -m slow -n 2 --dist loadfile
+
+# The GRPO example on a real shell. It trains three whole jobs, so `test-slow` has a version without a model.
+test-sandbox: .venv/.model
+	$(WRAP) $(BIN)/pytest tests/sandbox_env
 
 # It installs the package with its dependencies, so it needs the package index.
 test-install: .venv/.installed

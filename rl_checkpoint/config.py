@@ -67,6 +67,12 @@ POOL_DEATHS_PER_GROUP = 5
 """A group whose workers have died this often is taken to be the cause."""
 POOL_RELOADS = 3
 """How often in a row a pool loads its weights again for servers that have restarted."""
+POOL_STALL_SECONDS = 60.0
+"""How long a pool's worker may give no answer, or its engine no token, before it is replaced."""
+POOL_STATUS_EVERY = 1.0
+"""How often a waiting pool asks each worker what its episodes wait for."""
+STALLED_STOP_TIMEOUT = 15.0
+"""How long a worker whose engine has stalled may take to shut that down."""
 REPLAY_WAIT = 2.0
 """How long a replayed episode may take to reach its next recorded step, or to cancel what it did before."""
 UPDATE_CUT_TIMEOUT = 5.0

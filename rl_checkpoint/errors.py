@@ -65,10 +65,20 @@ class WeightsChangedError(BadStreamError):
 
 
 class EpisodeError(CheckpointError):
-    """An episode's code raised. Its call keeps all that it had, and the next `take` plays it again."""
+    """Episodes have failed. Their calls keep all that they had, and the next `take` plays them again."""
 
     group: int
-    """The number of its group."""
+    """The number of their group."""
+    samples: list[int]
+    """Their numbers in the group."""
+
+
+class EpisodeTimeoutError(EpisodeError, TimeoutError):
+    """Episodes have not ended within the timeout of `take` or `evaluate`. They are still being played."""
+
+
+class InfrastructureError(CheckpointError):
+    """Raise it in a step for a failure that is not the model's. The episode fails, whatever it catches."""
 
 
 class ReplayError(EpisodeError):

@@ -29,6 +29,7 @@ def test_the_adapters_check_the_bounds_of_pyproject():
         "botocore",
         "hypothesis",
         "ijson",
+        "loky",
         "matplotlib",
         "msgpack",
         "msgspec",

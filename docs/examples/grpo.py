@@ -5,10 +5,13 @@
 An episode is a chat of two turns: order a thing from a shop, then report the order's number. Workers keep
 decoding while the trainer takes a step. It saves every fifth step, and after a kill it trains the later ones
 again on the rollouts that they had. To suit a CPU, only the last layers learn.
+
+With --shell, the tool is a real shell instead: see shell_task.py.
 """
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -53,12 +56,13 @@ async def play(episode, thing):
     number = await episode.step(place_order, wish.content)
     receipt = f"Order {number} is placed." if number else "The shop does not have that."
     report = await chat.send([{"role": "user", "content": f"{receipt} Which number is it?"}], max_tokens=6)
-    return 0.5 * (thing in wish.content.lower()) + 0.5 * (number is not None and number in report.content)
+    is_reported = number is not None and number in report.content
+    return {"reward": 0.5 * (thing in wish.content.lower()) + 0.5 * is_reported}
 
 
 def learn(model, optimizer, groups):
     """One clipped policy-gradient step. Each token is weighed against the weights that drew it."""
-    rewards = torch.tensor([group.results for group in groups])
+    rewards = torch.tensor([[result["reward"] for result in group.results] for group in groups])
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
     batch = padded_batch([prefix for group in groups for prefix in group.prefixes])
     mask = batch.loss_mask[:, 1:]
@@ -73,7 +77,7 @@ def learn(model, optimizer, groups):
     return rewards.mean().item()
 
 
-def train(run):
+def train(run, play):
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).requires_grad_(False)
     model.base_model.layers[-4:].requires_grad_(True)
     weights = {name: value for name, value in model.named_parameters() if value.requires_grad}
@@ -82,7 +86,7 @@ def train(run):
     workers, ahead = [ray.remote(Worker).remote] * args.workers, 0 if args.sync else 2 * args.batch
     settings = {"samples": args.samples, "ahead": ahead, "max_staleness": 2, "sampling": {"seed": args.seed}}
     identity = {"model": args.model, "lr": args.lr}  # With other values, the lost steps are not used.
-    with RolloutPool(run, workers, play, dataset, identity=identity, **settings) as pool:
+    with RolloutPool(run, workers, play, dataset, identity=identity, retries=2, **settings) as pool:
         if pool.state:
             model.load_state_dict(pool.state["model"], strict=False)
             optimizer.load_state_dict(pool.state["optimizer"])
@@ -91,14 +95,14 @@ def train(run):
         log = pool.state.get("log", [])
         state = {"model": weights, "log": log}
         while groups := pool.take(args.batch):
-            log.append(
-                {"groups": [group.number for group in groups], "reward": learn(model, optimizer, groups)}
-            )
+            reward = learn(model, optimizer, groups)
+            numbers, results = [group.number for group in groups], [group.results for group in groups]
+            log.append({"groups": numbers, "results": results, "reward": reward})
             step = len(log)
             pool.update_weights(step, weights)
             if step % args.save_every == 0:
                 pool.save(step, state | {"optimizer": optimizer.state_dict()})
-            print(f"step {step}: reward {log[-1]['reward']:.2f}", flush=True)
+            print(f"step {step}: reward {reward:.2f}", flush=True)
         if len(log) > pool.step:  # The dataset has ended, or the job has been told to stop.
             pool.save(len(log), state | {"optimizer": optimizer.state_dict()})
 
@@ -107,11 +111,19 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("store")
     parser.add_argument("--sync", action="store_true", help="generate each batch with the newest weights")
+    parser.add_argument(
+        "--shell", choices=["rebuild", "snapshot"], help="how a shell comes back after a kill"
+    )
     defaults = {"prompts": 32, "batch": 2, "samples": 8, "workers": 2, "lr": 3e-4, "seed": 0, "save-every": 5}
     for name, default in (defaults | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}).items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
     args = parser.parse_args()
-    os.makedirs(args.store + "-orders", exist_ok=True)
+    if args.shell:
+        import shell_task
+
+        play = partial(shell_task.play, shell_task.KINDS[args.shell])
+    else:
+        os.makedirs(args.store + "-orders", exist_ok=True)
     cluster = ray.init() if "RAY_ADDRESS" in os.environ else local_cluster()
     with cluster, Checkpointer(args.store, keep=2) as checkpointer:
-        train(checkpointer)
+        train(checkpointer, play)

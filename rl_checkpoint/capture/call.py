@@ -4,17 +4,17 @@ Invariant: what a call holds only grows, and none of these values ever changes. 
 of their instant for as long as its row is pinned, and any thread may copy up to them without a lock.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.capture.metadata import Metadata
+from rl_checkpoint.capture.metadata import Metadata, selected
 from rl_checkpoint.capture.pages import ColumnPool, TokenPool, enlarged
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Lineage, Prefix, merged, verified_prefix
+from rl_checkpoint.format.prefix import Lineage, Prefix, verified_prefix
 from rl_checkpoint.format.receipt import Numbers
 
 Objects = NDArray[np.object_]
@@ -131,7 +131,9 @@ class Contents(NamedTuple):
     spans: list[list[int]]
     """The start, policy version and loss mask of each run of tokens that share these, in one flat list."""
 
-    def prefix(self, call_id: str, row: int, length: int, state: State) -> Prefix:
+    def prefix(
+        self, call_id: str, row: int, length: int, state: State, keys: Collection[Any] | None = None
+    ) -> Prefix:
         head, (finish_reason, metadata, columns) = self.heads[row], state.extras
         arrays = {}
         for name, column in columns.items():
@@ -146,7 +148,7 @@ class Contents(NamedTuple):
             "finish_reason": finish_reason,
             "max_new_tokens": head.max_new_tokens,
             "sampling": codec.unpack(head.sampling),
-            "metadata": merged([head.metadata, *(metadata.changes() if metadata else ())]),
+            "metadata": selected(metadata, head.metadata, keys),
         }
         return verified_prefix(
             fields, Lineage(self.spans[row][: state.spans], head.metadata, head.first_rows, None)

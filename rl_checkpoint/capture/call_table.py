@@ -496,10 +496,10 @@ class CallTable:
             self._revisions.one[row], self._span_counts.one[row], self._contexts.one[row], extras, counts
         )
 
-    def prefix(self, call_id: str) -> Prefix:
+    def prefix(self, call_id: str, keys: Collection[Any] | None = None) -> Prefix:
         with self.lock:
             row = self.find(call_id)
-            return self._contents.prefix(call_id, row, self.tokens.lengths.one[row], self._state(row))
+            return self._contents.prefix(call_id, row, self.tokens.lengths.one[row], self._state(row), keys)
 
     def is_saved(self, row: int) -> bool:
         """Hold `lock`."""

@@ -2,7 +2,7 @@
 
 import logging
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -326,6 +326,14 @@ def capture_over(interface: CaptureInterface) -> Capture:
     capture = Capture.__new__(Capture)
     capture._bind(interface)  # noqa: SLF001
     return capture
+
+
+def partial_prefix(capture: Capture, call_id: str, keys: Collection[Any] = ()) -> Prefix:
+    """`capture.prefix` with only these entries of the metadata, of which an episode may have megabytes."""
+    try:
+        return capture._calls.prefix(call_id, keys)  # noqa: SLF001
+    except BAD_ARGUMENTS as error:
+        raise about(call_id, error) from None
 
 
 def interface_of(capture: Capture) -> CaptureInterface:

@@ -1,5 +1,6 @@
 """A call's metadata as a log of changes, so that an update costs what it brings, and not what is there."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from rl_checkpoint.capture import inputs
@@ -9,6 +10,8 @@ from rl_checkpoint.format.prefix import merged
 _PART_BYTES = 100
 """What a part is taken to cost beside its bytes, in memory and in the time to read it."""
 _MAP_HEADER_BYTES = 5
+_ONE_ENTRY = b"\x81"
+"""The header of a msgpack map with one entry."""
 
 
 class _Log:
@@ -62,6 +65,15 @@ def updated(metadata: Metadata | None, first: bytes, packed: bytes) -> Metadata 
     log.entries |= new
     log.indexed = parts + 1
     return Metadata(log, parts + 1, weight, size)
+
+
+def selected(metadata: Metadata | None, first: bytes, keys: Collection[Any] | None) -> dict[Any, Any]:
+    """The entries with these keys, or with None all of them. Hold the lock of the call's table for `keys`."""
+    if keys is not None and metadata and metadata.log.indexed == metadata.parts:
+        entries = metadata.log.entries
+        return merged([_ONE_ENTRY + entries[key] for key in keys if key in entries])
+    whole = merged([first, *(metadata.changes() if metadata else ())])
+    return whole if keys is None else {key: whole[key] for key in keys if key in whole}
 
 
 def joined(parts: list[bytes]) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from rl_checkpoint.checkpoint.checkpointer import Checkpointer, run_of
 from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.checkpoint.lost_steps import CatchUp, Restart
+from rl_checkpoint.format import keys
 from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Table
 from rl_checkpoint.format.step_log import StepLog
@@ -38,9 +39,10 @@ def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
     return versions
 
 
-def drop_later_calls(checkpointer: Checkpointer) -> None:
-    """The next save is the first that does not carry them."""
-    run_of(checkpointer).later = Table()
+def start_of(checkpointer: Checkpointer) -> tuple[str, int]:
+    """A name for the run that no copy of its store shares, and a number that rises with each start."""
+    run = run_of(checkpointer)
+    return keys.tag_of(f"{run.store.location}:{run.ids.own[0]}"), run.log.epoch
 
 
 def start_over(checkpointer: Checkpointer, version: int, identity: object) -> None:

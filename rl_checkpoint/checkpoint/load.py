@@ -71,7 +71,7 @@ def load(
     forward, identity = saved.forward, wanted.identity(saved.forward.steps.identity)
     newer, earlier = _chain(reader, saved, wanted)
     if hindrance := OLDER_STEP if newer is None else _hindrance(reader, saved):
-        return Loaded(saved, saved, Restart(StepLog(identity)), hindrance)
+        return Loaded(saved, saved, Restart(StepLog(identity, drops=forward.steps.drops + 1)), hindrance)
     assert newer is not None and forward.policy_version is not None
     version = min(one for one in (forward.policy_version, wanted.policy_version) if one is not None)
     catches_up = wanted.reads_lost_steps and version == forward.policy_version
@@ -107,7 +107,13 @@ def load(
         )
 
     filled = _filled(steps.entries, grown, manifest.all_calls, version)
-    restart = restarted(replace(steps, entries=filled), version, identity)
+    logged = max([version, *steps.reached_versions])
+    is_cut = (
+        damage or forward.ends is not None or any(its.version > logged for its in streamed.passes.values())
+    )
+    restart = restarted(
+        replace(steps, entries=filled, drops=forward.steps.drops + bool(is_cut)), version, identity
+    )
     if wanted.catch_up is False:
         restart = restart.keeping(0, "catch_up is False")
     if damage:

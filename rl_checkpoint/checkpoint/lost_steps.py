@@ -47,7 +47,7 @@ class Restart(NamedTuple):
         entries = self.steps.entries
         if count >= len(entries):
             return self
-        steps = replace(self.steps, entries=entries[:count])
+        steps = _shortened(self.steps, count)
         return self._replace(steps=steps, dropped=entries[count:] + self.dropped, cause=cause)
 
 
@@ -73,6 +73,7 @@ def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -
             deaths=(version, 0 if is_deadly or changed else deaths),
             earlier={} if changed else steps.earlier,
             has_new_code=steps.has_new_code or has_new_code,
+            drops=steps.drops,
         ),
         changed=changed if steps.identity else (),
     )
@@ -175,7 +176,7 @@ class CatchUp:
     def end(self, cause: str) -> None:
         """Gives up the lost steps that have not been reached."""
         if lost := self.steps.lost:
-            self.steps = replace(self.steps, entries=self.steps.entries[: self.steps.reached])
+            self.steps = _shortened(self.steps, self.steps.reached)
             self._drop(lost, cause)
 
     def batches_swept(self) -> None:
@@ -277,6 +278,11 @@ class CatchUp:
             dropped_tokens=_tokens(dropped),
             cause=cause,
         )
+
+
+def _shortened(steps: StepLog, count: int) -> StepLog:
+    drops = steps.drops + bool(_updates(steps.entries[count:]))
+    return replace(steps, entries=steps.entries[:count], drops=drops)
 
 
 def _updates(entries: Iterable[Entry]) -> list[Entry]:

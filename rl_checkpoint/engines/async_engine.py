@@ -21,13 +21,18 @@ from rl_checkpoint.engines.columns import Routes
 from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Options, Submission
 from rl_checkpoint.engines.plan import as_restarted, restart, seed_for, why_restart
 from rl_checkpoint.engines.recorder import Recorder
-from rl_checkpoint.engines.resume import TURN_END, Request, check_version, turn_settings
+from rl_checkpoint.engines.resume import (
+    LORA,
+    OLD_LOGPROBS,
+    TURN_END,
+    Request,
+    check_version,
+    read_call,
+    turn_settings,
+)
 from rl_checkpoint.engines.sampling import RAW, STAGES, equal_stages
 from rl_checkpoint.errors import BadStreamError, EngineError, InvalidValueError, TransientError
 from rl_checkpoint.runtime import checks
-
-LORA = "engine_lora"
-"""The metadata entry that names the LoRA adapter of a call's newest tokens."""
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -139,7 +144,7 @@ class StreamingEngine(ABC):
         try:
             return await self._attempts.run(
                 partial(self._attempt, call_id, keep_open, options),
-                lambda: len(self.capture.prefix(call_id).token_ids),
+                lambda: len(read_call(self.capture, call_id).token_ids),
                 lambda what: self._warn(f"call {call_id!r} {what}"),
             )
         except EngineError as error:
@@ -167,7 +172,7 @@ class StreamingEngine(ABC):
         return reason
 
     async def _finish_turn(self, driver: Driver, call_id: str, keep_open: bool, options: Options) -> str:
-        prefix = self.capture.prefix(call_id)
+        prefix = read_call(self.capture, call_id)
         if prefix.finish_reason is not None:
             return prefix.finish_reason
         request = Request(prefix, driver.facts)
@@ -206,13 +211,12 @@ class StreamingEngine(ABC):
 
     def _take_back(self, request: Request, tokens: int, reason: str) -> None:
         """Drops what the request has brought beyond the first `tokens` of the response."""
-        if tokens < min(request.position, len(self.capture.prefix(request.call_id).token_ids)):
+        if tokens < min(request.position, len(read_call(self.capture, request.call_id).token_ids)):
             restart(self.capture, request.call_id, request.sampling, tokens, reason)
 
     async def _logprobs_stage(self, driver: Driver, request: Request, prefix: Prefix) -> str:
         """The stage of sampling at which the engine gives the log-probs that the call asks for."""
-        # A call that release 0.1.0 stored may name its stage only in its metadata.
-        mode = request.sampling.logprobs_mode or (prefix.metadata.get("engine_logprobs") or [[0, RAW]])[-1][1]
+        mode = request.sampling.logprobs_mode or (prefix.metadata.get(OLD_LOGPROBS) or [[0, RAW]])[-1][1]
         right = equal_stages(request.sampling, mode)
         if len(right) == len(STAGES):  # Any will do, so there is no need to probe a server.
             return RAW
@@ -230,7 +234,7 @@ class StreamingEngine(ABC):
         Engines return routes only when they end a request themselves, so a turn that we ended needs one
         more request.
         """
-        prefix = self.capture.prefix(call_id)
+        prefix = read_call(self.capture, call_id)
         routes, tokens = Routes(prefix), len(prefix.prompt_ids) + len(prefix.token_ids)
         if driver.gives_routes and routes.rows < tokens - 1:
             _lora_note(prefix, options)

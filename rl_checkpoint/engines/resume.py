@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_checkpoint import Capture, Prefix
+from rl_checkpoint.capture.capture import partial_prefix
 from rl_checkpoint.engines.columns import check_rows
 from rl_checkpoint.engines.model_facts import ModelFacts, text_after
 from rl_checkpoint.engines.sampling import RECORDING, Sampling
@@ -30,6 +31,18 @@ _CHARACTER_BYTES = 4
 
 TURNS = "engine_turns"
 """The metadata entry that lists the turns with settings of their own, each with the fields of `Turn`."""
+
+
+LORA = "engine_lora"
+"""The metadata entry that names the LoRA adapter of a call's newest tokens."""
+
+OLD_LOGPROBS = "engine_logprobs"
+"""A call that release 0.1.0 stored may name the stage of its log-probs only in this metadata entry."""
+
+
+def read_call(capture: Capture, call_id: str) -> Prefix:
+    """The call as of now, with only the metadata that engines read."""
+    return partial_prefix(capture, call_id, (TURNS, TURN_END, LORA, OLD_LOGPROBS))
 
 
 class Turn(NamedTuple):
@@ -84,7 +97,7 @@ def turn_settings(
     if max_tokens is None and sampling is None:
         yield
         return
-    prefix = capture.prefix(call_id)
+    prefix = read_call(capture, call_id)
     try:
         metadata = _with_turn(prefix, max_tokens, sampling)
     except (InvalidValueError, InvalidTypeError) as error:
@@ -95,7 +108,7 @@ def turn_settings(
         yield
     except CheckpointError:
         with suppress(InvalidValueError):  # It may have been released.
-            if metadata and np.array_equal(capture.prefix(call_id).token_ids, prefix.token_ids):
+            if metadata and np.array_equal(read_call(capture, call_id).token_ids, prefix.token_ids):
                 capture.update(call_id, metadata={TURNS: prefix.metadata.get(TURNS, [])})
         raise
 

@@ -19,7 +19,7 @@ from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
 from rl_checkpoint.engines.gumbel import sample_step
 from rl_checkpoint.engines.kv_cache import KVBatch, KVGroups
 from rl_checkpoint.engines.model_facts import model_facts
-from rl_checkpoint.engines.resume import Request, check_version, turn_settings
+from rl_checkpoint.engines.resume import Request, check_version, read_call, turn_settings
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import fingerprint
 from rl_checkpoint.format.fingerprint import Fingerprint
@@ -256,7 +256,7 @@ class TransformersEngine:
         checks.whole_number("policy_version", policy_version, minimum=self._policy_version)
 
     def _request(self, call_id: str) -> Request:
-        prefix = self.capture.prefix(call_id)
+        prefix = read_call(self.capture, call_id)
         request = Request(prefix, self._facts)
         if request.finish_reason is None:
             check_version(prefix, self._policy_version)
@@ -308,7 +308,7 @@ class TransformersEngine:
         self._drop_rows()
 
     def _end(self, call_id: str, reason: str) -> None:
-        if not self._keep_open[call_id] and self.capture.prefix(call_id).finish_reason is None:
+        if not self._keep_open[call_id] and read_call(self.capture, call_id).finish_reason is None:
             self.capture.finish(call_id, reason)
         self._ended[call_id] = reason
         del self._keep_open[call_id]

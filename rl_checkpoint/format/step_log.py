@@ -66,6 +66,8 @@ class StepLog:
     """The steps of the checkpoints just before this one whose logs are kept too, with each log's length."""
     has_new_code: bool = False
     """Whether steps were lost, the job's source files have changed, and it has not saved since."""
+    drops: int = 0
+    """It rises each time that durable work is dropped, in which tools may have run. Saves carry it on."""
 
     @property
     def lost(self) -> tuple[Entry, ...]:
@@ -97,4 +99,5 @@ class StepLog:
             (version, deaths),
             {natural(step): natural(length) for step, length in typed(stored["earlier"], list)},
             typed(stored["has_new_code"], bool),
+            natural(stored.get("drops", 0)),
         )

@@ -45,7 +45,7 @@ class Streamed(NamedTuple):
     problems: dict[str, str]
     """The calls that may have had newer tokens in a batch that is damaged."""
     passes: dict[str, Pass]
-    """Given a version: the pass of each batch that counts, and of each source's newest batch, by its key."""
+    """Given a version, by key: the pass of each batch that counts, of the next, and of a source's newest."""
     first_left_out: dict[str, str]
     """For each source whose search ended at a newer version, the key of that batch."""
     later: dict[str, list[tuple[int, Table]]]
@@ -114,6 +114,8 @@ class _Search:
                 table = self._newest_chains(source, its_keys[at : at + count])
                 found.later.setdefault(source, []).append((version, table))
                 at += count
+        if at < len(its_keys) and isinstance(uncounted := self._batches[its_keys[at]], Loaded):
+            found.passes[its_keys[at]] = uncounted.contents.its_pass
 
     def _newest_chains(self, source: str, its_keys: Sequence[str]) -> Table:
         found: dict[str, _Chain] = {}

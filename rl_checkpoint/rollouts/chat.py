@@ -20,6 +20,8 @@ class Chat:
         self._episode, self._renderer, self._tools = episode, renderer, None if tools is None else list(tools)
         self._prompt: list[int] = []
         self.turns: list[Turn] = []
+        self.malformed_calls: list[Any] = []
+        """The last reply's tool calls that could not be parsed, each with its `status` and `raw` text."""
 
     async def send(
         self,
@@ -30,7 +32,7 @@ class Chat:
     ) -> Any:
         """Adds these new messages, and returns the policy's reply as the renderer parses it.
 
-        The reply has `content`, `reasoning_content` and `tool_calls`. `options` are those of
+        The reply has `content`, `reasoning_content` and the well-formed `tool_calls`. `options` are those of
         `Episode.generate`.
         """
         before = self._prompt + self.turns[-1].token_ids if self.turns else []
@@ -45,7 +47,10 @@ class Chat:
         turn = await self._episode.generate(prompt[len(before) :], sampling=sampling, **options)
         self._prompt = prompt
         self.turns.append(turn)
-        return self._renderer.parse_response(turn.token_ids, tools=self._tools, prompt_ids=prompt)
+        reply = self._renderer.parse_response(turn.token_ids, tools=self._tools, prompt_ids=prompt)
+        self.malformed_calls = [call for call in reply.tool_calls if call.status != "ok"]
+        reply.tool_calls = [call for call in reply.tool_calls if call.status == "ok"]
+        return reply
 
     def _render(self, messages: list[Mapping[str, Any]]) -> list[int] | None:
         if not self.turns:

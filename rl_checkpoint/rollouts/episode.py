@@ -2,42 +2,50 @@
 
 Invariants:
 
-1. A turn or step that is recorded returns at once with what it gave the first time.
+1. A turn or step that is recorded returns with what it gave the first time.
 2. A step with side effects starts only when all that came before it is in the sink. So if it is run again,
-   it has the same arguments and key, unless the weights that led to it were lost.
+   it has the same arguments and key. If durable work was dropped instead, the episode does not go on.
 3. Waiting for that starts no save. A save that finished turns triggered would favour short answers.
+4. A failure of the infrastructure cancels the episode's code, so that no `except` can make a reward of it.
 """
 
 import asyncio
 import math
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from rl_checkpoint import Capture, Prefix, config
+from rl_checkpoint.capture.capture import partial_prefix
 from rl_checkpoint.engines.model_facts import text_after
+from rl_checkpoint.engines.resume import TURNS
 from rl_checkpoint.errors import (
     EngineError,
     EpisodeError,
+    InfrastructureError,
     InvalidTypeError,
     InvalidValueError,
     ReplayError,
     StepError,
     WeightsError,
 )
-from rl_checkpoint.rollouts import journal, user_code
-from rl_checkpoint.rollouts.journal import Entry, Journal
+from rl_checkpoint.rollouts import bound, plain_data, user_code
+from rl_checkpoint.rollouts.environment import Call, Environment, Leftovers, class_of
+from rl_checkpoint.rollouts.journal import RESULT, Entry, Journal, has_ended
+from rl_checkpoint.rollouts.processes import Processes
 from rl_checkpoint.runtime import checks
 
 Play = Callable[["Episode", Any], Awaitable[Any]]
 
-_KEY_PARAMETER = "idempotency_key"
+TURN, WEIGHTS, SAVE, STEP, ENVIRONMENT, CODE = "turn", "weights", "save", "step", "environment", "code"
+"""What an episode can wait for."""
+
 _FULL = "context"
 _KINDS = {kind.__name__: kind for kind in (StepError, InvalidValueError, InvalidTypeError)}
 """The errors that a replay raises as they were. Any other came from the engine."""
@@ -45,6 +53,14 @@ _KINDS = {kind.__name__: kind for kind in (StepError, InvalidValueError, Invalid
 
 class SpentError(EpisodeError):
     """The episode has failed by a failure that is recorded, so every replay would fail too."""
+
+
+class DroppedWorkError(EpisodeError):
+    """The episode has steps with side effects, and some that had run may have been dropped from its call."""
+
+
+class _SecondReplayError(Exception):
+    """See `SkippedSteps`."""
 
 
 @dataclass(frozen=True)
@@ -61,32 +77,88 @@ class Turn:
     """The index of its first token in the call's response."""
 
 
+class Assignment(NamedTuple):
+    """An episode to play. Its call may be in the capture already, or in `earlier`, or nowhere yet."""
+
+    call_id: str
+    sample: int
+    task: Any
+    earlier: Prefix | None
+    sampling: Mapping[str, Any]
+    run_id: str
+    follows_dropped_work: bool
+    play: Play | None = None
+    """If it is not the pool's own."""
+
+
+class Host(NamedTuple):
+    """What a worker gives all its episodes."""
+
+    worker: Any
+    ask_for_weights: Callable[[], None]
+    note_code: Callable[[Any], None]
+    leftovers: Leftovers
+    processes: Processes
+
+
+class Wait(NamedTuple):
+    """What an episode is waiting for."""
+
+    since: float
+    """By the clock of the worker's event loop."""
+    kind: str
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class _Method:
+    """A method of an environment, as the episode's code sees it."""
+
+    episode: "Episode"
+    environment: Environment
+    name: str
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Awaitable[Any]:
+        return self.episode.step(partial(self, **keywords), *arguments)
+
+
+class _Methods:
+    """What `episode.environment` gives: each attribute is a method whose calls are steps."""
+
+    def __init__(self, episode: "Episode", environment: Environment) -> None:
+        self.__episode, self.__environment = episode, environment
+
+    def __getattr__(self, name: str) -> _Method:
+        kind = self.__environment.kind
+        if name.startswith("__") or (isinstance(kind, type) and not callable(getattr(kind, name, None))):
+            raise AttributeError(
+                f"{self.__environment.name} has no method {name!r}, and only calls are recorded"
+            )
+        return _Method(self.__episode, self.__environment, name)
+
+
 class Episode:
     """The handle that an episode's code gets. All its turns are one call, whose id is `id`."""
 
-    def __init__(
-        self,
-        call_id: str,
-        sample: int,
-        worker: Any,
-        sampling: Mapping[str, Any],
-        run_id: str,
-        ask_for_weights: Callable[[WeightsError], None],
-        note_step: Callable[[Callable[..., Any]], None],
-    ) -> None:
-        self.id, self.sample = call_id, sample
-        self.worker = worker
+    _journal: Journal
+    _skipped: bound.SkippedSteps
+
+    def __init__(self, host: Host, assignment: Assignment) -> None:
+        self.id, self.sample = assignment.call_id, assignment.sample
+        self.worker = host.worker
         """The `RolloutWorker` that plays it."""
-        self._capture: Capture = worker.capture
-        self._sampling, self._run_id = sampling, run_id
-        self._ask_for_weights = ask_for_weights
-        self._note_step = note_step
-        self._is_begun, self._is_generating, self._is_over = False, False, False
-        self._journal, self._turns, self._finish_reason = Journal({}), 0, "stop"
-        self._unrecorded: dict[str, Any] = {}
-        """Failures and cancellations. They are recorded only if the episode goes on after them."""
+        self._host, self._assignment = host, assignment
+        self._capture: Capture = host.worker.capture
+        self._is_generating = self._is_over = self._has_gone_on = False
+        self._turns, self._finish_reason = 0, "stop"
+        self._turn_settings: list[Any] = []
+        self._environments: list[Environment] = []
         self._replayed_errors: list[BaseException] = []
         self._busy: set[asyncio.Task[Any]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._fatal: asyncio.Future[BaseException] = self._loop.create_future()
+        self._waits: list[Wait] = []
+        self._idle_since = self._loop.time()
 
     async def generate(
         self,
@@ -99,170 +171,314 @@ class Episode:
         """Adds tokens that the policy did not generate, and has it generate a turn.
 
         The first turn's `token_ids` are the prompt. A later turn's are only what is new, such as a tool's
-        output. `options` go to the engine's `generate`.
+        output. `options` go to the engine's `generate`. If the engine fails, so does the episode.
         """
         if isinstance(token_ids, str) or not (ids := np.asarray(token_ids).tolist()):
             raise InvalidValueError("a turn needs a list of token ids to follow, and it must not be empty")
         if self._is_generating:
             raise InvalidValueError("an episode has one turn at a time")
         self._is_generating, self._turns = True, self._turns + 1
+        play = partial(self._play_turn, ids, max_tokens=max_tokens, sampling=sampling, **options)
         try:
-            async with self._entry("generate", [self._turns, ids]) as (place, entry):
-                if "end" not in entry:
-                    await self._play_turn(
-                        place, entry, ids, max_tokens=max_tokens, sampling=sampling, **options
-                    )
+            _, entry = await self._once("generate", [[self._turns, ids]], play, self._note_turn)
         finally:
             self._is_generating = False
         self._finish_reason = entry["finish_reason"]
-        new = self._capture.prefix(self.id).token_ids[entry["start"] : entry["end"]].tolist()
+        new = partial_prefix(self._capture, self.id).token_ids[entry["start"] : entry["end"]].tolist()
         return Turn(new, self._text(ids, new), entry["finish_reason"], entry["start"])
 
     async def step(
-        self, function: Callable[..., Any], *arguments: Any, pure: bool = False, timeout: float | None = None
+        self,
+        function: Callable[..., Any],
+        /,
+        *arguments: Any,
+        pure: bool = False,
+        timeout: float | None = None,
+        process: bool = False,
+        **keywords: Any,
     ) -> Any:
-        """Calls `function(*arguments)` and records the result. Both must be plain data.
+        """Calls `function(*arguments, **keywords)` and records the result. All must be plain data.
 
-        A function that is not `async` runs in a thread. One with a parameter `idempotency_key` gets a key
-        that is the same whenever this step is repeated. Unless it is `pure`, it first waits for the next
-        timed save. `timeout` covers only the function, and ends in a `StepError` as any failure does.
+        A function that is not `async` runs in a thread, or with `process` in a process that a timeout kills.
+        One with a parameter `idempotency_key` gets a key that is the same whenever this step is repeated.
+        Unless it is `pure`, it first waits for the next timed save. `timeout` covers only the function, and
+        ends in a `StepError` as any failure does.
         """
-        name, seconds = user_code.name_of(function), checks.seconds("timeout", timeout)
-        self._note_step(function)
-        async with self._entry(name, arguments) as (place, entry):
-            if "result" in entry:
-                return entry["result"]
-            if self._is_begun and not pure:
-                await self._capture.until_saved(self.id)
-            call = partial(function, *arguments)
-            if user_code.takes(function, _KEY_PARAMETER):
-                call = partial(
-                    call, **{_KEY_PARAMETER: journal.digest("a key", [self._run_id, self.id, place])}
-                )
-            try:
-                async with asyncio.timeout(None if timeout is None else seconds):
-                    result, error = await user_code.anywhere(call)
-            except TimeoutError:
-                result, error = None, TimeoutError(f"it did not end within {seconds:g} s")
-            if error is not None:
-                raise StepError(f"{name} raised {type(error).__name__}: {error}") from error
-            entry["result"] = journal.stored(f"the result of {name}", result)
-            self._record({place: entry})
-            return entry["result"]
+        if not callable(function):
+            raise InvalidTypeError(
+                f"a step takes a function, and then its arguments, not {checks.shown(function)}"
+            )
+        seconds, call = checks.seconds("timeout", timeout), partial(function, *arguments, **keywords)
+        if isinstance(call.func, _Method):
+            if process:
+                raise InvalidValueError("a method of an environment cannot run in another process")
+            return await self._step_in(call.func, call.args, call.keywords, seconds)
+        name, values = user_code.name_of(function), bound.values_of(call)
+        self._host.note_code(function)
+        if not pure and self._assignment.follows_dropped_work:
+            self._abort(DroppedWorkError())
+
+        def skip(place: str, entry: Entry) -> None:
+            if not pure:
+                self._skipped.skip(place, entry, values)
+
+        async def run(place: str, entry: Entry) -> None:
+            self._skipped.check(name, values)
+            if self._journal.is_begun and not pure:
+                self._journal.write()
+                with self._waiting(SAVE, name):
+                    await self._capture.until_saved(self.id)
+            keyed = user_code.with_keyword(call, "idempotency_key", partial(self._key, place))
+            before = [] if pure else bound.states_of(values)
+            with self._waiting(STEP, name):
+                if process:
+                    outcome = await self._host.processes.run(keyed, seconds)
+                else:
+                    outcome = await user_code.within(seconds, user_code.anywhere(keyed))
+            if before and (after := bound.states_of(values)) != before:
+                entry["changed"] = [old != new for old, new in zip(before, after, strict=True)]
+            self._end_step(place, entry, outcome)
+
+        data = bound.bound_data(function) if self._journal.format > 1 else []
+        identity = [arguments, keywords, data] if keywords or data else [arguments]
+        _, entry = await self._once(name, identity, run, skip, bound.digest_of(values))
+        return plain_data.loaded(entry["result"])
 
     @asynccontextmanager
-    async def _entry(self, name: str, arguments: object) -> AsyncIterator[tuple[str, Entry]]:
-        """What turns and steps share: finding the entry, and noting or replaying a failure."""
+    async def environment(
+        self, kind: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    ) -> AsyncIterator[Any]:
+        """Gives a sandbox, `kind(*arguments, **keywords)`, on which each call of a method is a step.
+
+        After a restart it is made again only once a new call needs it. It is then restored from its last
+        `snapshot`, if it has that method, and the later calls are run again. `close` is called at the end.
+        """
+        if not callable(kind):
+            raise InvalidTypeError(
+                f"environment takes a class, and then its arguments, not {checks.shown(kind)}"
+            )
+        make, is_new = partial(kind, *arguments, **keywords), False
+        if isinstance(cls := class_of(make), type) and hasattr(cls, "snapshot") != hasattr(cls, "restore"):
+            raise InvalidTypeError(f"{cls.__name__} needs both of snapshot and restore, or neither")
+        self._host.note_code(kind)
+        self._host.note_code(cls)
+
+        async def enter(place: str, entry: Entry) -> None:
+            nonlocal is_new
+            is_new, entry["result"] = True, None
+            self._journal.end(place, entry, is_urgent=False)  # So the first turn's ids are still the prompt.
+
+        place, _ = await self._once(user_code.name_of(kind), [ENVIRONMENT, bound.bound_data(make)], enter)
+        environment = Environment(make, place, self._journal, self._host.leftovers)
+        self._environments.append(environment)
+        if is_new:  # It starts up while the first turn is generated.
+            environment.prepare()
+        try:
+            yield _Methods(self, environment)
+            environment.drop_snapshot()
+        finally:
+            with self._waiting(ENVIRONMENT, f"{environment.name}.close"):
+                await asyncio.shield(environment.close())
+
+    async def _once(
+        self,
+        name: str,
+        identity: Sequence[object],
+        run: Callable[[str, Entry], Awaitable[None]],
+        skip: Callable[[str, Entry], None] = lambda place, entry: None,
+        bound_digest: str = "",
+    ) -> tuple[str, Entry]:
+        """What turns and steps share. It calls `run` for an entry that has not ended, or else `skip`."""
         task = asyncio.current_task()
         assert task is not None
         if self._is_over:  # So a `finally` block has no side effect that the next replay knows nothing of.
             raise asyncio.CancelledError
-        place, recorded = self._journal.find(name, arguments)
-        entry = recorded or {"name": name}
         self._busy.add(task)
         try:
-            if recorded is None:
-                await self._journal.until_replayed(name)
-                self._record_failures()
-            elif "cancelled" in recorded:
-                await self._journal.until_cancelled(name)
-            elif "error" in recorded:
-                raise _KINDS.get(recorded["kind"], EngineError)(recorded["error"])
-            yield place, entry
-        except (Exception, asyncio.CancelledError) as error:
-            if "cancelled" in entry or "error" in entry:
+            place, entry = await self._journal.claim(name, identity, bound_digest)
+            if not has_ended(entry):
+                await self._run_entry(place, entry, run)
+                return place, entry
+            skip(place, entry)
+            try:
+                if "cancelled" in entry:
+                    await self._journal.until_cancelled(name)
+                if "error" in entry:
+                    raise _KINDS.get(entry["kind"], EngineError)(entry["error"])
+            except (Exception, asyncio.CancelledError) as error:
                 self._replayed_errors.append(error)
-            elif isinstance(error, asyncio.CancelledError):
-                self._unrecorded[place] = entry | {"cancelled": True}
-            elif not isinstance(error, ReplayError):
-                self._unrecorded[place] = entry | {"error": str(error), "kind": type(error).__name__}
-            raise
+                raise
+            return place, entry
         finally:
             self._busy.discard(task)
 
-    async def _play_turn(self, place: str, entry: Entry, ids: list[int], **options: Any) -> None:
+    async def _run_entry(
+        self, place: str, entry: Entry, run: Callable[[str, Entry], Awaitable[None]]
+    ) -> None:
+        if not self._has_gone_on and self._skipped.needs_second_replay:
+            self._abort(_SecondReplayError())
+        self._has_gone_on = True
+        self._journal.keep_failures()
+        try:
+            await run(place, entry)
+        except (EngineError, InfrastructureError, ReplayError) as error:
+            self._abort(error)
+        except asyncio.CancelledError:
+            self._journal.fail(place, entry | {"cancelled": True})
+            raise
+        except Exception as error:
+            entry.pop("result", None)
+            self._journal.fail(place, entry | {"error": str(error), "kind": type(error).__name__})
+            raise
+
+    async def _step_in(
+        self, method: _Method, arguments: Any, keywords: dict[str, Any], seconds: float
+    ) -> Any:
+        """The environment dies with the job, so its calls need not wait for a save."""
+        environment = method.environment
+        name = f"{environment.name}.{method.name}"
+
+        def call_at(place: str) -> Call:
+            return Call(method.name, arguments, keywords, partial(self._key, place))
+
+        async def run(place: str, entry: Entry) -> None:
+            allowed = await self._until_prepared(environment)
+            with self._waiting(STEP, name):
+                outcome = await environment.run(call_at(place), entry, min(seconds, allowed))
+            if "cut_after" in entry and allowed < seconds:
+                raise asyncio.CancelledError
+            self._end_step(place, entry, outcome)
+
+        identity = [environment.place, arguments, keywords]
+        _, entry = await self._once(
+            name, identity, run, lambda at, entry: environment.skip(call_at(at), entry)
+        )
+        return plain_data.loaded(entry["result"])
+
+    async def _until_prepared(self, environment: Environment) -> float:
+        """Returns how long the caller had allowed for its call, if it has given up meanwhile.
+
+        The caller's timeout is for the call. To let a slow start or rebuild use it up would blame the model.
+        """
+        preparing, began, allowed = environment.prepare(), self._loop.time(), math.inf
+        with self._waiting(ENVIRONMENT, environment.name):
+            while not preparing.done():
+                try:
+                    await asyncio.wait([preparing])
+                except asyncio.CancelledError:
+                    if self._is_over:
+                        raise
+                    allowed = min(allowed, self._loop.time() - began)
+        return allowed
+
+    def _end_step(self, place: str, entry: Entry, outcome: user_code.Outcome) -> None:
+        result, error = outcome
+        if isinstance(error, InfrastructureError):
+            raise error
+        if error is not None:
+            raise StepError(f"{entry['name']} raised {type(error).__name__}: {error}") from error
+        entry["result"] = plain_data.stored(f"the result of {entry['name']}", result)
+        self._journal.end(place, entry)
+
+    def _key(self, place: str) -> str:
+        return plain_data.digest("a key", [self._assignment.run_id, self.id, place])
+
+    async def _play_turn(self, ids: list[int], place: str, entry: Entry, /, **options: Any) -> None:
         """Ids that leave no room for an answer are not added, so a call always fits the model."""
-        engine = self.worker.engine
-        limit = await engine.context_length() or math.inf
-        prompt, response = self._lengths()
+        with self._waiting(TURN):
+            limit = await self.worker.engine.context_length() or math.inf
         if "start" not in entry:
+            for environment in self._environments:
+                with self._waiting(ENVIRONMENT, f"{environment.name}.snapshot"):
+                    await environment.take_snapshot()
+            prefix = partial_prefix(self._capture, self.id) if self._journal.is_begun else None
+            prompt, response = (len(prefix.prompt_ids), len(prefix.token_ids)) if prefix else (0, 0)
             if self._finish_reason == _FULL or prompt + response + len(ids) >= limit:
                 if not prompt + response:
                     raise InvalidValueError(
                         f"its prompt of {len(ids):,} tokens fills the context of {limit:,}"
                     )
                 entry |= {"start": response, "end": response, "finish_reason": _FULL}
-                return self._record({place: entry})
-            entry["start"] = response + len(ids) if self._is_begun else 0
-            self._record({place: entry}, ids)
-        while (reason := await self._generate_once(**options)) == "abort":
-            await asyncio.sleep(config.ENGINE_BACKOFF.first)
-        prompt, response = self._lengths()
-        is_full = reason == "length" and prompt + response >= limit
-        entry |= {"end": response, "finish_reason": _FULL if is_full else reason}
-        self._record({place: entry})
+                return self._journal.end(place, entry)
+            start = response + len(ids) if prefix else 0
+            # The engine writes its whole list of turns for each one. So the entries keep them until the end.
+            emptied: dict[str, Any] = {TURNS: []} if self._turn_settings else {}
+            self._journal.write({place: entry | {"start": start}} | emptied, ids)
+            entry["start"] = start
+        try:
+            while (reason := await self._generate_once(**options)) == "abort":
+                with self._waiting(WEIGHTS):
+                    await asyncio.sleep(config.ENGINE_BACKOFF.first)
+        finally:
+            prefix = partial_prefix(self._capture, self.id, [TURNS])
+            if self._journal.format > 1 and prefix.metadata.get(TURNS):
+                entry["settings"] = prefix.metadata[TURNS][-1]
+                self._note_turn(place, entry)
+        is_full = reason == "length" and len(prefix.prompt_ids) + len(prefix.token_ids) >= limit
+        entry |= {"end": len(prefix.token_ids), "finish_reason": _FULL if is_full else reason}
+        self._journal.end(place, entry)
+
+    def _note_turn(self, place: str, entry: Entry) -> None:
+        if "settings" in entry:
+            self._turn_settings.append(entry["settings"])
 
     async def _generate_once(self, **options: Any) -> str:
         """A server with the wrong weights is the pool's to mend or report. The episode never sees it."""
         try:
-            return str(await self.worker.engine.generate(self.id, keep_open=True, **options))
-        except WeightsError as error:
-            self._ask_for_weights(error)
+            with self._waiting(TURN):
+                return str(await self.worker.engine.generate(self.id, keep_open=True, **options))
+        except WeightsError:
+            self._host.ask_for_weights()
             return "abort"
-
-    def _lengths(self) -> tuple[int, int]:
-        if not self._is_begun:
-            return 0, 0
-        prefix = self._capture.prefix(self.id)
-        return len(prefix.prompt_ids), len(prefix.token_ids)
 
     def _text(self, before: list[int], new: list[int]) -> str | None:
         tokenizer = self.worker.tokenizer
         return tokenizer and text_after(partial(tokenizer.decode, skip_special_tokens=True), before, new)
 
-    def _record_failures(self) -> None:
-        if self._unrecorded:
-            self._record(self._unrecorded)
-            self._unrecorded = {}
-
-    def _record(self, metadata: dict[str, Any], context: Sequence[int] = ()) -> None:
-        """The call begins with whatever comes first. After a step, the first turn's ids are context."""
-        if self._is_begun:
-            self._capture.append_context(self.id, context, metadata=metadata)
-        else:
-            metadata = self._first_metadata | metadata
-            self._capture.begin(self.id, context, sampling=self._sampling, metadata=metadata)
-            self._is_begun = True
-
-    async def _run(self, play: Play, task: Any, prefix: Prefix | None) -> None:
-        """Plays it to its end, or raises an `EpisodeError`. `prefix` is what the capture holds of it."""
-        playing = asyncio.ensure_future(user_code.on_the_loop(partial(self._play, play, task, prefix)))
+    @contextmanager
+    def _waiting(self, kind: str, name: str = "") -> Iterator[None]:
+        self._waits.append(wait := Wait(self._loop.time(), kind, name))
         try:
-            await asyncio.wait([playing])
+            yield
+        finally:
+            self._waits.remove(wait)
+            self._idle_since = self._loop.time()
+
+    def _abort(self, error: BaseException) -> NoReturn:
+        """Ends the episode with an error that its code cannot catch."""
+        if not self._is_over:
+            self._fatal.set_result(error)
+            self._is_over = True
+        raise asyncio.CancelledError
+
+    async def _run(self, play: Play, prefix: Prefix | None, first: "Episode | None") -> BaseException | None:
+        """Plays it until it ends or fails, and closes its environments. It returns the error, if any."""
+        playing = asyncio.ensure_future(user_code.on_the_loop(partial(self._play, play, prefix, first)))
+        try:
+            endings: list[asyncio.Future[Any]] = [playing, self._fatal]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await self._end(playing)
-        if (error := playing.result()[1]) is not None:
-            kind = SpentError if user_code.stems_from(error, self._replayed_errors) else EpisodeError
-            # The text has the traceback, since the error itself may not survive a trip between processes.
-            message = f"episode {self.id!r} failed: {error}\n\n{''.join(traceback.format_exception(error))}"
-            raise (ReplayError if isinstance(error, ReplayError) else kind)(message) from error
+            await asyncio.gather(*(asyncio.shield(environment.close()) for environment in self._environments))
+        return self._fatal.result() if self._fatal.done() else playing.result()[1]
 
-    async def _play(self, play: Play, task: Any, prefix: Prefix | None) -> None:
-        self._first_metadata = journal.first_metadata(task)
-        if prefix is not None:
-            self._journal, self._is_begun = Journal(prefix.metadata), True
-            if prefix.metadata.get(journal.TASK) not in (None, self._first_metadata[journal.TASK]):
-                raise ReplayError("it began with another task: the dataset or its order has changed")
-            if prefix.finish_reason is not None:
-                return
-        result = journal.stored("an episode's result", await play(self, deepcopy(task)))
+    async def _play(self, play: Play, prefix: Prefix | None, first: "Episode | None") -> None:
+        task, copies = self._assignment.task, dict[int, Any]()
+        self._journal = Journal(self._capture, self.id, self._assignment.sampling, task, prefix)
+        if prefix is not None and prefix.finish_reason is not None:
+            return
+        task = deepcopy(task, copies)
+        lasting = [self.worker, *vars(self.worker).values(), *bound.values_of(play)] if prefix else []
+        self._skipped = bound.SkippedSteps(lasting, list(copies.values()), first._skipped if first else None)
+        result = plain_data.stored("an episode's result", await play(self, task))
         if self._is_over:  # It has caught its cancellation.
             return
         self._journal.check_all_replayed()
         await self._end()
-        self._record(self._unrecorded)
+        self._journal.keep_failures()
+        self._journal.write({TURNS: self._turn_settings} if self._turn_settings else {})
         reason = "length" if self._finish_reason == _FULL else self._finish_reason
-        self._capture.append(self.id, [], [], finish_reason=reason, metadata={journal.RESULT: result})
+        self._capture.append(self.id, [], [], finish_reason=reason, metadata={RESULT: result})
 
     async def _end(self, *others: asyncio.Future[Any]) -> None:
         """Cancels the turn and the steps that are under way, and lets no other start."""
@@ -273,5 +489,31 @@ class Episode:
             await asyncio.wait(tasks)
 
 
-async def run_episode(episode: Episode, play: Play, task: Any, prefix: Prefix | None) -> None:
-    await episode._run(play, task, prefix)  # noqa: SLF001
+class EpisodeRun:
+    """Plays an assignment on a worker. It keeps from `Episode` what is not for the episode's own code."""
+
+    # ruff: noqa: SLF001
+
+    def __init__(self, host: Host, assignment: Assignment) -> None:
+        self._host, self._assignment = host, assignment
+        self._episode = Episode(host, assignment)
+
+    @property
+    def waits(self) -> list[Wait]:
+        return self._episode._waits or [Wait(self._episode._idle_since, CODE)]
+
+    async def play(self, play: Play, prefix: Prefix | None) -> Prefix | EpisodeError:
+        """Gives the finished call, or the error. `prefix` is what the capture holds of it."""
+        capture, call_id = self._host.worker.capture, self._assignment.call_id
+        error = await self._episode._run(play, prefix, None)
+        if isinstance(error, _SecondReplayError):
+            first, self._episode = self._episode, Episode(self._host, self._assignment)
+            error = await self._episode._run(play, capture.prefix(call_id), first)
+        if error is None or isinstance(error, DroppedWorkError):
+            return error or capture.prefix(call_id)
+        kind = SpentError if user_code.stems_from(error, self._episode._replayed_errors) else EpisodeError
+        # The text has the traceback, since the error itself may not survive a trip between processes.
+        message = f"episode {call_id!r} failed: {error}\n\n{''.join(traceback.format_exception(error))}"
+        failure = (ReplayError if isinstance(error, ReplayError) else kind)(message)
+        failure.__cause__ = error
+        return failure

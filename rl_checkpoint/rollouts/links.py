@@ -16,7 +16,7 @@ class Link(Protocol):
     capture: object
 
     def ask(self, request: str, *arguments: Any) -> Future[Any]:
-        """Calls a method of the worker's `GroupRunner`."""
+        """Calls a method of the worker's `EpisodeRunner`."""
 
     def has_died(self, error: BaseException | None) -> bool:
         """Whether this error of a request means that the worker is gone."""
@@ -56,7 +56,7 @@ class _InProcess:
         return False
 
     def frozen(self, weights: Any) -> Any:
-        return weights  # Such a worker is never replaced, so they are only used at once.
+        return weights  # The trainer keeps them unchanged until its next update.
 
     def end(self) -> None:
         self._worker.capture.close()

@@ -1,18 +1,25 @@
-"""`RolloutWorker`, the user's base class, and the runner that plays a pool's groups on its event loop."""
+"""`RolloutWorker`, the user's base class, and the runner that plays a pool's episodes on its event loop."""
 
 import asyncio
+import heapq
+import math
 import sys
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.checkpoint.sources import source_files
 from rl_checkpoint.checkpoint.spec import CaptureSpec
-from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError
+from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError, WeightsError
 from rl_checkpoint.jobs.calls import CallFinder
-from rl_checkpoint.rollouts.episode import Episode, Play, run_episode
+from rl_checkpoint.rollouts.environment import Leftovers, Owner
+from rl_checkpoint.rollouts.episode import TURN, Assignment, EpisodeRun, Host, Play
+from rl_checkpoint.rollouts.processes import Processes
 from rl_checkpoint.rollouts.user_code import code_of, result_of
+
+LONGEST_WAITS = 5
+"""How many waiting episodes a report names."""
 
 
 class RolloutWorker:
@@ -30,7 +37,7 @@ class RolloutWorker:
             self.capture = CaptureActor(spec).capture
         else:
             self.capture = spec.open()
-        self.__runner = GroupRunner(self)
+        self.__runner = EpisodeRunner(self)
 
     async def open_engine(self) -> Any:
         """Returns an engine on `self.capture` with the weights of step 0, or a context that gives one."""
@@ -49,45 +56,57 @@ class RolloutWorker:
         return await getattr(runner, request)(*arguments)
 
 
-class Assignment(NamedTuple):
-    """A group to play. Its calls may be in the capture already, or in `earlier`, or nowhere yet."""
-
-    number: int
-    task: Any
-    call_ids: list[str]
-    earlier: Mapping[str, Prefix]
-
-
-Outcome = tuple[int, list[Prefix] | BaseException]
-
-
 class News(NamedTuple):
     """What a worker has to tell its pool."""
 
-    outcomes: list[Outcome]
-    """The groups that have ended."""
+    outcomes: list[tuple[str, Prefix | EpisodeError]]
+    """The episodes that have ended, by their calls' ids."""
     needs_weights: bool
     """Whether its episodes are waiting for the right weights."""
     modules: dict[str, str]
     """The user's modules that it has newly found its episodes to use, each with its path."""
 
 
-class GroupRunner:
+class Waiting(NamedTuple):
+    """An episode, and what it has been waiting for."""
+
+    seconds: float
+    call_id: str
+    kind: str
+    name: str
+
+
+class Status(NamedTuple):
+    """A worker's answer to the question whether it makes progress."""
+
+    stalled_for: float
+    """How long its engine has given no token while turns were waiting."""
+    waiting: list[Waiting]
+    """For each kind of wait, the episodes that have waited longest."""
+
+
+class EpisodeRunner:
     """Each public method is a request of the pool's."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._capture: Capture = worker.capture
         self._tasks: set[asyncio.Task[None]] = set()
+        self._playing: dict[str, tuple[EpisodeRun, asyncio.Task[None]]] = {}
         self._news = News([], False, {})
         self._has_news = asyncio.Event()
         self._code_met: set[int] = set()
         self._engine = AsyncExitStack()
         self._pause = AsyncExitStack()
         self._has_asked_for_weights = False
+        self._tokens_seen = 0
+        self._progressed_at = 0.0
+        """When the engine was last seen to have given a token, or was let go on. Infinite in a pause."""
 
-    async def start(self, play: Play) -> None:
+    async def start(self, play: Play, owner: Owner, probe: Mapping[str, Any] | None) -> None:
+        """With the sampling settings `probe`, it returns only once the engine has given a token."""
         self._play_episode = play
+        self._host = Host(self._worker, self._ask_for_weights, self._note_code, Leftovers(owner), Processes())
         engine = await result_of(self._worker.open_engine())
         if isinstance(engine, AbstractAsyncContextManager):
             engine = await self._engine.enter_async_context(engine)
@@ -95,9 +114,25 @@ class GroupRunner:
             raise InvalidTypeError("open_engine must return an engine that was made with self.capture")
         self._worker.engine = engine
         self._note_code(play)
+        if probe is not None:
+            call_id = f"probe-{owner.worker}"
+            self._capture.begin(call_id, [1], max_new_tokens=1, sampling=probe)
+            with suppress(WeightsError, InvalidValueError):  # A refusal is an answer too.
+                await engine.generate(call_id)
+            self._capture.release(call_id)
 
-    async def ping(self) -> None:
-        pass
+    async def status(self) -> Status:
+        now = asyncio.get_running_loop().time()
+        if (tokens := self._worker.engine.tokens_generated) != self._tokens_seen:
+            self._tokens_seen = tokens
+            self._progressed_at = max(self._progressed_at, now)
+        by_kind: dict[str, list[Waiting]] = {}
+        for call_id, (run, _) in self._playing.items():
+            for wait in run.waits:
+                by_kind.setdefault(wait.kind, []).append(Waiting(now - wait.since, call_id, *wait[1:]))
+        longest = {kind: heapq.nlargest(LONGEST_WAITS, waits) for kind, waits in by_kind.items()}
+        stalled_for = min(longest[TURN][0].seconds, now - self._progressed_at) if TURN in longest else 0
+        return Status(stalled_for, [wait for waits in longest.values() for wait in waits])
 
     async def fingerprint(self, expected: Mapping[str, Any] | None) -> Mapping[str, Any] | EngineError | None:
         """Checks a server's weights. An error is a value, so that it keeps its fields on Ray."""
@@ -121,12 +156,14 @@ class GroupRunner:
                 self._capture.release(prefix.call_id)
             self._capture.resume(prefix)
 
-    async def play(self, assignments: Sequence[Assignment], run_id: str, sampling: Mapping[str, Any]) -> None:
+    async def play(self, assignments: Sequence[Assignment], dead_workers: Collection[str]) -> None:
+        self._host.leftovers.note_dead(dead_workers)
         for assignment in assignments:
+            call_id, earlier = assignment.call_id, assignment.earlier
             self._note_code(assignment.task)
-            finder = CallFinder(self._capture, assignment.earlier)
-            prefixes = [finder.find(call_id) for call_id in assignment.call_ids]
-            self._spawn(self._play(assignment, prefixes, run_id, sampling))
+            prefix = CallFinder(self._capture, {call_id: earlier} if earlier else None).find(call_id)
+            run = EpisodeRun(self._host, assignment)
+            self._playing[call_id] = run, self._spawn(self._play(run, assignment, prefix))
 
     async def news(self) -> News:
         """Waits until there is some."""
@@ -136,17 +173,25 @@ class GroupRunner:
         return news
 
     async def release(self, call_ids: Sequence[str]) -> None:
-        """Releases calls once they are in the sink, so that they roll forward whole if this step is lost."""
+        """Releases calls once they are in the sink, so that they roll forward whole if this step is lost.
+
+        An episode that is still being played is stopped first.
+        """
+        stopping = [self._playing.pop(call_id)[1] for call_id in call_ids if call_id in self._playing]
+        for task in stopping:
+            task.cancel()
 
         async def release() -> None:
+            await asyncio.gather(*stopping, return_exceptions=True)
             for call_id in call_ids:
-                with suppress(InvalidValueError):  # The capture has been closed.
+                with suppress(InvalidValueError):  # It had not begun, or the capture has been closed.
                     await self._capture.until_saved(call_id)
                     self._capture.release(call_id)
 
         self._spawn(release())
 
     async def pause(self, version: int) -> None:
+        self._progressed_at = math.inf
         # After an update that failed on another worker, this one is still paused, and must stay so.
         await self._pause.__aexit__(EpisodeError, EpisodeError("the weight update failed"), None)
         await self._pause.enter_async_context(self._worker.engine.weight_update(version))
@@ -164,53 +209,45 @@ class GroupRunner:
 
     async def go_on(self) -> None:
         await self._pause.aclose()
+        self._progressed_at = asyncio.get_running_loop().time()
 
     async def stop(self, timeout: float) -> None:
-        """Stops every episode, and saves what they have."""
-        for task in self._tasks:
+        """Stops every episode, saves what they have, and closes their environments and the engine."""
+        for _, task in self._playing.values():
             task.cancel()
-        if self._tasks:  # A turn gets tokens until the cancellation has reached it.
-            await asyncio.wait(self._tasks, timeout=min(config.GRACE, timeout / 2))
+        if self._playing:  # A turn gets tokens until the cancellation has reached it.
+            await asyncio.wait(
+                [task for _, task in self._playing.values()], timeout=min(config.GRACE, timeout / 2)
+            )
         await self._capture.acut(timeout)
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout / 2)
+        self._host.processes.close()
         await self._engine.aclose()
         self._capture.close()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
-    def _ask_for_weights(self, error: EngineError) -> None:
+    def _ask_for_weights(self) -> None:
         if not self._has_asked_for_weights:
             self._has_asked_for_weights = True
             self._news = self._news._replace(needs_weights=True)
             self._has_news.set()
 
     def _note_code(self, value: Any) -> None:
-        """Tells the pool which files a function, or a kind of task, runs."""
+        """Tells the pool which files a function, an environment or a kind of task runs."""
         if (code := code_of(value)) not in self._code_met:
             self._code_met.add(code)
             files = source_files([value], self._worker)
             self._news.modules.update({module: min(paths) for module, paths in files.items()})
             self._has_news.set()
 
-    async def _play(
-        self, assignment: Assignment, prefixes: list[Prefix | None], run_id: str, sampling: Mapping[str, Any]
-    ) -> None:
-        """An episode that fails leaves the others to end, so that none of their steps is run again."""
-        episodes = [
-            run_episode(
-                Episode(
-                    call_id, sample, self._worker, sampling, run_id, self._ask_for_weights, self._note_code
-                ),
-                self._play_episode,
-                assignment.task,
-                prefixes[sample],
-            )
-            for sample, call_id in enumerate(assignment.call_ids)
-        ]
-        errors = [error for error in await asyncio.gather(*episodes, return_exceptions=True) if error]
-        outcome = errors[0] if errors else list(map(self._capture.prefix, assignment.call_ids))
-        self._news.outcomes.append((assignment.number, outcome))
+    async def _play(self, run: EpisodeRun, assignment: Assignment, prefix: Prefix | None) -> None:
+        outcome = await run.play(assignment.play or self._play_episode, prefix)
+        self._playing.pop(assignment.call_id, None)
+        self._news.outcomes.append((assignment.call_id, outcome))
         self._has_news.set()

@@ -5,6 +5,7 @@ import sys
 import threading
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from scripted import ScriptedEngine, ScriptedWorker
 from waiting import until
 
 from rl_checkpoint import FormatVersionError
-from rl_checkpoint.engines import EngineError
 from rl_checkpoint.engines.model_facts import ModelFacts
 from rl_checkpoint.rollouts import EpisodeError, ReplayError, StepError, journal
 
@@ -127,8 +127,8 @@ def test_code_that_takes_another_path_is_told_so(open_pool, path, cause):
 
 
 def test_steps_of_a_newer_format_are_refused():
-    with pytest.raises(FormatVersionError, match="format 2"):
-        journal.Journal({"episode_format": 2})
+    with pytest.raises(FormatVersionError, match="format 3"):
+        journal.Journal(None, "0/0", {}, None, SimpleNamespace(metadata={"episode_format": 3}))
 
 
 @pytest.mark.parametrize(
@@ -206,25 +206,16 @@ def test_a_timeout_that_the_episode_handled_is_replayed(play_twice, what, second
     assert len(ran) == (what == "step")
 
 
-def test_a_turn_that_failed_and_was_handled_fails_again(play_twice, monkeypatch):
-    stream, failures = ScriptedEngine.stream, [EngineError("out of memory")]
-
-    async def failing_once(engine, submission):
-        async for delta in stream(engine, submission):
-            yield delta
-            if failures:
-                raise failures.pop()
-
+def test_a_refused_turn_or_step_that_was_handled_is_refused_again(play_twice):
     async def play(episode, task):
-        with pytest.raises(EngineError, match="out of memory"):
-            await episode.generate([task])
+        with pytest.raises(ValueError, match="temprature"):
+            await episode.generate([task], sampling={"temprature": 1})
         with pytest.raises(TypeError, match="plain data"):
             await episode.step(object)
         return await episode.generate([7], max_tokens=3)
 
-    monkeypatch.setattr(ScriptedEngine, "stream", failing_once)
     first, second, prefix = play_twice(play, workers=[partial(ScriptedWorker, median=10**9)])
-    assert first == second and prefix.loss_mask.tolist() == [1, 0, 1, 1, 1]
+    assert first == second and prefix.loss_mask.tolist() == [0, 1, 1, 1]
 
 
 def test_the_loser_of_a_race_loses_again(play_twice):

@@ -131,7 +131,7 @@ def test_on_a_signal_take_returns_nothing_and_the_last_tokens_are_kept(open_pool
         (lambda pool: pool.save(1, {"rollout_pool": 1}), "the pool's own"),
         (lambda pool: (pool.close(), pool.take(1)), "closed"),
         (lambda pool: (pool.close(), pool.save(1)), "closed"),
-        (lambda pool: (pool.take(1), pool.skip(0)), "has not failed"),
+        (lambda pool: (pool.take(1), pool.skip(0)), "has been taken"),
     ],
 )
 def test_what_would_mix_up_weights_and_versions_is_refused(open_pool, misuse, cause):
@@ -212,17 +212,6 @@ def test_each_run_draws_a_seed_of_its_own_and_keeps_it(open_pool, tmp_path):
     assert seed() != first
     shutil.rmtree(tmp_path)
     assert seed(sampling={"seed": 0}) == 0
-
-
-def test_the_manuals_evaluation_uses_the_weights_of_its_step(open_pool, tmp_path, monkeypatch):
-    async def play(episode, task):
-        return (await episode.generate([task])).token_ids[0] // WORDS
-
-    monkeypatch.chdir(tmp_path)
-    evaluate = function_in_the_manual("evaluate")
-    with open_pool() as pool:
-        results = [evaluate(pool, [ScriptedWorker], play, [1, 2], step, step + 5) for step in (0, 1, 1)]
-    assert results == [[5, 5], [6, 6], [6, 6]]
 
 
 def test_the_readmes_episode_reuses_its_tools_result_after_a_restart(open_pool):

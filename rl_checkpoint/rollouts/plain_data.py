@@ -1,0 +1,90 @@
+"""Plain data: the values that an episode may record, and digests of them that every process agrees on."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgpack
+import xxhash
+
+from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
+from rl_checkpoint.format import codec
+
+_LONG_INTEGER = 1
+"""The msgpack extension type of an integer that does not fit 64 bits."""
+
+
+def stored(what: str, value: object) -> Any:
+    """The value as a call's metadata holds it. A tuple or an array becomes a list."""
+    return _converted(what, value, _storable)
+
+
+def loaded(value: object) -> Any:
+    """A new copy of a `stored` value, as the user's code gets it the first time and on every replay."""
+    return msgpack.unpackb(
+        codec.pack(value),
+        strict_map_key=False,
+        unicode_errors="surrogatepass",
+        ext_hook=lambda _, data: int.from_bytes(data, "little", signed=True),
+    )
+
+
+def digest(what: str, value: object) -> str:
+    return _digest_of_stored(stored(what, value))
+
+
+def task_digest(task: object) -> str | None:
+    """It is None for what is not plain data. Stored digests fix that a long integer is not, in a task."""
+    try:
+        return _digest_of_stored(_converted("a task", task, _as_list))
+    except (InvalidTypeError, InvalidValueError):
+        return None
+
+
+def dataset_digest(dataset: Any, tasks: int) -> str:
+    """Covers that many tasks from all over the dataset. They show another order, and cost little to read."""
+    count = min(tasks, len(dataset))
+    return digest("a dataset", [outline(dataset[len(dataset) * at // count]) for at in range(count)])
+
+
+def outline(value: object) -> object:
+    """What of a task is the same in every process: its plain data, also inside dataclasses."""
+    if (plain := task_digest(value)) is not None:
+        return plain
+    if dataclasses.is_dataclass(value):
+        value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: outline(item) for key, item in value.items() if isinstance(key, str)}
+    return list(map(outline, value)) if isinstance(value, list | tuple) else type(value).__name__
+
+
+def _converted(what: str, value: object, convert: Callable[[Any], Any]) -> Any:
+    try:
+        return codec.unpack(codec.pack(value, convert))
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = InvalidTypeError if isinstance(error, TypeError) else InvalidValueError
+        raise kind(f"{what} must be plain data, such as strings, numbers, lists and dicts: {error}") from None
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, int):
+        size = value.bit_length() // 8 + 1
+        return msgpack.ExtType(_LONG_INTEGER, value.to_bytes(size, "little", signed=True))
+    return _as_list(value)
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
+    return value.tolist()
+
+
+def _digest_of_stored(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(codec.pack(_in_order(value)))
+
+
+def _in_order(value: object) -> object:
+    """The order of a dict's keys may differ between two processes, and must not change the digest."""
+    if isinstance(value, dict):
+        return {key: _in_order(value[key]) for key in sorted(value, key=codec.pack)}
+    return list(map(_in_order, value)) if isinstance(value, list) else value
