@@ -178,6 +178,7 @@ PARTS += [
     growth.long_call,
     growth.many_calls,
     growth.many_turns,
+    growth.long_episode,
     batch_sizes,
     routes,
     cold,

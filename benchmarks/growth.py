@@ -5,11 +5,14 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 from race import scratch, table, timed
+from scripted import ScriptedWorker
 
 from rl_checkpoint import Capture, Checkpointer, open_sink, sweep
+from rl_checkpoint.rollouts import RolloutPool
 
 
 def long_call(rounds):
@@ -74,6 +77,41 @@ def many_turns(rounds):
         )
         rows.append([name, f"{1000 * short:,.1f}", f"{1000 * long:,.1f} ({long / short:.1f}x)"])
     table(["turns that each add a metadata key", "200 turns, ms", "2,000 turns, ms"], rows)
+
+
+class _Sandbox:
+    async def run(self, number):
+        return f"{number:08}" * 2_500
+
+
+def _turn_costs(tokens, is_environment, turns=310):
+    """The CPU seconds of all threads for each turn and its call of a tool, in the second of two episodes."""
+
+    async def play(episode, task):
+        times = []
+        async with episode.environment(_Sandbox) as box:
+            for number in range(turns):
+                times.append(time.process_time())
+                await episode.generate([7] * tokens, max_tokens=20, sampling={"temperature": 0.7})
+                await (box.run(number) if is_environment else episode.step(_Sandbox().run, number, pure=True))
+        return np.diff(times)
+
+    worker = partial(ScriptedWorker, median=10**9, pause=0, chunk=20)
+    with scratch() as store, Checkpointer(store) as run, RolloutPool(run, [worker], play, [0, 1]) as pool:
+        return [pool.take(1)[0].results[0] for _ in range(2)][1]
+
+
+def long_episode(rounds):
+    rows = []
+    for name, tokens, is_environment in (
+        ("a step", 20, False),
+        ("an environment", 20, True),
+        ("an environment", 400, True),
+    ):
+        costs = np.median([_turn_costs(tokens, is_environment) for _ in range(2 * rounds - 1)], axis=0)
+        early, late = 1000 * costs[1], 1000 * costs[299]
+        rows.append([name, tokens, f"{early:.2f}", f"{late:.2f} ({late / early:.2f}x)"])
+    table(["a result of 20 kB from", "tokens added a turn", "turn 2, ms of CPU", "turn 300"], rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Waits that end a test which would otherwise hang. None of them measures speed."""
 
+import asyncio
 import time
 
 from rl_checkpoint.runtime.clock import Clock, Deadline
@@ -16,6 +17,13 @@ def until(condition, meanwhile=lambda: None):
         meanwhile()
         time.sleep(0.002)
     return value
+
+
+async def after_rounds(count):
+    """Returns its argument after that many rounds of the event loop, which no load can put out of order."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+    return count
 
 
 def outcome(task):

@@ -1,12 +1,16 @@
 import os
 import signal
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 import scripted
 from scripted import WORDS, ScriptedWorker
+from waiting import until
 
 from rl_checkpoint import Checkpointer, CheckpointError, SaveConfig
 from rl_checkpoint.read.fetch import Fetcher
@@ -61,6 +65,41 @@ def test_dead_workers_are_replaced_and_their_groups_go_on_together(tmp_path, wor
     orders = (tmp_path / "orders").read_text().splitlines()
     assert len(orders) >= 26 and len(set(orders)) == 24
     assert [event["event"] for event in read_history(Store(tmp_path / "store"))].count("recovery") == 2
+
+
+def freeze_once(folder, call_id):
+    if call_id == "1/1" and not Path(folder, "frozen").exists():
+        Path(folder, "frozen").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_worker_that_gets_sigstop_is_replaced_and_loses_no_episode(tmp_path, caplog, workers):
+    async def play(episode, task):
+        first = await episode.generate([1])
+        await episode.step(partial(freeze_once, str(tmp_path)), episode.id)
+        return first.token_ids + (await episode.generate([2])).token_ids
+
+    makers = [ray.remote(num_cpus=0)(ScriptedWorker).remote] * workers
+    with (
+        Checkpointer(tmp_path / "store", config=CONFIG) as run,
+        RolloutPool(run, makers, play, range(4), samples=2, stall_seconds=5) as pool,
+    ):
+        began = time.monotonic()
+        groups = pool.take(4, timeout=120)
+        print(f"the groups came after {time.monotonic() - began:.1f} s")
+        frozen = int((tmp_path / "frozen").read_text())
+        until(lambda: not psutil.pid_exists(frozen))
+    assert "has not answered for" in caplog.text
+    assert [one.call_id for group in groups for one in group.prefixes] == [
+        f"{n // 2}/{n % 2}" for n in range(8)
+    ]
+    assert all(
+        group.results == [one.token_ids[one.loss_mask].tolist() for one in group.prefixes] for group in groups
+    )
+    assert next(event for event in read_history(Store(tmp_path / "store")) if event["event"] == "recovery")[
+        "tokens"
+    ]
 
 
 def test_a_pool_whose_workers_cannot_be_replaced_says_so(tmp_path):

@@ -1,10 +1,12 @@
+import asyncio
+import threading
 from contextlib import contextmanager
 
 import pytest
 from scripted import ScriptedWorker
 
 from rl_checkpoint import Checkpointer, SaveConfig
-from rl_checkpoint.rollouts import RolloutPool
+from rl_checkpoint.rollouts import EpisodeError, EpisodeTimeoutError, RolloutPool
 
 
 async def one_turn(episode, task):
@@ -23,3 +25,50 @@ def open_pool(tmp_path):
             yield pool
 
     return open_
+
+
+@pytest.fixture
+def play_twice(open_pool):
+    """Plays an episode to its last line, restarts, and plays it again. It gives both results and the call."""
+
+    def run(play, **options):
+        results = []
+
+        async def failing_once(episode, task):
+            results.append(await play(episode, task))
+            assert len(results) == 2, "the first time"
+
+        with open_pool(failing_once, **options) as pool, pytest.raises(EpisodeError, match="the first time"):
+            pool.take(1)
+        with open_pool(failing_once, **options) as pool:
+            (group,) = pool.take(1)
+        return *results, group.prefixes[0]
+
+    return run
+
+
+@pytest.fixture
+def across_a_restart(open_pool):
+    """Plays `play(episode, cut)`. The first `await cut()` stops the job there, and a restart goes past it."""
+
+    def run(play, between=lambda: None, **options):
+        is_restarted, is_cut = [], threading.Event()
+
+        async def cut():
+            if not is_restarted:
+                is_cut.set()
+                await asyncio.Event().wait()
+
+        def whole(episode, task):
+            return play(episode, cut)
+
+        with open_pool(whole, **options) as pool:
+            while not is_cut.is_set():
+                with pytest.raises(EpisodeTimeoutError):
+                    pool.take(1, timeout=0.01)
+        is_restarted.append(True)
+        between()
+        with open_pool(whole, **options) as pool:
+            return pool.take(1)[0].results[0]
+
+    return run

@@ -71,6 +71,15 @@ def test_a_tool_call_is_parsed_and_the_generated_ids_stay_as_they_are(tmp_path, 
     )
 
 
+@pytest.mark.parametrize("end", [["</tool_call>", "<|im_end|>"], ["<|im_end|>"]])
+def test_the_model_is_told_of_a_call_that_lacks_its_closing_braces(tmp_path, tokenizer, end):
+    broken = by_letter(tokenizer, "<tool_call>", '{"name": "weather", "arguments": {"town": "Oslo"', *end)
+    group = play_once(tmp_path, tokenizer, Qwen3Renderer, [broken, by_letter(tokenizer, "Oh.", "<|im_end|>")])
+    (prefix,) = group.prefixes
+    context = tokenizer.decode(prefix.token_ids[~prefix.loss_mask].tolist())
+    assert group.results == ["Oh."] and "could not be read" in context and "None" not in context
+
+
 def test_a_renderer_that_cannot_keep_the_ids_is_refused(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(Qwen3Renderer, "bridge_to_next_turn", DefaultRenderer.bridge_to_next_turn)
     reply = by_letter(

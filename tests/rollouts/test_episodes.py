@@ -22,26 +22,6 @@ def short_wait(monkeypatch):
     monkeypatch.setattr(journal, "REPLAY_WAIT", 0.2)
 
 
-@pytest.fixture
-def play_twice(open_pool):
-    """Plays an episode to its last line, restarts, and plays it again. It gives both results and the call."""
-
-    def run(play, **options):
-        results = []
-
-        async def failing_once(episode, task):
-            results.append(await play(episode, task))
-            assert len(results) == 2, "the first time"
-
-        with open_pool(failing_once, **options) as pool, pytest.raises(EpisodeError, match="the first time"):
-            pool.take(1)
-        with open_pool(failing_once, **options) as pool:
-            (group,) = pool.take(1)
-        return *results, group.prefixes[0]
-
-    return run
-
-
 def test_an_episode_is_run_again_from_the_top_and_its_cut_step_gets_the_same_key(open_pool):
     calls = []
 
@@ -325,6 +305,26 @@ def test_each_episode_has_its_own_task_and_may_return_numpy_values(open_pool):
     with open_pool(play, tasks=[[9]], samples=2) as pool:
         (group,) = pool.take(1)
     assert (group.task, group.results) == ([9], [[0.5, [9, 0], True], [0.5, [9, 1], True]])
+
+
+def test_a_finished_call_lists_the_settings_of_all_its_turns(across_a_restart, open_pool):
+    async def play(episode, cut):
+        await episode.generate([1], max_tokens=2)
+        await episode.generate([1])
+        await episode.generate([1], sampling={"top_k": 3})
+        await cut()
+        await episode.generate([1], max_tokens=4)
+
+    across_a_restart(play)
+    with open_pool() as pool:
+        (prefix,) = pool.take(1)[0].prefixes
+    turns = prefix.metadata["engine_turns"]
+    assert [(turn["max_tokens"], turn["sampling"]) for turn in turns] == [
+        (2, None),
+        (None, {"top_k": 3}),
+        (4, None),
+    ]
+    assert all(prefix.loss_mask[turn["start"]] for turn in turns)
 
 
 def test_a_call_never_outgrows_the_models_context(play_twice, monkeypatch):

@@ -125,6 +125,8 @@ def test_on_a_signal_take_returns_nothing_and_the_last_tokens_are_kept(open_pool
     ("misuse", "cause"),
     [
         (lambda pool: pool.take(0), "count"),
+        (lambda pool: pool.take(1, timeout="1"), "timeout"),
+        (lambda pool: pool.evaluate("tasks.jsonl"), "tasks must hold"),
         (lambda pool: (pool.take(1), pool.save(0)), "higher once groups have been taken"),
         (lambda pool: (pool.take(1), pool.update_weights(0, 1)), "higher once"),
         (lambda pool: (pool.save(100), pool.update_weights(4, 1)), "before step 100"),
@@ -147,6 +149,9 @@ def test_what_would_mix_up_weights_and_versions_is_refused(open_pool, misuse, ca
         ({"tasks": 0}, "dataset"),
         ({"tasks": "data.jsonl"}, "dataset"),
         ({"play": None}, "play must be"),
+        ({"shuffle": "yes"}, "shuffle"),
+        ({"retries": -1}, "retries"),
+        ({"stall_seconds": 0}, "stall_seconds"),
         ({"sampling": Sampling()}, "must be a dict"),
         ({"workers": ScriptedWorker}, "list of callables"),
         ({"workers": [lambda spec: 3]}, "must be a RolloutWorker"),
@@ -197,6 +202,39 @@ def test_a_dataset_in_another_order_is_refused_unless_that_is_meant(open_pool, k
         open_pool(play, list(map(kind, order))).__enter__()
     with open_pool(play, list(map(kind, order[::-1])), allow_new_dataset=True) as pool:
         assert pool.take(1)[0].prefixes[0].prompt_ids.tolist() == [40]
+
+
+def test_each_epoch_has_a_seeded_order_of_its_own_which_a_restart_keeps(open_pool, tmp_path):
+    with open_pool(tasks=8, epochs=3, shuffle=5) as pool:
+        order = [group.task for group in pool.take(24)]
+    epochs = [order[:8], order[8:16], order[16:]]
+    assert all(sorted(epoch) == list(range(100, 108)) for epoch in epochs) and len({*map(tuple, epochs)}) == 3
+    shutil.rmtree(tmp_path)
+    with open_pool(tasks=8, epochs=3, shuffle=5, ahead=6) as pool:
+        taken = pool.take(5)
+        pool.save(1)
+    with pytest.raises(ValueError, match="saved with shuffle=5"), open_pool(tasks=8, epochs=3, shuffle=6):
+        pass
+    with open_pool(tasks=8, epochs=3, shuffle=5) as pool:
+        pool.update_weights(1, 1)
+        assert [group.task for group in taken + pool.take(30)] == order
+
+
+def test_a_restart_with_other_epochs_and_ahead_draws_what_a_fresh_run_would(open_pool):
+    async def play(episode, task):
+        await episode.step(asyncio.sleep, 0.3 * (episode.id == "1/0"), pure=True)
+
+    def numbers(count, **options):
+        with open_pool(play, tasks=3, **options) as pool:
+            pool.update_weights(pool.step, 0)
+            groups = pool.take(count, in_order=pool.step != 1)
+            pool.save(pool.step + 1)
+        return [group.number for group in groups]
+
+    assert numbers(1, epochs=3, ahead=8) == [0]
+    assert numbers(1, epochs=3) == [1]  # Later groups have ended, but a pool with no `ahead` draws only one.
+    assert numbers(9, epochs=1, workers=[ScriptedWorker] * 2) == [2]
+    assert numbers(9, epochs=2) == [3, 4, 5]
 
 
 def test_each_run_draws_a_seed_of_its_own_and_keeps_it(open_pool, tmp_path):

@@ -300,6 +300,38 @@ def test_an_edit_of_code_that_only_a_worker_meets_leaves_nothing_of_the_lost_ste
     assert [group[0] for batch in batches for group in batch] == list(range(4, 14))
 
 
+@pytest.mark.parametrize(
+    ("change", "count", "generation"),
+    [({}, 2, ""), ({"identity": 2}, 2, "-1"), ({"catch_up": False}, 2, "-1"), ({}, 3, "-1")],
+    ids=["caught up", "another job", "no catching up", "other batches"],
+)
+def test_a_world_that_outlives_the_job_never_gets_a_step_twice(tmp_path, change, count, generation):
+    world = {}
+
+    def open_file(idempotency_key):
+        world.setdefault(idempotency_key, "")
+        return idempotency_key
+
+    def append(name):
+        world[name] += "x"
+
+    async def play(episode, task):
+        name = await episode.step(open_file)
+        await episode.generate([task])
+        await episode.step(append, name)
+        return await episode.step(world.get, name, pure=True)
+
+    with Trainer(tmp_path / "store", play) as trainer:
+        trainer.train_to(4)
+        for options in (change, {}):  # The second restart finds no new cause, and keeps the new ids.
+            trainer.kill(**options)
+            trainer.train_to(5, take=partial(trainer.take, count))
+    groups = [group for step in range(1, 6) for group in trainer.batches[2, step]]
+    assert set(world.values()) == {"x"} == {result for group in groups for result in group[3]}
+    generation = "-2" if "catch_up" in change else generation
+    assert groups[-1][2][0].call_id == f"{5 * count - 1}{generation}/0"
+
+
 def test_a_batch_that_is_taken_group_by_group_does_not_commit_each(tmp_path):
     def commits():
         return int(max((tmp_path / "store/manifests").iterdir()).name)

@@ -9,7 +9,8 @@ import random
 import time
 from collections import Counter
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import pytest
 from served import Job, ServerThread, UpdateFailedError, post, update_route
@@ -20,6 +21,7 @@ from rl_checkpoint import config
 from rl_checkpoint.engines import WeightsError
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.sglang import SGLangEngine
+from rl_checkpoint.rollouts import EpisodeError
 
 TURN, SAMPLES, AHEAD = 6, 2, 3
 FULL_LENGTH = 2 * (1 + TURN)
@@ -35,9 +37,52 @@ class Setup(NamedTuple):
     hides_start_time: bool = False
 
 
+class Sandbox:
+    """A list of numbers. Those that are open are in `running`, where a fault can find one."""
+
+    running: ClassVar = []
+    seen: ClassVar = Counter()
+
+    def __init__(self):
+        self.numbers, self.is_lost = [], False
+        self.running.append(self)
+
+    async def add(self, number):
+        if self.is_lost:
+            raise ConnectionError("the sandbox is gone")
+        self.numbers.append(number)
+        return sorted(self.numbers)
+
+    async def close(self):
+        self.running.remove(self)
+
+
+class SandboxWithSnapshots(Sandbox):
+    async def snapshot(self):
+        return self.numbers
+
+    @classmethod
+    def restore(cls, snapshot):
+        cls.seen["a restored snapshot"] += 1
+        sandbox = cls()
+        sandbox.numbers = snapshot
+        return sandbox
+
+
 async def two_turns(episode, task):
-    await episode.generate([task], max_tokens=TURN)
-    await episode.generate([ord("?")], max_tokens=TURN)
+    """Two branches put sums of the first turn into a sandbox, which must still have them after the second."""
+    first = (await episode.generate([task], max_tokens=TURN)).token_ids
+    kind = random.Random(f"{task} {episode.sample}").choice([Sandbox, SandboxWithSnapshots])
+    async with episode.environment(kind) as box:
+
+        async def branch(tokens):
+            total = await episode.step(partial(sum, tokens), pure=True)
+            await box.add(total)
+            return total
+
+        sums = await asyncio.gather(branch(first[:2]), branch(first[2:]))
+        second = (await episode.generate([ord("?")], max_tokens=TURN)).token_ids
+        return [sums, await box.add(sum(second))]
 
 
 def soon(condition):
@@ -127,14 +172,16 @@ class Trainer:
             self.hold({prompt: limit + 4 for prompt, limit in self.witness.limits.items()})
 
     def take(self):
-        (group,) = returns(self.job.pool.take, 1)
+        group = self.take_despite_failures()
         if self.under_way:
             self.under_way.result(STUCK_TIMEOUT)
         assert group.number == len(self.trained)
         group_draws = set()
-        for prefix in group.prefixes:
+        for prefix, result in zip(group.prefixes, group.results, strict=True):
             assert len(prefix.prompt_ids) + len(prefix.token_ids) == FULL_LENGTH
             tokens, logprobs = prefix.token_ids.tolist(), prefix.logprobs.tolist()
+            sums = [sum(tokens[:2]), sum(tokens[2:TURN])]
+            assert result == [sums, sorted([*sums, sum(tokens[-TURN:])])]
             draws = self.witness.draws_of([group.task], tokens, logprobs, prefix.loss_mask)
             weights = [draw.weights for draw in draws]
             versions = prefix.policy_versions[prefix.loss_mask].tolist()
@@ -154,6 +201,21 @@ class Trainer:
             self.seen["weights loaded again"] += all(
                 each.weights == self.lineage[-1] for each in self.servers
             )
+
+    def take_despite_failures(self):
+        while True:
+            try:
+                (group,) = returns(self.job.pool.take, 1)
+            except EpisodeError as error:
+                assert "the sandbox is gone" in str(error) and error.samples
+                self.seen["a failed sample"] += 1
+                if self.chance(0.5):
+                    self.story.append(f"  samples {error.samples} of group {error.group} are drawn again")
+                    self.job.pool.redraw(error.group, error.samples)
+                    self.seen["a sample drawn again"] += 1
+            else:
+                self.seen["a restored snapshot"] += Sandbox.seen.pop("a restored snapshot", 0)
+                return group
 
     def train(self):
         """Training is repeatable: the same weights, groups and recipe give the same new weights."""
@@ -259,6 +321,11 @@ class Trainer:
 
     def broken_stream(self):
         return self.thread.call(self.busiest_server().break_stream)
+
+    def lost_sandbox(self):
+        for sandbox in (lost := Sandbox.running[:1]):
+            sandbox.is_lost = True
+        return bool(lost)
 
     def busy_server(self):
         """A server turns two requests away, which are then retried."""
@@ -378,6 +445,7 @@ def play(store, setup, seed, times):
             trainer.server_restart,
             trainer.broken_stream,
             trainer.busy_server,
+            trainer.lost_sandbox,
             trainer.save,
             trainer.kill,
             trainer.catch_up,
@@ -390,6 +458,9 @@ def play(store, setup, seed, times):
             "several weights in one answer",
             "weights loaded again",
             "a kill in a catch-up",
+            "a failed sample",
+            "a sample drawn again",
+            "a restored snapshot",
         ]
         try:
             with trainer.job:
@@ -402,6 +473,7 @@ def play(store, setup, seed, times):
                 trainer.hold({})
                 for _ in range(AHEAD):
                     trainer.take()
+            assert not Sandbox.running
         except BaseException as error:
             error.add_note(
                 "\n".join([f"With the seed {seed!r}, the last events were:", *trainer.story[-40:]])

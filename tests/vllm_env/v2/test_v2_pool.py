@@ -1,15 +1,19 @@
 """A pool's episodes on real vLLM: in the worker's process, and on a server."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import signal
+import time
+from contextlib import asynccontextmanager, suppress
 
+import psutil
 import real_engines
 import v2_setup
 from real_engines import assert_a_pool_goes_on_across_an_update_and_a_restart
 
+from rl_checkpoint import Checkpointer
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.vllm import VLLMEngine
-from rl_checkpoint.rollouts import RolloutWorker
+from rl_checkpoint.rollouts import RolloutPool, RolloutWorker
 
 
 def test_in_process(tmp_path, model, weights, models):
@@ -39,3 +43,46 @@ def test_on_a_server(tmp_path, model, weights, models):
 
     with v2_setup.serve(model) as root:
         assert_a_pool_goes_on_across_an_update_and_a_restart(tmp_path, Worker, weights, models)
+
+
+def test_episodes_leave_a_server_whose_engine_core_gets_sigstop(tmp_path, model, models, caplog):
+    engines, cores, stopped_at = [], [], []
+
+    class Worker(RolloutWorker):
+        def open_engine(self):
+            engines.append(OpenAIEngine(f"{roots[self.capture.name == 'worker-1']}/v1", "tiny", self.capture))
+            return engines[-1]
+
+    async def play(episode, task):
+        turn = asyncio.ensure_future(episode.generate([10, 20, task], max_tokens=100))
+        if episode.id == "0/0" and not stopped_at:
+            while episode.worker.engine.tokens_generated < 10:
+                await asyncio.sleep(0.002)
+            cores[0].send_signal(signal.SIGSTOP)
+            stopped_at.append(time.monotonic())
+        return len((await turn).token_ids)
+
+    with v2_setup.serve(model) as first:
+        cores += [child for child in psutil.Process().children(recursive=True) if "EngineCor" in child.name()]
+        with v2_setup.serve(model) as second, Checkpointer(tmp_path) as run:
+            roots, options = (
+                [first, second],
+                {"samples": 2, "sampling": {"ignore_eos": True}, "stall_seconds": 20},
+            )
+            with RolloutPool(run, [Worker] * 2, play, range(30, 40), **options) as pool:
+                groups = pool.take(2, timeout=300)
+                print(f"the groups came {time.monotonic() - stopped_at[0]:.1f} s after the stop")
+                assert "worker-0 has got no token from its engine" in caplog.text
+                pool.take(2, timeout=300)
+                assert (
+                    pool.metrics()["workers"] == 1
+                )  # Its replacement has the same server, and gets no work.
+                generated = sum(engine.tokens_generated for engine in engines)
+                cores[0].send_signal(signal.SIGCONT)
+                while pool.metrics()["workers"] < 2:
+                    with suppress(TimeoutError):
+                        assert pool.evaluate([5], timeout=60)
+    assert [group.results for group in groups] == [[100, 100]] * 2 and generated == 800
+    for group in groups:
+        for prefix in group.prefixes:
+            real_engines.assert_logprobs_are_of_their_versions(prefix, models)
