@@ -62,12 +62,12 @@ test-trl: .venv-trl/.installed .venv/.model
 test-verl: .venv-verl/.installed .venv/.model
 	$(ENGINE_TESTS) tests/verl_env
 
-# It leaves out what needs TRL or TransferQueue, whose lower bounds are the versions in requirements.lock,
+# It leaves out what needs TRL, TransferQueue, SWE-ReX or loky, whose lower bounds are the versions in requirements.lock,
 # and what the oldest libraries cannot do themselves: run `datasets`, and train with FSDP2 on a CPU.
 test-oldest: .venv-oldest/.installed .venv/.model minio
 	$(WRAP) .venv-oldest/bin/pytest -n 2 --dist loadfile --ignore tests/trainers/test_trl.py \
-		--ignore tests/cluster/test_transferqueue_sink.py \
-		-k "not trl and not TransferQueue and not storage.md and not trainers.md and not shard_by_shard \
+		--ignore tests/cluster/test_transferqueue_sink.py --ignore tests/rollouts/test_real_shell.py \
+		-k "not in_a_process_may and not trl and not TransferQueue and not storage.md and not trainers.md and not shard_by_shard \
 		and (not test_torchrun or refused_by_name)"
 
 # It takes whatever the package index has today.

@@ -109,9 +109,18 @@ def long_episode(rounds):
         ("an environment", 400, True),
     ):
         costs = np.median([_turn_costs(tokens, is_environment) for _ in range(2 * rounds - 1)], axis=0)
-        early, late = 1000 * costs[1], 1000 * costs[299]
-        rows.append([name, tokens, f"{early:.2f}", f"{late:.2f} ({late / early:.2f}x)"])
-    table(["a result of 20 kB from", "tokens added a turn", "turn 2, ms of CPU", "turn 300"], rows)
+        second, early, late = 1000 * costs[1], 1000 * np.median(costs[1:11]), 1000 * np.median(costs[295:305])
+        rows.append([name, tokens, f"{second:.2f}", f"{early:.2f}", f"{late:.2f} ({late / early:.2f}x)"])
+    table(
+        [
+            "a result of 20 kB from",
+            "tokens added a turn",
+            "turn 2, ms of CPU",
+            "turns 2 to 11",
+            "turns 296 to 305",
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":

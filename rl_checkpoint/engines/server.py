@@ -188,10 +188,11 @@ class ServerEngine(StreamingEngine):
                         await lease.admit(len(delta.token_ids))
                     yield delta
 
+        waits_for_checks = lease.needs_checks and not self._follows_labels
         try:
-            async with aclosing(admitted()) as deltas:
+            async with aclosing(_once_sure(admitted(), lease) if waits_for_checks else admitted()) as deltas:
                 yield deltas
-            if not self._follows_labels:
+            if not (self._follows_labels or waits_for_checks):
                 await lease.confirm()
         except TransientError as error:
             if isinstance(error, WeightsChangedError) and not lease.is_void:  # The stream's own label has.
@@ -243,6 +244,36 @@ class ServerEngine(StreamingEngine):
         self._surprises = self._server.surprises
         self._adapters = {}
         await self._watcher.publish()
+
+
+async def _once_sure(deltas: AsyncGenerator[Delta, None], lease: Lease) -> AsyncGenerator[Delta, None]:
+    """Holds each delta back until the server's next report.
+
+    To record it at once and take it back later would not do: a kill in between would make it last.
+    """
+    held: list[Delta] = []
+    has_news = asyncio.Event()
+
+    async def read() -> None:
+        async with aclosing(deltas):
+            async for delta in deltas:
+                held.append(delta)
+                has_news.set()
+
+    reading = asyncio.create_task(read())
+    reading.add_done_callback(lambda _: has_news.set())
+    try:
+        while held or not reading.done():
+            await has_news.wait()
+            has_news.clear()
+            arrived, held = held, []
+            await lease.confirm()
+            for delta in arrived:
+                yield delta
+        reading.result()
+    finally:
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
 
 
 def delta_of(stream: Stream, piece: Piece, logprobs: Sequence[float] | None = None) -> Delta:

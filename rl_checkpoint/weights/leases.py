@@ -159,6 +159,11 @@ class Lease:
         self._last_arrival = -math.inf
         leases.open.add(self)
 
+    @property
+    def needs_checks(self) -> bool:
+        """Whether only the server's reports can show that its weights have changed in mid-stream."""
+        return self._can_change and not self._is_labelled
+
     def review(self) -> None:
         """Counts what the checks so far have made sure, and then looks at the newest view."""
         if not self.is_void:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 import time
@@ -65,6 +66,42 @@ def test_dead_workers_are_replaced_and_their_groups_go_on_together(tmp_path, wor
     orders = (tmp_path / "orders").read_text().splitlines()
     assert len(orders) >= 26 and len(set(orders)) == 24
     assert [event["event"] for event in read_history(Store(tmp_path / "store"))].count("recovery") == 2
+
+
+def test_a_dead_workers_sandboxes_are_rebuilt_elsewhere_and_released(tmp_path):
+    class Folder:
+        def __init__(self, environment_id):
+            self.path = tmp_path / "boxes" / environment_id
+            self.path.mkdir(parents=True)
+
+        def make(self, name):
+            (self.path / name).touch()
+
+        def list(self):
+            return sorted(os.listdir(self.path))
+
+        def close(self):
+            shutil.rmtree(self.path)
+
+        @classmethod
+        def release_abandoned(cls, is_abandoned):
+            for path in filter(is_abandoned, tmp_path.glob("boxes/*")):
+                shutil.rmtree(path, ignore_errors=True)
+
+    async def play(episode, task):
+        async with episode.environment(Folder) as box:
+            await box.make("a")
+            await episode.step(order, str(tmp_path), task == 1, task, [])
+            await box.make("b")
+            return await box.list()
+
+    makers = [ray.remote(num_cpus=0)(ScriptedWorker).remote] * 2
+    with (
+        Checkpointer(tmp_path / "store", config=CONFIG) as run,
+        RolloutPool(run, makers, play, range(4), samples=2) as pool,
+    ):
+        assert [group.results for group in pool.take(4)] == [[["a", "b"]] * 2] * 4
+    assert (tmp_path / "died-1").exists() and not os.listdir(tmp_path / "boxes")
 
 
 def freeze_once(folder, call_id):

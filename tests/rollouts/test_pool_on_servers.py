@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import aiohttp
+import numpy as np
 import pytest
 from scripted_server import ScriptedServer, weights_of
 from waiting import until
@@ -126,6 +127,25 @@ def test_an_update_around_the_pool_is_refused_until_the_pool_makes_one(open_pool
             assert "not inside weight_update" in str(outcome)
         pool.update_weights(1, 1)
         assert_right(pool.take(1)[0])
+
+
+def test_no_token_of_an_update_around_the_pool_is_recorded_even_for_a_moment(
+    open_pool, start_server, monkeypatch
+):
+    """A kill at that moment would make it last."""
+    monkeypatch.setattr(config, "LABEL_CHECK_SILENCE", 60)
+    server, recorded, append = start_server(), [], Capture.append
+    server.inner.scores_alike = True
+
+    def spy(capture, call_id, token_ids, logprobs, *others, **keywords):
+        recorded.extend(logprobs)
+        append(capture, call_id, token_ids, logprobs, *others, **keywords)
+
+    monkeypatch.setattr(Capture, "append", spy)
+    with open_pool(play, workers=[server.worker()]) as pool, in_mid_answer(server, pool) as taken:
+        until(lambda: len(recorded) >= 10)
+        server.run(server.update(9, "not-ours"))
+    assert isinstance(taken[0], WeightsError) and set(weights_of(np.array(recorded))) == {0}
 
 
 @pytest.mark.parametrize("step", [0, 1])
