@@ -6,75 +6,110 @@ object which `play` makes anew each time, and then run another step on that obje
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
 
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError, ReplayError
 from rl_checkpoint.rollouts import plain_data
 
+Values = dict[str, object]
+"""Values by their paths. The path "0.2" is that of the third part of the first root."""
+
 _TEXTS = (str, bytes, PurePath)
 _SCALARS = (*_TEXTS, int, float, type(None))
 _CONTAINERS = (list, tuple, set, frozenset, deque)
-_IGNORED_PACKAGES = ("rl_checkpoint", "asyncio", "_asyncio", "threading", "_thread")
+_IGNORED_PACKAGES = ("rl_checkpoint", "asyncio", "_asyncio", "threading", "_thread", "logging")
 _MAX_VALUES = 256
 """How many values are looked at. The nearest come first."""
+_MAX_HASHES = 64
+_HASH_BYTES = 4
 
 
 def bound_data(function: Callable[..., Any]) -> list[object]:
     """What `partial` has bound. A value that is not plain data stands there as None."""
     if not isinstance(function, partial):
         return []
-    keywords = {name: _digest(value) for name, value in function.keywords.items()}
-    return [*bound_data(function.func), list(map(_digest, function.args)), keywords]
+    keywords = {name: digest_if_plain(value) for name, value in function.keywords.items()}
+    return [*bound_data(function.func), list(map(digest_if_plain, function.args)), keywords]
 
 
-def _digest(value: object) -> str | None:
+def digest_if_plain(value: object) -> str | None:
     with suppress(InvalidTypeError, InvalidValueError):
         return plain_data.digest("a bound value", str(value) if isinstance(value, PurePath) else value)
     return None
 
 
-def values_of(*roots: object) -> list[object]:
-    """The values that these are or hold. Of an object that is not data, only its scalars are followed."""
-    found: list[object] = []
-    waiting, seen = deque(roots), set()
+def values_of(*roots: object) -> Values:
+    """The values that these are or hold. A function is none, but what it has bound is."""
+    found: Values = {}
+    waiting, seen = deque((str(at), root) for at, root in enumerate(roots)), set()
     while waiting and len(found) < _MAX_VALUES:
-        value = waiting.popleft()
+        path, value = waiting.popleft()
         if isinstance(value, _SCALARS):
-            found.append(value)
+            found[path] = value
         elif id(value) not in seen and not _is_ignored(value):
             seen.add(id(value))
-            if (parts := _parts_of_function(value)) is None:
-                found.append(value)
-                parts = [part for part in _contents(value) if _is_data(value) or isinstance(part, _SCALARS)]
-            waiting += parts
+            if (parts := variables_of(value)) is None:
+                found[path] = value
+                parts = _contents(value)
+            waiting += ((f"{path}.{at}", part) for at, part in enumerate(parts))
     return found
 
 
-def variables_of(function: Callable[..., Any]) -> list[object]:
-    """The values that a function has bound itself, without what they hold."""
-    return _parts_of_function(function) or []
+def variables_of(function: Any) -> list[object] | None:
+    """The values that a function has bound itself. It is None for what is no function."""
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if isinstance(function, MethodType | BuiltinMethodType):
+        return [function.__self__]
+    if not isinstance(function, FunctionType):
+        return None
+    parts = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            parts.append(cell.cell_contents)
+    return parts
 
 
-def digest_of(values: Iterable[object]) -> str:
-    """It is the same in every process, as long as the scalars among the values are."""
-    shown = [str(value) if isinstance(value, PurePath) else value for value in values]
-    return plain_data.digest("values", [value for value in shown if isinstance(value, _SCALARS)])[:16]
+def hashes_of(values: Values) -> bytes:
+    """A short hash for each of the first scalars, end to end. They are the same in every process."""
+    scalars = ((path, value) for path, value in values.items() if isinstance(value, _SCALARS))
+    return b"".join(
+        xxhash.xxh32_digest(path.encode() + _bytes(value)) for path, value in islice(scalars, _MAX_HASHES)
+    )
 
 
-def _state(value: object) -> str:
-    """It changes with a container's length, and with its first and last items."""
-    last = value[-8:] if isinstance(value, list) else []
-    return digest_of([len(value) if isinstance(value, (dict, *_CONTAINERS)) else 0, *values_of(value, last)])
+def likeness(hashes: bytes, others: bytes) -> int:
+    """How many scalars two steps share. Not all are the same in a replay: a client may count its calls."""
+    ours, theirs = (
+        {some[at : at + _HASH_BYTES] for at in range(0, len(some), _HASH_BYTES)} for some in (hashes, others)
+    )
+    return len(ours & theirs)
 
 
-def states_of(values: Iterable[object]) -> list[str]:
-    return [_state(value) for value in values if not isinstance(value, _SCALARS)]
+def states_of(values: Values) -> dict[str, int]:
+    """For each value that is no scalar, a hash that changes with its length and its first and last parts."""
+    states = {}
+    for path, value in values.items():
+        if not isinstance(value, _SCALARS):
+            parts = [*_contents(value), *(value[-8:] if isinstance(value, list) else ())]
+            parts += [len(value)] if isinstance(value, (dict, *_CONTAINERS)) else []
+            parts += [value.flat[: 2**16].tobytes()] if isinstance(value, np.ndarray) else []
+            states[path] = hash(tuple(part if isinstance(part, _SCALARS) else id(part) for part in parts))
+    return states
+
+
+def _bytes(scalar: object) -> bytes:
+    text = hex(scalar) if isinstance(scalar, int) else str(scalar)  # `str` refuses a very long integer.
+    return text.encode(errors="surrogatepass")
 
 
 def _is_ignored(value: object) -> bool:
@@ -83,26 +118,8 @@ def _is_ignored(value: object) -> bool:
 
 
 def _is_data(value: object) -> bool:
-    is_record = dataclasses.is_dataclass(value) or hasattr(type(value), "model_fields")
-    return (
-        is_record
-        or isinstance(value, (dict, SimpleNamespace, *_CONTAINERS))
-        or hasattr(type(value), "tolist")
-    )
-
-
-def _parts_of_function(value: Any) -> list[object] | None:
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, MethodType | BuiltinMethodType):
-        return [value.__self__]
-    if not isinstance(value, FunctionType):
-        return None
-    parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    for cell in value.__closure__ or ():
-        with suppress(ValueError):  # The variable has no value yet.
-            parts.append(cell.cell_contents)
-    return parts
+    """Whether a copy of it is as good as itself. A class says so by defining `==`."""
+    return dataclasses.is_dataclass(value) or type(value).__eq__ is not object.__eq__
 
 
 def _contents(value: Any) -> list[object]:
@@ -114,13 +131,16 @@ def _contents(value: Any) -> list[object]:
     return []
 
 
-class _Touched(NamedTuple):
-    """A value that a skipped step has worked on."""
+class _Made(NamedTuple):
+    """An object that `play` has made and a skipped step has worked on, or the new part of such a path."""
 
     step: str
     value: object
-    counts_by_identity: bool
-    """Whether a new object in its place has lost something, though it looks the same."""
+
+    def is_in(self, values: Values) -> bool:
+        if isinstance(self.value, str):
+            return any(isinstance(value, _TEXTS) and self.value in str(value) for value in values.values())
+        return any(value is self.value for value in values.values())
 
 
 class SkippedSteps:
@@ -136,47 +156,40 @@ class SkippedSteps:
         """`lasting` are values that were there before `play`, and `copied` are the parts of its task."""
         self._lasting = {id(value): value for value in lasting}
         self._copied = {id(value): value for value in copied}
-        self._first = first
-        self._touched: dict[tuple[str, int], _Touched] = {}
-        self._made: list[_Touched] = []
+        self._in_first = first.doubtful if first else None
+        self.doubtful: dict[str, Values] = {}
+        """The values of each skipped step that may have worked on such a thing."""
+        self._made: list[_Made] = []
 
     @property
     def needs_second_replay(self) -> bool:
-        return self._first is None and bool(self._touched)
+        return self._in_first is None and bool(self.doubtful)
 
-    def skip(self, place: str, entry: dict[str, Any], values: list[object]) -> None:
-        """Notes a recorded step with side effects."""
-        has_other_scalars = entry.get("bound") != digest_of(values)
-        changed = iter(entry.get("changed", ()))
-        for index, value in enumerate(values):
-            if isinstance(value, _SCALARS):
-                by_identity, is_doubtful = False, has_other_scalars and isinstance(value, _TEXTS)
-            else:
-                is_data = _is_data(value) or id(value) in self._copied
-                by_identity = is_doubtful = next(changed, False) or not is_data
-            if is_doubtful and id(value) not in self._lasting:
-                self._compare((place, index), _Touched(entry["name"], value, by_identity))
+    def skip(self, place: str, entry: Mapping[str, Any], values: Values, hashes: bytes) -> None:
+        """Notes a recorded step with side effects. `hashes` are those of its function's values now."""
+        first = (self._in_first or {}).get(place, {})
+        lasting: tuple[str, ...] = ()
+        for path, value in values.items():
+            if path.startswith(lasting):
+                continue
+            if id(value) in self._lasting or first.get(path) is value:
+                lasting += () if isinstance(value, _SCALARS) else (f"{path}.",)
+            elif isinstance(value, _SCALARS):
+                if isinstance(value, _TEXTS) and entry["bound"] != hashes:
+                    self.doubtful[place] = values
+                    old, new = (str(text).split("/") for text in (first.get(path, value), value))
+                    self._made += [_Made(entry["name"], part) for part in new if part and part not in old]
+            elif path in entry.get("changed", ()) or not (_is_data(value) or id(value) in self._copied):
+                self.doubtful[place] = values
+                self._made += [_Made(entry["name"], value)] if path in first else []
 
-    def _compare(self, key: tuple[str, int], touched: _Touched) -> None:
-        self._touched[key] = touched
-        if first := self._first and self._first._touched.get(key):  # noqa: SLF001
-            is_same = (
-                touched.value is first.value if touched.counts_by_identity else touched.value == first.value
-            )
-            if not is_same:
-                self._made.append(touched)
-
-    def check(self, name: str, values: list[object]) -> None:
+    def check(self, name: str, values: Values) -> None:
         """Raises if a new step is about to work on such a value."""
-        for step, made, by_identity in self._made:
-            if any(value is made if by_identity else _mentions(value, made) for value in values):
-                what = f"a {type(made).__name__}" if by_identity else repr(str(made))
+        for made in self._made:
+            if made.is_in(values):
+                what = repr(made.value) if isinstance(made.value, str) else f"a {type(made.value).__name__}"
                 raise ReplayError(
                     f"{name} would work on {what} that play has made anew, and which lacks what the recorded "
-                    f"step {step} did to the old one. Make it with episode.environment, which rebuilds it"
+                    f"step {made.step} did to the old one. Make a sandbox with episode.environment, which "
+                    "rebuilds it. Keep a client or settings on the worker"
                 )
-
-
-def _mentions(value: object, text: object) -> bool:
-    """A path inside a folder mentions that folder."""
-    return isinstance(value, _TEXTS) and str(text) in str(value)

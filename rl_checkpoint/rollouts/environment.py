@@ -13,7 +13,6 @@ import logging
 import math
 import re
 from collections.abc import Callable, Collection
-from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,8 +112,7 @@ class Environment:
     def skip(self, call: Call, entry: Entry) -> None:
         """Notes a call that a replay has answered from the journal."""
         if entry.get("call", -1) >= self._calls_in_snapshot:
-            arguments, keywords = deepcopy((call.arguments, call.keywords))  # The episode may change them.
-            self._skipped[entry["call"]] = call._replace(arguments=arguments, keywords=keywords), entry
+            self._skipped[entry["call"]] = call, entry
             self._calls = max(self._calls, entry["call"] + 1)
 
     def prepare(self) -> asyncio.Task[Any]:
@@ -128,6 +126,8 @@ class Environment:
         """Runs a new call, and notes in its entry what a rebuild must know."""
         instance = await asyncio.shield(self.prepare())
         async with self._one_at_a_time:
+            await self._thread.until_idle()
+            self._journal.keep_failures()  # A call that failed may have changed what this one works on.
             entry["call"], self._calls = self._calls, self._calls + 1
             clock = asyncio.get_running_loop().time
             began = clock()
@@ -136,15 +136,16 @@ class Environment:
             except asyncio.CancelledError:
                 entry["cut_after"] = clock() - began
                 raise
-            if isinstance(error, TimeoutError) and clock() - began >= seconds:
+            if isinstance(error, TimeoutError) and math.isfinite(seconds):
                 entry["cut_after"] = seconds
         if isinstance(error, ConnectionError):
             raise InfrastructureError(f"{self.name}.{call.method} raised {error!r}") from error
         return result, error
 
     async def take_snapshot(self) -> None:
-        """Takes one if there have been calls since the last. The journal stores it with its next change."""
+        """Records one if there have been calls since the last, and none is running."""
         is_idle = self._preparing and self._preparing.done() and not self._one_at_a_time.locked()
+        is_idle = is_idle and not self._thread.is_busy
         if not (is_idle and not self._closing and self._calls > self._calls_in_snapshot):
             return
         instance = await self.prepare()
@@ -156,11 +157,13 @@ class Environment:
             async with self._one_at_a_time:
                 data = await self._must(instance.snapshot)
                 try:
-                    data = plain_data.stored(f"a snapshot of {self.name}", data)
+                    snapshot = {"calls": self._calls, "data": plain_data.stored("it", data)}
+                    self._journal.write({self._snapshot_key: snapshot})
                 except (InvalidTypeError, InvalidValueError) as error:
-                    raise InfrastructureError(str(error)) from None
+                    raise InfrastructureError(
+                        f"a snapshot of {self.name} cannot be stored: {error}"
+                    ) from None
                 self._calls_in_snapshot = self._calls
-                self._journal.note(self._snapshot_key, {"calls": self._calls, "data": data})
 
     def drop_snapshot(self) -> None:
         """The block has ended well, so no replay will run a new call."""
@@ -182,6 +185,7 @@ class Environment:
         instance = await asyncio.shield(self._making)
         for _, (call, entry) in sorted(self._skipped.items()):
             _, error = await user_code.within(entry.get("cut_after", math.inf), self._call(instance, call))
+            await self._thread.until_idle()
             if error is not None and ("result" in entry or isinstance(error, ConnectionError)):
                 raise InfrastructureError(
                     f"{self.name} could not be rebuilt: its recorded {call.method} now raises {error!r}"
@@ -213,6 +217,8 @@ class Environment:
         await self._leftovers.release(self.kind)
         if self._making:
             (instance,) = await asyncio.gather(self._making, return_exceptions=True)
+            if self._thread.is_busy:  # A call that hangs must not keep the sandbox open.
+                self._thread.end()
             if not isinstance(instance, BaseException) and hasattr(instance, "close"):
                 await _clean_up(instance.close, self._thread)
         self._thread.end()

@@ -137,6 +137,16 @@ class _Methods:
         return _Method(self.__episode, self.__environment, name)
 
 
+def _cancel_again(task: asyncio.Task[Any]) -> None:
+    if task.cancelling():  # Otherwise the task has left the `asyncio.timeout` block that cancelled it.
+        task.uncancel()
+        task.cancel()
+
+
+def _copy_if_plain(value: Any) -> Any:
+    return deepcopy(value) if bound.digest_if_plain(value) else value
+
+
 class Episode:
     """The handle that an episode's code gets. All its turns are one call, whose id is `id`."""
 
@@ -213,14 +223,15 @@ class Episode:
             if process:
                 raise InvalidValueError("a method of an environment cannot run in another process")
             return await self._step_in(call.func, call.args, call.keywords, seconds)
-        name, values = user_code.name_of(function), bound.values_of(call)
+        name, values = user_code.name_of(function), bound.values_of(function, arguments, keywords)
+        hashes = bound.hashes_of(bound.values_of(function))
         self._host.note_code(function)
         if not pure and self._assignment.follows_dropped_work:
             self._abort(DroppedWorkError())
 
         def skip(place: str, entry: Entry) -> None:
             if not pure:
-                self._skipped.skip(place, entry, values)
+                self._skipped.skip(place, entry, values, hashes)
 
         async def run(place: str, entry: Entry) -> None:
             self._skipped.check(name, values)
@@ -229,19 +240,19 @@ class Episode:
                 with self._waiting(SAVE, name):
                     await self._capture.until_saved(self.id)
             keyed = user_code.with_keyword(call, "idempotency_key", partial(self._key, place))
-            before = [] if pure else bound.states_of(values)
+            before = {} if pure else bound.states_of(values)
             with self._waiting(STEP, name):
                 if process:
                     outcome = await self._host.processes.run(keyed, seconds)
                 else:
                     outcome = await user_code.within(seconds, user_code.anywhere(keyed))
             if before and (after := bound.states_of(values)) != before:
-                entry["changed"] = [old != new for old, new in zip(before, after, strict=True)]
+                entry["changed"] = [path for path in before if before[path] != after[path]]
             self._end_step(place, entry, outcome)
 
         data = bound.bound_data(function) if self._journal.format > 1 else []
         identity = [arguments, keywords, data] if keywords or data else [arguments]
-        _, entry = await self._once(name, identity, run, skip, bound.digest_of(values))
+        _, entry = await self._once(name, identity, run, skip, hashes)
         return plain_data.loaded(entry["result"])
 
     @asynccontextmanager
@@ -257,7 +268,9 @@ class Episode:
             raise InvalidTypeError(
                 f"environment takes a class, and then its arguments, not {checks.shown(kind)}"
             )
-        make, is_new = partial(kind, *arguments, **keywords), False
+        # A replay may make it much later, when the episode has changed its own lists.
+        keywords = {name: _copy_if_plain(value) for name, value in keywords.items()}
+        make, is_new = partial(kind, *map(_copy_if_plain, arguments), **keywords), False
         if isinstance(cls := class_of(make), type) and hasattr(cls, "snapshot") != hasattr(cls, "restore"):
             raise InvalidTypeError(f"{cls.__name__} needs both of snapshot and restore, or neither")
         self._host.note_code(kind)
@@ -286,7 +299,7 @@ class Episode:
         identity: Sequence[object],
         run: Callable[[str, Entry], Awaitable[None]],
         skip: Callable[[str, Entry], None] = lambda place, entry: None,
-        bound_digest: str = "",
+        hashes: bytes = b"",
     ) -> tuple[str, Entry]:
         """What turns and steps share. It calls `run` for an entry that has not ended, or else `skip`."""
         task = asyncio.current_task()
@@ -295,14 +308,14 @@ class Episode:
             raise asyncio.CancelledError
         self._busy.add(task)
         try:
-            place, entry = await self._journal.claim(name, identity, bound_digest)
+            place, entry = await self._journal.claim(name, identity, hashes)
             if not has_ended(entry):
                 await self._run_entry(place, entry, run)
                 return place, entry
             skip(place, entry)
             try:
                 if "cancelled" in entry:
-                    await self._journal.until_cancelled(name)
+                    await self._journal.until_cancelled(place, entry)
                 if "error" in entry:
                     raise _KINDS.get(entry["kind"], EngineError)(entry["error"])
             except (Exception, asyncio.CancelledError) as error:
@@ -319,12 +332,13 @@ class Episode:
             self._abort(_SecondReplayError())
         self._has_gone_on = True
         self._journal.keep_failures()
+        began = self._loop.time()
         try:
             await run(place, entry)
         except (EngineError, InfrastructureError, ReplayError) as error:
             self._abort(error)
         except asyncio.CancelledError:
-            self._journal.fail(place, entry | {"cancelled": True})
+            self._journal.fail(place, entry | {"cancelled": self._loop.time() - began})
             raise
         except Exception as error:
             entry.pop("result", None)
@@ -337,16 +351,15 @@ class Episode:
         """The environment dies with the job, so its calls need not wait for a save."""
         environment = method.environment
         name = f"{environment.name}.{method.name}"
+        copies = _copy_if_plain(arguments), _copy_if_plain(keywords)
 
         def call_at(place: str) -> Call:
-            return Call(method.name, arguments, keywords, partial(self._key, place))
+            return Call(method.name, *copies, partial(self._key, place))
 
         async def run(place: str, entry: Entry) -> None:
-            allowed = await self._until_prepared(environment)
+            await self._until_prepared(environment)
             with self._waiting(STEP, name):
-                outcome = await environment.run(call_at(place), entry, min(seconds, allowed))
-            if "cut_after" in entry and allowed < seconds:
-                raise asyncio.CancelledError
+                outcome = await environment.run(call_at(place), entry, seconds)
             self._end_step(place, entry, outcome)
 
         identity = [environment.place, arguments, keywords]
@@ -355,10 +368,10 @@ class Episode:
         )
         return plain_data.loaded(entry["result"])
 
-    async def _until_prepared(self, environment: Environment) -> float:
-        """Returns how long the caller had allowed for its call, if it has given up meanwhile.
+    async def _until_prepared(self, environment: Environment) -> None:
+        """A cancellation that comes meanwhile is put off by as long as this takes.
 
-        The caller's timeout is for the call. To let a slow start or rebuild use it up would blame the model.
+        The caller's timeout is for its calls. To let a slow start or rebuild use it up would blame the model.
         """
         preparing, began, allowed = environment.prepare(), self._loop.time(), math.inf
         with self._waiting(ENVIRONMENT, environment.name):
@@ -369,7 +382,8 @@ class Episode:
                     if self._is_over:
                         raise
                     allowed = min(allowed, self._loop.time() - began)
-        return allowed
+        if math.isfinite(allowed) and (task := asyncio.current_task()):
+            self._loop.call_later(allowed, _cancel_again, task)
 
     def _end_step(self, place: str, entry: Entry, outcome: user_code.Outcome) -> None:
         result, error = outcome
@@ -405,10 +419,20 @@ class Episode:
             emptied: dict[str, Any] = {TURNS: []} if self._turn_settings else {}
             self._journal.write({place: entry | {"start": start}} | emptied, ids)
             entry["start"] = start
+        began, tokens = self._loop.time(), self.worker.engine.tokens_generated
         try:
             while (reason := await self._generate_once(**options)) == "abort":
                 with self._waiting(WEIGHTS):
                     await asyncio.sleep(config.ENGINE_BACKOFF.first)
+        except asyncio.CancelledError:
+            waited = self._loop.time() - began
+            if waited > config.GRACE and self.worker.engine.tokens_generated == tokens:
+                self._abort(
+                    EngineError(
+                        f"a turn was cancelled after {waited:.1f} s in which the engine gave no token"
+                    )
+                )
+            raise
         finally:
             prefix = partial_prefix(self._capture, self.id, [TURNS])
             if self._journal.format > 1 and prefix.metadata.get(TURNS):
@@ -468,7 +492,9 @@ class Episode:
         if prefix is not None and prefix.finish_reason is not None:
             return
         task = deepcopy(task, copies)
-        lasting = [self.worker, *vars(self.worker).values(), *bound.values_of(play)] if prefix else []
+        lasting = (
+            [self.worker, *vars(self.worker).values(), *bound.values_of(play).values()] if prefix else []
+        )
         self._skipped = bound.SkippedSteps(lasting, list(copies.values()), first._skipped if first else None)
         result = plain_data.stored("an episode's result", await play(self, task))
         if self._is_over:  # It has caught its cancellation.

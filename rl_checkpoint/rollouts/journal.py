@@ -21,6 +21,7 @@ from rl_checkpoint import Capture, Prefix
 from rl_checkpoint.config import REPLAY_WAIT
 from rl_checkpoint.errors import FormatVersionError, ReplayError
 from rl_checkpoint.rollouts import plain_data
+from rl_checkpoint.rollouts.bound import likeness
 from rl_checkpoint.runtime.clock import Clock
 
 VERSION, TASK, RESULT = "episode_format", "episode_task", "episode_result"
@@ -72,6 +73,7 @@ class Journal:
         }
         """What must be replayed. A step that had only started need not be."""
         self._due = deque(sorted(entry["order"] for entry in entries.values() if "order" in entry))
+        self._followed = {entry.get("after") for entry in entries.values()}
         self._order = self._due[-1] + 1 if self._due else 0
         self._progress = asyncio.Event()
         self._last_given = ""
@@ -82,10 +84,10 @@ class Journal:
         self._failures: dict[str, Entry] = {}
         """Errors and cancellations. They are recorded only if the episode goes on after them."""
 
-    async def claim(self, name: str, identity: Sequence[object], bound: str = "") -> tuple[str, Entry]:
+    async def claim(self, name: str, identity: Sequence[object], bound: bytes = b"") -> tuple[str, Entry]:
         """The place and entry of a turn or step, once it is its time. If that has not ended, it may run.
 
-        `bound` is a digest of the objects that a step works on. It only decides between equal steps.
+        `bound` has hashes of what a step's function holds. They only decide between equal steps.
         """
         self._check()
         digest, after = plain_data.digest(f"the arguments of {name}", [name, *identity]), _previous.get()
@@ -112,14 +114,18 @@ class Journal:
         self._check()
         return place, entry
 
-    async def until_cancelled(self, name: str) -> NoReturn:
-        """Replays a cancellation. The loser of a race is cancelled again at once, but a timeout is not."""
+    async def until_cancelled(self, place: str, entry: Entry) -> NoReturn:
+        """Replays a cancellation, by waiting for the episode's code to cancel it again.
+
+        A branch that went on afterwards had a timeout of its own, which an error can stand in for at once.
+        One that ended there may be watched by `asyncio.wait`, and must not end earlier than it did.
+        """
         self._cancellations += 1
         try:
-            await asyncio.sleep(REPLAY_WAIT)
+            await asyncio.sleep(REPLAY_WAIT + (0 if _short(place) in self._followed else entry["cancelled"]))
         finally:
             self._cancellations -= 1
-        raise TimeoutError(f"{name} was cancelled when the episode was first played")
+        raise TimeoutError(f"{entry['name']} was cancelled when the episode was first played")
 
     def end(self, place: str, entry: Entry, *, is_urgent: bool = True) -> None:
         """Records an entry that has its result. One that is not urgent waits for the next change."""
@@ -202,16 +208,14 @@ class Journal:
         if self._divergence:
             raise ReplayError(
                 f"the episode took another path when it was run again: {self._divergence}. Its code must "
-                "stay the same, and depend only on the task and on what its turns and steps return. A folder "
-                "or a sandbox that it makes for itself belongs in episode.environment"
+                "stay the same, and depend only on the task and on what its turns and steps return. So must "
+                "the arguments of episode.environment, where a folder or a sandbox that it makes belongs"
             )
 
 
-def _best_of(entries: Mapping[str, Entry], bound: str) -> str | None:
-    """The first of these that worked on the same objects, or else the first."""
-    return next(
-        (place for place, entry in entries.items() if entry["bound"] == bound), next(iter(entries), None)
-    )
+def _best_of(entries: Mapping[str, Entry], bound: bytes) -> str | None:
+    """The first of those whose functions held most of the same values."""
+    return max(entries, key=lambda place: likeness(entries[place]["bound"], bound), default=None)
 
 
 def _short(place: str) -> str:

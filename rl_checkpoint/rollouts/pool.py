@@ -31,7 +31,7 @@ from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.rollouts import journal, plain_data
 from rl_checkpoint.rollouts.environment import Owner
 from rl_checkpoint.rollouts.episode import Play
-from rl_checkpoint.rollouts.evaluation import evaluation_key
+from rl_checkpoint.rollouts.evaluation import evaluation_key, weights_digest
 from rl_checkpoint.rollouts.position import Drawn, Position, Tasks, call_ids_of, group_name
 from rl_checkpoint.rollouts.scheduler import Scheduler
 from rl_checkpoint.rollouts.worker_set import MakeWorker, WorkerSet
@@ -144,7 +144,8 @@ class RolloutPool:
         parts_of(identity)  # A bad one is refused before any worker starts.
         if self._has_own_seed:
             self._sampling["seed"] = secrets.randbits(63)
-        self._workers = WorkerSet(run, play, Owner(*start_of(run), ""), stall_seconds, self._sampling)
+        self._owner = Owner(*start_of(run), "")
+        self._workers = WorkerSet(run, play, self._owner, stall_seconds, self._sampling)
         self._scheduler = Scheduler(
             run, self._workers, checks.whole_number("retries", retries), has_new_tasks=allow_new_dataset
         )
@@ -225,8 +226,10 @@ class RolloutPool:
         if self._wait(self._training, list, 0, seconds) is None:
             return []
         version, fingerprint = self._workers.version, self._workers.fingerprint
-        others = [self._scheduler.drops, fingerprint and fingerprint["logprobs"]]
-        digest = evaluation_key(wanted, play or self._play, samples, self._weights, others)
+        weights = [weights_digest(self._weights), fingerprint and fingerprint["logprobs"]]
+        is_known = any(weights) or version == self.step  # Otherwise no other start can be sure to have them.
+        others = [self._scheduler.drops, weights if is_known else self._owner.start]
+        digest = evaluation_key(wanted, play or self._play, samples, others)
         key = f"evaluation-{version}-{digest}"
         evaluation = self._evaluation
         if evaluation is None or evaluation.label.rsplit("-", 2)[0] != key:

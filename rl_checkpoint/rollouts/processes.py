@@ -2,12 +2,13 @@
 
 import asyncio
 import inspect
+import math
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.errors import InfrastructureError, InvalidValueError
 from rl_checkpoint.rollouts.user_code import Outcome, on_the_loop, within
 from rl_checkpoint.runtime.pool import spawn, spawn_future
 
@@ -29,30 +30,40 @@ class Processes:
             ) from None
         self._slots = self._slots or asyncio.Semaphore(loky.cpu_count())
         async with self._slots:
-            if self._idle:
+            while True:  # An idle process may have been killed, which says nothing about this step.
+                is_new = not self._idle
+                if is_new:
+                    self._idle.append(
+                        loky.ProcessPoolExecutor(1, initializer=_exit_with_parent, initargs=(os.getpid(),))
+                    )
                 executor = self._idle.pop()
-            else:
-                executor = loky.ProcessPoolExecutor(1, initializer=_exit_with_parent, initargs=(os.getpid(),))
-
-            async def ask(function: Callable[..., Any]) -> Outcome:
-                return await on_the_loop(lambda: asyncio.wrap_future(executor.submit(function, call)))
-
-            is_sound = False
-            try:
-                answer, error = await ask(callable)
+                _, error = await _ask(executor, callable, call, math.inf)
                 if error is None:
-                    answer, error = await within(seconds, ask(_call))
-                is_sound = error is None
-                return answer if is_sound else (None, error)
-            finally:
-                if is_sound:
-                    self._idle.append(executor)
-                else:
-                    await asyncio.wrap_future(spawn_future(executor.shutdown, kill_workers=True))
+                    break
+                if is_new:
+                    raise InfrastructureError(f"a process could not take the step: {error!r}") from error
+            outcome, error = await _ask(executor, _call, call, seconds)
+            if error is not None:
+                return None, error
+            self._idle.append(executor)
+            return outcome  # type: ignore[no-any-return]
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().shutdown(kill_workers=True)
+
+
+async def _ask(executor: Any, function: Callable[..., Any], call: object, seconds: float) -> Outcome:
+    """Unless the process answers, it is killed."""
+    is_sound = False
+    try:
+        answering = on_the_loop(lambda: asyncio.wrap_future(executor.submit(function, call)))
+        answer, error = await within(seconds, answering)
+        is_sound = error is None
+        return answer, error
+    finally:
+        if not is_sound:
+            await asyncio.wrap_future(spawn_future(executor.shutdown, kill_workers=True))
 
 
 def _call(call: Callable[[], Any]) -> Outcome:

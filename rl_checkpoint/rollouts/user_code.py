@@ -58,6 +58,16 @@ class OwnThread:
 
     def __init__(self) -> None:
         self._work: SimpleQueue[Callable[[], None] | None] | None = None
+        self._last: Future[Outcome] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """A function runs on after its caller has given it up."""
+        return self._last is not None and not self._last.done()
+
+    async def until_idle(self) -> None:
+        if self._last and self.is_busy:
+            await asyncio.wrap_future(self._last)
 
     def submit(self, function: Callable[[], Outcome]) -> Future[Outcome]:
         if self._work is None:
@@ -67,6 +77,7 @@ class OwnThread:
         future: Future[Outcome] = Future()
         future.set_running_or_notify_cancel()
         self._work.put(lambda: future.set_result(function()))
+        self._last = future
         return future
 
     def end(self) -> None:
@@ -93,12 +104,7 @@ async def anywhere(call: Callable[[], Any], thread: OwnThread | None = None) -> 
             return None, error
 
     start: Callable[..., Future[Outcome]] = thread.submit if thread else spawn_future
-    try:
-        result, error = await asyncio.wrap_future(start(partial(contextvars.copy_context().run, block)))
-    except asyncio.CancelledError:
-        if thread:  # The function runs on, and must not hold up the next.
-            thread.end()
-        raise
+    result, error = await asyncio.wrap_future(start(partial(contextvars.copy_context().run, block)))
     return await on_the_loop(lambda: result) if error is None else (None, error)
 
 

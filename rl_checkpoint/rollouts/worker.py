@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import math
 import sys
 from collections.abc import Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
@@ -100,8 +99,10 @@ class EpisodeRunner:
         self._pause = AsyncExitStack()
         self._has_asked_for_weights = False
         self._tokens_seen = 0
-        self._progressed_at = 0.0
-        """When the engine was last seen to have given a token, or was let go on. Infinite in a pause."""
+        self._seen_at = 0.0
+        """When the engine's count of tokens was last looked at, or it was let go on after a pause."""
+        self._stalled_for = 0.0
+        self._is_paused = False
 
     async def start(self, play: Play, owner: Owner, probe: Mapping[str, Any] | None) -> None:
         """With the sampling settings `probe`, it returns only once the engine has given a token."""
@@ -123,16 +124,20 @@ class EpisodeRunner:
 
     async def status(self) -> Status:
         now = asyncio.get_running_loop().time()
-        if (tokens := self._worker.engine.tokens_generated) != self._tokens_seen:
-            self._tokens_seen = tokens
-            self._progressed_at = max(self._progressed_at, now)
         by_kind: dict[str, list[Waiting]] = {}
         for call_id, (run, _) in self._playing.items():
             for wait in run.waits:
                 by_kind.setdefault(wait.kind, []).append(Waiting(now - wait.since, call_id, *wait[1:]))
         longest = {kind: heapq.nlargest(LONGEST_WAITS, waits) for kind, waits in by_kind.items()}
-        stalled_for = min(longest[TURN][0].seconds, now - self._progressed_at) if TURN in longest else 0
-        return Status(stalled_for, [wait for waits in longest.values() for wait in waits])
+        tokens = self._worker.engine.tokens_generated
+        if tokens != self._tokens_seen:
+            self._stalled_for = 0
+        elif (
+            TURN in longest and not self._is_paused
+        ):  # It is added up, since turns with a short timeout take each other's place.
+            self._stalled_for += min(longest[TURN][0].seconds, now - self._seen_at)
+        self._tokens_seen, self._seen_at = tokens, now
+        return Status(self._stalled_for, [wait for waits in longest.values() for wait in waits])
 
     async def fingerprint(self, expected: Mapping[str, Any] | None) -> Mapping[str, Any] | EngineError | None:
         """Checks a server's weights. An error is a value, so that it keeps its fields on Ray."""
@@ -191,7 +196,7 @@ class EpisodeRunner:
         self._spawn(release())
 
     async def pause(self, version: int) -> None:
-        self._progressed_at = math.inf
+        self._is_paused = True
         # After an update that failed on another worker, this one is still paused, and must stay so.
         await self._pause.__aexit__(EpisodeError, EpisodeError("the weight update failed"), None)
         await self._pause.enter_async_context(self._worker.engine.weight_update(version))
@@ -209,7 +214,8 @@ class EpisodeRunner:
 
     async def go_on(self) -> None:
         await self._pause.aclose()
-        self._progressed_at = asyncio.get_running_loop().time()
+        self._is_paused = False
+        self._seen_at = asyncio.get_running_loop().time()
 
     async def stop(self, timeout: float) -> None:
         """Stops every episode, saves what they have, and closes their environments and the engine."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 DIGESTS = {
+    "format/episode2": "8c741fe794e17c06",
     "format/format1": "66b97024f072275b",
     "format/forward1": "b8cfc100ded3eac8",
     "format/generate1": "998bb630045837ad",

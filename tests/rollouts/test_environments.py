@@ -141,6 +141,69 @@ def test_the_time_of_a_rebuild_does_not_count_against_a_call(across_a_restart, B
     assert across_a_restart(play) == "ok"
 
 
+def test_a_deadline_that_passes_while_it_starts_comes_late_and_is_not_lost(open_pool, Box):
+    async def start():
+        await asyncio.sleep(0.2)
+        return Box()
+
+    async def play(episode, task):
+        async with episode.environment(start) as box:
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0.05):
+                    while True:
+                        await box.read()
+
+    with open_pool(play) as pool:
+        assert pool.take(1, timeout=30)
+
+
+def test_a_blocking_call_that_timed_out_ends_before_the_next_also_in_a_rebuild(across_a_restart, Box):
+    class Slow(Box):
+        def slowly(self):
+            time.sleep(0.15)
+            self.add("s")
+
+        async def fail(self):
+            self.add("f")
+            raise KeyError
+
+    async def play(episode, cut):
+        async with episode.environment(Slow) as box:
+            await box.read()
+            with suppress(StepError):
+                await episode.step(box.slowly, timeout=0.01)
+
+            async def add_and_stop():
+                await box.add("n")
+                await cut()
+
+            await asyncio.gather(box.fail(), add_and_stop(), return_exceptions=True)
+            return await box.read()
+
+    assert across_a_restart(play) == "sfn"
+
+
+def test_it_shares_no_list_with_the_episode(across_a_restart):
+    class Shelf:
+        def __init__(self, items):
+            self.items = items
+
+        def put(self, items):
+            self.items += items
+            items.clear()
+            return self.items
+
+    async def play(episode, cut):
+        items = ["a"]
+        async with episode.environment(Shelf, items) as shelf:
+            await shelf.put(items)
+            items.append("b")
+            await cut()
+            return [await shelf.put(items), items]
+
+    assert across_a_restart(play) == [["a", "a", "a", "b"], ["a", "b"]]
+
+
 @pytest.mark.parametrize(
     ("broken", "error", "cause"),
     [
@@ -148,6 +211,7 @@ def test_the_time_of_a_rebuild_does_not_count_against_a_call(across_a_restart, B
         ("restore", OSError, "Saved failed"),
         ("add", KeyError, "could not be rebuilt"),
         ("snapshot", OSError, "Saved failed"),
+        ("snapshot", None, "cannot be stored"),
         ("read", ConnectionResetError, "read raised"),
         ("read", InfrastructureError, "it is gone"),
     ],
@@ -156,7 +220,9 @@ def test_a_failure_of_the_sandbox_is_never_a_reward(across_a_restart, Box, event
     kind = with_snapshots(Box)
 
     def fail(*arguments):
-        raise error("it is gone")
+        if error:
+            raise error("it is gone")
+        return bytes(65 * 2**20)
 
     async def play(episode, cut):
         with suppress(BaseException):

@@ -10,7 +10,7 @@ from scripted import WORDS
 from test_pool_catch_up import Trainer
 
 from rl_checkpoint.rollouts import EpisodeError, EpisodeTimeoutError
-from rl_checkpoint.rollouts.evaluation import evaluation_key
+from rl_checkpoint.rollouts.evaluation import evaluation_key, weights_digest
 from rl_checkpoint.rollouts.position import Tasks
 
 HELD_OUT = [5_001, 5_002, 5_003]
@@ -103,12 +103,30 @@ def test_its_failed_samples_can_be_drawn_again_or_skipped(open_pool):
         assert [group.prefixes[0].call_id for group in pool.take(2)] == ["1/0", "2/0"]
 
 
-def test_the_key_covers_every_tensor_task_and_bound_value():
-    def key(weight=1.0, task=3, limit=5, top_k=1):
-        weights = {"model": {"layer": torch.tensor([0.5, weight], dtype=torch.bfloat16)}}
-        return evaluation_key(
-            Tasks([*range(999), task], {"top_k": top_k}), partial(max, limit), 1, weights, None
-        )
+class Question:
+    def __init__(self, text):
+        self.text = text
 
-    keys = [key(), key(weight=1.01), key(task=4), key(limit=6), key(top_k=2)]
+
+def test_the_key_covers_every_tensor_task_and_bound_value():
+    def key(weight=1.0, task="a", limit=5, top_k=1):
+        weights = weights_digest({"model": {"layer": torch.tensor([0.5, weight], dtype=torch.bfloat16)}})
+        tasks = Tasks([*range(999), Question(task)], {"top_k": top_k})
+        return evaluation_key(tasks, partial(max, limit), 1, weights)
+
+    keys = [key(), key(weight=1.01), key(task="b"), key(limit=6), key(top_k=2)]
     assert key() == keys[0] and len(set(keys)) == 5
+
+
+def test_unsaved_weights_that_are_known_only_by_their_path_are_evaluated_anew(tmp_path):
+    class FromFiles(Trainer):
+        def worker(self, spec):
+            worker = super().worker(spec)
+            worker.load_weights = lambda path: setattr(worker.engine, "weights", 5 + self.life)
+            return worker
+
+    with FromFiles(tmp_path / "store", weights_used) as trainer:
+        for weights in (5, 6):
+            step_to(trainer, 1, "weights/1")
+            assert results(trainer) == [[weights]] * 3
+            trainer.kill()

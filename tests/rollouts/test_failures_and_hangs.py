@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -74,6 +75,18 @@ def test_a_failure_of_the_engine_is_never_a_reward(open_pool, monkeypatch):
         with pytest.raises(EpisodeError, match="out of memory"):
             pool.take(1)
         assert pool.take(1)[0].results == [3] and len(generated) == 3
+
+
+def test_a_turn_that_times_out_on_a_stalled_engine_is_never_a_reward(open_pool, monkeypatch):
+    async def play(episode, task):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(episode.generate([task]), 0.2)
+        return 0
+
+    monkeypatch.setattr(config, "GRACE", 0.1)
+    workers = [partial(ScriptedWorker, pause=1_000)]
+    with open_pool(play, workers=workers) as pool, pytest.raises(EpisodeError, match="gave no token"):
+        pool.take(1)
 
 
 def test_a_sample_that_hangs_is_named_by_the_timeout_the_log_and_the_metrics(open_pool, caplog, monkeypatch):

@@ -1,15 +1,18 @@
 """Which recorded result a step gets on replay, what it may work on, and where it runs."""
 
 import asyncio
+import datetime
 import itertools
 import math
 import os
 import signal
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from waiting import after_rounds, until
@@ -28,10 +31,10 @@ def weather(city):
 
 class Station:
     def __init__(self, city):
-        self.city = city
+        self.city, self.parameters = None, {"city": city, "made": time.time_ns()}
 
     def weather(self):
-        return weather(self.city)
+        return weather(self.parameters["city"])
 
 
 ASKING = {
@@ -96,6 +99,18 @@ def test_results_come_in_the_order_in_which_they_first_did(play_twice):
     assert play_twice(play)[:2] == (([0, 100, 200], [0]),) * 2
 
 
+def test_a_wait_that_timed_out_does_so_again(play_twice):
+    async def play(episode, task):
+        step = asyncio.create_task(episode.step(asyncio.sleep, 1_000, pure=True))
+        done, _ = await asyncio.wait([step], timeout=0.5)
+        step.cancel()
+        await asyncio.wait([step])
+        await episode.generate([task])
+        return len(done)
+
+    assert play_twice(play)[:2] == (0, 0)
+
+
 def test_integers_of_any_size_are_plain_data(open_pool):
     async def play(episode, task):
         factorial = await episode.step(math.factorial, 25)
@@ -127,25 +142,27 @@ class Board:
         return len(self.marks)
 
 
-def steps_on(kind, folder):
-    board, scores, owner = Board(), {}, Station(folder)
+def steps_on(folder):
+    board, scores, owner, cells = Board(), {}, Station(folder), np.zeros(3)
+    tools = SimpleNamespace(board=board)
     return {
         "an argument": [(write, folder), (grade, folder)],
         "a partial": [(partial(write, Path(folder)),), (partial(grade, Path(folder)),)],
         "a closure": [(lambda: write(folder),), (lambda: grade(folder),)],
-        "an attribute": [(lambda: write(owner.city),), (grade, f"{folder}/.")],
+        "an attribute": [(lambda: write(owner.parameters["city"]),), (grade, f"{folder}/.")],
         "an object": [(board.mark,), (board.count,)],
+        "a file in it": [(Path(folder, "answer").write_text, "x"), (grade, folder)],
+        "a wrapper": [(lambda: tools.board.mark(),), (board.count,)],
+        "an array": [(lambda: cells.fill(1),), (cells.sum,)],
         "a dict": [(lambda: scores.update(a=1),), (lambda: len(scores),)],
-    }[kind]
+    }
 
 
-@pytest.mark.parametrize(
-    "kind", ["an argument", "a partial", "a closure", "an attribute", "an object", "a dict"]
-)
+@pytest.mark.parametrize("kind", steps_on("."))
 def test_a_replay_does_not_go_on_with_what_play_has_made_anew(across_a_restart, kind):
     async def play(episode, cut):
         with tempfile.TemporaryDirectory() as folder:
-            change, read = steps_on(kind, folder)
+            change, read = steps_on(folder)[kind]
             await episode.step(*change)
             await cut()
             return await episode.step(*read, pure=True)
@@ -161,7 +178,7 @@ def test_it_goes_on_with_objects_that_outlive_play_and_with_data_that_steps_only
     BOARDS["shared"] = Board()
 
     async def play(episode, cut):
-        board, settings = BOARDS["shared"], SimpleNamespace(names=["a"])
+        board, settings = BOARDS["shared"], SimpleNamespace(names=["a"], day=datetime.date(2020, 1, 1))
         await episode.step(lambda: settings.names and board.mark())
         await cut()
         return await episode.step(lambda: settings.names and board.count())
@@ -187,6 +204,7 @@ def test_a_step_in_a_process_may_set_an_alarm_and_a_timeout_ends_it(open_pool):
         with pytest.raises(StepError, match=r"within 0\.2 s"):
             await step(lambda: 9**9**9**9, timeout=0.2)
         assert not psutil.pid_exists(pid)
+        os.kill(await step(os.getpid), signal.SIGKILL)  # It is idle, so the next step gets another.
         return await step(os.getpid)
 
     with open_pool(play) as pool:
