@@ -427,11 +427,7 @@ class Episode:
         except asyncio.CancelledError:
             waited = self._loop.time() - began
             if waited > config.GRACE and self.worker.engine.tokens_generated == tokens:
-                self._abort(
-                    EngineError(
-                        f"a turn was cancelled after {waited:.1f} s in which the engine gave no token"
-                    )
-                )
+                self._abort(EngineError(f"a turn timed out, and the engine gave no token for {waited:.1f} s"))
             raise
         finally:
             prefix = partial_prefix(self._capture, self.id, [TURNS])
@@ -454,6 +450,8 @@ class Episode:
         except WeightsError:
             self._host.ask_for_weights()
             return "abort"
+        except Exception as error:
+            self._abort(error)
 
     def _text(self, before: list[int], new: list[int]) -> str | None:
         tokenizer = self.worker.tokenizer

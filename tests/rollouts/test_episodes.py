@@ -186,10 +186,8 @@ def test_a_timeout_that_the_episode_handled_is_replayed(play_twice, what, second
     assert len(ran) == (what == "step")
 
 
-def test_a_refused_turn_or_step_that_was_handled_is_refused_again(play_twice):
+def test_a_refused_step_that_was_handled_is_refused_again(play_twice):
     async def play(episode, task):
-        with pytest.raises(ValueError, match="temprature"):
-            await episode.generate([task], sampling={"temprature": 1})
         with pytest.raises(TypeError, match="plain data"):
             await episode.step(object)
         return await episode.generate([7], max_tokens=3)

@@ -53,8 +53,9 @@ def test_the_first_retry_is_a_replay_and_later_ones_start_over(open_pool, retrie
     assert Counter(played) == Counter(["0/0", *tried]) and failure.value.samples == [1]
 
 
-def test_a_failure_of_the_engine_is_never_a_reward(open_pool, monkeypatch):
-    stream, failures = ScriptedEngine.stream, [EngineError("out of memory")]
+@pytest.mark.parametrize("kind", [EngineError, RuntimeError])
+def test_a_failure_of_the_engine_is_never_a_reward(open_pool, monkeypatch, kind):
+    stream, failures = ScriptedEngine.stream, [kind("out of memory")]
 
     async def failing_once(engine, submission):
         async for delta in stream(engine, submission):

@@ -45,6 +45,13 @@ def test_on_a_server(tmp_path, model, weights, models):
         assert_a_pool_goes_on_across_an_update_and_a_restart(tmp_path, Worker, weights, models)
 
 
+def engine_cores():
+    children = psutil.Process().children(recursive=True)
+    return [
+        child for child in children if "EngineCor" in child.name() and child.status() != psutil.STATUS_ZOMBIE
+    ]
+
+
 def test_episodes_leave_a_server_whose_engine_core_gets_sigstop(tmp_path, model, models, caplog):
     engines, cores, stopped_at = [], [], []
 
@@ -63,7 +70,7 @@ def test_episodes_leave_a_server_whose_engine_core_gets_sigstop(tmp_path, model,
         return len((await turn).token_ids)
 
     with v2_setup.serve(model) as first:
-        cores += [child for child in psutil.Process().children(recursive=True) if "EngineCor" in child.name()]
+        cores += engine_cores()
         with v2_setup.serve(model) as second, Checkpointer(tmp_path) as run:
             roots, options = (
                 [first, second],
@@ -86,3 +93,33 @@ def test_episodes_leave_a_server_whose_engine_core_gets_sigstop(tmp_path, model,
     for group in groups:
         for prefix in group.prefixes:
             real_engines.assert_logprobs_are_of_their_versions(prefix, models)
+
+
+def test_a_worker_whose_own_engine_core_gets_sigstop_is_replaced_with_it(tmp_path, model, models):
+    cores = []
+
+    class Worker(RolloutWorker):
+        @asynccontextmanager
+        async def open_engine(self):
+            llm = v2_setup.start(model)
+            try:
+                yield VLLMEngine(llm, self.capture)
+            finally:
+                llm.shutdown()
+
+    async def play(episode, task):
+        turn = asyncio.ensure_future(episode.generate([10, 20, task], max_tokens=40))
+        if episode.id == "0/0" and not cores:
+            while episode.worker.engine.tokens_generated < 10:
+                await asyncio.sleep(0.002)
+            cores.extend(engine_cores())
+            cores[0].send_signal(signal.SIGSTOP)
+        await turn
+
+    options = {"samples": 2, "sampling": {"ignore_eos": True}, "stall_seconds": 20}
+    with Checkpointer(tmp_path) as run, RolloutPool(run, [Worker], play, [30], **options) as pool:
+        (group,) = pool.take(1, timeout=600)
+        assert cores[0] not in engine_cores() and pool.metrics()["tokens_saved"] <= 70
+    for prefix in group.prefixes:
+        assert len(prefix.token_ids) == 40
+        real_engines.assert_logprobs_are_of_their_versions(prefix, models)
