@@ -72,7 +72,7 @@ class SandboxWithSnapshots(Sandbox):
 async def two_turns(episode, task):
     """Two branches put sums of the first turn into a sandbox, which must still have them after the second."""
     first = (await episode.generate([task], max_tokens=TURN)).token_ids
-    kind = random.Random(f"{task} {episode.sample}").choice([Sandbox, SandboxWithSnapshots])
+    kind = SandboxWithSnapshots if episode.sample else Sandbox
     async with episode.environment(kind) as box:
 
         async def branch(tokens):
@@ -209,9 +209,9 @@ class Trainer:
             except EpisodeError as error:
                 assert "the sandbox is gone" in str(error) and error.samples
                 self.seen["a failed sample"] += 1
-                if self.chance(0.5):
-                    self.story.append(f"  samples {error.samples} of group {error.group} are drawn again")
-                    self.job.pool.redraw(error.group, error.samples)
+                if self.seen["a failed sample"] % 2:  # Any others are replayed.
+                    self.story.append(f"  sample {error.samples[0]} of group {error.group} is drawn again")
+                    self.job.pool.redraw(error.group, error.samples[:1])
                     self.seen["a sample drawn again"] += 1
             else:
                 self.seen["a restored snapshot"] += Sandbox.seen.pop("a restored snapshot", 0)
@@ -323,8 +323,12 @@ class Trainer:
         return self.thread.call(self.busiest_server().break_stream)
 
     def lost_sandbox(self):
-        for sandbox in (lost := Sandbox.running[:1]):
+        """The sandboxes of all episodes in flight are gone, which their next calls find out."""
+        for sandbox in (lost := list(Sandbox.running)):
             sandbox.is_lost = True
+        self.hold({})
+        for _ in range(AHEAD - 1):
+            self.take()
         return bool(lost)
 
     def busy_server(self):
