@@ -1,6 +1,9 @@
 """What the pool and the trainers' adapters ask of a run's catch-up, beyond a `Checkpointer`'s own methods."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
 
 from rl_checkpoint.checkpoint.checkpointer import Checkpointer, run_of
 from rl_checkpoint.checkpoint.identity import parts_of
@@ -37,6 +40,14 @@ def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
                 lengths[call_id] = length
                 versions[call_id] = entry.version
     return versions
+
+
+def renew_later_calls(checkpointer: Checkpointer, is_wanted: Callable[[str], bool], version: int) -> None:
+    """Has saves carry these later calls on as if they were of `version`, however long they have waited."""
+    run = run_of(checkpointer)
+    if run.later.call_ids:
+        wanted = list(map(is_wanted, run.later.call_ids))
+        run.later = replace(run.later, versions=np.where(wanted, version, run.later.versions))
 
 
 def start_of(checkpointer: Checkpointer) -> tuple[str, int]:

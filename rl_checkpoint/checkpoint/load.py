@@ -108,11 +108,11 @@ def load(
 
     filled = _filled(steps.entries, grown, manifest.all_calls, version)
     logged = max([version, *steps.reached_versions])
-    is_cut = (
-        damage or forward.ends is not None or any(its.version > logged for its in streamed.passes.values())
+    is_beyond_the_log = forward.ends is not None or any(
+        its.version > logged for its in streamed.passes.values()
     )
     restart = restarted(
-        replace(steps, entries=filled, drops=forward.steps.drops + bool(is_cut)), version, identity
+        replace(steps, entries=filled), version, identity, is_cut=is_beyond_the_log or bool(damage)
     )
     if wanted.catch_up is False:
         restart = restart.keeping(0, "catch_up is False")

@@ -51,8 +51,10 @@ class Restart(NamedTuple):
         return self._replace(steps=steps, dropped=entries[count:] + self.dropped, cause=cause)
 
 
-def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -> Restart:
-    """Checks the conditions that need no report."""
+def restarted(
+    steps: StepLog, saved_version: int, identity: Mapping[str, str], *, is_cut: bool = False
+) -> Restart:
+    """Checks the conditions that need no report. `is_cut` says that work beyond the log has been dropped."""
     version, deaths = steps.deaths
     if steps.reached:
         last = max(steps.reached_versions, default=saved_version)
@@ -65,7 +67,7 @@ def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -
         if not (entry.is_update and entry.version <= saved_version and at < steps.reached)
     )
     changed = changed_parts(steps.identity, identity)
-    has_new_code = bool(_updates(entries)) and any(part.startswith(SOURCE) for part in changed)
+    has_new_code = bool(is_cut or _updates(entries)) and any(part.startswith(SOURCE) for part in changed)
     restart = Restart(
         StepLog(
             identity,
@@ -73,7 +75,7 @@ def restarted(steps: StepLog, saved_version: int, identity: Mapping[str, str]) -
             deaths=(version, 0 if is_deadly or changed else deaths),
             earlier={} if changed else steps.earlier,
             has_new_code=steps.has_new_code or has_new_code,
-            drops=steps.drops,
+            drops=steps.drops + is_cut,
         ),
         changed=changed if steps.identity else (),
     )

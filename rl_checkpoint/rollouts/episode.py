@@ -37,7 +37,7 @@ from rl_checkpoint.errors import (
 )
 from rl_checkpoint.rollouts import bound, plain_data, user_code
 from rl_checkpoint.rollouts.environment import Call, Environment, Leftovers, class_of
-from rl_checkpoint.rollouts.journal import RESULT, Entry, Journal, has_ended
+from rl_checkpoint.rollouts.journal import HAS_EFFECTS, RESULT, Entry, Journal, has_ended
 from rl_checkpoint.rollouts.processes import Processes
 from rl_checkpoint.runtime import checks
 
@@ -226,8 +226,9 @@ class Episode:
         name, values = user_code.name_of(function), bound.values_of(function, arguments, keywords)
         hashes = bound.hashes_of(bound.values_of(function))
         self._host.note_code(function)
-        if not pure and self._assignment.follows_dropped_work:
-            self._abort(DroppedWorkError())
+        if not pure:
+            self._check_for_dropped_work()
+            self._journal.note(HAS_EFFECTS, True)
 
         def skip(place: str, entry: Entry) -> None:
             if not pure:
@@ -394,6 +395,11 @@ class Episode:
         entry["result"] = plain_data.stored(f"the result of {entry['name']}", result)
         self._journal.end(place, entry)
 
+    def _check_for_dropped_work(self) -> None:
+        """Call it for an episode with side effects."""
+        if self._assignment.follows_dropped_work:
+            self._abort(DroppedWorkError())
+
     def _key(self, place: str) -> str:
         return plain_data.digest("a key", [self._assignment.run_id, self.id, place])
 
@@ -487,6 +493,8 @@ class Episode:
     async def _play(self, play: Play, prefix: Prefix | None, first: "Episode | None") -> None:
         task, copies = self._assignment.task, dict[int, Any]()
         self._journal = Journal(self._capture, self.id, self._assignment.sampling, task, prefix)
+        if HAS_EFFECTS in self._journal.recorded:
+            self._check_for_dropped_work()
         if prefix is not None and prefix.finish_reason is not None:
             return
         task = deepcopy(task, copies)

@@ -25,6 +25,7 @@ from rl_checkpoint.rollouts.bound import likeness
 from rl_checkpoint.runtime.clock import Clock
 
 VERSION, TASK, RESULT = "episode_format", "episode_task", "episode_result"
+HAS_EFFECTS = "episode_has_effects"
 FORMAT = 2
 _ENTRY = "episode/"
 _SETTLING_ROUNDS = 20

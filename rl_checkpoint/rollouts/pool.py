@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import report_step
-from rl_checkpoint.checkpoint.hooks import catch_up_of, later_calls, start_of
+from rl_checkpoint.checkpoint.hooks import catch_up_of, later_calls, renew_later_calls, start_of
 from rl_checkpoint.checkpoint.identity import SourcesOf, parts_of
 from rl_checkpoint.checkpoint.lost_steps import DEADLY
 from rl_checkpoint.engines import Sampling
@@ -239,10 +239,13 @@ class RolloutPool:
             )
             self._scheduler.positions.append(evaluation)
         evaluation.tasks = wanted
+        deaths = len(self._workers.dead_ids)
 
         def ready_groups() -> list[Drawn] | None:
             groups = evaluation.next_groups(len(tasks))
             self._scheduler.hand_out(evaluation, groups, self._id)
+            if len(self._workers.dead_ids) > deaths and not self.catching_up:
+                self._hand_out(min(self._ahead, len(self._training.drawn)))
             return groups if all(group.is_finished for group in groups) else None
 
         if (groups := self._wait(evaluation, ready_groups, len(tasks), seconds)) is None:
@@ -261,6 +264,10 @@ class RolloutPool:
         if not self.catching_up:  # Otherwise the report needs their fingerprint, and servers may be asleep.
             self._report(step)
         self._weights = weights
+        if step > max(
+            self._workers.version, self._restored_step
+        ):  # No key of the old weights can come again.
+            self._evaluations.clear()
         self._workers.update_weights(step, weights)
 
     def redraw(self, number: int, samples: Iterable[int] | None = None) -> None:
@@ -296,17 +303,15 @@ class RolloutPool:
             "seed": self._sampling["seed"],
             "weights": fingerprint,
             "evaluation": evaluation and evaluation.to_stored() | {"label": evaluation.label},
+            "evaluations": dict(self._evaluations),
         }
+        # With a lower `ahead` than before a restart, some groups are not asked for in a long time.
+        renew_later_calls(self._run, self._training.may_want, step)
         saved = self._run.save(
             step,
             self._workers.captures,
             state={**(state or {}), _STATE_KEY: ours},
-            # A group that waits for the end of a catch-up is on no worker, and the run carries its calls.
-            calls=call_ids_of(
-                group
-                for group in self._scheduler.groups
-                if group.holder or any(sample.earlier for sample in group.samples)
-            ),
+            calls=[call_id for group in self._scheduler.groups for call_id in group.held_call_ids],
             policy_version=step,
             timeout=self._timeout,
         )
@@ -453,7 +458,10 @@ class RolloutPool:
         if not lost:
             return []
         note = lost[0].note
-        is_same = note and not training.changed and note["count"] == count
+        is_same = note and note["count"] == count
+        is_same = is_same and all(
+            list(change) in map(list, note["changed"]) for change in training.changed.items()
+        )
         if not is_same or max(number for number, _ in note["taken"]) >= training.tasks.end:
             self._run.stop_catching_up("the trainer takes other batches than before")
             return []
@@ -516,6 +524,7 @@ class RolloutPool:
         self.step, self.state = last.step, last.state
         self._id, self._restored_step = ours["id"], last.step
         self._training.restore(ours)
+        self._evaluations.update(ours.get("evaluations", {}))
         if stored := ours.get("evaluation"):
             evaluation = Position(Tasks((), {}), stored["samples"], self._scheduler.release, stored["label"])
             evaluation.restore(stored)

@@ -49,6 +49,8 @@ class Sample:
 
     attempt: int = 0
     """How often it has been drawn again."""
+    is_held: bool = False
+    """Whether the group's holder has been given its call."""
     is_playing: bool = False
     finished: Prefix | None = field(default=None, repr=False)
     earlier: Prefix | None = field(default=None, repr=False)
@@ -79,6 +81,13 @@ class Drawn:
     @property
     def call_ids(self) -> list[str]:
         return list(map(self.call_id, range(len(self.samples))))
+
+    @property
+    def held_call_ids(self) -> list[str]:
+        """The calls that a save must commit. The run itself carries any others, as later calls."""
+        return [
+            self.call_id(at) for at, sample in enumerate(self.samples) if sample.is_held or sample.earlier
+        ]
 
     @property
     def prefixes(self) -> list[Prefix]:
@@ -125,12 +134,18 @@ class Position:
 
     def find(self, call_id: str) -> tuple[Drawn, int] | None:
         """The group and sample of a call, unless that is no longer wanted."""
-        number, sample = (
-            group_name(call_id).removeprefix(self.label).partition("-")[0],
-            call_id.partition("/")[2],
-        )
-        group = self.drawn.get(int(number)) if number.isdecimal() else None
-        return (group, int(sample)) if group and call_id in group.call_ids else None
+        group = self.drawn.get(self._number_of(call_id))
+        return (group, int(call_id.partition("/")[2])) if group and call_id in group.call_ids else None
+
+    def may_want(self, call_id: str) -> bool:
+        """Whether a call is of a group that is drawn, or will be."""
+        number = self._number_of(call_id)
+        is_ahead = number >= self.cursor and self.new_group(number).name == group_name(call_id)
+        return is_ahead or self.find(call_id) is not None
+
+    def _number_of(self, call_id: str) -> int:
+        number = group_name(call_id).removeprefix(self.label).partition("-")[0]
+        return int(number) if number.isdecimal() else -1
 
     def new_group(self, number: int, attempts: Sequence[int] = (), generation: int | None = None) -> Drawn:
         generation = self.generation if generation is None else generation

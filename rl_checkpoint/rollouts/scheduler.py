@@ -53,6 +53,8 @@ class Scheduler:
         holders = {group_name(call_id): members[name] for call_id, name in assignment.items()}
         for group in groups:
             group.holder = holders.get(group.name)
+            for sample, call_id in zip(group.samples, group.call_ids, strict=True):
+                sample.is_held = call_id in assignment
 
     def hand_out(self, position: Position, groups: Sequence[Drawn], run_id: str) -> None:
         """Starts each episode of these groups that is waiting for a worker."""
@@ -88,7 +90,8 @@ class Scheduler:
             self._workers.ask([member], "play", assignments, self._workers.dead_ids)
             for assignment in assignments:
                 if found := position.find(assignment.call_id):
-                    found[0].samples[assignment.sample].is_playing = True
+                    sample = found[0].samples[assignment.sample]
+                    sample.is_held = sample.is_playing = True
 
     def roll_forward(self, call_ids: Collection[str]) -> None:
         """Replaces the workers' older copies of these calls, which a catch-up has brought back."""
@@ -96,8 +99,10 @@ class Scheduler:
             self._workers.wait_for_one()
             self.recover()
         for member in {group.holder for group in self.groups if group.holder}:
-            held = call_ids_of(group for group in self.groups if group.holder is member)
-            if prefixes := read_later(later_calls(self._run), set(held).intersection(call_ids)):
+            held = {
+                call_id for group in self.groups if group.holder is member for call_id in group.held_call_ids
+            }
+            if prefixes := read_later(later_calls(self._run), held.intersection(call_ids)):
                 self._workers.ask([member], "replace", list(prefixes.values()))
 
     def recover(self) -> None:

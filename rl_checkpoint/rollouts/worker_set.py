@@ -171,8 +171,9 @@ class WorkerSet:
         member.link.end()
 
     def update_weights(self, version: int, weights: Any) -> None:
-        self.wait_for_one()
-        self.version, self.weights = version, [self.ready[0].link.frozen(weights)]
+        """It waits for no worker that is still starting. That gets the weights when it joins."""
+        member = (self.ready if self.has_one() else self._starting)[0]
+        self.version, self.weights = version, [member.link.frozen(weights)]
         self.fingerprint = None
         self._are_compared = self._needs_reload = False
         self.is_updating = True
@@ -296,7 +297,11 @@ class WorkerSet:
         ready, members = self.ready, [*self.ready, *self._starting]
         self.ready, self._starting, self._is_stopped = [], [], True
         try:
-            wait([member.link.ask("stop", timeout) for member in ready], timeout + config.CLOSE_TIMEOUT)
+            limit, began = timeout + config.CLOSE_TIMEOUT, time.monotonic()
+            asked = [(member.link.ask("status"), member.link.ask("stop", timeout)) for member in ready]
+            if wait([status for status, _ in asked], min(limit, self._stall_seconds)).not_done:
+                log.warning("a worker does not answer, and is ended without saving its last tokens")
+            wait([stop for status, stop in asked if status.done()], began + limit - time.monotonic())
         finally:
             for member in members:
                 member.link.end()

@@ -80,7 +80,9 @@ def test_format_2_goes_on_with_its_seed_its_position_and_its_weights(sample):
     assert len(state.pop("id")) == 16 and len(state.pop("digest")) == 32
     # The fingerprint may come before or after the last task is drawn.
     assert (state.pop("cursor"), list(state.pop("drawn"))) in [(2, [1]), (3, [1, 2])]
-    assert not any(state.pop(optional, None) for optional in ("generation", "shuffle", "evaluation"))
+    assert not any(
+        state.pop(optional, None) for optional in ("generation", "shuffle", "evaluation", "evaluations")
+    )
     assert state == {"format": 2, "seed": 1234, "weights": FINGERPRINT, "tasks": 3, "samples": 1}
     expected = []
     with open_pool(sample, TASKS, partial(Worker, expected=expected)) as pool:

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 from scripted import WORDS, ScriptedEngine, ScriptedWorker
-from waiting import until
+from waiting import returns, until
 
 from rl_checkpoint import config
 from rl_checkpoint.engines import EngineError
@@ -190,6 +190,16 @@ def test_a_slow_first_load_and_a_long_time_between_takes_are_no_stall(open_pool,
             pool.update_weights(step, step)
         pool.take(4)
     assert "for the answer of worker-0 to 'load'" in caplog.text and "replaced" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_job_whose_only_server_has_stalled_can_still_update_save_and_close(open_pool, caplog):
+    with open_pool(workers=[partial(ScriptedWorker, pause=1_000)], stall_seconds=1) as pool:
+        while "being replaced" not in caplog.text:
+            with pytest.raises(EpisodeTimeoutError):
+                pool.take(1, timeout=0.2)
+        returns(pool.update_weights, 1, 1)
+        assert returns(pool.save, 1).step == 1 and pool.metrics()["workers"] == 0
 
 
 def test_a_replacement_that_cannot_load_the_weights_gets_no_work(open_pool, caplog):

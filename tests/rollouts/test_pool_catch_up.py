@@ -12,6 +12,7 @@ from scripted import WORDS, ScriptedWorker
 from witness import left_by_a_kill
 
 from rl_checkpoint import Checkpointer, SaveConfig
+from rl_checkpoint.checkpoint import identity
 from rl_checkpoint.errors import EpisodeError, InvalidTypeError, ReplayError
 from rl_checkpoint.rollouts import RolloutPool
 from rl_checkpoint.store.history import read_history
@@ -330,6 +331,15 @@ def test_a_world_that_outlives_the_job_never_gets_a_step_twice(tmp_path, change,
     assert set(world.values()) == {"x"} == {result for group in groups for result in group[3]}
     generation = "-2" if "catch_up" in change else generation
     assert groups[-1][2][0].call_id == f"{5 * count - 1}{generation}/0"
+
+
+def test_an_edit_of_the_code_leaves_no_old_result_without_catching_up_either(tmp_path, monkeypatch):
+    with Trainer(tmp_path / "store", catch_up=False, ahead=6) as trainer:
+        trainer.train_to(5)
+        monkeypatch.setattr(identity, "text_of", lambda path: "another source")
+        trainer.kill()
+        trainer.train_to(3)
+    assert [trainer.lives_of(step) for step in (1, 2, 3)] == [{1}] * 3
 
 
 def test_a_batch_that_is_taken_group_by_group_does_not_commit_each(tmp_path):
