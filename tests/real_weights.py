@@ -100,15 +100,18 @@ class OnARealServer:
 
     def in_mid_answer(self, job):
         """Starts an answer through the gateway and one through the pool, and waits until both have tokens."""
+        self.ask(
+            job.gateway, PROMPT, 4
+        )  # It may wait for a fingerprint, which would outlast the pool's answer.
         before = job.engines[-1].tokens_generated
         taking = job.threads.submit(job.pool.take, 1)
         until(lambda: job.engines[-1].tokens_generated > before or taking.done(), lambda: time.sleep(0.002))
         asking = job.threads.submit(self.ask, job.gateway, PROMPT, TOKENS)
         until_generated(job.gateway, 2)
+        assert not taking.done(), "the pool's answer has ended before the fault"
         return asking, taking
 
     def test_an_update_with_a_new_label_that_goes_straight_to_the_server(self, job):
-        self.ask(job.gateway, PROMPT, 4)
         asking, taking = self.in_mid_answer(job)
         with self.pause(job.root):
             time.sleep(10 * config.LABEL_CHECK_EVERY)  # As a real update would, it takes a moment.
