@@ -257,16 +257,16 @@ class RolloutPool:
     def update_weights(self, step: int, weights: Any) -> None:
         """Pauses the workers, has each `load_weights(weights)`, and lets their episodes go on under them."""
         step, self._has_taken_since_update = self._checked_step(step), False
+        # A restored evaluation has no tasks until it is asked for again, and waits for the saved weights.
         if self._evaluation and (len(self._evaluation.tasks.dataset) or step > self.step):
-            self._end_evaluation()  # One that was only restored is still waiting for the saved weights.
+            self._end_evaluation()
         if self._workers.version < step and self.catching_up:  # Nothing was taken from the last weights.
             self._report(self._workers.version)
         if not self.catching_up:  # Otherwise the report needs their fingerprint, and servers may be asleep.
             self._report(step)
         self._weights = weights
-        if step > max(
-            self._workers.version, self._restored_step
-        ):  # No key of the old weights can come again.
+        # No key of an evaluation of older weights can come again.
+        if step > max(self._workers.version, self._restored_step):
             self._evaluations.clear()
         self._workers.update_weights(step, weights)
 
@@ -465,7 +465,7 @@ class RolloutPool:
         if not is_same or max(number for number, _ in note["taken"]) >= training.tasks.end:
             self._run.stop_catching_up("the trainer takes other batches than before")
             return []
-        groups = [training.new_group(*taken, generation=note["generation"]) for taken in note["taken"]]  # type: ignore[misc]
+        groups = [training.new_group(at, attempts, note["generation"]) for at, attempts in note["taken"]]
         found = read_later(later_calls(self._run, with_saved=True), call_ids_of(groups))
         for group in groups:
             prefixes = [found[call_id] for call_id in group.call_ids if call_id in found]
