@@ -75,7 +75,7 @@ def restarted(
             deaths=(version, 0 if is_deadly or changed else deaths),
             earlier={} if changed else steps.earlier,
             has_new_code=steps.has_new_code or has_new_code,
-            drops=steps.drops + is_cut,
+            drops=steps.drops + (is_cut or has_new_code or is_deadly),
         ),
         changed=changed if steps.identity else (),
     )
@@ -283,7 +283,7 @@ class CatchUp:
 
 
 def _shortened(steps: StepLog, count: int) -> StepLog:
-    drops = steps.drops + bool(_updates(steps.entries[count:]))
+    drops = steps.drops + any(entry.calls.call_ids for entry in steps.entries[count:])
     return replace(steps, entries=steps.entries[:count], drops=drops)
 
 

@@ -1,6 +1,7 @@
 """A pool is killed at random moments. The order of its log, and no clock, says what it may have lost."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -22,7 +23,7 @@ def check_tokens(life, step, restored):
     for kind, *fields in life:
         if kind == "tokens":
             worker, call_id, _, length, version = fields
-            if version <= step and int(call_id.partition("/")[0].partition(".")[0]) >= BATCH * step:
+            if version <= step and int(re.match(r"\d+", call_id)[0]) >= BATCH * step:
                 unsaved.setdefault(worker, {})[call_id] = length
         elif kind == "life":
             unsaved.clear()

@@ -251,7 +251,7 @@ def test_a_batch_that_the_job_dies_on_three_times_is_drawn_anew(tmp_path):
         trainer.train_to(4)
     assert deadly[0] == deadly[2] and trainer.batches[3, 3] == trainer.batches[0, 3]
     assert "died 3 times" in trainer.causes()[-2] and trainer.lives_of(4) == {3}
-    assert [group[2][0].call_id for group in trainer.batches[3, 4]] == ["6-1/0", "7-1/0"]
+    assert [group[2][0].call_id[:2] for group in trainer.batches[3, 4]] == ["6-", "7-"]  # A new generation.
 
 
 @pytest.mark.parametrize("holder", ["step", "worker", "task"])

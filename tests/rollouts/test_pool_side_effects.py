@@ -67,6 +67,15 @@ def test_an_evaluation_after_a_restart_has_other_ids_than_one_before_the_save(tr
     assert len(world) == 3
 
 
+def test_to_drop_a_step_in_which_nothing_was_played_starts_nothing_over(trainer_with):
+    with trainer_with() as trainer:
+        trainer.train_to(1)
+        trainer.kill()
+        groups = trainer.take(3)
+    assert trainer.causes() == ["the trainer takes other batches than before"]
+    assert [(group[2][0].call_id, group[3]) for group in groups] == [(f"{n}/0", [1]) for n in range(3)]
+
+
 def test_after_dropped_steps_the_episodes_that_had_ended_start_over_too(trainer_with):
     """To keep them, and not those that were under way, would favour short ones."""
     with trainer_with(ahead=4) as trainer:
