@@ -228,10 +228,7 @@ class Capture:
 
     def prefix(self, call_id: str) -> Prefix:
         """A copy of the call as of now, saved or not."""
-        try:
-            return self._calls.prefix(call_id)
-        except BAD_ARGUMENTS as error:
-            raise about(call_id, error) from None
+        return partial_prefix(self, call_id, None)
 
     def calls(self) -> list[str]:
         """The ids of the live calls, in the order they began."""
@@ -328,8 +325,8 @@ def capture_over(interface: CaptureInterface) -> Capture:
     return capture
 
 
-def partial_prefix(capture: Capture, call_id: str, keys: Collection[Any] = ()) -> Prefix:
-    """`capture.prefix` with only these entries of the metadata, of which an episode may have megabytes."""
+def partial_prefix(capture: Capture, call_id: str, keys: Collection[Any] | None = ()) -> Prefix:
+    """A copy of a call with only these entries of its metadata, or with None all, which may be megabytes."""
     try:
         return capture._calls.prefix(call_id, keys)  # noqa: SLF001
     except BAD_ARGUMENTS as error:

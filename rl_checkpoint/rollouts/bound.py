@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from rl_checkpoint.errors import InvalidTypeError, InvalidValueError, ReplayError
+from rl_checkpoint.errors import ReplayError
 from rl_checkpoint.rollouts import plain_data
 
 Values = dict[str, object]
@@ -37,14 +37,8 @@ def bound_data(function: Callable[..., Any]) -> list[object]:
     """What `partial` has bound. A value that is not plain data stands there as None."""
     if not isinstance(function, partial):
         return []
-    keywords = {name: digest_if_plain(value) for name, value in function.keywords.items()}
-    return [*bound_data(function.func), list(map(digest_if_plain, function.args)), keywords]
-
-
-def digest_if_plain(value: object) -> str | None:
-    with suppress(InvalidTypeError, InvalidValueError):
-        return plain_data.digest("a bound value", str(value) if isinstance(value, PurePath) else value)
-    return None
+    keywords = {name: plain_data.digest_if_plain(value) for name, value in function.keywords.items()}
+    return [*bound_data(function.func), list(map(plain_data.digest_if_plain, function.args)), keywords]
 
 
 def values_of(*roots: object) -> Values:

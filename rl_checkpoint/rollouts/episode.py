@@ -144,7 +144,7 @@ def _cancel_again(task: asyncio.Task[Any]) -> None:
 
 
 def _copy_if_plain(value: Any) -> Any:
-    return deepcopy(value) if bound.digest_if_plain(value) else value
+    return deepcopy(value) if plain_data.digest_if_plain(value) else value
 
 
 class Episode:

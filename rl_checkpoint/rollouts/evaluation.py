@@ -27,7 +27,7 @@ def evaluation_key(tasks: Tasks, play: Play, samples: int, others: object) -> st
 def _task_digest(task: object) -> str | None:
     """A pickle may differ between two processes, but then the evaluation is only played again."""
     try:
-        return bound.digest_if_plain(task) or plain_data.digest("a task", pickle.dumps(task))
+        return plain_data.digest_if_plain(task) or plain_data.digest("a task", pickle.dumps(task))
     except (pickle.PicklingError, TypeError, AttributeError):
         return str(id(task)) + _THIS_PROCESS
 

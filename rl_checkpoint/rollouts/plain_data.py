@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 import msgpack
@@ -31,6 +33,13 @@ def loaded(value: object) -> Any:
 
 def digest(what: str, value: object) -> str:
     return _digest_of_stored(stored(what, value))
+
+
+def digest_if_plain(value: object) -> str | None:
+    """A path counts as its text."""
+    with suppress(InvalidTypeError, InvalidValueError):
+        return digest("a value", str(value) if isinstance(value, PurePath) else value)
+    return None
 
 
 def task_digest(task: object) -> str | None:

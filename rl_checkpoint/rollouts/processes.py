@@ -33,10 +33,11 @@ class Processes:
             while True:  # An idle process may have been killed, which says nothing about this step.
                 is_new = not self._idle
                 if is_new:
-                    self._idle.append(
-                        loky.ProcessPoolExecutor(1, initializer=_exit_with_parent, initargs=(os.getpid(),))
+                    executor = loky.ProcessPoolExecutor(
+                        1, initializer=_exit_with_parent, initargs=(os.getpid(),)
                     )
-                executor = self._idle.pop()
+                else:
+                    executor = self._idle.pop()
                 _, error = await _ask(executor, callable, call, math.inf)
                 if error is None:
                     break

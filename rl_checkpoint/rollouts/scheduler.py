@@ -63,7 +63,10 @@ class Scheduler:
         if not (groups and self._workers.ready):
             return
         loads = Counter(group.holder for group in self.groups if not group.is_finished)
-        later = read_later(later_calls(self._run), call_ids_of(groups))
+        idle = (
+            group.call_id(at) for group in groups for at, sample in enumerate(group.samples) if sample.is_idle
+        )
+        later = read_later(later_calls(self._run), idle)
         tasks, assigned = position.tasks, dict[Member, list[Assignment]]()
         # An evaluation has the count of drops in its label, so no dropped work can be of its calls.
         follows_dropped_work = not position.label and position.generation < self.drops

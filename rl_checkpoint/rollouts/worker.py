@@ -132,9 +132,8 @@ class EpisodeRunner:
         tokens = self._worker.engine.tokens_generated
         if tokens != self._tokens_seen:
             self._stalled_for = 0
-        elif (
-            TURN in longest and not self._is_paused
-        ):  # It is added up, since turns with a short timeout take each other's place.
+        elif TURN in longest and not self._is_paused:
+            # It is added up, since turns with a short timeout take each other's place.
             self._stalled_for += min(longest[TURN][0].seconds, now - self._seen_at)
         self._tokens_seen, self._seen_at = tokens, now
         return Status(self._stalled_for, [wait for waits in longest.values() for wait in waits])

@@ -77,7 +77,7 @@ class WorkerSet:
         self.is_updating = False
         """It stays true after an update that failed. The workers' calls are then paused."""
         self.version = 0
-        self.weights: list[Any] = []
+        self._weights: list[Any] = []
         """What `load_weights` needs for that version. It is empty for the weights that workers start with."""
         self.fingerprint: Mapping[str, Any] | None = None
         """That of those weights, once it is known."""
@@ -119,7 +119,7 @@ class WorkerSet:
         self.ready.append(member)
         member.listening = member.link.ask("news")
         self._are_compared = False
-        if self.weights:
+        if self._weights:
             self._update([member])
 
     def ask(self, members: Iterable[Member], request: str, *arguments: Any) -> list[Any]:
@@ -173,7 +173,7 @@ class WorkerSet:
     def update_weights(self, version: int, weights: Any) -> None:
         """It waits for no worker that is still starting. That gets the weights when it joins."""
         member = (self.ready if self.has_one() else self._starting)[0]
-        self.version, self.weights = version, [member.link.frozen(weights)]
+        self.version, self._weights = version, [member.link.frozen(weights)]
         self.fingerprint = None
         self._are_compared = self._needs_reload = False
         self.is_updating = True
@@ -195,7 +195,7 @@ class WorkerSet:
                 return
             for error in errors:
                 if not (
-                    isinstance(error, WeightsError) and error.is_restart and self.weights and reloads_left
+                    isinstance(error, WeightsError) and error.is_restart and self._weights and reloads_left
                 ):
                     raise error
             log.warning("the weights are loaded again: %s", errors[0])
@@ -222,7 +222,7 @@ class WorkerSet:
     def _update(self, members: list[Member]) -> None:
         """All pause before any loads, since several workers may use one server."""
         self.ask(members, "pause", self.version)
-        self.ask(members, "load", *self.weights)
+        self.ask(members, "load", *self._weights)
         self.ask(members, "go_on")
 
     def poll(self, timeout: float) -> list[tuple[str, Prefix | EpisodeError]]:
