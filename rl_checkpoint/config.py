@@ -104,6 +104,10 @@ CATCH_UP_WAIT = 120.0
 """How long a request waits for the trainer's next step, if its call has tokens of a step that is lost."""
 REPLY_ORDER_WAIT = 1.0
 """How long replayed answers wait for one that first ended before them, and that nobody has asked for."""
+KEEP_ALIVE = 1.0
+"""After a break, a stream gets an empty event whenever it has been silent for this long."""
+RETRY_WINDOW = 120.0
+"""A client's own retry comes within this time of its hanging up."""
 UPSTREAM_WAIT = 600.0
 """How long a request waits for an upstream that can serve it."""
 UPSTREAM_POLL_UP, UPSTREAM_POLL_DOWN = 2.0, 0.25

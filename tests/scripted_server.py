@@ -20,7 +20,7 @@ from aiohttp import web
 
 END = 256
 CONTEXT_LENGTH = 2**20
-_GENERATION_ROUTES = ("/v1/completions", "/inference/v1/generate", "/generate")
+_GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate", "/generate", "/v1/messages")
 _unseeded = itertools.count(10**6)
 _start_times = itertools.count(1_700_000_000)
 
@@ -34,7 +34,7 @@ def weights_of(logprobs):
 
 
 def text_of(ids):
-    return bytes(token for token in ids if token != END).decode(errors="replace")
+    return bytes(token for token in ids if token < END).decode(errors="replace")
 
 
 def _uniform(*key):
@@ -184,21 +184,19 @@ class ScriptedServer:
                 return {"tokens": list(body["prompt"].encode())}
             case "/detokenize":
                 return dict.fromkeys(("prompt", "text"), text_of(body["tokens"]))
-            case "/v1/chat/completions":
-                return {"choices": [{"message": {"content": "unrecorded"}}]}
             case "/v1/chat/completions/render" if self.renders:
-                ids = list("".join(message["content"] for message in body["messages"]).encode())
                 params = {name: body[name] for name in ("max_tokens", "seed", "n", "stop") if name in body}
-                return {"model": body["model"], "token_ids": ids, "sampling_params": params}
+                return {"model": body.get("model"), "token_ids": _ids_of(body), "sampling_params": params}
+            case "/v1/chat/completions/derender" if body.get("stream"):
+                (choice,) = body["generate_chunk"]["choices"]
+                before = body["stream_state"] or []
+                ids = before + choice["token_ids"]
+                text, given = (text_of(some).rstrip("\ufffd") for some in (ids, before))
+                return {"chunk": {"choices": [{"delta": {"content": text[len(given) :]}}]}, "stream_state": ids}
             case "/v1/chat/completions/derender":
                 (choice,) = body["generate_response"]["choices"]
                 message = {"role": "assistant", "content": text_of(choice["token_ids"])}
-                choice = {
-                    "index": choice["index"],
-                    "message": message,
-                    "finish_reason": choice["finish_reason"],
-                }
-                return {"model": "m", "choices": [choice]}
+                return {"model": "m", "choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
         return None
 
     def _models(self):
@@ -312,7 +310,8 @@ class ScriptedServer:
         seed = next(_unseeded) if seed is None else seed
         limit = params.get("max_tokens", params.get("max_new_tokens", 16))
         may_end = not is_probe and not params.get("ignore_eos")
-        decoder, text = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        decoder, text, shown = codecs.getincrementaldecoder("utf-8")("replace"), "", 0
+        stops = params.get("stop") or ()
         answer = []
         for count, position in enumerate(itertools.count(len(generation.ids)), 1):
             if not await self._may_go_on(generation, position):
@@ -326,9 +325,13 @@ class ScriptedServer:
                 token = END
             token = self.script[position] if self.script and not is_probe else token
             self.generated += not is_probe
-            text += (new := "" if token == END else decoder.decode(bytes([token])))
-            stop = next((stop for stop in params.get("stop") or () if stop in text), None)
+            text += "" if token == END else decoder.decode(bytes([token]))
+            stop = next((stop for stop in stops if stop in text), None)
             ending = ("stop", stop) if stop or token == END else ("length", None) if count == limit else None
+            # As vLLM does, it holds back the text in which a stop string may begin.
+            held = 0 if ending else max(map(len, stops), default=1) - 1
+            end = text.index(stop) if stop else max(shown, len(text) - held)
+            new, shown = text[shown:end], end
             answer.append(token)
             yield token, self._logprob(generation, answer, (seed, noise_position), weights), new, ending
             if ending:
@@ -340,6 +343,9 @@ class ScriptedServer:
             status, answer = self.errors.pop(0)
             return web.json_response(answer, status=status)
         generation = _Generation(request, body)
+        if generation.is_probe and body.get("min_tokens", 0) > (limit := body.get("max_tokens", 16)):
+            message = f"min_tokens must be less than or equal to max_tokens={limit}"
+            return web.json_response({"error": {"message": message}}, status=400)
         if generation.is_probe:
             self.probes += 1
         else:
@@ -353,8 +359,10 @@ class ScriptedServer:
                 return await self._score_prompt(request, generation)
             if request.path == "/generate":
                 return web.json_response([event async for _, event in self._sglang_events(generation)][-1])
-            ids = [token async for token, *_ in self._tokens(generation)]
-            return web.json_response({"choices": [{"token_ids": ids}]})
+            drawn = [parts async for parts in self._tokens(generation)]
+            ids, text = [token for token, *_ in drawn if token is not None], "".join(parts[2] for parts in drawn)
+            choice = {"index": 0, "token_ids": ids, "text": text, "finish_reason": drawn[-1][3][0]}
+            return web.json_response({"choices": [choice], "usage": {"completion_tokens": len(ids)}})
         finally:
             self._generations.remove(generation)
             self._wake()
@@ -400,13 +408,17 @@ class ScriptedServer:
             count += len(ids)
             choice = {"index": 0, "token_ids": ids, "finish_reason": ending and ending[0]}
             choice["stop_reason"] = ending and ending[1]
-            if "prompt" in body:
+            if "messages" in body:
+                choice["delta"] = {"content": text}
+            elif "prompt" in body:
                 choice["text"] = text
                 if ids and body.get("logprobs") is not None:
                     choice["logprobs"] = {"token_logprobs": [logprob], "tokens": [text], "top_logprobs": [{}]}
             elif ids and body["sampling_params"].get("logprobs") is not None:
                 choice |= {"logprobs": {"content": [{"logprob": logprob}]}, "sampling_mask": [[token, END]]}
-            yield count, {"model": "m", "choices": [choice], "usage": {"completion_tokens": count}}
+            usage = {"usage": {"completion_tokens": count}} if body.get("stream_options") else {}
+            kind = {"object": "chat.completion.chunk"} if "messages" in body else {}
+            yield count, {"model": "m", "choices": [choice]} | kind | usage
 
     async def _sglang_events(self, generation):
         body = generation.body
@@ -425,8 +437,10 @@ class ScriptedServer:
 
 
 def _ids_of(body):
+    if "messages" in body:
+        return list("".join(message["content"] for message in body["messages"]).encode())
     return body.get("prompt") or body.get("token_ids") or body["input_ids"]
 
 
 def _is_probe(body):
-    return _ids_of(body)[0] == 0 or "routed_experts_prompt_start" in body
+    return _ids_of(body)[0] == 0 or "routed_experts_prompt_start" in body.get("sampling_params", body)

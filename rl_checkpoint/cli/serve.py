@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
-import logging
 import os
+import shutil
 import signal
 import socket
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -46,6 +47,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     option("port", "the port to listen on; 0 picks a free one", metavar="N")
     option("stream-every", "the time between background saves", metavar="SECONDS")
     option("replay", "the clients have started over on the same weights, so give them their stored calls")
+    option("require-recorded", "refuse a generation that would pass through unrecorded")
     option("hide-aborts", "go on with a request that an upstream aborts, unless it was aborted by its id")
     option("adapter-suffix", "the end of an adapter's name that only gives its version", metavar="REGEX")
     option("catch-up-steps", "of how many steps after a save the calls are kept for a restart", metavar="N")
@@ -58,6 +60,12 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         "processes that share the port, on Ray: the cluster at RAY_ADDRESS, or a local one",
         metavar="N",
     )
+    parser.add_argument(
+        "command",
+        nargs="*",
+        metavar="-- COMMAND",
+        help="a harness to run, with OPENAI_BASE_URL set and replay open; the gateway exits with its status",
+    )
     parser.set_defaults(run=run)
 
 
@@ -68,23 +76,26 @@ def run(args: argparse.Namespace) -> int:
     from rl_checkpoint.gateway.service import Service, prepare_process
     from rl_checkpoint.wire.client import checked_url
 
-    given = {
+    given: dict[str, Any] = {
         field.name: getattr(args, field.name) for field in dataclasses.fields(Settings) if field.name in args
     }
     upstreams = tuple(
         checked_url(url, "http://localhost:8000", "the clients' requests") for url in args.upstream
     )
     store = args.store if "://" in args.store else os.path.abspath(os.path.expanduser(args.store))
+    given |= {"store": store, "command": tuple(args.command)}
     settings = Settings(
-        **given | {"store": store}, upstreams=upstreams, key=os.environ.get(KEY_VARIABLE, "").strip()
+        **given,
+        upstreams=upstreams,
+        key=os.environ.get(KEY_VARIABLE, "").strip(),
     )
     _check_port(settings)
-    logging.basicConfig(format="rl-checkpoint: %(message)s")
+    if settings.command and not shutil.which(settings.command[0]):
+        raise CheckpointError(f"cannot run {settings.command[0]!r}: there is no such program")
     with ExitStack() as stack:
         service: Any = Service(settings) if settings.replicas == 1 else _on_ray(settings, stack)
         prepare_process()
-        asyncio.run(_serve(service, settings.host))
-    return 0
+        return asyncio.run(_serve(service, settings))
 
 
 def _check_port(settings: Settings) -> None:
@@ -109,20 +120,39 @@ def _on_ray(settings: Settings, stack: ExitStack) -> object:
     return RayService(settings)
 
 
-async def _serve(service: Any, host: str) -> None:
+async def _serve(service: Any, settings: Settings) -> int:
     import asyncio
 
+    from rl_checkpoint.cli.harness import Harness
+
     port, loop = await service.start(), asyncio.get_running_loop()
+    url = f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{port}"
     running, saves = asyncio.create_task(service.run()), set()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, running.cancel)
-    # A scheduler's warning is meant for the trainer, which still needs the gateway for its last step.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        loop.add_signal_handler(number, lambda: saves.add(asyncio.create_task(service.save())))
-    print(f"serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
-    await asyncio.wait([running])
+    harness = Harness(settings, url) if settings.command else None
+
+    def on_signal(number: signal.Signals) -> None:
+        # A scheduler's warning is meant for the trainer, which still needs the gateway for its last step.
+        if harness or number in (signal.SIGUSR1, signal.SIGUSR2):
+            saves.add(asyncio.create_task(service.save()))
+        else:
+            running.cancel()
+        if harness:
+            harness.pass_on(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        loop.add_signal_handler(number, on_signal, number)
+    # The standard output is the harness's, if there is one.
+    print(f"serving on {url}", file=sys.stderr if harness else sys.stdout, flush=True)
     try:
-        await service.stop()
-    finally:  # What ended the serving is also why the last save failed.
-        if not running.cancelled():
-            running.result()
+        if harness:
+            return await harness.run(running)
+        await asyncio.wait([running])
+        return 0
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+        try:
+            await service.stop()
+        finally:  # What ended the serving is also why the last save failed.
+            if not running.cancelled():
+                running.result()

@@ -4,12 +4,16 @@ from rl_checkpoint.wire.client import Answer
 
 
 class AnswerError(Exception):
-    """Ends a request with this answer, which is an upstream's or our own."""
+    """Ends a request with this answer, which is an upstream's or our own.
 
-    def __init__(self, answer: Answer, is_ours: bool = False) -> None:
-        super().__init__(answer, is_ours)
+    `was_event` says that the upstream gave it inside a stream, after the status 200.
+    """
+
+    def __init__(self, answer: Answer, is_ours: bool = False, was_event: bool = False) -> None:
+        super().__init__(answer, is_ours, was_event)
         self.answer = answer
         self.is_ours = is_ours
+        self.was_event = was_event
 
 
 def error_answer(status: int, message: str) -> Answer:

@@ -6,20 +6,23 @@ timer, news of the weights and the trainer's own reports cause a save. No reply 
 
 import asyncio
 import dataclasses
+import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, SaveError
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.catch_up import Checkpoint, Steps, logged_names
-from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Index, Lookup
+from rl_checkpoint.gateway.deliveries import Deliveries
+from rl_checkpoint.gateway.index import WHOLE, Ending, Entry, Extent, IdempotencyKey, Index, Lookup
 from rl_checkpoint.gateway.reply_order import ReplyOrder
-from rl_checkpoint.gateway.settings import MAX_KEPT, Settings
-from rl_checkpoint.gateway.storage import State, Storage
+from rl_checkpoint.gateway.settings import CONTROL, MAX_KEPT, TRAFFIC_LOG, Settings
+from rl_checkpoint.gateway.storage import State, Storage, in_thread
 from rl_checkpoint.gateway.updates import Interruption, Updates
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
@@ -31,6 +34,8 @@ from rl_checkpoint.wire.streams import Json
 
 T = TypeVar("T")
 
+log = logging.getLogger(TRAFFIC_LOG)
+
 
 class ReplicaInterface(Protocol):
     """What the control asks of a `Replica`, which documents each method."""
@@ -38,6 +43,7 @@ class ReplicaInterface(Protocol):
     async def show(self, view: View, salt: bytes) -> None: ...
     async def interrupt(self, which: Interruption) -> None: ...
     async def show_aborts(self, request_ids: tuple[str, ...]) -> None: ...
+    async def show_retry(self, call_ids: list[str]) -> None: ...
     async def take(self, prefixes: list[Prefix]) -> None: ...
     async def give(self, call_id: str) -> Prefix: ...
     async def release(self, call_ids: list[str]) -> None: ...
@@ -87,11 +93,12 @@ class Control:
         """Restores the calls onto the members, and begins to watch the upstreams and to save."""
         settings = self._settings
         self._state, later = await self._storage.restore(self._captures)
-        self._tracker = Tracker(
-            settings.upstreams, Versions(), keep=settings.keep_versions, is_pinned=settings.replay
-        )
+        self._deliveries = await in_thread(Deliveries.open, settings.store, self._state.salt)
+        self._tracker = Tracker(settings.upstreams, Versions(), keep=settings.keep_versions)
         if self._state.weights:
             self._tracker.load(self._state.weights)
+        replays = settings.replay or (bool(settings.command) and not self._tracker.versions.was_updated)
+        self._tracker.is_pinned = replays
         self._steps = Steps(self._tracker, self._storage.record_catch_up, settings.catch_up_steps)
         if self._state.steps:
             self._steps.load(self._state.steps)
@@ -99,24 +106,30 @@ class Control:
         self._watcher = Watcher(self._tracker, self._announce)
         self._updates = Updates(self._watcher, self._interrupt, self.save)
         self._index = Index(self._state.start, self._state.lent_seeds)
-        self._index.needs_same_weights = settings.replay
+        self._index.needs_same_weights = replays
+        self._index.doubts_restart = replays and not settings.command
         self._index.used = self._steps.used()
         for at, member in enumerate(self.members.values()):
             await member.replica.take(later[at :: len(self.members)])
         await self._watcher.start()
-        await self._take_stock(replay=settings.replay)
+        await self._take_stock(replay=replays)
         await self._expire()
         await self._storage.start_saving(self._contents)
+        log.info("%s", _stock(self._index.entries.values(), replays=replays))
 
     async def run(self) -> None:
         """Lets calls expire. It ends only if another writer takes the store."""
         due = time.monotonic() + config.GATEWAY_SAVE_EVERY
+        was_kept = dict.fromkeys(self._index.entries)
         while True:
             await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
             self._storage.saver.check()
             if time.monotonic() > due:
                 due = time.monotonic() + config.GATEWAY_SAVE_EVERY
                 await self._expire()
+                if not self._storage.error:  # Until then, the store may still have calls that have expired.
+                    await self._deliveries.keep_only(was_kept.keys() | self._index.entries.keys())
+                    was_kept = dict.fromkeys(self._index.entries)
 
     async def save(self) -> None:
         await self._storage.save()
@@ -156,7 +169,9 @@ class Control:
         """The news may settle a lost step, so the replicas get a newer view than the one that has come."""
         gone = []
         if dropped := self._steps.judge():
-            gone = self._index.forget(dropped)
+            index = self._index
+            biased = index.begun_after_a_cut(lambda call: bool(call.extent and call.extent.newest in dropped))
+            gone = index.remove(biased, "after_a_cut") + index.forget(dropped)
             self._order.reset()
         state = self._state._replace(weights=self._tracker.to_stored(), steps=self._steps.to_stored())
         if state != self._state:
@@ -182,6 +197,8 @@ class Control:
         index.remove(index.entries.values(), None)
         self._admit(entries, replay=replay)
         await self._release(index.remove_older_twins(entries))
+        if replay:
+            await self._release(index.remove(index.begun_after_a_cut(_is_cut), "after_a_cut"))
         index.counts["tokens", "of_lost_weights"] += (cut := sum(tokens for _, tokens in found))
         return cut
 
@@ -190,6 +207,8 @@ class Control:
         for entry in entries:
             assert entry.extent is not None
             self._index.add(entry)
+            entry.delivered |= entry.call_id in self._deliveries
+            entry.is_orphan = not (entry.delivered or entry.given_up)
             # A call that a kill has cut still had its client when its newest token came.
             newest = versions.depths.get(versions.now(entry.extent.newest), 0)
             entry.left_at = max(entry.left_at or 0, newest)
@@ -226,14 +245,25 @@ class Control:
 
     async def claim(self, name: str, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[Claimed]:
         """A call for each lookup, for the replica `name`."""
+        index = self._index
+        if index.close_replay_if_clients_live(lookups):
+            log.warning(
+                "replay is closed again: the first request is a retry, so its harness has not started over"
+            )
         while True:
-            if not self._index.must_wait(lookups, ticket):
-                async with self._rearranging:
-                    if not self._index.must_wait(lookups, ticket):
-                        entries = self._index.claim(lookups, ticket, self._tracker.versions, time.time())
-                        await self._release(self._index.remove_older_twins(entries))
-                        return [await self._hand_to(name, entry) for entry in entries]
-            await self._freed.wait()
+            freed = self._freed
+            if awaited := [entry.call_id for entry in index.awaited(lookups, ticket)]:
+                await self._ask_all(partial(_show_retry, awaited))
+                await freed.wait()
+                continue
+            async with self._rearranging:
+                if not index.awaited(lookups, ticket):
+                    entries = index.claim(lookups, ticket, self._tracker.versions, time.time())
+                    await self._release(index.remove_older_twins(entries))
+                    claimed = [await self._hand_to(name, entry) for entry in entries]
+                    break
+        await self._deliveries.note((entry.call_id for entry in entries), are_delivered=False)
+        return claimed
 
     async def _hand_to(self, name: str, entry: Entry) -> Claimed:
         holder, entry.holder = entry.holder, name
@@ -248,6 +278,9 @@ class Control:
 
     async def turn(self, call_id: str) -> None:
         await self._order.turn(call_id)
+
+    async def delivering(self, call_ids: list[str]) -> None:
+        await self._deliveries.note(call_ids, are_delivered=True)
 
     async def leave(self, call_ids: list[str], ending: Ending) -> None:
         for call_id in call_ids:
@@ -271,6 +304,7 @@ class Control:
             else:
                 entry.delivered, entry.given_up = ending
                 entry.left_at = self._tracker.versions.depth
+                entry.left = time.time()
                 index.free(entry, extent, replay=replays)
         self._tell_freed()
         if strays and name in self.members:
@@ -376,7 +410,7 @@ class Control:
             tokens = sum(await self._ask_all(lambda replica: replica.count_tokens()), Counter[int]())
             self._use_suffix(adapter_suffix)
             steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
-            index.needs_same_weights = False
+            index.needs_same_weights = index.doubts_restart = False
             index.used = steps.used()
             await self._watcher.publish()
             cut = await self._take_stock(replay=True)
@@ -386,6 +420,21 @@ class Control:
         await self._record()
         answer = {"version": tracker.versions.version, "calls": len(index.entries), "tokens_cut": cut}
         return answer | steps.status()
+
+    async def replay(self) -> Json:
+        """The clients have started over, on the weights that the upstreams have had all along."""
+        index = self._index
+        if self._tracker.versions.was_updated:
+            raise refusal(
+                409, f"the weights have been updated, so POST to {CONTROL}restored which they are now"
+            )
+        async with self._reporting, self._rearranging:
+            await self._ask_all(lambda replica: replica.end_requests("the clients have started over"))
+            index.needs_same_weights = self._tracker.is_pinned = True
+            index.doubts_restart = False
+            await self._take_stock(replay=True)
+        log.info("%s", _stock(index.entries.values(), replays=True))
+        return {"calls": len(index.entries)}
 
     async def confirm(self, root: str | None) -> Json:
         """The user vouches for the weights of one upstream, or of all that are up."""
@@ -422,10 +471,34 @@ class Control:
             **self._steps.status(),
             "upstreams": upstreams,
             "replicas": len(reports),
+            "replayable": sum(entry.is_replayable for entry in index.entries.values()),
             "kept": {"calls": len(index.entries), "bytes": index.nbytes},
             "counts": counts,
             "store": {"error": self._storage.error} | await self._storage.metrics(self._captures),
         }
+
+
+def _show_retry(call_ids: list[str], replica: ReplicaInterface) -> Awaitable[None]:
+    return replica.show_retry(call_ids)
+
+
+def _is_cut(entry: Entry) -> bool:
+    return entry.extent is None or entry.extent.ended is None
+
+
+def _stock(entries: Collection[Entry], *, replays: bool) -> str:
+    """What the store has given back, for the log."""
+    cut = [entry for entry in entries if _is_cut(entry)]
+    whole = sum(entry.form == WHOLE for entry in cut)
+    tokens = sum(
+        entry.extent.tokens
+        for entry in entries
+        if entry.extent and (entry.form != WHOLE or entry.extent.ended)
+    )
+    calls = f"{len(entries) - len(cut):,} finished and {len(cut) - whole:,} cut calls, with {tokens:,} tokens"
+    return f"the store has {calls}; " + (
+        "replay is open" if replays else "only retries get them until replay is opened"
+    )
 
 
 def _oldest(entry: Entry, versions: Versions) -> int:

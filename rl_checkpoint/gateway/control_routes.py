@@ -27,6 +27,8 @@ _COUNTS = {
     "calls_dropped": "Stored calls that were let go, by the reason.",
     "continuations": "Upstream requests that went on from a prefix.",
     "passed_through": "Requests that were not recorded, by the reason.",
+    "recorded_whole": "Requests that start over after a break, by the reason.",
+    "requests": "Generation requests, by whether they are continued, recorded whole or passed through.",
     "tokens": "Tokens that were generated, reused, or cut because their weights were lost.",
 }
 
@@ -59,6 +61,10 @@ class _Restored(_OfCheckpoint):
     catch_up: bool = False
 
 
+class _Replay(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
 class _Confirm(msgspec.Struct, forbid_unknown_fields=True):
     upstream: str | None = None
 
@@ -86,10 +92,14 @@ async def answer(control: Control, route: str, message: Message) -> Answer:
             return Answer.of(
                 await control.restored(told.named, told.max_staleness, told.adapter_suffix, told.catch_up)
             )
+        case "POST", "replay":
+            _parsed(message, _Replay)
+            return Answer.of(await control.replay())
         case "POST", "confirm":
             return Answer.of(await control.confirm(_parsed(message, _Confirm).upstream))
     raise refusal(
-        404, f"under {CONTROL} are GET status and metrics, and POST serving, saved, restored and confirm"
+        404,
+        f"under {CONTROL} are GET status and metrics, and POST serving, saved, restored, replay and confirm",
     )
 
 
@@ -115,7 +125,7 @@ class _Metrics(Collector):
             yield counter
         for name in ("catch_up_tokens", "catch_up_tokens_dropped"):
             yield CounterMetricFamily(_PREFIX + name, "The field of that name in the status.", status[name])
-        gauges = {name: status[name] for name in ("version", "replicas", "catch_up_steps_left")}
+        gauges = {name: status[name] for name in ("version", "replicas", "replayable", "catch_up_steps_left")}
         gauges |= {f"kept_{name}": value for name, value in status["kept"].items()}
         gauges |= {
             f"store_{name.replace('/', '_')}": value

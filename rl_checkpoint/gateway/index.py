@@ -5,15 +5,18 @@ order in which calls began, and never at lengths or finish reasons. All calls of
 """
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, Self
 
-from rl_checkpoint import Prefix
+from rl_checkpoint import Prefix, config
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.weights.versions import Versions
 
+CONTINUED, WHOLE = "continued", "whole"
+"""The forms of a call: it goes on from its tokens, or it is recorded whole."""
 _CALL_BYTES = 2_048
 """About the memory that a call takes beside its tokens."""
 
@@ -24,6 +27,9 @@ class Lookup(NamedTuple):
     key: str
     seed: int | None
     version: int
+    form: str = CONTINUED
+    is_retry: bool = False
+    """Whether the client says that it has tried the request before."""
 
 
 class IdempotencyKey(NamedTuple):
@@ -49,6 +55,7 @@ class Extent(NamedTuple):
     newest: int
     ended: float | None
     """The time at which it first ended, if it has."""
+    tokens: int = 0
 
     @classmethod
     def of(cls, prefix: Prefix) -> Self | None:
@@ -57,12 +64,12 @@ class Extent(NamedTuple):
             return None
         nbytes = 8 * len(versions) + sum(rows.nbytes for rows in prefix.columns.values())
         ended = prefix.metadata.get("ended") if prefix.finish_reason else None
-        return cls(nbytes + _CALL_BYTES, int(versions[0]), int(versions[-1]), ended)
+        return cls(nbytes + _CALL_BYTES, int(versions[0]), int(versions[-1]), ended, len(versions))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Entry:
-    """One call. The fields up to `left_at` are stored as its metadata."""
+    """One call. The fields up to `form` are stored as its metadata."""
 
     key: str
     number: list[int]
@@ -79,12 +86,18 @@ class Entry:
     """These two are that request's `Ending`."""
     left_at: int | None = None
     """How many updates had passed when it was last known to have a client."""
+    left: float | None = None
+    """The time at which its last request ended. It is None if the gateway's death ended that."""
+    form: str | None = None
+    """It is None in the calls of layouts 1 and 2, which are continued."""
     holder: str = ""
     extent: Extent | None = None
     is_busy: bool = False
     is_leaving: bool = False
     """Whether its client has gone, so that it will be free in a moment."""
     is_replayable: bool = False
+    is_orphan: bool = False
+    """Whether the death of its gateway or replica has cut it, so that its client will ask again."""
 
     @property
     def call_id(self) -> str:
@@ -102,7 +115,10 @@ class Entry:
         )
 
 
-_STORED = ("key", "number", "began", "seed", "asked_seed", "ticket", "delivered", "given_up", "left_at")
+_STORED = (
+    *("key", "number", "began", "seed", "asked_seed", "ticket"),
+    *("delivered", "given_up", "left_at", "left", "form"),
+)
 
 
 @dataclasses.dataclass
@@ -128,6 +144,8 @@ class Index:
         """
         self.needs_same_weights = False
         """Whether replay was opened on the promise that the weights do not change."""
+        self.doubts_restart = False
+        """Whether only a flag says that the clients have started over, and no request has borne that out."""
         self.used: Container[str] = ()
         """The calls that a trainer has used. A catch-up needs each, even if a later one has its seed."""
         self.entries: dict[str, Entry] = {}
@@ -162,15 +180,25 @@ class Index:
             if not places:
                 del self._tickets[entry.ticket[0]]
 
-    def must_wait(self, lookups: list[Lookup], ticket: IdempotencyKey | None) -> bool:
-        """Whether the request may be a retry of one that has not let go of its calls yet."""
+    def awaited(self, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[Entry]:
+        """The calls of an earlier try of the request, if that may not have let go of them yet."""
         held = list(self._tickets.get(ticket.name, {}).values()) if ticket else []
         if ticket and any(entry.ticket and entry.ticket[1] != ticket.body for entry in held):
             raise refusal(422, "this Idempotency-Key was used with another request")
         keys = [self._keys[key] for key in {lookup.key for lookup in lookups} if key in self._keys]
-        return any(one.is_busy for one in held) or any(
-            one.is_leaving for key in keys for one in key.open_to_claims.values()
-        )
+        leaving = [entry for key in keys for entry in key.open_to_claims.values() if entry.is_leaving]
+        return [entry for entry in held if entry.is_busy] + leaving
+
+    def close_replay_if_clients_live(self, lookups: list[Lookup]) -> bool:
+        """A first request that retries a cut call comes from a harness that has outlived the gateway."""
+        doubts, self.doubts_restart = self.doubts_restart, False
+        calls = self._keys[lookups[0].key].calls.values() if lookups[0].key in self._keys else ()
+        if not (doubts and lookups[0].is_retry and any(entry.is_orphan for entry in calls)):
+            return False
+        for entry in self.entries.values():
+            entry.is_replayable = False
+            self._open(entry)
+        return True
 
     def claim(
         self, lookups: list[Lookup], ticket: IdempotencyKey | None, versions: Versions, now: float
@@ -187,7 +215,7 @@ class Index:
                 or entry.key != lookup.key
                 or not _fits(entry, lookup, versions)
             ):
-                entry, source = self._find(key, lookup, versions)
+                entry, source = self._find(key, lookup, versions, now)
             if entry is None:
                 entry = self._begin(lookup, now)
             elif entry.is_replayable and entry.seed == lookup.seed:
@@ -195,7 +223,8 @@ class Index:
             key.open_to_claims.pop(entry.call_id, None)
             self._drop_ticket(entry)
             entry.is_busy = True
-            entry.is_replayable = entry.delivered = entry.given_up = False
+            entry.is_replayable = entry.is_orphan = entry.delivered = entry.given_up = False
+            entry.left = None
             entry.left_at = versions.depth
             entry.asked_seed = lookup.seed
             entry.ticket = [*ticket, place] if ticket else None
@@ -207,17 +236,17 @@ class Index:
 
     def _begin(self, lookup: Lookup, now: float) -> Entry:
         self._begun += 1
-        entry = Entry(lookup.key, [self._start, self._begun], now, lookup.seed)
+        entry = Entry(lookup.key, [self._start, self._begun], now, lookup.seed, form=lookup.form)
         if lookup.seed is not None and (lookup.key, lookup.seed) in self.lent_seeds:
             entry.seed = derived_seed(lookup.seed, entry.call_id, 0)
         self.add(entry)
         return entry
 
-    def _find(self, key: _Key, lookup: Lookup, versions: Versions) -> tuple[Entry | None, str]:
+    def _find(self, key: _Key, lookup: Lookup, versions: Versions, now: float) -> tuple[Entry | None, str]:
         """A stored call and the rule that gives it, or None and the reason for a new one."""
         free = key.open_to_claims.values()
         usable = [entry for entry in free if _fits(entry, lookup, versions)]
-        retried = [entry for entry in usable if not entry.is_replayable and entry.asked_seed == lookup.seed]
+        retried = [entry for entry in usable if not entry.is_replayable and _is_retried(entry, lookup, now)]
         # After an update, an equal seed may as well come from a trainer that has started over unannounced.
         if found := next((entry for entry in retried if entry.left_at == versions.depth), None):
             return found, "retry"
@@ -248,11 +277,29 @@ class Index:
         entry.is_replayable |= replay
         if replay and entry.seed is not None:
             self.lent_seeds[entry.key, entry.seed] = None
+        self._open(entry)
+
+    def _open(self, entry: Entry) -> None:
         claimable = self._keys[entry.key].open_to_claims
-        if entry.is_replayable or (entry.asked_seed is not None and not entry.delivered):
+        if entry.is_replayable or not (entry.delivered or (entry.ticket and entry.asked_seed is None)):
             claimable[entry.call_id] = entry
         else:
             claimable.pop(entry.call_id, None)
+
+    def begun_after_a_cut(self, is_cut: Callable[[Entry], bool]) -> list[Entry]:
+        """The whole calls that began while an older one ran that was then cut.
+
+        Those of them that have finished are the short ones. A replay that gave them, and drew the cut ones
+        again, would favour short answers. So it gives only those that began before.
+        """
+        biased, until = [], (-1, 0.0)
+        for entry in sorted((call for call in self.entries.values() if call.form == WHOLE), key=_order):
+            start = entry.number[0]
+            if (start, entry.began) <= until:
+                biased += [] if entry.is_busy or entry.call_id in self.used else [entry]
+            if is_cut(entry):
+                until = max(until, (start, math.inf if entry.left is None else entry.left))
+        return biased
 
     def biased_by(self, trained: list[Entry]) -> list[Entry]:
         """The calls that a save leaves as a biased sample of their key, once `trained` are removed.
@@ -290,6 +337,17 @@ class Index:
         while len(self.entries) > calls or self.nbytes > nbytes:
             removed += self.remove(next(iter(self._keys.values())).calls.values(), "full")
         return removed
+
+
+def _order(entry: Entry) -> list[int]:
+    return entry.number
+
+
+def _is_retried(entry: Entry, lookup: Lookup, now: float) -> bool:
+    """A client may have hung up on a call for its length, so only a sign of a retry brings that call back."""
+    if entry.asked_seed is not None or lookup.seed is not None:
+        return entry.asked_seed == lookup.seed
+    return entry.is_orphan or (lookup.is_retry and now < (entry.left or 0) + config.RETRY_WINDOW)
 
 
 def _fits(entry: Entry, lookup: Lookup, versions: Versions) -> bool:

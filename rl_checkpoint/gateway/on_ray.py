@@ -69,6 +69,7 @@ class _ControlActor(_Answering):
     def __init__(self, settings: Settings, node: str) -> None:
         self._settings, self._here = settings, NodeAffinitySchedulingStrategy(node, soft=False)
         self._numbers = itertools.count()
+        prepare_process()
         self._actors: dict[int, tuple[str, Any]] = {}
 
     async def _open(self, place: int) -> tuple[str, Member]:

@@ -12,68 +12,28 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from rl_checkpoint import Capture, Prefix, config
-from rl_checkpoint.errors import EngineError, InvalidValueError
+from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import storage
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.control import Claimed, Control
-from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Lookup
-from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError, Output
-from rl_checkpoint.gateway.sample import Sample
-from rl_checkpoint.gateway.settings import MAX_RUNNING, REPLY_FIELD, Settings
+from rl_checkpoint.gateway.generation import Generation
+from rl_checkpoint.gateway.index import CONTINUED, WHOLE, Ending, Entry, Extent, IdempotencyKey, Lookup
+from rl_checkpoint.gateway.outputs import Output
+from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
+from rl_checkpoint.gateway.routes.whole import Whole
+from rl_checkpoint.gateway.sample import ContinuedSample, Sample
+from rl_checkpoint.gateway.settings import MAX_RUNNING, Settings
 from rl_checkpoint.gateway.stored_reply import cut_back, pieces_of
 from rl_checkpoint.gateway.updates import Interruption
 from rl_checkpoint.gateway.upstreams import Upstreams
+from rl_checkpoint.gateway.whole_sample import WholeSample
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.weights.leases import Evidence
 from rl_checkpoint.weights.view import View
-from rl_checkpoint.wire.streams import Json, NoTokenIdsError
-
-
-class Generation:
-    """The samples of one request, while they are generated."""
-
-    def __init__(self, upstreams: Upstreams) -> None:
-        self._upstreams = upstreams
-        self.claimed: list[Claimed] = []
-        self.tasks: dict[Output, asyncio.Task[None]] = {}
-        self.ending = Ending()
-        self.held: set[Output] = set()
-        """The outputs whose stored tokens are being held back, for their step or their turn."""
-        self._grown: dict[Output, None] = {}
-        self._news = asyncio.Event()
-
-    def tell(self, output: Output) -> None:
-        self._grown[output] = None
-        self._news.set()
-
-    async def news(self) -> AsyncGenerator[list[tuple[Output, Json | None]], None]:
-        """Yields the outputs that have grown, each with the gateway's own fields once it is over."""
-        left = len(self.tasks)
-        while left:
-            await self._news.wait()
-            self._news.clear()
-            grown, self._grown = self._grown, {}
-            news = [(output, self._note(output) if output.is_over else None) for output in grown]
-            left -= sum(output.is_over for output in grown)
-            yield news
-
-    def _note(self, output: Output) -> Json:
-        try:
-            self.tasks[output].result()
-        except NoTokenIdsError:
-            raise NotRecordedError("no_token_ids") from None
-        except EngineError as error:
-            raise refusal(502, str(error)) from None
-        versions = self._upstreams.view.versions
-        spans = output.version_spans(versions.first_version)
-        is_known = spans and spans[0]["version"] is not None
-        age = versions.age(spans[0]["version"] if is_known else output.unknown_since) if spans else 0
-        call = {"index": output.index, "call_id": output.call_id, "reused_tokens": output.reused}
-        return {REPLY_FIELD: [call | {"versions": spans, "age": age}]}
+from rl_checkpoint.wire.client import encoded
 
 
 class Replica:
@@ -84,6 +44,8 @@ class Replica:
         self.upstreams = Upstreams(settings.upstreams, Evidence(control.check, control.compare))
         self.counts: Counter[tuple[str, str]] = Counter()
         self._running: dict[str, Sample] = {}
+        self._generations: dict[str, Generation] = {}
+        """That of each running call."""
         self._wanted = 0
         self.is_closing = False
         """While it is set, a connection that breaks was not given up by its client."""
@@ -95,14 +57,19 @@ class Replica:
         """When calls stop waiting, if the trainer stays at `_progress`. Those that come later share it."""
 
     def _hash(self, *parts: Any) -> "hashlib.blake2b":
-        return hashlib.blake2b(msgspec.json.encode(parts, order="sorted"), digest_size=16, key=self._salt)
+        return hashlib.blake2b(encoded(parts, "sorted"), digest_size=16, key=self._salt)
 
-    def _lookups(self, exchange: Exchange) -> tuple[list[Lookup], IdempotencyKey | None]:
-        versions, credential, lookups = self.upstreams.view.versions, exchange.caller.credential, []
+    def _lookups(self, exchange: Recorded) -> tuple[list[Lookup], IdempotencyKey | None]:
+        versions, credential, lookups = self.upstreams.view.versions, exchange.caller.owner, []
+        form = WHOLE if isinstance(exchange, Whole) else CONTINUED
+        # The `openai` and `anthropic` clients count their tries in this header.
+        is_retry = exchange.caller.header("x-stainless-retry-count") not in ("", "0")
         for spec in exchange.specs:
             key = self._hash(exchange.path, credential, versions.without_suffix(spec.model), spec.settings)
             key.update(spec.ids.tobytes())
-            lookups.append(Lookup(key.hexdigest(), spec.seed, versions.version_of(spec.model)))
+            lookups.append(
+                Lookup(key.hexdigest(), spec.seed, versions.version_of(spec.model), form, is_retry)
+            )
         if not (name := exchange.caller.header("idempotency-key")):
             return lookups, None
         return lookups, IdempotencyKey(
@@ -110,14 +77,14 @@ class Replica:
         )
 
     @asynccontextmanager
-    async def generating(self, exchange: Exchange) -> AsyncGenerator[Generation, None]:
+    async def generating(self, exchange: Recorded) -> AsyncGenerator[Generation, None]:
         """Claims a call for each sample, and generates them until the block ends."""
         # No stored token is given out before the upstreams' weights are known to be those that drew it.
         for model in {spec.model for spec in exchange.specs}:
             await self.upstreams.serving(model, exchange.caller.credential)
         if self._wanted + len(exchange.specs) > MAX_RUNNING:
             raise refusal(429, f"the gateway is generating its limit of {MAX_RUNNING:,} calls")
-        generation = Generation(self.upstreams)
+        generation = Generation(self.upstreams, self.control)
         claiming = asyncio.create_task(self._claim(exchange, generation, *self._lookups(exchange)))
         self._wanted += len(exchange.specs)
         try:
@@ -134,7 +101,7 @@ class Replica:
             task.add_done_callback(self._settling.discard)
 
     async def _claim(
-        self, exchange: Exchange, generation: Generation, lookups: list[Lookup], ticket: IdempotencyKey | None
+        self, exchange: Recorded, generation: Generation, lookups: list[Lookup], ticket: IdempotencyKey | None
     ) -> None:
         generation.claimed = await self.control.claim(self._capture.name, lookups, ticket)
         for index, (spec, claimed) in enumerate(zip(exchange.specs, generation.claimed, strict=True)):
@@ -148,9 +115,9 @@ class Replica:
                 self._capture.update(entry.call_id, metadata=entry.metadata())
             self._start(generation, claimed, exchange, output)
 
-    def _start(self, generation: Generation, claimed: Claimed, exchange: Exchange, output: Output) -> None:
+    def _start(self, generation: Generation, claimed: Claimed, exchange: Recorded, output: Output) -> None:
         def grown() -> None:
-            if exchange.streams and exchange.streams_as_it_goes:
+            if exchange.streams:
                 generation.tell(output)
 
         def over(task: asyncio.Task[None]) -> None:
@@ -168,9 +135,17 @@ class Replica:
             if sample.tokens_generated:
                 self._capture.update(output.call_id, metadata={"ended": time.time()})
 
-        sample = Sample(self._capture, exchange, output, claimed.entry.seed, grown)
+        sample: Sample
+        if isinstance(exchange, Whole):
+            sample = WholeSample(self._capture, exchange, output, claimed.entry)
+        else:
+            assert isinstance(exchange, Exchange)
+            sample = ContinuedSample(self._capture, exchange, output, claimed.entry)
+        sample.wake = grown
+        sample.on_break = lambda: generation.on_break()
         sample.hides_aborts = self._settings.hide_aborts
         self._running[output.call_id] = sample
+        self._generations[output.call_id] = generation
         generation.tasks[output] = asyncio.create_task(run())
         generation.tasks[output].add_done_callback(over)
 
@@ -190,8 +165,7 @@ class Replica:
             pieces = [
                 piece._replace(version=piece.version and versions.now(piece.version)) for piece in pieces
             ]
-        output.set_pieces(pieces)
-        output.reused = output.tokens
+        await sample.resume(pieces)
         self.counts.update({("tokens", "reused"): output.reused, ("tokens", "of_lost_weights"): cut})
         if was_lost:  # The request may name the adapter of an earlier step than its call has reached.
             spec = output.spec
@@ -247,7 +221,9 @@ class Replica:
             await asyncio.gather(*generation.tasks.values(), return_exceptions=True)
         extents: dict[str, Extent | None] = dict.fromkeys(call_ids)
         ending = generation.ending._asdict() | {"left_at": self.upstreams.view.versions.depth}
+        ending["left"] = None if self.is_closing else time.time()
         for call_id in call_ids:
+            self._generations.pop(call_id, None)
             if sample := self._running.pop(call_id, None):
                 self.counts["tokens", "generated"] += sample.tokens_generated
                 self.counts["continuations", ""] += sample.continuations
@@ -274,7 +250,7 @@ class Replica:
             sample
             for sample in self._running.values()
             if sample.lease and not (which.only_waiting and sample.lease.count)
-            if which.adapter in (None, sample.output.spec.model)
+            if which.adapter in (None, sample.output.spec.model) and not sample.outlasts_an_update()
         )
 
     async def _interrupt(self, samples: Iterable[Sample]) -> None:
@@ -287,6 +263,11 @@ class Replica:
                 own in one or own.startswith(one) for one in request_ids
             ):
                 sample.hides_aborts = False
+
+    async def show_retry(self, call_ids: list[str]) -> None:
+        """A retry waits for these calls, so a first try whose client has stopped reading must end."""
+        for call_id in self._generations.keys() & call_ids:
+            self._generations[call_id].on_retry()
 
     async def take(self, prefixes: list[Prefix]) -> None:
         """Makes stored calls its own."""

@@ -1,4 +1,4 @@
-"""One sample of a client's request. It goes on from its tokens, upstream after upstream, until it ends.
+"""One sample of a client's request. It is sent to upstream after upstream, until it ends.
 
 Invariant: the capture holds the first of `output.pieces`, each under the version of the weights that drew it.
 It holds them all, unless the client was sent tokens whose weights then turned out to be unknown.
@@ -6,65 +6,76 @@ It holds them all, unless the client was sent tokens whose weights then turned o
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import aclosing
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 
 import aiohttp
+import numpy as np
 
-from rl_checkpoint import Capture
+from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.engines.attempts import Attempts
 from rl_checkpoint.engines.driver import ABORT
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
 from rl_checkpoint.gateway.answers import AnswerError, refusal
-from rl_checkpoint.gateway.routes.exchange import Exchange, Output
+from rl_checkpoint.gateway.index import Entry
+from rl_checkpoint.gateway.outputs import Output
+from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
 from rl_checkpoint.gateway.seam import Seam
 from rl_checkpoint.gateway.stored_reply import columns_of, cut_back, first_tokens
 from rl_checkpoint.weights.leases import Lease
-from rl_checkpoint.wire.client import BROKEN, Answer, read_pieces
-from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece, Stream, parsing
+from rl_checkpoint.wire.client import BROKEN, Answer, Message, passed_on, read_pieces
+from rl_checkpoint.wire.streams import ErrorEventError, Piece, Stream, parsing
 
 log = logging.getLogger("rl_checkpoint")
 
 
-class Sample:
-    """Generates `output` with `seed`, and calls `wake` whenever it has grown."""
+class Sample(ABC):
+    """Generates `output` as the call `entry`. It calls `wake` when that has grown, and `on_break` at a break."""
 
-    def __init__(
-        self, capture: Capture, exchange: Exchange, output: Output, seed: int | None, wake: Callable[[], None]
-    ) -> None:
+    def __init__(self, capture: Capture, exchange: Recorded, output: Output, entry: Entry) -> None:
         self._capture = capture
-        self._exchange = exchange
+        self._recorded = exchange
         self._upstreams = exchange.caller.upstreams
         self.output = output
-        self._seed = seed
-        self._wake = wake
+        self._entry = entry
+        self.wake: Callable[[], None] = lambda: None
+        self.on_break: Callable[[], None] = lambda: None
         self.attempts = Attempts(DEFAULT_RETRIES)
         """Interrupting them ends the upstream request, and the call goes on in another."""
         self._failure: Exception | None = None
-        self.aborted: Json | None = None
-        """The fields of the reply, if the upstream has aborted the request and the client is to see that."""
-        self._is_recorded = True
         self.hides_aborts = False
         self.lease: Lease | None = None
         """That of the upstream request which is under way."""
-        self._last_root: str | None = None
         self.continuations = 0
         self.tokens_generated = 0
 
     async def run(self) -> None:
         """Generates what the call lacks."""
-        output = self.output
+
+        async def attempt() -> None:
+            self.raise_if_failed()
+            try:
+                await self._attempt()
+            except BaseException:
+                self.on_break()
+                raise
+
         # The watcher warns once of an upstream that fails, so each of its calls need not.
-        await self.attempts.run(self._attempt, lambda: output.tokens, log.info)
-        if self.aborted:  # An abort is no part of the call, which stays open, so it is not stored.
-            output.pieces.append(Piece([], None, [], self.aborted))
-            return
-        if fields := await self._exchange.missing_fields(output):
-            self._add_fields(fields)
-        if self._last_root:
-            self._upstreams.note(output.all_ids(), self._last_root)
+        await self.attempts.run(attempt, lambda: self.output.tokens, log.info)
+
+    @abstractmethod
+    async def _attempt(self) -> None: ...
+
+    @abstractmethod
+    async def resume(self, pieces: list[Piece]) -> None:
+        """Takes what the store has of the call."""
+
+    def outlasts_an_update(self) -> bool:
+        """Tells it that the weights are about to change. If it returns False, interrupt it."""
+        return self._recorded.outlasts_an_update(self.output)
 
     def fail(self, error: Exception) -> None:
         """Its next upstream request raises this instead."""
@@ -74,68 +85,143 @@ class Sample:
         if self._failure:
             raise self._failure
 
-    async def _attempt(self) -> None:
-        """Goes on with at most one upstream request."""
-        self.raise_if_failed()
-        output, exchange = self.output, self._exchange
-        if output.has_ended or self.aborted:
-            return
-        if (start := output.tokens) == output.spec.limit:  # The stream broke before the server said so.
-            return self._add_fields(exchange.wire.ended("length"))
-        seed = self._seed
-        # An upstream that starts its generator over with each request would repeat the prefix's draws.
-        if seed is not None and start and not await exchange.keys_noise(output.spec):
-            seed = derived_seed(seed, output.call_id, start)
-        stream = exchange.stream(output, seed)
-        seam = await Seam.after(output, exchange)
-        try:
-            await self._request(stream, seam)
-        except BadStreamError as error:
-            self._take_back(start + error.sound, are_wrong=not isinstance(error, WeightsChangedError))
-            raise
-        finally:
-            if lease := self.lease:
-                self.lease = None
-                lease.release()
-                exchange.caller.abort(lease.root, stream)
-                if lease.is_void:
-                    self._take_back(start + lease.sure, are_wrong=False)
-        if not (output.has_ended or self.aborted):
-            raise TransientError("the upstream has ended the request, and not the call")
+    async def _seed(self) -> int | None:
+        """Where the server keys its noise, every call has one, so that what is drawn again is the same."""
+        entry = self._entry
+        if entry.seed is None and await self._recorded.traits.keys_noise():
+            return derived_seed(round(entry.began * 1e6), entry.call_id, 0)
+        return entry.seed
 
-    async def _request(self, stream: Stream, seam: Seam) -> None:
-        output, upstreams = self.output, self._upstreams
-        message = self._exchange.caller.message(stream.path, stream.body)
-        model, since, ids = output.spec.model, output.newest_version, output.all_ids()
+    @asynccontextmanager
+    async def _request(
+        self, message: Message, ids: np.ndarray | None, silence: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields a response with the status 200. A fault that another try may mend is a `TransientError`."""
+        upstreams, output = self._upstreams, self.output
+        model, since = output.spec.model, output.newest_version
         try:
             async with upstreams.request(
-                message, model=model, since=since, ids=ids, on_send=self._on_send
+                message, model=model, since=since, ids=ids, on_send=self._on_send, silence=silence
             ) as response:
                 if response.status != 200:
-                    stream.is_over = True
                     raise AnswerError(await Answer.read(response))
-                self.continuations += not stream.is_first
-                await self._read(response, stream, seam)
+                yield response
         except ErrorEventError as error:
             # It is passed on, unless the upstream is at fault and may do better.
             assert self.lease is not None
-            is_healthy = error.status < 500 or await upstreams.leases.check(
-                self.lease.root, after_a_fault=True
-            )
-            if error.status < 500 or (is_healthy and not self.lease.count):
-                raise AnswerError(Answer.of(error.event, error.status)) from None
-            raise TransientError(f"{self.lease.root} ended a stream with an error") from None
+            root = self.lease.root
+            if error.status < 500 or (
+                await upstreams.leases.check(root, after_a_fault=True) and not self.lease.count
+            ):
+                raise AnswerError(Answer.of(error.event, error.status), was_event=True) from None
+            raise TransientError(f"{root} ended a stream with an error") from None
         except BROKEN as error:
             assert self.lease is not None
             await upstreams.leases.check(self.lease.root, after_a_fault=True)
             raise TransientError(f"the stream from {self.lease.root} broke: {type(error).__name__}") from None
 
     def _on_send(self, root: str) -> None:
-        if self.lease:
-            self.lease.release()
-        self.lease = Lease(
-            self._upstreams.leases, root, self.output.spec.model, is_labelled=self._exchange.wire.is_labelled
-        )
+        self._end_lease()
+        is_labelled = isinstance(self._recorded, Exchange) and self._recorded.wire.is_labelled
+        self.lease = Lease(self._upstreams.leases, root, self.output.spec.model, is_labelled=is_labelled)
+
+    def _end_lease(self) -> Lease | None:
+        lease, self.lease = self.lease, None
+        if lease:
+            lease.release()
+        return lease
+
+
+class ContinuedSample(Sample):
+    """A sample that goes on from its tokens."""
+
+    def __init__(self, capture: Capture, exchange: Exchange, output: Output, entry: Entry) -> None:
+        super().__init__(capture, exchange, output, entry)
+        self._exchange = exchange
+        self._abort: Piece | None = None
+        """The end of the reply, if the upstream has aborted the request and the client is to see that."""
+        self._is_recorded = True
+        self._knows_version = True
+        self._last_root: str | None = None
+
+    async def resume(self, pieces: list[Piece]) -> None:
+        output = self.output
+        output.set_pieces(pieces)
+        output.reused = output.tokens
+        if self._entry.form is None and output.has_text and output.spec.stops and not output.spec.keeps_stop:
+            # Layouts 1 and 2 have the text with its stop string, so we make it anew.
+            output.set_pieces([piece._replace(text="") for piece in pieces])
+            if output.has_ended:
+                ending = Piece([], "", [], output.last_fields)
+                text = (await Seam(output, self._exchange).with_last_text(ending)).text
+                output.pieces[-1] = output.pieces[-1]._replace(text=text)
+
+    async def run(self) -> None:
+        output = self.output
+        await super().run()
+        if self._abort:  # An abort is no part of the call, which stays open, so it is not stored.
+            output.pieces.append(self._abort)
+            return
+        fields, known = await self._exchange.missing_fields(output) or {}, output.last_fields
+        if any(known.get(name) != value for name, value in fields.items()):
+            self._add_ending(Piece([], None, [], fields))
+        if self._last_root:
+            self._upstreams.note(output.all_ids(), self._last_root)
+
+    def outlasts_an_update(self) -> bool:
+        if outlasts := super().outlasts_an_update():
+            self._is_recorded = self._knows_version = False
+            self.output.unknown_since = self.output.newest_version
+        return outlasts
+
+    async def _attempt(self) -> None:
+        """Goes on with at most one upstream request, and the bridges before it."""
+        output, exchange = self.output, self._exchange
+        if output.has_ended or self._abort:
+            return
+        if output.tokens == output.spec.limit:  # The stream broke before the server said so.
+            ending = Piece([], None, [], exchange.wire.ended("length"))
+            return self._add_ending(await Seam(output, exchange).with_last_text(ending))
+        is_counted = False
+        while not (output.has_ended or self._abort):
+            while (kept := await exchange.tokens_to_keep(output)) < output.tokens:
+                self._go_back(kept)
+            seam, start = await Seam.after(output, exchange), output.tokens
+            await self._go_on(seam, counts=not is_counted)
+            is_counted = True
+            if not (output.has_ended or self._abort or (seam.is_open and output.tokens > start)):
+                raise TransientError("the upstream has ended the request, and not the call")
+
+    async def _go_on(self, seam: Seam, *, counts: bool) -> None:
+        output, exchange, start = self.output, self._exchange, self.output.tokens
+        seed = await self._seed()
+        # An upstream that starts its generator over with each request would repeat the prefix's draws.
+        if seed is not None and start and not await exchange.traits.keys_noise():
+            seed = derived_seed(seed, output.call_id, start)
+        stream = exchange.stream(output, seed, is_bridge=seam.is_open)
+        message = exchange.caller.message(stream.path, stream.body)
+        ids = stream.body.get("prompt", stream.body.get("token_ids", stream.body.get("input_ids")))
+        try:
+            silence = config.SERVER_SILENCE_TIMEOUT
+            async with self._request(message, output.spec.ids if ids is None else ids, silence) as response:
+                exchange.reply_headers = exchange.reply_headers or passed_on(response.headers.items())
+                self.continuations += counts and not stream.is_first
+                await self._read(response, stream, seam)
+        except AnswerError:
+            stream.is_over = True
+            raise
+        except BadStreamError as error:
+            self._take_back(start + error.sound, are_wrong=not isinstance(error, WeightsChangedError))
+            raise
+        finally:
+            if lease := self._end_lease():
+                exchange.caller.abort(lease.root, stream)
+                if lease.is_void:
+                    self._take_back(start + lease.sure, are_wrong=False)
+
+    def _on_send(self, root: str) -> None:
+        super()._on_send(root)
+        assert self.lease is not None
         self._last_root = root
         first_version = self._upstreams.view.versions.first_version
         if self.output.tokens and not first_version <= self.output.newest_version <= self.lease.version:
@@ -148,14 +234,15 @@ class Sample:
     async def _read(self, response: aiohttp.ClientResponse, stream: Stream, seam: Seam) -> None:
         lease = self.lease
         assert lease is not None
-        async with aclosing(read_pieces(response, stream, lambda: seam.is_open)) as pieces:
-            async for piece in pieces:
-                if seam.is_open:
-                    piece = await seam.mend(piece)
-                if piece.ids or piece.text or piece.ends:
+        async with aclosing(read_pieces(response, stream)) as pieces:
+            async for given in pieces:
+                if given.ids or given.text or given.ends:
+                    piece = await seam.mend(given)
                     await lease.admit(len(piece.ids))
-                    self._take(piece._replace(version=lease.version, label=piece.label or lease.label))
-                if piece.ends:
+                    if self._knows_version:
+                        piece = piece._replace(version=lease.version, label=piece.label or lease.label)
+                    self._take(piece)
+                if given.ends:
                     break
         await lease.confirm()
 
@@ -163,8 +250,13 @@ class Sample:
         wire, output = self._exchange.wire, self.output
         reason, _ = wire.ending(piece.fields)
         if reason == ABORT:
-            self.aborted = None if self.hides_aborts else piece.fields
-            piece, reason = piece._replace(fields=None), None
+            # With an abort, the server gives up the text that it held back for a stop string.
+            if not self.hides_aborts:
+                self._abort = Piece([], piece.text, [], piece.fields)
+            piece, reason = (
+                piece._replace(fields=None, text=piece.text and "", rows=piece.rows[: len(wire.ROWS)]),
+                None,
+            )
             if not piece.ids:
                 return
         with parsing():
@@ -176,12 +268,20 @@ class Sample:
         output.add(piece)
         self.tokens_generated += len(piece.ids)
         if reason is None and output.tokens != output.spec.limit:
-            self._wake()
+            self.wake()
 
-    def _add_fields(self, fields: Json) -> None:
-        self.output.add(piece := Piece([], None, [], fields, 0))
+    def _add_ending(self, piece: Piece) -> None:
+        self.output.add(piece := piece._replace(version=0))
         if self._is_recorded:
             self._capture.update(self.output.call_id, columns=columns_of(piece))
+
+    def _go_back(self, tokens: int) -> None:
+        """Drops the tokens after the first `tokens`, to draw them again. A stream skips what it has sent."""
+        output = self.output
+        cut_back(self._capture, output.call_id, tokens)
+        output.set_pieces(first_tokens(output.pieces, tokens))
+        output.sent = min(output.sent, len(output.pieces))
+        output.rewinds += 1
 
     def _take_back(self, tokens: int, *, are_wrong: bool) -> None:
         """Drops the tokens after the first `tokens`, which are wrong, or else of unknown weights.

@@ -4,21 +4,17 @@ import asyncio
 import hmac
 import logging
 import re
-from contextlib import aclosing, suppress
 
-import msgspec
 from aiohttp import web
 
 from rl_checkpoint import config
-from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway import control_routes, settings
 from rl_checkpoint.gateway.answers import AnswerError, error_answer, refusal
-from rl_checkpoint.gateway.index import Ending
-from rl_checkpoint.gateway.replica import Generation, Replica
-from rl_checkpoint.gateway.routes.chat import Chat
-from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError
-from rl_checkpoint.gateway.routes.sglang import Generate
-from rl_checkpoint.gateway.routes.vllm import Completions, Tokens
+from rl_checkpoint.gateway.replica import Replica
+from rl_checkpoint.gateway.replies import Reply, response_of
+from rl_checkpoint.gateway.routes.exchange import NotContinuedError, Recorded, compact
+from rl_checkpoint.gateway.routes.whole import GENERATES, Whole
+from rl_checkpoint.gateway.traffic import Traffic
 from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import admin
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, passed_on
@@ -26,24 +22,10 @@ from rl_checkpoint.wire.streams import Json
 
 log = logging.getLogger("rl_checkpoint")
 
-_RECORDED: dict[str, type[Exchange]] = {route.path: route for route in (Completions, Chat, Tokens, Generate)}
-_EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-_DONE = b"data: [DONE]\n\n"
 _KEY_HEADER = settings.KEY_HEADER.lower()
 _UNDECODED = re.compile("[\udc80-\udcff]")
 """What aiohttp puts in the place of a byte that is not UTF-8."""
 _BACKLOG = 4_096
-_MOST_WARNINGS = 100
-_WHY_NOT_RECORDED = {
-    "no_render": "chat requests pass through unrecorded: the upstream lacks vLLM's render route, "
-    "which --enable-scale-out turns on",
-    "no_token_ids": "/v1/completions passes through unrecorded: the upstream gives no token ids on it",
-    "media": "requests with images, sound or embeddings pass through unrecorded",
-    "grammar": "requests with a grammar or a forced tool pass through unrecorded",
-    "penalty": "requests with a penalty that would forget their tokens so far pass through unrecorded",
-    "setting": "requests with a setting that cannot be continued, such as echo, pass through unrecorded",
-    "not_understood": "a request that the gateway cannot read passes through unrecorded, on ",
-}
 
 
 class _Refuser(asyncio.Protocol):
@@ -66,7 +48,7 @@ class Server:
     def __init__(self, replica: Replica, chosen: settings.Settings) -> None:
         self._replica, self._settings = replica, chosen
         self._connections: set[asyncio.BaseProtocol] = set()
-        self._warnings: set[str] = set()
+        self._traffic = Traffic(replica.counts, requires_recording=chosen.require_recorded)
 
     async def listen(self, port: int) -> int:
         """Returns the port, which the system picks if it is 0. Replicas on one machine share theirs."""
@@ -116,7 +98,7 @@ class Server:
             if not isinstance(error, ConnectionError):
                 log.exception("%s %s failed", request.method, request.path)
             answer = error_answer(500, f"the gateway failed: {type(error).__name__}")
-        return _response(answer) if isinstance(answer, Answer) else answer
+        return response_of(answer) if isinstance(answer, Answer) else answer
 
     async def _route(self, request: web.Request) -> web.StreamResponse | Answer:
         self._check_key(request)
@@ -131,14 +113,15 @@ class Server:
             return await control_routes.answer(control, path.removeprefix(settings.CONTROL), message)
         if path in admin.ROUTES:
             return await control.forward(path, message)
-        generates = request.method != "GET" and (
-            path in _RECORDED or path.startswith(("/v1/", "/invocations"))
-        )
-        if generates and path in _RECORDED:
-            try:
-                return await self._record(request, await self._exchange(_RECORDED[path], message))
-            except NotRecordedError as error:
-                self._count_unrecorded(*error.args)
+        generates = request.method != "GET" and path.startswith(("/v1/", "/invocations"))
+        if request.method == "POST" and GENERATES.fullmatch(path):
+            generates, body = True, json_object(message.body)
+            if self._traffic.can_record(path, body):
+                assert body is not None
+                del message  # A running request holds its prompt only once, as an array.
+                return await self._record(request, compact(body), Caller(self._replica.upstreams, headers))
+        elif request.method == "POST" and path.startswith("/v1/audio/"):
+            self._traffic.passes(path, "audio", "a sound file")
         else:
             self._replica.counts["passed_through", "other_route"] += 1
         return await self._pass_through(request, message, generates=generates)
@@ -146,49 +129,23 @@ class Server:
     def _check_key(self, request: web.Request) -> None:
         if key := self._settings.key:
             bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-            given = request.headers.get(settings.KEY_HEADER, bearer)
+            given = request.headers.get(settings.KEY_HEADER, bearer or request.headers.get("X-Api-Key", ""))
             if not hmac.compare_digest(given.encode(errors="replace"), key.encode(errors="replace")):
                 raise refusal(
                     401, f"the gateway needs its key, as a bearer token or in {settings.KEY_HEADER}"
                 )
 
-    def _count_unrecorded(self, reason: str, cause: str = "") -> None:
-        warning = _WHY_NOT_RECORDED[reason] + cause
-        if warning not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
-            self._warnings.add(warning)
-            log.warning("%s", warning)
-        self._replica.counts["passed_through", reason] += 1
-
-    async def _exchange(self, route: type[Exchange], message: Message) -> Exchange:
-        """A request that we cannot read goes to the upstream, which answers it or says what is wrong."""
+    async def _record(self, request: web.Request, body: Json, caller: Caller) -> web.StreamResponse:
+        whole = Whole(request.path, request.rel_url.raw_path_qs, body, caller)
         try:
-            if (body := json_object(message.body)) is None:
-                raise msgspec.ValidationError("it is not a JSON object")
-            exchange = route(body, Caller(self._replica.upstreams, message.headers))
-            await exchange.prepare()
-            return exchange
-        except AnswerError as error:
-            if error.is_ours:
-                raise
-            cause = f"the upstream answers {error.answer.status} when asked for its prompt's ids"
-        except (msgspec.ValidationError, KeyError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        except (AttributeError, LookupError, TypeError, ValueError, OverflowError, CheckpointError):
-            # The text of these errors could quote the prompt.
-            cause = "its prompt, its messages or its options do not have the form that the route takes"
-        raise NotRecordedError("not_understood", f"{route.path}: {cause}")
+            return await self._reply(request, await self._traffic.continued(request.path, body, caller))
+        except NotContinuedError as error:
+            why = error.reason, error.cause
+        return await self._reply(request, await self._traffic.whole(whole, *why))
 
-    async def _record(self, request: web.Request, exchange: Exchange) -> web.StreamResponse:
+    async def _reply(self, request: web.Request, exchange: Recorded) -> web.StreamResponse:
         async with self._replica.generating(exchange) as generation:
-            if exchange.streams:
-                return await _stream(request, exchange, generation)
-            notes = {output: note async for news in generation.news() for output, note in news if note}
-            outputs = list(generation.tasks)
-            response = _response(Answer.of(await exchange.whole(outputs, [notes[one] for one in outputs])))
-            await response.prepare(request)
-            await response.write_eof()
-            generation.ending = Ending(delivered=True)
-            return response
+            return await Reply(request, exchange, generation).send()
 
     async def _pass_through(
         self, request: web.Request, message: Message, *, generates: bool
@@ -206,44 +163,13 @@ class Server:
 
 
 async def _body(request: web.Request) -> bytes:
-    with suppress(web.HTTPRequestEntityTooLarge):
-        if (request.content_length or 0) <= settings.MAX_BODY_BYTES:
-            try:
-                return await request.read()
-            except web.RequestPayloadError:
-                raise refusal(
-                    400, "the request's body is cut short, or not in its Content-Encoding"
-                ) from None
-    raise refusal(413, f"a request's body may have {settings.MAX_BODY_BYTES:,} bytes")
-
-
-def _response(answer: Answer) -> web.Response:
-    return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
-
-
-def _encoded(events: list[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
-
-
-async def _stream(request: web.Request, exchange: Exchange, generation: Generation) -> web.StreamResponse:
-    """The reply begins only with its first event, so that an error before that keeps its status."""
-    response = web.StreamResponse(headers=_EVENT_STREAM)
+    """`request.read` would keep it for as long as the request runs."""
+    body = bytearray()
     try:
-        async with aclosing(generation.news()) as all_news:
-            async for news in all_news:
-                events = []
-                for output, note in news:
-                    if note or (output.sent < len(output.pieces) and not output.has_ended):
-                        events += await exchange.events(output, note)
-                if events:
-                    await response.prepare(request)
-                    await response.write(_encoded(events))
-    except AnswerError as error:
-        if not response.prepared:
-            raise
-        event = json_object(error.answer.body) or {"error": {"code": error.answer.status}}
-        await response.write_eof(_encoded([event]) + _DONE)
-        return response
-    await response.write_eof(_encoded(exchange.last_events(list(generation.tasks))) + _DONE)
-    generation.ending = Ending(delivered=True)
-    return response
+        while max(len(body), request.content_length or 0) <= settings.MAX_BODY_BYTES:
+            if not (data := await request.content.readany()):
+                return bytes(body)
+            body += data
+    except web.RequestPayloadError:
+        raise refusal(400, "the request's body is cut short, or not in its Content-Encoding") from None
+    raise refusal(413, f"a request's body may have {settings.MAX_BODY_BYTES:,} bytes")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import resource
 from contextlib import suppress
 
@@ -9,12 +10,14 @@ from rl_checkpoint import config
 from rl_checkpoint.gateway.control import Control, Member
 from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.server import Server
-from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, Settings
+from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, TRAFFIC_LOG, Settings
 from rl_checkpoint.gateway.storage import Storage, in_thread
 
 
 def prepare_process() -> None:
-    """Makes room for a replica's sockets, and keeps the garbage collector from walking its calls so often."""
+    """Sets up the log, makes room for sockets, and keeps the garbage collector from walking calls so often."""
+    logging.basicConfig(format="rl-checkpoint: %(message)s")
+    logging.getLogger(TRAFFIC_LOG).setLevel(logging.INFO)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = 2 * (MAX_CONNECTIONS + MAX_RUNNING)

@@ -13,10 +13,14 @@ CONTROL = "/rl-checkpoint/"
 """The gateway's own routes lie under this path."""
 KEY_VARIABLE, KEY_HEADER = "RL_CHECKPOINT_API_KEY", "RL-Checkpoint-Key"
 REPLY_FIELD = "rl_checkpoint"
+TRAFFIC_LOG = "rl_checkpoint.gateway"
+"""The logger that says what is protected. The command shows its lines from the level INFO on."""
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_RUNNING = 8_192
 """How many calls one replica generates at once."""
+MAX_PROMPT_TOKENS = 2**24
+"""The tokens of a request's prompts, counted once for each sample."""
 MAX_CONNECTIONS = 2 * MAX_RUNNING
 MAX_KEPT = 100_000
 """How many calls the gateway retains. A save takes time in proportion to them."""
@@ -34,6 +38,9 @@ class Settings:
     replicas: int = 1
     stream_every: float = config.STREAM_EVERY
     replay: bool = False
+    command: tuple[str, ...] = ()
+    """The harness that the gateway runs, whose clients have therefore started over."""
+    require_recorded: bool = False
     hide_aborts: bool = False
     adapter_suffix: str | None = None
     catch_up_steps: int = config.CATCH_UP_STEPS

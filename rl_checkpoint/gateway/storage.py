@@ -38,7 +38,7 @@ NAME = "gateway"
 """The entry of a checkpoint's state that is the gateway's. In layout 1 it was the id of a call."""
 _ENTRIES = (NAME, "gateway_copy")
 """Each is a file. Without its state the gateway can use no call, so that is stored twice."""
-_LAYOUT = 2
+_LAYOUT = 3
 """The version of the state, of the calls' metadata, and of their column."""
 _TRIES = 3
 """A save fails if it meets a call on two replicas, or a weight update. Neither lasts."""

@@ -156,12 +156,13 @@ class Upstreams:
         since: int = 0,
         ids: np.ndarray | None = None,
         on_send: Callable[[str], None] | None = None,
+        silence: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields the response of the first upstream that takes the request.
 
         An error that another upstream might not give is raised as it came, once every healthy one has given
         it. A request that `needs_weights` waits for an upstream that serves, and any other goes to the first
-        that is reachable. `on_send` is for a stream of tokens, and is told each upstream that is tried.
+        that is reachable. `on_send` is told each upstream that is tried, and `silence` limits a wait for data.
         """
         refused: dict[str, Answer] = {}
         credential = header(message.headers, "authorization")
@@ -174,9 +175,7 @@ class Upstreams:
             try:
                 if on_send:
                     on_send(root)
-                response = await self._try(
-                    root, message, config.SERVER_SILENCE_TIMEOUT if on_send else None, refused
-                )
+                response = await self._try(root, message, silence, refused)
                 if response is not None:
                     async with response:
                         yield response
@@ -218,6 +217,8 @@ class Caller:
         self.upstreams = upstreams
         self.headers = [(name, value) for name, value in headers if name.lower() != "content-type"]
         self.credential = header(headers, "authorization")
+        self.owner = self.credential or header(headers, "x-api-key")
+        """Calls are given only to requests with the same."""
 
     def header(self, name: str) -> str:
         return header(self.headers, name)
@@ -237,20 +238,25 @@ class Caller:
             self.upstreams.aborting.add(task)
             task.add_done_callback(self.upstreams.aborting.discard)
 
-    async def json(
+    async def answer(
         self, path: str, body: Json | None = None, ids: np.ndarray | None = None, model: str | None = None
-    ) -> Json:
-        """Sends it again if the reply breaks off. Any answer but a JSON object raises `AnswerError`."""
+    ) -> Answer:
+        """Sends it again if the reply breaks off. Any status but 200 raises `AnswerError`."""
         for _ in range(DEFAULT_RETRIES):
             with suppress(*BROKEN):
                 async with self.upstreams.request(self.message(path, body), model=model, ids=ids) as response:
                     answer = await Answer.read(response)
                 if answer.status != 200:
                     raise AnswerError(answer)
-                if (value := json_object(answer.body)) is None:
-                    raise refusal(502, f"the upstream's answer to {path} is not a JSON object")
-                return value
+                return answer
         raise refusal(502, f"the replies to {path} keep breaking off")
+
+    async def json(
+        self, path: str, body: Json | None = None, ids: np.ndarray | None = None, model: str | None = None
+    ) -> Json:
+        if (value := json_object((await self.answer(path, body, ids, model)).body)) is None:
+            raise refusal(502, f"the upstream's answer to {path} is not a JSON object")
+        return value
 
     async def page(self, path: str) -> Json:
         """A page that describes the upstreams. It is empty if they have no such page."""

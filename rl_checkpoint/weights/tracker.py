@@ -55,7 +55,7 @@ class Tracker:
         """The last fingerprint that was taken. Later ones use its probe."""
         self.is_paused = False
         self._keep = keep
-        self._is_pinned = is_pinned
+        self.is_pinned = is_pinned
         self._checkpoints: set[str] = set()
         """The paths that the servers were started on, alone and with their adapters."""
         self._label_versions: dict[object, int] = {}
@@ -141,7 +141,7 @@ class Tracker:
         self._rejoin(root, has_restarted=is_restart)
         server.was_seen = True
         server.is_confirmed = False
-        if is_other and (has_peers or self._is_pinned or self._update):
+        if is_other and (has_peers or self.is_pinned or self._update):
             return self._set_problem(root, view.OTHER_CHECKPOINT)
         if is_other:
             self._replace_model([root])
@@ -250,7 +250,7 @@ class Tracker:
         judged = {root: result for root, result in scored.items() if not self.servers[root].is_confirmed}
         stored = self.fingerprints.get(adapter)
         right = [root for root, result in judged.items() if stored and not result.differs(stored)]
-        if not right and not (stored and (self._is_pinned or len(judged) < len(found))):
+        if not right and not (stored and (self.is_pinned or len(judged) < len(found))):
             right = _largest_group(judged)
             if right and stored:
                 # If the same process agreed before, it was updated, and a restart would undo that.

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -38,13 +38,16 @@ class Message(NamedTuple):
     target: str
     headers: Headers
     body: bytes
+    value: Json | None = None
+    """It is sent in the place of `body`. It may hold arrays, and is encoded anew for each try, so that a
+    running request keeps no second copy of its prompt."""
 
     @classmethod
     def of(cls, path: str, body: Json | None, headers: Headers) -> Self:
         """A POST of the body as JSON, or a GET if there is none."""
         if body is None:
             return cls("GET", path, headers, b"")
-        return cls("POST", path, [*headers, *JSON_TYPE], msgspec.json.encode(body))
+        return cls("POST", path, [*headers, *JSON_TYPE], b"", body)
 
 
 class Answer(NamedTuple):
@@ -61,7 +64,7 @@ class Answer(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, status: int = 200) -> Self:
-        return cls(status, JSON_TYPE, msgspec.json.encode(value))
+        return cls(status, JSON_TYPE, encoded(value))
 
 
 class RefusedError(EngineError):
@@ -88,16 +91,14 @@ async def send(
     return await session.request(
         message.method,
         URL(root + message.target, encoded=True),
-        data=message.body or None,
+        data=message.body or None if message.value is None else encoded(message.value),
         headers=message.headers,
         timeout=aiohttp.ClientTimeout(sock_connect=config.SERVER_CONNECT_TIMEOUT, sock_read=silence),
         allow_redirects=False,
     )
 
 
-async def read_pieces(
-    response: aiohttp.ClientResponse, stream: Stream, one_by_one: Callable[[], bool] = lambda: False
-) -> AsyncGenerator[Piece, None]:
+async def read_pieces(response: aiohttp.ClientResponse, stream: Stream) -> AsyncGenerator[Piece, None]:
     """Yields a piece for all events of one read, so a busy reader spends less on each token.
 
     The last piece waits for the end of the stream, which has the final count and frees the connection. So
@@ -116,8 +117,6 @@ async def read_pieces(
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                     with parsing():
                         pieces.append(stream.read(_event(line[5:])))
-                    if one_by_one() and not stream.is_over:
-                        yield pieces.pop()
             if pieces and not (stream.is_over or stream.count == stream.limit):
                 piece, pieces = joined(pieces), []
                 yield piece
@@ -248,6 +247,11 @@ class Client:
 
 def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
     return [(str(name), value) for name, value in headers if name.lower() not in _NOT_PASSED_ON]
+
+
+def encoded(value: Any, order: Literal["sorted"] | None = None) -> bytes:
+    """As JSON. The value may hold NumPy arrays."""
+    return msgspec.json.encode(value, enc_hook=lambda array: array.tolist(), order=order)
 
 
 def json_object(data: bytes) -> Json | None:

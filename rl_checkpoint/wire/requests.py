@@ -22,6 +22,7 @@ class Sampling(Struct, frozen=True):
     min_tokens: Count | None = None
     stop: StopString | list[StopString] | None = None
     include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
 
     @property
     def stops(self) -> tuple[str, ...]:

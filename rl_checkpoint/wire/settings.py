@@ -1,46 +1,73 @@
-"""The settings under which a request cannot go on from its tokens, by the servers' names for them."""
+"""The settings under which a request can go on from its tokens, by the servers' names for them.
 
-from collections.abc import Iterator, Mapping
+A setting that is not listed here may remember the answer so far, or add to the reply. So it is an obstacle.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-MEDIA, GRAMMAR, PENALTY, REPETITION, SETTING = "media", "grammar", "penalty", "repetition", "setting"
+GRAMMAR, PENALTY, REPETITION, SETTING = "grammar", "penalty", "repetition", "setting"
 
-_OBSTACLES = {
-    MEDIA: (
-        *("prompt_embeds", "features", "content_parts"),
-        *("image_data", "video_data", "audio_data", "input_embeds"),
-    ),
-    GRAMMAR: (
-        *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        *("json_schema", "regex", "ebnf", "structural_tag"),
-    ),
-    PENALTY: ("presence_penalty", "frequency_penalty"),
-    SETTING: (
-        *("echo", "suffix", "use_beam_search", "best_of", "truncate_prompt_tokens", "bad_words"),
-        *("prompt_logprob_token_ids", "repetition_detection", "return_prompt_text"),
-        *("kv_transfer_params", "ec_transfer_params"),
-        *("stop_regex", "beam_width", "token_ids_logprob", "return_hidden_states", "return_entropy"),
-        *("background", "session_params", "custom_logit_processor", "bootstrap_host"),
-        *("max_thinking_tokens", "require_reasoning", "return_indexer_topk", "return_bytes"),
-        *("return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
-        "return_flat_raw_sampling_mask",
-    ),
+_SAMPLING = (
+    *("n", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "length_penalty"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", "ignore_eos", "stop", "stop_token_ids"),
+    *("logit_bias", "allowed_token_ids", "sampling_params"),
+    *("sampling_seed", "max_new_tokens", "min_new_tokens"),
+)
+_PROMPT = (
+    *("model", "lora_path", "prompt", "token_ids", "input_ids", "text", "add_special_tokens"),
+    *("messages", "tools", "tool_choice", "parallel_tool_calls", "documents", "reasoning_effort"),
+    *("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+    *("features", "media_io_kwargs", "mm_processor_kwargs", "reasoning_ended", "reasoning_parser_kwargs"),
+    *("token_offsets", "truncation_side", "response_format", "include_reasoning"),
+)
+_REPLY = (
+    *("stream", "stream_options", "stream_interval", "output_kind", "output_mode", "detokenize"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "no_stop_trim"),
+    *("logprobs", "top_logprobs", "return_token_ids", "return_tokens_as_token_ids", "return_weight_versions"),
+    *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
+    *("return_prompt_token_ids", "return_sampling_mask", "sampling_logprobs_mode"),
+    *("return_routed_experts", "routed_experts_prompt_start", "routed_experts_start_len"),
+    *("skip_clone", "output_text_buffer_length", "skip_reading_prefix_cache", "flat_logprobs"),
+)
+LABELS = (
+    *("cache_salt", "request_id", "priority", "user", "session_id"),
+    *("rid", "extra_key", "routed_dp_rank", "routing_key", "conversation_id", "custom_labels"),
+    *("external_trace_header", "metadata", "prompt_cache_key", "safety_identifier"),
+)
+"""These name a request, or say where and when to run it. They do not change its answer."""
+_IGNORED = ("store", "service_tier", "verbosity", "prompt_cache_retention", "log_metrics", "no_logs")
+_KNOWN = {*_SAMPLING, *_PROMPT, *_REPLY, *LABELS, *_IGNORED}
+
+_KINDS = {
+    **dict.fromkeys(("structured_outputs", "json_schema", "regex", "ebnf", "structural_tag"), GRAMMAR),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), GRAMMAR),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), PENALTY),
 }
-_EVEN_IF_ZERO = ("prompt_logprobs", "thinking_token_budget")
-_KINDS = {name: kind for kind, names in _OBSTACLES.items() for name in names}
+_EVEN_IF_ZERO = ("prompt_logprobs", "thinking_token_budget", "max_thinking_tokens")
+
+STATEFUL = ("background", "session_params", "kv_transfer_params", "ec_transfer_params", "bootstrap_host")
+"""These use or leave something on the server, so that the request can be neither sent again nor replayed."""
 
 
-def obstacles(settings: Mapping[str, Any], *, penalises_prompt: bool) -> Iterator[str]:
-    """The kinds of setting among these that a continued request could not honour.
+def obstacles(settings: Mapping[str, Any], *, penalises_prompt: bool) -> dict[str, str]:
+    """The settings among these that a continued request could not honour: a name for each kind.
 
     A continued request has the tokens so far in its prompt. vLLM's repetition penalty counts the prompt, and
     SGLang's does not. Presence and frequency penalties never do.
     """
-    yield from (_KINDS[name] for name, value in settings.items() if value and name in _KINDS)
+    found = {
+        _KINDS.get(name, SETTING): name
+        for name, value in settings.items()
+        if name not in _KNOWN and (value or (value is not None and name in _EVEN_IF_ZERO))
+    }
     if (settings.get("response_format") or {}).get("type", "text") != "text":
-        yield GRAMMAR
+        found[GRAMMAR] = "response_format"
     if not penalises_prompt and settings.get("repetition_penalty") not in (None, 1):
-        yield REPETITION
-    scores_prompt = settings.get("return_logprob") and settings.get("logprob_start_len") not in (None, -1)
-    if scores_prompt or any(settings.get(name) is not None for name in _EVEN_IF_ZERO):
-        yield SETTING
+        found[REPETITION] = "repetition_penalty"
+    if settings.get("return_logprob") and settings.get("logprob_start_len") not in (None, -1):
+        found[SETTING] = "logprob_start_len"
+    # vLLM leaves the token ids out of a chat whose reasoning is hidden.
+    if settings.get("include_reasoning") is False:
+        found[SETTING] = "include_reasoning"
+    return found

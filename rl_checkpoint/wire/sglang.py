@@ -1,6 +1,7 @@
 """SGLang's stream of tokens, the reply that a client gets for it, its page of settings, and its scoring."""
 
 import base64
+import json
 import math
 import uuid
 from collections.abc import Sequence
@@ -14,6 +15,12 @@ from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece, Stream, joi
 SERVER_INFO = "/server_info"
 ONE_TOKEN = {"max_new_tokens": 1, "temperature": 1.0, "top_k": -1}
 """It does not truncate, since that would change the seeded draws of other requests in its batch."""
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+def seed_of_sample(seed: int, index: int) -> int:
+    """The seed that SGLang gives one of a request's `n` samples, as a signed 64-bit number."""
+    return (seed + index * _SEED_STRIDE + 2**63) % 2**64 - 2**63
 
 
 class Generate(Stream):
@@ -129,7 +136,7 @@ class Generate(Stream):
     @staticmethod
     def ended(reason: str, stop: str | None = None) -> Json:
         finish = {"type": reason} if stop is None else {"type": reason, "matched": stop}
-        return {"finish_reason": finish, "routed_experts": None}
+        return {"finish_reason": finish}
 
 
 def meta_info(
@@ -175,15 +182,18 @@ class ServerInfo(NamedTuple):
     lacks_routes: bool
     started: str | None
     """How long each part of its start took, which differs between any two starts."""
+    sampling_defaults: Json
 
     @classmethod
     def of(cls, page: Json) -> Self:
         longest = page.get("max_req_input_len")
+        defaults = page.get("preferred_sampling_params") or {}
         return cls(
             longest_prompt=longest if isinstance(longest, int) else None,
             is_incremental=bool(page.get("incremental_streaming_output")),
             lacks_routes=page.get("enable_return_routed_experts") is False,
             started=str(page["startup_time"]) if page.get("startup_time") else None,
+            sampling_defaults=json.loads(defaults) if isinstance(defaults, str) else defaults,
         )
 
 

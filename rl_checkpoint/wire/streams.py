@@ -15,6 +15,8 @@ VLLM, SGLANG = "vllm", "sglang"
 """What each server gives as the owner of its models."""
 UNLABELLED = "default"
 """The `weight_version` of weights that nobody has named, on both servers."""
+BROKEN_CHARACTER = "\ufffd"
+"""What a tokenizer makes of bytes that are no whole character."""
 
 # JSON has no -inf, so vLLM sends -9999 in its place, and SGLang sends null.
 _FLOOR = -9999
@@ -40,8 +42,13 @@ class Piece(NamedTuple):
         return bool(self.fields and self.fields.get("finish_reason"))
 
 
+def fields_of(pieces: Iterable[Piece]) -> Json:
+    """Later fields override earlier ones."""
+    return {name: value for piece in pieces if piece.fields for name, value in piece.fields.items()}
+
+
 def joined(pieces: Sequence[Piece]) -> Piece:
-    """One piece for all, with the label of the first. Later fields override earlier ones."""
+    """One piece for all, with the label of the first."""
     if len(pieces) == 1:
         return pieces[0]
     texts = [piece.text for piece in pieces if piece.text is not None]
@@ -50,14 +57,17 @@ def joined(pieces: Sequence[Piece]) -> Piece:
         [token for piece in pieces for token in piece.ids],
         "".join(texts) if texts else None,
         [[entry for part in parts for entry in part] for parts in rows],
-        {name: value for piece in pieces if piece.fields for name, value in piece.fields.items()} or None,
+        fields_of(pieces) or None,
         label=pieces[0].label if pieces else None,
     )
 
 
-def before_stop(text: str, stop: str | int | None) -> str:
-    """The text without the stop string that has ended it, if one has."""
-    return text[: text.rindex(stop)] if isinstance(stop, str) and stop in text else text
+def unfinished_match(text: str, strings: Iterable[str]) -> int:
+    """How many of the text's last characters could be the beginning of one of the strings."""
+    lengths = (
+        length for string in strings for length in range(1, len(string)) if text.endswith(string[:length])
+    )
+    return max(lengths, default=0)
 
 
 def spans(runs: Iterable[tuple[object, int]]) -> list[Json]:
@@ -105,6 +115,8 @@ class Stream(ABC):
     """
 
     path: ClassVar[str]
+    ROWS: ClassVar[tuple[str, ...]]
+    """The server's names for a piece's `rows`."""
     is_labelled: ClassVar[bool] = False
     """Whether each event has the label of the weights."""
     abort: tuple[str, Json] | None = None

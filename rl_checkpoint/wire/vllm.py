@@ -19,6 +19,7 @@ RESET_CACHE = "/reset_prefix_cache?reset_running_requests=true&reset_external=tr
 _STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 """Asks for a stream with the server's own count of the tokens so far in every event."""
 _ENDING = ("finish_reason", "stop_reason", "routed_experts", "weight_versions")
+_DETAILS = ("prompt_tokens_details", "completion_tokens_details")
 
 
 class Fields(NamedTuple):
@@ -30,6 +31,8 @@ class Fields(NamedTuple):
     routed_experts: str | None
     system_fingerprint: str | None
     prompt_tokens_details: Json | None
+    completion_tokens_details: Json | None
+    metrics: Json | None
 
     @classmethod
     def of(cls, fields: Json | None) -> Self:
@@ -45,17 +48,20 @@ class _Choices(Stream):
     @abstractmethod
     def _rows(self, choice: Json) -> list[Any]: ...
 
+    def _has_rows(self, choice: Json) -> bool:
+        return bool(choice.get("logprobs") or choice.get("sampling_mask"))
+
     def read(self, event: Json) -> Piece:
         (choice,) = event.get("choices") or [{}]
         usage = event.get("usage") or {}
-        has_rows = choice.get("logprobs") or choice.get("sampling_mask")
+        has_rows = self._has_rows(choice)
         reason = choice.get("finish_reason")
         if reason == "error":
             raise ErrorEventError(
                 {"error": {"message": "the engine ended the request with an error", "code": 500}}
             )
         ids = choice.get("token_ids")
-        if ids is None and (has_rows or (choice.get("text") and not reason)):
+        if ids is None and not reason and (has_rows or choice.get("text")):
             raise NoTokenIdsError("the server gives no token ids: it must support return_token_ids")
         fields = {"model": event.get("model")} if self.is_first and not self.count else {}
         self._add(len(ids or ()), usage.get("completion_tokens") or None)
@@ -64,8 +70,8 @@ class _Choices(Stream):
             self.is_over = True
             self.has_ended_with_a_token = bool(ids) and reason == "stop"
         if self.is_over:
-            fields |= {name: event[name] for name in ("system_fingerprint",) if event.get(name)}
-            fields |= {name: usage[name] for name in ("prompt_tokens_details",) if usage.get(name)}
+            fields |= {name: event[name] for name in ("system_fingerprint", "metrics") if event.get(name)}
+            fields |= {name: usage[name] for name in _DETAILS if usage.get(name)}
         rows = [row or [] for row in self._rows(choice)] if has_rows else []
         return Piece(ids or [], (choice["text"] or "") if "text" in choice else None, rows, fields or None)
 
@@ -75,7 +81,7 @@ class _Choices(Stream):
 
     @staticmethod
     def ended(reason: str, stop: str | None = None) -> Json:
-        return dict.fromkeys(_ENDING) | {"finish_reason": reason, "stop_reason": stop}
+        return {"finish_reason": reason, "stop_reason": stop}
 
 
 class Completions(_Choices):
@@ -116,6 +122,7 @@ class Tokens(_Choices):
     """vLLM's own route from token ids to token ids. Only it gives sampling masks."""
 
     path = "/inference/v1/generate"
+    ROWS = ("logprobs", "sampling_mask")
 
     def _rows(self, choice: Json) -> list[Any]:
         return [(choice.get("logprobs") or {}).get("content"), choice.get("sampling_mask")]
@@ -135,20 +142,8 @@ class Tokens(_Choices):
     def masks(piece: Piece) -> Sequence[Sequence[int]]:
         return piece.rows[1] if piece.rows else ()
 
-    @staticmethod
-    def choice(piece: Piece, fields: Json, spans: list[Json] | None, *, has_logprobs: bool) -> Json:
-        """The choice that shows a piece, but for its index. `fields` are empty until the answer has ended."""
-        content, masks = piece.rows or ([], [])
-        choice = {
-            "token_ids": piece.ids,
-            "logprobs": {"content": content} if has_logprobs else None,
-            "sampling_mask": masks or None,
-            "weight_versions": spans,
-        } | {name: fields.get(name) for name in ("finish_reason", "stop_reason", "routed_experts")}
-        return choice if piece.text is None else choice | {"text": piece.text}
 
-
-def routes_request(ids: list[int], first: int) -> Json:
+def routes_request(ids: Any, first: int) -> Json:
     """Asks `/v1/completions` for the expert routes of `ids` from row `first` on, which no stream has."""
     return ONE_TOKEN | {"prompt": ids, "routed_experts_prompt_start": first}
 

@@ -1,202 +1,163 @@
-"""What the recorded routes share: a request as a list of samples, and each sample's reply as it grows."""
+"""What the recorded routes share: a client's request as a list of samples, and the way to its reply."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
 from rl_checkpoint.capture import inputs
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.gateway.answer_text import AnswerText
 from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.settings import MAX_RUNNING
+from rl_checkpoint.gateway.outputs import Output, SampleSpec
+from rl_checkpoint.gateway.settings import MAX_PROMPT_TOKENS, MAX_RUNNING
+from rl_checkpoint.gateway.traits import Traits
 from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import requests, settings
-from rl_checkpoint.wire.streams import Json, Piece, Stream, before_stop, joined, spans
+from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, encoded
+from rl_checkpoint.wire.streams import Json, Piece, Stream
+
+DONE = b"data: [DONE]\n\n"
+_EVENT_STREAM = [("Content-Type", "text/event-stream; charset=utf-8")]
+_OF_ONE_REPLY = ("content-type", "date")
+_PROMPTS = ("prompt", "token_ids", "input_ids")
 
 
-class NotRecordedError(Exception):
-    """The request must pass through as it is. The argument is the reason, in a word, for the metrics."""
+class NotContinuedError(Exception):
+    """The request must be recorded whole. `reason` is a word for the metrics, and `cause` is for the log."""
+
+    def __init__(self, reason: str, cause: str) -> None:
+        super().__init__(reason, cause)
+        self.reason = reason
+        self.cause = cause
 
 
-@dataclasses.dataclass(frozen=True)
-class SampleSpec:
-    """One sample that a request asks for."""
+class Recorded(ABC):
+    """A request that the gateway records. `prepare` fills `specs`."""
 
-    ids: np.ndarray
-    body: Json
-    """The request for this sample alone, without its prompt."""
-    settings: Json
-    """All of it that decides the answer, but for the model and the seed."""
-    model: str | None
-    request_id: str
-    seed: int | None
-    limit: int | None
-    min_tokens: int
-    stops: tuple[str, ...]
-    keeps_stop: bool
-    """Whether the client wants the text of the stop string or the end token."""
-
-    @classmethod
-    def of(
-        cls, prompt: object, body: Json, key: Json, request: requests.Request, sampling: requests.Sampling
-    ) -> Self:
-        if not len(ids := inputs.token_ids(prompt)):
-            raise ValueError("the prompt is empty")
-        return cls(
-            ids,
-            body,
-            key,
-            request.model,
-            request.request_id or "",
-            sampling.seed,
-            sampling.max_tokens,
-            sampling.min_tokens or 0,
-            sampling.stops,
-            bool(sampling.include_stop_str_in_output),
-        )
-
-
-@dataclasses.dataclass(eq=False)
-class Output:
-    """One sample's reply so far."""
-
-    spec: SampleSpec
-    index: int
-    call_id: str
-    pieces: list[Piece] = dataclasses.field(default_factory=list)
-    tokens: int = 0
-    reused: int = 0
-    """How many of its tokens were stored before this request."""
-    is_over: bool = False
-    sent: int = 0
-    """How many pieces a streaming client has been sent, and `sent_tokens` how many tokens."""
-    sent_tokens: int = 0
-    unknown_since: int = 0
-    """If some tokens have no version, the oldest that they may be of."""
-    withheld: str = ""
-    """Text that has not been sent, since a stop string may begin in it."""
-
-    def add(self, piece: Piece) -> None:
-        self.pieces.append(piece)
-        self.tokens += len(piece.ids)
-
-    def set_pieces(self, pieces: list[Piece]) -> None:
-        self.pieces = pieces
-        self.tokens = sum(len(piece.ids) for piece in pieces)
-        self.reused = min(self.reused, self.tokens)
-
-    @property
-    def newest_version(self) -> int:
-        """That of its last token whose weights are known."""
-        known = (piece.version for piece in reversed(self.pieces) if piece.ids and piece.version is not None)
-        return next(known, self.unknown_since)
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether its last token has come. A piece with further fields may follow the one that says so."""
-        return any(piece.ends for piece in self.pieces[-2:])
-
-    @property
-    def last_fields(self) -> Json:
-        return joined(self.pieces[-2:]).fields or {}
-
-    def all_ids(self) -> np.ndarray:
-        answer = [token for piece in self.pieces for token in piece.ids]
-        return np.concatenate([self.spec.ids, np.array(answer, np.uint32)]) if answer else self.spec.ids
-
-    def version_spans(self, first_version: int) -> list[Json]:
-        """Earlier versions than that have turned out to be of more than one set of weights."""
-        runs = ((piece.version, len(piece.ids)) for piece in self.pieces if piece.ids)
-        return spans((None if (version or 0) < first_version else version, count) for version, count in runs)
-
-
-class Exchange(ABC):
-    """A client's request on one route. `prepare` fills `specs`, or raises `NotRecordedError`."""
-
-    path: ClassVar[str]
-    wire: ClassVar[type[Stream]]
-    """The upstream's stream that its samples are generated on."""
-    streams_as_it_goes: ClassVar[bool] = True
+    path: str
+    keep_alive = b": keep-alive\n\n"
+    """What a stream gets while a break keeps it silent."""
 
     def __init__(self, body: Json, caller: Caller) -> None:
         self.body = body
         self.caller = caller
-        self.streams = bool(msgspec.convert(body.get("stream"), bool | None))
+        self.traits = Traits(caller)
+        self.streams = bool(body.get("stream"))
         self.specs: list[SampleSpec] = []
+        self.reply_headers: Headers = []
+        """Those of the first upstream response that brought tokens, if there was one."""
+        self.usual_headers: Headers = []
 
     @abstractmethod
     async def prepare(self) -> None: ...
 
     @abstractmethod
-    def stream(self, output: Output, seed: int | None) -> Stream:
-        """The upstream request for what the output lacks."""
-
-    @abstractmethod
-    async def decode(self, spec: SampleSpec, ids: list[int]) -> str: ...
-
-    @abstractmethod
-    async def keys_noise(self, spec: SampleSpec) -> bool: ...
-
-    @abstractmethod
-    async def missing_fields(self, output: Output) -> Json | None:
-        """What a finished reply needs and its stream did not bring: the expert routes."""
-
-    @abstractmethod
-    async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
+    async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
         """The reply to a client that does not stream. `notes` are the gateway's own fields for each."""
 
     @abstractmethod
-    async def events(self, output: Output, note: Json | None) -> list[Json]:
+    async def frames(self, output: Output, note: Json | None) -> bytes:
         """The events for what a streaming client has not been sent. A `note` says that the sample is over."""
 
-    def last_events(self, outputs: list[Output]) -> list[Json]:
-        return []
+    @abstractmethod
+    def has_unsent(self, output: Output) -> bool:
+        """Whether `frames` may have something new for a sample that is not over."""
 
-    def hides_last(self, spec: SampleSpec, piece: Piece) -> bool:
-        """Whether the piece ends with an end token whose text the client does not get."""
-        if not (piece.ends and piece.fields and piece.ids) or spec.keeps_stop:
-            return False
-        reason, matched = self.wire.ending(piece.fields)
-        return reason == "stop" and not isinstance(matched, str)
+    def last_frames(self, outputs: list[Output]) -> bytes:
+        return b""
 
-    async def unsent(self, output: Output, *, is_last: bool) -> Piece:
-        """What the client has not been sent, and now will be.
+    def error_frames(self, event: Json) -> bytes:
+        return framed([event]) + DONE
 
-        We have the upstream leave stop strings in its text, so that it holds no text back that a failure
-        would lose. So here we do what it would have done.
-        """
-        spec, piece = output.spec, joined(output.pieces[output.sent :])
-        output.sent, output.sent_tokens = len(output.pieces), output.sent_tokens + len(piece.ids)
-        if not spec.stops or spec.keeps_stop or (piece.text is None and not output.withheld):
-            return piece
-        text = output.withheld + (piece.text or "")
-        if not is_last:
-            shown = max(0, len(text) - max(map(len, spec.stops)) + 1)
-            output.withheld = text[shown:]
-            return piece._replace(text=text[:shown])
-        if self.hides_last(spec, piece):
-            return piece._replace(text=text.removesuffix(await self.decode(spec, piece.ids[-1:])))
-        return piece._replace(text=before_stop(text, self.wire.ending(piece.fields)[1]))
+    def headers(self) -> Headers:
+        """The server's own, with the type of the reply that the client has asked for."""
+        others = [
+            pair for pair in self.reply_headers or self.usual_headers if pair[0].lower() not in _OF_ONE_REPLY
+        ]
+        return [*others, *(_EVENT_STREAM if self.streams else JSON_TYPE)]
+
+    def outlasts_an_update(self, output: Output) -> bool:
+        """Whether its upstream request must be left to run, since the call could not go on after it."""
+        return True
 
 
-def rest_of(output: Output, seed: int | None, kind: type[requests.Sampling] = requests.Sampling) -> Json:
+class Exchange(Recorded):
+    """A request whose samples go on from their tokens. `prepare` raises `NotContinuedError` for any other."""
+
+    wire: ClassVar[type[Stream]]
+    """The upstream's stream on which its samples go on."""
+
+    def __init__(self, body: Json, caller: Caller) -> None:
+        super().__init__(body, caller)
+        msgspec.convert(body.get("stream"), bool | None)
+
+    @abstractmethod
+    def stream(self, output: Output, seed: int | None, *, is_bridge: bool) -> Stream:
+        """The upstream request for what the output lacks. A bridge over an open `Seam` is for one token."""
+
+    @abstractmethod
+    def text(self, spec: SampleSpec) -> AnswerText: ...
+
+    @abstractmethod
+    async def missing_fields(self, output: Output) -> Json | None:
+        """What a finished reply needs and its streams did not bring, such as the expert routes."""
+
+    async def tokens_to_keep(self, output: Output) -> int:
+        """From how many of its tokens a call can go on. The rest must be drawn again."""
+        return output.tokens
+
+    async def with_names(self, output: Output, piece: Piece) -> Piece:
+        """A bridge's piece, with the text of each token in its log-probs."""
+        return piece
+
+    def outlasts_an_update(self, output: Output) -> bool:
+        return False
+
+    def has_unsent(self, output: Output) -> bool:
+        return output.sent < len(output.pieces) and not output.has_ended
+
+    def last_frames(self, outputs: list[Output]) -> bytes:
+        return DONE
+
+
+def framed(events: list[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % encoded(event) for event in events])
+
+
+def compact(body: Json) -> Json:
+    """Puts a request's token ids into arrays, which take a tenth of the memory of lists."""
+    for name in _PROMPTS:
+        if isinstance(given := body.get(name), list) and given:
+            with suppress(CheckpointError):  # They are texts, or something that the server will refuse.
+                is_nested = isinstance(given[0], list)
+                body[name] = list(map(inputs.token_ids, given)) if is_nested else inputs.token_ids(given)
+    return body
+
+
+def rest_of(
+    output: Output, seed: int | None, kind: type[requests.Sampling] = requests.Sampling, *, is_bridge: bool
+) -> Json:
     """The sampling settings in which a request for what the output lacks differs from the client's."""
     spec, done = output.spec, output.tokens
+    limit = 1 if is_bridge else spec.limit and spec.limit - done
+    least = max(0, spec.min_tokens - done)
     rest = kind(
         n=1,
         seed=seed,
-        max_tokens=spec.limit and spec.limit - done,
-        min_tokens=max(0, spec.min_tokens - done) if spec.min_tokens else None,
-        include_stop_str_in_output=bool(spec.stops) or None,
+        max_tokens=limit,
+        min_tokens=(min(least, 1) if is_bridge else least) if spec.min_tokens else None,
+        stop=[] if is_bridge and spec.stops else None,
     )
     return key_settings(msgspec.to_builtins(rest))
 
 
 def prompts_of(given: Any) -> tuple[list[Any], bool]:
     """The prompts of a field that holds one or a list, as text or ids, and whether it is a list of them."""
-    is_list = isinstance(given, list) and isinstance(given[0], list | str)
+    is_list = isinstance(given, list) and isinstance(given[0], np.ndarray | str)
     return given if is_list else [given], is_list
 
 
@@ -205,6 +166,14 @@ def sample_count(n: int | None, prompts: int) -> int:
     if count * prompts > MAX_RUNNING:
         raise refusal(400, f"a request may ask for {MAX_RUNNING:,} samples, not {count * prompts:,}")
     return count
+
+
+def check_size(specs: list[SampleSpec]) -> None:
+    """Each sample is an upstream request of its own, with the whole prompt."""
+    if (tokens := sum(len(spec.ids) for spec in specs)) > MAX_PROMPT_TOKENS:
+        raise refusal(
+            400, f"n times the tokens of a request's prompts may be {MAX_PROMPT_TOKENS:,}, not {tokens:,}"
+        )
 
 
 def without(values: Mapping[str, Any], *names: str) -> Json:
@@ -216,5 +185,5 @@ def key_settings(values: Mapping[str, Any], *ignored: str) -> Json:
 
 
 def check_continuable(values: Mapping[str, Any], *, penalises_prompt: bool = True) -> None:
-    for obstacle in settings.obstacles(values, penalises_prompt=penalises_prompt):
-        raise NotRecordedError(settings.PENALTY if obstacle == settings.REPETITION else obstacle)
+    for kind, name in settings.obstacles(values, penalises_prompt=penalises_prompt).items():
+        raise NotContinuedError(settings.PENALTY if kind == settings.REPETITION else kind, f"{name!r:.60}")

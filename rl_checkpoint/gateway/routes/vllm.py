@@ -4,29 +4,30 @@ import dataclasses
 import time
 import uuid
 from abc import abstractmethod
+from collections import Counter
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from rl_checkpoint.errors import EngineError
+from rl_checkpoint.gateway.answer_text import VLLMText
+from rl_checkpoint.gateway.outputs import Output, SampleSpec
 from rl_checkpoint.gateway.routes import exchange
-from rl_checkpoint.gateway.routes.exchange import Exchange, NotRecordedError, Output, SampleSpec
+from rl_checkpoint.gateway.routes.exchange import Exchange, NotContinuedError
 from rl_checkpoint.gateway.settings import REPLY_FIELD
-from rl_checkpoint.gateway.upstreams import Caller, unless_unsupported
-from rl_checkpoint.wire import probes, requests, tokenizer, vllm
-from rl_checkpoint.wire.monitor import MODELS, Listing
-from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Stream, labelled_spans
+from rl_checkpoint.gateway.traits import first_choice, with_nulls_of
+from rl_checkpoint.gateway.upstreams import Caller
+from rl_checkpoint.wire import requests, settings, tokenizer, vllm
+from rl_checkpoint.wire.client import Answer
+from rl_checkpoint.wire.streams import SGLANG, Json, Piece, Stream, joined, labelled_spans
 
-NOT_IN_KEY = (
-    *("model", "seed", "n", "stream", "stream_options", "output_kind"),
-    *("cache_salt", "request_id", "priority", "user", "session_id"),
-)
+NOT_IN_KEY = ("model", "seed", "n", "stream", "stream_options", "output_kind", *settings.LABELS)
 _DEFAULT_LIMIT = 16
+_BY_ID = "token_id:"
 
 
 class VLLMExchange(Exchange):
-    """A request to vLLM."""
+    """A request to vLLM. Its `prepare` ends with `learn_form`."""
 
     def __init__(self, body: Json, caller: Caller) -> None:
         super().__init__(body, caller)
@@ -38,6 +39,11 @@ class VLLMExchange(Exchange):
         self._counts_always = self.gives_usage and options.continuous_usage_stats
         self.request_id = caller.header("x-request-id") or request.request_id or uuid.uuid4().hex
         self.created = int(time.time())
+
+    async def learn_form(self) -> None:
+        self.example = await self.traits.example(self.path, is_streamed=False)
+        if self.streams and (await self.traits.example(self.path, is_streamed=True)).get("usage"):
+            self.gives_usage = self._counts_always = True  # It has --enable-force-include-usage.
 
     @abstractmethod
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
@@ -58,123 +64,183 @@ class VLLMExchange(Exchange):
         spec = SampleSpec.of(prompt, body, key, request, sampling)
         seeds = [None] * n if spec.seed is None or spec.seed == -1 else range(spec.seed, spec.seed + n)
         self.specs += [dataclasses.replace(spec, seed=seed) for seed in seeds]
+        exchange.check_size(self.specs)
 
-    async def decode(self, spec: SampleSpec, ids: list[int]) -> str:
-        return await tokenizer.decode_on_vllm(self.caller.json, ids, spec.model)
-
-    async def kind(self) -> str | None:
-        return Listing.of(await self.caller.page(MODELS)).kind
-
-    async def keys_noise(self, spec: SampleSpec) -> bool:
-        async def probe() -> bool:
-            return await probes.keys_noise(await self.caller.client(spec.model), spec.model)
-
-        try:
-            return await self.kind() == VLLM and await self.caller.upstreams.findings.get("keys_noise", probe)
-        except EngineError:  # A new seed is right on every server.
-            return False
+    def text(self, spec: SampleSpec) -> VLLMText:
+        return VLLMText(self.caller, spec)
 
     async def missing_fields(self, output: Output) -> Json | None:
-        """vLLM gives routes whether or not a request asks, but not in a stream of completions."""
+        """vLLM gives routes whether or not a request asks, but most of its streams lack them."""
         spec = output.spec
-        if vllm.Fields.of(output.last_fields).routed_experts or await self.kind() != VLLM:
+        if self.streams or output.last_fields.get("routed_experts"):
             return None
-
-        async def routes(ids: np.ndarray, first: int) -> Any:
-            body = vllm.routes_request(ids.tolist(), first)
-            body |= {"model": spec.model, "cache_salt": spec.body.get("cache_salt")}
-            return vllm.routes_of(await self.caller.json(vllm.Completions.path, body, ids, spec.model))[0]
-
-        async def probe() -> bool:
-            with unless_unsupported():
-                return bool(await routes(np.array(probes.START), 0))
-            return False
-
-        if not await self.caller.upstreams.findings.get("gives_routes", probe):
+        if not first_choice(self.example).get("routed_experts"):
             return None
-        first = spec.body.get("sampling_params", spec.body).get("routed_experts_prompt_start") or 0
-        return {"routed_experts": await routes(output.all_ids()[:-1], first)}
+        ids = output.all_ids()[:-1]
+        path, body = self.routes_request(spec, ids)
+        body |= {"model": spec.model, "cache_salt": spec.body.get("cache_salt")}
+        return {"routed_experts": vllm.routes_of(await self.caller.json(path, body, ids, spec.model))[0]}
+
+    @abstractmethod
+    def routes_request(self, spec: SampleSpec, ids: np.ndarray) -> tuple[str, Json]:
+        """The path and the body of a request for the expert routes of these ids."""
 
     def model(self, outputs: list[Output]) -> Any:
         first = outputs[0].pieces[0].fields if outputs[0].pieces else None
-        return self.body.get("model") or vllm.Fields.of(first).model
+        if (asked := self.body.get("model")) in self.caller.upstreams.view.versions.adapters:
+            return asked
+        return vllm.Fields.of(first).model or asked or self.example.get("model")
 
     def usage(self, outputs: list[Output]) -> Json:
         """The samples of one prompt share its ids, and it is counted once."""
         prompts = sum({id(output.spec.ids): len(output.spec.ids) for output in outputs}.values())
         tokens = sum(output.sent_tokens for output in outputs)
-        details = vllm.Fields.of(outputs[-1].last_fields).prompt_tokens_details
-        usage = {"prompt_tokens": prompts, "completion_tokens": tokens, "total_tokens": prompts + tokens}
-        return usage | ({"prompt_tokens_details": details} if details else {})
+        return {"prompt_tokens": prompts, "completion_tokens": tokens, "total_tokens": prompts + tokens}
 
-    def reply(self, outputs: list[Output], choices: list[Json], notes: list[Json]) -> Json:
-        reply = self.envelope(outputs, choices, is_chunk=False) | {"usage": self.usage(outputs)}
-        if fingerprint := vllm.Fields.of(outputs[0].last_fields).system_fingerprint:
-            reply["system_fingerprint"] = fingerprint
-        return reply | {REPLY_FIELD: [call for note in notes for call in note[REPLY_FIELD]]}
+    def prompt_details(self, output: Output) -> Json | None:
+        """A request that went on had more in its prompt, and so more in its cache."""
+        details = vllm.Fields.of(output.last_fields).prompt_tokens_details
+        shown = (self.example.get("usage") or {}).get("prompt_tokens_details") or {}
+        if not (details := {name: 0 for name, value in shown.items() if value is not None} | (details or {})):
+            return None
+        most = len(output.spec.ids)
+        return {
+            name: min(value, most) if isinstance(value, int) else value for name, value in details.items()
+        }
+
+    def totals(self, outputs: list[Output]) -> Json:
+        """What only a whole reply or a stream's last event has."""
+        details = self.prompt_details(outputs[0])
+        totals = {"usage": self.usage(outputs) | ({"prompt_tokens_details": details} if details else {})}
+        metrics = vllm.Fields.of(outputs[0].last_fields).metrics if len(outputs) == 1 else None
+        return totals | self._fingerprint(outputs[0]) | ({"metrics": metrics} if metrics else {})
+
+    def _fingerprint(self, output: Output) -> Json:
+        name = "system_fingerprint"
+        found = output.last_fields.get(name) or self.example.get(name)
+        return {name: found} if found else {}
+
+    def spans(self, output: Output, *, is_last: bool) -> list[Json] | None:
+        return labelled_spans(output.pieces, output.last_fields if is_last else {}, output.newest_version)
+
+    def with_spans(self, output: Output, choice: Json, *, is_last: bool) -> Json:
+        """The OpenAI routes have them only on request."""
+        is_asked = is_last and self.body.get("return_weight_versions")
+        return (
+            choice | {"weight_versions": spans}
+            if is_asked and (spans := self.spans(output, is_last=True))
+            else choice
+        )
+
+    def reply(self, outputs: list[Output], choices: list[Json], notes: list[Json], more: Json) -> Answer:
+        choices = [with_nulls_of(first_choice(self.example), choice) for choice in choices]
+        reply = self.envelope(outputs, choices, is_chunk=False) | self.totals(outputs) | more
+        ours = {REPLY_FIELD: [call for note in notes for call in note[REPLY_FIELD]]}
+        return Answer.of(with_nulls_of(self.example, reply) | ours)._replace(headers=self.headers())
 
     def chunk(self, output: Output, choice: Json, note: Json | None) -> Json:
         event = self.envelope([output], [choice], is_chunk=True)
         if self._counts_always:
             event["usage"] = self.usage([output])
+        if note and not self.gives_usage:
+            event |= self._fingerprint(output)
         return event | note if note else event
 
-    def last_events(self, outputs: list[Output]) -> list[Json]:
-        if not self.gives_usage:
-            return []
-        return [self.envelope(outputs, [], is_chunk=True) | {"usage": self.usage(outputs)}]
+    def last_frames(self, outputs: list[Output]) -> bytes:
+        usage = self.envelope(outputs, [], is_chunk=True) | self.totals(outputs)
+        return exchange.framed([usage] if self.gives_usage else []) + exchange.DONE
 
 
-class Tokens(VLLMExchange):
-    """Its sampling settings are an object of their own."""
+class OnTokenRoute(VLLMExchange):
+    """A request whose samples go on on the token route, where the sampling settings are an object."""
 
-    path = vllm.Tokens.path
     wire = vllm.Tokens
 
-    async def prepare(self) -> None:
-        self.prepare_from(self.body)
-
-    def prepare_from(self, given: Json) -> None:
+    def prepare_from(self, given: Json, key: Json) -> None:
         body, params = exchange.without(given, "token_ids", "token_offsets"), given["sampling_params"]
         sampling = msgspec.convert(params, requests.Sampling)
-        exchange.check_continuable(body)
-        exchange.check_continuable(params)
-        key = exchange.key_settings(body, *NOT_IN_KEY)
+        key = exchange.key_settings(body, *NOT_IN_KEY) | key
         key["sampling_params"] = exchange.key_settings(params, *NOT_IN_KEY)
         self.add_specs(given["token_ids"], body, key, sampling, exchange.sample_count(sampling.n, 1))
+        self.placeholders = (body.get("features") or {}).get("mm_placeholders") or {}
 
-    def stream(self, output: Output, seed: int | None) -> Stream:
+    def stream(self, output: Output, seed: int | None, *, is_bridge: bool) -> Stream:
         body = exchange.without(output.spec.body, "return_token_ids")
-        params = body["sampling_params"] | exchange.rest_of(output, seed)
-        body |= {"token_ids": output.all_ids().tolist(), "sampling_params": params}
+        params = body["sampling_params"] | exchange.rest_of(output, seed, is_bridge=is_bridge)
+        body |= {"token_ids": output.all_ids(), "sampling_params": params}
         return vllm.Tokens(body, params.get("max_tokens"), is_first=not output.tokens)
 
-    async def missing_fields(self, output: Output) -> Json | None:
-        """The stream has the routes, unless we ended it ourselves, at a stop string."""
-        return await super().missing_fields(output) if output.spec.stops else None
+    def routes_request(self, spec: SampleSpec, ids: np.ndarray) -> tuple[str, Json]:
+        first = spec.body["sampling_params"].get("routed_experts_prompt_start") or 0
+        params = vllm.ONE_TOKEN | {"routed_experts_prompt_start": first}
+        body = {"token_ids": ids, "sampling_params": params, "features": spec.body.get("features")}
+        return vllm.Tokens.path, body
+
+    async def tokens_to_keep(self, output: Output) -> int:
+        """A placeholder that the model has written would be read as a part of an image."""
+        ranges = [where for ranges in self.placeholders.values() for where in ranges]
+        parts = [output.spec.ids[where["offset"] :][: where["length"]].tolist() for where in ranges]
+        marks = {Counter(part).most_common(1)[0][0] for part in parts}
+        return 0 if marks and marks & set(output.answer_ids()) else output.tokens
+
+    def prompt_ids(self, output: Output) -> Json:
+        return {"prompt_token_ids": output.spec.ids} if self.body.get("return_token_ids") else {}
+
+
+class Tokens(OnTokenRoute):
+    """vLLM's route from token ids to token ids."""
+
+    path = vllm.Tokens.path
+
+    async def prepare(self) -> None:
+        params, mode = self.body["sampling_params"], self.body.get("output_mode", "tokens")
+        exchange.check_continuable(self.body)
+        exchange.check_continuable(params)
+        if mode != "tokens" and (mode != "text" or params.get("logprobs") is not None):
+            raise NotContinuedError(settings.SETTING, "'output_mode'")
+        self.prepare_from(self.body, {})
+        self._has_sent = False
+        await self.learn_form()
+        if "max_tokens" not in params and (context := (await self.traits.listing()).context_length):
+            room = context - len(self.specs[0].ids)
+            limit = min(room, await self.traits.default_limit() or room)
+            self.specs = [
+                dataclasses.replace(spec, limit=limit if limit > 0 else None) for spec in self.specs
+            ]
 
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
         mode = self.body.get("output_mode", "tokens")
         event = {"request_id": f"generate-tokens-{self.request_id}", "output_mode": mode, "choices": choices}
         return event if is_chunk else event | {"model": self.model(outputs), "created": self.created}
 
-    async def choice(self, output: Output, *, is_last: bool) -> Json:
-        piece = await self.unsent(output, is_last=is_last)
-        fields = output.last_fields if is_last else {}
-        spans = labelled_spans(output.pieces, fields, output.newest_version)
+    def _choice(self, output: Output, *, is_last: bool) -> Json:
+        piece, fields = joined(output.take_unsent()), output.last_fields if is_last else {}
+        content, masks = piece.rows or ([], [])
         has_logprobs = output.spec.body["sampling_params"].get("logprobs") is not None
-        return {"index": output.index} | vllm.Tokens.choice(piece, fields, spans, has_logprobs=has_logprobs)
+        choice = {
+            "index": output.index,
+            "token_ids": piece.ids,
+            "logprobs": {"content": content} if has_logprobs else None,
+            "sampling_mask": masks or None,
+            "weight_versions": self.spans(output, is_last=is_last),
+        } | {name: fields.get(name) for name in ("finish_reason", "stop_reason", "routed_experts")}
+        return choice | {"text": piece.text or ""} if self.body.get("output_mode") == "text" else choice
 
-    def _prompt(self, output: Output) -> Json:
-        return {"prompt_token_ids": output.spec.ids.tolist()} if self.body.get("return_token_ids") else {}
+    def prompt_ids(self, output: Output) -> Json:
+        shown = super().prompt_ids(output)
+        return shown | {"mm_placeholders": self.placeholders} if shown and self.placeholders else shown
 
-    async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
-        choices = [await self.choice(output, is_last=True) for output in outputs]
-        return self.reply(outputs, choices, notes) | self._prompt(outputs[0])
+    async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
+        choices = [self._choice(output, is_last=True) for output in outputs]
+        return self.reply(outputs, choices, notes, self.prompt_ids(outputs[0]))
 
-    async def events(self, output: Output, note: Json | None) -> list[Json]:
-        prompt = {} if output.sent else self._prompt(output)
-        return [self.chunk(output, await self.choice(output, is_last=note is not None), note) | prompt]
+    async def frames(self, output: Output, note: Json | None) -> bytes:
+        event = self.chunk(output, self._choice(output, is_last=note is not None), note)
+        event["usage"] = (
+            event.get("usage") and dict.fromkeys(self.example.get("usage") or ()) | event["usage"]
+        )
+        prompt, self._has_sent = {} if self._has_sent else self.prompt_ids(output), True
+        return exchange.framed([event | prompt])
 
 
 class Completions(VLLMExchange):
@@ -188,54 +254,82 @@ class Completions(VLLMExchange):
         body = exchange.without(self.body, "prompt")
         prompts, _ = exchange.prompts_of(self.body["prompt"])
         sampling = msgspec.convert(body, requests.Sampling)
-        sampling = msgspec.structs.replace(sampling, max_tokens=sampling.max_tokens or _DEFAULT_LIMIT)
         n = exchange.sample_count(sampling.n, len(prompts))
-        if await self.kind() == SGLANG:
-            raise NotRecordedError("no_token_ids")
+        if (await self.traits.listing()).kind == SGLANG:
+            raise NotContinuedError("no_token_ids", "an upstream that gives no token ids on this route")
+        for name in ("presence_penalty", "frequency_penalty"):
+            if body.get(name) is None and await self.traits.has_default_penalty(name):
+                raise NotContinuedError(settings.PENALTY, f"the server's own {name!r}")
+        limit = sampling.max_tokens or _DEFAULT_LIMIT
+        limit = min(limit, await self.traits.highest_limit() or limit)
+        sampling = msgspec.structs.replace(sampling, max_tokens=limit)
         key = exchange.key_settings(body, *NOT_IN_KEY)
         for prompt in prompts:
             if isinstance(prompt, str):
                 prompt = await tokenizer.encode(self.caller.json, prompt, body)
             self.add_specs(prompt, body, key, sampling, n)
+        prompt = None  # The list of its ids would take ten times the memory of their array.
         self._offsets = [0] * len(self.specs)
+        await self.learn_form()
 
-    def stream(self, output: Output, seed: int | None) -> Stream:
-        body = output.spec.body | exchange.rest_of(output, seed)
-        body |= {"prompt": output.all_ids().tolist(), "return_token_ids": True}
+    def _needs_names(self, output: Output) -> bool:
+        names = next((piece.rows[1] for piece in output.pieces if piece.rows and piece.rows[1]), None)
+        return names is not None and not names[0].startswith(_BY_ID)
+
+    def stream(self, output: Output, seed: int | None, *, is_bridge: bool) -> Stream:
+        spec, rest = output.spec, exchange.rest_of(output, seed, is_bridge=is_bridge)
+        body: Json = spec.body | rest | {"prompt": output.all_ids(), "return_token_ids": True}
+        if not output.tokens:  # The server checks the client's own limit against its context.
+            body["max_tokens"] = spec.body.get("max_tokens") or _DEFAULT_LIMIT
+        if is_bridge and self._needs_names(output):
+            body |= vllm.Completions.IDS_ONLY
         return vllm.Completions(body, body["max_tokens"], is_first=not output.tokens)
 
-    async def missing_fields(self, output: Output) -> Json | None:
-        return None if self.streams else await super().missing_fields(output)
+    async def with_names(self, output: Output, piece: Piece) -> Piece:
+        """vLLM would name a token that completes a character without the bytes in the prompt."""
+        if not (piece.rows and self._needs_names(output)):
+            return piece
+        text, before = self.text(output.spec), output.answer_ids()[-4:]
+
+        async def named(name: str) -> str:
+            is_id = name.startswith(_BY_ID)
+            return await text.name_of(int(name.removeprefix(_BY_ID)), before) if is_id else name
+
+        logprobs, tokens, tops = piece.rows
+        tops = [{await named(name): value for name, value in top.items()} for top in tops]
+        return piece._replace(rows=[logprobs, [await named(name) for name in tokens], tops])
+
+    def routes_request(self, spec: SampleSpec, ids: np.ndarray) -> tuple[str, Json]:
+        return self.path, vllm.routes_request(ids, spec.body.get("routed_experts_prompt_start") or 0)
 
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
         return self.openai_envelope("cmpl", "text_completion", outputs, choices)
 
-    async def _choice(self, output: Output, *, is_last: bool) -> Json:
-        is_first, piece = not output.sent, await self.unsent(output, is_last=is_last)
+    def _choice(self, output: Output, *, is_last: bool) -> Json:
+        is_first, piece = not output.sent, joined(output.take_unsent())
         fields = vllm.Fields.of(output.last_fields if is_last else None)
         gives_ids = self.body.get("return_token_ids")
         logprobs = None
         if self.body.get("logprobs") is not None:
             offset = self._offsets[output.index]
             logprobs, self._offsets[output.index] = vllm.Completions.logprobs_object(piece, offset)
-        return {
+        choice = {
             "index": output.index,
             "text": piece.text or "",
             "logprobs": logprobs,
             "finish_reason": fields.finish_reason,
             "stop_reason": fields.stop_reason,
-            "prompt_token_ids": output.spec.ids.tolist() if gives_ids and is_first else None,
+            "prompt_token_ids": output.spec.ids if gives_ids and is_first else None,
             "token_ids": piece.ids if gives_ids else None,
         }
+        return self.with_spans(output, choice, is_last=is_last)
 
-    async def whole(self, outputs: list[Output], notes: list[Json]) -> Any:
-        choices = []
-        for output in outputs:
-            routes = vllm.Fields.of(output.last_fields).routed_experts
-            choices.append(
-                await self._choice(output, is_last=True) | {"prompt_logprobs": None, "routed_experts": routes}
-            )
-        return self.reply(outputs, choices, notes)
+    async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
+        choices = [
+            self._choice(output, is_last=True) | {"routed_experts": output.last_fields.get("routed_experts")}
+            for output in outputs
+        ]
+        return self.reply(outputs, choices, notes, {})
 
-    async def events(self, output: Output, note: Json | None) -> list[Json]:
-        return [self.chunk(output, await self._choice(output, is_last=note is not None), note)]
+    async def frames(self, output: Output, note: Json | None) -> bytes:
+        return exchange.framed([self.chunk(output, self._choice(output, is_last=note is not None), note)])

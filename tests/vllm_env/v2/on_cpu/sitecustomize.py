@@ -49,5 +49,18 @@ class _TruncateWithPyTorch:
         return spec
 
 
+def _take_any_mask():
+    """The interpreter wants a mask of booleans, and makes that of the grammar's kernel of integers."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    store = InterpreterBuilder.create_masked_store
+
+    def store_where_set(self, pointers, values, mask, *rest):
+        return store(self, pointers, values, TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+
+    InterpreterBuilder.create_masked_store = store_where_set
+
+
 _list_a_cpu_backend()
+_take_any_mask()
 sys.meta_path.insert(0, _TruncateWithPyTorch)

@@ -1,0 +1,116 @@
+"""A request that is recorded whole: any that generates, and cannot go on from its tokens.
+
+It is one call, however many samples it asks for. The client gets the server's own bytes, and our field.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from rl_checkpoint.gateway.outputs import Output, SampleSpec
+from rl_checkpoint.gateway.routes import exchange
+from rl_checkpoint.gateway.routes.exchange import Recorded
+from rl_checkpoint.gateway.upstreams import Caller
+from rl_checkpoint.wire import settings, sglang, vllm, vllm_chat, whole_replies
+from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, Message, encoded
+from rl_checkpoint.wire.streams import SGLANG, Json
+
+GENERATES = re.compile(
+    r".*/(generate|\w+_generate|completions|completions/batch|chat|responses|messages|invocations)"
+)
+"""The paths of the routes that generate, on the servers and in the trainers' own additions to them."""
+
+_SEEDS = {
+    vllm.Completions.path: ("seed",),
+    vllm_chat.PATH: ("seed",),
+    "/v1/responses": ("seed",),
+    vllm.Tokens.path: ("sampling_params", "seed"),
+    sglang.Generate.path: ("sampling_params", "sampling_seed"),
+}
+"""Where a route takes its seed."""
+
+
+class Whole(Recorded):
+    """`target` is its path and query. The last piece of its call has the reply in the field `reply`."""
+
+    def __init__(self, path: str, target: str, body: Json, caller: Caller) -> None:
+        super().__init__(body, caller)
+        self.path = path
+        self._target = target
+        self.passed_on: list[bytes] = []
+        """The events that a streaming client has been given, or will be at once."""
+        self._written = 0
+
+    async def prepare(self) -> None:
+        *outer, name = _SEEDS.get(self.path, ("seed",))
+        key = exchange.key_settings(self.body, "model", "lora_path", *settings.LABELS)
+        params = key.get(outer[0], {}) if outer else key
+        seed = params.get(name) if isinstance(params, dict) else None
+        seed = seed if type(seed) is int and -(2**63) <= seed < 2**63 and seed != -1 else None
+        if seed is not None:
+            key = key | {outer[0]: exchange.without(params, name)} if outer else exchange.without(key, name)
+        is_unseeded = isinstance(params, dict) and params.get(name) is None
+        self._takes_seed = self.path in _SEEDS and (seed is not None or (is_unseeded and self._is_one_prompt))
+        is_sglang = (await self.traits.listing()).kind == SGLANG
+        if is_sglang and seed is None and isinstance(params, dict) and params.get("n") not in (None, 1):
+            self._takes_seed = False  # Older releases give all samples of a request the same seed.
+        info = sglang.ServerInfo.of(await self.caller.page(sglang.SERVER_INFO) if is_sglang else {})
+        self.is_cumulative = self.path == sglang.Generate.path and not info.is_incremental
+        model = self.body.get("lora_path") or self.body.get("model")
+        request_id = self.caller.header("x-request-id") or self.body.get("request_id") or self.body.get("rid")
+        self.specs = [
+            SampleSpec(
+                np.zeros(0, np.uint32),
+                self.body,
+                {"whole": key},
+                model if isinstance(model, str) else None,
+                request_id if isinstance(request_id, str) else "",
+                seed,
+            )
+        ]
+
+    @property
+    def _is_one_prompt(self) -> bool:
+        """Equal prompts in one request would get equal answers from one seed."""
+        prompts = [self.body.get(name) for name in ("prompt", "input_ids", "text")]
+        return not any(isinstance(given, list) and len(given) > 1 for given in prompts)
+
+    def message(self, output: Output, seed: int | None) -> Message:
+        body = output.spec.body
+        if seed is not None and self._takes_seed:
+            *outer, name = _SEEDS[self.path]
+            body = body | ({outer[0]: (body.get(outer[0]) or {}) | {name: seed}} if outer else {name: seed})
+        return Message("POST", self._target, [*self.caller.headers, *JSON_TYPE], b"", body)
+
+    def headers(self) -> Headers:
+        own = self.caller.header("x-request-id")
+        given = [(name, value) for name, value in self.reply_headers if name.lower() != "date"]
+        return [(name, own if own and name.lower() == "x-request-id" else value) for name, value in given]
+
+    def _stored(self, output: Output) -> Any:
+        self.reply_headers = [(name, value) for name, value in output.last_fields["headers"]]
+        return output.last_fields["reply"]
+
+    async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
+        body = b"".join(self._stored(outputs[0]))
+        return Answer(200, self.headers(), whole_replies.with_fields(body, encoded(notes[0])))
+
+    def has_unsent(self, output: Output) -> bool:
+        return self._written < len(self.passed_on)
+
+    def error_frames(self, event: Json) -> bytes:
+        """The Messages and Responses routes name each event, and have no last line."""
+        if not self.path.endswith(("/messages", "/responses")):
+            return super().error_frames(event)
+        event = {"type": "error"} | event
+        return b"event: %b\n%b" % (str(event["type"]).encode(), exchange.framed([event]))
+
+    async def frames(self, output: Output, note: Json | None) -> bytes:
+        frames = self._stored(output) if note else self.passed_on
+        unwritten, self._written = frames[self._written :], len(frames)
+        if note:
+            return b"".join(whole_replies.with_last_fields(unwritten, encoded(note)))
+        if self._written == len(unwritten) and (chunk := whole_replies.empty_chunk(unwritten)):
+            self.keep_alive = exchange.framed([chunk])
+        return b"".join(unwritten)

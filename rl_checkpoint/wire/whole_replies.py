@@ -1,0 +1,73 @@
+"""The little that we read of a reply that is recorded whole, on any route: its events, its end and its length.
+
+A *frame* is the bytes of one server-sent event, with the blank line that ends it.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from rl_checkpoint.wire.client import encoded, json_object
+from rl_checkpoint.wire.streams import Json
+
+_DATA = re.compile(rb"^data: ?(\{.*\})\r?$", re.MULTILINE)
+_LAST_TYPES = ("response.completed", "response.incomplete", "message_stop")
+_ABORT = re.compile(rb'(?<!\\)"(finish_reason": ?(\{"type": ?)?"abort|status": ?"cancelled)"')
+_COUNT = re.compile(rb'(?<!\\)"(?:completion|output)_tokens": ?(\d{1,7})\b')
+
+
+def event_of(frame: bytes) -> Json | None:
+    return json_object(found[1]) if (found := _DATA.search(frame)) else None
+
+
+def with_event(frame: bytes, event: Json) -> bytes:
+    return _DATA.sub(lambda _: b"data: " + encoded(event), frame, count=1)
+
+
+def error_in(event: Json) -> bool:
+    return (
+        bool(event.get("error")) or event.get("object") == "error" or event.get("type") == "response.failed"
+    )
+
+
+def may_be_last(event: Json) -> bool:
+    """Whether a client could take the event for the end of its answer."""
+    endings: list[Any] = [*(event.get("choices") or ()), event.get("meta_info") or {}]
+    has_ended = any(isinstance(ending, dict) and ending.get("finish_reason") for ending in endings)
+    return has_ended or event.get("choices") == [] or event.get("type") in _LAST_TYPES
+
+
+def was_aborted(frames: Iterable[bytes]) -> bool:
+    return any(map(_ABORT.search, frames))
+
+
+def token_count(frames: list[bytes]) -> int:
+    """The server's own count, or 0 if the reply has none."""
+    return next((sum(map(int, found)) for found in map(_COUNT.findall, reversed(frames)) if found), 0)
+
+
+def with_fields(body: bytes, fields: bytes) -> bytes:
+    """Adds the fields of one JSON object to another, or to the last of a list."""
+    end = re.search(rb"(?<=[^{\s])\s*\}\s*\]?\s*$", body[-64:])
+    if not (end and body.lstrip()[:1] in (b"{", b"[")):
+        return body
+    at = len(body) - len(end[0])
+    return b"%b,%b%b" % (body[:at], fields[1:-1], body[at:])
+
+
+def with_last_fields(frames: list[bytes], fields: bytes) -> list[bytes]:
+    """Adds fields to the last event that ends an answer."""
+    for at in reversed(range(len(frames))):
+        if (found := _DATA.search(frames[at])) and b'"choices":[]' not in found[1]:
+            marked = frames[at].replace(found[1], with_fields(found[1], fields))
+            return [*frames[:at], marked, *frames[at + 1 :]]
+    return frames
+
+
+def empty_chunk(frames: list[bytes]) -> Json | None:
+    """A chunk that adds nothing, if these begin a chat's stream."""
+    event = next(filter(None, map(event_of, frames)), {})
+    if event.get("object") != "chat.completion.chunk":
+        return None
+    choice = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
+    return {name: event.get(name) for name in ("id", "object", "created", "model")} | {"choices": [choice]}
