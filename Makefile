@@ -37,17 +37,23 @@ lint: .venv/.installed
 	$(BIN)/mypy
 
 # vLLM, SGLang, TRL on vLLM, verl and the oldest libraries each have an environment of their own.
-.PHONY: test-engines test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
-test-engines: test-vllm test-vllm-oldest test-sglang test-trl test-verl
+.PHONY: test-engines test-clients test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
+test-engines: test-vllm test-clients test-vllm-oldest test-sglang test-trl test-verl
 # These environments are installed without bytecode, so the first process must be allowed to write it.
 ENGINE_TESTS = PYTHONDONTWRITEBYTECODE= $(WRAP) $(<D)/bin/python -m pytest --timeout=900
 
 test-vllm: .venv-vllm/.installed .venv/.model
 	$(ENGINE_TESTS) tests/vllm_env/v2
 	$(ENGINE_TESTS) tests/vllm_env/v1
+	$(ENGINE_TESTS) tests/vllm_env/replies
 
 test-vllm-quick: .venv-vllm/.installed
 	$(ENGINE_TESTS) tests/vllm_env/v2 -k TestWithNoProcessor
+	$(ENGINE_TESTS) tests/vllm_env/replies -k quick
+
+# The tests run beside vLLM, and start the public clients from an environment of their own.
+test-clients: .venv-vllm/.installed .venv-clients/.installed
+	$(ENGINE_TESTS) tests/clients_env
 
 # That release has no label for its weights, and no --enable-scale-out for the gateway's chats.
 test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model

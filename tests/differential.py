@@ -1,7 +1,7 @@
 """Holds a gateway to its real server: each generated request must get the same reply from both.
 
-A proxy between the two cuts the server's streams after any event, and splits them at any byte. Only ids, times,
-the sizes of chunks and the gateway's own field may differ.
+A proxy between the two cuts the server's streams after any event, and splits them at any byte. Only ids,
+times, the sizes of chunks and the gateway's own field may differ.
 """
 
 import asyncio
@@ -119,7 +119,7 @@ def _plain(node):
 
 
 def _add(total, part, appends):
-    """Adds an event to the sum of those before it, as a client does. A null only shows that a field is there."""
+    """Adds an event to the sum of those before it, as a client does. A null only shows a field."""
     for name, value in part.items():
         if name in ("choices", "tool_calls") and isinstance(value, list):
             for item in value:

@@ -1,8 +1,8 @@
 """A real, tiny Llama whose weights are set by hand, so that it recites the end of its prompt.
 
-Its one attention head looks `SPAN` tokens back, by the rotary positions, and it writes the token that it finds
-there. For `ANY` it writes a letter at random. A prompt that has `NOISE`, as the library's probes do, gets only
-random letters.
+Its one attention head looks `SPAN` tokens back, by the rotary positions, and it writes the token that it
+finds there. For `ANY` it writes a letter at random. A prompt that has `NOISE`, as the library's probes do,
+gets only random letters.
 """
 
 import json
@@ -61,7 +61,8 @@ def make_tokenizer():
         "{% for m in messages %}" + START + "{{ m.role }}\n{{ m.content or '' }}"
         "{% for call in m.tool_calls or [] %}{{ call.id }} {{ call.function.name }}{% endfor %}"
         "{% if loop.last and '" + PAD + "' not in m.content %}"
-        "{{ " + first + " if tools and m.role != 'tool' else " + last + " }}{% endif %}" + END + "{% endfor %}"
+        "{{ " + first + " if tools and m.role != 'tool' else " + last + " }}{% endif %}"
+        + END + "{% endfor %}"
         + START + "assistant{{ '\\n' }}"
     )  # fmt: skip
     return tokenizer

@@ -20,7 +20,13 @@ from aiohttp import web
 
 END = 256
 CONTEXT_LENGTH = 2**20
-_GENERATION_ROUTES = ("/v1/completions", "/v1/chat/completions", "/inference/v1/generate", "/generate", "/v1/messages")
+_GENERATION_ROUTES = (
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/inference/v1/generate",
+    "/generate",
+    "/v1/messages",
+)
 _unseeded = itertools.count(10**6)
 _start_times = itertools.count(1_700_000_000)
 
@@ -73,7 +79,7 @@ class ScriptedServer:
         self.errors = []
         """Each generation takes the next of these in place of an answer: a status and a body."""
         self.drops_token = None
-        self.running = self.generated = self.probes = 0
+        self.running = self.generated = self.probes = self.scorings = 0
         self.asked_asleep = 0
         """Requests, probes too, that came during a sleep. They wait here, and may crash a real server."""
         self._limit, self._moved, self._generations = math.inf, asyncio.Event(), []
@@ -192,7 +198,10 @@ class ScriptedServer:
                 before = body["stream_state"] or []
                 ids = before + choice["token_ids"]
                 text, given = (text_of(some).rstrip("\ufffd") for some in (ids, before))
-                return {"chunk": {"choices": [{"delta": {"content": text[len(given) :]}}]}, "stream_state": ids}
+                return {
+                    "chunk": {"choices": [{"delta": {"content": text[len(given) :]}}]},
+                    "stream_state": ids,
+                }
             case "/v1/chat/completions/derender":
                 (choice,) = body["generate_response"]["choices"]
                 message = {"role": "assistant", "content": text_of(choice["token_ids"])}
@@ -360,7 +369,10 @@ class ScriptedServer:
             if request.path == "/generate":
                 return web.json_response([event async for _, event in self._sglang_events(generation)][-1])
             drawn = [parts async for parts in self._tokens(generation)]
-            ids, text = [token for token, *_ in drawn if token is not None], "".join(parts[2] for parts in drawn)
+            ids, text = (
+                [token for token, *_ in drawn if token is not None],
+                "".join(parts[2] for parts in drawn),
+            )
             choice = {"index": 0, "token_ids": ids, "text": text, "finish_reason": drawn[-1][3][0]}
             return web.json_response({"choices": [choice], "usage": {"completion_tokens": len(ids)}})
         finally:
@@ -368,6 +380,7 @@ class ScriptedServer:
             self._wake()
 
     async def _score_prompt(self, request, generation):
+        self.scorings += 1
         if self.refuses_scoring:
             return web.json_response({"error": {"message": "prompt log-probs are not supported"}}, status=400)
         await self._until(lambda: not self.hangs_on_scoring)
@@ -439,7 +452,8 @@ class ScriptedServer:
 def _ids_of(body):
     if "messages" in body:
         return list("".join(message["content"] for message in body["messages"]).encode())
-    return body.get("prompt") or body.get("token_ids") or body["input_ids"]
+    ids = body.get("prompt") or body.get("token_ids") or body["input_ids"]
+    return ids[0] if isinstance(ids[0], list) else ids
 
 
 def _is_probe(body):

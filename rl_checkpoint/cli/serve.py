@@ -12,7 +12,7 @@ from typing import Any
 
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import CheckpointError
-from rl_checkpoint.gateway.settings import KEY_VARIABLE, Settings
+from rl_checkpoint.gateway.settings import BACKLOG, KEY_VARIABLE, Settings
 
 MODULES = ("aiohttp", "msgspec", "prometheus_client")
 """What the extra `gateway` installs."""
@@ -70,39 +70,39 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require("gateway", *MODULES)
-    import asyncio
-
-    from rl_checkpoint.gateway.service import Service, prepare_process
-    from rl_checkpoint.wire.client import checked_url
-
     given: dict[str, Any] = {
         field.name: getattr(args, field.name) for field in dataclasses.fields(Settings) if field.name in args
     }
-    upstreams = tuple(
-        checked_url(url, "http://localhost:8000", "the clients' requests") for url in args.upstream
-    )
     store = args.store if "://" in args.store else os.path.abspath(os.path.expanduser(args.store))
-    given |= {"store": store, "command": tuple(args.command)}
-    settings = Settings(
-        **given,
-        upstreams=upstreams,
-        key=os.environ.get(KEY_VARIABLE, "").strip(),
-    )
-    _check_port(settings)
+    given |= {"store": store, "command": tuple(args.command), "key": os.environ.get(KEY_VARIABLE, "").strip()}
+    settings = Settings(**given, upstreams=tuple(url.rstrip("/") for url in args.upstream))
     if settings.command and not shutil.which(settings.command[0]):
         raise CheckpointError(f"cannot run {settings.command[0]!r}: there is no such program")
     with ExitStack() as stack:
-        service: Any = Service(settings) if settings.replicas == 1 else _on_ray(settings, stack)
+        listener = stack.enter_context(_listen(settings))
+        require("gateway", *MODULES)
+        import asyncio
+
+        from rl_checkpoint.gateway.service import Service, prepare_process
+        from rl_checkpoint.wire.client import checked_url
+
+        for url in settings.upstreams:
+            checked_url(url, "http://localhost:8000", "the clients' requests")
+        if settings.replicas > 1:
+            listener.close()
+        service: Any = Service(settings, listener) if settings.replicas == 1 else _on_ray(settings, stack)
         prepare_process()
         return asyncio.run(_serve(service, settings))
 
 
-def _check_port(settings: Settings) -> None:
-    """It comes before the store is opened, which would fence a gateway that already serves on this port."""
+def _listen(settings: Settings) -> socket.socket:
+    """It comes first, so that a client's retry waits for a restart, where a refusal would use up its tries.
+
+    Opening the store would also fence a gateway that already serves on this port.
+    """
     try:
         family = socket.getaddrinfo(settings.host, settings.port)[0][0]
-        socket.create_server((settings.host, settings.port), family=family).close()
+        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
     except OSError as error:
         raise CheckpointError(
             f"cannot listen on {settings.host} port {settings.port}: {error.strerror}"

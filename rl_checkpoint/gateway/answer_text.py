@@ -101,7 +101,7 @@ class VLLMText(AnswerText):
         return self._cut_at(text, matched, len(await self._given(ids[:-1])) - len(matched) + 1)
 
     async def final_ids(self, ids: list[int], reason: str | None, matched: str | int | None) -> list[int]:
-        """Ids that spell the final text. If a stop string begins inside a token, the last are not the answer's."""
+        """Ids that spell the final text. A token in which the stop string begins is spelled anew."""
         if not isinstance(matched, str):
             return await self.without_skipped(self.shown_ids(ids, reason, matched))
         text, kept = await self.final(ids, reason, matched), list(ids)

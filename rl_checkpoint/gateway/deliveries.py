@@ -9,7 +9,7 @@ import asyncio
 import hashlib
 import logging
 import tempfile
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -31,10 +31,9 @@ class Deliveries:
         self._delivered: set[str] = set()
         self._lines = 0
         self._unwritten: list[str] = []
-        self._is_rewritten = False
-        """Whether the unwritten lines are to replace the file."""
         self._writing: Future[None] | None = None
-        self._is_late = False
+        self._turn = asyncio.Lock()
+        """It is fair, so replies leave in the order in which they came here."""
 
     @classmethod
     def open(cls, store: str, salt: bytes) -> Self:
@@ -59,44 +58,34 @@ class Deliveries:
         self._lines += 1
 
     async def note(self, call_ids: Iterable[str], *, are_delivered: bool) -> None:
-        """It waits for the file only briefly, and not at all once a write has been late."""
+        """It waits for the file only briefly, and not at all while an earlier write hangs."""
         changed = [call_id for call_id in call_ids if (call_id in self) != are_delivered]
         for line in (lines := [f"{'+' if are_delivered else '-'}{call_id}" for call_id in changed]):
             self._apply(line)
         self._unwritten += lines
         if lines:
-            await self._flush()
+            async with self._turn:
+                await self._write(self._unwritten, replaces=False)
 
     async def keep_only(self, call_ids: Container[str]) -> None:
-        self._delivered = {call_id for call_id in self._delivered if call_id in call_ids}
-        if self._lines > 2 * len(self._delivered):
-            self._unwritten = [f"+{call_id}" for call_id in self._delivered]
-            self._lines, self._is_rewritten = len(self._unwritten), True
-            await self._flush()
+        async with self._turn:
+            self._delivered = {call_id for call_id in self._delivered if call_id in call_ids}
+            if self._lines > 2 * len(self._delivered):
+                self._lines = len(self._delivered)
+                await self._write([f"+{call_id}" for call_id in self._delivered], replaces=True)
 
-    async def _flush(self) -> None:
-        """One write is under way at a time, and takes all the lines that have come by its start."""
-        while self._unwritten or self._is_rewritten or (self._writing and not self._writing.done()):
-            if not self._writing or self._writing.done():
-                text, write = "".join(f"{line}\n" for line in self._unwritten), self._writer()
-                self._unwritten, self._is_rewritten, self._is_late = [], False, False
-                self._writing = spawn_future(write, text)
-            if not self._is_late:
-                await asyncio.wait([asyncio.wrap_future(self._writing)], timeout=config.GRACE)
-                self._is_late = not self._writing.done()
-            if self._is_late:
-                return
+    async def _write(self, lines: list[str], *, replaces: bool) -> None:
+        if (lines or replaces) and not (self._writing and not self._writing.done()):
+            self._unwritten = []
+            self._writing = spawn_future(_write, self._path, "".join(f"{line}\n" for line in lines), replaces)
+            await asyncio.wait([asyncio.wrap_future(self._writing)], timeout=config.GRACE)
 
-    def _writer(self) -> Callable[[str], None]:
-        path, replaces = self._path, self._is_rewritten
 
-        def write(text: str) -> None:
-            with suppress(OSError):  # The store's own saves warn of a disk that fails.
-                with (target := path.with_suffix(".new") if replaces else path).open(
-                    "w" if replaces else "a"
-                ) as file:
-                    file.write(text)
-                if replaces:
-                    target.replace(path)
-
-        return write
+def _write(path: Path, text: str, replaces: bool) -> None:
+    with suppress(OSError):  # The store's own saves warn of a disk that fails.
+        if replaces:
+            path.with_suffix(".new").write_text(text)
+            path.with_suffix(".new").replace(path)
+        else:
+            with path.open("a") as file:
+                file.write(text)

@@ -33,7 +33,7 @@ log = logging.getLogger("rl_checkpoint")
 
 
 class Sample(ABC):
-    """Generates `output` as the call `entry`. It calls `wake` when that has grown, and `on_break` at a break."""
+    """Generates `output` as the call `entry`. It calls `wake` as that grows, and `on_break`."""
 
     def __init__(self, capture: Capture, exchange: Recorded, output: Output, entry: Entry) -> None:
         self._capture = capture

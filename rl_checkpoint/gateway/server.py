@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import logging
 import re
+import socket
+from functools import partial
 
 from aiohttp import web
 
@@ -25,7 +27,6 @@ log = logging.getLogger("rl_checkpoint")
 _KEY_HEADER = settings.KEY_HEADER.lower()
 _UNDECODED = re.compile("[\udc80-\udcff]")
 """What aiohttp puts in the place of a byte that is not UTF-8."""
-_BACKLOG = 4_096
 
 
 class _Refuser(asyncio.Protocol):
@@ -50,7 +51,7 @@ class Server:
         self._connections: set[asyncio.BaseProtocol] = set()
         self._traffic = Traffic(replica.counts, requires_recording=chosen.require_recorded)
 
-    async def listen(self, port: int) -> int:
+    async def listen(self, where: int | socket.socket) -> int:
         """Returns the port, which the system picks if it is 0. Replicas on one machine share theirs."""
         app = web.Application(client_max_size=settings.MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
@@ -65,9 +66,11 @@ class Server:
             shutdown_timeout=config.GRACE,
         )
         await self._runner.setup()
-        self._listener = await asyncio.get_running_loop().create_server(
-            self._accept, self._settings.host, port, backlog=_BACKLOG, reuse_port=self._settings.replicas > 1
-        )
+        serve = partial(asyncio.get_running_loop().create_server, self._accept, backlog=settings.BACKLOG)
+        if isinstance(where, socket.socket):
+            self._listener = await serve(sock=where)
+        else:
+            self._listener = await serve(self._settings.host, where, reuse_port=self._settings.replicas > 1)
         return int(self._listener.sockets[0].getsockname()[1])
 
     def _accept(self) -> asyncio.BaseProtocol:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import resource
+import socket
 from contextlib import suppress
 
 from rl_checkpoint import config
@@ -15,7 +16,7 @@ from rl_checkpoint.gateway.storage import Storage, in_thread
 
 
 def prepare_process() -> None:
-    """Sets up the log, makes room for sockets, and keeps the garbage collector from walking calls so often."""
+    """Sets up the log, makes room for sockets, and has the garbage collector walk the calls less often."""
     logging.basicConfig(format="rl-checkpoint: %(message)s")
     logging.getLogger(TRAFFIC_LOG).setLevel(logging.INFO)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -31,8 +32,9 @@ def prepare_process() -> None:
 class Service:
     """Call `start`, which returns the port, then `run` until it is time to `stop`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, listener: socket.socket | None = None) -> None:
         self._settings = settings
+        self._listener = listener
 
     async def start(self) -> int:
         self._storage = Storage(self._settings)
@@ -43,7 +45,7 @@ class Service:
         self.control.members[capture.name] = Member(replica, capture)
         try:
             await self.control.start()
-            return await self._server.listen(self._settings.port)
+            return await self._server.listen(self._listener or self._settings.port)
         except BaseException:
             await replica.close()
             await self._close()

@@ -22,6 +22,7 @@ MAX_RUNNING = 8_192
 MAX_PROMPT_TOKENS = 2**24
 """The tokens of a request's prompts, counted once for each sample."""
 MAX_CONNECTIONS = 2 * MAX_RUNNING
+BACKLOG = 4_096
 MAX_KEPT = 100_000
 """How many calls the gateway retains. A save takes time in proportion to them."""
 

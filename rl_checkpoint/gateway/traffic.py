@@ -1,4 +1,4 @@
-"""Decides what the gateway does with a generation, and tells the user: it is continued, whole, or passes through."""
+"""Decides whether a generation is continued, is recorded whole or passes through, and tells the user."""
 
 import logging
 from collections import Counter
@@ -37,7 +37,9 @@ class Traffic:
         if body is None:
             self.passes(path, "not_understood", "a body that is not a JSON object")
         elif name := next(filter(body.get, settings.STATEFUL), None):
-            self.passes(path, "stateful", f"{name!r}, which depends on the server's own state")
+            self.passes(path, "stateful", f"{name!r}, which depends on the server's own state,")
+        elif settings.only_scores(body):  # Its reply is large, and costs only a prefill.
+            self._counts["passed_through", "scoring"] += 1
         else:
             return True
         return False
@@ -61,7 +63,8 @@ class Traffic:
     def passes(self, path: str, reason: str, cause: str) -> None:
         if self._requires_recording:
             raise refusal(
-                400, f"the gateway has --require-recorded, and cannot record a request with {cause}"
+                400,
+                f"the gateway has --require-recorded, and cannot record a request with {cause.rstrip(',')}",
             )
         self._counts.update([("requests", "passed_through"), ("passed_through", reason)])
         self._say(logging.WARNING, f"{path}: requests with {cause} pass through unrecorded")

@@ -162,7 +162,7 @@ class Upstreams:
 
         An error that another upstream might not give is raised as it came, once every healthy one has given
         it. A request that `needs_weights` waits for an upstream that serves, and any other goes to the first
-        that is reachable. `on_send` is told each upstream that is tried, and `silence` limits a wait for data.
+        that is reachable. `on_send` is told each upstream that is tried, and `silence` limits each read.
         """
         refused: dict[str, Answer] = {}
         credential = header(message.headers, "authorization")

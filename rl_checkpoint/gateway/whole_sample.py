@@ -1,7 +1,7 @@
 """A call that is recorded whole. If it is cut, its request is sent again, as a client would.
 
-The store holds a placeholder for each of its tokens. The first is recorded when the request is sent, so that a
-restart knows of a call that was cut. The rest come with the reply, under the version that the server has by then.
+The store holds a placeholder for each of its tokens. The first is recorded when the request is sent, so that
+a restart knows of a call that was cut. The rest come with the reply, under the server's version by then.
 """
 
 import math

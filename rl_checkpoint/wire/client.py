@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -28,6 +28,7 @@ _NOT_PASSED_ON = {
     *("proxy-authenticate", "proxy-authorization", "content-length", "content-encoding", "accept-encoding"),
 }
 _MAX_EVENT_BYTES = 2**26
+_LARGE_BODY_BYTES = 2**14
 _SHOWN_CHARACTERS = 400
 
 
@@ -88,14 +89,22 @@ async def send(
     session: aiohttp.ClientSession, root: str, message: Message, silence: float | None = None
 ) -> aiohttp.ClientResponse:
     """It fails after `silence` seconds without data. No redirect is followed, so it talks to `root` alone."""
+    data: bytes | AsyncIterator[bytes] = message.body if message.value is None else encoded(message.value)
+    headers = message.headers
+    if isinstance(data, bytes) and len(data) > _LARGE_BODY_BYTES:  # aiohttp would keep it until the response.
+        headers, data = [*headers, ("Content-Length", str(len(data)))], _given_once([data])
     return await session.request(
         message.method,
         URL(root + message.target, encoded=True),
-        data=message.body or None if message.value is None else encoded(message.value),
-        headers=message.headers,
+        data=data or None,
+        headers=headers,
         timeout=aiohttp.ClientTimeout(sock_connect=config.SERVER_CONNECT_TIMEOUT, sock_read=silence),
         allow_redirects=False,
     )
+
+
+async def _given_once(bodies: list[bytes]) -> AsyncIterator[bytes]:
+    yield bodies.pop()
 
 
 async def read_pieces(response: aiohttp.ClientResponse, stream: Stream) -> AsyncGenerator[Piece, None]:

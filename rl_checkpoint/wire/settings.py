@@ -50,6 +50,14 @@ STATEFUL = ("background", "session_params", "kv_transfer_params", "ec_transfer_p
 """These use or leave something on the server, so that the request can be neither sent again nor replayed."""
 
 
+def only_scores(body: Mapping[str, Any]) -> bool:
+    """Whether a request is for the log-probs of its prompt, and generates at most one token."""
+    given = {**body, **params} if isinstance(params := body.get("sampling_params"), dict) else body
+    scores = given.get("prompt_logprobs") is not None or given.get("echo")
+    scores = scores or given.get("logprob_start_len") not in (None, -1)
+    return bool(scores) and given.get("max_tokens", given.get("max_new_tokens")) in (0, 1)
+
+
 def obstacles(settings: Mapping[str, Any], *, penalises_prompt: bool) -> dict[str, str]:
     """The settings among these that a continued request could not honour: a name for each kind.
 

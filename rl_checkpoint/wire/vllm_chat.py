@@ -119,7 +119,7 @@ def as_the_chat_asks(entry: Json, by_id: Json, chat: Json) -> Json:
 
 
 def reasoning_span(names: Sequence[str], reasoning: str | None) -> range:
-    """The tokens that lie in the reasoning, given each token's text. A parser may strip white space off it."""
+    """The tokens of the reasoning, given each token's text. A parser may strip white space off it."""
     names = [name.replace(BROKEN_CHARACTER, "") for name in names]
     reasoning = (reasoning or "").replace(BROKEN_CHARACTER, "")
     ends = list(accumulate(map(len, names)))

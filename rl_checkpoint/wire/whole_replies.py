@@ -1,4 +1,4 @@
-"""The little that we read of a reply that is recorded whole, on any route: its events, its end and its length.
+"""The little that we read of a reply that is recorded whole, on any route: its events, end and length.
 
 A *frame* is the bytes of one server-sent event, with the blank line that ends it.
 """

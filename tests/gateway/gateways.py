@@ -215,6 +215,7 @@ class World:
 
     async def gateway(self, *servers, **settings):
         settings = {"store": next(self._stores), "port": 0, "stream_every": 0.01} | settings
+        settings.setdefault("keep_seconds", 1e12)  # The calls of the committed samples grow older every day.
         settings.setdefault("upstreams", tuple(server.root for server in servers))
         gateway = await Gateway(self.session, None).start(Settings(**settings))
         self._stack.push_async_callback(self._stop, gateway)

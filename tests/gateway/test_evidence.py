@@ -253,7 +253,7 @@ async def test_a_vllm_with_an_adapter_is_not_asked_to_score(world):
     gateway = await world.gateway(server)
     await gateway.post("/v1/load_lora_adapter", {"lora_name": "a", "weights": 1})
     assert len((await gateway.sample(model="a")).ids) == len((await gateway.sample()).ids) == 8
-    assert server.probes == 1  # That one asks how the server seeds.
+    assert not server.scorings
     assert "LoRA" in (await upstream(gateway))["fingerprint"]
 
 

@@ -7,7 +7,7 @@ import asyncio
 import itertools
 
 import pytest
-from gateways import eventually
+from gateways import COMPLETIONS, body_for, eventually
 from lengths import LIMIT, assert_half_have_length, assert_mean_is_unbiased
 
 ANSWERS = 500
@@ -112,3 +112,29 @@ async def test_the_longer_samples_that_a_trainer_has_hung_up_on_do_not_come_back
     lengths = await run.lengths()
     assert_mean_is_unbiased(lengths[::2], 0.2)  # A stored call would go to the first request of its prompt.
     assert_mean_is_unbiased(lengths, 0.2)
+
+
+@pytest.mark.parametrize("keys_noise", [False, True])
+async def test_a_replay_of_calls_that_are_recorded_whole_leaves_the_mean_length_alone(world, keys_noise):
+    """Half of the answers have ended at the kill, and they are the short ones. No two have the same key."""
+    server = await world.server()
+    server.keys_noise, server.end_chance = keys_noise, 0.2
+    gateway = await world.gateway(server)
+
+    async def length(number):
+        body = body_for(COMPLETIONS, LIMIT, [1, number], presence_penalty=1)
+        (reply,) = await gateway.post(COMPLETIONS, body)
+        return reply["usage"]["completion_tokens"], reply["rl_checkpoint"][0]["reused_tokens"]
+
+    early = await asyncio.gather(*map(length, range(100)))
+    server.hold_at(2 + 3)
+    late = [asyncio.create_task(length(number)) for number in range(100, ANSWERS)]
+    await eventually(lambda: len(server.requests) == ANSWERS)
+    await eventually(lambda: sum(task.done() for task in late) + len(server._generations) == len(late))
+    assert 0.3 < sum(task.done() for task in late) / len(late) < 0.7
+    gateway = await world.after_a_kill(gateway, replay=True)
+    await asyncio.gather(*late, return_exceptions=True)
+    server.hold_at(None)
+    again = await asyncio.gather(*map(length, range(ANSWERS)))
+    assert again[:100] == [(tokens, tokens) for tokens, _ in early]
+    assert_mean_is_unbiased([tokens for tokens, _ in again], 0.2)

@@ -121,7 +121,7 @@ async def test_what_is_over_a_limit_is_refused_at_once(world, monkeypatch):
         ("restored", {"stp": 1}, "400.*stp"),
         ("restored", {"step": 1, "adapter_suffix": "("}, "400.*regular expression"),
         ("confirm", {"upstream": "http://127.0.0.1:1"}, "400.*the upstreams are"),
-        ("other", {}, "404.*saved, restored and confirm"),
+        ("other", {}, "404.*saved, restored, replay and confirm"),
     ],
 )
 async def test_a_bad_control_request_is_told_why(world, route, body, words):

@@ -146,34 +146,6 @@ async def test_a_stream_that_drops_a_token_is_noticed_and_mended(world):
     assert server.drops_token is None and len(server.requests) == 2
 
 
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"presence_penalty": 1}, "penalty"),
-        ({"structured_outputs": {"regex": "a"}}, "grammar"),
-        ({"echo": True}, "setting"),
-        ({"max_tokens": 3, "n": 0}, "not_understood"),
-    ],
-)
-async def test_what_cannot_be_continued_passes_through_and_is_counted(world, change, reason):
-    server = await world.server()
-    gateway, body = await world.gateway(server), body_for(COMPLETIONS) | change
-    (reply,) = await gateway.post(COMPLETIONS, body)
-    assert "rl_checkpoint" not in reply and server.requests == [body]
-    status = await gateway.status()
-    assert status["counts"]["passed_through"] == {reason: 1} and status["kept"]["calls"] == 0
-
-
-async def test_chat_passes_through_a_server_without_render_and_says_so_once(world, caplog):
-    server = await world.server()
-    server.renders = False
-    gateway = await world.gateway(server)
-    for _ in range(2):
-        (reply,) = await gateway.post(CHAT, body_for(CHAT))
-        assert reply["choices"][0]["message"]["content"] == "unrecorded"
-    assert caplog.text.count("--enable-scale-out") == 1
-
-
 @pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
 @pytest.mark.parametrize("hides", [False, True])
 async def test_an_abort_is_shown_unless_the_user_asks_to_hide_it(world, route, hides):
@@ -213,8 +185,8 @@ async def test_each_cause_for_not_understanding_a_body_is_logged_once(world, cap
     server = await world.server()
     gateway = await world.gateway(server)
     for change in [{"max_tokens": True}, {"n": 0}] * 2:
-        body = body_for(COMPLETIONS, prompt=list(b"private")) | change
-        await gateway.post(COMPLETIONS, body, {"Idempotency-Key": "k"})
+        body = body_for(COMPLETIONS, prompt=list(b"private"), seed=1) | change
+        await gateway.post(COMPLETIONS, body)
         assert server.requests[-1] == body
     assert caplog.text.count("$.max_tokens") == caplog.text.count("$.n") == 1
 

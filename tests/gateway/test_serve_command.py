@@ -162,3 +162,69 @@ async def test_replicas_catch_up_after_a_kill(cluster, world, tmp_path):
         again = await job.train(0, 2, batch=4)
         again += await asyncio.gather(*early)
     assert [sample.ids for sample in again] == [sample.ids for sample in first] and server.generated == 12 * 8
+
+
+HARNESS = """
+import json, os, signal, sys, urllib.request
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(ask() and 7))
+def ask():
+    body = json.dumps({"prompt": [1, 2], "max_tokens": 8}).encode()
+    with urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/completions", body) as response:
+        print(json.load(response)["rl_checkpoint"][0]["reused_tokens"], flush=True)
+    return True
+ask()
+signal.pause() if sys.argv[1:] == ["--wait"] else sys.exit(3)
+"""
+
+
+async def with_a_harness(store, server, *arguments):
+    command = [
+        "-m",
+        "rl_checkpoint.cli",
+        "serve",
+        f"--store={store}",
+        f"--upstream={server.root}",
+        "--port=0",
+    ]
+    return await asyncio.create_subprocess_exec(
+        sys.executable,
+        *command,
+        "--",
+        sys.executable,
+        "-c",
+        HARNESS,
+        *arguments,
+        stdout=asyncio.subprocess.PIPE,
+    )
+
+
+async def test_a_command_runs_with_replay_open_and_gives_the_status(world, tmp_path):
+    server = await world.server()
+    for reused in (b"0\n", b"8\n"):
+        process = await with_a_harness(tmp_path / "store", server)
+        assert (await process.communicate())[0] == reused and process.returncode == 3
+
+
+async def test_a_command_gets_the_signal_and_is_served_until_it_ends(world, tmp_path):
+    process = await with_a_harness(tmp_path / "store", await world.server(), "--wait")
+    await process.stdout.readline()
+    process.terminate()
+    assert (await process.communicate())[0] == b"0\n" and process.returncode == 7
+
+
+async def test_a_command_gets_no_replay_from_a_store_that_has_seen_an_update(world, tmp_path):
+    server = await world.server()
+    gateway = await world.gateway(server, store=str(tmp_path / "store"))
+    await gateway.update(1)
+    await gateway.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 8})
+    await gateway.stop()
+    process = await with_a_harness(tmp_path / "store", server)
+    assert (await process.communicate())[0] == b"0\n" and process.returncode == 3
+
+
+def test_a_command_that_does_not_exist_is_refused_before_the_store_is_opened(tmp_path, capsys):
+    assert (
+        main(["serve", f"--store={tmp_path}/s", "--upstream=http://127.0.0.1:1", "--", "no-such-harness"])
+        == 1
+    )
+    assert "no-such-harness" in capsys.readouterr().err and not (tmp_path / "s").exists()

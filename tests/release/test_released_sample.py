@@ -20,6 +20,8 @@ DIGESTS = {
     "gateway/layout1": "8e221c7fd18ace60",
     "gateway/layout2": "1f676223831d935f",
     "gateway/layout2_steps": "364746b8da4d67f2",
+    "gateway/layout2_stops": "185f97bbdea75a51",
+    "gateway/layout3": "891c532bd74571c1",
 }
 
 

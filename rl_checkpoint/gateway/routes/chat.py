@@ -29,12 +29,12 @@ _GRAMMARS = ("response_format", "structured_outputs")
 _NAMING_CONTEXT = 4
 """Derender names a part of a character by this many tokens before it."""
 _DERENDER_SHARE = 0.1
-"""Derender parses the whole answer again for each chunk, so a stream waits for it only this share of its time."""
+"""Derender parses the whole answer again for each chunk. A stream gives it this share of its time."""
 
 
 @dataclasses.dataclass
 class _Telling:
-    """How far one sample's stream has come. It starts over when derender takes over, or the call goes back."""
+    """How far a sample's stream has come. Another begins when derender takes over or the call goes back."""
 
     sent: list[Json] = dataclasses.field(default_factory=list)
     """The choices that the client has."""
@@ -85,7 +85,9 @@ class Chat(OnTokenRoute):
 
     async def _check_grammar(self, grammar: Grammar) -> None:
         if not await self.traits.keys_noise():
-            raise NotContinuedError(settings.GRAMMAR, "a grammar, on an upstream that does not key its noise")
+            raise NotContinuedError(
+                settings.GRAMMAR, "a grammar, on an upstream that does not key its noise,"
+            )
         if grammar.binds_at_once or (
             grammar.waits_for_reasoning and await self.traits.binds_while_reasoning()
         ):

@@ -72,7 +72,7 @@ class Generate(Exchange):
         return fields
 
     async def _first_end_token(self, output: Output) -> Json | None:
-        """Where the answer would have ended but for `ignore_eos`. The last request saw only its own tokens."""
+        """Where the answer would have ended but for `ignore_eos`. A request sees only its own tokens."""
         params, ids = self._info.sampling_defaults | output.spec.body["sampling_params"], output.answer_ids()
         if not params.get("ignore_eos"):
             return None

@@ -9,13 +9,13 @@ WEATHER = {"name": "weather", "parameters": TOWN}
 
 
 class VLLMDraws(Draws):
-    """Only a server that `keys_noise` draws the same after a cut, so only there are answers left to chance."""
+    """Answers are left to chance only where the server `keys_noise`, and so draws the same after a cut."""
 
-    def __init__(self, seed, tokenizer, *, keys_noise=False, reasons=False, has_token_route=True):
+    def __init__(self, seed, tokenizer, *, keys_noise=False, reasons=False):
         super().__init__(seed)
         self._tokenizer, self._keys_noise, self._reasons = tokenizer, keys_noise, reasons
         self._routes = [self.chat] * 8 + [self.completion] * 5 + [self.responses, self.messages]
-        self._routes += [self.tokens] * 2 * has_token_route
+        self._routes += [self.tokens] * 2
 
     def case(self, route=None):
         route, streams = route or self.choice(self._routes), self.chance(0.55)
@@ -33,8 +33,8 @@ class VLLMDraws(Draws):
 
     def _with_one_answer(self, body):
         """vLLM's reasoning parser gives two requests to the server itself different streams, where text lags
-        behind the ids: by where a chunk happens to end, it loses a tool call, an end token's text, or a part of
-        its count of reasoning tokens. Such a request has no right answer to compare with.
+        behind the ids: by where a chunk happens to end, it loses a tool call, an end token's text, or a part
+        of its count of reasoning tokens. Such a request has no one right answer.
         """
         lagging = ["ignore_eos", "include_stop_str_in_output"]
         if self._counts_in_stream or "tools" in body:

@@ -127,8 +127,7 @@ def test_a_reply_has_the_servers_own_fields(servers, gateway, path, body):
     body = {"model": MODEL} | body if "token_ids" in body else GREEDY | body
     expected, got = (json.loads(real_engines.post(root + path, body)) for root in (servers.roots[0], gateway))
     assert got["rl_checkpoint"]
-    # None of the routes that a chat is made of gives the server's fingerprint.
-    assert_alike(got, expected, ignoring=["system_fingerprint"] * ("messages" in body))
+    assert_alike(got, expected)
 
 
 def test_a_stream_of_completions_adds_up_to_the_servers(servers, gateway):

@@ -1,0 +1,143 @@
+"""Public clients with their default settings, on real vLLM with the V2 runner. The tests kill servers."""
+
+import json
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import real_engines
+import reciter
+import reciting_vllm
+from real_engines import Servers, count, free_port, status
+from waiting import until
+
+HARNESS = [Path(__file__).parents[2] / ".venv-clients/bin/python", Path(__file__).with_name("harnesses.py")]
+ON_CHAT = ["agents_on_chat", "inspect", "langchain"]
+NAMES = [*ON_CHAT, "agents_on_responses", "anthropic"]
+NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1"}
+ANSWER = "It is cold in Oslo, and it will stay so all week long."
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    model = reciter.make_model(tmp_path_factory.mktemp("reciter"))
+    with Servers(lambda: reciting_vllm.serve(model, reciting_vllm.REASONING, runner=2)) as servers:
+        servers.start({}, {})
+        yield servers
+
+
+def running(name, folder, root):
+    """The harness alone, with its clients pointed at `root`."""
+    variables = {"OPENAI_BASE_URL": f"{root}/v1", "ANTHROPIC_BASE_URL": root} | NO_TRACING
+    variables |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused")
+    run = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
+    return real_engines.python("-c", run, *HARNESS, name, folder, **variables)
+
+
+def result_of(process, folder):
+    assert process.wait() == 0
+    return json.loads((folder / "result").read_text())
+
+
+def wait(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+class Runs(ExitStack):
+    """Every harness, each under `serve -- COMMAND` with a store of its own."""
+
+    def __init__(self, folder, upstreams):
+        super().__init__()
+        self.folders = {name: folder / name for name in NAMES}
+        self.roots, self.processes = {}, {}
+        for name, own in self.folders.items():
+            own.mkdir(exist_ok=True)
+            self.roots[name] = f"http://127.0.0.1:{(port := free_port())}"
+            flags = [f"--store={own}/store", f"--port={port}", *(f"--upstream={root}" for root in upstreams)]
+            command = [
+                "-m",
+                "rl_checkpoint.cli",
+                "serve",
+                *flags,
+                "--require-recorded",
+                "--",
+                *HARNESS,
+                name,
+                own,
+            ]
+            self.processes[name] = self.enter_context(real_engines.python(*command, **NO_TRACING))
+
+    def get_into_the_last_turn(self):
+        """Returns the tokens of each one's first turn, once all are in the middle of the second."""
+        wait(lambda: all((own / "waiting").exists() for own in self.folders.values()))
+        first = {name: count(root, "tokens", "generated") for name, root in self.roots.items()}
+        for own in self.folders.values():
+            (own / "go").touch()
+        wait(
+            lambda: all(count(self.roots[name], "tokens", "generated") > first[name] + 25 for name in ON_CHAT)
+        )
+        return first
+
+    def busy(self):
+        loads = [status(root)["upstreams"] for root in self.roots.values()]
+        return [upstream["url"] for load in loads for upstream in load if upstream["requests"]]
+
+    def results(self):
+        return {name: result_of(self.processes[name], own) for name, own in self.folders.items()}
+
+
+@pytest.fixture(scope="module")
+def direct(servers, tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in NAMES}
+    with ExitStack() as stack:
+        for own in folders.values():
+            (own / "go").touch()
+        processes = [stack.enter_context(running(*pair, servers.roots[0])) for pair in folders.items()]
+        got = {
+            name: result_of(process, folders[name])["got"]
+            for name, process in zip(NAMES, processes, strict=True)
+        }
+    assert all(results[0] == ANSWER and "Oslo" in str(results[1]) for results in got.values()), got
+    return got
+
+
+def test_the_openai_clients_own_retry_goes_on_with_its_call_across_a_kill_of_the_gateway(servers, tmp_path):
+    store, port = tmp_path / "store", free_port()
+    with ExitStack() as stack:
+        with real_engines.gateway(store, servers.roots, port=port) as root:
+            process = stack.enter_context(running("openai", tmp_path, root))
+            until(lambda: count(root, "tokens", "generated") > 20, lambda: time.sleep(0.05))
+        with real_engines.gateway(store, servers.roots, port=port):
+            text, reused = result_of(process, tmp_path)["got"]
+            assert count(root, "calls", "retry") == 1
+    assert text == ANSWER and reused > 15
+
+
+def test_each_gets_what_it_gets_directly_though_its_server_is_killed_in_mid_answer(servers, direct, tmp_path):
+    with Runs(tmp_path, servers.roots) as runs:
+        runs.get_into_the_last_turn()
+        assert runs.busy() == [servers.roots[0]] * len(NAMES)
+        servers.kill(servers.roots[0])
+        results = runs.results()
+    assert {name: result["got"] for name, result in results.items()} == direct
+    for name, result in results.items():
+        assert result["counts"]["requests"] == {"continued" if name in ON_CHAT else "whole": 2}
+        assert result["counts"].get("continuations", {}) == ({"": 1} if name in ON_CHAT else {})
+
+
+def test_after_a_kill_of_everything_each_gets_back_its_turns(servers, direct, tmp_path):
+    with Runs(tmp_path, servers.roots) as runs:
+        first_turns = runs.get_into_the_last_turn()
+        assert len(runs.busy()) == len(NAMES)
+    servers.kill(*servers.roots)
+    with Runs(tmp_path, servers.start({})) as runs:
+        results = runs.results()
+    assert {name: result["got"] for name, result in results.items()} == direct
+    for name, result in results.items():
+        assert result["counts"]["calls"] == {"replay": 2}
+        of_the_cut_turn = result["counts"]["tokens"]["reused"] - first_turns[name]
+        assert of_the_cut_turn > 5 if name in ON_CHAT else of_the_cut_turn == 0
