@@ -106,6 +106,8 @@ REPLY_ORDER_WAIT = 1.0
 """How long replayed answers wait for one that first ended before them, and that nobody has asked for."""
 KEEP_ALIVE = 1.0
 """After a break, a stream gets an empty event whenever it has been silent for this long."""
+WARM_UP_WAIT = 120.0
+"""How long the start of a harness waits for the gateway's probes."""
 RETRY_WINDOW = 120.0
 """A client's own retry comes within this time of its hanging up."""
 UPSTREAM_WAIT = 600.0

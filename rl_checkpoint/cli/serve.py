@@ -126,6 +126,8 @@ async def _serve(service: Any, settings: Settings) -> int:
     from rl_checkpoint.cli.harness import Harness
 
     port, loop = await service.start(), asyncio.get_running_loop()
+    if settings.command:
+        await service.warm_up()
     url = f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{port}"
     running, saves = asyncio.create_task(service.run()), set()
     harness = Harness(settings, url) if settings.command else None

@@ -30,7 +30,7 @@ from rl_checkpoint.weights.view import AGREES, Server, View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire.admin import ABORTS
 from rl_checkpoint.wire.client import Answer, Message, json_object
-from rl_checkpoint.wire.streams import Json
+from rl_checkpoint.wire.streams import VLLM, Json
 
 T = TypeVar("T")
 
@@ -44,6 +44,7 @@ class ReplicaInterface(Protocol):
     async def interrupt(self, which: Interruption) -> None: ...
     async def show_aborts(self, request_ids: tuple[str, ...]) -> None: ...
     async def show_retry(self, call_ids: list[str]) -> None: ...
+    async def warm_up(self) -> None: ...
     async def take(self, prefixes: list[Prefix]) -> None: ...
     async def give(self, call_id: str) -> Prefix: ...
     async def release(self, call_ids: list[str]) -> None: ...
@@ -130,6 +131,12 @@ class Control:
                 if not self._storage.error:  # Until then, the store may still have calls that have expired.
                     await self._deliveries.keep_only(was_kept.keys() | self._index.entries.keys())
                     was_kept = dict.fromkeys(self._index.entries)
+
+    async def warm_up(self) -> None:
+        """Call it before a harness starts. SGLang is left alone: it may sleep, and would then crash."""
+        view = self._tracker.view()
+        if view.known() and not view.locked() and self._watcher.kinds == {VLLM}:
+            await self._ask_all(lambda replica: replica.warm_up())
 
     async def save(self) -> None:
         await self._storage.save()

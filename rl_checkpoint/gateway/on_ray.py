@@ -130,6 +130,9 @@ class RayService:
     async def run(self) -> None:
         await _Proxy(self._actor).run()
 
+    async def warm_up(self) -> None:
+        await _Proxy(self._actor, "control").warm_up()
+
     async def save(self) -> None:
         await _Proxy(self._actor, "control").save()
 

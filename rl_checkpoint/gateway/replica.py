@@ -17,7 +17,7 @@ import numpy as np
 from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import storage
-from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.control import Claimed, Control
 from rl_checkpoint.gateway.generation import Generation
 from rl_checkpoint.gateway.index import CONTINUED, WHOLE, Ending, Entry, Extent, IdempotencyKey, Lookup
@@ -27,12 +27,14 @@ from rl_checkpoint.gateway.routes.whole import Whole
 from rl_checkpoint.gateway.sample import ContinuedSample, Sample
 from rl_checkpoint.gateway.settings import MAX_RUNNING, Settings
 from rl_checkpoint.gateway.stored_reply import cut_back, pieces_of
+from rl_checkpoint.gateway.traits import Traits
 from rl_checkpoint.gateway.updates import Interruption
-from rl_checkpoint.gateway.upstreams import Upstreams
+from rl_checkpoint.gateway.upstreams import Caller, Upstreams
 from rl_checkpoint.gateway.whole_sample import WholeSample
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.weights.leases import Evidence
 from rl_checkpoint.weights.view import View
+from rl_checkpoint.wire import vllm_chat
 from rl_checkpoint.wire.client import encoded
 
 
@@ -268,6 +270,15 @@ class Replica:
         """A retry waits for these calls, so a first try whose client has stopped reading must end."""
         for call_id in self._generations.keys() & call_ids:
             self._generations[call_id].on_retry()
+
+    async def warm_up(self) -> None:
+        """Has the fingerprint taken and the probes made that a first chat would have to wait for."""
+        traits = Traits(Caller(self.upstreams, []))
+        with suppress(AnswerError, TimeoutError):
+            async with asyncio.timeout(config.WARM_UP_WAIT):
+                await traits.keys_noise()
+                for is_streamed in (False, True):
+                    await traits.example(vllm_chat.PATH, is_streamed=is_streamed)
 
     async def take(self, prefixes: list[Prefix]) -> None:
         """Makes stored calls its own."""

@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any
 
 from aiohttp import web
 
@@ -29,13 +32,13 @@ class Reply:
         self._generation = generation
         self._response: web.StreamResponse | None = None
         self._written_at = 0.0
-        self._helpers: dict[str, asyncio.Task[None]] = {}
-        generation.on_break = lambda: self._start("_keep_alive")
-        generation.on_retry = lambda: self._start("_end_if_unread")
+        self._helpers: dict[object, asyncio.Task[None]] = {}
+        generation.on_break = partial(self._start, self._keep_alive)
+        generation.on_retry = partial(self._start, self._end_if_unread)
 
-    def _start(self, helper: str) -> None:
+    def _start(self, helper: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if helper not in self._helpers:
-            self._helpers[helper] = asyncio.create_task(getattr(self, helper)())
+            self._helpers[helper] = asyncio.create_task(helper())
 
     async def send(self) -> web.StreamResponse:
         try:

@@ -200,10 +200,10 @@ class ContinuedSample(Sample):
             seed = derived_seed(seed, output.call_id, start)
         stream = exchange.stream(output, seed, is_bridge=seam.is_open)
         message = exchange.caller.message(stream.path, stream.body)
-        ids = stream.body.get("prompt", stream.body.get("token_ids", stream.body.get("input_ids")))
+        ids = stream.body.get(stream.PROMPT, output.spec.ids)
         try:
             silence = config.SERVER_SILENCE_TIMEOUT
-            async with self._request(message, output.spec.ids if ids is None else ids, silence) as response:
+            async with self._request(message, ids, silence) as response:
                 exchange.reply_headers = exchange.reply_headers or passed_on(response.headers.items())
                 self.continuations += counts and not stream.is_first
                 await self._read(response, stream, seam)

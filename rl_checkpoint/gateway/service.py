@@ -54,6 +54,9 @@ class Service:
     async def run(self) -> None:
         await self.control.run()
 
+    async def warm_up(self) -> None:
+        await self.control.warm_up()
+
     async def save(self) -> None:
         await self.control.save()
 

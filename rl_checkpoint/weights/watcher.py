@@ -42,6 +42,10 @@ class Watcher:
         """The servers whose last probe was cut off."""
         self.why_down: dict[str, str] = {}
 
+    @property
+    def kinds(self) -> set[str | None]:
+        return {monitor.listing.kind for monitor in self._monitors.values()}
+
     async def start(self) -> None:
         await self.publish()
         await self.check_all()

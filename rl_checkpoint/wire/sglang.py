@@ -30,6 +30,7 @@ class Generate(Stream):
     """
 
     path = "/generate"
+    PROMPT = "input_ids"
     is_labelled = True
     ROWS = (
         "output_token_logprobs",

@@ -115,6 +115,8 @@ class Stream(ABC):
     """
 
     path: ClassVar[str]
+    PROMPT: ClassVar[str]
+    """The field of the body that has the prompt's ids."""
     ROWS: ClassVar[tuple[str, ...]]
     """The server's names for a piece's `rows`."""
     is_labelled: ClassVar[bool] = False

@@ -88,6 +88,7 @@ class Completions(_Choices):
     """`/v1/completions`, which other servers offer too."""
 
     path = "/v1/completions"
+    PROMPT = "prompt"
     ROWS = ("token_logprobs", "tokens", "top_logprobs")
     IDS_ONLY = {"return_token_ids": True, "return_tokens_as_token_ids": True}  # noqa: RUF012
     """Asks for ids in the place of text, which `top_logprobs` needs."""
@@ -122,6 +123,7 @@ class Tokens(_Choices):
     """vLLM's own route from token ids to token ids. Only it gives sampling masks."""
 
     path = "/inference/v1/generate"
+    PROMPT = "token_ids"
     ROWS = ("logprobs", "sampling_mask")
 
     def _rows(self, choice: Json) -> list[Any]:

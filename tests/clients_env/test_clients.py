@@ -1,6 +1,7 @@
 """Public clients with their default settings, on real vLLM with the V2 runner. The tests kill servers."""
 
 import json
+import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -40,22 +41,16 @@ def result_of(process, folder):
     return json.loads((folder / "result").read_text())
 
 
-def wait(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
 class Runs(ExitStack):
     """Every harness, each under `serve -- COMMAND` with a store of its own."""
 
-    def __init__(self, folder, upstreams):
+    def __init__(self, folder, upstreams, new_store=None):
         super().__init__()
         self.folders = {name: folder / name for name in NAMES}
         self.roots, self.processes = {}, {}
         for name, own in self.folders.items():
-            own.mkdir(exist_ok=True)
+            if new_store:
+                shutil.copytree(new_store, own / "store")
             self.roots[name] = f"http://127.0.0.1:{(port := free_port())}"
             flags = [f"--store={own}/store", f"--port={port}", *(f"--upstream={root}" for root in upstreams)]
             command = [
@@ -71,13 +66,18 @@ class Runs(ExitStack):
             ]
             self.processes[name] = self.enter_context(real_engines.python(*command, **NO_TRACING))
 
+    def _wait(self, condition):
+        while not condition():
+            assert {name for name, process in self.processes.items() if process.poll() is not None} == set()
+            time.sleep(0.1)
+
     def get_into_the_last_turn(self):
         """Returns the tokens of each one's first turn, once all are in the middle of the second."""
-        wait(lambda: all((own / "waiting").exists() for own in self.folders.values()))
+        self._wait(lambda: all((own / "waiting").exists() for own in self.folders.values()))
         first = {name: count(root, "tokens", "generated") for name, root in self.roots.items()}
         for own in self.folders.values():
             (own / "go").touch()
-        wait(
+        self._wait(
             lambda: all(count(self.roots[name], "tokens", "generated") > first[name] + 25 for name in ON_CHAT)
         )
         return first
@@ -105,6 +105,23 @@ def direct(servers, tmp_path_factory):
     return got
 
 
+@pytest.fixture(scope="module")
+def new_store(servers, tmp_path_factory):
+    """It has no calls, but the probe of the fingerprint, which this runner is slow to write on a CPU."""
+    store = tmp_path_factory.mktemp("new") / "store"
+    serve = [
+        "-m",
+        "rl_checkpoint.cli",
+        "serve",
+        f"--store={store}",
+        "--port=0",
+        f"--upstream={servers.roots[0]}",
+    ]
+    with real_engines.python(*serve, "--", "true") as process:
+        assert process.wait() == 0
+    return store
+
+
 def test_the_openai_clients_own_retry_goes_on_with_its_call_across_a_kill_of_the_gateway(servers, tmp_path):
     store, port = tmp_path / "store", free_port()
     with ExitStack() as stack:
@@ -117,8 +134,10 @@ def test_the_openai_clients_own_retry_goes_on_with_its_call_across_a_kill_of_the
     assert text == ANSWER and reused > 15
 
 
-def test_each_gets_what_it_gets_directly_though_its_server_is_killed_in_mid_answer(servers, direct, tmp_path):
-    with Runs(tmp_path, servers.roots) as runs:
+def test_each_gets_what_it_gets_directly_though_its_server_is_killed_in_mid_answer(
+    servers, direct, new_store, tmp_path
+):
+    with Runs(tmp_path, servers.roots, new_store) as runs:
         runs.get_into_the_last_turn()
         assert runs.busy() == [servers.roots[0]] * len(NAMES)
         servers.kill(servers.roots[0])
@@ -129,8 +148,8 @@ def test_each_gets_what_it_gets_directly_though_its_server_is_killed_in_mid_answ
         assert result["counts"].get("continuations", {}) == ({"": 1} if name in ON_CHAT else {})
 
 
-def test_after_a_kill_of_everything_each_gets_back_its_turns(servers, direct, tmp_path):
-    with Runs(tmp_path, servers.roots) as runs:
+def test_after_a_kill_of_everything_each_gets_back_its_turns(servers, direct, new_store, tmp_path):
+    with Runs(tmp_path, servers.roots, new_store) as runs:
         first_turns = runs.get_into_the_last_turn()
         assert len(runs.busy()) == len(NAMES)
     servers.kill(*servers.roots)
