@@ -24,7 +24,7 @@ def response_of(answer: Answer) -> web.Response:
 
 
 class Reply:
-    """The reply begins only with its first bytes, so that an error before them keeps its status."""
+    """A stream begins when an upstream's has, so that an error before that keeps its status."""
 
     def __init__(self, request: web.Request, exchange: Recorded, generation: Generation) -> None:
         self._request = request
@@ -79,7 +79,7 @@ class Reply:
                             frames += await exchange.frames(output, note)
                     if not (left := left - sum(note is not None for _, note in news)):
                         break
-                    if frames:
+                    if frames or (exchange.opens_at_once and exchange.reply_headers and not self._response):
                         await self._write(frames)
         except DivergedError:
             return await self._fail(refusal(502, _DIVERGED))

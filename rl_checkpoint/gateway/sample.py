@@ -205,6 +205,7 @@ class ContinuedSample(Sample):
             silence = config.SERVER_SILENCE_TIMEOUT
             async with self._request(message, ids, silence) as response:
                 exchange.reply_headers = exchange.reply_headers or passed_on(response.headers.items())
+                self.wake()
                 self.continuations += counts and not stream.is_first
                 await self._read(response, stream, seam)
         except AnswerError:

@@ -45,6 +45,7 @@ class WholeSample(Sample):
             async with self._request(message, None, silence) as response:
                 if not exchange.passed_on:
                     exchange.reply_headers = passed_on(response.headers.items())
+                self.wake()
                 rest = await self._pass_on(response) if exchange.streams else [await response.read()]
             await self._end(rest)
         except AnswerError:

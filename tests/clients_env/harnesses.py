@@ -1,7 +1,7 @@
 """Agents on public clients, each with its default settings. None of them knows of the gateway.
 
-`python harnesses.py NAME FOLDER` plays one episode, and writes what it got to `FOLDER/result`. Its tool makes
-the file `FOLDER/waiting`, and returns once `FOLDER/go` is there.
+`python harnesses.py NAME FOLDER` plays one episode, and writes what it got to `FOLDER/result`. At its start
+and in its tool, it waits for the test, by files in that folder.
 """
 
 import asyncio
@@ -15,15 +15,19 @@ from pathlib import Path
 MODEL, QUESTION = "reciter", "How is the weather in Oslo?"
 
 
+def wait_at(place):
+    (FOLDER / f"at {place}").touch()
+    while not (FOLDER / f"past {place}").exists():
+        time.sleep(0.05)
+
+
 def weather(town: str) -> str:
     """Tells the weather in a town.
 
     Args:
         town: The town's name.
     """
-    (FOLDER / "waiting").touch()
-    while not (FOLDER / "go").exists():
-        time.sleep(0.05)
+    wait_at("tool")
     return f"It is cold in {town}."
 
 
@@ -79,6 +83,7 @@ def anthropic():
     client, messages = anthropic.Anthropic(), [{"role": "user", "content": QUESTION}]
     first = client.messages.create(**asked, messages=messages)
     call = first.content[-1]
+    wait_at("start")
     result = {"type": "tool_result", "tool_use_id": call.id, "content": weather(**call.input)}
     messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     return [client.messages.create(**asked, messages=messages).content[-1].text, call.input]

@@ -28,10 +28,16 @@ def servers(tmp_path_factory):
         yield servers
 
 
+def let_past(place, *folders):
+    for folder in folders:
+        (folder / f"past {place}").touch()
+
+
 def running(name, folder, root):
     """The harness alone, with its clients pointed at `root`."""
     variables = {"OPENAI_BASE_URL": f"{root}/v1", "ANTHROPIC_BASE_URL": root} | NO_TRACING
     variables |= dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), "unused")
+    let_past("start", folder)
     run = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
     return real_engines.python("-c", run, *HARNESS, name, folder, **variables)
 
@@ -49,6 +55,8 @@ class Runs(ExitStack):
         self.folders = {name: folder / name for name in NAMES}
         self.roots, self.processes = {}, {}
         for name, own in self.folders.items():
+            for file in own.glob("* start"):
+                file.unlink()
             if new_store:
                 shutil.copytree(new_store, own / "store")
             self.roots[name] = f"http://127.0.0.1:{(port := free_port())}"
@@ -71,16 +79,24 @@ class Runs(ExitStack):
             assert {name for name, process in self.processes.items() if process.poll() is not None} == set()
             time.sleep(0.1)
 
+    def _until_all_are_at(self, place):
+        self._wait(lambda: all((own / f"at {place}").exists() for own in self.folders.values()))
+
     def get_into_the_last_turn(self):
         """Returns the tokens of each one's first turn, once all are in the middle of the second."""
-        self._wait(lambda: all((own / "waiting").exists() for own in self.folders.values()))
+        self.start()
+        self._until_all_are_at("tool")
         first = {name: count(root, "tokens", "generated") for name, root in self.roots.items()}
-        for own in self.folders.values():
-            (own / "go").touch()
+        let_past("tool", *self.folders.values())
         self._wait(
             lambda: all(count(self.roots[name], "tokens", "generated") > first[name] + 25 for name in ON_CHAT)
         )
         return first
+
+    def start(self):
+        """The emulated server is so slow that one gateway's probes would hold up another's harness."""
+        self._until_all_are_at("start")
+        let_past("start", *self.folders.values())
 
     def busy(self):
         loads = [status(root)["upstreams"] for root in self.roots.values()]
@@ -94,8 +110,7 @@ class Runs(ExitStack):
 def direct(servers, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in NAMES}
     with ExitStack() as stack:
-        for own in folders.values():
-            (own / "go").touch()
+        let_past("tool", *folders.values())
         processes = [stack.enter_context(running(*pair, servers.roots[0])) for pair in folders.items()]
         got = {
             name: result_of(process, folders[name])["got"]
@@ -154,6 +169,7 @@ def test_after_a_kill_of_everything_each_gets_back_its_turns(servers, direct, ne
         assert len(runs.busy()) == len(NAMES)
     servers.kill(*servers.roots)
     with Runs(tmp_path, servers.start({})) as runs:
+        runs.start()
         results = runs.results()
     assert {name: result["got"] for name, result in results.items()} == direct
     for name, result in results.items():

@@ -82,6 +82,10 @@ class Chat(OnTokenRoute):
         self._reasoning_tokens: Counter[int] = Counter()
         self._has_opened = False
         await self.learn_form()
+        choice = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
+        self.keep_alive = exchange.framed(
+            [self.envelope([Output(self.specs[0], 0, "")], [choice], is_chunk=True)]
+        )
 
     async def _check_grammar(self, grammar: Grammar) -> None:
         if not await self.traits.keys_noise():
@@ -234,10 +238,10 @@ class Chat(OnTokenRoute):
         events = []
         for index in range(0 if self._has_opened else len(self.specs)):
             choice = {"index": index, "logprobs": None, "finish_reason": None}
-            event = self.chunk(Output(output.spec, index, ""), choice | {"delta": {}}, None)
+            event = self.chunk(
+                Output(output.spec, index, ""), choice | {"delta": {"role": self._role, "content": ""}}, None
+            )
             event["model"] = self.model([output])
-            self.keep_alive = exchange.framed([exchange.without(event, "usage")])
-            event["choices"] = [choice | {"delta": {"role": self._role, "content": ""}}]
             events.append({"prompt_token_ids": None, "prompt_text": None} | event | self.prompt_ids(output))
         self._has_opened = True
         return events

@@ -41,6 +41,8 @@ class Recorded(ABC):
     path: str
     keep_alive = b": keep-alive\n\n"
     """What a stream gets while a break keeps it silent."""
+    opens_at_once = True
+    """Whether a stream's headers may leave before its first event."""
 
     def __init__(self, body: Json, caller: Caller) -> None:
         self.body = body

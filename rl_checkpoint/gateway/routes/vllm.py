@@ -19,7 +19,7 @@ from rl_checkpoint.gateway.traits import first_choice, with_nulls_of
 from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import requests, settings, tokenizer, vllm
 from rl_checkpoint.wire.client import Answer
-from rl_checkpoint.wire.streams import SGLANG, Json, Piece, Stream, joined, labelled_spans
+from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Piece, Stream, joined, labelled_spans
 
 NOT_IN_KEY = ("model", "seed", "n", "stream", "stream_options", "output_kind", *settings.LABELS)
 _DEFAULT_LIMIT = 16
@@ -41,6 +41,8 @@ class VLLMExchange(Exchange):
         self.created = int(time.time())
 
     async def learn_form(self) -> None:
+        # Only its first event shows whether an unknown server gives token ids.
+        self.opens_at_once = (await self.traits.listing()).kind == VLLM
         self.example = await self.traits.example(self.path, is_streamed=False)
         if self.streams and (await self.traits.example(self.path, is_streamed=True)).get("usage"):
             self.gives_usage = self._counts_always = True  # It has --enable-force-include-usage.
