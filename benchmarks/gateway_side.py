@@ -48,7 +48,7 @@ def _event(count, is_last):
 
 
 class _ScriptedServer(asyncio.Protocol):
-    """Each step gives every stream one token. A request's `wait_for` holds it until so many are there."""
+    """Each step gives every stream one token. A request's `priority` holds it until so many are there."""
 
     events = [(_event(count, False), _event(count, True)) for count in range(1, TOKENS + 1)]  # noqa: RUF012
     streams, waiting, has_work = {}, {}, asyncio.Event()
@@ -74,7 +74,7 @@ class _ScriptedServer(asyncio.Protocol):
         )
         asked = json.loads(body)
         self.waiting[self.transport] = [0, asked["max_tokens"]]
-        if len(self.waiting) >= asked.get("wait_for", 0):
+        if len(self.waiting) >= asked.get("priority", 0):
             self.streams |= self.waiting
             self.waiting.clear()
             self.has_work.set()
@@ -169,7 +169,7 @@ async def _stream_all(root, process):
     clients = [await loop.create_connection(_Listener, host, int(port)) for _ in range(STREAMS)]
     cpu = sum(process.cpu_times()[:2])
     for number, (transport, _) in enumerate(clients):
-        asked = BODY | {"max_tokens": TOKENS, "stream": True, "wait_for": STREAMS, "seed": number}
+        asked = BODY | {"max_tokens": TOKENS, "stream": True, "priority": STREAMS, "seed": number}
         head = f"POST {ROUTE} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(body := json.dumps(asked))}"
         transport.write(f"{head}\r\n\r\n{body}".encode())
     started = time.perf_counter()

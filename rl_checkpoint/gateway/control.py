@@ -28,7 +28,7 @@ from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
 from rl_checkpoint.weights.view import AGREES, Server, View
 from rl_checkpoint.weights.watcher import Watcher
-from rl_checkpoint.wire.admin import ABORTS
+from rl_checkpoint.wire.admin import ABORTS, aborts_all
 from rl_checkpoint.wire.client import Answer, Message, json_object
 from rl_checkpoint.wire.streams import VLLM, Json
 
@@ -42,7 +42,7 @@ class ReplicaInterface(Protocol):
 
     async def show(self, view: View, salt: bytes) -> None: ...
     async def interrupt(self, which: Interruption) -> None: ...
-    async def show_aborts(self, request_ids: tuple[str, ...]) -> None: ...
+    async def show_aborts(self, request_ids: tuple[str, ...] | None) -> None: ...
     async def show_retry(self, call_ids: list[str]) -> None: ...
     async def warm_up(self) -> None: ...
     async def take(self, prefixes: list[Prefix]) -> None: ...
@@ -205,7 +205,9 @@ class Control:
         self._admit(entries, replay=replay)
         await self._release(index.remove_older_twins(entries))
         if replay:
-            await self._release(index.remove(index.begun_after_a_cut(_is_cut), "after_a_cut"))
+            await self._release(
+                index.remove(index.begun_after_a_cut(lambda call: call.is_cut), "after_a_cut")
+            )
         index.counts["tokens", "of_lost_weights"] += (cut := sum(tokens for _, tokens in found))
         return cut
 
@@ -355,6 +357,8 @@ class Control:
         if path in ABORTS and (named := (json_object(message.body) or {}).get(ABORTS[path])):
             request_ids = tuple(map(str, named if isinstance(named, list) else [named]))
             await self._ask_all(lambda replica: replica.show_aborts(request_ids))
+        elif aborts_all(path, message):
+            await self._ask_all(lambda replica: replica.show_aborts(None))
         return await asyncio.shield(self._updates.forward(path, message))
 
     async def serving(self, step: int, trained: list[str]) -> Json:
@@ -440,6 +444,7 @@ class Control:
             index.needs_same_weights = self._tracker.is_pinned = True
             index.doubts_restart = False
             await self._take_stock(replay=True)
+        await self.save()  # The calls that it has dropped must not come back with a restart.
         log.info("%s", _stock(index.entries.values(), replays=True))
         return {"calls": len(index.entries)}
 
@@ -489,13 +494,9 @@ def _show_retry(call_ids: list[str], replica: ReplicaInterface) -> Awaitable[Non
     return replica.show_retry(call_ids)
 
 
-def _is_cut(entry: Entry) -> bool:
-    return entry.extent is None or entry.extent.ended is None
-
-
 def _stock(entries: Collection[Entry], *, replays: bool) -> str:
     """What the store has given back, for the log."""
-    cut = [entry for entry in entries if _is_cut(entry)]
+    cut = [entry for entry in entries if entry.is_cut]
     whole = sum(entry.form == WHOLE for entry in cut)
     tokens = sum(
         entry.extent.tokens

@@ -9,7 +9,7 @@ from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.control import Claimed, Control
 from rl_checkpoint.gateway.index import WHOLE, Ending
 from rl_checkpoint.gateway.outputs import Output
-from rl_checkpoint.gateway.routes.exchange import NotContinuedError
+from rl_checkpoint.gateway.routes.exchange import without_token_ids
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.gateway.upstreams import Upstreams
 from rl_checkpoint.wire.streams import Json, NoTokenIdsError
@@ -61,9 +61,7 @@ class Generation:
         try:
             self.tasks[output].result()
         except NoTokenIdsError:
-            raise NotContinuedError(
-                "no_token_ids", "an upstream that gives no token ids on this route"
-            ) from None
+            raise without_token_ids() from None
         except EngineError as error:
             raise refusal(502, str(error)) from None
         versions = self._upstreams.view.versions

@@ -88,6 +88,8 @@ class Entry:
     """How many updates had passed when it was last known to have a client."""
     left: float | None = None
     """The time at which its last request ended. It is None if the gateway's death ended that."""
+    sent: list[Any] | None = None
+    """The gateway's start and the time at which a whole call last started over, if it has."""
     form: str | None = None
     """It is None in the calls of layouts 1 and 2, which are continued."""
     holder: str = ""
@@ -103,6 +105,10 @@ class Entry:
     def call_id(self) -> str:
         return f"{self.key[:16]}-{self.number[0]}-{self.number[1]}"
 
+    @property
+    def is_cut(self) -> bool:
+        return self.extent is None or self.extent.ended is None
+
     def metadata(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STORED}
 
@@ -117,7 +123,7 @@ class Entry:
 
 _STORED = (
     *("key", "number", "began", "seed", "asked_seed", "ticket"),
-    *("delivered", "given_up", "left_at", "left", "form"),
+    *("delivered", "given_up", "left_at", "left", "sent", "form"),
 )
 
 
@@ -225,6 +231,8 @@ class Index:
             entry.is_busy = True
             entry.is_replayable = entry.is_orphan = entry.delivered = entry.given_up = False
             entry.left = None
+            if entry.form == WHOLE and entry.is_cut and entry.extent:
+                entry.sent = [self._start, now]
             entry.left_at = versions.depth
             entry.asked_seed = lookup.seed
             entry.ticket = [*ticket, place] if ticket else None
@@ -294,8 +302,8 @@ class Index:
         """
         biased, until = [], (-1, 0.0)
         for entry in sorted((call for call in self.entries.values() if call.form == WHOLE), key=_order):
-            start = entry.number[0]
-            if (start, entry.began) <= until:
+            start, sent_at = _order(entry)
+            if (start, sent_at) <= until:
                 biased += [] if entry.is_busy or entry.call_id in self.used else [entry]
             if is_cut(entry):
                 until = max(until, (start, math.inf if entry.left is None else entry.left))
@@ -339,8 +347,9 @@ class Index:
         return removed
 
 
-def _order(entry: Entry) -> list[int]:
-    return entry.number
+def _order(entry: Entry) -> tuple[int, float]:
+    start, sent_at = entry.sent or (entry.number[0], entry.began)
+    return start, sent_at
 
 
 def _is_retried(entry: Entry, lookup: Lookup, now: float) -> bool:

@@ -98,6 +98,8 @@ class Overlap:
                 if "tool_calls" in path:  # A client would append these to the ones that it has.
                     del node[name]
                     node.pop("type", None)
+            elif name in ("name", "type") and "type" in event and told not in (None, value):
+                raise DivergedError
             elif name in _ONCE and value is not None and "type" not in event and not _opens_each(event, node):
                 ended += [path[: len(place) + 2 * ("choices" in event)]] if name == "finish_reason" else []
                 is_new |= told is None

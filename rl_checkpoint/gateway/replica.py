@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -248,23 +248,32 @@ class Replica:
 
     async def interrupt(self, which: Interruption) -> None:
         """Ends upstream requests before a weight update. Their calls go on after it."""
-        await self._interrupt(
-            sample
-            for sample in self._running.values()
-            if sample.lease and not (which.only_waiting and sample.lease.count)
-            if which.adapter in (None, sample.output.spec.model) and not sample.outlasts_an_update()
+
+        async def interrupt(sample: Sample) -> None:
+            if not await sample.outlasts_an_update():
+                await sample.attempts.interrupt()
+
+        await asyncio.gather(
+            *(
+                interrupt(sample)
+                for sample in self._running.values()
+                if sample.lease and not (which.only_waiting and sample.lease.count)
+                if which.adapter in (None, sample.output.spec.model)
+            )
         )
 
-    async def _interrupt(self, samples: Iterable[Sample]) -> None:
-        await asyncio.gather(*(sample.attempts.interrupt() for sample in samples))
+    async def show_aborts(self, request_ids: tuple[str, ...] | None) -> None:
+        """These requests, or with None all, are about to be aborted.
 
-    async def show_aborts(self, request_ids: tuple[str, ...]) -> None:
-        """A client that aborts a request by its id must see it end, even if other aborts are hidden."""
+        A client that aborts a request by its id must see it end, even if other aborts are hidden.
+        """
         for sample in self._running.values():
-            if (own := sample.output.spec.request_id) and any(
-                own in one or own.startswith(one) for one in request_ids
-            ):
+            own = sample.output.spec.request_id
+            if request_ids is None:
+                sample.may_be_aborted = True
+            elif own and any(own in named or own.startswith(named) for named in request_ids):
                 sample.hides_aborts = False
+                sample.may_be_aborted = True
 
     async def show_retry(self, call_ids: list[str]) -> None:
         """A retry waits for these calls, so a first try whose client has stopped reading must end."""
@@ -305,7 +314,7 @@ class Replica:
         for sample in self._running.values():
             sample.fail(refusal(409, why))
         self._tell_news()
-        await self._interrupt(self._running.values())
+        await asyncio.gather(*(sample.attempts.interrupt() for sample in self._running.values()))
         with suppress(TimeoutError):  # A client that does not read keeps its request from ending.
             async with asyncio.timeout(config.CLOSE_TIMEOUT):
                 while self._running:
@@ -320,6 +329,8 @@ class Replica:
         """
         capture, entries, cut = self._capture, [], 0
         for call_id in set(capture.calls() if call_ids is None else call_ids) - self._running.keys():
+            if call_ids is not None and capture.prefix(call_id).metadata.get("left") is None:
+                capture.update(call_id, metadata={"left": time.time()})  # Its replica has just died.
             prefix, lost = self._cut(capture.prefix(call_id), versions)
             cut += lost
             if call_id != storage.NAME and (entry := Entry.of(prefix, capture.name)).extent:

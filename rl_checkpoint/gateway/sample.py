@@ -47,6 +47,8 @@ class Sample(ABC):
         """Interrupting them ends the upstream request, and the call goes on in another."""
         self._failure: Exception | None = None
         self.hides_aborts = False
+        self.may_be_aborted = False
+        """Whether an abort has passed through the gateway since its upstream request was sent."""
         self.lease: Lease | None = None
         """That of the upstream request which is under way."""
         self.continuations = 0
@@ -73,9 +75,9 @@ class Sample(ABC):
     async def resume(self, pieces: list[Piece]) -> None:
         """Takes what the store has of the call."""
 
-    def outlasts_an_update(self) -> bool:
-        """Tells it that the weights are about to change. If it returns False, interrupt it."""
-        return self._recorded.outlasts_an_update(self.output)
+    @abstractmethod
+    async def outlasts_an_update(self) -> bool:
+        """Tells it that the weights are about to change. If it returns False, interrupt it at once."""
 
     def fail(self, error: Exception) -> None:
         """Its next upstream request raises this instead."""
@@ -122,6 +124,7 @@ class Sample(ABC):
 
     def _on_send(self, root: str) -> None:
         self._end_lease()
+        self.may_be_aborted = False
         is_labelled = isinstance(self._recorded, Exchange) and self._recorded.wire.is_labelled
         self.lease = Lease(self._upstreams.leases, root, self.output.spec.model, is_labelled=is_labelled)
 
@@ -168,8 +171,8 @@ class ContinuedSample(Sample):
         if self._last_root:
             self._upstreams.note(output.all_ids(), self._last_root)
 
-    def outlasts_an_update(self) -> bool:
-        if outlasts := super().outlasts_an_update():
+    async def outlasts_an_update(self) -> bool:
+        if outlasts := await self._exchange.outlasts_an_update(self.output):
             self._is_recorded = self._knows_version = False
             self.output.unknown_since = self.output.newest_version
         return outlasts

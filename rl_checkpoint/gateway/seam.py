@@ -5,12 +5,15 @@ in them, and garble a character whose first bytes are in them. While either can 
 the call goes on by one token for each request, and we make the text and look for stop strings ourselves.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
+from rl_checkpoint.errors import TransientError
 from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import Exchange
+from rl_checkpoint.gateway.upstreams import unless_unsupported
 from rl_checkpoint.wire.streams import Piece
 
 _ANCHOR = 16
@@ -31,14 +34,25 @@ class Seam:
     async def after(cls, output: Output, exchange: Exchange) -> Self:
         seam = cls(output, exchange)
         if output.tokens and (output.spec.stops or output.has_text):
-            try:
+            with seam._if_there_is_a_tokenizer():
                 seam.is_open = await seam._text.is_unsettled(ids := output.answer_ids())
                 if output.has_text and not seam.is_open:
                     seam._held_back = seam._not_given(await seam._text.decoded(ids))
-            except AnswerError as error:  # Unless it is down, the upstream has no tokenizer, and so no text.
-                if error.is_ours:
-                    raise
         return seam
+
+    @contextmanager
+    def _if_there_is_a_tokenizer(self) -> Iterator[None]:
+        """A server without one refuses to decode, and gives no text either."""
+        try:
+            with unless_unsupported():
+                yield
+        except AnswerError as error:
+            if error.is_ours:
+                raise
+            if self._output.spec.stops or any(piece.text for piece in self._output.pieces):
+                raise TransientError(
+                    f"the upstream answers {error.answer.status} when asked to decode"
+                ) from None
 
     def _not_given(self, text: str) -> str:
         given = "".join(piece.text or "" for piece in self._output.pieces)
@@ -66,7 +80,7 @@ class Seam:
     async def with_last_text(self, piece: Piece) -> Piece:
         """A piece that ends the answer, with all the text that the client has not been given."""
         if self._output.has_text:
-            with suppress(AnswerError):
+            with self._if_there_is_a_tokenizer():
                 ids = self._output.answer_ids() + piece.ids
                 text = await self._text.final(ids, *self._exchange.wire.ending(piece.fields))
                 return piece._replace(text=self._not_given(text))

@@ -85,7 +85,8 @@ async def _prepared(path: str, body: Json, caller: Caller) -> Exchange:
         exchange.usual_headers = await exchange.traits.usual_headers()
         return exchange
     except AnswerError as error:
-        if error.is_ours:
+        # A passing fault must not make it a whole call, which has another key than its stored one.
+        if error.is_ours or error.answer.status in (429, 502, 503, 504):
             raise
         cause = f"the upstream answers {error.answer.status} when asked for its prompt's ids"
     except (msgspec.ValidationError, KeyError) as error:

@@ -12,7 +12,7 @@ from rl_checkpoint.errors import EngineError
 from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.upstreams import Caller, unless_unsupported
 from rl_checkpoint.wire import probes, vllm, vllm_chat
-from rl_checkpoint.wire.client import BROKEN, Answer, Headers, RefusedError, json_object
+from rl_checkpoint.wire.client import BROKEN, Answer, Headers, RefusedError, for_any_client, json_object
 from rl_checkpoint.wire.monitor import MODELS, Listing
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
 
@@ -55,9 +55,13 @@ class Traits:
         """`otherwise` stands for a server that is no vLLM, or that refuses the probe."""
 
         async def ask() -> T:
-            with unless_unsupported():
-                return await probe()
-            return otherwise
+            upstreams, found = self._caller.upstreams, otherwise
+            while True:  # A weight update between two requests of a probe would mislead it.
+                version = upstreams.view.versions.version
+                with unless_unsupported():
+                    found = await probe()
+                if upstreams.view.versions.version == version and not upstreams.view.is_updating:
+                    return found
 
         if (await self.listing()).kind != VLLM:
             return otherwise
@@ -90,8 +94,8 @@ class Traits:
         """Those that any server adds to each reply. A reply that comes from the store gets them."""
 
         async def probe() -> Headers:
-            with unless_unsupported():
-                return (await self._caller.answer(MODELS)).headers
+            with unless_unsupported(403, 500):
+                return for_any_client((await self._caller.answer(MODELS)).headers)
             return []
 
         own = self._caller.header("x-request-id") or uuid.uuid4().hex
@@ -102,7 +106,7 @@ class Traits:
         """Whether completions get this penalty from the model's generation config."""
 
         async def probe() -> bool:
-            with unless_unsupported():
+            with unless_unsupported(403):
                 answer = await self._caller.answer(f"{_COMPLETIONS}/render", _PROBES[_COMPLETIONS])
                 return bool(re.search(rb'"%b": ?-?(0\.0*)?[1-9]' % name.encode(), answer.body))
             # Without render, it shows in a greedy answer: a token is drawn that is not the likeliest.

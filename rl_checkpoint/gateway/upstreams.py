@@ -17,6 +17,7 @@ from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.settings import CONTROL
 from rl_checkpoint.weights.leases import Evidence, Leases
 from rl_checkpoint.weights.view import View
+from rl_checkpoint.wire import whole_replies
 from rl_checkpoint.wire.client import (
     BROKEN,
     Answer,
@@ -30,6 +31,8 @@ from rl_checkpoint.wire.client import (
 )
 from rl_checkpoint.wire.streams import Json, Stream
 
+_WITHOUT_WEIGHTS = ("/detokenize", "/tokenize", "/derender")
+_UNSUPPORTED = (400, 404, 405, 422, 501)
 _SLOTS = 2**18
 _TEMPLATE_TAIL, _SHORT = 4, 64
 """A chat template may write the last few tokens of a turn otherwise once it is history."""
@@ -241,14 +244,20 @@ class Caller:
     async def answer(
         self, path: str, body: Json | None = None, ids: np.ndarray | None = None, model: str | None = None
     ) -> Answer:
-        """Sends it again if the reply breaks off. Any status but 200 raises `AnswerError`."""
+        """Sends it again if the reply breaks off, or is aborted. Any status but 200 raises `AnswerError`."""
         for _ in range(DEFAULT_RETRIES):
-            with suppress(*BROKEN):
-                async with self.upstreams.request(self.message(path, body), model=model, ids=ids) as response:
+            # The tokenizer's routes work during an update too, so they wait only while no server is up.
+            waits = not (path.endswith(_WITHOUT_WEIGHTS) and self.upstreams.view.known())
+            with suppress(*BROKEN), _unless_none_answers(waits):
+                message = self.message(path, body)
+                async with self.upstreams.request(
+                    message, needs_weights=waits, model=model, ids=ids
+                ) as response:
                     answer = await Answer.read(response)
                 if answer.status != 200:
                     raise AnswerError(answer)
-                return answer
+                if path.endswith(_WITHOUT_WEIGHTS) or not whole_replies.was_aborted([answer.body]):
+                    return answer
         raise refusal(502, f"the replies to {path} keep breaking off")
 
     async def json(
@@ -266,16 +275,31 @@ class Caller:
                 return await self.json(path)
             return {}
 
-        return await self.upstreams.findings.get(path, read)
+        try:
+            return await self.upstreams.findings.get(path, read)
+        except AnswerError as error:  # Another client may be allowed to read it, so that is not remembered.
+            if error.is_ours or error.answer.status not in (403, 500):
+                raise
+            return {}
 
 
 @contextmanager
-def unless_unsupported() -> Iterator[None]:
-    """Suppresses an upstream's refusal, unless that is about the client's key or the upstream's load."""
+def unless_unsupported(*statuses: int) -> Iterator[None]:
+    """Suppresses an upstream's refusal that will last, whoever asks. `statuses` are further such ones."""
     try:
         yield
     except AnswerError as error:
-        if error.is_ours or error.answer.status in (401, 429):
+        if error.is_ours or error.answer.status not in _UNSUPPORTED + statuses:
+            raise
+
+
+@contextmanager
+def _unless_none_answers(has_waited: bool) -> Iterator[None]:
+    """Suppresses the error of a request that found every server gone. Its next try waits for one."""
+    try:
+        yield
+    except AnswerError as error:
+        if has_waited or not error.is_ours:
             raise
 
 

@@ -19,7 +19,7 @@ from rl_checkpoint.gateway.routes.whole import Whole
 from rl_checkpoint.gateway.sample import Sample
 from rl_checkpoint.gateway.stored_reply import columns_of, cut_back
 from rl_checkpoint.wire import whole_replies
-from rl_checkpoint.wire.client import passed_on
+from rl_checkpoint.wire.client import for_any_client, passed_on
 from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece
 
 
@@ -29,6 +29,12 @@ class WholeSample(Sample):
     def __init__(self, capture: Capture, exchange: Whole, output: Output, entry: Entry) -> None:
         super().__init__(capture, exchange, output, entry)
         self._exchange = exchange
+        self._sends = 0
+        self._newest_frames: dict[object, int] = {}
+        """Where each sample's last event lies, in a stream whose events hold all before them."""
+
+    async def outlasts_an_update(self) -> bool:
+        return True
 
     async def resume(self, pieces: list[Piece]) -> None:
         if pieces and pieces[-1].ends:
@@ -48,8 +54,9 @@ class WholeSample(Sample):
                 self.wake()
                 rest = await self._pass_on(response) if exchange.streams else [await response.read()]
             await self._end(rest)
-        except AnswerError:
-            self._forget()
+        except AnswerError as error:
+            if error.answer.status < 500 and not error.is_ours and self._sends == 1:  # It was never cut.
+                self._forget()
             raise
         finally:
             self._end_lease()
@@ -57,6 +64,7 @@ class WholeSample(Sample):
     def _on_send(self, root: str) -> None:
         super()._on_send(root)
         assert self.lease is not None
+        self._sends += 1
         if not self._exchange.passed_on:
             self._forget()
             self._record(Piece([0], None, [], None, self.lease.version))
@@ -85,7 +93,7 @@ class WholeSample(Sample):
             event = whole_replies.event_of(frame)
             if event and whole_replies.error_in(event):
                 raise ErrorEventError(event)
-            if self.hides_aborts and whole_replies.was_aborted([frame]):
+            if self.hides_aborts and self._was_aborted([frame]):
                 raise TransientError("the upstream has aborted the request")
             if event and overlap:
                 if (rest := overlap.rest_of(event)) is None:
@@ -93,16 +101,29 @@ class WholeSample(Sample):
                 frame = whole_replies.with_event(frame, rest)
             held.append(frame)
             if not (whole_replies.may_be_last(event) if event else is_events and len(held) > 1):
-                exchange.passed_on += held
+                self._add_frames(held)
                 held = []
                 self.wake()
         return held
+
+    def _add_frames(self, frames: list[bytes]) -> None:
+        passed_on = self._exchange.passed_on
+        for frame in frames:
+            if self._exchange.is_cumulative and (event := whole_replies.event_of(frame)):
+                if (before := self._newest_frames.get(event.get("index"))) is not None:
+                    passed_on[before] = b""
+                self._newest_frames[event.get("index")] = len(passed_on)
+            passed_on.append(frame)
+
+    def _was_aborted(self, frames: list[bytes]) -> bool:
+        """The Messages and Responses routes may end an aborted reply as they end any other."""
+        return whole_replies.was_aborted(frames) or (self.may_be_aborted and self._exchange.has_typed_events)
 
     async def _end(self, rest: list[bytes]) -> None:
         exchange, lease = self._exchange, self.lease
         assert lease is not None
         frames = exchange.passed_on + rest
-        if (is_aborted := whole_replies.was_aborted(rest)) and self.hides_aborts:
+        if (is_aborted := self._was_aborted(frames)) and self.hides_aborts:
             raise TransientError("the upstream has aborted the request")
         await self._upstreams.leases.check(lease.root)
         view = self._upstreams.view
@@ -111,7 +132,11 @@ class WholeSample(Sample):
         version = view.version_on(lease.root, self.output.spec.model) if is_known else None
         count = whole_replies.token_count(frames)
         is_mixed = version != self.output.newest_version
-        fields: Json = {"finish_reason": "stop", "headers": exchange.reply_headers, "reply": frames}
+        fields: Json = {
+            "finish_reason": "stop",
+            "headers": for_any_client(exchange.reply_headers),
+            "reply": frames,
+        }
         piece = Piece([0] * max(count - 1, is_mixed), None, [], fields, version)
         self.tokens_generated += max(count, 1)
         if is_known and not is_aborted:

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from rl_checkpoint.wire.client import Answer, json_object
+from yarl import URL
+
+from rl_checkpoint.wire.client import Answer, Message, json_object
 
 BASE, ADAPTER, LABEL = "base", "adapter", "label"
 PAUSE, SLEEP, TRANSFER = "pause", "sleep", "transfer"
@@ -54,6 +56,14 @@ ROUTES = {
     **dict.fromkeys(("/reset_prefix_cache", "/reset_encoder_cache", "/reset_mm_cache"), Route()),
     **dict.fromkeys(("/flush_cache", *UNLOADS, *ABORTS), Route()),
 }
+
+
+def aborts_all(path: str, message: Message) -> bool:
+    """Whether the request ends all that are running. A pause and a sleep do, unless they name a mode."""
+    body = json_object(message.body) or {}
+    if path in ("/pause", "/sleep", "/pause_generation"):
+        return bool((URL(message.target).query.get("mode") or body.get("mode") or "abort") == "abort")
+    return bool(body.get("abort_all_requests")) or (path in ABORTS and not body.get(ABORTS[path]))
 
 
 def has_succeeded(answer: Answer) -> bool:

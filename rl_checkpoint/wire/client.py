@@ -258,6 +258,11 @@ def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
     return [(str(name), value) for name, value in headers if name.lower() not in _NOT_PASSED_ON]
 
 
+def for_any_client(headers: Headers) -> Headers:
+    """A reply's headers, without those that are meant only for the client that got it."""
+    return [pair for pair in headers if not pair[0].lower().startswith(("set-cookie", "access-control-"))]
+
+
 def encoded(value: Any, order: Literal["sorted"] | None = None) -> bytes:
     """As JSON. The value may hold NumPy arrays."""
     return msgspec.json.encode(value, enc_hook=lambda array: array.tolist(), order=order)

@@ -78,8 +78,14 @@ def chunk_request(chat: Json, prompt: Any, ids: list[int], state: Json | None, *
 
 
 def _about(chat: Json, prompt: Any) -> Json:
-    plain = chat | {"stop": None, "return_tokens_as_token_ids": False}
-    return {"model": chat.get("model"), "chat_request": plain, "prompt_token_ids": prompt}
+    """The caller has left out the tokens that are skipped. An adapter may be gone, so none is named."""
+    plain = chat | {
+        "model": None,
+        "stop": None,
+        "return_tokens_as_token_ids": False,
+        "skip_special_tokens": False,
+    }
+    return {"chat_request": plain, "prompt_token_ids": prompt}
 
 
 def name_tool_calls(tool_calls: list[Json], call_id: str) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from rl_checkpoint.wire.streams import Json, unfinished_match
+from rl_checkpoint.wire.streams import BROKEN_CHARACTER, Json, unfinished_match
 
 
 class Grammar(NamedTuple):
@@ -34,6 +34,13 @@ class Grammar(NamedTuple):
     @property
     def binds_at_once(self) -> bool:
         return self.triggers is None and not self.waits_for_reasoning
+
+    def leaves_free(self, text: str) -> bool:
+        """Whether it has certainly not bound in an answer with this text."""
+        if self.triggers is None or text.endswith(BROKEN_CHARACTER):
+            return False
+        has_trigger = any(trigger in text for trigger in self.triggers)
+        return not (has_trigger or unfinished_match(text, self.triggers + self.excluded))
 
     def free_tokens(self, names: Sequence[str], reasoning: range) -> int:
         """How many tokens came before it bound, given the text of each and which are the reasoning."""

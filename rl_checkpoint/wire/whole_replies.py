@@ -12,7 +12,6 @@ from rl_checkpoint.wire.streams import Json
 
 _DATA = re.compile(rb"^data: ?(\{.*\})\r?$", re.MULTILINE)
 _LAST_TYPES = ("response.completed", "response.incomplete", "message_stop")
-_ABORT = re.compile(rb'(?<!\\)"(finish_reason": ?(\{"type": ?)?"abort|status": ?"cancelled)"')
 _COUNT = re.compile(rb'(?<!\\)"(?:completion|output)_tokens": ?(\d{1,7})\b')
 
 
@@ -38,7 +37,30 @@ def may_be_last(event: Json) -> bool:
 
 
 def was_aborted(frames: Iterable[bytes]) -> bool:
-    return any(map(_ABORT.search, frames))
+    """Whether a body, or one of a stream's events, says that the server has aborted the request."""
+    for frame in frames:
+        if any(word in frame for word in (b'"abort"', b'"cancelled"')) or _is_of_messages(frame):
+            value = event_of(frame) or json_object(b'{"choices":%b}' % frame if frame[:1] == b"[" else frame)
+            if value and _says_aborted(value):
+                return True
+    return False
+
+
+def _is_of_messages(frame: bytes) -> bool:
+    return b'"message"' in frame or b'"message_delta"' in frame
+
+
+def _says_aborted(value: Json) -> bool:
+    if value.get("type") in ("message", "message_delta"):
+        return not (value.get("delta") or value).get("stop_reason")
+    endings = [ending for ending in (value, *(value.get("choices") or ())) if isinstance(ending, dict)]
+    reasons = [(ending.get("meta_info") or ending).get("finish_reason") for ending in endings]
+    kinds = [reason.get("type") if isinstance(reason, dict) else reason for reason in reasons]
+    return "abort" in kinds or "cancelled" in _statuses(value)
+
+
+def _statuses(value: Json) -> list[Any]:
+    return [part.get("status") for part in (value, value.get("response")) if isinstance(part, dict)]
 
 
 def token_count(frames: list[bytes]) -> int:

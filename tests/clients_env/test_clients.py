@@ -137,8 +137,10 @@ def new_store(servers, tmp_path_factory):
     return store
 
 
-def test_the_openai_clients_own_retry_goes_on_with_its_call_across_a_kill_of_the_gateway(servers, tmp_path):
-    store, port = tmp_path / "store", free_port()
+def test_the_openai_clients_own_retry_goes_on_with_its_call_across_a_kill_of_the_gateway(
+    servers, new_store, tmp_path
+):
+    store, port = shutil.copytree(new_store, tmp_path / "store"), free_port()
     with ExitStack() as stack:
         with real_engines.gateway(store, servers.roots, port=port) as root:
             process = stack.enter_context(running("openai", tmp_path, root))

@@ -37,6 +37,18 @@ def test_another_answer_is_noticed(other):
         list(map(overlap.rest_of, told(other, [2])))
 
 
+def test_the_arguments_of_another_tool_are_never_added_to_a_call():
+    def start(name):
+        return {
+            "type": "content_block_start",
+            "index": 0,
+            "content_block": {"type": "tool_use", "name": name},
+        }
+
+    with pytest.raises(DivergedError):
+        Overlap([start("delete_file")]).rest_of(start("read_file"))
+
+
 def test_typed_events_keep_their_first_ids_and_their_numbering():
     def telling(item, *deltas):
         events = [{"type": "response.output_item.added", "output_index": 0, "item": {"id": item}}]

@@ -1,10 +1,13 @@
 """What cannot go on from its tokens is recorded whole."""
 
 import asyncio
+import json
 import logging
 
 import pytest
 from gateways import CHAT, COMPLETIONS, GENERATE, PROMPT, RefusedError, body_for, drawn, eventually
+
+from rl_checkpoint.wire.whole_replies import was_aborted
 
 PENALTY = {"presence_penalty": 1}
 
@@ -186,3 +189,84 @@ async def test_a_replay_leaves_out_those_that_began_beside_a_call_that_was_cut(w
     reused = [(await ask(gateway, prompt=[prompt]))[1]["reused_tokens"] for prompt in (1, 3, 5)]
     assert reused == [8, 0, 8 if how == "a hang-up" else 0]
     assert (await gateway.sample(prompt=[4])).note["reused_tokens"] == 8
+
+
+async def test_a_call_that_the_gateway_has_ended_with_an_error_counts_as_cut(world):
+    server = await world.server()
+    gateway = await world.gateway(server)
+    await gateway.update(1)
+    await gateway.tell("saved", step=1, trained=[])
+    server.hold_at(12)
+    long = await begin(gateway, server, prompt=[2], limit=50)
+    await ask(gateway, prompt=[3])
+    await server.kill()
+    await server.start()
+    with pytest.raises(RefusedError, match="503"):
+        await long
+    await gateway.update(1)
+    await gateway.tell("restored", step=1)
+    assert await gateway.count("calls_dropped", "after_a_cut") == 1
+
+
+async def test_a_call_that_is_cut_in_two_runs_does_not_cost_all_between_them(world):
+    server = await world.server()
+    server.hold_at(12)
+    gateway = await world.gateway(server)
+    (await begin(gateway, server, prompt=[1], limit=50)).cancel()
+    await eventually(lambda: not gateway.service._server._replica._running)
+    for prompt in range(2, 6):
+        await ask(gateway, prompt=[prompt])
+    gateway = await world.after_a_kill(gateway, replay=True)
+    await begin(gateway, server, prompt=[1], limit=50)
+    gateway = await world.after_a_kill(gateway, replay=True)
+    assert (await gateway.status())["replayable"] == 5
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_aborted"),
+    [
+        ({"choices": [{"finish_reason": "abort"}]}, True),
+        ([{"meta_info": {"finish_reason": {"type": "abort"}}}], True),
+        ({"status": "cancelled"}, True),
+        ({"type": "message", "content": []}, True),
+        (
+            {"type": "message", "stop_reason": "tool_use", "content": [{"input": {"status": "cancelled"}}]},
+            False,
+        ),
+        ({"choices": [{"message": {"content": "abort"}, "finish_reason": "stop"}]}, False),
+    ],
+)
+def test_only_the_server_can_say_that_a_reply_was_aborted(reply, is_aborted):
+    assert was_aborted([json.dumps(reply).encode()]) == is_aborted
+
+
+async def test_a_reply_that_may_hide_its_abort_is_not_replayed(world, monkeypatch):
+    server = await world.server()
+    generate = server._generate
+
+    async def end_as_any_other(request, body):
+        response = await generate(request, body)
+        response.body = response.body.replace(b"abort", b"stop") if "messages" in body else response.body
+        return response
+
+    server.hold_at(len(PROMPT) + 3)
+    gateway = await world.gateway(server)
+    await gateway.sample(limit=1)
+    monkeypatch.setattr(server, "_generate", end_as_any_other)
+    asking = asyncio.create_task(gateway.post("/v1/messages", body_for(CHAT)))
+    await eventually(lambda: server.generated == 4)
+    await gateway.post("/pause?mode=abort", {})
+    assert (await asking)[0]["choices"][0]["finish_reason"] == "stop"
+    await gateway.post("/resume", {})
+    server.hold_at(None)
+    await gateway.tell("replay")
+    assert len((await gateway.post("/v1/messages", body_for(CHAT)))[0]["choices"][0]["text"]) == 8
+
+
+async def test_of_a_stream_whose_events_hold_all_before_them_only_the_last_are_kept(world):
+    gateway = await world.gateway(await world.server(GENERATE))
+    body = body_for(GENERATE, 300, stream=True, **PENALTY)
+    last = (await gateway.post(GENERATE, body))[-1]
+    await gateway.tell("replay")
+    assert (await gateway.status())["kept"]["bytes"] < 4 * len(json.dumps(last))
+    assert (await gateway.post(GENERATE, body))[-1]["output_ids"] == last["output_ids"]

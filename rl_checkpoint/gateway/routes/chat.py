@@ -8,11 +8,13 @@ import asyncio
 import dataclasses
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from rl_checkpoint import config
 from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.overlap import Overlap
@@ -26,10 +28,14 @@ from rl_checkpoint.wire.streams import SGLANG, Json, Piece, Stream
 from rl_checkpoint.wire.vllm_grammar import Grammar
 
 _GRAMMARS = ("response_format", "structured_outputs")
+_MOST_REWINDS = 3
+_MOST_CHECKS = 3
+"""If tokens keep coming while we look whether a grammar binds, we take it that it does."""
 _NAMING_CONTEXT = 4
 """Derender names a part of a character by this many tokens before it."""
 _DERENDER_SHARE = 0.1
 """Derender parses the whole answer again for each chunk. A stream gives it this share of its time."""
+_LONGEST_PAUSE = 5.0
 
 
 @dataclasses.dataclass
@@ -64,7 +70,7 @@ class Chat(OnTokenRoute):
     async def prepare(self) -> None:
         exchange.check_continuable(exchange.without(self.body, *_GRAMMARS))
         if (await self.traits.listing()).kind == SGLANG:
-            raise NotContinuedError("no_token_ids", "an upstream that gives no token ids on this route")
+            raise exchange.without_token_ids()
         self._chat = exchange.without(self.body, "stream", "stream_options")
         try:
             rendered = exchange.compact(await self.caller.json(vllm_chat.RENDER, self._chat))
@@ -108,12 +114,8 @@ class Chat(OnTokenRoute):
         return stream
 
     async def _derender(self, output: Output, ids: list[int], logprobs: list[Json] | None = None) -> Json:
-        request = vllm_chat.derender_request(self._chat_for(output), output.spec.ids, ids, logprobs)
+        request = vllm_chat.derender_request(self._chat, output.spec.ids, ids, logprobs)
         return await self.caller.json(vllm_chat.DERENDER, request)
-
-    def _chat_for(self, output: Output) -> Json:
-        """We have left out the tokens that are skipped, and the adapter may have a newer name."""
-        return self._chat | {"model": output.spec.model, "skip_special_tokens": False}
 
     async def _spelled(self, output: Output, ids: list[int]) -> tuple[list[str], range]:
         """The text of each token, and which tokens are the reasoning.
@@ -135,15 +137,25 @@ class Chat(OnTokenRoute):
         # Each request of a bridge would start the grammar over.
         if output.spec.stops and await self.text(output.spec).is_unsettled(ids):
             return kept - 1
+        if self._grammar.leaves_free(await tokenizer.decode_on_vllm(self.caller.json, ids)):
+            return kept
         return self._grammar.free_tokens(*await self._spelled(output, ids))
 
-    def outlasts_an_update(self, output: Output) -> bool:
-        """Other weights may draw a tool call otherwise than the client has been sent it."""
-        if not (self._grammar and (telling := self._tellings[output.index]).sent):
+    async def outlasts_an_update(self, output: Output) -> bool:
+        """Other weights may draw a tool call otherwise than a stream has brought it.
+
+        And a part that takes longer than the time between two updates would be drawn again for ever.
+        """
+        if not (self._grammar and (self.streams or output.rewinds >= _MOST_REWINDS)):
             return False
-        if self._grammar.triggers is None and any(choice["delta"].get("content") for choice in telling.sent):
-            return True
-        return telling.has_tool_calls or not any(telling.sent[-1]["delta"].values())
+        with suppress(AnswerError, TimeoutError):
+            async with asyncio.timeout(config.GATEWAY_SAVE_WAIT):
+                for _ in range(_MOST_CHECKS):
+                    if (tokens := output.tokens) and await self.tokens_to_keep(output) < tokens:
+                        break
+                    if output.tokens == tokens:
+                        return False
+        return True
 
     @property
     def _counts_reasoning(self) -> bool:
@@ -192,13 +204,15 @@ class Chat(OnTokenRoute):
             return self.body["messages"][-1]["role"]
         return (first_choice(self.example).get("message") or {}).get("role", "assistant")
 
-    async def _logprobs(self, output: Output, pieces: list[Piece], start: int) -> Json | None:
-        """Those of the pieces from `start` on. The token route's have ids, which derender names."""
+    async def _logprobs(
+        self, output: Output, pieces: list[Piece], start: int, end: int | None
+    ) -> Json | None:
+        """Those of the pieces from `start` to `end`. The token route's have ids, which derender names."""
         if not self.body.get("logprobs"):
             return None
-        entries = [entry for piece in pieces[start:] if piece.rows for entry in piece.rows[0]]
+        entries = [entry for piece in pieces[start:end] if piece.rows for entry in piece.rows[0]]
         if by_id := [entry for entry in entries if "token_id" in entry]:
-            ids = [token for piece in pieces for token in piece.ids]
+            ids = [token for piece in pieces[:end] for token in piece.ids]
             context = ids[: len(ids) - len(by_id)][-_NAMING_CONTEXT:]
             asked = [{"token_id": token, "logprob": 0} for token in context] + by_id
             (choice,) = (await self._derender(output, [], asked))["choices"]
@@ -219,7 +233,7 @@ class Chat(OnTokenRoute):
         choice = {
             "index": output.index,
             "message": message,
-            "logprobs": await self._logprobs(output, output.pieces, 0),
+            "logprobs": await self._logprobs(output, output.pieces, 0, None),
             "finish_reason": vllm_chat.whole_finish_reason(fields.finish_reason, self._chat, derendered),
             "stop_reason": fields.stop_reason,
             "token_ids": ids if self.body.get("return_token_ids") else None,
@@ -252,23 +266,24 @@ class Chat(OnTokenRoute):
         if not note and output.has_ended:
             return b""
         output.take_unsent()
-        pieces, telling = list(output.pieces), self._tellings[output.index]
+        # The list only grows, or is replaced. So its first `end` pieces stay as they are while we wait.
+        pieces, end, telling = output.pieces, len(output.pieces), self._tellings[output.index]
         if telling.rewinds != output.rewinds:
             telling = self._tellings[output.index] = telling.again(output.rewinds, is_derendered=False)
         choices = []
         if not telling.is_derendered:
-            own = list(takewhile(lambda new: vllm_chat.deltas_of(new) is not None, pieces[telling.pieces :]))
+            own = list(
+                takewhile(lambda new: vllm_chat.deltas_of(new) is not None, pieces[telling.pieces : end])
+            )
             deltas = [delta for piece in own for delta in vllm_chat.deltas_of(piece) or ()]
-            choices += await self._tell(output, pieces[: telling.pieces + len(own)], deltas)
-            for piece in own:
-                self._reasoning_tokens[output.index] = vllm_chat.reasoning_tokens_of(piece)
-            if telling.pieces < len(pieces):
+            choices += await self._tell(output, pieces, telling.pieces + len(own), deltas)
+            if own:
+                self._reasoning_tokens[output.index] = vllm_chat.reasoning_tokens_of(own[-1])
+            if telling.pieces < end:
                 telling = self._tellings[output.index] = telling.again(telling.rewinds, is_derendered=True)
-        if (
-            telling.is_derendered
-            and (delta := await self._delta(output, pieces, is_last=bool(note))) is not None
-        ):
-            choices += await self._tell(output, pieces, [delta])
+        if telling.is_derendered:
+            delta = await self._delta(output, pieces[:end], is_last=bool(note))
+            choices += [] if delta is None else await self._tell(output, pieces, end, [delta])
         if note:
             await self._count_reasoning(output)
             choices[-1:] = [self._ending(output, choices[-1] if choices else self._choice(output, {}))]
@@ -284,17 +299,19 @@ class Chat(OnTokenRoute):
             "token_ids": None,
         }
 
-    async def _tell(self, output: Output, pieces: list[Piece], deltas: list[Json]) -> list[Json]:
-        """The choices that bring the stream up to the end of `pieces`, less what the client has."""
+    async def _tell(self, output: Output, pieces: list[Piece], end: int, deltas: list[Json]) -> list[Json]:
+        """The choices that bring the stream up to the piece `end`, less what the client has."""
         telling = self._tellings[output.index]
         choices = [
             self._choice(output, deepcopy(delta) if "tool_calls" in delta else delta) for delta in deltas
         ]
         if choices:
-            choices[-1]["logprobs"] = await self._logprobs(output, pieces, telling.pieces)
+            choices[-1]["logprobs"] = await self._logprobs(output, pieces, telling.pieces, end)
             if self.body.get("return_token_ids"):
-                choices[-1]["token_ids"] = [token for new in pieces[telling.pieces :] for token in new.ids]
-        telling.pieces = len(pieces)
+                choices[-1]["token_ids"] = [
+                    token for new in pieces[telling.pieces : end] for token in new.ids
+                ]
+        telling.pieces = end
         for choice in choices:
             vllm_chat.name_tool_calls(choice["delta"].get("tool_calls") or [], output.call_id)
         if telling.overlap:
@@ -313,11 +330,11 @@ class Chat(OnTokenRoute):
             return None
         else:
             shown = await text.without_skipped(ids)
-        chat, new = self._chat_for(output), shown[telling.parsed :]
-        request = vllm_chat.chunk_request(chat, output.spec.ids, new, telling.state, is_last=is_last)
+        new = shown[telling.parsed :]
+        request = vllm_chat.chunk_request(self._chat, output.spec.ids, new, telling.state, is_last=is_last)
         reply = await self.caller.json(vllm_chat.DERENDER, request)
         telling.state, telling.parsed = reply["stream_state"], len(shown)
-        telling.next_at = began + (time.monotonic() - began) / _DERENDER_SHARE
+        telling.next_at = began + min((time.monotonic() - began) / _DERENDER_SHARE, _LONGEST_PAUSE)
         return exchange.without(vllm_chat.without_nulls(reply["chunk"]["choices"][0]["delta"]), "role")
 
     def _ending(self, output: Output, choice: Json) -> Json:

@@ -35,6 +35,10 @@ class NotContinuedError(Exception):
         self.cause = cause
 
 
+def without_token_ids() -> NotContinuedError:
+    return NotContinuedError("no_token_ids", "an upstream that gives no token ids on this route")
+
+
 class Recorded(ABC):
     """A request that the gateway records. `prepare` fills `specs`."""
 
@@ -82,10 +86,6 @@ class Recorded(ABC):
         ]
         return [*others, *(_EVENT_STREAM if self.streams else JSON_TYPE)]
 
-    def outlasts_an_update(self, output: Output) -> bool:
-        """Whether its upstream request must be left to run, since the call could not go on after it."""
-        return True
-
 
 class Exchange(Recorded):
     """A request whose samples go on from their tokens. `prepare` raises `NotContinuedError` for any other."""
@@ -116,7 +116,8 @@ class Exchange(Recorded):
         """A bridge's piece, with the text of each token in its log-probs."""
         return piece
 
-    def outlasts_an_update(self, output: Output) -> bool:
+    async def outlasts_an_update(self, output: Output) -> bool:
+        """Whether its upstream request must be left to run, since the call could not go on after it."""
         return False
 
     def has_unsent(self, output: Output) -> bool:

@@ -258,7 +258,7 @@ class Completions(VLLMExchange):
         sampling = msgspec.convert(body, requests.Sampling)
         n = exchange.sample_count(sampling.n, len(prompts))
         if (await self.traits.listing()).kind == SGLANG:
-            raise NotContinuedError("no_token_ids", "an upstream that gives no token ids on this route")
+            raise exchange.without_token_ids()
         for name in ("presence_penalty", "frequency_penalty"):
             if body.get(name) is None and await self.traits.has_default_penalty(name):
                 raise NotContinuedError(settings.PENALTY, f"the server's own {name!r}")

@@ -38,6 +38,7 @@ class Whole(Recorded):
         super().__init__(body, caller)
         self.path = path
         self._target = target
+        self.has_typed_events = path.endswith(("/messages", "/responses"))
         self.passed_on: list[bytes] = []
         """The events that a streaming client has been given, or will be at once."""
         self._written = 0
@@ -89,7 +90,9 @@ class Whole(Recorded):
         return [(name, own if own and name.lower() == "x-request-id" else value) for name, value in given]
 
     def _stored(self, output: Output) -> Any:
-        self.reply_headers = [(name, value) for name, value in output.last_fields["headers"]]
+        self.reply_headers = self.reply_headers or [
+            (name, value) for name, value in output.last_fields["headers"]
+        ]
         return output.last_fields["reply"]
 
     async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
@@ -101,7 +104,7 @@ class Whole(Recorded):
 
     def error_frames(self, event: Json) -> bytes:
         """The Messages and Responses routes name each event, and have no last line."""
-        if not self.path.endswith(("/messages", "/responses")):
+        if not self.has_typed_events:
             return super().error_frames(event)
         event = {"type": "error"} | event
         return b"event: %b\n%b" % (str(event["type"]).encode(), exchange.framed([event]))

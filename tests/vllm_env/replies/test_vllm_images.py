@@ -22,8 +22,8 @@ def make_llava(folder):
     tokenizer = reciter.make_tokenizer()
     size = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
     config = transformers.LlavaConfig(
-        transformers.CLIPVisionConfig(**size, image_size=28, patch_size=14),
-        transformers.LlamaConfig(
+        vision_config=transformers.CLIPVisionConfig(**size, image_size=28, patch_size=14),
+        text_config=transformers.LlamaConfig(
             **size, vocab_size=len(tokenizer), initializer_range=0.15, eos_token_id=None
         ),
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
