@@ -37,8 +37,8 @@ lint: .venv/.installed
 	$(BIN)/mypy
 
 # vLLM, SGLang, TRL on vLLM, verl and the oldest libraries each have an environment of their own.
-.PHONY: test-engines test-clients test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
-test-engines: test-vllm test-clients test-vllm-oldest test-sglang test-trl test-verl
+.PHONY: test-engines test-clients test-vision test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
+test-engines: test-vllm test-clients test-vision test-vllm-oldest test-sglang test-trl test-verl
 # These environments are installed without bytecode, so the first process must be allowed to write it.
 ENGINE_TESTS = PYTHONDONTWRITEBYTECODE= $(WRAP) $(<D)/bin/python -m pytest --timeout=900
 
@@ -54,6 +54,9 @@ test-vllm-quick: .venv-vllm/.installed
 # The tests run beside vLLM, and start the public clients from an environment of their own.
 test-clients: .venv-vllm/.installed .venv-clients/.installed
 	$(ENGINE_TESTS) tests/clients_env
+
+test-vision: .venv-vision/.installed
+	$(ENGINE_TESTS) tests/vision_env
 
 # That release has no label for its weights, and no --enable-scale-out for the gateway's chats.
 test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model
@@ -98,6 +101,9 @@ endef
 	$(INSTALL)
 
 .venv-sglang/.installed: tests/sglang_env/requirements.lock .venv-vllm/.installed
+	$(ON_TOP_OF_VLLM)
+
+.venv-vision/.installed: tests/vision_env/requirements.lock .venv-vllm/.installed
 	$(ON_TOP_OF_VLLM)
 
 .venv-trl/.installed: tests/trl_env/requirements.lock .venv-vllm/.installed
