@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections.abc import Mapping
 from contextlib import suppress
 
 from rl_checkpoint import config
@@ -15,14 +16,14 @@ _ANY_ADDRESS = {"http://0.0.0.0:": "http://127.0.0.1:", "http://[::]:": "http://
 class Harness:
     """It shares the gateway's terminal and process group, so a kill of the group ends both."""
 
-    def __init__(self, settings: Settings, url: str) -> None:
+    def __init__(self, settings: Settings, url: str, environment: Mapping[str, str]) -> None:
         for wildcard, local in _ANY_ADDRESS.items():
             url = url.replace(wildcard, local)
         self._command = settings.command
         urls = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url, "RL_CHECKPOINT_GATEWAY": url}
         # These clients refuse to start without a key. And OPENAI_API_BASE would win in LangChain and litellm.
         keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), settings.key or "unused")
-        self._environment = keys | dict(os.environ) | urls | {"OPENAI_API_BASE": f"{url}/v1"}
+        self._environment = keys | dict(environment) | urls | {"OPENAI_API_BASE": f"{url}/v1"}
         self._process: asyncio.subprocess.Process | None = None
 
     async def run(self, serving: asyncio.Task[None]) -> int:

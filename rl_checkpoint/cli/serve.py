@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import errno
 import os
 import shutil
 import signal
 import socket
 import sys
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +18,9 @@ from rl_checkpoint.gateway.settings import BACKLOG, KEY_VARIABLE, Settings
 
 MODULES = ("aiohttp", "msgspec", "prometheus_client")
 """What the extra `gateway` installs."""
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_REPLICAS_LINGER = 10.0
+"""The replicas of a gateway that was killed hold its port for a few seconds."""
 
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
@@ -78,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
     settings = Settings(**given, upstreams=tuple(url.rstrip("/") for url in args.upstream))
     if settings.command and not shutil.which(settings.command[0]):
         raise CheckpointError(f"cannot run {settings.command[0]!r}: there is no such program")
+    environment = dict(os.environ)  # A local Ray cluster adds its own variables, which are not the harness's.
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
         require("gateway", *MODULES)
@@ -92,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
             listener.close()
         service: Any = Service(settings, listener) if settings.replicas == 1 else _on_ray(settings, stack)
         prepare_process()
-        return asyncio.run(_serve(service, settings))
+        return asyncio.run(_serve(service, settings, environment))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -100,13 +106,17 @@ def _listen(settings: Settings) -> socket.socket:
 
     Opening the store would also fence a gateway that already serves on this port.
     """
-    try:
-        family = socket.getaddrinfo(settings.host, settings.port)[0][0]
-        return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot listen on {settings.host} port {settings.port}: {error.strerror}"
-        ) from None
+    deadline = time.monotonic() + _REPLICAS_LINGER * (settings.replicas > 1)
+    while True:
+        try:
+            family = socket.getaddrinfo(settings.host, settings.port)[0][0]
+            return socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() >= deadline:
+                raise CheckpointError(
+                    f"cannot listen on {settings.host} port {settings.port}: {error.strerror}"
+                ) from None
+        time.sleep(0.2)
 
 
 def _on_ray(settings: Settings, stack: ExitStack) -> object:
@@ -116,11 +126,16 @@ def _on_ray(settings: Settings, stack: ExitStack) -> object:
     from rl_checkpoint.cluster import local_cluster
     from rl_checkpoint.gateway.on_ray import RayService
 
-    stack.enter_context(ray.init() if "RAY_ADDRESS" in os.environ else local_cluster())
+    # Ray's processes inherit the mask, so a signal to the whole process group leaves them running.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        stack.enter_context(ray.init() if "RAY_ADDRESS" in os.environ else local_cluster())
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return RayService(settings)
 
 
-async def _serve(service: Any, settings: Settings) -> int:
+async def _serve(service: Any, settings: Settings, environment: dict[str, str]) -> int:
     import asyncio
 
     from rl_checkpoint.cli.harness import Harness
@@ -130,7 +145,7 @@ async def _serve(service: Any, settings: Settings) -> int:
         await service.warm_up()
     url = f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{port}"
     running, saves = asyncio.create_task(service.run()), set()
-    harness = Harness(settings, url) if settings.command else None
+    harness = Harness(settings, url, environment) if settings.command else None
 
     def on_signal(number: signal.Signals) -> None:
         # A scheduler's warning is meant for the trainer, which still needs the gateway for its last step.
@@ -141,7 +156,8 @@ async def _serve(service: Any, settings: Settings) -> int:
         if harness:
             harness.pass_on(number)
 
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+    hang_up = [signal.SIGHUP] if harness and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+    for number in (*_SIGNALS, *hang_up):
         loop.add_signal_handler(number, on_signal, number)
     # The standard output is the harness's, if there is one.
     print(f"serving on {url}", file=sys.stderr if harness else sys.stdout, flush=True)

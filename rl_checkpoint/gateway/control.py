@@ -204,10 +204,9 @@ class Control:
         index.remove(index.entries.values(), None)
         self._admit(entries, replay=replay)
         await self._release(index.remove_older_twins(entries))
-        if replay:
-            await self._release(
-                index.remove(index.begun_after_a_cut(lambda call: call.is_cut), "after_a_cut")
-            )
+        if replay and (biased := index.begun_after_a_cut(lambda call: call.is_cut)):
+            log.warning("%d whole calls are generated again: they began beside one that was cut", len(biased))
+            await self._release(index.remove(biased, "after_a_cut"))
         index.counts["tokens", "of_lost_weights"] += (cut := sum(tokens for _, tokens in found))
         return cut
 

@@ -117,6 +117,10 @@ class Server:
         if path in admin.ROUTES:
             return await control.forward(path, message)
         generates = request.method != "GET" and path.startswith(("/v1/", "/invocations"))
+        if path.endswith("/") and GENERATES.fullmatch(path.rstrip("/")):
+            # The upstream's own redirect would send the client past the gateway.
+            target = request.rel_url.with_path("/" + path.strip("/")).with_query(request.query)
+            return Answer(307, [("Location", str(target))], b"")
         if request.method == "POST" and GENERATES.fullmatch(path):
             generates, body = True, json_object(message.body)
             if self._traffic.can_record(path, body):

@@ -86,6 +86,16 @@ def with_last_fields(frames: list[bytes], fields: bytes) -> list[bytes]:
     return frames
 
 
+def with_labels(frame: bytes, labels: Json) -> bytes:
+    """A response repeats its request's labels, such as `metadata`. A replay must repeat the new ones."""
+    value = (event := event_of(frame)) or json_object(frame) or {}
+    response = value.get("response") if event else value
+    if not response or all(response.get(name, label) == label for name, label in labels.items()):
+        return frame
+    response |= {name: label for name, label in labels.items() if name in response}
+    return with_event(frame, value) if event else encoded(value)
+
+
 def empty_chunk(frames: list[bytes]) -> Json | None:
     """A chunk that adds nothing, if these begin a chat's stream."""
     event = next(filter(None, map(event_of, frames)), {})

@@ -166,18 +166,22 @@ async def test_replicas_catch_up_after_a_kill(cluster, world, tmp_path):
 
 HARNESS = """
 import json, os, signal, sys, urllib.request
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(ask() and 7))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+assert "RAY_ADDRESS" not in os.environ
 def ask():
     body = json.dumps({"prompt": [1, 2], "max_tokens": 8}).encode()
     with urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/completions", body) as response:
         print(json.load(response)["rl_checkpoint"][0]["reused_tokens"], flush=True)
-    return True
 ask()
-signal.pause() if sys.argv[1:] == ["--wait"] else sys.exit(3)
+if sys.argv[1:] == ["--wait"]:
+    signal.sigwait([signal.SIGTERM])
+    ask()
+    sys.exit(7)
+sys.exit(3)
 """
 
 
-async def with_a_harness(store, server, *arguments):
+async def with_a_harness(store, server, *arguments, flags=()):
     command = [
         "-m",
         "rl_checkpoint.cli",
@@ -189,12 +193,15 @@ async def with_a_harness(store, server, *arguments):
     return await asyncio.create_subprocess_exec(
         sys.executable,
         *command,
+        *flags,
         "--",
         sys.executable,
         "-c",
         HARNESS,
         *arguments,
         stdout=asyncio.subprocess.PIPE,
+        start_new_session=True,
+        env={name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
     )
 
 
@@ -228,3 +235,13 @@ def test_a_command_that_does_not_exist_is_refused_before_the_store_is_opened(tmp
         == 1
     )
     assert "no-such-harness" in capsys.readouterr().err and not (tmp_path / "s").exists()
+
+
+@pytest.mark.slow
+async def test_a_command_is_served_by_replicas_after_a_signal_to_the_whole_group(
+    world, tmp_path, monkeypatch
+):
+    process = await with_a_harness(tmp_path / "store", await world.server(), "--wait", flags=["--replicas=2"])
+    await process.stdout.readline()
+    os.killpg(process.pid, signal.SIGTERM)
+    assert b"0\n" in (await process.communicate())[0] and process.returncode == 7

@@ -7,7 +7,7 @@ import logging
 import pytest
 from gateways import CHAT, COMPLETIONS, GENERATE, PROMPT, RefusedError, body_for, drawn, eventually
 
-from rl_checkpoint.wire.whole_replies import was_aborted
+from rl_checkpoint.wire.whole_replies import was_aborted, with_labels
 
 PENALTY = {"presence_penalty": 1}
 
@@ -238,6 +238,17 @@ async def test_a_call_that_is_cut_in_two_runs_does_not_cost_all_between_them(wor
 )
 def test_only_the_server_can_say_that_a_reply_was_aborted(reply, is_aborted):
     assert was_aborted([json.dumps(reply).encode()]) == is_aborted
+
+
+@pytest.mark.parametrize("form", [b"%b", b'event: response.completed\ndata: {"response":%b}\n\n'])
+def test_a_replayed_response_repeats_the_new_requests_labels(form):
+    replayed = with_labels(form % b'{"user":"a","output":[]}', {"user": "b", "rid": "c"})
+    assert replayed == form % b'{"user":"b","output":[]}'
+
+
+async def test_a_slash_after_the_path_does_not_lead_past_the_gateway(world):
+    gateway = await world.gateway(await world.server())
+    assert (await gateway.post(f"{COMPLETIONS}/?a=b", body_for(COMPLETIONS)))[0]["rl_checkpoint"]
 
 
 async def test_a_reply_that_may_hide_its_abort_is_not_replayed(world, monkeypatch):

@@ -93,7 +93,11 @@ class Whole(Recorded):
         self.reply_headers = self.reply_headers or [
             (name, value) for name, value in output.last_fields["headers"]
         ]
-        return output.last_fields["reply"]
+        frames = output.last_fields["reply"]
+        if output.reused and self.path.endswith("/responses"):
+            labels = {name: self.body.get(name) for name in settings.LABELS}
+            return [whole_replies.with_labels(frame, labels) for frame in frames]
+        return frames
 
     async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
         body = b"".join(self._stored(outputs[0]))
