@@ -83,7 +83,6 @@ def anthropic():
     client, messages = anthropic.Anthropic(), [{"role": "user", "content": QUESTION}]
     first = client.messages.create(**asked, messages=messages)
     call = first.content[-1]
-    wait_at("start")
     result = {"type": "tool_result", "tool_use_id": call.id, "content": weather(**call.input)}
     messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     return [client.messages.create(**asked, messages=messages).content[-1].text, call.input]
@@ -109,6 +108,7 @@ HARNESSES = {
 
 if __name__ == "__main__":
     FOLDER = Path(sys.argv[2])
+    wait_at("start")
     result = {"got": HARNESSES[sys.argv[1]]()}
     if gateway := os.environ.get("RL_CHECKPOINT_GATEWAY"):
         with urllib.request.urlopen(f"{gateway}/rl-checkpoint/status") as response:
