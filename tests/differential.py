@@ -175,7 +175,10 @@ async def reply_of(session, root, case, is_cumulative, **more_headers):
     async with session.post(
         root + case.path, json=case.body, headers=case.headers | more_headers
     ) as response:
-        text = await response.text()
+        try:
+            text = await response.text()
+        except aiohttp.ClientPayloadError:
+            return {"status": "the reply broke off"}, []
     headers = {name.lower(): value for name, value in _own(response.headers).items()}
     if "x-request-id" in headers and "X-Request-Id" not in case.headers:
         headers["x-request-id"] = "an id"

@@ -20,6 +20,7 @@ from rl_checkpoint.gateway.traffic import Traffic
 from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import admin
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, passed_on
+from rl_checkpoint.wire.settings import only_scores
 from rl_checkpoint.wire.streams import Json
 
 log = logging.getLogger("rl_checkpoint")
@@ -123,6 +124,9 @@ class Server:
             return Answer(307, [("Location", str(target))], b"")
         if request.method == "POST" and GENERATES.fullmatch(path):
             generates, body = True, json_object(message.body)
+            if body and only_scores(body):  # Its reply is large, and costs only a prefill.
+                self._replica.counts["passed_through", "scoring"] += 1
+                return await Caller(self._replica.upstreams, headers).answer(message.target, body)
             if self._traffic.can_record(path, body):
                 assert body is not None
                 del message  # A running request holds its prompt only once, as an array.

@@ -38,8 +38,6 @@ class Traffic:
             self.passes(path, "not_understood", "a body that is not a JSON object")
         elif name := next(filter(body.get, settings.STATEFUL), None):
             self.passes(path, "stateful", f"{name!r}, which depends on the server's own state,")
-        elif settings.only_scores(body):  # Its reply is large, and costs only a prefill.
-            self._counts["passed_through", "scoring"] += 1
         else:
             return True
         return False

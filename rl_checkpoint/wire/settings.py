@@ -55,7 +55,11 @@ def only_scores(body: Mapping[str, Any]) -> bool:
     given = {**body, **params} if isinstance(params := body.get("sampling_params"), dict) else body
     scores = given.get("prompt_logprobs") is not None or given.get("echo")
     scores = scores or given.get("logprob_start_len") not in (None, -1)
-    return bool(scores) and given.get("max_tokens", given.get("max_new_tokens")) in (0, 1)
+    return (
+        bool(scores)
+        and not body.get("stream")
+        and given.get("max_tokens", given.get("max_new_tokens")) in (0, 1)
+    )
 
 
 def obstacles(settings: Mapping[str, Any], *, penalises_prompt: bool) -> dict[str, str]:

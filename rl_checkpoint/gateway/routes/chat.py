@@ -282,8 +282,8 @@ class Chat(OnTokenRoute):
             if telling.pieces < end:
                 telling = self._tellings[output.index] = telling.again(telling.rewinds, is_derendered=True)
         if telling.is_derendered:
-            delta = await self._delta(output, pieces[:end], is_last=bool(note))
-            choices += [] if delta is None else await self._tell(output, pieces, end, [delta])
+            deltas = await self._deltas(output, pieces[:end], is_last=bool(note))
+            choices += await self._tell(output, pieces, end, deltas) if deltas else []
         if note:
             await self._count_reasoning(output)
             choices[-1:] = [self._ending(output, choices[-1] if choices else self._choice(output, {}))]
@@ -320,22 +320,30 @@ class Chat(OnTokenRoute):
         telling.sent += [choice | {"logprobs": _counted(choice["logprobs"])} for choice in choices]
         return choices
 
-    async def _delta(self, output: Output, pieces: list[Piece], *, is_last: bool) -> Json | None:
-        """What derender makes of the new tokens. None while they may be the beginning of a stop string."""
+    async def _deltas(self, output: Output, pieces: list[Piece], *, is_last: bool) -> list[Json]:
+        """What derender makes of the new tokens. Nothing while they may be the beginning of a stop string."""
         telling, text, began = self._tellings[output.index], self.text(output.spec), time.monotonic()
         ids = [token for piece in pieces for token in piece.ids]
         if is_last:
             shown = await text.final_ids(ids, *self.wire.ending(output.last_fields))
         elif output.spec.stops and await text.is_unsettled(ids):
-            return None
+            return []
         else:
             shown = await text.without_skipped(ids)
         new = shown[telling.parsed :]
-        request = vllm_chat.chunk_request(self._chat, output.spec.ids, new, telling.state, is_last=is_last)
-        reply = await self.caller.json(vllm_chat.DERENDER, request)
-        telling.state, telling.parsed = reply["stream_state"], len(shown)
+        # The last token comes alone, as on the chat route. A parser closes the last call of the final delta.
+        chunks = [(new[:-1], False), (new[-1:], True)] if is_last and len(new) > 1 else [(new, is_last)]
+        deltas = []
+        for chunk, ends in chunks:
+            request = vllm_chat.chunk_request(self._chat, output.spec.ids, chunk, telling.state, is_last=ends)
+            reply = await self.caller.json(vllm_chat.DERENDER, request)
+            telling.state = reply["stream_state"]
+            deltas.append(
+                exchange.without(vllm_chat.without_nulls(reply["chunk"]["choices"][0]["delta"]), "role")
+            )
+        telling.parsed = len(shown)
         telling.next_at = began + min((time.monotonic() - began) / _DERENDER_SHARE, _LONGEST_PAUSE)
-        return exchange.without(vllm_chat.without_nulls(reply["chunk"]["choices"][0]["delta"]), "role")
+        return deltas
 
     def _ending(self, output: Output, choice: Json) -> Json:
         telling, fields = self._tellings[output.index], vllm.Fields.of(output.last_fields)
