@@ -215,6 +215,14 @@ async def _compare(server, store, cases, is_cumulative, at_once):
         root = await asyncio.to_thread(opening.__enter__)
         stack.push(opening)
 
+        async def is_in_other_chunks(case, got):
+            """vLLM's parsers can make something else of an answer when its chunks have other sizes."""
+            for size in range(1, 17) if case.body.get("stream") and "messages" in case.body else ():
+                resized = case._replace(body=case.body | {"stream_interval": size})
+                if not any(differences(got, (await reply_of(session, server, resized, is_cumulative))[0])):
+                    return True
+            return False
+
         async def check(name, case):
             proxy.plans[name] = list(case.cuts)
             again = {"Idempotency-Key": name}
@@ -223,7 +231,9 @@ async def _compare(server, store, cases, is_cumulative, at_once):
                 expected, _ = await reply_of(session, server, case, is_cumulative)
                 for way, headers in ways.items():
                     got, notes = await reply_of(session, root, case, is_cumulative, **headers)
-                    if found := list(differences(got, expected)):
+                    if (found := list(differences(got, expected))) and await is_in_other_chunks(case, got):
+                        seen["depend on the chunks"] += 1
+                    elif found:
                         shown = json.dumps(case, ensure_ascii=False).replace(reciter.PAD, "")
                         return failures.append("\n  ".join([f"case {name}, {way}: {shown}", *found[:3]]))
                     seen[way] += bool(notes)
@@ -242,5 +252,6 @@ def assert_same_replies(server, store, cases, *, is_cumulative=False, at_once=16
     print(f"{len(cases)} cases: {dict(seen)}")
     assert not failures, "\n".join([f"{len(failures)} of {len(cases)} cases differ", *failures[:25]])
     assert min(seen["no cut"], seen["cut"], seen["from the store"]) > 0.8 * len(cases)
+    assert seen["depend on the chunks"] <= 1 + len(cases) / 100
     assert seen["were cut"] > 0.4 * len(cases)
     return seen

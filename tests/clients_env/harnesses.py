@@ -37,6 +37,7 @@ def agents(api=None):
     if api:
         agents.set_default_openai_api(api)
     agent = agents.Agent(name="Forecaster", model=MODEL, tools=[agents.function_tool(weather)])
+    wait_at("start")
     result = agents.Runner.run_sync(agent, QUESTION)
     return [result.final_output, *(item.output for item in result.new_items if hasattr(item, "output"))]
 
@@ -44,6 +45,7 @@ def agents(api=None):
 def inspect():
     import inspect_ai
     from inspect_ai.dataset import Sample
+    from inspect_ai.model import get_model
     from inspect_ai.solver import generate, use_tools
     from inspect_ai.tool import ToolDef
 
@@ -52,6 +54,8 @@ def inspect():
 
     tool = ToolDef(execute, "weather", "Tells the weather.", {"town": "The town's name."})
     task = inspect_ai.Task([Sample(QUESTION)], solver=[use_tools(tool), generate()])
+    get_model(f"openai/{MODEL}")
+    wait_at("start")
     (log,) = inspect_ai.eval(task, model=f"openai/{MODEL}", log_dir=str(FOLDER / "logs"), display="none")
     assert log.status == "success", log.error
     return [message.text for message in reversed(log.samples[0].messages)]
@@ -72,6 +76,7 @@ def langchain():
             messages += map(forecast.invoke, answer.tool_calls)
         return [message.content for message in reversed(messages[1:])]
 
+    wait_at("start")
     return asyncio.run(play())
 
 
@@ -81,6 +86,7 @@ def anthropic():
     schema = {"type": "object", "properties": {"town": {"type": "string"}}}
     asked = {"model": MODEL, "max_tokens": 200, "tools": [{"name": "weather", "input_schema": schema}]}
     client, messages = anthropic.Anthropic(), [{"role": "user", "content": QUESTION}]
+    wait_at("start")
     first = client.messages.create(**asked, messages=messages)
     call = first.content[-1]
     result = {"type": "tool_result", "tool_use_id": call.id, "content": weather(**call.input)}
@@ -108,7 +114,6 @@ HARNESSES = {
 
 if __name__ == "__main__":
     FOLDER = Path(sys.argv[2])
-    wait_at("start")
     result = {"got": HARNESSES[sys.argv[1]]()}
     if gateway := os.environ.get("RL_CHECKPOINT_GATEWAY"):
         with urllib.request.urlopen(f"{gateway}/rl-checkpoint/status") as response:

@@ -94,7 +94,7 @@ class Runs(ExitStack):
         return first
 
     def start(self):
-        """The emulated server is so slow that one gateway's probes would hold up another's harness."""
+        """The emulated server is so slow that another's imports or probes would hold up a harness."""
         self._until_all_are_at("start")
         let_past("start", *self.folders.values())
 
