@@ -54,9 +54,11 @@ def inspect():
 
     tool = ToolDef(execute, "weather", "Tells the weather.", {"town": "The town's name."})
     task = inspect_ai.Task([Sample(QUESTION)], solver=[use_tools(tool), generate()])
-    get_model(f"openai/{MODEL}")
+    get_model(f"openai-api/openai/{MODEL}")
     wait_at("start")
-    (log,) = inspect_ai.eval(task, model=f"openai/{MODEL}", log_dir=str(FOLDER / "logs"), display="none")
+    (log,) = inspect_ai.eval(
+        task, model=f"openai-api/openai/{MODEL}", log_dir=str(FOLDER / "logs"), display="none"
+    )
     assert log.status == "success", log.error
     return [message.text for message in reversed(log.samples[0].messages)]
 

@@ -59,8 +59,10 @@ class Runs(ExitStack):
                 file.unlink()
             if new_store:
                 shutil.copytree(new_store, own / "store")
+            # Chats take turns among idle upstreams, and whole calls go to the first. So all last turns meet.
+            order = upstreams[::-1] if name in ON_CHAT else upstreams
             self.roots[name] = f"http://127.0.0.1:{(port := free_port())}"
-            flags = [f"--store={own}/store", f"--port={port}", *(f"--upstream={root}" for root in upstreams)]
+            flags = [f"--store={own}/store", f"--port={port}", *(f"--upstream={root}" for root in order)]
             command = [
                 "-m",
                 "rl_checkpoint.cli",
@@ -111,7 +113,9 @@ def direct(servers, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in NAMES}
     with ExitStack() as stack:
         let_past("tool", *folders.values())
-        processes = [stack.enter_context(running(*pair, servers.roots[0])) for pair in folders.items()]
+        # A server takes seconds over its first grammar, so each gets one here.
+        roots = {name: servers.roots[name == "agents_on_chat"] for name in NAMES}
+        processes = [stack.enter_context(running(name, own, roots[name])) for name, own in folders.items()]
         got = {
             name: result_of(process, folders[name])["got"]
             for name, process in zip(NAMES, processes, strict=True)
@@ -170,7 +174,10 @@ def test_after_a_kill_of_everything_each_gets_back_its_turns(servers, direct, ne
         first_turns = runs.get_into_the_last_turn()
         assert len(runs.busy()) == len(NAMES)
     servers.kill(*servers.roots)
-    with Runs(tmp_path, servers.start({})) as runs:
+    (root,) = servers.start({})
+    grammar = {"prompt": [1], "max_tokens": 1, "structured_outputs": {"regex": "a"}}
+    real_engines.post(f"{root}/v1/completions", grammar)
+    with Runs(tmp_path, [root]) as runs:
         runs.start()
         results = runs.results()
     assert {name: result["got"] for name, result in results.items()} == direct
