@@ -133,6 +133,7 @@ class Replica:
                 generation.held.remove(output)
                 if output.pieces and not output.has_ended:
                     grown()
+                    generation.on_break()  # The stream has begun, and must wait for another prefill.
             await sample.run()
             if sample.tokens_generated:
                 self._capture.update(output.call_id, metadata={"ended": time.time()})

@@ -55,7 +55,7 @@ class Runs(ExitStack):
         self.folders = {name: folder / name for name in NAMES}
         self.roots, self.processes = {}, {}
         for name, own in self.folders.items():
-            for file in own.glob("* start"):
+            for file in [*own.glob("* start"), *own.glob("at tool")]:
                 file.unlink()
             if new_store:
                 shutil.copytree(new_store, own / "store")
@@ -81,24 +81,31 @@ class Runs(ExitStack):
             assert {name for name, process in self.processes.items() if process.poll() is not None} == set()
             time.sleep(0.1)
 
-    def _until_all_are_at(self, place):
-        self._wait(lambda: all((own / f"at {place}").exists() for own in self.folders.values()))
+    def _until_at(self, place, names=NAMES):
+        self._wait(lambda: all((self.folders[name] / f"at {place}").exists() for name in names))
+
+    def _generated(self, name):
+        return count(self.roots[name], "tokens", "generated")
+
+    def start(self):
+        """The emulated server stands still for seconds in a prefill, so LangChain's stream meets no other."""
+        self._until_at("start")
+        let_past("start", self.folders["langchain"])
+        self._until_at("tool", ["langchain"])
+        let_past("start", *self.folders.values())
 
     def get_into_the_last_turn(self):
         """Returns the tokens of each one's first turn, once all are in the middle of the second."""
         self.start()
-        self._until_all_are_at("tool")
-        first = {name: count(root, "tokens", "generated") for name, root in self.roots.items()}
-        let_past("tool", *self.folders.values())
-        self._wait(
-            lambda: all(count(self.roots[name], "tokens", "generated") > first[name] + 25 for name in ON_CHAT)
-        )
+        self._until_at("tool")
+        first = {name: self._generated(name) for name in NAMES}
+        others = [name for name in NAMES if name != "langchain"]
+        let_past("tool", *(self.folders[name] for name in others))
+        self._wait(lambda: len(self.busy()) == len(others))
+        self._wait(lambda: all(self._generated(name) > first[name] + 3 for name in others if name in ON_CHAT))
+        let_past("tool", self.folders["langchain"])
+        self._wait(lambda: self._generated("langchain") > first["langchain"] + 25)
         return first
-
-    def start(self):
-        """The emulated server is so slow that another's imports or probes would hold up a harness."""
-        self._until_all_are_at("start")
-        let_past("start", *self.folders.values())
 
     def busy(self):
         loads = [status(root)["upstreams"] for root in self.roots.values()]
@@ -111,15 +118,16 @@ class Runs(ExitStack):
 @pytest.fixture(scope="module")
 def direct(servers, tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in NAMES}
-    with ExitStack() as stack:
-        let_past("tool", *folders.values())
-        # A server takes seconds over its first grammar, so each gets one here.
-        roots = {name: servers.roots[name == "agents_on_chat"] for name in NAMES}
-        processes = [stack.enter_context(running(name, own, roots[name])) for name, own in folders.items()]
-        got = {
-            name: result_of(process, folders[name])["got"]
-            for name, process in zip(NAMES, processes, strict=True)
-        }
+    let_past("tool", *folders.values())
+    got = {}
+    for names in (["langchain"], [name for name in NAMES if name != "langchain"]):
+        with ExitStack() as stack:
+            # A server takes seconds over its first grammar, so each gets one here.
+            roots = {name: servers.roots[name == "agents_on_chat"] for name in names}
+            processes = {
+                name: stack.enter_context(running(name, folders[name], roots[name])) for name in names
+            }
+            got |= {name: result_of(process, folders[name])["got"] for name, process in processes.items()}
     assert all(results[0] == ANSWER and "Oslo" in str(results[1]) for results in got.values()), got
     return got
 
