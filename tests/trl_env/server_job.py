@@ -37,7 +37,8 @@ def main(model, folder, url):
     def logged(completion_ids, trainer_state, **_):
         with (folder / "batches.jsonl").open("a") as log:
             log.write(json.dumps({"step": trainer_state.global_step, "ids": completion_ids}) + "\n")
-        return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+        # A token counts once, or the policy could collapse onto one, and all its answers would be equal.
+        return [sum(token % 2 == 0 for token in set(ids)) / len(ids) for ids in completion_ids]
 
     class LongLastRollout(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
