@@ -9,24 +9,25 @@ import dataclasses
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, InvalidValueError, SaveError
+from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.catch_up import Checkpoint, Steps, logged_names
 from rl_checkpoint.gateway.deliveries import Deliveries
-from rl_checkpoint.gateway.index import WHOLE, Ending, Entry, Extent, IdempotencyKey, Index, Lookup
+from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Index, Lookup
 from rl_checkpoint.gateway.reply_order import ReplyOrder
 from rl_checkpoint.gateway.settings import CONTROL, MAX_KEPT, TRAFFIC_LOG, Settings
 from rl_checkpoint.gateway.storage import State, Storage, in_thread
 from rl_checkpoint.gateway.updates import Interruption, Updates
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
-from rl_checkpoint.weights.view import AGREES, Server, View
+from rl_checkpoint.weights.view import View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire.admin import ABORTS, aborts_all
 from rl_checkpoint.wire.client import Answer, Message, json_object
@@ -116,7 +117,7 @@ class Control:
         await self._take_stock(replay=replays)
         await self._expire()
         await self._storage.start_saving(self._contents)
-        log.info("%s", _stock(self._index.entries.values(), replays=replays))
+        log.info("%s", status.of_stored_calls(self._index.entries.values(), replays=replays))
 
     async def run(self) -> None:
         """Lets calls expire. It ends only if another writer takes the store."""
@@ -444,7 +445,7 @@ class Control:
             index.doubts_restart = False
             await self._take_stock(replay=True)
         await self.save()  # The calls that it has dropped must not come back with a restart.
-        log.info("%s", _stock(index.entries.values(), replays=True))
+        log.info("%s", status.of_stored_calls(index.entries.values(), replays=True))
         return {"calls": len(index.entries)}
 
     async def confirm(self, root: str | None) -> Json:
@@ -471,7 +472,8 @@ class Control:
         for (name, kind), count in sorted(sum((counted for counted, _ in reports), +index.counts).items()):
             counts.setdefault(name, {})[kind] = count
         upstreams = [
-            {"url": root, "requests": sum(load.get(root, 0) for _, load in reports)} | _described(server)
+            {"url": root, "requests": sum(load.get(root, 0) for _, load in reports)}
+            | status.of_upstream(server)
             for root, server in tracker.servers.items()
         ]
         return {
@@ -493,31 +495,5 @@ def _show_retry(call_ids: list[str], replica: ReplicaInterface) -> Awaitable[Non
     return replica.show_retry(call_ids)
 
 
-def _stock(entries: Collection[Entry], *, replays: bool) -> str:
-    """What the store has given back, for the log."""
-    cut = [entry for entry in entries if entry.is_cut]
-    whole = sum(entry.form == WHOLE for entry in cut)
-    tokens = sum(
-        entry.extent.tokens
-        for entry in entries
-        if entry.extent and (entry.form != WHOLE or entry.extent.ended)
-    )
-    calls = f"{len(entries) - len(cut):,} finished and {len(cut) - whole:,} cut calls, with {tokens:,} tokens"
-    return f"the store has {calls}; " + (
-        "replay is open" if replays else "only retries get them until replay is opened"
-    )
-
-
 def _oldest(entry: Entry, versions: Versions) -> int:
     return entry.extent.oldest if entry.extent else versions.version
-
-
-def _described(server: Server) -> Json:
-    failure = next((outcome for outcome in server.compared.values() if outcome != AGREES), None)
-    return {
-        "state": "down" if not server.is_up else "unconfirmed" if server.problem else "serving",
-        "reason": server.problem,
-        "version": None if server.problem else server.version,
-        "label": server.label,
-        "fingerprint": failure or (AGREES if server.compared else "not taken yet"),
-    }

@@ -104,6 +104,8 @@ class WholeSample(Sample):
                 self._add_frames(held)
                 held = []
                 self.wake()
+        if is_events and exchange.shows_its_end and not held:
+            raise aiohttp.ClientPayloadError("the stream ended before the answer did")
         return held
 
     def _add_frames(self, frames: list[bytes]) -> None:

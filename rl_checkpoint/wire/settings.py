@@ -19,7 +19,7 @@ _PROMPT = (
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "documents", "reasoning_effort"),
     *("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
     *("features", "media_io_kwargs", "mm_processor_kwargs", "reasoning_ended", "reasoning_parser_kwargs"),
-    *("token_offsets", "truncation_side", "response_format", "include_reasoning"),
+    *("token_offsets", "parse_context", "truncation_side", "response_format", "include_reasoning"),
 )
 _REPLY = (
     *("stream", "stream_options", "stream_interval", "output_kind", "output_mode", "detokenize"),
@@ -68,10 +68,11 @@ def obstacles(settings: Mapping[str, Any], *, penalises_prompt: bool) -> dict[st
     A continued request has the tokens so far in its prompt. vLLM's repetition penalty counts the prompt, and
     SGLang's does not. Presence and frequency penalties never do.
     """
+    # vLLM's render may show private fields, which follow from the others.
     found = {
         _KINDS.get(name, SETTING): name
         for name, value in settings.items()
-        if name not in _KNOWN and (value or (value is not None and name in _EVEN_IF_ZERO))
+        if name not in _KNOWN and name[:1] != "_" and (value or (value is not None and name in _EVEN_IF_ZERO))
     }
     if (settings.get("response_format") or {}).get("type", "text") != "text":
         found[GRAMMAR] = "response_format"

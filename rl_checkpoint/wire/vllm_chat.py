@@ -16,6 +16,7 @@ DERENDER = f"{PATH}/derender"
 
 NO_TEXT = 2**31 - 1
 """An id outside any vocabulary, which vLLM decodes to nothing. Derender refuses an answer without tokens."""
+_NOWHERE = "\0a stop string that no answer holds\0"
 _TOOL_CALL = "chatcmpl-tool-"
 
 
@@ -59,7 +60,12 @@ def derender_request(chat: Json, prompt: Any, ids: list[int], logprobs: list[Jso
 
     The ending keeps a release that would trim a stop string or an end token from doing so again.
     """
-    choice: Json = {"index": 0, "token_ids": ids or [NO_TEXT], "finish_reason": "stop", "stop_reason": "-"}
+    choice: Json = {
+        "index": 0,
+        "token_ids": ids or [NO_TEXT],
+        "finish_reason": "stop",
+        "stop_reason": _NOWHERE,
+    }
     given = {
         "choices": [choice | {"logprobs": logprobs and {"content": logprobs}}],
         "prompt_token_ids": prompt,

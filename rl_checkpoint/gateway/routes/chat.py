@@ -5,61 +5,30 @@ on the token route, and vLLM's derender route turns its tokens into deltas or a 
 """
 
 import asyncio
-import dataclasses
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
-from copy import deepcopy
-from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from rl_checkpoint import config
 from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.outputs import Output
-from rl_checkpoint.gateway.overlap import Overlap
 from rl_checkpoint.gateway.routes import exchange
+from rl_checkpoint.gateway.routes.chat_stream import ChatStream
+from rl_checkpoint.gateway.routes.derender import Derenderer
 from rl_checkpoint.gateway.routes.exchange import NotContinuedError
 from rl_checkpoint.gateway.routes.vllm import OnTokenRoute
 from rl_checkpoint.gateway.traits import first_choice
 from rl_checkpoint.wire import settings, tokenizer, vllm, vllm_chat
 from rl_checkpoint.wire.client import Answer
-from rl_checkpoint.wire.streams import SGLANG, Json, Piece, Stream
+from rl_checkpoint.wire.streams import SGLANG, Json, Stream
 from rl_checkpoint.wire.vllm_grammar import Grammar
 
 _GRAMMARS = ("response_format", "structured_outputs")
 _MOST_REWINDS = 3
+"""A call that has gone back this often runs on through the next update."""
 _MOST_CHECKS = 3
 """If tokens keep coming while we look whether a grammar binds, we take it that it does."""
-_NAMING_CONTEXT = 4
-"""Derender names a part of a character by this many tokens before it."""
-_DERENDER_SHARE = 0.1
-"""Derender parses the whole answer again for each chunk. A stream gives it this share of its time."""
-_LONGEST_PAUSE = 5.0
-
-
-@dataclasses.dataclass
-class _Telling:
-    """How far a sample's stream has come. Another begins when derender takes over or the call goes back."""
-
-    sent: list[Json] = dataclasses.field(default_factory=list)
-    """The choices that the client has."""
-    overlap: Overlap | None = None
-    rewinds: int = 0
-    pieces: int = 0
-    is_derendered: bool = False
-    state: Json | None = None
-    parsed: int = 0
-    """How many ids derender has parsed."""
-    next_at: float = 0.0
-
-    @property
-    def has_tool_calls(self) -> bool:
-        return any(choice["delta"].get("tool_calls") for choice in self.sent)
-
-    def again(self, rewinds: int, *, is_derendered: bool) -> "_Telling":
-        overlap = Overlap({"choices": [choice]} for choice in self.sent)
-        return _Telling(self.sent, overlap, rewinds, is_derendered=is_derendered)
 
 
 class Chat(OnTokenRoute):
@@ -82,9 +51,11 @@ class Chat(OnTokenRoute):
         self._grammar = Grammar.of(rendered)
         if self._grammar:
             await self._check_grammar(self._grammar)
-        names_by_id = self.body.get("logprobs") and self.body.get("return_tokens_as_token_ids")
-        self.prepare_from(rendered, {"return_tokens_as_token_ids": True} if names_by_id else {})
-        self._tellings: defaultdict[int, _Telling] = defaultdict(_Telling)
+        # These decide what the chat route's pieces hold, and leave no trace in what is rendered.
+        fields = ["return_weight_versions", *["return_tokens_as_token_ids"] * bool(self.body.get("logprobs"))]
+        self.prepare_from(rendered, dict.fromkeys(filter(self.body.get, fields), True))
+        self._derenderer = Derenderer(self.caller, self._chat, self.specs[0].ids)
+        self._streams: dict[Output, ChatStream] = {}
         self._reasoning_tokens: Counter[int] = Counter()
         self._has_opened = False
         await self.learn_form()
@@ -113,23 +84,6 @@ class Chat(OnTokenRoute):
             stream.body["reasoning_ended"] = None  # The server then reads that from the tokens so far.
         return stream
 
-    async def _derender(self, output: Output, ids: list[int], logprobs: list[Json] | None = None) -> Json:
-        request = vllm_chat.derender_request(self._chat, output.spec.ids, ids, logprobs)
-        return await self.caller.json(vllm_chat.DERENDER, request)
-
-    async def _spelled(self, output: Output, ids: list[int]) -> tuple[list[str], range]:
-        """The text of each token, and which tokens are the reasoning.
-
-        A letter after them shows whether the reasoning is still open, where it has no text yet.
-        """
-        letter = partial(tokenizer.encode_fragment, self.caller.json, "x")
-        asked = ids + await self.caller.upstreams.findings.get("a letter", letter)
-        reply = await self._derender(output, asked, [{"token_id": token, "logprob": 0} for token in asked])
-        (choice,) = reply["choices"]
-        names = [entry["token"] for entry in choice["logprobs"]["content"]]
-        span = vllm_chat.reasoning_span(names, choice["message"].get("reasoning"))
-        return names[: len(ids)], range(len(ids))[span.start : span.stop]
-
     async def tokens_to_keep(self, output: Output) -> int:
         if not ((kept := await super().tokens_to_keep(output)) and self._grammar):
             return kept
@@ -139,7 +93,7 @@ class Chat(OnTokenRoute):
             return kept - 1
         if self._grammar.leaves_free(await tokenizer.decode_on_vllm(self.caller.json, ids)):
             return kept
-        return self._grammar.free_tokens(*await self._spelled(output, ids))
+        return self._grammar.free_tokens(*await self._derenderer.spelled(ids))
 
     async def outlasts_an_update(self, output: Output) -> bool:
         """Other weights may draw a tool call otherwise than a stream has brought it.
@@ -169,9 +123,8 @@ class Chat(OnTokenRoute):
         elif self._counts_reasoning and (self.gives_usage or not self.streams):
             ids, (reason, matched) = output.answer_ids(), self.wire.ending(output.last_fields)
             has_end_token = reason == "stop" and matched is None
-            self._reasoning_tokens[output.index] = len(
-                (await self._spelled(output, ids[: len(ids) - has_end_token]))[1]
-            )
+            _, reasoning = await self._derenderer.spelled(ids[:-1] if has_end_token else ids)
+            self._reasoning_tokens[output.index] = len(reasoning)
 
     # The reply
 
@@ -187,11 +140,9 @@ class Chat(OnTokenRoute):
 
     def chunk(self, output: Output, choice: Json, note: Json | None) -> Json:
         event = super().chunk(output, choice, note)
-        return (
-            event | {"usage": {"completion_tokens_details": None} | event["usage"]}
-            if "usage" in event
-            else event
-        )
+        if "usage" in event:
+            event["usage"].setdefault("completion_tokens_details", None)
+        return event
 
     def prompt_details(self, output: Output) -> Json | None:
         details = super().prompt_details(output)
@@ -204,28 +155,12 @@ class Chat(OnTokenRoute):
             return self.body["messages"][-1]["role"]
         return (first_choice(self.example).get("message") or {}).get("role", "assistant")
 
-    async def _logprobs(
-        self, output: Output, pieces: list[Piece], start: int, end: int | None
-    ) -> Json | None:
-        """Those of the pieces from `start` to `end`. The token route's have ids, which derender names."""
-        if not self.body.get("logprobs"):
-            return None
-        entries = [entry for piece in pieces[start:end] if piece.rows for entry in piece.rows[0]]
-        if by_id := [entry for entry in entries if "token_id" in entry]:
-            ids = [token for piece in pieces[:end] for token in piece.ids]
-            context = ids[: len(ids) - len(by_id)][-_NAMING_CONTEXT:]
-            asked = [{"token_id": token, "logprob": 0} for token in context] + by_id
-            (choice,) = (await self._derender(output, [], asked))["choices"]
-            pairs = zip(choice["logprobs"]["content"][len(context) :], by_id, strict=True)
-            entries[-len(by_id) :] = [vllm_chat.as_the_chat_asks(*pair, self._chat) for pair in pairs]
-        return {"content": entries}
-
     async def _message(self, output: Output) -> Json:
         output.take_unsent()
         await self._count_reasoning(output)
         fields, ids = vllm.Fields.of(output.last_fields), output.answer_ids()
         shown = await self.text(output.spec).final_ids(ids, fields.finish_reason, fields.stop_reason)
-        (derendered,) = (await self._derender(output, shown))["choices"]
+        derendered = await self._derenderer.choice(shown)
         message = derendered["message"] | {"role": self._role}
         if self._chat.get("parallel_tool_calls") is False:
             del message.get("tool_calls", [])[1:]
@@ -233,7 +168,7 @@ class Chat(OnTokenRoute):
         choice = {
             "index": output.index,
             "message": message,
-            "logprobs": await self._logprobs(output, output.pieces, 0, None),
+            "logprobs": await self._derenderer.logprobs(output.pieces),
             "finish_reason": vllm_chat.whole_finish_reason(fields.finish_reason, self._chat, derendered),
             "stop_reason": fields.stop_reason,
             "token_ids": ids if self.body.get("return_token_ids") else None,
@@ -261,100 +196,17 @@ class Chat(OnTokenRoute):
         return events
 
     async def frames(self, output: Output, note: Json | None) -> bytes:
-        if not note and (pause := self._tellings[output.index].next_at - time.monotonic()) > 0:
+        if output not in self._streams:
+            self._streams[output] = ChatStream(output, self._chat, self._derenderer, self.text(output.spec))
+        stream = self._streams[output]
+        if not note and (pause := stream.next_at - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         if not note and output.has_ended:
             return b""
-        output.take_unsent()
-        # The list only grows, or is replaced. So its first `end` pieces stay as they are while we wait.
-        pieces, end, telling = output.pieces, len(output.pieces), self._tellings[output.index]
-        if telling.rewinds != output.rewinds:
-            telling = self._tellings[output.index] = telling.again(output.rewinds, is_derendered=False)
-        choices = []
-        if not telling.is_derendered:
-            own = list(
-                takewhile(lambda new: vllm_chat.deltas_of(new) is not None, pieces[telling.pieces : end])
-            )
-            deltas = [delta for piece in own for delta in vllm_chat.deltas_of(piece) or ()]
-            choices += await self._tell(output, pieces, telling.pieces + len(own), deltas)
-            if own:
-                self._reasoning_tokens[output.index] = vllm_chat.reasoning_tokens_of(own[-1])
-            if telling.pieces < end:
-                telling = self._tellings[output.index] = telling.again(telling.rewinds, is_derendered=True)
-        if telling.is_derendered:
-            deltas = await self._deltas(output, pieces[:end], is_last=bool(note))
-            choices += await self._tell(output, pieces, end, deltas) if deltas else []
+        choices = await stream.choices(is_last=bool(note))
+        self._reasoning_tokens[output.index] = stream.reasoning_tokens
         if note:
             await self._count_reasoning(output)
-            choices[-1:] = [self._ending(output, choices[-1] if choices else self._choice(output, {}))]
+            choices[-1] = self.with_spans(output, choices[-1], is_last=True)
         events = [self.chunk(output, choice, note if choice["finish_reason"] else None) for choice in choices]
         return exchange.framed(self._opening(output) + events)
-
-    def _choice(self, output: Output, delta: Json) -> Json:
-        return {
-            "index": output.index,
-            "delta": delta,
-            "logprobs": None,
-            "finish_reason": None,
-            "token_ids": None,
-        }
-
-    async def _tell(self, output: Output, pieces: list[Piece], end: int, deltas: list[Json]) -> list[Json]:
-        """The choices that bring the stream up to the piece `end`, less what the client has."""
-        telling = self._tellings[output.index]
-        choices = [
-            self._choice(output, deepcopy(delta) if "tool_calls" in delta else delta) for delta in deltas
-        ]
-        if choices:
-            choices[-1]["logprobs"] = await self._logprobs(output, pieces, telling.pieces, end)
-            if self.body.get("return_token_ids"):
-                choices[-1]["token_ids"] = [
-                    token for new in pieces[telling.pieces : end] for token in new.ids
-                ]
-        telling.pieces = end
-        for choice in choices:
-            vllm_chat.name_tool_calls(choice["delta"].get("tool_calls") or [], output.call_id)
-        if telling.overlap:
-            rests = [telling.overlap.rest_of({"choices": [choice]}) for choice in choices]
-            choices = [rest["choices"][0] for rest in rests if rest]
-        telling.sent += [choice | {"logprobs": _counted(choice["logprobs"])} for choice in choices]
-        return choices
-
-    async def _deltas(self, output: Output, pieces: list[Piece], *, is_last: bool) -> list[Json]:
-        """What derender makes of the new tokens. Nothing while they may be the beginning of a stop string."""
-        telling, text, began = self._tellings[output.index], self.text(output.spec), time.monotonic()
-        ids = [token for piece in pieces for token in piece.ids]
-        if is_last:
-            shown = await text.final_ids(ids, *self.wire.ending(output.last_fields))
-        elif output.spec.stops and await text.is_unsettled(ids):
-            return []
-        else:
-            shown = await text.without_skipped(ids)
-        new = shown[telling.parsed :]
-        # The last token comes alone, as on the chat route. A parser closes the last call of the final delta.
-        chunks = [(new[:-1], False), (new[-1:], True)] if is_last and len(new) > 1 else [(new, is_last)]
-        deltas = []
-        for chunk, ends in chunks:
-            request = vllm_chat.chunk_request(self._chat, output.spec.ids, chunk, telling.state, is_last=ends)
-            reply = await self.caller.json(vllm_chat.DERENDER, request)
-            telling.state = reply["stream_state"]
-            deltas.append(
-                exchange.without(vllm_chat.without_nulls(reply["chunk"]["choices"][0]["delta"]), "role")
-            )
-        telling.parsed = len(shown)
-        telling.next_at = began + min((time.monotonic() - began) / _DERENDER_SHARE, _LONGEST_PAUSE)
-        return deltas
-
-    def _ending(self, output: Output, choice: Json) -> Json:
-        telling, fields = self._tellings[output.index], vllm.Fields.of(output.last_fields)
-        reason = vllm_chat.finish_reason(
-            fields.finish_reason, self._chat, has_tool_calls=telling.has_tool_calls
-        )
-        ending = {"finish_reason": reason, "stop_reason": fields.stop_reason}
-        if telling.overlap:  # It raises if the client has more than this answer.
-            telling.overlap.rest_of({"choices": [{"index": output.index} | ending]})
-        return self.with_spans(output, choice | ending, is_last=True)
-
-
-def _counted(logprobs: Json | None) -> Json | None:
-    return logprobs and {"content": [None] * len(logprobs["content"])}

@@ -42,20 +42,13 @@ class Whole(Recorded):
         self.passed_on: list[bytes] = []
         """The events that a streaming client has been given, or will be at once."""
         self._written = 0
+        self._takes_seed = False
+        self.shows_its_end = self.has_typed_events or path in _SEEDS
+        """Whether we know the event with which a stream on its route ends."""
 
     async def prepare(self) -> None:
-        *outer, name = _SEEDS.get(self.path, ("seed",))
-        key = exchange.key_settings(self.body, "model", "lora_path", *settings.LABELS)
-        params = key.get(outer[0], {}) if outer else key
-        seed = params.get(name) if isinstance(params, dict) else None
-        seed = seed if type(seed) is int and -(2**63) <= seed < 2**63 and seed != -1 else None
-        if seed is not None:
-            key = key | {outer[0]: exchange.without(params, name)} if outer else exchange.without(key, name)
-        is_unseeded = isinstance(params, dict) and params.get(name) is None
-        self._takes_seed = self.path in _SEEDS and (seed is not None or (is_unseeded and self._is_one_prompt))
         is_sglang = (await self.traits.listing()).kind == SGLANG
-        if is_sglang and seed is None and isinstance(params, dict) and params.get("n") not in (None, 1):
-            self._takes_seed = False  # Older releases give all samples of a request the same seed.
+        key, seed = self._key_and_seed(is_sglang)
         info = sglang.ServerInfo.of(await self.caller.page(sglang.SERVER_INFO) if is_sglang else {})
         self.is_cumulative = self.path == sglang.Generate.path and not info.is_incremental
         model = self.body.get("lora_path") or self.body.get("model")
@@ -71,11 +64,23 @@ class Whole(Recorded):
             )
         ]
 
-    @property
-    def _is_one_prompt(self) -> bool:
-        """Equal prompts in one request would get equal answers from one seed."""
-        prompts = [self.body.get(name) for name in ("prompt", "input_ids", "text")]
-        return not any(isinstance(given, list) and len(given) > 1 for given in prompts)
+    def _key_and_seed(self, is_sglang: bool) -> tuple[Json, int | None]:
+        """It also decides whether we may put a seed into the request."""
+        key = exchange.key_settings(self.body, "model", "lora_path", *settings.LABELS)
+        *outer, name = _SEEDS.get(self.path, ("seed",))
+        params = key.get(outer[0], {}) if outer else key
+        if self.path not in _SEEDS or not isinstance(params, dict):
+            return key, None
+        if (seed := params.get(name)) is None:
+            # One seed would give equal prompts equal answers, and on older SGLangs all of a prompt's samples.
+            prompts = [self.body.get(field) for field in ("prompt", "input_ids", "text")]
+            has_several = any(isinstance(given, list) and len(given) > 1 for given in prompts)
+            self._takes_seed = not (has_several or (is_sglang and params.get("n") not in (None, 1)))
+        elif type(seed) is int and -(2**63) <= seed < 2**63 and seed != -1:
+            self._takes_seed = True
+            unseeded = exchange.without(params, name)
+            return key | {outer[0]: unseeded} if outer else unseeded, seed
+        return key, None
 
     def message(self, output: Output, seed: int | None) -> Message:
         body = output.spec.body

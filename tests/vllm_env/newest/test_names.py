@@ -45,8 +45,13 @@ MEMBERS = {
     f"{COMPLETIONS}:CompletionResponseChoice": "routed_experts prompt_logprobs",
     f"{COMPLETIONS}:CompletionResponseStreamChoice": "token_ids logprobs finish_reason",
     f"{COMPLETIONS}:StreamOptions": "include_usage continuous_usage_stats",
-    f"{TOKENS}:GenerateRequest": "token_ids sampling_params model priority cache_salt stream_options",
+    f"{TOKENS}:GenerateRequest": (
+        "token_ids sampling_params model priority cache_salt stream_options features reasoning_ended"
+    ),
     f"{TOKENS}:GenerateTokensStreamChoice": "token_ids logprobs finish_reason sampling_mask",
+    f"{TOKENS}:DerenderChatRequest": "generate_response prompt_token_ids chat_request",
+    f"{TOKENS}:DerenderChatStreamRequest": "generate_chunk stream_state prompt_token_ids chat_request",
+    f"{TOKENS}:MultiModalFeatures": "mm_placeholders",
     f"{TOKENS}:GenerateLogProbsContent": "token_id logprob top_logprobs",
 }
 ON_THE_WIRE = [
@@ -57,6 +62,9 @@ ON_THE_WIRE = [
     *(f'"/{route}"' for route in ("pause", "resume", "collective_rpc", "v1/load_lora_adapter")),
     *(f'"/{route}"' for route in ("start_weight_update", "update_weights", "finish_weight_update")),
     *(f'"/{route}"' for route in ("weight_info", "update_weight_version", "sleep", "wake_up")),
+    "min_tokens must be less than or equal to ",
+    "max_tokens={self.max_tokens}",
+    '"/v1/completions/render"',
     "root=base_model.model_path",
     '"X-data-parallel-rank"',
 ]
