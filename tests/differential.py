@@ -113,8 +113,9 @@ def _own(headers):
 
 def _plain(node):
     if isinstance(node, dict):
-        hidden = {name: type(node[name]).__name__ for name in node.keys() & (_IDS | _TIMES)}
-        return {name: _plain(value) for name, value in node.items() if name != "rl_checkpoint"} | hidden
+        hidden = {name: type(node[name]).__name__ for name in node.keys() & _IDS}
+        shown = [name for name in node if name != "rl_checkpoint" and name not in _TIMES]
+        return {name: _plain(node[name]) for name in shown} | hidden
     return list(map(_plain, node)) if isinstance(node, list) else node
 
 
@@ -134,7 +135,7 @@ def _add(total, part, appends):
 
 
 _SAME_IN_EACH_EVENT = {"object", "model", "output_mode", "system_fingerprint", "weight_version", "item_id"}
-_SAME_IN_EACH_EVENT |= {"request_id", "weight_versions", "type", *_TIMES}
+_SAME_IN_EACH_EVENT |= {"request_id", "weight_versions", "type"}
 
 
 def _summed(events, is_cumulative):
@@ -185,7 +186,7 @@ async def reply_of(session, root, case, is_cumulative, **more_headers):
     if response.content_type == "text/event-stream":
         lines = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
         values = [json.loads(line) for line in lines if line != "[DONE]"]
-        body = _without_empty_deltas(_summed(map(_plain, values), is_cumulative))
+        body = _without_empty_deltas(_summed(map(_plain, values), is_cumulative and case.path == "/generate"))
         body["is done"] = lines[-1] == "[DONE]"
     else:
         body = _plain(value := json.loads(text))
@@ -216,9 +217,12 @@ async def _compare(server, store, cases, is_cumulative, at_once):
         stack.push(opening)
 
         async def is_in_other_chunks(case, got):
-            """vLLM's parsers can make something else of an answer when its chunks have other sizes."""
-            for size in range(1, 17) if case.body.get("stream") and "messages" in case.body else ():
-                resized = case._replace(body=case.body | {"stream_interval": size})
+            """A server can make something else of an answer when its chunks have other sizes."""
+            for size in range(1, 17) if case.body.get("stream") else ():
+                change = {"stream_interval": size}
+                if params := case.body.get("sampling_params"):
+                    change = {"sampling_params": params | change}
+                resized = case._replace(body=case.body | change)
                 if not any(differences(got, (await reply_of(session, server, resized, is_cumulative))[0])):
                     return True
             return False

@@ -59,6 +59,10 @@ class Reply:
         except AnswerError as error:
             if not error.was_event:
                 raise
+            if error.answer.status < 500:  # A server may word a refusal otherwise outside a stream.
+                return response_of(
+                    await self._exchange.caller.answer(self._request.path, self._exchange.body)
+                )
             return response_of(error.answer._replace(headers=self._exchange.headers()))
         outputs = list(generation.tasks)
         response = response_of(await self._exchange.answer(outputs, [notes[output] for output in outputs]))

@@ -1,7 +1,8 @@
 """One sample of a client's request. It is sent to upstream after upstream, until it ends.
 
 Invariant: the capture holds the first of `output.pieces`, each under the version of the weights that drew it.
-It holds them all, unless the client was sent tokens whose weights then turned out to be unknown.
+Where a server can be updated around us, a piece is stored only once a check has shown its weights: to store
+it at once and take it back would not do, since a kill in between would make it last.
 """
 
 import logging
@@ -144,13 +145,17 @@ class ContinuedSample(Sample):
         self._abort: Piece | None = None
         """The end of the reply, if the upstream has aborted the request and the client is to see that."""
         self._is_recorded = True
+        self._stored = 0
+        """How many pieces the capture holds, and `_stored_tokens` how many tokens."""
+        self._stored_tokens = 0
         self._knows_version = True
         self._last_root: str | None = None
 
     async def resume(self, pieces: list[Piece]) -> None:
         output = self.output
         output.set_pieces(pieces)
-        output.reused = output.tokens
+        output.reused = self._stored_tokens = output.tokens
+        self._stored = len(pieces)
         if self._entry.form is None and output.has_text and output.spec.stops and not output.spec.keeps_stop:
             # Layouts 1 and 2 have the text with its stop string, so we make it anew.
             output.set_pieces([piece._replace(text="") for piece in pieces])
@@ -162,6 +167,7 @@ class ContinuedSample(Sample):
     async def run(self) -> None:
         output = self.output
         await super().run()
+        self._store(output.tokens)
         if self._abort:  # An abort is no part of the call, which stays open, so it is not stored.
             output.pieces.append(self._abort)
             return
@@ -180,6 +186,7 @@ class ContinuedSample(Sample):
     async def _attempt(self) -> None:
         """Goes on with at most one upstream request, and the bridges before it."""
         output, exchange = self.output, self._exchange
+        self._store(output.tokens)
         if output.has_ended or self._abort:
             return
         if output.tokens == output.spec.limit:  # The stream broke before the server said so.
@@ -238,6 +245,13 @@ class ContinuedSample(Sample):
     async def _read(self, response: aiohttp.ClientResponse, stream: Stream, seam: Seam) -> None:
         lease = self.lease
         assert lease is not None
+        start = self.output.tokens
+
+        def store_what_is_sure() -> None:
+            self._store(start + (lease.sure if lease.needs_checks else lease.count))
+            if lease.needs_checks and lease.sure < lease.count and not lease.is_void:
+                lease.when_checked(store_what_is_sure)
+
         async with aclosing(read_pieces(response, stream)) as pieces:
             async for given in pieces:
                 if given.ids or given.text or given.ends:
@@ -246,9 +260,11 @@ class ContinuedSample(Sample):
                     if self._knows_version:
                         piece = piece._replace(version=lease.version, label=piece.label or lease.label)
                     self._take(piece)
+                    store_what_is_sure()
                 if given.ends:
                     break
         await lease.confirm()
+        self._store(self.output.tokens)
 
     def _take(self, piece: Piece) -> None:
         wire, output = self._exchange.wire, self.output
@@ -263,27 +279,44 @@ class ContinuedSample(Sample):
             )
             if not piece.ids:
                 return
-        with parsing():
-            logprobs = wire.logprobs(piece) or [math.nan] * len(piece.ids)
-            if self._is_recorded:
-                self._capture.append(
-                    output.call_id, piece.ids, logprobs, piece.version, columns_of(piece), reason
-                )
         output.add(piece)
-        self.tokens_generated += len(piece.ids)
         if reason is None and output.tokens != output.spec.limit:
             self.wake()
 
+    def _store(self, tokens: int) -> None:
+        """Hands the capture the pieces that lie within the first `tokens` tokens, and counts them."""
+        wire, output = self._exchange.wire, self.output
+        while self._stored < len(output.pieces):
+            piece = output.pieces[self._stored]
+            if self._stored_tokens + len(piece.ids) > tokens:
+                break
+            if self._is_recorded:
+                with parsing():
+                    logprobs = wire.logprobs(piece) or [math.nan] * len(piece.ids)
+                    reason, columns = wire.ending(piece.fields)[0], columns_of(piece)
+                    self._capture.append(output.call_id, piece.ids, logprobs, piece.version, columns, reason)
+            self._stored += 1
+            self._stored_tokens += len(piece.ids)
+            self.tokens_generated += len(piece.ids)
+
     def _add_ending(self, piece: Piece) -> None:
         self.output.add(piece := piece._replace(version=0))
+        self._stored += 1
         if self._is_recorded:
             self._capture.update(self.output.call_id, columns=columns_of(piece))
+
+    def _cut_back(self, tokens: int) -> list[Piece]:
+        """Leaves the capture at most that many tokens. Returns the output's pieces that lie within them."""
+        cut_back(self._capture, self.output.call_id, tokens)
+        kept = first_tokens(self.output.pieces, tokens)
+        self._stored = min(self._stored, len(kept))
+        self._stored_tokens = sum(len(piece.ids) for piece in kept[: self._stored])
+        return kept
 
     def _go_back(self, tokens: int) -> None:
         """Drops the tokens after the first `tokens`, to draw them again. A stream skips what it has sent."""
         output = self.output
-        cut_back(self._capture, output.call_id, tokens)
-        output.set_pieces(first_tokens(output.pieces, tokens))
+        output.set_pieces(self._cut_back(tokens))
         output.sent = min(output.sent, len(output.pieces))
         output.rewinds += 1
 
@@ -295,11 +328,11 @@ class ContinuedSample(Sample):
         output = self.output
         if tokens >= output.tokens:
             return
-        cut_back(self._capture, output.call_id, tokens)
-        kept = first_tokens(output.pieces, tokens)
+        kept = self._cut_back(tokens)
         if sent := output.pieces[len(kept) : output.sent]:
             if are_wrong:
                 raise EngineError("the upstream has miscounted tokens that were already passed on")
+            self._store(tokens)
             self._is_recorded = False
             output.unknown_since = sent[0].version or output.unknown_since
         output.set_pieces(kept + [piece._replace(version=None, label=None) for piece in sent])

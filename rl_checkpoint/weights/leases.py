@@ -4,7 +4,7 @@ A trainer may update a server without telling us, and a server may restart betwe
 *sure* once the server has reported the same weights after it. An answer is handed over only when it is sure.
 
 Invariant: which tokens are taken back depends on when they came, and never on how their answer turned out.
-So an answer's last tokens are recorded like any others, and then wait for the check that any token would get.
+So an answer's last tokens wait for the check that any token would get.
 """
 
 import asyncio
@@ -157,6 +157,7 @@ class Lease:
         """Whether the weights have changed under it. Its tokens after the first `sure` may be of either."""
         self._arrivals: deque[tuple[float, int]] = deque()
         self._last_arrival = -math.inf
+        self._is_noted = False
         leases.open.add(self)
 
     @property
@@ -198,6 +199,19 @@ class Lease:
             self.sure = self.count
         elif self._arrivals and self._can_change:
             self._leases.next_check(self.root)
+
+    def when_checked(self, note: Callable[[], None]) -> None:
+        """Calls `note` after the next check, by when `sure` has the tokens that have come so far."""
+
+        def after_check(_: object) -> None:
+            self._is_noted = False
+            if self in self._leases.open:
+                self.review()
+                note()
+
+        if not self._is_noted:
+            self._is_noted = True
+            self._leases.next_check(self.root).add_done_callback(after_check)
 
     async def confirm(self) -> None:
         """Call it after recording the last tokens."""

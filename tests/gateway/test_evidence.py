@@ -10,7 +10,7 @@ from gateways import COMPLETIONS, GENERATE, PROMPT, Client, RefusedError, drawn,
 from scripted_server import ScriptedServer, weights_of
 from test_weights import until_states, versions_of
 
-from rl_checkpoint import config
+from rl_checkpoint import Checkpointer, config
 from rl_checkpoint.errors import InvalidValueError
 
 both_servers = pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
@@ -79,7 +79,11 @@ async def test_streamed_tokens_that_may_be_of_either_weights_have_no_version(wor
     await gateway.until_generated(1)
     await update_directly(world, server, 1, "step-1")
     server.hold_at(len(PROMPT) + 4)
-    await gateway.until_generated(4)
+    (running,) = gateway.service._server._replica._running.values()
+    await eventually(lambda: running.output.sent_tokens == 4)
+    await gateway.service.save()
+    (stored,) = Checkpointer(gateway.settings.store, read_only=True).restore().prefixes.values()
+    assert len(stored.token_ids) == 1  # A kill now must not leave the other three under the old version.
     await gateway.service.control.check(server.root, False)
     monkeypatch.setattr(config, "LABEL_CHECK_SILENCE", 0)
     server.hold_at(None)

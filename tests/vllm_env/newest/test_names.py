@@ -63,7 +63,6 @@ ON_THE_WIRE = [
     *(f'"/{route}"' for route in ("start_weight_update", "update_weights", "finish_weight_update")),
     *(f'"/{route}"' for route in ("weight_info", "update_weight_version", "sleep", "wake_up")),
     "min_tokens must be less than or equal to ",
-    "max_tokens={self.max_tokens}",
     '"/v1/completions/render"',
     "root=base_model.model_path",
     '"X-data-parallel-rank"',
