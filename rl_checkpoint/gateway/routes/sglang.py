@@ -9,6 +9,7 @@ from rl_checkpoint.gateway.answer_text import SGLangText
 from rl_checkpoint.gateway.outputs import Output, SampleSpec
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import Exchange
+from rl_checkpoint.gateway.upstreams import unless_unsupported
 from rl_checkpoint.wire import probes, requests, settings, sglang, tokenizer
 from rl_checkpoint.wire.client import Answer
 from rl_checkpoint.wire.streams import Json, Piece, Stream, joined
@@ -77,8 +78,13 @@ class Generate(Exchange):
         if not params.get("ignore_eos"):
             return None
         ends = set(params.get("stop_token_ids") or ())
-        for token in await tokenizer.special_on_sglang(self.caller.json, sorted(set(ids))):
-            ends |= {token} if await self._is_end_token(token) else set()
+        last = next(piece.fields for piece in output.pieces if piece.ends and piece.fields)
+        if seen := last["finish_reason"].get("ignored_stop"):
+            before = last["prompt_tokens"] - len(output.spec.ids)
+            ends.update(ids[before:][seen["position"] - 1 :][:1])
+        with unless_unsupported(500):  # A server without a tokenizer cannot name its special tokens.
+            for token in await tokenizer.special_on_sglang(self.caller.json, sorted(set(ids))):
+                ends |= {token} if await self._is_end_token(token) else set()
         return next(({"position": at + 1} for at, token in enumerate(ids) if token in ends), None)
 
     async def _is_end_token(self, token: int) -> bool:
