@@ -7,7 +7,6 @@ outlives the process without a sync.
 
 import asyncio
 import hashlib
-import logging
 import tempfile
 from collections.abc import Container, Iterable
 from concurrent.futures import Future
@@ -17,8 +16,6 @@ from typing import Self
 
 from rl_checkpoint import config
 from rl_checkpoint.runtime.pool import spawn_future
-
-log = logging.getLogger("rl_checkpoint")
 
 NAME = "deliveries"
 

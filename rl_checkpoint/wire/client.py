@@ -146,9 +146,13 @@ def _event(payload: bytes) -> Json:
             event = json.loads(payload)
     if not isinstance(event, dict):
         raise TransientError("the server sent an event that is not a JSON object")
-    if event.get("error") or event.get("object") == "error":
+    if is_error(event):
         raise ErrorEventError(event)
     return event
+
+
+def is_error(event: Json) -> bool:
+    return bool(event.get("error")) or event.get("object") == "error"
 
 
 class Client:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from rl_checkpoint.wire.client import encoded, json_object
+from rl_checkpoint.wire.client import encoded, is_error, json_object
 from rl_checkpoint.wire.streams import Json
 
 _DATA = re.compile(rb"^data: ?(\{.*\})\r?$", re.MULTILINE)
@@ -24,9 +24,7 @@ def with_event(frame: bytes, event: Json) -> bytes:
 
 
 def error_in(event: Json) -> bool:
-    return (
-        bool(event.get("error")) or event.get("object") == "error" or event.get("type") == "response.failed"
-    )
+    return is_error(event) or event.get("type") == "response.failed"
 
 
 def may_be_last(event: Json) -> bool:
