@@ -18,19 +18,16 @@ from rl_checkpoint.cli.main import main
 pytestmark = pytest.mark.anyio
 
 
+def serve_command(store, server, *flags):
+    flags = f"--store={store}", f"--upstream={server.root}", "--port=0", *flags
+    return sys.executable, "-m", "rl_checkpoint.cli", "serve", *flags
+
+
 @asynccontextmanager
 async def serving(store, server, *flags):
     """Yields the process and a client that opens a connection for each request, so it meets every replica."""
-    command = [
-        "-m",
-        "rl_checkpoint.cli",
-        "serve",
-        f"--store={store}",
-        f"--upstream={server.root}",
-        "--port=0",
-    ]
     process = await asyncio.create_subprocess_exec(
-        sys.executable, *command, *flags, stdout=asyncio.subprocess.PIPE
+        *serve_command(store, server, *flags), stdout=asyncio.subprocess.PIPE
     )
     try:
         while not (line := (await process.stdout.readline()).decode()).startswith("serving on "):
@@ -182,18 +179,8 @@ sys.exit(3)
 
 
 async def with_a_harness(store, server, *arguments, flags=()):
-    command = [
-        "-m",
-        "rl_checkpoint.cli",
-        "serve",
-        f"--store={store}",
-        f"--upstream={server.root}",
-        "--port=0",
-    ]
     return await asyncio.create_subprocess_exec(
-        sys.executable,
-        *command,
-        *flags,
+        *serve_command(store, server, *flags),
         "--",
         sys.executable,
         "-c",
