@@ -6,7 +6,6 @@ that a kill has prevented costs the stored calls, and never brings a wrong one b
 """
 
 import json
-import logging
 import signal
 import time
 import uuid
@@ -18,15 +17,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.gateway.client import GatewayError, tell
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.site import Preemption
+from rl_checkpoint.trainers.reporter import Reporter, call_ids_in
 from rl_checkpoint.trainers.trl_identity import identity_of
 from rl_checkpoint.weights.digest import tensors_digest
-
-log = logging.getLogger("rl_checkpoint")
 
 _NAME = "rl_checkpoint"
 """The entry of TRL's saved state that holds the checkpoint's name."""
@@ -87,10 +83,8 @@ class _Reports:
     """What the main process tells the gateway at `root`."""
 
     def __init__(self, trainer: Any, root: str) -> None:
-        self._trainer, self._root = trainer, root
-        self._since_step: list[str] = []
-        self._since_save: list[str] = []
-        """The calls that were used since the last report of a step, and since that of a save."""
+        self._trainer = trainer
+        self._reporter = Reporter(root)
 
     def begun(self) -> None:
         """Training has begun, from a checkpoint or from the start."""
@@ -99,47 +93,24 @@ class _Reports:
         """A step has ended."""
 
     def checkpointed(self) -> None:
-        try:
-            tell(self._root, "saved", **self._checkpoint(), trained=self._since_save)
-            self._since_save = []
-        except GatewayError as error:
-            log.warning("a resume from this checkpoint may generate its rollouts anew: %s", error)
+        self._reporter.saved(*self._checkpoint())
 
-    def _checkpoint(self) -> dict[str, Any]:
+    def _checkpoint(self) -> tuple[int, str]:
         state = self._trainer.state
         name = state.stateful_callbacks.get(_NAME, {}).get("checkpoint")
-        return {"step": state.global_step, "checkpoint": name or _first_weights_name(self._trainer.model)}
+        return state.global_step, name or _first_weights_name(self._trainer.model)
 
     def _restored(self, max_staleness: int) -> bool:
         """Returns whether there may be steps to catch up with."""
-        self._since_step, self._since_save = [], []
-        try:
-            answer = tell(
-                self._root,
-                "restored",
-                **self._checkpoint(),
-                identity=parts_of(identity_of(self._trainer)),
-                max_staleness=max_staleness,
-                adapter_suffix=_ADAPTER_SUFFIX,
-            )
-            log.info(
-                "the gateway has %d calls for this run to go on with, and %d lost steps to catch up with",
-                answer["calls"],
-                answer["catch_up_steps_left"],
-            )
-            return bool(answer["catch_up_steps_left"])
-        except GatewayError as error:
-            if error.status != 503:  # With that status it has taken note, and only its store is down.
-                raise
-            log.warning("%s", error)
-            return True
+        return self._reporter.restored(
+            *self._checkpoint(),
+            identity=identity_of(self._trainer),
+            max_staleness=max_staleness,
+            adapter_suffix=_ADAPTER_SUFFIX,
+        )
 
     def _serving(self) -> None:
-        try:
-            tell(self._root, "serving", step=self._trainer.state.global_step, trained=self._since_step)
-            self._since_step = []
-        except GatewayError as error:
-            log.warning("a resume may not catch up with this step: %s", error)
+        self._reporter.serving(self._trainer.state.global_step)
 
 
 class _AsyncReports(_Reports):
@@ -191,9 +162,7 @@ class _AsyncReports(_Reports):
             self._read += len(line) + 1
         trainer = self._trainer
         groups = self._calls.keys() & (trainer._trained_groups | trainer._dropped_groups)  # noqa: SLF001
-        used = [call_id for group in groups for call_id in self._calls.pop(group)]
-        self._since_step += used
-        self._since_save += used
+        self._reporter.used(call_id for group in groups for call_id in self._calls.pop(group))
 
 
 def _reporting_loop(loop_class: Any, path: Path, is_catching_up: bool, **arguments: Any) -> Any:
@@ -264,11 +233,7 @@ class _SyncReports(_Reports):
 
     def _post_and_note(self, *args: Any, **kwargs: Any) -> Any:
         reply = self._post(*args, **kwargs)
-        if isinstance(reply, dict):
-            delivered = [call["call_id"] for call in reply.get(REPLY_FIELD, ())]
-            self._since_save += delivered
-            if self._trainer.model.training:  # An evaluation does not change the weights.
-                self._since_step += delivered
+        self._reporter.used(call_ids_in(reply), is_trained=self._trainer.model.training)
         return reply
 
 
