@@ -112,6 +112,21 @@ RETRY_WINDOW = 120.0
 """A client's own retry comes within this time of its hanging up."""
 UPSTREAM_WAIT = 600.0
 """How long a request waits for an upstream that can serve it."""
+STALL_SECONDS = 60.0
+"""How long an upstream may hold requests and make no progress."""
+STALL_CHECK_EVERY = 1.0
+UPDATE_SPREAD = 10.0
+"""How long an update that has come to some servers' own addresses may take to come to the next."""
+TRIAL_TOKENS = 4
+"""A request that has gained this many tokens since its server died is no longer suspected of that."""
+TRIAL_LEAD = 0.5
+"""The head start of a suspect that shows no tokens over the probe that stands in for them."""
+LONG_TRIAL = 2.0
+"""A suspect that has not been cleared in this time waits in its server's queue."""
+BAN_SECONDS = 600.0
+"""How long a request that has killed two servers is refused."""
+DRAIN_SECONDS = 5.0
+"""How long a gateway that is told to stop waits for its open requests."""
 UPSTREAM_POLL_UP, UPSTREAM_POLL_DOWN = 2.0, 0.25
 """How often we ask a server for a report while it is up, and while it is down."""
 UPSTREAM_POLL_TIMEOUT = 30.0

@@ -16,7 +16,7 @@ from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.settings import BACKLOG, KEY_VARIABLE, Settings
 
-MODULES = ("aiohttp", "msgspec", "prometheus_client")
+MODULES = ("aiohttp", "msgspec", "prometheus_client", "re2")
 """What the extra `gateway` installs."""
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _REPLICAS_LINGER = 10.0
@@ -34,10 +34,10 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
     parser.add_argument("--store", required=True, help="a directory, or a URL such as s3://bucket/prefix")
     parser.add_argument(
         "--upstream",
-        required=True,
         action="append",
+        default=[],
         metavar="URL",
-        help="a server's root, without /v1; repeat it for several",
+        help="a server's root, without /v1; repeat it for several, or let servers join by POST /workers",
     )
 
     def option(name: str, text: str, **options: Any) -> None:
@@ -48,8 +48,18 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
             options["type"], text = type(default), f"{text} (default: {default})"
         parser.add_argument(f"--{name}", default=default, help=text, **options)
 
-    option("host", f"the address to listen on; any but loopback needs {KEY_VARIABLE}")
+    option("host", f"the address to listen on; any but loopback needs {KEY_VARIABLE} or --trusted-network")
     option("port", "the port to listen on; 0 picks a free one", metavar="N")
+    option("trusted-network", "need no key, since all who can reach the port may change the servers' weights")
+    option("stall-seconds", "how long a server may hold requests without progress", metavar="SECONDS")
+    for kind, effect in (("update", "replaces the weights"), ("broadcast", "changes no weights")):
+        parser.add_argument(
+            f"--{kind}-route",
+            action="append",
+            default=[],
+            metavar="PATH",
+            help=f"a trainer's own route that goes to every server, and {effect}; repeat it for several",
+        )
     option("stream-every", "the time between background saves", metavar="SECONDS")
     option("replay", "the clients have started over on the same weights, so give them their stored calls")
     option("require-recorded", "refuse a generation that would pass through unrecorded")
@@ -80,20 +90,21 @@ def run(args: argparse.Namespace) -> int:
     }
     store = args.store if "://" in args.store else os.path.abspath(os.path.expanduser(args.store))
     given |= {"store": store, "command": tuple(args.command), "key": os.environ.get(KEY_VARIABLE, "").strip()}
+    given |= {"update_routes": tuple(args.update_route), "broadcast_routes": tuple(args.broadcast_route)}
+    require("gateway", *MODULES)
     settings = Settings(**given, upstreams=tuple(url.rstrip("/") for url in args.upstream))
     if settings.command and not shutil.which(settings.command[0]):
         raise CheckpointError(f"cannot run {settings.command[0]!r}: there is no such program")
     environment = dict(os.environ)  # A local Ray cluster adds its own variables, which are not the harness's.
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
-        require("gateway", *MODULES)
         import asyncio
 
         from rl_checkpoint.gateway.service import Service, prepare_process
-        from rl_checkpoint.wire.client import checked_url
+        from rl_checkpoint.gateway.worker_routes import checked_root
 
         for url in settings.upstreams:
-            checked_url(url, "http://localhost:8000", "the clients' requests")
+            checked_root(url)
         if settings.replicas > 1:
             listener.close()
         service: Any = Service(settings, listener) if settings.replicas == 1 else _on_ray(settings, stack)
@@ -145,14 +156,22 @@ async def _serve(service: Any, settings: Settings, environment: dict[str, str]) 
         await service.warm_up()
     url = f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{port}"
     running, saves = asyncio.create_task(service.run()), set()
+    draining: set[asyncio.Task[None]] = set()
     harness = Harness(settings, url, environment) if settings.command else None
+
+    async def drain() -> None:
+        """It saves first, since SIGKILL may follow at any moment."""
+        await asyncio.gather(service.save(), service.drain(), return_exceptions=True)
+        running.cancel()
 
     def on_signal(number: signal.Signals) -> None:
         # A scheduler's warning is meant for the trainer, which still needs the gateway for its last step.
         if harness or number in (signal.SIGUSR1, signal.SIGUSR2):
             saves.add(asyncio.create_task(service.save()))
-        else:
+        elif draining:
             running.cancel()
+        else:
+            draining.add(asyncio.create_task(drain()))
         if harness:
             harness.pass_on(number)
 

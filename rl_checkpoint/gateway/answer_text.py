@@ -5,9 +5,9 @@ We need it only where one upstream request has not seen the whole answer. The se
 
 from abc import ABC, abstractmethod
 
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.outputs import SampleSpec
 from rl_checkpoint.gateway.traits import Traits
-from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import tokenizer
 from rl_checkpoint.wire.streams import BROKEN_CHARACTER, unfinished_match
 

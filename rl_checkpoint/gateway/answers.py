@@ -2,6 +2,8 @@
 
 from rl_checkpoint.wire.client import Answer
 
+ERROR_TYPE = "rl_checkpoint"
+
 
 class AnswerError(Exception):
     """Ends a request with this answer, which is an upstream's or our own.
@@ -18,7 +20,7 @@ class AnswerError(Exception):
 
 def error_answer(status: int, message: str) -> Answer:
     """It has the form that OpenAI's clients show."""
-    return Answer.of({"error": {"message": message, "type": "rl_checkpoint", "code": status}}, status)
+    return Answer.of({"error": {"message": message, "type": ERROR_TYPE, "code": status}}, status)
 
 
 def refusal(status: int, message: str) -> AnswerError:

@@ -1,4 +1,4 @@
-"""The gateway's one owner of the store, the index of calls, and the weights' versions.
+"""The gateway's one owner of the store and the index of calls. It takes the trainer's reports.
 
 Invariant: the index has every call that a request may claim, and names the replica that holds it. Only a
 timer, news of the weights and the trainer's own reports cause a save. No reply does.
@@ -9,63 +9,28 @@ import dataclasses
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from rl_checkpoint import Prefix, config
-from rl_checkpoint.errors import CheckpointError, InvalidValueError, SaveError
+from rl_checkpoint.errors import InvalidValueError, SaveError
 from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.catch_up import Checkpoint, Steps, logged_names
 from rl_checkpoint.gateway.deliveries import Deliveries
+from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.index import Ending, Entry, Extent, IdempotencyKey, Index, Lookup
+from rl_checkpoint.gateway.members import Member, Members, ReplicaDiedError, ReplicaInterface
 from rl_checkpoint.gateway.reply_order import ReplyOrder
 from rl_checkpoint.gateway.settings import CONTROL, MAX_KEPT, TRAFFIC_LOG, Settings
 from rl_checkpoint.gateway.storage import State, Storage, in_thread
-from rl_checkpoint.gateway.updates import Interruption, Updates
-from rl_checkpoint.weights.tracker import Tracker
-from rl_checkpoint.weights.versions import Versions
+from rl_checkpoint.weights.versions import Versions, suffix_pattern
 from rl_checkpoint.weights.view import View
-from rl_checkpoint.weights.watcher import Watcher
-from rl_checkpoint.wire.admin import ABORTS, aborts_all
-from rl_checkpoint.wire.client import Answer, Message, json_object
 from rl_checkpoint.wire.streams import VLLM, Json
 
-T = TypeVar("T")
-
 log = logging.getLogger(TRAFFIC_LOG)
-
-
-class ReplicaInterface(Protocol):
-    """What the control asks of a `Replica`, which documents each method."""
-
-    async def show(self, view: View, salt: bytes) -> None: ...
-    async def interrupt(self, which: Interruption) -> None: ...
-    async def show_aborts(self, request_ids: tuple[str, ...] | None) -> None: ...
-    async def show_retry(self, call_ids: list[str]) -> None: ...
-    async def warm_up(self) -> None: ...
-    async def take(self, prefixes: list[Prefix]) -> None: ...
-    async def give(self, call_id: str) -> Prefix: ...
-    async def release(self, call_ids: list[str]) -> None: ...
-    async def end_requests(self, why: str) -> None: ...
-    async def inventory(
-        self, versions: set[int], call_ids: list[str] | None = None
-    ) -> tuple[list[Entry], int]: ...
-    async def count_tokens(self) -> Counter[int]: ...
-    async def report(self) -> tuple[Counter[tuple[str, str]], dict[str, int]]: ...
-
-
-class ReplicaDiedError(CheckpointError):
-    """A replica's actor is gone."""
-
-
-class Member(NamedTuple):
-    """A replica, and what the `Checkpointer` takes for its capture."""
-
-    replica: ReplicaInterface
-    capture: object
 
 
 class Claimed(NamedTuple):
@@ -83,7 +48,10 @@ class Control:
 
     def __init__(self, settings: Settings, storage: Storage) -> None:
         self._settings, self._storage = settings, storage
-        self.members: dict[str, Member] = {}
+        self.members = Members()
+        self.fleet = Fleet(settings, self.members, self._announce, self.save)
+        self._tracker = self.fleet.tracker
+        self._watcher = self.fleet.watcher
         self._freed = asyncio.Event()
         self._rearranging = asyncio.Lock()
         """Held while calls are cut or moved."""
@@ -96,7 +64,6 @@ class Control:
         settings = self._settings
         self._state, later = await self._storage.restore(self._captures)
         self._deliveries = await in_thread(Deliveries.open, settings.store, self._state.salt)
-        self._tracker = Tracker(settings.upstreams, Versions(), keep=settings.keep_versions)
         if self._state.weights:
             self._tracker.load(self._state.weights)
         replays = settings.replay or (bool(settings.command) and not self._tracker.versions.was_updated)
@@ -105,22 +72,28 @@ class Control:
         if self._state.steps:
             self._steps.load(self._state.steps)
         self._use_suffix(settings.adapter_suffix)
-        self._watcher = Watcher(self._tracker, self._announce)
-        self._updates = Updates(self._watcher, self._interrupt, self.save)
         self._index = Index(self._state.start, self._state.lent_seeds)
         self._index.needs_same_weights = replays
         self._index.doubts_restart = replays and not settings.command
         self._index.used = self._steps.used()
         for at, member in enumerate(self.members.values()):
             await member.replica.take(later[at :: len(self.members)])
-        await self._watcher.start()
+        await self.fleet.start()
         await self._take_stock(replay=replays)
         await self._expire()
         await self._storage.start_saving(self._contents)
         log.info("%s", status.of_stored_calls(self._index.entries.values(), replays=replays))
 
     async def run(self) -> None:
-        """Lets calls expire. It ends only if another writer takes the store."""
+        """Watches the upstreams, and lets calls expire. It ends only if another writer takes the store."""
+        tasks = [asyncio.create_task(self.fleet.run()), asyncio.create_task(self._keep_store())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _keep_store(self) -> None:
         due = time.monotonic() + config.GATEWAY_SAVE_EVERY
         was_kept = dict.fromkeys(self._index.entries)
         while True:
@@ -137,7 +110,7 @@ class Control:
         """Call it before a harness starts. SGLang is left alone: it may sleep, and would then crash."""
         view = self._tracker.view()
         if view.known() and not view.locked() and self._watcher.kinds == {VLLM}:
-            await self._ask_all(lambda replica: replica.warm_up())
+            await self.members.ask_all(lambda replica: replica.warm_up())
 
     async def save(self) -> None:
         await self._storage.save()
@@ -147,31 +120,24 @@ class Control:
             raise SaveError(f"the last save failed: {self._storage.error}")
 
     async def close(self) -> None:
-        if hasattr(self, "_watcher"):
-            await self._watcher.close()
+        await self.fleet.close()
 
     def _contents(self) -> tuple[State, list[object]]:
         return self._state._replace(lent_seeds=list(self._index.lent_seeds)), self._captures
 
     def _use_suffix(self, adapter_suffix: str | None) -> None:
-        if adapter_suffix:
-            self._tracker.versions = dataclasses.replace(
-                self._tracker.versions, adapter_suffix=adapter_suffix
-            )
+        versions = self._tracker.versions
+        suffix = adapter_suffix or versions.adapter_suffix
+        try:
+            suffix_pattern(suffix or "")
+        except InvalidValueError as error:  # An earlier release has stored it.
+            log.warning("the stored adapter suffix is not used: %s", error)
+            suffix = None
+        self._tracker.versions = dataclasses.replace(versions, adapter_suffix=suffix)
 
     @property
     def _captures(self) -> list[object]:
         return [member.capture for member in list(self.members.values())]
-
-    async def _ask_all(self, ask: Callable[[ReplicaInterface], Awaitable[T]]) -> list[T]:
-        """A replica that has died gives no answer. Whoever started it has its calls recovered."""
-        answers = await asyncio.gather(
-            *(ask(one.replica) for one in self.members.values()), return_exceptions=True
-        )
-        for answer in answers:
-            if isinstance(answer, BaseException) and not isinstance(answer, ReplicaDiedError):
-                raise answer
-        return [answer for answer in answers if not isinstance(answer, BaseException)]
 
     async def _announce(self, _: View) -> None:
         """The news may settle a lost step, so the replicas get a newer view than the one that has come."""
@@ -185,18 +151,15 @@ class Control:
         if state != self._state:
             self._state = state
             self._storage.saver.request()
-        self._updates.review()
+        self.fleet.updates.review()
         view = self._tracker.view()
-        await self._ask_all(lambda replica: replica.show(view, state.salt))
+        await self.members.ask_all(lambda replica: replica.show(view, state.salt))
         await self._release(gone)
-
-    async def _interrupt(self, which: Interruption) -> None:
-        await self._ask_all(lambda replica: replica.interrupt(which))
 
     async def _take_stock(self, *, replay: bool) -> int:
         """Makes the index agree with the replicas, once they have cut the tokens of lost weights."""
         index, versions = self._index, self._tracker.versions
-        found = await self._ask_all(lambda replica: replica.inventory(versions.kept))
+        found = await self.members.ask_all(lambda replica: replica.inventory(versions.kept))
         entries = sorted((entry for some, _ in found for entry in some), key=lambda entry: entry.number)
         kept = {entry.call_id for entry in entries}
         index.remove(
@@ -262,7 +225,7 @@ class Control:
         while True:
             freed = self._freed
             if awaited := [entry.call_id for entry in index.awaited(lookups, ticket)]:
-                await self._ask_all(partial(_show_retry, awaited))
+                await self.members.ask_all(partial(_show_retry, awaited))
                 await freed.wait()
                 continue
             async with self._rearranging:
@@ -323,6 +286,7 @@ class Control:
     async def replace(self, name: str, opening: Awaitable[tuple[str, Member]]) -> None:
         """Hands what is durable of a dead replica's calls to the others, and then takes in its successor."""
         del self.members[name]
+        self.fleet.quarantine.forget(name)
         if self.members:
             await self._recover(name)
         has_survivors = bool(self.members)
@@ -346,42 +310,42 @@ class Control:
                     self._admit([entry], replay=entry.call_id in was_replayable)
             self._tell_freed()
 
-    async def check(self, root: str, after_a_fault: bool) -> bool:
-        return await self._watcher.check(root, after_a_fault)
-
-    async def compare(self, model: str | None, credential: str, again: bool) -> None:
-        await self._watcher.compare(model, credential, again)
-
-    async def forward(self, path: str, message: Message) -> Answer:
-        """Passes on an admin request. It is seen through even if its client hangs up."""
-        if path in ABORTS and (named := (json_object(message.body) or {}).get(ABORTS[path])):
-            request_ids = tuple(map(str, named if isinstance(named, list) else [named]))
-            await self._ask_all(lambda replica: replica.show_aborts(request_ids))
-        elif aborts_all(path, message):
-            await self._ask_all(lambda replica: replica.show_aborts(None))
-        return await asyncio.shield(self._updates.forward(path, message))
-
-    async def serving(self, step: int, trained: list[str]) -> Json:
+    async def serving(self, step: int, trained: list[str] | None) -> Json:
         """The upstreams hold the weights of this step now."""
         async with self._reporting:
-            names = await self._names_of(trained)
+            names = await self._names_of(await self._delivered() if trained is None else trained)
             await self._watcher.check_all()  # The update may have gone around us a moment ago.
             if self._steps.has_missed_update(step):
-                await self._updates.count_unseen()
+                await self.fleet.updates.count_unseen()
             self._steps.serving(step, names)
             self._index.used = self._steps.used()
             await self._watcher.publish()
             await self.save()
         return {"version": self._tracker.versions.version} | self._steps.status()
 
-    async def _names_of(self, trained: list[str]) -> dict[str, str]:
+    async def _until_settled(self, call_ids: Iterable[str]) -> None:
         """A trainer can have its reply a moment before the replica has told us how that call ended."""
         entries = self._index.entries
         with suppress(TimeoutError):
             async with asyncio.timeout(config.GRACE):
-                for call_id in trained:
+                for call_id in call_ids:
                     while call_id in entries and entries[call_id].is_busy:
                         await self._freed.wait()
+
+    async def _delivered(self) -> list[str]:
+        """What a trainer that lists no calls is taken to have trained: all that it has had to their end."""
+        entries = self._index.entries
+        await self._until_settled(list(entries))
+        return [
+            call_id
+            for call_id, entry in entries.items()
+            if entry.delivered
+            and not (entry.is_replayable or entry.is_cut or call_id in self._steps.trained_by)
+        ]
+
+    async def _names_of(self, trained: list[str]) -> dict[str, str]:
+        entries = self._index.entries
+        await self._until_settled(trained)
         extents = {call_id: entries[call_id].extent if call_id in entries else None for call_id in trained}
         return logged_names(
             (call_id, extent.newest if extent else None) for call_id, extent in extents.items()
@@ -390,16 +354,24 @@ class Control:
     def _entries_of(self, call_ids: Iterable[str]) -> list[Entry]:
         return [self._index.entries[call_id] for call_id in self._index.entries.keys() & call_ids]
 
-    async def saved(self, checkpoint: Checkpoint, trained: list[str]) -> Json:
+    async def saved(self, checkpoint: Checkpoint, trained: list[str] | None) -> Json:
         """The trainer has saved. Calls that only `serving` has listed stay until the next save."""
         index, steps = self._index, self._steps
         async with self._reporting:
+            is_listed = trained is not None
+            trained = await self._delivered() if trained is None else trained
             names = await self._names_of(trained)
             covered = self._entries_of([*trained, *steps.trained_until(checkpoint.step)])
             previous = self._tracker.versions.saved
             spent = [*trained, *(steps.trained_until(previous.step) if previous else ())]
             gone = index.remove(self._entries_of(spent), "trained")
-            await self._release(gone + index.remove(index.biased_by(covered), "given_up"))
+            biased = index.remove(index.biased_by(covered), "given_up")
+            if (
+                not is_listed
+            ):  # Any delivered call may be in the checkpoint, and the others are the longer ones.
+                asked_for = [entry for entry in index.entries.values() if not entry.is_replayable]
+                biased += index.remove(asked_for, "unlisted")
+            await self._release(gone + biased)
             await self._watcher.check_all()  # The last update may have gone around us a moment ago.
             self._storage.reports += 1
             steps.saved(checkpoint, names, gone)
@@ -411,14 +383,17 @@ class Control:
     ) -> Json:
         """The trainer has started over from a checkpoint, whose weights the upstreams hold now."""
         tracker, index, steps = self._tracker, self._index, self._steps
-        await self._updates.abandon()
-        await asyncio.gather(*map(self._watcher.check, tracker.servers))
+        await self.fleet.updates.abandon()
+        await self._watcher.check_all()
+        await self.fleet.forget_departed()
         # A waiting retry must not claim a call before it has been cut.
         async with self._reporting, self._rearranging:
             self._order.reset()
-            await self._ask_all(lambda replica: replica.end_requests("the trainer has restored a checkpoint"))
+            await self.members.ask_all(
+                lambda replica: replica.end_requests("the trainer has restored a checkpoint")
+            )
             await self._release(index.remove(steps.spent(checkpoint, index.entries.values()), "trained"))
-            tokens = sum(await self._ask_all(lambda replica: replica.count_tokens()), Counter[int]())
+            tokens = sum(await self.members.ask_all(lambda replica: replica.count_tokens()), Counter[int]())
             self._use_suffix(adapter_suffix)
             steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
             index.needs_same_weights = index.doubts_restart = False
@@ -440,25 +415,13 @@ class Control:
                 409, f"the weights have been updated, so POST to {CONTROL}restored which they are now"
             )
         async with self._reporting, self._rearranging:
-            await self._ask_all(lambda replica: replica.end_requests("the clients have started over"))
+            await self.members.ask_all(lambda replica: replica.end_requests("the clients have started over"))
             index.needs_same_weights = self._tracker.is_pinned = True
             index.doubts_restart = False
             await self._take_stock(replay=True)
         await self.save()  # The calls that it has dropped must not come back with a restart.
         log.info("%s", status.of_stored_calls(index.entries.values(), replays=True))
         return {"calls": len(index.entries)}
-
-    async def confirm(self, root: str | None) -> Json:
-        """The user vouches for the weights of one upstream, or of all that are up."""
-        servers = self._tracker.servers
-        if root is not None and root.rstrip("/") not in servers:
-            raise refusal(400, f"the upstreams are {', '.join(servers)}")
-        roots = list(servers) if root is None else [root.rstrip("/")]
-        await asyncio.gather(*map(self._watcher.check, roots))
-        for confirmed in (up := sorted(named for named in roots if servers[named].is_up)):
-            self._tracker.confirm(confirmed)
-        await self._watcher.publish()
-        return {"confirmed": up}
 
     async def _record(self) -> None:
         await self._watcher.publish()
@@ -467,22 +430,17 @@ class Control:
 
     async def status(self) -> Json:
         tracker, index = self._tracker, self._index
-        reports = await self._ask_all(lambda replica: replica.report())
+        reports = await self.members.ask_all(lambda replica: replica.report())
         counts: dict[str, Any] = {}
-        for (name, kind), count in sorted(sum((counted for counted, _ in reports), +index.counts).items()):
+        for (name, kind), count in sorted(sum(reports, index.counts + Counter(self.fleet.counts)).items()):
             counts.setdefault(name, {})[kind] = count
-        upstreams = [
-            {"url": root, "requests": sum(load.get(root, 0) for _, load in reports)}
-            | status.of_upstream(server)
-            for root, server in tracker.servers.items()
-        ]
         return {
             "version": tracker.versions.version,
             "updating": tracker.is_updating,
             "saved_step": tracker.versions.saved and tracker.versions.saved.step,
             "step": self._steps.step,
             **self._steps.status(),
-            "upstreams": upstreams,
+            **await self.fleet.status(),
             "replicas": len(reports),
             "replayable": sum(entry.is_replayable for entry in index.entries.values()),
             "kept": {"calls": len(index.entries), "bytes": index.nbytes},

@@ -13,7 +13,10 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.catch_up import Checkpoint
 from rl_checkpoint.gateway.control import Control
-from rl_checkpoint.gateway.settings import CONTROL, check_suffix
+from rl_checkpoint.gateway.fleet import Fleet
+from rl_checkpoint.gateway.settings import CONTROL
+from rl_checkpoint.gateway.status import STATES
+from rl_checkpoint.weights.versions import suffix_pattern
 from rl_checkpoint.wire.client import Answer, Message
 from rl_checkpoint.wire.streams import Json
 
@@ -26,6 +29,8 @@ _COUNTS = {
     "calls": "Samples that were asked for, by where their call came from.",
     "calls_dropped": "Stored calls that were let go, by the reason.",
     "continuations": "Upstream requests that went on from a prefix.",
+    "faults": "Upstreams that stalled, and requests under which two upstreams died.",
+    "moves": "Requests that left an upstream for another, by what had befallen it.",
     "passed_through": "Requests that were not recorded, by the reason.",
     "recorded_whole": "Requests that start over after a break, by the reason.",
     "requests": "Generation requests, by whether they are continued, recorded whole or passed through.",
@@ -35,7 +40,7 @@ _COUNTS = {
 
 class _Serving(msgspec.Struct, forbid_unknown_fields=True):
     step: Count
-    trained: list[str]
+    trained: list[str] | None = None
 
 
 class _OfCheckpoint(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -52,7 +57,7 @@ class _OfCheckpoint(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class _Saved(_OfCheckpoint):
-    trained: list[str]
+    trained: list[str] | None = None
 
 
 class _Restored(_OfCheckpoint):
@@ -69,7 +74,11 @@ class _Confirm(msgspec.Struct, forbid_unknown_fields=True):
     upstream: str | None = None
 
 
-async def answer(control: Control, route: str, message: Message) -> Answer:
+class _Drain(msgspec.Struct, forbid_unknown_fields=True):
+    upstream: str
+
+
+async def answer(control: Control, fleet: Fleet, route: str, message: Message) -> Answer:
     match message.method, route:
         case "GET", "status":
             return Answer.of(await control.status())
@@ -86,7 +95,7 @@ async def answer(control: Control, route: str, message: Message) -> Answer:
         case "POST", "restored":
             told = _parsed(message, _Restored)
             try:
-                check_suffix(told.adapter_suffix)
+                suffix_pattern(told.adapter_suffix or "")
             except InvalidValueError as error:
                 raise refusal(400, str(error)) from None
             return Answer.of(
@@ -96,10 +105,13 @@ async def answer(control: Control, route: str, message: Message) -> Answer:
             _parsed(message, _Replay)
             return Answer.of(await control.replay())
         case "POST", "confirm":
-            return Answer.of(await control.confirm(_parsed(message, _Confirm).upstream))
+            return Answer.of(await fleet.confirm(_parsed(message, _Confirm).upstream))
+        case "POST", "drain":
+            return Answer.of(await fleet.drain(_parsed(message, _Drain).upstream))
     raise refusal(
         404,
-        f"under {CONTROL} are GET status and metrics, and POST serving, saved, restored, replay and confirm",
+        f"under {CONTROL} are GET status and metrics, "
+        "and POST serving, saved, restored, replay, confirm and drain",
     )
 
 
@@ -125,7 +137,8 @@ class _Metrics(Collector):
             yield counter
         for name in ("catch_up_tokens", "catch_up_tokens_dropped"):
             yield CounterMetricFamily(_PREFIX + name, "The field of that name in the status.", status[name])
-        gauges = {name: status[name] for name in ("version", "replicas", "replayable", "catch_up_steps_left")}
+        names = ("version", "replicas", "replayable", "catch_up_steps_left", "waiting", "updating")
+        gauges = {name: status[name] for name in names}
         gauges |= {f"kept_{name}": value for name, value in status["kept"].items()}
         gauges |= {
             f"store_{name.replace('/', '_')}": value
@@ -140,3 +153,7 @@ class _Metrics(Collector):
         for upstream in status["upstreams"]:
             load.add_metric([upstream["url"], upstream["state"]], upstream["requests"])
         yield load
+        fleet = GaugeMetricFamily(f"{_PREFIX}upstreams", "Upstreams in each state.", labels=["state"])
+        for state in STATES:
+            fleet.add_metric([state], sum(upstream["state"] == state for upstream in status["upstreams"]))
+        yield fleet

@@ -13,7 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.cluster import CaptureActor
-from rl_checkpoint.gateway.control import Control, Member, ReplicaDiedError
+from rl_checkpoint.gateway.control import Control
+from rl_checkpoint.gateway.fleet import Fleet
+from rl_checkpoint.gateway.members import Member, ReplicaDiedError
 from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.server import Server
 from rl_checkpoint.gateway.service import prepare_process
@@ -55,7 +57,9 @@ class _ReplicaActor(_Answering, CaptureActor):
         prepare_process()
 
     async def open(self) -> None:
-        self.replica = Replica(self.capture, self._settings, cast(Control, _Proxy(self._control, "control")))
+        control = cast(Control, _Proxy(self._control, "control"))
+        fleet = cast(Fleet, _Proxy(self._control, "fleet"))
+        self.replica = Replica(self.capture, self._settings, control, fleet)
         self.server = Server(self.replica, self._settings)
 
     async def live(self) -> None:
@@ -85,6 +89,7 @@ class _ControlActor(_Answering):
     async def start(self) -> int:
         self._storage = Storage(self._settings)
         self.control = Control(self._settings, self._storage)
+        self.fleet = self.control.fleet
         self.control.members |= await asyncio.gather(*map(self._open, range(self._settings.replicas)))
         await self.control.start()
         self._port = self._settings.port
@@ -104,6 +109,10 @@ class _ControlActor(_Answering):
             log.warning("%s has died, and is being replaced", name)
             await self.control.replace(name, self._open(place))
             await _Proxy(self._actors[place][1], "server").listen(self._port)
+
+    async def drain(self) -> None:
+        draining = [_Proxy(actor, "server").drain() for _, actor in self._actors.values()]
+        await asyncio.gather(*draining, return_exceptions=True)
 
     async def stop(self) -> None:
         closing = [_Proxy(actor, "server").close() for _, actor in self._actors.values()]
@@ -135,6 +144,9 @@ class RayService:
 
     async def save(self) -> None:
         await _Proxy(self._actor, "control").save()
+
+    async def drain(self) -> None:
+        await _Proxy(self._actor).drain()
 
     async def stop(self) -> None:
         try:

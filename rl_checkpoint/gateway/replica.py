@@ -18,9 +18,12 @@ from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import storage
 from rl_checkpoint.gateway.answers import AnswerError, refusal
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.control import Claimed, Control
+from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.generation import Generation
 from rl_checkpoint.gateway.index import CONTINUED, WHOLE, Ending, Entry, Extent, IdempotencyKey, Lookup
+from rl_checkpoint.gateway.members import Activity, Interruption
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
 from rl_checkpoint.gateway.routes.whole import Whole
@@ -28,23 +31,22 @@ from rl_checkpoint.gateway.sample import ContinuedSample, Sample
 from rl_checkpoint.gateway.settings import MAX_RUNNING, Settings
 from rl_checkpoint.gateway.stored_reply import cut_back, pieces_of
 from rl_checkpoint.gateway.traits import Traits
-from rl_checkpoint.gateway.updates import Interruption
-from rl_checkpoint.gateway.upstreams import Caller, Upstreams
+from rl_checkpoint.gateway.upstreams import Upstreams
 from rl_checkpoint.gateway.whole_sample import WholeSample
 from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.weights.leases import Evidence
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire import vllm_chat
 from rl_checkpoint.wire.client import encoded
 
 
 class Replica:
-    """`control` is the `Control`, or a proxy of its actor. It calls the methods from `show` on."""
+    """`control` and `fleet` may be proxies of the control's actor. They call the methods from `show` on."""
 
-    def __init__(self, capture: Capture, settings: Settings, control: Control) -> None:
-        self._capture, self._settings, self.control = capture, settings, control
-        self.upstreams = Upstreams(settings.upstreams, Evidence(control.check, control.compare))
+    def __init__(self, capture: Capture, settings: Settings, control: Control, fleet: Fleet) -> None:
+        self._capture, self._settings = capture, settings
+        self.control, self.fleet = control, fleet
         self.counts: Counter[tuple[str, str]] = Counter()
+        self.upstreams = Upstreams(capture.name, fleet, self.counts)
         self._running: dict[str, Sample] = {}
         self._generations: dict[str, Generation] = {}
         """That of each running call."""
@@ -147,6 +149,7 @@ class Replica:
         sample.wake = grown
         sample.on_break = lambda: generation.on_break()
         sample.hides_aborts = self._settings.hide_aborts
+        sample.stall_seconds = self._settings.stall_seconds
         self._running[output.call_id] = sample
         self._generations[output.call_id] = generation
         generation.tasks[output] = asyncio.create_task(run())
@@ -242,10 +245,6 @@ class Replica:
         self._salt = salt
         self.upstreams.show(view)
         self._tell_news()
-        if gone := view.servers.keys() - self.upstreams.view.known():
-            for sample in self._running.values():
-                if sample.lease and sample.lease.root in gone:
-                    sample.attempts.cancel()
 
     async def interrupt(self, which: Interruption) -> None:
         """Ends upstream requests before a weight update. Their calls go on after it."""
@@ -280,6 +279,10 @@ class Replica:
         """A retry waits for these calls, so a first try whose client has stopped reading must end."""
         for call_id in self._generations.keys() & call_ids:
             self._generations[call_id].on_retry()
+
+    async def show_deadly(self, name: str) -> None:
+        """The request of that name has killed two servers."""
+        self.upstreams.suspects.ban(name)
 
     async def warm_up(self) -> None:
         """Has the fingerprint taken and the probes made that a first chat would have to wait for."""
@@ -346,12 +349,15 @@ class Replica:
         versions, counts = np.unique(np.concatenate([np.zeros(0, int), *drawn]), return_counts=True)
         return Counter(dict(zip(versions.tolist(), counts.tolist(), strict=True)))
 
-    async def report(self) -> tuple[Counter[tuple[str, str]], dict[str, int]]:
-        """The counts so far, and the requests that each upstream has now."""
+    async def report(self) -> Counter[tuple[str, str]]:
+        """The counts so far."""
         running = Counter(
             {("tokens", "generated"): sum(one.tokens_generated for one in self._running.values())}
         )
-        return self.counts + running, dict(self.upstreams.load)
+        return self.counts + running
+
+    async def activity(self) -> Activity:
+        return self.upstreams.activity()
 
     async def close(self) -> None:
         """Call it once no more requests come."""

@@ -61,7 +61,7 @@ class Reply:
                 raise
             if error.answer.status < 500:  # A server may word a refusal otherwise outside a stream.
                 return response_of(
-                    await self._exchange.caller.answer(self._request.path, self._exchange.body)
+                    await self._exchange.caller.answer(self._exchange.path, self._exchange.body)
                 )
             return response_of(error.answer._replace(headers=self._exchange.headers()))
         outputs = list(generation.tasks)

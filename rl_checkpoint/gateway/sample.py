@@ -9,7 +9,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import aiohttp
 import numpy as np
@@ -26,6 +26,8 @@ from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
 from rl_checkpoint.gateway.seam import Seam
 from rl_checkpoint.gateway.stored_reply import columns_of, cut_back, first_tokens
+from rl_checkpoint.gateway.suspects import Suspicion
+from rl_checkpoint.gateway.upstreams import MovedError, Needs
 from rl_checkpoint.weights.leases import Lease
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, passed_on, read_pieces
 from rl_checkpoint.wire.streams import ErrorEventError, Piece, Stream, parsing
@@ -48,10 +50,15 @@ class Sample(ABC):
         """Interrupting them ends the upstream request, and the call goes on in another."""
         self._failure: Exception | None = None
         self.hides_aborts = False
+        self.stall_seconds = config.STALL_SECONDS
         self.may_be_aborted = False
         """Whether an abort has passed through the gateway since its upstream request was sent."""
         self.lease: Lease | None = None
         """That of the upstream request which is under way."""
+        self._has_progressed = False
+        """Whether that request has brought a token."""
+        goes_on = isinstance(exchange, Exchange)
+        self._suspicion = Suspicion(entry.key, entry.call_id, shows_tokens=goes_on or exchange.streams)
         self.continuations = 0
         self.tokens_generated = 0
 
@@ -59,12 +66,14 @@ class Sample(ABC):
         """Generates what the call lacks."""
 
         async def attempt() -> None:
-            self.raise_if_failed()
-            try:
-                await self._attempt()
-            except BaseException:
-                self.on_break()
-                raise
+            while True:
+                self.raise_if_failed()
+                with suppress(MovedError):
+                    try:
+                        return await self._attempt()
+                    except BaseException:
+                        self.on_break()
+                        raise
 
         # The watcher warns once of an upstream that fails, so each of its calls need not.
         await self.attempts.run(attempt, lambda: self.output.tokens, log.info)
@@ -101,10 +110,11 @@ class Sample(ABC):
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a response with the status 200. A fault that another try may mend is a `TransientError`."""
         upstreams, output = self._upstreams, self.output
-        model, since = output.spec.model, output.newest_version
+        needs = Needs(True, output.spec.model, output.newest_version, ids)
+        self._suspicion.has_tokens |= output.reused > 0
         try:
             async with upstreams.request(
-                message, model=model, since=since, ids=ids, on_send=self._on_send, silence=silence
+                message, needs, self._suspicion, on_send=self._on_send, silence=silence
             ) as response:
                 if response.status != 200:
                     raise AnswerError(await Answer.read(response))
@@ -113,19 +123,25 @@ class Sample(ABC):
             # It is passed on, unless the upstream is at fault and may do better.
             assert self.lease is not None
             root = self.lease.root
-            if error.status < 500 or (
-                await upstreams.leases.check(root, after_a_fault=True) and not self.lease.count
-            ):
+            if error.status < 500 or (root in upstreams.view.known() and not self._has_progressed):
                 raise AnswerError(Answer.of(error.event, error.status), was_event=True) from None
             raise TransientError(f"{root} ended a stream with an error") from None
+        except MovedError:
+            raise
         except BROKEN as error:
             assert self.lease is not None
-            await upstreams.leases.check(self.lease.root, after_a_fault=True)
             raise TransientError(f"the stream from {self.lease.root} broke: {type(error).__name__}") from None
+
+    def _note_tokens(self, count: int) -> None:
+        """The upstream request has made progress."""
+        assert self.lease is not None
+        self._has_progressed |= count > 0
+        self._upstreams.note_tokens(self.lease.root, count)
+        self._suspicion.gained(count)
 
     def _on_send(self, root: str) -> None:
         self._end_lease()
-        self.may_be_aborted = False
+        self.may_be_aborted = self._has_progressed = False
         is_labelled = isinstance(self._recorded, Exchange) and self._recorded.wire.is_labelled
         self.lease = Lease(self._upstreams.leases, root, self.output.spec.model, is_labelled=is_labelled)
 
@@ -255,6 +271,7 @@ class ContinuedSample(Sample):
         async with aclosing(read_pieces(response, stream)) as pieces:
             async for given in pieces:
                 if given.ids or given.text or given.ends:
+                    self._note_tokens(len(given.ids))
                     piece = await seam.mend(given)
                     await lease.admit(len(piece.ids))
                     if self._knows_version:

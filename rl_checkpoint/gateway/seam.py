@@ -11,9 +11,9 @@ from typing import Self
 
 from rl_checkpoint.errors import TransientError
 from rl_checkpoint.gateway.answers import AnswerError
+from rl_checkpoint.gateway.caller import unless_unsupported
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import Exchange
-from rl_checkpoint.gateway.upstreams import unless_unsupported
 from rl_checkpoint.wire.streams import Piece
 
 _ANCHOR = 16

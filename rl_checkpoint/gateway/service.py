@@ -8,7 +8,8 @@ import socket
 from contextlib import suppress
 
 from rl_checkpoint import config
-from rl_checkpoint.gateway.control import Control, Member
+from rl_checkpoint.gateway.control import Control
+from rl_checkpoint.gateway.members import Member
 from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.server import Server
 from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, TRAFFIC_LOG, Settings
@@ -40,7 +41,7 @@ class Service:
         self._storage = Storage(self._settings)
         self.control = Control(self._settings, self._storage)
         capture = self._storage.run.capture("replica-0")
-        replica = Replica(capture, self._settings, self.control)
+        replica = Replica(capture, self._settings, self.control, self.control.fleet)
         self._server = Server(replica, self._settings)
         self.control.members[capture.name] = Member(replica, capture)
         try:
@@ -59,6 +60,9 @@ class Service:
 
     async def save(self) -> None:
         await self.control.save()
+
+    async def drain(self) -> None:
+        await self._server.drain()
 
     async def stop(self) -> None:
         """Stops serving, and saves a last time."""

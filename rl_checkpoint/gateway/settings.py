@@ -8,6 +8,7 @@ import re
 from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import checks
+from rl_checkpoint.weights.versions import suffix_pattern
 
 CONTROL = "/rl-checkpoint/"
 """The gateway's own routes lie under this path."""
@@ -22,6 +23,7 @@ MAX_RUNNING = 8_192
 MAX_PROMPT_TOKENS = 2**24
 """The tokens of a request's prompts, counted once for each sample."""
 MAX_CONNECTIONS = 2 * MAX_RUNNING
+MAX_UPSTREAMS = 4_096
 BACKLOG = 4_096
 MAX_KEPT = 100_000
 """How many calls the gateway retains. A save takes time in proportion to them."""
@@ -32,10 +34,15 @@ class Settings:
     """The flags of `rl-checkpoint serve`, and the key from the environment."""
 
     store: str
-    upstreams: tuple[str, ...]
+    upstreams: tuple[str, ...] = ()
     host: str = "127.0.0.1"
     port: int = 8100
     key: str = dataclasses.field(default="", repr=False)
+    trusted_network: bool = False
+    stall_seconds: float = config.STALL_SECONDS
+    update_routes: tuple[str, ...] = ()
+    broadcast_routes: tuple[str, ...] = ()
+    """Admin routes of the trainer's own, which do and do not change the weights."""
     replicas: int = 1
     stream_every: float = config.STREAM_EVERY
     replay: bool = False
@@ -56,30 +63,40 @@ class Settings:
         checks.whole_number("--replicas", self.replicas, 1)
         checks.seconds("--catch-up-wait", self.catch_up_wait)
         checks.seconds("--keep-seconds", self.keep_seconds)
-        if not 0 < self.stream_every < math.inf:
-            raise InvalidValueError(f"--stream-every must be finite and above zero, not {self.stream_every}")
-        check_suffix(self.adapter_suffix)
+        for flag, seconds in (("--stream-every", self.stream_every), ("--stall-seconds", self.stall_seconds)):
+            if not 0 < seconds < math.inf:
+                raise InvalidValueError(f"{flag} must be finite and above zero, not {seconds}")
+        if self.adapter_suffix:
+            suffix_pattern(self.adapter_suffix)
+        for path in self.update_routes + self.broadcast_routes:
+            if not re.fullmatch(r"(/[^/?#\s]+)+", path):
+                raise InvalidValueError(f"a route is a path such as /my_update, not {path!r}")
+            if path in self.update_routes and path in self.broadcast_routes:
+                raise InvalidValueError(f"{path} is named as both an update and a broadcast")
         if self.port >= 2**16:
             raise InvalidValueError(f"--port must be below 65536, not {self.port}")
-        if len(set(self.upstreams)) < len(self.upstreams):
+        if len(set(map(worker_id, self.upstreams))) < len(self.upstreams):
             raise InvalidValueError("an upstream is named twice")
-        if with_path := [url for url in self.upstreams if url.endswith("/v1")]:
-            raise InvalidValueError(f"an upstream is a server's root: leave /v1 off {with_path[0]}")
-        if not (self.is_local or self.key):
+        if len(self.upstreams) > MAX_UPSTREAMS:
+            raise InvalidValueError(f"a gateway may have {MAX_UPSTREAMS:,} upstreams")
+        if not (self.is_local or self.key or self.trusted_network):
             raise InvalidValueError(
-                f"the gateway passes admin routes on, so on {self.host!r} it needs a key: set {KEY_VARIABLE}"
+                f"the gateway passes admin routes on, so on {self.host!r} it needs a key: set "
+                f"{KEY_VARIABLE}, or pass --trusted-network if all who can reach it may change the weights"
             )
 
     @property
     def is_local(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        return is_loopback(self.host)
 
 
-def check_suffix(pattern: str | None) -> None:
+def is_loopback(host: str) -> bool:
     try:
-        re.compile(str(pattern)), re.compile(f"(?:{pattern})$")
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InvalidValueError(f"the adapter suffix must be a regular expression: {error}") from None
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def worker_id(root: str) -> str:
+    """An upstream's name in paths. It follows from its URL, so that a configuration can name it."""
+    return re.sub(r"[^A-Za-z0-9.]+", "-", root.removeprefix("http://")).strip("-")

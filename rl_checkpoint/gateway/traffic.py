@@ -7,6 +7,7 @@ import msgspec
 
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.answers import AnswerError, refusal
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.index import CONTINUED, WHOLE
 from rl_checkpoint.gateway.routes.chat import Chat
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotContinuedError
@@ -14,7 +15,6 @@ from rl_checkpoint.gateway.routes.sglang import Generate
 from rl_checkpoint.gateway.routes.vllm import Completions, Tokens
 from rl_checkpoint.gateway.routes.whole import Whole
 from rl_checkpoint.gateway.settings import TRAFFIC_LOG
-from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import settings
 from rl_checkpoint.wire.streams import Json
 

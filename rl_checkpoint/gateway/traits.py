@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rl_checkpoint.errors import EngineError
 from rl_checkpoint.gateway.answers import AnswerError
-from rl_checkpoint.gateway.upstreams import Caller, unless_unsupported
+from rl_checkpoint.gateway.caller import Caller, unless_unsupported
 from rl_checkpoint.wire import probes, vllm, vllm_chat
 from rl_checkpoint.wire.client import BROKEN, Answer, Headers, RefusedError, for_any_client, json_object
 from rl_checkpoint.wire.monitor import MODELS, Listing
@@ -72,7 +72,9 @@ class Traits:
 
         async def probe() -> bool:
             try:
-                return await probes.keys_noise(await self._caller.client(None), None, listing.context_length)
+                return await self._caller.probe(
+                    lambda client: probes.keys_noise(client, None, listing.context_length)
+                )
             except RefusedError as error:
                 raise AnswerError(Answer.of({}, error.status)) from None
 
@@ -113,8 +115,10 @@ class Traits:
             others = {"presence_penalty": 0, "frequency_penalty": 0, "top_k": 1, "logprobs": 1}
             del others[name]
             tokens = min(_PENALTY_PROBE_TOKENS, ((await self.listing()).context_length or 2**32) - 1)
-            client = await self._caller.client(None)
-            answer = await probes.complete(client, None, probes.START, others | {"max_tokens": tokens})
+            settings = others | {"max_tokens": tokens}
+            answer = await self._caller.probe(
+                lambda client: probes.complete(client, None, probes.START, settings)
+            )
             rows = zip(vllm.Completions.logprobs(answer), vllm.Completions.top_logprobs(answer), strict=False)
             return any(max(top.values(), default=drawn) > drawn + _TIE for drawn, top in rows)
 

@@ -2,14 +2,18 @@
 
 Invariant: all tokens of one upstream request come from one version. Before the first call that changes the
 weights, new requests are held and running ones are ended. They go on from their prefixes afterwards.
-Calls between a pause and its resume, or within one transfer, are one update.
+Calls between a pause and its resume, or within one transfer, are one update. So are the calls by which a
+trainer sends the same update to each server's own address.
 """
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
+from rl_checkpoint import config
 from rl_checkpoint.gateway.answers import error_answer
+from rl_checkpoint.gateway.members import Interruption, Members
 from rl_checkpoint.weights.view import BASE_MODEL
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire import admin
@@ -20,81 +24,123 @@ _NEVER_RAN = (401, 403, 404, 405)
 """The request has not reached the server's handler. After any other failure, it may have changed weights."""
 
 
-class Interruption(NamedTuple):
-    """Which running requests to end: all, or those of one adapter, or those that have no token yet."""
-
-    adapter: str | None = None
-    only_waiting: bool = False
-
-
 class Updates:
     """`commit` saves the gateway's state, and gives up soon if the store does not answer."""
 
-    def __init__(
-        self,
-        watcher: Watcher,
-        interrupt: Callable[[Interruption], Awaitable[None]],
-        commit: Callable[[], Awaitable[object]],
-    ) -> None:
+    def __init__(self, watcher: Watcher, members: Members, commit: Callable[[], Awaitable[object]]) -> None:
         self._watcher = watcher
         self._tracker = watcher.tracker
-        self._interrupt = interrupt
+        self._members = members
         self._commit = commit
-        self._open: set[str] = set()
-        """The pauses, sleeps and transfers that have begun and not ended."""
-        self._restarts: dict[str, int] = {}
-        """How often each server had restarted when the last of them began."""
-        self._abandoning: asyncio.Task[None] | None = None
         self._running = 0
-        self._awaits_label = False
-        """Whether the last update gave its weights no label, so that the next label is theirs."""
+        self._sends: dict[asyncio.Task[Answer | None], str] = {}
+        """Each request that an upstream has not answered yet, and that upstream."""
+        self._late: set[asyncio.Task[Answer | None]] = set()
+        self._sent: Counter[str] = Counter()
+        """How many of this update's requests each upstream has had at its own address."""
+        self._taken: Counter[str] = Counter()
+        """How many of those have succeeded."""
+        self._last_answered = 0.0
+        self._awaits_label: set[str] = set()
+        """The upstreams whose last update gave the weights no label, so that the next label is theirs."""
         self._turn = asyncio.Lock()
 
-    async def forward(self, path: str, message: Message) -> Answer:
-        """Sends a request to every upstream that is up. It answers with the first error, if there is one."""
-        servers, route, body = self._tracker.servers, admin.ROUTES[path], json_object(message.body) or {}
-        if route.names_one_server and len(servers) > 1:
+    @property
+    def late(self) -> set[str]:
+        """The upstreams that have taken twice as long over a request as the first one that answered it."""
+        return {self._sends[task] for task in self._late}
+
+    async def forward(self, route: admin.Route, path: str, message: Message, only: str | None) -> Answer:
+        """Sends a request to every upstream that responds, or to one. It answers with the first error."""
+        tracker, body = self._tracker, json_object(message.body) or {}
+        if only is None and route.names_one_server and len(tracker.servers) > 1:
             return error_answer(
                 409, f"{path} sets up or makes a transfer to one server, and the gateway has several: "
-                "update the weights by path, or run a gateway for each server"
+                "send it to each server's own address, /workers/ID, with the ids of GET /workers"
             )  # fmt: skip
+        if only in tracker.servers and tracker.servers[only].is_stalled and only not in self._responsive():
+            return error_answer(503, f"{only} is stalled")
         self._running += 1
         try:
             if path not in admin.ABORTS:
-                self._tracker.is_paused = True
+                tracker.is_paused = True
                 await asyncio.gather(self._watcher.stop_probing(), self._watcher.publish())
             if route.changes:
                 await self._begin(route, body)
-            roots = [root for root, server in servers.items() if server.is_up] or list(servers)
-            answers = await asyncio.gather(*(self._send(root, message) for root in roots))
-            self._note(path, route, body, dict(zip(roots, answers, strict=True)))
+            roots = [root for root in ([only] if only else self._responsive()) if root in tracker.servers]
+            was_open = {root for root in roots if route.opens in tracker.servers[root].opened}
+            if route.opens:  # The requests that a pause aborts must not come straight back.
+                tracker.set_open(roots, route.opens, is_open=True)
+                await self._watcher.publish()
+            answers = await self._send_to(roots, message)
+            took = {root for root, answer in answers.items() if answer and admin.has_succeeded(answer)}
+            if route.opens:
+                tracker.set_open(answers.keys() - took - was_open, route.opens, is_open=False)
+            if route.closes:
+                tracker.set_open([only] if only else tracker.servers, route.closes, is_open=False)
+            if path in admin.UNLOADS and took:
+                tracker.unloaded(str(body.get("lora_name")))
+            if tracker.is_updating and not all(map(_has_not_run, answers.values())):
+                self._note(route, body, answers, set() if route.spoils else took, only)
         finally:
             self._running -= 1
-            await self._end_if_over()
-        given = [answer for answer in answers if answer] or [error_answer(502, "no upstream answers")]
+            self._last_answered = time.monotonic()
+            await self.end_if_over()
+        given = [answer for answer in answers.values() if answer] or [
+            error_answer(502, "no upstream answers")
+        ]
         return next((answer for answer in given if answer.status != 200), given[0])
 
     async def count_unseen(self) -> None:
         """The trainer says that the weights are new, and the servers have shown no sign of it."""
         self._running += 1
         try:
-            await self._begin(admin.Route(admin.BASE), {})
+            await self._begin(admin.UPDATE, {})
             self._tracker.updated(self._tracker.servers, is_whole=False)
         finally:
             self._running -= 1
-            await self._end_if_over()
+            await self.end_if_over()
 
     async def abandon(self) -> None:
         """The trainer has restarted, so it will not close what it had opened."""
-        self._open.clear()
-        await self._end_if_over()
+        for server in self._tracker.servers.values():
+            server.opened = frozenset()
+        self._last_answered = 0.0
+        await self.end_if_over()
 
     def review(self) -> None:
-        """A pause, a sleep or a transfer ends with the processes that were in it."""
+        """Gives up on an upstream that was removed, or that has stalled over what the others have done."""
         servers = self._tracker.servers
-        if self._open and all(servers[root].restarts > count for root, count in self._restarts.items()):
-            self._open.clear()
-            self._abandoning = asyncio.create_task(self._end_if_over())
+        for task, root in self._sends.items():
+            if root not in servers or (servers[root].is_stalled and task in self._late):
+                task.cancel()
+
+    def _responsive(self) -> list[str]:
+        """A server that is down or stalled would hold up the others, so it is left out if there are any."""
+        servers = self._tracker.servers
+        up = [root for root, server in servers.items() if server.is_up]
+        return [root for root in up if not servers[root].is_stalled] or up or list(servers)
+
+    async def _send_to(self, roots: list[str], message: Message) -> dict[str, Answer | None]:
+        began = time.monotonic()
+        tasks = {asyncio.create_task(self._send(root, message)): root for root in roots}
+        self._sends |= tasks
+        pending = set(tasks)
+        try:
+            while pending and not any(map(_answer_of, tasks.keys() - pending)):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            if pending:
+                _, pending = await asyncio.wait(pending, timeout=time.monotonic() - began)
+            if pending:
+                self._late |= pending
+                self.review()
+                await asyncio.wait(pending)
+        finally:
+            for task in tasks:
+                task.cancel()
+                del self._sends[task]
+                self._late.discard(task)
+        return {root: _answer_of(task) for task, root in tasks.items()}
 
     async def _send(self, root: str, message: Message) -> Answer | None:
         try:
@@ -109,50 +155,86 @@ class Updates:
                 await self._watcher.check_all()  # After this, a new label would pass for this update's.
                 self._tracker.begin_update()
                 await self._watcher.publish()
+            is_paused = any(admin.PAUSE in server.opened for server in self._tracker.servers.values())
             if route.changes == admin.ADAPTER:
-                await self._interrupt(Interruption(adapter=str(body.get("lora_name"))))
+                which = Interruption(adapter=str(body.get("lora_name")))
             else:
-                only_waiting = route.lets_requests_end and admin.PAUSE not in self._open
-                await self._interrupt(Interruption(only_waiting=only_waiting))
+                which = Interruption(only_waiting=route.lets_requests_end and not is_paused)
+            await self._members.ask_all(lambda replica: replica.interrupt(which))
             if is_first:
                 await self._commit()
 
-    def _note(self, path: str, route: admin.Route, body: Json, answers: dict[str, Answer | None]) -> None:
+    def _note(
+        self,
+        route: admin.Route,
+        body: Json,
+        answers: dict[str, Answer | None],
+        took: set[str],
+        only: str | None,
+    ) -> None:
         tracker, adapter = self._tracker, str(body.get("lora_name"))
-        took = {root for root, answer in answers.items() if answer and admin.has_succeeded(answer)}
-        self._open.discard(route.closes or "")
-        if route.opens and took:
-            self._open.add(route.opens)
-            self._restarts = {root: tracker.servers[root].restarts for root in took}
-        if path in admin.UNLOADS and took:
-            tracker.unloaded(adapter)
-        if not tracker.is_updating or all(
-            answer and answer.status in _NEVER_RAN for answer in answers.values()
-        ):
-            return
+        # Whether the others get the same at their own addresses is judged at the update's end.
+        not_missed = took | (tracker.servers.keys() - {only}) if only else took
         if route.changes == admin.ADAPTER:
             # If none took it, a new adapter changes nothing. Nor does one that all say is already loaded.
             is_loaded = all(answer and admin.was_already_loaded(answer) for answer in answers.values())
-            if took or (adapter in tracker.versions.adapters and not is_loaded):
-                tracker.updated(took, adapter)
-        elif route.changes == admin.BASE:
-            # Any method may change the weights, but only this one is known to replace them.
-            is_whole = path != "/collective_rpc" or body.get("method") == "reload_weights"
-            tracker.updated(took, BASE_MODEL, is_whole=is_whole)
-            tracker.forget_misses(took if is_whole and not route.names_one_server else ())
-            self._awaits_label = True
-        elif route.closes == admin.TRANSFER:
-            tracker.updated(took, is_whole=False)
-        elif route.changes == admin.LABEL and took and not self._awaits_label:
-            tracker.updated(took, is_whole=False)  # The weights themselves went around us.
+            if has_changed := bool(took) or (adapter in tracker.versions.adapters and not is_loaded):
+                tracker.updated(not_missed, adapter)
+        elif has_changed := route.changes == admin.BASE:
+            tracker.updated(not_missed, BASE_MODEL, is_whole=route.is_whole)
+            if route.is_whole and not route.names_one_server:
+                tracker.forget_misses(took)
+                if not only:
+                    self._sent.clear()
+                    self._taken.clear()
+            self._awaits_label |= answers.keys()
+        elif has_changed := route.closes == admin.TRANSFER:
+            tracker.updated(not_missed, is_whole=False)
+        elif has_changed := route.changes == admin.LABEL and bool(took) and not took & self._awaits_label:
+            tracker.updated(not_missed, is_whole=False)  # The weights themselves went around us.
+        if only and has_changed:
+            self._sent[only] += 1
+            self._taken.update(took)
         if body.get("new_version", body.get("weight_version")) is not None:
-            self._awaits_label = False
+            self._awaits_label -= answers.keys()
 
-    async def _end_if_over(self) -> None:
+    def _is_open(self) -> bool:
+        """Whether a pause, a sleep or a transfer has begun and not ended. It ends with its server, too."""
+        return any(self._tracker.servers[root].opened for root in self._responsive())
+
+    def _is_on_its_way(self) -> bool:
+        """Whether the trainer may still be sending this update to the other servers' own addresses."""
+        responsive, most = self._responsive(), max(self._taken.values(), default=0)
+        known = [root for root in responsive if not self._tracker.servers[root].problem]
+        is_recent = time.monotonic() < self._last_answered + config.UPDATE_SPREAD
+        return is_recent and any(self._sent[root] < most for root in known or responsive)
+
+    async def end_if_over(self) -> None:
+        """Call it after each request, and every so often."""
+        tracker = self._tracker
         async with self._turn:
-            if self._tracker.is_updating and not self._open and not self._running:
+            if tracker.is_updating and not (self._running or self._is_open() or self._is_on_its_way()):
                 await self._watcher.check_all()
                 if not self._running:
-                    self._tracker.end_update()
-            self._tracker.is_paused = bool(self._open or (self._running and self._tracker.is_paused))
+                    self._end()
+            tracker.is_paused = bool(self._is_open() or (self._running and tracker.is_paused))
             await self._watcher.publish()
+
+    def _end(self) -> None:
+        tracker, most = self._tracker, max(self._taken.values(), default=0)
+        known = {root for root in self._responsive() if not tracker.servers[root].problem}
+        if self._sent and known - self._sent.keys() and not known & self._taken.keys():
+            # It has only failed, or has only reached servers that serve nothing. The others are as they were.
+            tracker.call_off_update(self._sent)
+        else:
+            tracker.end_update(behind=[root for root in tracker.servers if self._taken[root] < most])
+        self._sent.clear()
+        self._taken.clear()
+
+
+def _answer_of(task: asyncio.Task[Answer | None]) -> Answer | None:
+    return None if task.cancelled() else task.result()
+
+
+def _has_not_run(answer: Answer | None) -> bool:
+    return answer is not None and answer.status in _NEVER_RAN

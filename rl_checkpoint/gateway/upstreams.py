@@ -1,11 +1,16 @@
-"""A replica's requests to the upstreams: which one gets a request, and when another is tried."""
+"""A replica's requests to the upstreams: which one gets a request, and when another is tried.
+
+Invariant: every request is a *flight*, and a flight does not outlast its upstream's use. It is ended when
+that upstream is down or removed, and when it has stalled and another could take the request.
+"""
 
 import asyncio
-import itertools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import aiohttp
 import numpy as np
@@ -13,61 +18,62 @@ import numpy as np
 from rl_checkpoint import config
 from rl_checkpoint.engines import DEFAULT_RETRIES
 from rl_checkpoint.errors import WeightsError
+from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.answers import AnswerError, refusal
+from rl_checkpoint.gateway.balancing import Balancer
+from rl_checkpoint.gateway.fleet import Fleet
+from rl_checkpoint.gateway.members import Activity
 from rl_checkpoint.gateway.settings import CONTROL
+from rl_checkpoint.gateway.suspects import Suspects, Suspicion
 from rl_checkpoint.weights.leases import Evidence, Leases
 from rl_checkpoint.weights.view import View
-from rl_checkpoint.wire import whole_replies
+from rl_checkpoint.wire import admin
 from rl_checkpoint.wire.client import (
     BROKEN,
     Answer,
     Client,
-    Headers,
     Message,
     RefusedError,
+    header,
     json_object,
     open_session,
     send,
 )
-from rl_checkpoint.wire.streams import Json, Stream
+from rl_checkpoint.wire.streams import ErrorEventError
 
-_WITHOUT_WEIGHTS = ("/detokenize", "/tokenize", "/derender")
-_UNSUPPORTED = (400, 404, 405, 422, 501)
-_SLOTS = 2**18
-_TEMPLATE_TAIL, _SHORT = 4, 64
-"""A chat template may write the last few tokens of a turn otherwise once it is history."""
-_SPARE_LOAD = 8
-"""A request leaves its prefix cache once that upstream has twice the least load, and this many more."""
+T = TypeVar("T")
+
+_STALLED = "stalled"
+_MOST_SERVER_ERRORS = 2
+"""A POST that has got a 5xx from this many upstreams goes to no other: it may be what breaks them."""
 
 
-class Affinity:
-    """Finds the upstream that served an earlier turn of a prompt, and so has that turn in its prefix cache.
+class MovedError(aiohttp.ClientError):
+    """We have ended an upstream request, or a pause has. Send it again at once."""
 
-    It is a table of fixed size from a sequence's hash to an upstream. A wrong or lost entry costs a prefill.
-    """
 
-    def __init__(self) -> None:
-        self._hashes = np.zeros(_SLOTS, np.uint64)
-        self._homes = np.zeros(_SLOTS, np.int32)
-        self._factors = np.zeros(0, np.uint64)
+class Needs(NamedTuple):
+    """Which upstreams can take a request."""
 
-    def _prefix_hashes(self, ids: np.ndarray) -> np.ndarray:
-        """The hash of every prefix at once: a running sum of the ids, each times a factor of its position."""
-        if len(ids) > len(self._factors):
-            self._factors = np.random.PCG64(0).random_raw(2 * len(ids))
-        return np.cumsum((ids.astype(np.uint64) + np.uint64(1)) * self._factors[: len(ids)])
+    weights: bool = True
+    """Without it, any will do that is reachable."""
+    model: str | None = None
+    since: int = 0
+    """The version of the tokens from which it goes on."""
+    ids: np.ndarray | None = None
+    """Its prompt, by which it finds its prefix cache."""
+    only: str | None = None
+    """The upstream to whose own address it has come."""
 
-    def find(self, ids: np.ndarray) -> int | None:
-        """The upstream of the longest known sequence that `ids` begin with."""
-        hashes = self._prefix_hashes(ids)
-        slots = hashes % np.uint64(_SLOTS)
-        known = slots[self._hashes[slots] == hashes]
-        return int(self._homes[known[-1]]) if len(known) else None
 
-    def note(self, ids: np.ndarray, upstream: int) -> None:
-        hashes = self._prefix_hashes(ids)[[-1, -1 - _TEMPLATE_TAIL * (len(ids) > _SHORT)]]
-        slots = hashes % np.uint64(_SLOTS)
-        self._hashes[slots], self._homes[slots] = hashes, upstream
+@dataclass(eq=False)
+class _Flight:
+    root: str
+    needs: Needs
+    suspicion: Suspicion | None
+    scope: asyncio.Timeout
+    is_sent: bool = False
+    ended_for: str | None = None
 
 
 def _without_weights(cause: object) -> AnswerError:
@@ -76,17 +82,21 @@ def _without_weights(cause: object) -> AnswerError:
 
 
 class Upstreams:
-    """The servers at `roots`, which are started alike."""
+    """The servers, as the replica of that name uses them. They are started alike."""
 
-    def __init__(self, roots: tuple[str, ...], evidence: Evidence) -> None:
-        self._roots = roots
+    def __init__(self, replica: str, fleet: Fleet, counts: Counter[tuple[str, str]]) -> None:
+        self._fleet = fleet
+        self._counts = counts
         self.session = open_session()
-        self.leases = Leases(evidence)
-        self.load: Counter[str] = Counter()
+        self.leases = Leases(Evidence(fleet.check, fleet.compare))
         self.findings = self.leases.findings
+        self.suspects = Suspects(replica, fleet)
         self.aborting: set[asyncio.Task[None]] = set()
-        self._affinity = Affinity()
-        self._turns = itertools.count()
+        self._balancer = Balancer()
+        self._flights: set[_Flight] = set()
+        self._tokens: Counter[str] = Counter()
+        self._token_at: dict[str, float] = {}
+        self._waiting = 0
         self._was_serving = False
         self._unhealthy_until = 0.0
 
@@ -100,26 +110,56 @@ class Upstreams:
         if view.refusal() and self._was_serving:
             self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
         self._was_serving = bool(view.known()) or (self._was_serving and not view.refusal())
+        responsive = set(view.responsive())
+        for flight in self._flights:
+            if flight.root not in responsive and not flight.ended_for and (why := self._why_ended(flight)):
+                flight.ended_for = why
+                flight.scope.reschedule(0)
+
+    def _why_ended(self, flight: _Flight) -> str | None:
+        needs, server = flight.needs, self.view.servers.get(flight.root)
+        if server is None:
+            return "removed"
+        if not needs.weights:
+            return None if flight.root in self._candidates(needs) else status.state_of(server)[0]
+        if not server.is_up or server.problem:
+            return "unconfirmed" if server.is_up else "down"
+        may_leave = flight.suspicion is None or flight.suspicion.may_leave_a_stall
+        return _STALLED if may_leave and self._candidates(needs) else None
+
+    def activity(self) -> Activity:
+        return Activity(+self._balancer.load, dict(self._tokens), self._waiting + self.suspects.waiting)
+
+    def note_tokens(self, root: str, count: int) -> None:
+        if count:
+            self._tokens[root] += count
+            self._token_at[root] = time.monotonic()
+
+    def note(self, ids: np.ndarray, root: str) -> None:
+        """The next turn of these ids should go to `root`."""
+        if len(self.view.servers) > 1:
+            self._balancer.note(ids, root)
 
     def check_health(self) -> None:
-        """Raises while requests are being refused for unknown weights.
+        """Raises while no upstream can generate, now or at the end of a pause.
 
-        It does not raise for good, since a trainer that starts waits for `/health` before it sends weights.
+        It does not raise for good for unknown weights, since a trainer that starts waits for `/health` before
+        it sends any.
         """
-        if (cause := self.view.refusal()) and time.monotonic() < self._unhealthy_until:
-            raise _without_weights(cause)
+        view = self.view
+        if cause := view.refusal():
+            if time.monotonic() < self._unhealthy_until:
+                raise _without_weights(cause)
+        elif not (view.is_updating or any(not view.servers[root].is_draining for root in view.responsive())):
+            raise refusal(503, f"no upstream serves: {status.of_fleet(view)}")
 
     async def close(self) -> None:
         await self.leases.close()
         await self.session.close()
 
-    def note(self, ids: np.ndarray, root: str) -> None:
-        """The next turn of these ids should go to `root`."""
-        if len(self._roots) > 1:
-            self._affinity.note(ids, self._roots.index(root))
-
     async def serving(self, model: str | None, credential: str, since: int = 0) -> list[str]:
         """Waits for upstreams on which a call of this model may go on from tokens of version `since`."""
+        self._waiting += 1
         try:
             async with asyncio.timeout(config.UPSTREAM_WAIT):
                 return await self.leases.serving(model, credential, since)
@@ -129,81 +169,182 @@ class Upstreams:
         except RefusedError as error:
             raise refusal(error.status, str(error)) from None
         except TimeoutError:
-            why = "none has the weights that this call needs" if self.view.known() else "all are down"
-            why = "a weight update has not ended" if self.view.is_updating else why
+            why = status.of_fleet(self.view)
             raise refusal(503, f"no upstream has served for {config.UPSTREAM_WAIT:.0f} s: {why}") from None
+        finally:
+            self._waiting -= 1
 
-    def _balance(self, roots: list[str], ids: np.ndarray | None) -> str:
-        if len(self._roots) == 1:
-            return roots[0]
-        home = None if ids is None else self._affinity.find(ids)
-        least = min(self.load[root] for root in roots)
-        if (
-            home is None
-            or (root := self._roots[home]) not in roots
-            or self.load[root] >= 2 * least + _SPARE_LOAD
-        ):
-            idlest = [root for root in roots if self.load[root] == least]
-            root = idlest[next(self._turns) % len(idlest) if ids is not None else 0]
-        if ids is not None:
-            self.note(ids, root)
-        return root
+    def _candidates(self, needs: Needs) -> list[str]:
+        view = self.view
+        if needs.weights:
+            return view.serving(needs.model, needs.since)
+        if needs.only:
+            return [needs.only] if needs.only in view.servers else []
+        up = [root for root, server in view.servers.items() if server.is_up]
+        return view.responsive() or view.known() or up or list(view.servers)
 
     @asynccontextmanager
     async def request(
         self,
         message: Message,
+        needs: Needs,
+        suspicion: Suspicion | None = None,
         *,
-        needs_weights: bool = True,
-        model: str | None = None,
-        since: int = 0,
-        ids: np.ndarray | None = None,
         on_send: Callable[[str], None] | None = None,
         silence: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields the response of the first upstream that takes the request.
 
-        An error that another upstream might not give is raised as it came, once every healthy one has given
-        it. A request that `needs_weights` waits for an upstream that serves, and any other goes to the first
-        that is reachable. `on_send` is told each upstream that is tried, and `silence` limits each read.
+        An error that another upstream might not give is raised as it came, once the others have given it too.
+        `on_send` is told each upstream that is tried, and `silence` limits each read. If the response does
+        not come to its end, one of `BROKEN` is raised. Ask again with the same `suspicion`.
         """
         refused: dict[str, Answer] = {}
         credential = header(message.headers, "authorization")
-        for _ in range(DEFAULT_RETRIES + len(self._roots)):
-            roots = await self.serving(model, credential, since) if needs_weights else self._reachable()
-            if not (untried := [root for root in roots if root not in refused]):
+        failures = 0
+        while failures < DEFAULT_RETRIES + len(self.view.servers):
+            if suspicion:
+                await self.suspects.raise_if_deadly(suspicion)
+            roots = await self.serving(needs.model, credential, needs.since) if needs.weights else None
+            if not (roots := [root for root in roots or self._candidates(needs) if root not in refused]):
                 break
-            root = self._balance(untried, ids) if needs_weights else untried[0]
-            self.load[root] += 1
+            is_given = False
             try:
-                if on_send:
-                    on_send(root)
-                response = await self._try(root, message, silence, refused)
-                if response is not None:
-                    async with response:
-                        yield response
-                    return
-            finally:
-                self.load[root] -= 1
-            if not (needs_weights or any(server.is_up for server in self.view.servers.values())):
+                async with self._flight(roots, needs, suspicion) as flight:
+                    if on_send:
+                        on_send(flight.root)
+                    if response := await self._try(flight, message, silence, refused):
+                        is_given = True
+                        async with response, self._examined(flight.root):
+                            yield response
+                        return
+            except MovedError:
+                if is_given:
+                    raise
+                continue
+            failures += 1
+            errors = sum(answer.status >= 500 for answer in refused.values())
+            if errors >= _MOST_SERVER_ERRORS and message.method != "GET":
                 break
+            if not (needs.weights or any(server.is_up for server in self.view.servers.values())):
+                break
+        if suspicion:
+            await self.suspects.raise_if_deadly(suspicion)
+        if not (refused or self.view.servers):
+            raise refusal(503, f"no upstream serves: {status.of_fleet(self.view)}")
         raise AnswerError(refused.popitem()[1]) if refused else refusal(502, "no upstream answers")
 
-    def _reachable(self) -> list[str]:
-        up = [root for root, server in self.view.servers.items() if server.is_up]
-        return self.view.known() or up or list(self._roots)
+    async def probe(self, credential: str, ask: Callable[[Client], Awaitable[T]]) -> T:
+        """Runs a probe that makes its own requests on one upstream. It starts over if that is given up."""
+        while True:
+            roots = await self.serving(None, credential)
+            with suppress(MovedError):
+                async with self._flight(roots, Needs(), None) as flight:
+                    return await ask(Client(self.session, flight.root, credential))
+
+    @asynccontextmanager
+    async def _flight(
+        self, roots: list[str], needs: Needs, suspicion: Suspicion | None
+    ) -> AsyncIterator[_Flight]:
+        """Takes one of these upstreams. It raises `MovedError` if that is given up, or none is to be had."""
+        suspect = suspicion if suspicion and suspicion.faults else None
+        async with AsyncExitStack() as trial:
+            root = await (
+                self._begin_trial(trial, roots, needs, suspect)
+                if suspect
+                else self._pick(roots, needs, suspicion)
+            )
+            restarts, load = self.view.servers[root].restarts, self._balancer.load
+            flight = _Flight(root, needs, suspicion, asyncio.timeout(None))
+            began = time.monotonic()
+            load[root] += 1
+            try:
+                async with flight.scope:
+                    self._flights.add(flight)
+                    if suspect:
+                        await self._prepare_trial(trial, flight, suspect)
+                    yield flight
+            except TimeoutError:
+                if not flight.scope.expired():
+                    raise
+                self._counts["moves", str(flight.ended_for)] += 1
+                raise MovedError(f"{root} is {flight.ended_for}") from None
+            finally:
+                self._flights.discard(flight)
+                load[root] -= 1
+                if suspicion and flight.is_sent and (server := self.view.servers.get(root)):
+                    if not server.is_up or server.restarts > restarts:
+                        suspicion.server_died()
+                    elif server.is_stalled:
+                        suspicion.server_stalled(
+                            has_timed_out=time.monotonic() > began + config.SERVER_SILENCE_TIMEOUT
+                        )
+
+    async def _pick(self, roots: list[str], needs: Needs, suspicion: Suspicion | None) -> str:
+        """Our own requests may go to a crowded server, since a suspect may be waiting for one of them."""
+        if not needs.weights:
+            return roots[0]
+        if not (free := [root for root in roots if not (suspicion and root in self.suspects.crowded)]):
+            self._waiting += 1
+            try:
+                await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
+            finally:
+                self._waiting -= 1
+            raise MovedError
+        return free[0] if len(self.view.servers) == 1 else self._balancer.choose(free, needs.ids)
+
+    async def _begin_trial(
+        self, trial: AsyncExitStack, roots: list[str], needs: Needs, suspect: Suspicion
+    ) -> str:
+        ruled_out = set(self._candidates(needs)) - set(roots)
+
+        def candidates() -> list[str]:
+            usable = (root for root in self._candidates(needs) if root not in ruled_out)
+            return sorted(usable, key=self._balancer.load.__getitem__)
+
+        root = await trial.enter_async_context(self.suspects.trial(suspect, candidates))
+        if root is None or root not in self._candidates(needs):
+            raise MovedError
+        return root
+
+    async def _prepare_trial(self, trial: AsyncExitStack, flight: _Flight, suspect: Suspicion) -> None:
+        """Servers often die together, so one must be seen to be alive before a suspect is blamed for it."""
+        root = flight.root
+        if self._token_at.get(root, 0) < max(suspect.faulted_at, time.monotonic() - config.GRACE):
+            if await self._fleet.probe(root) is False and not await self.leases.check(
+                root, after_a_fault=True
+            ):
+                raise MovedError
+            if root not in self._candidates(flight.needs):  # An update may have begun meanwhile.
+                raise MovedError
+
+        async def probe_behind() -> None:
+            """A server takes requests in turn, so the suspect has had its tokens when a later probe has."""
+            await asyncio.sleep(config.TRIAL_LEAD)
+            while await self._fleet.probe(root) is False:
+                await asyncio.sleep(config.TRIAL_LEAD)
+            self.note_tokens(root, config.TRIAL_TOKENS)
+            suspect.gained(config.TRIAL_TOKENS)
+
+        if not suspect.shows_tokens:
+            trial.callback(asyncio.create_task(probe_behind()).cancel)
 
     async def _try(
-        self, root: str, message: Message, silence: float | None, refused: dict[str, Answer]
+        self, flight: _Flight, message: Message, silence: float | None, refused: dict[str, Answer]
     ) -> aiohttp.ClientResponse | None:
+        root = flight.root
+        flight.is_sent = True
         try:
             response = await send(self.session, root, message, silence)
             if response.status < 500 and response.status not in (404, 429):
                 return response
             answer = await Answer.read(response)
-        except BROKEN:
+        except BROKEN as error:
+            flight.is_sent = not isinstance(error, aiohttp.ClientConnectorError)
             await self.leases.check(root, after_a_fault=True)
             return None
+        if flight.needs.weights and admin.says_paused(json_object(answer.body) or {}):
+            await self._sit_out_pause(root)
         if (
             answer.status < 500
             or await self.leases.check(root, after_a_fault=True)
@@ -212,96 +353,21 @@ class Upstreams:
             refused[root] = answer
         return None
 
-
-class Caller:
-    """The upstreams, as one client's request uses them: always with that client's headers."""
-
-    def __init__(self, upstreams: Upstreams, headers: Headers) -> None:
-        self.upstreams = upstreams
-        self.headers = [(name, value) for name, value in headers if name.lower() != "content-type"]
-        self.credential = header(headers, "authorization")
-        self.owner = self.credential or header(headers, "x-api-key")
-        """Calls are given only to requests with the same."""
-
-    def header(self, name: str) -> str:
-        return header(self.headers, name)
-
-    def message(self, path: str, body: Json | None) -> Message:
-        return Message.of(path, body, self.headers)
-
-    async def client(self, model: str | None) -> Client:
-        """A client for probes, on any upstream that serves the model."""
-        roots = await self.upstreams.serving(model, self.credential)
-        return Client(self.upstreams.session, roots[0], self.credential)
-
-    def abort(self, root: str, stream: Stream) -> None:
-        """Ends a request that we have hung up on, in the background."""
-        if stream.abort and not stream.is_over:
-            task = asyncio.create_task(Client(self.upstreams.session, root, self.credential).abort(stream))
-            self.upstreams.aborting.add(task)
-            task.add_done_callback(self.upstreams.aborting.discard)
-
-    async def answer(
-        self, path: str, body: Json | None = None, ids: np.ndarray | None = None, model: str | None = None
-    ) -> Answer:
-        """Sends it again if the reply breaks off, or is aborted. Any status but 200 raises `AnswerError`."""
-        for _ in range(DEFAULT_RETRIES):
-            # The tokenizer's routes work during an update too, so they wait only while no server is up.
-            waits = not (path.endswith(_WITHOUT_WEIGHTS) and self.upstreams.view.known())
-            with suppress(*BROKEN), _unless_none_answers(waits):
-                message = self.message(path, body)
-                async with self.upstreams.request(
-                    message, needs_weights=waits, model=model, ids=ids
-                ) as response:
-                    answer = await Answer.read(response)
-                if answer.status != 200:
-                    raise AnswerError(answer)
-                if path.endswith(_WITHOUT_WEIGHTS) or not whole_replies.was_aborted([answer.body]):
-                    return answer
-        raise refusal(502, f"the replies to {path} keep breaking off")
-
-    async def json(
-        self, path: str, body: Json | None = None, ids: np.ndarray | None = None, model: str | None = None
-    ) -> Json:
-        if (value := json_object((await self.answer(path, body, ids, model)).body)) is None:
-            raise refusal(502, f"the upstream's answer to {path} is not a JSON object")
-        return value
-
-    async def page(self, path: str) -> Json:
-        """A page that describes the upstreams. It is empty if they have no such page."""
-
-        async def read() -> Json:
-            with unless_unsupported():
-                return await self.json(path)
-            return {}
-
+    @asynccontextmanager
+    async def _examined(self, root: str) -> AsyncIterator[None]:
+        """After a fault in a response, the view says whether its upstream is still up."""
         try:
-            return await self.upstreams.findings.get(path, read)
-        except AnswerError as error:  # Another client may be allowed to read it, so that is not remembered.
-            if error.is_ours or error.answer.status not in (403, 500):
-                raise
-            return {}
-
-
-@contextmanager
-def unless_unsupported(*statuses: int) -> Iterator[None]:
-    """Suppresses an upstream's refusal that will last, whoever asks. `statuses` are further such ones."""
-    try:
-        yield
-    except AnswerError as error:
-        if error.is_ours or error.answer.status not in _UNSUPPORTED + statuses:
+            yield
+        except ErrorEventError as error:
+            if admin.says_paused(error.event):
+                await self._sit_out_pause(root)
+            if error.status >= 500:
+                await self.leases.check(root, after_a_fault=True)
+            raise
+        except BROKEN:
+            await self.leases.check(root, after_a_fault=True)
             raise
 
-
-@contextmanager
-def _unless_none_answers(has_waited: bool) -> Iterator[None]:
-    """Suppresses the error of a request that found every server gone. Its next try waits for one."""
-    try:
-        yield
-    except AnswerError as error:
-        if has_waited or not error.is_ours:
-            raise
-
-
-def header(headers: Headers, name: str) -> str:
-    return next((value for given, value in headers if given.lower() == name), "")
+    async def _sit_out_pause(self, root: str) -> None:
+        await asyncio.gather(self._fleet.ask_if_paused(root), asyncio.sleep(config.UPSTREAM_POLL_DOWN))
+        raise MovedError(f"{root} is paused")

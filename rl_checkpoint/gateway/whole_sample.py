@@ -4,8 +4,10 @@ The store holds a placeholder for each of its tokens. The first is recorded when
 a restart knows of a call that was cut. The rest come with the reply, under the server's version by then.
 """
 
+import asyncio
 import math
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import aiohttp
 
@@ -93,6 +95,7 @@ class WholeSample(Sample):
             event = whole_replies.event_of(frame)
             if event and whole_replies.error_in(event):
                 raise ErrorEventError(event)
+            self._note_tokens(whole_replies.has_tokens(event) if event else not is_events)
             if self.hides_aborts and self._was_aborted([frame]):
                 raise TransientError("the upstream has aborted the request")
             if event and overlap:
@@ -127,10 +130,15 @@ class WholeSample(Sample):
         frames = exchange.passed_on + rest
         if (is_aborted := self._was_aborted(frames)) and self.hides_aborts:
             raise TransientError("the upstream has aborted the request")
-        await self._upstreams.leases.check(lease.root)
+        self._note_tokens(1)
+        is_checked = False
+        with suppress(TimeoutError):  # The server has hung just after its reply.
+            async with asyncio.timeout(self.stall_seconds):
+                await self._upstreams.leases.check(lease.root)
+                is_checked = True
         view = self._upstreams.view
-        server = view.servers[lease.root]
-        is_known = not (view.is_updating or (server.problem and server.is_up))
+        server = view.servers.get(lease.root) if is_checked else None
+        is_known = server is not None and not (view.is_updating or (server.problem and server.is_up))
         version = view.version_on(lease.root, self.output.spec.model) if is_known else None
         count = whole_replies.token_count(frames)
         is_mixed = version != self.output.newest_version

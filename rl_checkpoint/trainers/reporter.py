@@ -29,7 +29,7 @@ class Reporter:
         self._since_save: list[str] = []
 
     def used(self, call_ids: Iterable[str], *, is_trained: bool = True) -> None:
-        """The trainer has these calls. Those of an evaluation do not shape its weights, so are not trained."""
+        """The trainer has these calls. Those of an evaluation are not trained: they shape no weights."""
         call_ids = list(call_ids)
         self._since_save += call_ids
         if is_trained:

@@ -37,8 +37,8 @@ class Leases:
         """For each server, when the last check began that it answered in full."""
         self.open: set[Lease] = set()
         self.findings = Findings()
-        """What probes have found out about the servers. It is cleared when one restarts."""
-        self._restarts = 0
+        """What probes have found out about the servers. It is cleared when one restarts or joins."""
+        self._processes: set[tuple[str, int]] = set()
         self._changed = asyncio.Event()
         self._compared_at: dict[str, float] = {}
         self._tasks: dict[object, asyncio.Task[None]] = {}
@@ -47,9 +47,10 @@ class Leases:
         """Returns whether the view is newer than the last."""
         if is_newer := not hasattr(self, "view") or view.serial > self.view.serial:
             self.view = view
-            if (restarts := sum(server.restarts for server in view.servers.values())) != self._restarts:
-                self._restarts = restarts
+            processes = {(root, server.restarts) for root, server in view.servers.items()}
+            if processes - self._processes:
                 self.findings.clear()
+            self._processes = processes
             for lease in self.open:
                 lease.review()
             self._changed.set()
@@ -83,8 +84,8 @@ class Leases:
             finally:
                 changed.cancel()
             if comparing and comparing.done():
-                if isinstance(comparing.exception(), EngineError) and self.view.known():
-                    return self.view.known()  # They do not take this key, and will tell the request so.
+                if isinstance(comparing.exception(), EngineError) and self.view.responsive():
+                    return self.view.responsive()  # They do not take this key, and will tell the request so.
                 if comparing.exception() and (cause := self.view.refusal()):
                     raise WeightsError(cause)
                 comparing.result()
@@ -104,7 +105,7 @@ class Leases:
         began = time.monotonic()
         if await self._evidence.check(root, after_a_fault):
             self.checked_at[root] = max(self.checked_at[root], began)
-        return self.view.servers[root].is_up
+        return root in self.view.servers and self.view.servers[root].is_up
 
     def next_check(self, root: str) -> asyncio.Task[None]:
         """A check that has not begun yet. Its time does not depend on who asks for it."""
@@ -167,7 +168,7 @@ class Lease:
 
     def review(self) -> None:
         """Counts what the checks so far have made sure, and then looks at the newest view."""
-        if not self.is_void:
+        if not self.is_void and self.root in self._leases.view.servers:
             self._count_sure()
             was, now = self._server, self._leases.view.servers[self.root]
             has_new_adapter = now.adapters.get(self._model) not in (None, was.adapters.get(self._model))
@@ -186,8 +187,8 @@ class Lease:
         now = time.monotonic()
         if now - self._last_arrival > config.LABEL_CHECK_SILENCE:
             await self._leases.check(self.root)
-            server = self._leases.view.servers[self.root]
-            if not self.count and (server.restarts != self._server.restarts or not server.is_up):
+            server = self._leases.view.servers.get(self.root)
+            if not (self.count or (server and server.is_up and server.restarts == self._server.restarts)):
                 raise TransientError(f"{self.root} may have restarted")
         self._raise_if_void()
         self.count += tokens

@@ -74,6 +74,21 @@ class Tracker:
         paths = dict(self._adapter_paths)
         return View(self._serial, self.versions, servers, paths, self.is_updating, self.is_paused)
 
+    # Servers that come and go
+
+    def add(self, root: str) -> None:
+        """A server joins. Unless the weights were never updated, it serves nothing until it is given them."""
+        versions = self._update.before if self._update else self.versions
+        self.servers[root] = Server(versions.version, versions.base_version, has_joined=True)
+        self.servers[root].problem = view.JOINED_LATE if versions.was_updated else None
+        if self._update:
+            self._update.missed.add(root)
+
+    def set_open(self, roots: Iterable[str], kind: str, *, is_open: bool) -> None:
+        """A pause, a sleep or a transfer begins or ends on those of these servers that are still there."""
+        for server in filter(None, map(self.servers.get, roots)):
+            server.opened = server.opened | {kind} if is_open else server.opened - {kind}
+
     # What a server says of itself
 
     def observed(self, root: str, report: Report | None) -> bool:
@@ -123,6 +138,10 @@ class Tracker:
         server.restarts += has_restarted
         server.is_new = True
         server.compared = {}
+        if has_restarted:
+            server.has_restarted_since_joining = True
+            server.opened = frozenset()
+            server.is_stalled = server.says_paused = False
         if self._update and has_restarted:
             self._update.missed.add(root)
 
@@ -155,7 +174,7 @@ class Tracker:
         peers = [peer for peer in self.servers.values() if peer is not server and not peer.problem]
         name = server.label, None if by_label else server.path
         alike = (peer.base_version for peer in peers if name == (peer.label, None if by_label else peer.path))
-        version = next(alike, self._label_versions.get(name, -1))
+        version = max(alike, default=self._label_versions.get(name, -1))
         if not server.base_version <= version <= max((peer.base_version for peer in peers), default=-1):
             self.versions = self.versions.updated(self._keep)
             self._note_weights(BASE_MODEL)
@@ -181,7 +200,10 @@ class Tracker:
                 if family(name) in map(family, self.versions.adapters):
                     self._renumber(self.versions.updated(self._keep))
                 self._note_weights(name)
-            if self.servers[root].problem == view.RESTARTED and self.versions.has_first_base:
+            if (
+                self.servers[root].problem in (view.RESTARTED, view.JOINED_LATE)
+                and self.versions.has_first_base
+            ):
                 self._set_problem(root, None)  # Only adapters are trained, so it lacks nothing else.
         self._adapter_paths[name] = path
 
@@ -207,8 +229,19 @@ class Tracker:
         assert self._update is not None
         self._update.missed -= set(roots)
 
-    def end_update(self) -> None:
-        """Have each server observed first, since its new label is a part of this update."""
+    def call_off_update(self, reached: Iterable[str]) -> None:
+        """Ends an update that makes no version. The servers that it has reached have unknown weights."""
+        assert self._update is not None
+        self._update.has_changed = False
+        self.end_update()
+        for root in self.servers.keys() & reached:
+            self._set_problem(root, self.servers[root].problem or view.NOT_UPDATED)
+
+    def end_update(self, behind: Collection[str] = ()) -> None:
+        """Have each server observed first, since its new label is a part of this update.
+
+        The servers that are `behind` have not had all of it.
+        """
         update, self._update = self._update, None
         assert update is not None
         newest = self.versions
@@ -221,6 +254,7 @@ class Tracker:
                 matched=newest.matched,
             )
             return self._renumber(self.versions.renumbered(newest.version))
+        update.missed.update(behind)
         for root, server in self.servers.items():
             if root in update.missed or (server.version < update.before.version and not update.is_whole):
                 self._set_problem(root, server.problem or view.NOT_UPDATED)
@@ -323,9 +357,12 @@ class Tracker:
         """Goes on from what `to_stored` gave. The servers need not be the same."""
         self.versions = versions = Versions.from_stored(stored["versions"])
         unknown = view.NOT_UPDATED if versions.was_updated else None
-        for root in self.servers:
+        named = list(self.servers)
+        joined = [root for root, fields in stored.get("servers", {}).items() if fields.get("has_joined")]
+        for root in dict.fromkeys(named + joined):
             new = {"version": versions.version, "base_version": versions.base_version, "problem": unknown}
             server = self.servers[root] = Server(**stored.get("servers", {}).get(root, new))
+            server.has_joined = root not in named
             if server.problem == view.OTHER_CHECKPOINT:  # It is judged again, as if it had restarted.
                 server.started = None
             elif server.problem == view.OTHER_FINGERPRINT:

@@ -8,7 +8,29 @@ unless the trainer has rebuilt them since, as `matched` says.
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
+
+from rl_checkpoint.errors import InvalidValueError
+
+_TRL_ADAPTER = re.compile(r"trl-policy-v\d+")
+"""The names that TRL gives to its adapter. It counts from 1 in each process."""
+
+
+@lru_cache(maxsize=16)
+def suffix_pattern(suffix: str) -> Any:
+    """Users choose both the suffix and the names, so it is matched by RE2, which takes linear time."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        re2.compile(suffix, options)
+        return re2.compile(f"(?:{suffix})$", options)
+    except (re2.error, UnicodeError) as error:
+        raise InvalidValueError(
+            f"the adapter suffix must be a regular expression in RE2's syntax: {error}"
+        ) from None
 
 
 class SavedStep(NamedTuple):
@@ -85,7 +107,10 @@ class Versions:
         return 0 if version in self.pending else self.depth - self.depths.get(self.now(version), 0)
 
     def without_suffix(self, model: str | None) -> str | None:
-        return re.sub(f"(?:{self.adapter_suffix})$", "", model) if model and self.adapter_suffix else model
+        if model and self.adapter_suffix:
+            found = suffix_pattern(self.adapter_suffix).search(model)
+            return model[: found.start()] if found else model
+        return model.rpartition("-")[0] if model and _TRL_ADAPTER.fullmatch(model) else model
 
     def successor(self, model: str | None, since: int) -> str | None:
         """The newest adapter of this one's name, if this one is gone, or older than version `since`."""

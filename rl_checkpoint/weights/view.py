@@ -12,6 +12,7 @@ BASE_MODEL = ""
 AGREES = "compared"
 RESTARTED = "it has restarted, or may have, since its weights were updated"
 NOT_UPDATED = "it has missed a weight update, or the update failed on it"
+JOINED_LATE = "it has joined after the weights were updated"
 OTHER_CHECKPOINT = "it has come back with another checkpoint"
 OTHER_FINGERPRINT = "its weights give other log-probs than those of the stored tokens or of the other servers"
 STORED = (
@@ -25,6 +26,8 @@ STORED = (
     "problem",
     "was_seen",
     "is_confirmed",
+    "has_joined",
+    "is_draining",
 )
 """The fields of a `Server` that the gateway stores."""
 
@@ -47,6 +50,16 @@ class Server:
     was_seen: bool = False
     is_confirmed: bool = False
     """Whether the user has vouched for this process, so that no fingerprint takes it out."""
+    has_joined: bool = False
+    """Whether it was added while the gateway ran, and is named by no flag."""
+    has_restarted_since_joining: bool = False
+    is_draining: bool = False
+    """Whether it is only to finish the requests that it has."""
+    is_stalled: bool = False
+    opened: frozenset[str] = frozenset()
+    """The pauses, sleeps and transfers that have begun through us, and have not ended."""
+    says_paused: bool = False
+    """Whether it was found in a pause that went around us."""
     is_up: bool = False
     is_locked: bool = False
     """Whether it wants a key that no request has brought yet."""
@@ -59,6 +72,10 @@ class Server:
     """Whether it serves a model only once that is compared, as from its joining until an update."""
     compared: Mapping[str, str] = field(default_factory=dict)
     """For each model whose present weights it was asked to score: `AGREES`, or what went wrong."""
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.opened) or self.says_paused
 
     @property
     def checkpoint(self) -> str:
@@ -87,6 +104,10 @@ class View(NamedTuple):
         """The servers that are up, and whose weights are known."""
         return [root for root, server in self.servers.items() if server.is_up and not server.problem]
 
+    def responsive(self) -> list[str]:
+        """Those of the `known` servers that are not stalled."""
+        return [root for root in self.known() if not self.servers[root].is_stalled]
+
     def serving(self, model: str | None, since: int = 0) -> list[str]:
         """The servers on which a call of this model may go on from tokens of version `since`."""
         adapter = self.adapter_of(model)
@@ -94,15 +115,16 @@ class View(NamedTuple):
         since = min(since, self.versions.version_of(model))
         return [
             root
-            for root in ([] if self.is_updating else self.known())
-            if (adapter in (server := self.servers[root]).compared or not server.is_new)
+            for root in ([] if self.is_updating else self.responsive())
+            if not ((server := self.servers[root]).is_paused or server.is_draining)
+            and (adapter in server.compared or not server.is_new)
             and (path is None or server.adapters.get(adapter, path) == path)
             and self.version_on(root, model) >= since
         ]
 
     def uncompared(self, model: str | None) -> list[str]:
         adapter = self.adapter_of(model)
-        return [root for root in self.known() if adapter not in self.servers[root].compared]
+        return [root for root in self.responsive() if adapter not in self.servers[root].compared]
 
     def locked(self) -> list[str]:
         return [root for root, server in self.servers.items() if server.is_up and server.is_locked]

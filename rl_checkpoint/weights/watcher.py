@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeVar
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import EngineError, TransientError
@@ -14,7 +15,9 @@ from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
 from rl_checkpoint.wire import probes
 from rl_checkpoint.wire.client import Client, RefusedError, open_session
 from rl_checkpoint.wire.monitor import Monitor
-from rl_checkpoint.wire.streams import VLLM
+from rl_checkpoint.wire.streams import SGLANG, VLLM
+
+T = TypeVar("T")
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -32,12 +35,14 @@ class Watcher:
         self._show = show
         self._credential = credential
         """The last Authorization header that the servers took. Some of their pages need one."""
-        self._monitors = {root: Monitor(self.session, root) for root in tracker.servers}
-        self._asking = {root: asyncio.Lock() for root in tracker.servers}
+        self._monitors: dict[str, Monitor] = {}
+        self._asking: dict[str, asyncio.Lock] = {}
         self._next_check: dict[tuple[str, bool], asyncio.Task[bool]] = {}
         self._comparing = asyncio.Lock()
         self._comparison: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[bool] | asyncio.Task[None]] = set()
+        self._tasks: dict[str, set[asyncio.Task[Any]]] = {}
+        """What is under way for each server."""
+        self._probes: set[asyncio.Task[Any]] = set()
         self._failed: set[str] = set()
         """The servers whose last probe was cut off."""
         self.why_down: dict[str, str] = {}
@@ -47,16 +52,45 @@ class Watcher:
         return {monitor.listing.kind for monitor in self._monitors.values()}
 
     async def start(self) -> None:
+        for root in self.tracker.servers:
+            self._watch(root)
         await self.publish()
         await self.check_all()
-        self._tasks |= {asyncio.create_task(self._poll(root)) for root in self._monitors}
+
+    def add(self, root: str) -> None:
+        self.tracker.add(root)
+        self._watch(root)
+
+    def _watch(self, root: str) -> None:
+        self._monitors[root] = Monitor(self.session, root)
+        self._asking[root] = asyncio.Lock()
+        self._tasks[root] = set()
+        self._start(root, self._poll(root))
+
+    def _start(self, root: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks[root].add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks[root].discard)
+        return task
+
+    async def remove(self, root: str) -> None:
+        del self.tracker.servers[root]
+        self.why_down.pop(root, None)
+        if self._comparison:
+            self._comparison.cancel()
+        await asyncio.gather(self._stop_watching(root), self.publish())
+
+    def _stop_watching(self, root: str) -> Awaitable[object]:
+        for task in (tasks := self._tasks.pop(root)):
+            task.cancel()
+        del self._asking[root]
+        self._next_check = {name: task for name, task in self._next_check.items() if name[0] != root}
+        ending = [asyncio.wait(tasks, timeout=config.GRACE)] if tasks else []
+        return asyncio.gather(*ending, self._monitors.pop(root).close())
 
     async def close(self) -> None:
         await self.stop_probing()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(self.session.close(), *(monitor.close() for monitor in self._monitors.values()))
+        await asyncio.gather(*map(self._stop_watching, list(self._monitors)))
+        await self.session.close()
 
     async def publish(self) -> None:
         await self._show(self.tracker.view())
@@ -67,28 +101,33 @@ class Watcher:
             pause = asyncio.sleep(config.UPSTREAM_POLL_UP if is_up else config.UPSTREAM_POLL_DOWN)
             await asyncio.gather(self.check(root), pause)
 
-    async def check_all(self) -> None:
-        """A server that was down may not answer for long, so it is waited for only briefly."""
+    async def check_all(self, roots: Iterable[str] | None = None) -> None:
+        """A server that is down or stalled may not answer for long, so it is waited for only briefly."""
 
         async def check(root: str) -> None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(config.GRACE if root in self.why_down else None):
-                    await self.check(root)
+            checking = asyncio.create_task(self.check(root))
+            try:
+                while not (await asyncio.wait([checking], timeout=config.GRACE))[0]:
+                    if root in self.why_down or (root in servers and servers[root].is_stalled):
+                        return
+                checking.result()
+            finally:
+                checking.cancel()
 
-        await asyncio.gather(*map(check, self._monitors))
+        servers = self.tracker.servers
+        await asyncio.gather(*map(check, self._monitors if roots is None else roots))
 
     async def check(self, root: str, after_a_fault: bool = False) -> bool:
         """Gets a report that is asked for after this call, and publishes what it has changed.
 
         Returns whether the server has answered in full. Callers that wait together share one report.
         """
+        if root not in self._monitors:
+            return False
         if (task := self._next_check.get((root, after_a_fault))) is None:
-            task = self._next_check[root, after_a_fault] = asyncio.create_task(
-                self._check(root, after_a_fault)
-            )
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
+            task = self._next_check[root, after_a_fault] = self._start(root, self._check(root, after_a_fault))
+        await asyncio.wait([task])
+        return not task.cancelled() and task.result()
 
     async def _check(self, root: str, after_a_fault: bool) -> bool:
         async with self._asking[root]:
@@ -106,6 +145,39 @@ class Watcher:
                 await self.publish()
             return report is not None and report.is_complete
 
+    async def work_done(self, root: str) -> object:
+        """A value that changes while the server computes, or None if it gives none."""
+        return await self._monitors[root].work_done(self._credential) if root in self._monitors else None
+
+    async def ask_if_paused(self, root: str) -> None:
+        """Finds a pause that went around us, or its end."""
+        if root in self._monitors:
+            server = self.tracker.servers[root]
+            is_paused = await self._monitors[root].is_paused(self._credential)
+            if is_paused is not None and (is_paused and not server.opened) != server.says_paused:
+                server.says_paused = not server.says_paused
+                await self.publish()
+
+    async def probe(self, root: str) -> bool | None:
+        """Has the server generate a few tokens. Returns whether it has, or None if it refuses such probes.
+
+        A request would crash a server that sleeps. So call this only while requests are being sent.
+        """
+        if root not in self._monitors or self.tracker.is_updating or self.tracker.servers[root].is_paused:
+            return False
+        listing, client = self._monitors[root].listing, Client(self.session, root, self._credential)
+        model = None if listing.kind == SGLANG else listing.base
+        probe = self._start(root, probes.draw(client, str(listing.kind), model, config.TRIAL_TOKENS, 0))
+        self._probes.add(probe)
+        try:
+            await asyncio.wait([probe])
+        finally:
+            self._probes.discard(probe)
+            probe.cancel()
+        if probe.cancelled() or isinstance(probe.exception(), TransientError):
+            return False
+        return None if probe.exception() else True
+
     async def compare(self, model: str | None, credential: str, again: bool = False) -> None:
         """Compares the fingerprints of the servers that have not been compared, or with `again` of all.
 
@@ -121,8 +193,11 @@ class Watcher:
 
     async def stop_probing(self) -> None:
         """A server cannot flush its cache, or go to sleep, while it holds a probe."""
-        if self._comparison and self._comparison.cancel():
-            await asyncio.wait([self._comparison], timeout=config.GRACE)
+        await _stop([self._comparison, *self._probes])
+
+    async def stop_comparing(self) -> None:
+        """A comparison that waits for a stalled server would keep a new one from serving."""
+        await _stop([self._comparison])
 
     async def _compare(self, model: str | None, credential: str, again: bool) -> None:
         tracker = self.tracker
@@ -135,7 +210,8 @@ class Watcher:
         newest = [
             root
             for root, server in before.servers.items()
-            if server.is_up and not server.is_locked and server.problem in (None, OTHER_FINGERPRINT)
+            if server.is_up and not (server.is_locked or server.is_stalled)
+            if server.problem in (None, OTHER_FINGERPRINT)
             if server.version == before.versions.version
         ]
         roots = [root for root in newest if again or adapter not in before.servers[root].compared]
@@ -210,3 +286,8 @@ class Watcher:
                 noise = (await Fingerprint.drawn(draw, score)).noise if with_noise else like.noise
                 return (await like.retaken(score))._replace(noise=noise)
         return await Fingerprint.drawn(draw, score)
+
+
+async def _stop(tasks: Iterable[asyncio.Task[Any] | None]) -> None:
+    if stopping := [task for task in tasks if task and task.cancel()]:
+        await asyncio.wait(stopping, timeout=config.GRACE)

@@ -30,6 +30,7 @@ _NOT_PASSED_ON = {
 _MAX_EVENT_BYTES = 2**26
 _LARGE_BODY_BYTES = 2**14
 _SHOWN_CHARACTERS = 400
+_MAX_URL_CHARACTERS = 1_024
 
 
 class Message(NamedTuple):
@@ -259,7 +260,16 @@ class Client:
 
 
 def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
-    return [(str(name), value) for name, value in headers if name.lower() not in _NOT_PASSED_ON]
+    """The headers without those of one connection, which include any that `Connection` names."""
+    pairs = [(str(name), value) for name, value in headers]
+    named = ",".join(value for name, value in pairs if name.lower() == "connection")
+    dropped = _NOT_PASSED_ON | {name.strip() for name in named.lower().split(",")}
+    return [pair for pair in pairs if pair[0].lower() not in dropped]
+
+
+def header(headers: Headers, name: str) -> str:
+    """The value of the header whose lower-case name is `name`. It is empty if there is none."""
+    return next((value for given, value in headers if given.lower() == name), "")
 
 
 def for_any_client(headers: Headers) -> Headers:
@@ -280,12 +290,17 @@ def json_object(data: bytes) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def checked_url(url: str, example: str = "http://localhost:8000/v1", key: str = "OPENAI_API_KEY") -> str:
+def checked_url(
+    url: str, example: str = "http://localhost:8000/v1", key: str = "OPENAI_API_KEY", *, is_root: bool = False
+) -> str:
     try:
         parts = urlsplit(checks.name("the server's URL", url))
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = usable and url.isprintable() and " " not in url and len(url) <= _MAX_URL_CHARACTERS
     except ValueError:
         usable = False
     if not usable or parts.username is not None or parts.query or parts.fragment:
         raise InvalidValueError(f"the server's URL must be like {example}; a key goes in {key}")
+    if is_root and url.rstrip("/").endswith("/v1"):
+        raise InvalidValueError(f"an upstream is a server's root: leave /v1 off {url}")
     return url.rstrip("/")

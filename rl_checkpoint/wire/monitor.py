@@ -14,6 +14,14 @@ from rl_checkpoint.wire.sglang import SERVER_INFO, ServerInfo
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
 
 MODELS = "/v1/models"
+_WORK = {
+    VLLM: (
+        "/metrics",
+        re.compile(rb"^vllm:(?:generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE),
+    ),
+    SGLANG: ("/v1/loads", re.compile(rb'"(?:num_used_tokens|total_prefill_uncached_tokens)": ?\d+')),
+}
+"""Each server's page of counts, and those of them that change with every step, a part of a prefill too."""
 
 
 class Listing(NamedTuple):
@@ -102,6 +110,29 @@ class Monitor:
             raise
         self._has_failed = False
         return report
+
+    async def work_done(self, credential: str) -> list[bytes] | None:
+        """A value that changes while the server computes for anybody, or None if it gives none."""
+        if self.listing.kind not in _WORK:
+            return None
+        path, counts = _WORK[self.listing.kind]
+        with suppress(TransientError):
+            return counts.findall((await self._hurried(credential).answer(path)).body) or None
+        return None
+
+    async def is_paused(self, credential: str) -> bool | None:
+        """None if the server does not say. Its scheduler answers, so one that hangs never says yes."""
+        client = self._hurried(credential)
+        with suppress(TransientError):
+            if self.listing.kind == VLLM:
+                return bool((await client.page("/is_paused")).get("is_paused"))
+            # SGLang is not ready in a pause, nor after a health check that it has failed.
+            is_unready = self.listing.kind == SGLANG and (await client.answer("/ready")).status == 503
+            return is_unready and bool(await client.page(SERVER_INFO))
+        return None
+
+    def _hurried(self, credential: str) -> Client:
+        return Client(self._session, self._root, credential, config.GRACE)
 
     async def _report(self, client: Client, credential: str) -> Report:
         was_locked = self._is_locked

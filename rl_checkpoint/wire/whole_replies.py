@@ -27,6 +27,11 @@ def error_in(event: Json) -> bool:
     return is_error(event) or event.get("type") == "response.failed"
 
 
+def has_tokens(event: Json) -> bool:
+    """Whether the model has run for the event. A server sends others as soon as it has the request."""
+    return bool(event.get("choices") or event.get("meta_info")) or str(event.get("type")).endswith("delta")
+
+
 def may_be_last(event: Json) -> bool:
     """Whether a client could take the event for the end of its answer."""
     endings: list[Any] = [*(event.get("choices") or ()), event.get("meta_info") or {}]

@@ -8,8 +8,8 @@ from aiohttp import web
 from gateways import CHAT, PROMPT, RefusedError, drawn, eventually
 from scripted_server import ScriptedServer, text_of
 
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.traits import Traits
-from rl_checkpoint.gateway.upstreams import Caller
 
 TRIGGER_AT = 8
 

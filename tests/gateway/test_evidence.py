@@ -84,7 +84,7 @@ async def test_streamed_tokens_that_may_be_of_either_weights_have_no_version(wor
     await gateway.service.save()
     (stored,) = Checkpointer(gateway.settings.store, read_only=True).restore().prefixes.values()
     assert len(stored.token_ids) == 1  # A kill now must not leave the other three under the old version.
-    await gateway.service.control.check(server.root, False)
+    await gateway.service.control.fleet.check(server.root, False)
     monkeypatch.setattr(config, "LABEL_CHECK_SILENCE", 0)
     server.hold_at(None)
     sample = await asking
@@ -406,7 +406,7 @@ async def test_a_server_that_is_two_labels_behind_catches_up_on_the_same_version
     for server in servers:
         for step in (1, 2):
             await update_directly(world, server, step, f"step-{step}")
-            await gateway.service.control.check(server.root, False)
+            await gateway.service.control.fleet.check(server.root, False)
     assert [server["version"] for server in (await gateway.status())["upstreams"]] == [2, 2]
 
 

@@ -116,12 +116,12 @@ async def test_what_is_over_a_limit_is_refused_at_once(world, monkeypatch):
 @pytest.mark.parametrize(
     ("route", "body", "words"),
     [
-        ("saved", {"step": 1}, "400.*trained"),
+        ("saved", {"step": 1, "trained": "all"}, "400.*trained"),
         ("saved", {"step": -1, "trained": []}, "400.*step"),
         ("restored", {"stp": 1}, "400.*stp"),
         ("restored", {"step": 1, "adapter_suffix": "("}, "400.*regular expression"),
         ("confirm", {"upstream": "http://127.0.0.1:1"}, "400.*the upstreams are"),
-        ("other", {}, "404.*saved, restored, replay and confirm"),
+        ("other", {}, "404.*saved, restored, replay, confirm and drain"),
     ],
 )
 async def test_a_bad_control_request_is_told_why(world, route, body, words):

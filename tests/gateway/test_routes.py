@@ -202,7 +202,7 @@ async def test_a_header_that_is_not_utf8_is_refused(world, header):
     gateway = await world.gateway(await world.server())
     reader, writer = await asyncio.open_connection("127.0.0.1", gateway.root.rpartition(":")[2])
     body = b'{"prompt": [1]}'
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n%b: a\xff\r\nContent-Length: %d\r\n\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n%b: a\xff\r\nContent-Length: %d\r\n\r\n"
     writer.write(head % (header, len(body)) + body)
     assert b"400" in await reader.readline()
     writer.close()

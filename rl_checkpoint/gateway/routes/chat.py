@@ -42,7 +42,9 @@ class Chat(OnTokenRoute):
             raise exchange.without_token_ids()
         self._chat = exchange.without(self.body, "stream", "stream_options")
         try:
-            rendered = exchange.compact(await self.caller.json(vllm_chat.RENDER, self._chat))
+            rendered = exchange.compact(
+                await self.caller.json(vllm_chat.RENDER, self._chat, is_the_clients=True)
+            )
         except AnswerError as error:
             if vllm_chat.lacks_render(error.answer.status, error.answer.body):
                 raise NotContinuedError("no_render", "an upstream without --enable-scale-out") from None

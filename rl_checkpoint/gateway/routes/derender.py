@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.routes.exchange import without
-from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import tokenizer, vllm_chat
 from rl_checkpoint.wire.streams import Json, Piece
 

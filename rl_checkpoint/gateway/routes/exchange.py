@@ -12,10 +12,10 @@ from rl_checkpoint.capture import inputs
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.answer_text import AnswerText
 from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.outputs import Output, SampleSpec
 from rl_checkpoint.gateway.settings import MAX_PROMPT_TOKENS, MAX_RUNNING
 from rl_checkpoint.gateway.traits import Traits
-from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import requests, settings
 from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, encoded
 from rl_checkpoint.wire.streams import Json, Piece, Stream

@@ -6,10 +6,10 @@ import uuid
 import msgspec
 
 from rl_checkpoint.gateway.answer_text import SGLangText
+from rl_checkpoint.gateway.caller import unless_unsupported
 from rl_checkpoint.gateway.outputs import Output, SampleSpec
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import Exchange
-from rl_checkpoint.gateway.upstreams import unless_unsupported
 from rl_checkpoint.wire import probes, requests, settings, sglang, tokenizer
 from rl_checkpoint.wire.client import Answer
 from rl_checkpoint.wire.streams import Json, Piece, Stream, joined

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from rl_checkpoint.gateway.answer_text import VLLMText
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.outputs import Output, SampleSpec
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotContinuedError
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.gateway.traits import first_choice, with_nulls_of
-from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import requests, settings, tokenizer, vllm
 from rl_checkpoint.wire.client import Answer
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Piece, Stream, joined, labelled_spans

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.outputs import Output, SampleSpec
 from rl_checkpoint.gateway.routes import exchange
 from rl_checkpoint.gateway.routes.exchange import Recorded
-from rl_checkpoint.gateway.upstreams import Caller
 from rl_checkpoint.wire import settings, sglang, vllm, vllm_chat, whole_replies
 from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, Message, encoded
 from rl_checkpoint.wire.streams import SGLANG, Json

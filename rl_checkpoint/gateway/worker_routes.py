@@ -1,0 +1,84 @@
+"""The routes by which servers join and leave, as SGLang's router has them."""
+
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.fleet import Fleet
+from rl_checkpoint.gateway.settings import worker_id
+from rl_checkpoint.wire.client import Answer, Message, checked_url, json_object
+from rl_checkpoint.wire.streams import Json
+
+WORKERS = "/workers"
+OLDER_ROUTES = ("/add_worker", "/list_workers", "/remove_worker")
+_HEALTHY = ("serving", "paused", "draining")
+
+
+async def answer(fleet: Fleet, raw_path: str, query: Mapping[str, str], message: Message) -> Answer:
+    """Answers `/workers`, `/workers/ID` and the older routes."""
+    route, _, name = raw_path.removeprefix("/").partition("/")
+    fields: Json = {**query, **(json_object(message.body) or {})}
+    match message.method, route, unquote(name):
+        case "GET", "workers", "":
+            workers = await _workers(fleet)
+            counts = {"regular_count": len(workers), "prefill_count": 0, "decode_count": 0}
+            return Answer.of({"workers": workers, "total": len(workers), "stats": counts})
+        case "GET", "workers", name:
+            for worker in await _workers(fleet):
+                if name in (worker["id"], worker["url"]):
+                    return Answer.of(worker)
+            raise refusal(404, "no upstream has that id")
+        case "POST", "workers", "":
+            await fleet.add(root := _joining(fields))
+            added = {"worker_id": worker_id(root), "url": root, "location": f"{WORKERS}/{worker_id(root)}"}
+            return Answer.of({"status": "accepted"} | added)
+        case "DELETE", "workers", name if name:
+            root = await fleet.remove(name)
+            return Answer.of({"status": "accepted", "worker_id": worker_id(root), "url": root})
+        case "GET", "list_workers", "":
+            return Answer.of({"urls": [worker["url"] for worker in await _workers(fleet)]})
+        case "POST", "add_worker", "":
+            await fleet.add(root := _joining(fields))
+            return _text(f"Successfully added worker: {root}")
+        case "POST", "remove_worker", "":
+            return _text(f"Successfully removed worker: {await fleet.remove(_url_in(fields))}")
+    raise refusal(405, f"{WORKERS} takes GET and POST, and {WORKERS}/ID takes GET and DELETE")
+
+
+async def _workers(fleet: Fleet) -> list[Json]:
+    return [
+        upstream
+        | {
+            "worker_type": "regular",
+            "is_healthy": upstream["state"] in _HEALTHY,
+            "load": upstream["requests"],
+        }
+        for upstream in (await fleet.status())["upstreams"]
+    ]
+
+
+def _url_in(fields: Json) -> str:
+    if not isinstance(url := fields.get("url"), str):
+        raise refusal(400, 'name the server, as in {"url": "http://10.0.0.5:8000"}')
+    return url
+
+
+def _joining(fields: Json) -> str:
+    if fields.get("worker_type") not in (None, "regular"):
+        raise refusal(400, "the gateway takes only regular workers, and none that only prefills or decodes")
+    if fields.get("api_key"):
+        raise refusal(400, "the gateway keeps no key of a server's: the clients' requests bring it")
+    try:
+        return checked_root(_url_in(fields))
+    except CheckpointError as error:
+        raise refusal(400, str(error)) from None
+
+
+def checked_root(url: str) -> str:
+    """An upstream's URL without a last slash. It raises `InvalidValueError` for any other text."""
+    return checked_url(url, "http://localhost:8000", "the clients' requests", is_root=True)
+
+
+def _text(line: str) -> Answer:
+    return Answer(200, [("Content-Type", "text/plain; charset=utf-8")], line.encode())
