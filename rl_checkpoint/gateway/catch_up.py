@@ -231,7 +231,7 @@ class Steps:
         expected = next((entry.fingerprint for entry in reversed(awaited) if entry.fingerprint), None)
         if self._unjudged and expected:
             view = tracker.view()
-            if not (is_present and view.responsive()) or view.uncompared(adapter):
+            if not (is_present and view.awake()) or view.uncompared(adapter):
                 return self._forget_dropped()
             if found is None:
                 catch_up.end("the fingerprint of the rebuilt weights could not be taken")

@@ -68,7 +68,7 @@ class Fleet:
         async def end_updates() -> None:
             while True:
                 await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
-                if self.tracker.is_updating or self.tracker.is_paused:
+                if self.tracker.is_updating:
                     await self.updates.end_if_over()
 
         async def find_stalls() -> None:

@@ -141,6 +141,8 @@ class Server:
             return await worker_routes.answer(replica.fleet, request.rel_url.raw_path, request.query, message)
         if (admin_route := self._own_routes.get(path, admin.route_of(path, message))) is not None:
             return await replica.fleet.forward(admin_route, path, message, only)
+        if path == "/finish_session":  # SkyRL tells its router so after each episode.
+            return Answer.of({})
         if path.endswith("/") and GENERATES.fullmatch(path.rstrip("/")):
             # The upstream's own redirect would send the client past the gateway.
             url = request.rel_url.with_path("/" + request.path.strip("/")).with_query(request.query)

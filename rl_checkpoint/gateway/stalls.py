@@ -53,7 +53,8 @@ class Watchdog:
         tracker, now = self._tracker, time.monotonic()
         # If we ourselves have stood still, the servers' tokens may lie unread.
         passed, self._ticked_at = min(now - self._ticked_at, 2 * self.interval), now
-        self._has_demand = bool(activity.waiting or any(activity.requests.values()))
+        busy = {*activity.requests, *self._watcher.being_compared}
+        self._has_demand = bool(activity.waiting or busy)
         for root in self._silences.keys() - tracker.servers.keys():
             self._end_silence(root)
         has_stalled = has_recovered = False
@@ -69,7 +70,7 @@ class Watchdog:
                 self._silences[root] = _Silence(mark)
                 continue
             is_excused = server.is_paused or tracker.is_updating or not server.is_up
-            if root in late or (activity.requests.get(root) and not is_excused):
+            if root in late or (root in busy and not is_excused):
                 silence.seconds += passed
             if (
                 silence.seconds >= _EXAMINED_AFTER * self._limit or server.says_paused

@@ -63,7 +63,7 @@ class Updates:
         self._running += 1
         try:
             if path not in admin.ABORTS:
-                tracker.is_paused = True
+                tracker.is_administered = True
                 await asyncio.gather(self._watcher.stop_probing(), self._watcher.publish())
             if route.changes:
                 await self._begin(route, body)
@@ -217,7 +217,7 @@ class Updates:
                 await self._watcher.check_all()
                 if not self._running:
                     self._end()
-            tracker.is_paused = bool(self._is_open() or (self._running and tracker.is_paused))
+            tracker.is_administered &= self._running > 0
             await self._watcher.publish()
 
     def _end(self) -> None:

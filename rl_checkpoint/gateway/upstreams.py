@@ -17,7 +17,7 @@ import numpy as np
 
 from rl_checkpoint import config
 from rl_checkpoint.engines import DEFAULT_RETRIES
-from rl_checkpoint.errors import WeightsError
+from rl_checkpoint.errors import CheckpointError, TransientError, WeightsError
 from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.balancing import Balancer
@@ -71,9 +71,12 @@ class _Flight:
     root: str
     needs: Needs
     suspicion: Suspicion | None
+    credential: str
     scope: asyncio.Timeout
     is_sent: bool = False
     ended_for: str | None = None
+    looking: asyncio.Task[None] | None = None
+    """It looks for another upstream, once this one has stalled."""
 
 
 def _without_weights(cause: object) -> AnswerError:
@@ -124,8 +127,18 @@ class Upstreams:
             return None if flight.root in self._candidates(needs) else status.state_of(server)[0]
         if not server.is_up or server.problem:
             return "unconfirmed" if server.is_up else "down"
-        may_leave = flight.suspicion is None or flight.suspicion.may_leave_a_stall
-        return _STALLED if may_leave and self._candidates(needs) else None
+        if flight.suspicion and not flight.suspicion.may_leave_a_stall:
+            return None
+        if self._candidates(needs):
+            return _STALLED
+        if not flight.looking or flight.looking.done():
+            flight.looking = asyncio.create_task(self._look_for_another(flight))
+        return None
+
+    async def _look_for_another(self, flight: _Flight) -> None:
+        """A server that has just joined serves once its fingerprint is compared, which this brings about."""
+        with suppress(CheckpointError):
+            await self.leases.serving(flight.needs.model, flight.credential, flight.needs.since)
 
     def activity(self) -> Activity:
         return Activity(+self._balancer.load, dict(self._tokens), self._waiting + self.suspects.waiting)
@@ -210,7 +223,7 @@ class Upstreams:
                 break
             is_given = False
             try:
-                async with self._flight(roots, needs, suspicion) as flight:
+                async with self._flight(roots, needs, suspicion, credential) as flight:
                     if on_send:
                         on_send(flight.root)
                     if response := await self._try(flight, message, silence, refused):
@@ -239,12 +252,18 @@ class Upstreams:
         while True:
             roots = await self.serving(None, credential)
             with suppress(MovedError):
-                async with self._flight(roots, Needs(), None) as flight:
-                    return await ask(Client(self.session, flight.root, credential))
+                async with self._flight(roots, Needs(), None, credential) as flight:
+                    try:
+                        return await ask(Client(self.session, flight.root, credential))
+                    except TransientError:
+                        await self._fleet.ask_if_paused(flight.root)
+                        await self.leases.check(flight.root)
+                        if flight.root in self._candidates(flight.needs):
+                            raise
 
     @asynccontextmanager
     async def _flight(
-        self, roots: list[str], needs: Needs, suspicion: Suspicion | None
+        self, roots: list[str], needs: Needs, suspicion: Suspicion | None, credential: str
     ) -> AsyncIterator[_Flight]:
         """Takes one of these upstreams. It raises `MovedError` if that is given up, or none is to be had."""
         suspect = suspicion if suspicion and suspicion.faults else None
@@ -255,7 +274,7 @@ class Upstreams:
                 else self._pick(roots, needs, suspicion)
             )
             restarts, load = self.view.servers[root].restarts, self._balancer.load
-            flight = _Flight(root, needs, suspicion, asyncio.timeout(None))
+            flight = _Flight(root, needs, suspicion, credential, asyncio.timeout(None))
             began = time.monotonic()
             load[root] += 1
             try:
@@ -272,6 +291,8 @@ class Upstreams:
             finally:
                 self._flights.discard(flight)
                 load[root] -= 1
+                if flight.looking:
+                    flight.looking.cancel()
                 if suspicion and flight.is_sent and (server := self.view.servers.get(root)):
                     if not server.is_up or server.restarts > restarts:
                         suspicion.server_died()

@@ -53,7 +53,7 @@ class Tracker:
         """Those of the present weights, by adapter."""
         self.template: Fingerprint | None = None
         """The last fingerprint that was taken. Later ones use its probe."""
-        self.is_paused = False
+        self.is_administered = False
         self._keep = keep
         self.is_pinned = is_pinned
         self._checkpoints: set[str] = set()
@@ -72,7 +72,7 @@ class Tracker:
         self._serial += 1
         servers = {root: copy(server) for root, server in self.servers.items()}
         paths = dict(self._adapter_paths)
-        return View(self._serial, self.versions, servers, paths, self.is_updating, self.is_paused)
+        return View(self._serial, self.versions, servers, paths, self.is_updating, self.is_administered)
 
     # Servers that come and go
 

@@ -91,7 +91,8 @@ class View(NamedTuple):
     adapter_paths: Mapping[str, str]
     """Where the newest version of each adapter came from, if we saw it being loaded."""
     is_updating: bool
-    is_paused: bool
+    is_administered: bool
+    """Whether an admin request is under way, which a probe might make fail."""
 
     def adapter_of(self, model: str | None) -> str:
         return model if model is not None and model in self.versions.adapters else BASE_MODEL
@@ -108,6 +109,10 @@ class View(NamedTuple):
         """Those of the `known` servers that are not stalled."""
         return [root for root in self.known() if not self.servers[root].is_stalled]
 
+    def awake(self) -> list[str]:
+        """Those of the `responsive` servers that are not paused."""
+        return [root for root in self.responsive() if not self.servers[root].is_paused]
+
     def serving(self, model: str | None, since: int = 0) -> list[str]:
         """The servers on which a call of this model may go on from tokens of version `since`."""
         adapter = self.adapter_of(model)
@@ -115,8 +120,8 @@ class View(NamedTuple):
         since = min(since, self.versions.version_of(model))
         return [
             root
-            for root in ([] if self.is_updating else self.responsive())
-            if not ((server := self.servers[root]).is_paused or server.is_draining)
+            for root in ([] if self.is_updating else self.awake())
+            if not (server := self.servers[root]).is_draining
             and (adapter in server.compared or not server.is_new)
             and (path is None or server.adapters.get(adapter, path) == path)
             and self.version_on(root, model) >= since
@@ -124,7 +129,7 @@ class View(NamedTuple):
 
     def uncompared(self, model: str | None) -> list[str]:
         adapter = self.adapter_of(model)
-        return [root for root in self.responsive() if adapter not in self.servers[root].compared]
+        return [root for root in self.awake() if adapter not in self.servers[root].compared]
 
     def locked(self) -> list[str]:
         return [root for root, server in self.servers.items() if server.is_up and server.is_locked]
@@ -132,7 +137,7 @@ class View(NamedTuple):
     def is_comparison_due(self, model: str | None, *, again: bool) -> bool:
         """With `again`, servers that have been compared count too."""
         is_wanted = again or bool(self.uncompared(model) or self.locked())
-        return is_wanted and not (self.is_updating or self.is_paused)
+        return is_wanted and not (self.is_updating or self.is_administered)
 
     def refusal(self) -> str | None:
         """Why waiting for a server is of no use: some are up, and none of those has known weights."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -43,6 +43,8 @@ class Watcher:
         self._tasks: dict[str, set[asyncio.Task[Any]]] = {}
         """What is under way for each server."""
         self._probes: set[asyncio.Task[Any]] = set()
+        self.being_compared: Collection[str] = ()
+        """The servers for which the comparison that is under way may be waiting."""
         self._failed: set[str] = set()
         """The servers whose last probe was cut off."""
         self.why_down: dict[str, str] = {}
@@ -187,6 +189,7 @@ class Watcher:
         async with self._comparing:
             if self.tracker.view().is_comparison_due(model, again=again):
                 comparison = self._comparison = asyncio.create_task(self._compare(model, credential, again))
+                comparison.add_done_callback(lambda _: setattr(self, "being_compared", ()))
                 await asyncio.wait([comparison])
                 if not comparison.cancelled():
                     comparison.result()
@@ -210,10 +213,11 @@ class Watcher:
         newest = [
             root
             for root, server in before.servers.items()
-            if server.is_up and not (server.is_locked or server.is_stalled)
+            if server.is_up and not (server.is_locked or server.is_stalled or server.is_paused)
             if server.problem in (None, OTHER_FINGERPRINT)
             if server.version == before.versions.version
         ]
+        self.being_compared = set(newest)
         roots = [root for root in newest if again or adapter not in before.servers[root].compared]
         found = await self._fingerprints(roots, adapter, credential, timeout, with_noise=False)
         if not tracker.all_agree(adapter, [each for each in found.values() if not isinstance(each, str)]):

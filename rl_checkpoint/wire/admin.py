@@ -107,7 +107,7 @@ _METHODS = {
 
 TEXT_ROUTES = re.compile(
     r".*/(tokenize|detokenize|render|derender|count_tokens|parse_function_call|separate_reasoning)"
-    r"|/ping|/api/show|/finish_session|/v1/responses/[^/]+/cancel"
+    r"|/ping|/api/show|/v1/responses/[^/]+/cancel"
 )
 """The POSTs that change nothing, and that do not run the model."""
 MODEL_ROUTES = re.compile(

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
+from fleet_server import FleetServer
 from scripted_server import ScriptedServer, token_at
 from waiting import STUCK_TIMEOUT
 
@@ -164,6 +165,24 @@ class Client:
     async def states(self):
         return [upstream["state"] for upstream in (await self.status())["upstreams"]]
 
+    async def until_states(self, *states):
+        async def have_come():
+            return await self.states() == list(states)
+
+        await eventually(have_come)
+
+    async def ask(self, method, path, **options):
+        """The status and the text of any reply."""
+        async with self.session.request(method, self.root + path, **options) as response:
+            return response.status, await response.text()
+
+    async def add(self, server):
+        """Returns the path of the server's own address."""
+        return (await self.post("/workers", {"url": server.root}))[0]["location"]
+
+    async def remove(self, server):
+        assert (await self.ask("DELETE", f"/workers/127.0.0.1-{server.port}"))[0] == 200
+
     async def until_generated(self, tokens):
         async def has_come():
             return await self.count("tokens", "generated") >= tokens
@@ -212,6 +231,11 @@ class World:
         server = await kind("sglang" if route == GENERATE else "vllm", **options).start()
         self._stack.push_async_callback(server.kill)
         return server
+
+    async def fleet(self, count, route=COMPLETIONS, pace=0.0, **settings):
+        """A gateway, and that many servers behind it which have the faults of a fleet."""
+        servers = [await self.server(route, FleetServer, pace=pace) for _ in range(count)]
+        return await self.gateway(*servers, **settings), servers
 
     async def gateway(self, *servers, **settings):
         settings = {"store": next(self._stores), "port": 0, "stream_every": 0.01} | settings

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 import aiohttp
 import psutil
 import pytest
-from gateways import PROMPT, Client, drawn, eventually
+from gateways import PROMPT, Client, RefusedError, drawn, eventually
 from test_catching_up import Job
 
 from rl_checkpoint.cli.main import main
@@ -57,6 +57,25 @@ async def assert_they_go_on(client, server, seeds):
     ]
 
 
+async def until_it_stops(client):
+    async def is_stopping():
+        return "is stopping" in (await client.ask("GET", "/health"))[1]
+
+    await eventually(is_stopping)
+
+
+async def test_open_requests_get_a_moment_to_end_after_sigterm(world, tmp_path):
+    server = await world.server()
+    async with serving(tmp_path / "store", server) as (process, client):
+        (running,) = await cut_calls(client, server, [1])
+        process.terminate()
+        await until_it_stops(client)
+        with pytest.raises(RefusedError, match=r"503.*is stopping"):
+            await client.sample()
+        server.hold_at(None)
+        assert (await running).ids == drawn(1, 8) and await process.wait() == 0
+
+
 @pytest.mark.parametrize(("number", "every"), [(signal.SIGTERM, 600), (signal.SIGKILL, 0.01)])
 async def test_a_retry_finds_its_tokens_after_a_signal(world, tmp_path, number, every):
     server = await world.server()
@@ -65,6 +84,9 @@ async def test_a_retry_finds_its_tokens_after_a_signal(world, tmp_path, number, 
         if number == signal.SIGKILL:
             await client.until_restorable()
         process.send_signal(number)
+        if number == signal.SIGTERM:
+            await until_it_stops(client)
+            process.send_signal(number)  # The second one ends the wait for open requests.
         assert await process.wait() == (0 if number == signal.SIGTERM else -number)
         with pytest.raises(aiohttp.ClientError):
             await running
@@ -82,6 +104,8 @@ async def test_a_retry_finds_its_tokens_after_a_signal(world, tmp_path, number, 
         (["--port=70000"], "--port"),
         (["--replicas=0"], "--replicas"),
         (["--stream-every=-1"], "every"),
+        (["--stall-seconds=0"], "--stall-seconds"),
+        (["--update-route=my_update"], "a route is a path"),
         (["--catch-up-wait=-1"], "--catch-up-wait"),
         (["--adapter-suffix=("], "regular expression"),
     ],
