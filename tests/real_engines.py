@@ -276,13 +276,11 @@ class Killed:
 
 
 @contextmanager
-def python(*arguments, **variables):
+def python(*arguments, interpreter=sys.executable, **variables):
     """Runs Python in a process group of its own, and kills the group at the end."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
     environment = os.environ | {"PYTHONPATH": path} | variables
-    process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)], env=environment, start_new_session=True
-    )
+    process = subprocess.Popen([interpreter, *map(str, arguments)], env=environment, start_new_session=True)
     try:
         yield process
     finally:

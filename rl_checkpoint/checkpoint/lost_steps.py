@@ -161,7 +161,8 @@ class CatchUp:
         elif expected:
             return self._match(expected, entry)
         if entry.is_update and not self.is_full and len(_updates(self.steps.entries)) >= self._limit:
-            log.warning(
+            log.log(
+                logging.WARNING if self._limit else logging.INFO,  # With 0, the user wants no catch-up.
                 "%d steps have passed since the last save, so a restart will not catch up with step %d or "
                 "later ones: save more often, or raise catch_up_steps",
                 self._limit,

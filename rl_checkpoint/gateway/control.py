@@ -58,6 +58,7 @@ class Control:
         self._reporting = asyncio.Lock()
         """Held for each of the trainer's reports."""
         self._order = ReplyOrder()
+        self._max_staleness: int | None = None
 
     async def start(self) -> None:
         """Restores the calls onto the members, and begins to watch the upstreams and to save."""
@@ -313,13 +314,20 @@ class Control:
     async def serving(self, step: int, trained: list[str] | None) -> Json:
         """The upstreams hold the weights of this step now."""
         async with self._reporting:
-            names = await self._names_of(await self._delivered() if trained is None else trained)
+            if trained is None:  # A save of this step has taken its calls, and later ones are not in it.
+                saved = self._tracker.versions.saved
+                trained = [] if saved and saved.step >= step else await self._delivered()
+            names = await self._names_of(trained)
             await self._watcher.check_all()  # The update may have gone around us a moment ago.
             if self._steps.has_missed_update(step):
                 await self.fleet.updates.count_unseen()
             self._steps.serving(step, names)
             self._index.used = self._steps.used()
             await self._watcher.publish()
+            # Otherwise an evaluation that the restart has skipped would answer the next one.
+            if (limit := self._max_staleness) is not None:
+                versions = self._tracker.versions
+                self._index.close_replay(lambda entry: versions.age(_oldest(entry, versions)) > limit)
             await self.save()
         return {"version": self._tracker.versions.version} | self._steps.status()
 
@@ -395,6 +403,7 @@ class Control:
             await self._release(index.remove(steps.spent(checkpoint, index.entries.values()), "trained"))
             tokens = sum(await self.members.ask_all(lambda replica: replica.count_tokens()), Counter[int]())
             self._use_suffix(adapter_suffix)
+            self._max_staleness = max_staleness
             steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
             index.needs_same_weights = index.doubts_restart = False
             index.used = steps.used()

@@ -97,6 +97,13 @@ class Fleet:
         ]
         return {"upstreams": upstreams, "waiting": activity.waiting}
 
+    async def departed(self) -> set[str]:
+        """The servers that have joined by themselves, and have gone down since."""
+        servers = self.tracker.servers.items()
+        return {
+            root for root, server in servers if server.has_joined and server.was_seen and not server.is_up
+        }
+
     # What a replica needs for its requests
 
     async def check(self, root: str, after_a_fault: bool) -> bool:

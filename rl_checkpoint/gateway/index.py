@@ -201,10 +201,15 @@ class Index:
         calls = self._keys[lookups[0].key].calls.values() if lookups[0].key in self._keys else ()
         if not (doubts and lookups[0].is_retry and any(entry.is_orphan for entry in calls)):
             return False
-        for entry in self.entries.values():
-            entry.is_replayable = False
-            self._open(entry)
+        self.close_replay(lambda _: True)
         return True
+
+    def close_replay(self, is_closed: Callable[[Entry], bool]) -> None:
+        """From now on, only a retry gets these calls."""
+        for entry in self.entries.values():
+            if entry.is_replayable and is_closed(entry):
+                entry.is_replayable = False
+                self._open(entry)
 
     def claim(
         self, lookups: list[Lookup], ticket: IdempotencyKey | None, versions: Versions, now: float

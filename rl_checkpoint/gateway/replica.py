@@ -183,7 +183,7 @@ class Replica:
         """Waits while that version is pending, unless the trainer takes too long over one step."""
         while version in (versions := self.upstreams.view.versions).pending:
             sample.raise_if_failed()
-            if (progress := (versions.saved, versions.pending)) != self._progress:
+            if (progress := (versions.version, versions.saved, versions.pending)) != self._progress:
                 self._progress = progress
                 self._step_deadline = time.monotonic() + self._settings.catch_up_wait
             if time.monotonic() >= (deadline := self._step_deadline):

@@ -21,7 +21,7 @@ async def answer(fleet: Fleet, raw_path: str, query: Mapping[str, str], message:
     fields: Json = {**query, **(json_object(message.body) or {})}
     match message.method, route, unquote(name):
         case "GET", "workers", "":
-            workers = await _workers(fleet)
+            workers = await _listed(fleet)
             counts = {"regular_count": len(workers), "prefill_count": 0, "decode_count": 0}
             return Answer.of({"workers": workers, "total": len(workers), "stats": counts})
         case "GET", "workers", name:
@@ -37,7 +37,7 @@ async def answer(fleet: Fleet, raw_path: str, query: Mapping[str, str], message:
             root = await fleet.remove(name)
             return Answer.of({"status": "accepted", "worker_id": worker_id(root), "url": root})
         case "GET", "list_workers", "":
-            return Answer.of({"urls": [worker["url"] for worker in await _workers(fleet)]})
+            return Answer.of({"urls": [worker["url"] for worker in await _listed(fleet)]})
         case "POST", "add_worker", "":
             await fleet.add(root := _joining(fields))
             return _text(f"Successfully added worker: {root}")
@@ -56,6 +56,12 @@ async def _workers(fleet: Fleet) -> list[Json]:
         }
         for upstream in (await fleet.status())["upstreams"]
     ]
+
+
+async def _listed(fleet: Fleet) -> list[Json]:
+    """slime sends an abort to each listed server after every rollout, and tries a dead one for a minute."""
+    gone = await fleet.departed()
+    return [worker for worker in await _workers(fleet) if worker["url"] not in gone]
 
 
 def _url_in(fields: Json) -> str:

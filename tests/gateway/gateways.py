@@ -130,7 +130,9 @@ class Client:
                 raise RefusedError(response.status, text)
         if response.content_type != "text/event-stream":
             return value if isinstance(value := json.loads(text), list) else [value]
-        *events, done = (line.removeprefix("data: ") for line in text.splitlines() if line)
+        *events, done = (
+            line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: ")
+        )
         assert done == "[DONE]"
         if error := json.loads(events[-1]).get("error"):
             raise RefusedError(error.get("code"), events[-1])

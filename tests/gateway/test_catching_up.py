@@ -448,6 +448,16 @@ async def test_later_requests_do_not_wait_again_for_a_step_that_is_overdue(start
     assert reused([first, second]) == [0, 0] and await job.gateway.count("calls", "replay") == 2
 
 
+async def test_a_wait_that_has_run_out_does_not_cut_the_next_steps_calls(start):
+    job = await start(catch_up_wait=0.02)
+    await job.train(0, 3)
+    await job.restore(0)
+    assert reused([await job.gateway.sample(prompt=[3], seed=0)]) == [0]
+    replica = job.gateway.service._server._replica
+    replica._settings = replace(replica._settings, catch_up_wait=600)
+    assert reused(await job.train(0, 2)) == [8, 8]
+
+
 async def test_the_waits_for_many_answers_that_nobody_asks_for_do_not_add_up(monkeypatch):
     monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 0.05)
     calls, order, returned = list(map(str, range(4_000))), ReplyOrder(), []

@@ -57,6 +57,26 @@ async def test_a_save_that_lists_no_calls_keeps_none_that_began_before_it(world)
     assert (await gateway.sample(prompt=[1, 2], seed=3)).note["reused_tokens"] == 3
 
 
+async def test_a_step_that_is_saved_before_it_is_served_takes_no_later_call(world):
+    gateway = await world.gateway(await world.server())
+    await report(gateway, "restored", 0)
+    await report(gateway, "saved", 1)
+    await gateway.sample()
+    await gateway.update(1)
+    await report(gateway, "serving", 1)
+    assert (await report(gateway, "restored", 1))["calls"] == 1
+
+
+async def test_an_evaluation_that_a_restart_skips_does_not_answer_the_next(world):
+    gateway = await world.gateway(await world.server())
+    await report(gateway, "restored", 0)
+    await report(gateway, "saved", 0, [], checkpoint="a")
+    await gateway.sample()
+    assert (await report(gateway, "restored", 0, checkpoint="a", max_staleness=0))["calls"] == 1
+    await train(gateway, 0, 1)
+    assert not (await gateway.sample()).note["reused_tokens"]
+
+
 async def test_trls_adapter_is_known_under_each_of_its_names(world):
     gateway = await world.gateway(await world.server())
     await report(gateway, "restored", 0)

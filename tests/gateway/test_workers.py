@@ -127,8 +127,10 @@ async def test_a_restart_remembers_the_servers_that_are_still_the_same(world):
     assert [worker["url"] for worker in await workers(gateway)] == [stays.root]
     await gateway.add(restarts)
     await stays.kill()
-    await gateway.tell("restored", step=0)
+    await gateway.until_states("down", "serving")
     assert [worker["url"] for worker in await workers(gateway)] == [restarts.root]
+    await gateway.tell("restored", step=0)
+    assert await gateway.states() == ["serving"]
 
 
 async def own_addresses(world, count, **settings):

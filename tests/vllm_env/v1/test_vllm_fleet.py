@@ -7,6 +7,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from vllm_setup import ENGINE
 from waiting import until
 
 STALL = 5
+WITH_RAY = Path(__file__).parents[3] / ".venv/bin/python"
 LONG_PROMPT = [10 + at % 1_000 for at in range(4_000)]
 SETTINGS = ENGINE | {"max_model_len": 4_096, "max_num_batched_tokens": 128}
 
@@ -35,7 +37,7 @@ def servers():
 @pytest.fixture(params=[1, 2], ids=["one process", "two replicas"])
 def gateway(request, servers, tmp_path):
     flags = f"--stall-seconds={STALL}", f"--replicas={request.param}"
-    with real_engines.gateway(tmp_path, servers.roots, *flags) as root:
+    with real_engines.gateway(tmp_path, servers.roots, *flags, interpreter=WITH_RAY) as root:
         complete(root, [10])
         until(lambda: {upstream["fingerprint"] for upstream in status(root)["upstreams"]} == {"compared"})
         yield root
