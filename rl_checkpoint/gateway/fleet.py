@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -46,19 +47,19 @@ class Fleet:
         self.updates = Updates(self.watcher, members, commit)
         self.quarantine = Quarantine()
         self._watchdog = Watchdog(self.watcher, settings.stall_seconds)
-        self._deadly = 0
+        self._deadly: Counter[str] = Counter()
 
     async def start(self) -> None:
         await self.watcher.start()
-        await self.forget_departed()
+        await self.forget_departed(with_restarted=True)
 
-    async def forget_departed(self) -> None:
+    async def forget_departed(self, *, with_restarted: bool = False) -> None:
         """Servers that have joined by themselves do so again when they restart, perhaps at other addresses.
 
         So those of an earlier start of the job are let go. Their addresses may be another job's by now.
         """
         for root, server in list(self.tracker.servers.items()):
-            if server.has_joined and (not server.is_up or server.has_restarted_since_joining):
+            if server.has_joined and (not server.is_up or (with_restarted and server.restarts)):
                 log.warning("%s has gone or restarted since it joined, and is forgotten", root)
                 await self.watcher.remove(root)
 
@@ -86,7 +87,10 @@ class Fleet:
 
     @property
     def counts(self) -> dict[tuple[str, str], int]:
-        return {("faults", "stall"): self._watchdog.stalls, ("faults", "deadly_request"): self._deadly}
+        return {
+            ("faults", "stall"): self._watchdog.stalls,
+            ("faults", "deadly_request"): self._deadly.total(),
+        }
 
     async def status(self) -> Json:
         activity = await self._members.activity()
@@ -124,9 +128,11 @@ class Fleet:
     async def end_trial(self, trial: Trial) -> None:
         self.quarantine.leave(trial)
 
-    async def ban(self, name: str) -> None:
+    async def ban(self, prompt: str, call_id: str | None) -> None:
+        """A call that has had tokens is refused alone, unless another of its prompt was deadly too."""
+        self._deadly[prompt] += 1
+        name = call_id if call_id and self._deadly[prompt] == 1 else prompt
         log.warning("two servers have died under the request %s, which is refused from now on", name)
-        self._deadly += 1
         await self._members.ask_all(lambda replica: replica.show_deadly(name))
 
     # What trainers and operators ask
@@ -158,7 +164,7 @@ class Fleet:
             async with asyncio.timeout(config.SERVER_CONNECT_TIMEOUT):
                 await self.watcher.check(root)
         if server := servers.get(root):
-            server.is_draining = server.has_restarted_since_joining = False
+            server.is_draining = False
         await self._publish_and_commit()
 
     async def _is_gateway(self, root: str) -> bool:

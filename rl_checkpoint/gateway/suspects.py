@@ -107,7 +107,7 @@ class TrialInterface(Protocol):
 
     async def begin_trial(self, trial: Trial, roots: list[str]) -> str | None: ...
     async def end_trial(self, trial: Trial) -> None: ...
-    async def ban(self, name: str) -> None: ...
+    async def ban(self, prompt: str, call_id: str | None) -> None: ...
 
 
 class Suspects:
@@ -137,12 +137,14 @@ class Suspects:
         if len(self._banned_until) > _MOST_REMEMBERED:
             del self._banned_until[next(iter(self._banned_until))]
 
-    async def raise_if_deadly(self, suspicion: Suspicion) -> None:
+    async def report_if_deadly(self, suspicion: Suspicion) -> None:
+        """Call it before the trial ends, since the next may be of a suspect with the same prompt."""
         if suspicion.faults > 1:
-            await self._fleet.ban((suspicion.has_tokens and suspicion.call_id) or suspicion.prompt)
-            raise refusal(422, _DEADLY)
+            await self._fleet.ban(suspicion.prompt, suspicion.call_id if suspicion.has_tokens else None)
+
+    def raise_if_deadly(self, suspicion: Suspicion) -> None:
         names = (suspicion.prompt, suspicion.call_id or "") if self._banned_until else ()
-        if any(time.monotonic() < self._banned_until.get(name, 0) for name in names):
+        if suspicion.faults > 1 or any(time.monotonic() < self._banned_until.get(name, 0) for name in names):
             raise refusal(422, _DEADLY)
 
     @asynccontextmanager

@@ -217,7 +217,7 @@ class Upstreams:
         failures = 0
         while failures < DEFAULT_RETRIES + len(self.view.servers):
             if suspicion:
-                await self.suspects.raise_if_deadly(suspicion)
+                self.suspects.raise_if_deadly(suspicion)
             roots = await self.serving(needs.model, credential, needs.since) if needs.weights else None
             if not (roots := [root for root in roots or self._candidates(needs) if root not in refused]):
                 break
@@ -242,7 +242,7 @@ class Upstreams:
             if not (needs.weights or any(server.is_up for server in self.view.servers.values())):
                 break
         if suspicion:
-            await self.suspects.raise_if_deadly(suspicion)
+            self.suspects.raise_if_deadly(suspicion)
         if not (refused or self.view.servers):
             raise refusal(503, f"no upstream serves: {status.of_fleet(self.view)}")
         raise AnswerError(refused.popitem()[1]) if refused else refusal(502, "no upstream answers")
@@ -324,6 +324,8 @@ class Upstreams:
             return sorted(usable, key=self._balancer.load.__getitem__)
 
         root = await trial.enter_async_context(self.suspects.trial(suspect, candidates))
+        self.suspects.raise_if_deadly(suspect)
+        trial.push_async_callback(self.suspects.report_if_deadly, suspect)
         if root is None or root not in self._candidates(needs):
             raise MovedError
         return root

@@ -139,7 +139,6 @@ class Tracker:
         server.is_new = True
         server.compared = {}
         if has_restarted:
-            server.has_restarted_since_joining = True
             server.opened = frozenset()
             server.is_stalled = server.says_paused = False
         if self._update and has_restarted:
@@ -334,6 +333,9 @@ class Tracker:
 
     def restored(self, step: int, checkpoint: str | None) -> None:
         """The servers hold this checkpoint now. It may be newer than what they held at its save."""
+        for root, server in self.servers.items():
+            if server.base_version < self.versions.base_version:  # The trainer has left it out.
+                self._set_problem(root, server.problem or view.NOT_UPDATED)
         self._renumber(self.versions.gone_back(step, checkpoint))
         self._label_versions = {}
 

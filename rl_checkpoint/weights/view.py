@@ -52,7 +52,6 @@ class Server:
     """Whether the user has vouched for this process, so that no fingerprint takes it out."""
     has_joined: bool = False
     """Whether it was added while the gateway ran, and is named by no flag."""
-    has_restarted_since_joining: bool = False
     is_draining: bool = False
     """Whether it is only to finish the requests that it has."""
     is_stalled: bool = False

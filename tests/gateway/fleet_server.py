@@ -31,6 +31,7 @@ class FleetServer(ScriptedServer):
         self.is_prefilling = False
         """While it is set no request gets a token, and the cache fills."""
         self._cache = 0
+        self._dying = None
         super().__init__(*arguments, **options)
 
     def _reset(self):
@@ -74,7 +75,8 @@ class FleetServer(ScriptedServer):
         await self._until(lambda: not (self.is_hung or self.is_prefilling))
         ids = _ids_of(generation.body)
         if ids[0] == DEADLY and position >= ids[1]:
-            self.deaths += self.is_up
-            self._dying = asyncio.create_task(self.kill())
+            if self._dying is None:
+                self.deaths += 1
+                self._dying = asyncio.create_task(self.kill())
             await asyncio.Event().wait()
         return await super()._may_go_on(generation, position)

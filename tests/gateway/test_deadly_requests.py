@@ -34,8 +34,29 @@ async def test_a_deadly_request_and_its_retries_kill_two_servers(world, options)
     for _ in range(3):
         with pytest.raises(RefusedError, match=r"422.*two servers have died"):
             await gateway.post(COMPLETIONS, body_for(COMPLETIONS, **{"prompt": [DEADLY, 0]} | options))
-    assert deaths(servers) == 2 and await gateway.count("faults", "deadly_request") >= 1
+    assert deaths(servers) == 2 and await gateway.count("faults", "deadly_request") == 1
     assert (await gateway.sample(seed=1)).ids == drawn(1, 8)
+
+
+async def test_the_samples_of_a_deadly_prompt_do_not_kill_a_server_each(world):
+    gateway, servers = await world.fleet(6)
+    await gateway.sample()
+    for server in servers:
+        server.is_prefilling = True
+    group = [gateway.begin(prompt=[DEADLY, 0]) for _ in range(6)]
+    await eventually(lambda: max(server.running for server in servers) == 6)
+    for server in servers:
+        server.go_on()
+    errors = await asyncio.gather(*group, return_exceptions=True)
+    assert [error.status for error in errors] == [422] * 6 and deaths(servers) == 2
+
+
+async def test_new_samples_of_a_prompt_that_kills_late_are_refused_after_the_second(world):
+    gateway, servers = await world.fleet(6)
+    for _ in range(4):
+        with pytest.raises(RefusedError, match="422"):
+            await gateway.sample(prompt=[DEADLY, 20], limit=40)
+    assert deaths(servers) == 4
 
 
 @pytest.mark.parametrize("options", [{}, {"presence_penalty": 1}], ids=["continued", "whole"])

@@ -133,6 +133,16 @@ async def test_a_restart_remembers_the_servers_that_are_still_the_same(world):
     assert await gateway.states() == ["serving"]
 
 
+async def test_a_server_that_a_restarted_trainer_has_left_out_serves_nothing(world):
+    gateway, (kept, orphan) = await world.fleet(2, GENERATE)
+    for label, servers in (("7", (kept, orphan)), ("1", (kept,))):
+        for server in servers:
+            body = {"weights": int(label), "weight_version": label}
+            await world.session.post(f"{server.root}/update_weights_from_disk", json=body)
+        await gateway.tell("restored", step=0)
+    assert await gateway.states() == ["serving", "unconfirmed"]
+
+
 async def own_addresses(world, count, **settings):
     gateway, servers = await world.fleet(count, **settings)
     return gateway, servers, [f"/workers/{worker['id']}" for worker in await workers(gateway)]

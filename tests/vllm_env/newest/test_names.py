@@ -3,10 +3,14 @@
 import ast
 import functools
 import importlib.util
+import re
 import zipfile
 from pathlib import Path
 
 import pytest
+
+from rl_checkpoint.gateway.routes.whole import GENERATES
+from rl_checkpoint.wire import admin
 
 ROOT = Path(__file__).parents[3]
 SAMPLING = (
@@ -59,9 +63,7 @@ ON_THE_WIRE = [
     '"/reset_prefix_cache"',
     "reset_external",
     *(f'"/v1/chat/completions/{step}"' for step in ("render", "derender")),
-    *(f'"/{route}"' for route in ("pause", "resume", "collective_rpc", "v1/load_lora_adapter")),
-    *(f'"/{route}"' for route in ("start_weight_update", "update_weights", "finish_weight_update")),
-    *(f'"/{route}"' for route in ("weight_info", "update_weight_version", "sleep", "wake_up")),
+    *(f'"{route}"' for route in (*admin.VLLM_ROUTES, "/weight_info", "/is_paused")),
     "min_tokens must be less than or equal to ",
     '"/v1/completions/render"',
     "root=base_model.model_path",
@@ -136,6 +138,24 @@ def test_the_members_and_parameters_that_we_use_are_there(owner):
 @pytest.mark.parametrize("text", ON_THE_WIRE)
 def test_the_routes_and_headers_that_we_use_are_there(text):
     assert any(text in source for path, source in sources().items() if path.startswith("vllm/entrypoints/"))
+
+
+def test_each_post_that_vllm_takes_is_known_to_the_gateway():
+    """Those that are not are refused where there are several servers, which is right for these."""
+    of_one_server = {"/scale_elastic_ep", "/is_scaling_elastic_ep", "/v1/fault_tolerance/apply"}
+    served = "".join(source for path, source in sources().items() if path.startswith("vllm/entrypoints/"))
+    routes = set(re.findall(r'@router\.post\(\s*"(/[^"]*)"', served)) - admin.ROUTES.keys()
+    patterns = (GENERATES, admin.TEXT_ROUTES, admin.MODEL_ROUTES)
+    assert {
+        route for route in routes if not any(known.fullmatch(route) for known in patterns)
+    } == of_one_server
+
+
+def test_vllm_shows_its_work_and_its_pauses_as_we_read_them():
+    for name in ("generation_tokens", "kv_cache_usage_perc"):
+        assert f'name="vllm:{name}"' in sources()["vllm/v1/metrics/loggers.py"]
+    message = re.search(r'code="engine_paused",\s*message="(.*)"', sources()["vllm/v1/engine/core.py"])[1]
+    assert admin.says_paused({"error": {"message": message}})
 
 
 def test_a_name_that_vllm_lacks_is_noticed():
