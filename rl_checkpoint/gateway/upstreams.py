@@ -268,15 +268,15 @@ class Upstreams:
         """Takes one of these upstreams. It raises `MovedError` if that is given up, or none is to be had."""
         suspect = suspicion if suspicion and suspicion.faults else None
         async with AsyncExitStack() as trial:
-            root = await (
-                self._begin_trial(trial, roots, needs, suspect)
-                if suspect
-                else self._pick(roots, needs, suspicion)
-            )
+            if suspect:
+                root = await self._begin_trial(trial, roots, needs, suspect)
+            else:
+                root = await self._pick(roots, needs, suspicion)
             restarts, load = self.view.servers[root].restarts, self._balancer.load
             flight = _Flight(root, needs, suspicion, credential, asyncio.timeout(None))
             began = time.monotonic()
-            load[root] += 1
+            # A health check is no load. If it were, an idle server would be probed, perhaps in its sleep.
+            load[root] += needs.weights
             try:
                 async with flight.scope:
                     self._flights.add(flight)
@@ -290,7 +290,7 @@ class Upstreams:
                 raise MovedError(f"{root} is {flight.ended_for}") from None
             finally:
                 self._flights.discard(flight)
-                load[root] -= 1
+                load[root] -= needs.weights
                 if flight.looking:
                     flight.looking.cancel()
                 if suspicion and flight.is_sent and (server := self.view.servers.get(root)):
@@ -334,11 +334,9 @@ class Upstreams:
         """Servers often die together, so one must be seen to be alive before a suspect is blamed for it."""
         root = flight.root
         if self._token_at.get(root, 0) < max(suspect.faulted_at, time.monotonic() - config.GRACE):
-            if await self._fleet.probe(root) is False and not await self.leases.check(
-                root, after_a_fault=True
-            ):
-                raise MovedError
-            if root not in self._candidates(flight.needs):  # An update may have begun meanwhile.
+            if await self._fleet.probe(root) is False:
+                await self.leases.check(root, after_a_fault=True)
+            if root not in self._candidates(flight.needs):  # It is down, or an update has begun meanwhile.
                 raise MovedError
 
         async def probe_behind() -> None:

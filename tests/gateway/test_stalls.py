@@ -98,6 +98,19 @@ async def test_a_server_that_has_a_reason_for_its_silence_is_not_stalled(world, 
     assert not second.requests and not await gateway.count("faults", "stall")
 
 
+async def test_health_checks_bring_no_probe_on_a_server_that_was_put_to_sleep(world):
+    class SlowHealth(FleetServer):
+        async def _handle(self, request):
+            await asyncio.sleep(2 * STALL * (request.path == "/health"))
+            return await super()._handle(request)
+
+    server = await world.server(GENERATE, SlowHealth)
+    gateway = await world.gateway(server, stall_seconds=STALL)
+    await world.session.post(f"{server.root}/release_memory_occupation")
+    assert (await gateway.ask("GET", "/health"))[0] == 200
+    assert not server.asked_asleep and await gateway.states() == ["serving"]
+
+
 async def test_a_prefill_that_stalls_every_server_is_left_to_finish_on_the_third(world):
     class SlowToBegin(FleetServer):
         async def _may_go_on(self, generation, position):
