@@ -37,6 +37,7 @@ from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire import vllm_chat
 from rl_checkpoint.wire.client import encoded
+from rl_checkpoint.wire.streams import Piece, relabelled
 
 
 class Replica:
@@ -50,6 +51,8 @@ class Replica:
         self._running: dict[str, Sample] = {}
         self._generations: dict[str, Generation] = {}
         """That of each running call."""
+        self._labels: dict[int, str] = {}
+        """The label that the servers last had after each number of updates."""
         self._wanted = 0
         self.is_closing = False
         """While it is set, a connection that breaks was not given up by its client."""
@@ -171,13 +174,22 @@ class Replica:
             pieces = [
                 piece._replace(version=piece.version and versions.now(piece.version)) for piece in pieces
             ]
-        await sample.resume(pieces)
+        await sample.resume(self._with_present_labels(pieces))
         self.counts.update({("tokens", "reused"): output.reused, ("tokens", "of_lost_weights"): cut})
         if was_lost:  # The request may name the adapter of an earlier step than its call has reached.
             spec = output.spec
             model = versions.successor(spec.model, output.newest_version)
             named = {name: model for name in ("model", "lora_path") if spec.body.get(name, "") == spec.model}
             output.spec = dataclasses.replace(spec, model=model, body=spec.body | named)
+
+    def _with_present_labels(self, pieces: list[Piece]) -> list[Piece]:
+        """A restarted trainer may count its labels from 1 again, so a stored one could name other weights."""
+        versions, labels = self.upstreams.view.versions, {}
+        for version, label in dict.fromkeys((piece.version, piece.label) for piece in pieces):
+            depth = None if version is None else versions.depths.get(version)
+            if label and depth is not None and self._labels.get(depth, label) != label:
+                labels[label] = self._labels[depth]
+        return [relabelled(piece, labels) for piece in pieces] if labels else pieces
 
     async def _wait_for_step(self, sample: Sample, version: int, credential: str) -> None:
         """Waits while that version is pending, unless the trainer takes too long over one step."""
@@ -244,6 +256,10 @@ class Replica:
         """Takes a new view, and ends the requests on upstreams that no longer serve."""
         self._salt = salt
         self.upstreams.show(view)
+        view = self.upstreams.view
+        for server in map(view.servers.__getitem__, view.known()):
+            if server.label and server.version == view.versions.version and not view.is_updating:
+                self._labels[view.versions.depth] = server.label
         self._tell_news()
 
     async def interrupt(self, which: Interruption) -> None:

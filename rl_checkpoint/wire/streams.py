@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
@@ -91,6 +91,19 @@ def labelled_spans(pieces: Sequence[Piece], fields: Json, newest_version: int) -
     del labels[max(len(labels) - own[-1]["end"], 0) :]
     labels += [span["version"] for span in own for _ in range(span["start"], span["end"])]
     return spans((label, 1) for label in labels) or list(own)
+
+
+def relabelled(piece: Piece, labels: Mapping[str, str]) -> Piece:
+    """The piece, with the new label for each old one wherever the server has named its weights."""
+    fields = dict(piece.fields or {})
+    if fields.get("weight_version") in labels:
+        fields["weight_version"] = labels[fields["weight_version"]]
+    if given := fields.get("weight_versions"):
+        fields["weight_versions"] = [
+            span | {"version": labels.get(span["version"], span["version"])} for span in given
+        ]
+    label = piece.label and labels.get(piece.label, piece.label)
+    return piece._replace(fields=piece.fields and fields, label=label)
 
 
 class ErrorEventError(EngineError):

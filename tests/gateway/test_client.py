@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from gateways import PROMPT, drawn
+from gateways import GENERATE, PROMPT, body_for, drawn
 
 from rl_checkpoint import CheckpointError
 from rl_checkpoint.gateway import GatewayClient, GatewayError
@@ -75,6 +75,28 @@ async def test_an_evaluation_that_a_restart_skips_does_not_answer_the_next(world
     assert (await report(gateway, "restored", 0, checkpoint="a", max_staleness=0))["calls"] == 1
     await train(gateway, 0, 1)
     assert not (await gateway.sample()).note["reused_tokens"]
+
+
+async def test_a_replayed_answer_has_the_label_that_its_weights_have_now(world):
+    server = await world.server(GENERATE)
+    gateway = await world.gateway(server)
+
+    async def life(first_step, first_label):
+        """As slime does, it saves before it pushes, and counts its labels from 1 at each start."""
+        labels = []
+        for step in range(first_step, 4):
+            body = {"weights": step, "weight_version": str(first_label + step - first_step)}
+            await world.session.post(f"{server.root}/update_weights_from_disk", json=body)
+            await report(gateway, "restored" if step == first_step else "serving", step)
+            (reply,) = await gateway.post(GENERATE, body_for(GENERATE, prompt=[step + 1]))
+            labels.append((reply["meta_info"]["weight_version"], reply["rl_checkpoint"][0]["reused_tokens"]))
+            if step == 1:
+                await report(gateway, "saved", 2)
+        return labels
+
+    assert await life(0, 1) == [("1", 0), ("2", 0), ("3", 0), ("4", 0)]
+    gateway = await world.after_a_kill(gateway)
+    assert await life(2, 1) == [("1", 8), ("2", 8)]
 
 
 async def test_trls_adapter_is_known_under_each_of_its_names(world):
