@@ -71,6 +71,35 @@ test-trl: .venv-trl/.installed .venv/.model
 test-verl: .venv-verl/.installed .venv/.model
 	$(ENGINE_TESTS) tests/verl_env
 
+# These run a trainer's own clients through the gateway. SkyRL and prime-rl need Python 3.12.
+.PHONY: test-skyrl test-areal test-prime
+FROM_CONDA = test -x $(@D)/bin/pip || micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) \
+	--override-channels --channel conda-forge python=3.12 pip
+
+test-skyrl: .venv-skyrl/.installed .venv-vllm/.installed
+	$(ENGINE_TESTS) tests/skyrl_env
+
+test-areal: .venv-areal/.installed
+	$(ENGINE_TESTS) tests/areal_env
+
+# PRIME_RL is the path of a checkout, since prime-rl is on no package index.
+test-prime: $(if $(PRIME_RL),.venv-prime/.installed)
+	@test -d "$(PRIME_RL)/src/prime_rl" || { echo 'set PRIME_RL to the path of a checkout of prime-rl'; exit 1; }
+	PYTHONPATH=$(abspath $(PRIME_RL))/src:$(abspath $(PRIME_RL))/packages/prime-rl-configs/src \
+		$(ENGINE_TESTS) tests/prime_env
+
+.venv-skyrl/.installed: tests/skyrl_env/requirements.lock
+	$(FROM_CONDA) 'pytorch=2.13.0=cpu*'
+	$(INSTALL)
+
+.venv-prime/.installed: tests/prime_env/requirements.lock
+	$(FROM_CONDA)
+	$(INSTALL)
+
+.venv-areal/.installed: tests/areal_env/requirements.lock .venv-sglang/.installed
+	$(ON_TOP_OF_VLLM)
+	echo $(CURDIR)/.venv-sglang/$(SITE) > $(@D)/$(SITE)/sglang_env.pth
+
 # It leaves out what needs TRL, TransferQueue, SWE-ReX or loky, whose lower bounds are the versions in requirements.lock,
 # and what the oldest libraries cannot do themselves: run `datasets`, and train with FSDP2 on a CPU.
 test-oldest: .venv-oldest/.installed .venv/.model minio

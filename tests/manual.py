@@ -18,7 +18,7 @@ EXAMPLES = {
 
 
 def needs_an_engine(code):
-    return "vllm" in code or "OpenAIEngine" in code or "SGLangEngine" in code
+    return any(word in code for word in ("vllm", "OpenAIEngine", "SGLangEngine", "from skyrl"))
 
 
 def run_example(code, folder, python=sys.executable):

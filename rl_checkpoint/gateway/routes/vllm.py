@@ -1,5 +1,6 @@
 """vLLM's `/v1/completions` and its own token route, and what its chat route shares with them."""
 
+import base64
 import dataclasses
 import time
 import uuid
@@ -24,6 +25,21 @@ from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Piece, Stream, joined
 NOT_IN_KEY = ("model", "seed", "n", "stream", "stream_options", "output_kind", *settings.LABELS)
 _DEFAULT_LIMIT = 16
 _BY_ID = "token_id:"
+_OF_A_CHOICE = (
+    *("index", "token_ids", "logprobs", "sampling_mask", "weight_versions"),
+    *("finish_reason", "stop_reason", "routed_experts"),
+)
+"""The fields of a choice on the token route that we can make from a stream."""
+_PRIME_ROUTES = {"data", "shape", "start", "dtype"}
+"""The fields of the object in which prime-rl's server gives a whole reply's expert routes."""
+
+
+def packed_routes(encoded: str, *dtypes: str) -> Json:
+    """vLLM's expert routes as raw bytes, in the first of these types that holds them."""
+    routes = vllm.decoded_routes(encoded)
+    dtype = next(name for name in dtypes if routes.max(initial=0) <= np.iinfo(name).max)
+    data = base64.b64encode(routes.astype(dtype).tobytes()).decode()
+    return {"data": data, "shape": routes.shape, "dtype": dtype}
 
 
 class VLLMExchange(Exchange):
@@ -40,11 +56,13 @@ class VLLMExchange(Exchange):
         self.request_id = caller.header("x-request-id") or request.request_id or uuid.uuid4().hex
         self.created = int(time.time())
 
-    async def learn_form(self) -> None:
+    async def learn_form(self, like: str | None = None) -> None:
+        """Asks the server what it adds to a reply on this route, or on the route `like`."""
         # Only its first event shows whether an unknown server gives token ids.
         self.opens_at_once = (await self.traits.listing()).kind == VLLM
-        self.example = await self.traits.example(self.path, is_streamed=False)
-        if self.streams and (await self.traits.example(self.path, is_streamed=True)).get("usage"):
+        path = like or self.path
+        self.example = await self.traits.example(path, is_streamed=False)
+        if self.streams and (await self.traits.example(path, is_streamed=True)).get("usage"):
             self.gives_usage = self._counts_always = True  # It has --enable-force-include-usage.
 
     @abstractmethod
@@ -203,12 +221,29 @@ class Tokens(OnTokenRoute):
         self.prepare_from(self.body, {})
         self._has_sent = False
         await self.learn_form()
+        self._check_form()
         if "max_tokens" not in params and (context := (await self.traits.listing()).context_length):
             room = context - len(self.specs[0].ids)
             limit = min(room, await self.traits.default_limit() or room)
             self.specs = [
                 dataclasses.replace(spec, limit=limit if limit > 0 else None) for spec in self.specs
             ]
+
+    def _check_form(self) -> None:
+        """A trainer's own build of the server may add to a choice what no stream has."""
+        for name, value in first_choice(self.example).items():
+            is_known = name in _OF_A_CHOICE or name == "text"
+            if name == "routed_experts" and value and not isinstance(value, str):
+                is_known = isinstance(value, dict) and value.keys() == _PRIME_ROUTES
+            if value and not is_known:
+                raise NotContinuedError(settings.SETTING, f"the server's own {name!r:.60} in their replies")
+
+    def _whole_routes(self, output: Output) -> Any:
+        routes = output.last_fields.get("routed_experts")
+        if isinstance(routes, str) and isinstance(first_choice(self.example).get("routed_experts"), dict):
+            start = output.spec.body["sampling_params"].get("routed_experts_prompt_start") or 0
+            return packed_routes(routes, "uint8", "uint16") | {"start": start}
+        return routes
 
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
         mode = self.body.get("output_mode", "tokens")
@@ -233,7 +268,10 @@ class Tokens(OnTokenRoute):
         return shown | {"mm_placeholders": self.placeholders} if shown and self.placeholders else shown
 
     async def answer(self, outputs: list[Output], notes: list[Json]) -> Answer:
-        choices = [self._choice(output, is_last=True) for output in outputs]
+        choices = [
+            self._choice(output, is_last=True) | {"routed_experts": self._whole_routes(output)}
+            for output in outputs
+        ]
         return self.reply(outputs, choices, notes, self.prompt_ids(outputs[0]))
 
     async def frames(self, output: Output, note: Json | None) -> bytes:

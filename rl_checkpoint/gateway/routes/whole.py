@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.outputs import Output, SampleSpec
-from rl_checkpoint.gateway.routes import exchange
+from rl_checkpoint.gateway.routes import exchange, skyrl
 from rl_checkpoint.gateway.routes.exchange import Recorded
 from rl_checkpoint.wire import settings, sglang, vllm, vllm_chat, whole_replies
 from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, Message, encoded
@@ -26,6 +26,7 @@ _SEEDS = {
     vllm_chat.PATH: ("seed",),
     "/v1/responses": ("seed",),
     vllm.Tokens.path: ("sampling_params", "seed"),
+    skyrl.PATH: ("sampling_params", "seed"),
     sglang.Generate.path: ("sampling_params", "sampling_seed"),
 }
 """Where a route takes its seed."""
@@ -67,6 +68,8 @@ class Whole(Recorded):
     def _key_and_seed(self, is_sglang: bool) -> tuple[Json, int | None]:
         """It also decides whether we may put a seed into the request."""
         key = exchange.key_settings(self.body, "model", "lora_path", *settings.LABELS)
+        if isinstance(nested := key.get("sampling_params"), dict):  # prime-rl's cache salt can be there.
+            key["sampling_params"] = exchange.without(nested, *settings.LABELS)
         *outer, name = _SEEDS.get(self.path, ("seed",))
         params = key.get(outer[0], {}) if outer else key
         if self.path not in _SEEDS or not isinstance(params, dict):
