@@ -1,7 +1,7 @@
 """A trainer's own rollout and weight-update clients, through the gateway, on two real servers.
 
-Each log-prob is checked against a forward pass. A server takes long to start, so the tests of `WithOwnClients`
-follow one story, in order.
+Each log-prob is checked against a forward pass. A server takes long to start, so the tests of
+`WithOwnClients` follow one story, in order.
 """
 
 import asyncio
@@ -136,14 +136,14 @@ def until_restorable(gateway):
 class Job:
     """Servers, a gateway and the trainer's clients. `folders` has the weights of each step."""
 
-    def __init__(self, tests, folder):
+    def __init__(self, tests, folder, submit):
+        self.submit = submit
         self.tests, self.store, self.running = tests, folder / "store", ExitStack()
         self.folders = [make_model(folder / f"step-{step}", step) for step in range(3)]
         self.models = list(map(real_engines.load_model, self.folders))
 
     def start(self, servers):
         enter = self.running.enter_context
-        self.submit = enter(event_loop())
         self.servers = enter(Servers(lambda: self.tests.serve(self.folders[0])))
         self.servers.start(*[{}] * servers)
         self.gateway_process = enter(ExitStack())
@@ -158,10 +158,6 @@ class Job:
         self.submit(clients.open()).result()
         self.running.callback(lambda: self.submit(clients.close()).result())
         return clients
-
-    def kill_everything(self):
-        self.gateway_process.close()
-        self.running.close()
 
     def begin(self, prompt, clients=None):
         return [self.submit((clients or self.clients).generate(prompt)) for _ in range(SAMPLES)]
@@ -179,11 +175,12 @@ class Job:
 class WithOwnClients:
     """A subclass says how to `serve` a folder, and has `Clients`, which can `generate` and `update`."""
 
+    updates_from_disk = False
+
     @pytest.fixture(scope="class")
     @classmethod
     def job(cls, tmp_path_factory):
-        job = Job(cls, tmp_path_factory.mktemp("job"))
-        with job.running:
+        with event_loop() as submit, (job := Job(cls, tmp_path_factory.mktemp("job"), submit)).running:
             job.start(servers=2)
             job.reports.restored(0, checkpoint="first")
             yield job
@@ -226,7 +223,9 @@ class WithOwnClients:
         time.sleep(0.1)  # Two background saves.
         job.gateway_process.close()
         assert not all(future.done() and not future.exception() for future in cut), "no answer was cut"
-        job.kill_everything()
+        for future in cut:
+            future.cancel()
+        job.running.close()
 
         job.start(servers=1)
         job.update(1)
@@ -240,7 +239,9 @@ class WithOwnClients:
         assert job.steps_of(job.generate("Cut")) == {2}
         assert count(job.gateway, "tokens", "reused") > reused and count(job.gateway, "tokens", "generated")
 
-    @staticmethod
-    def addresses_that_serve(job):
+    def addresses_that_serve(self, job):
+        """One server is dead by now."""
+        if self.updates_from_disk:
+            return [job.gateway]
         ports = [root.rpartition(":")[2] for root in job.servers.roots]
         return [address for address in own_addresses(job.gateway) if address.endswith(tuple(ports))]

@@ -156,7 +156,7 @@ class GatewayCallback(TrainingCallback):  # type: ignore[misc]
         self._unsynced_since = None
         if self._sees_calls:
             self._reporter.serving(self._step)
-        else:
+        elif not self._loader:  # Only in the synchronous trainer are the delivered calls the trained ones.
             with _only_warning("a resume may not catch up with this step"):
                 self._reporter.client.serving(self._step)
 

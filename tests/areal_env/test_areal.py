@@ -1,9 +1,13 @@
-"""AReaL's own remote engines. On SGLang they update from disk, and on vLLM by a transfer that is stood in for."""
+"""AReaL's own remote engines. They update SGLang from disk, and vLLM by a stand-in for a transfer."""
 
 import asyncio
+import os
 import time
 import uuid
+from functools import partial
+from unittest import mock
 
+import aiohttp
 import sglang_setup
 from areal.api import ModelRequest, ParamSpec, WeightUpdateMeta
 from areal.api.alloc_mode import ModelAllocation
@@ -29,7 +33,8 @@ class Clients:
 
     async def open(self):
         name_resolve.reconfigure(NameResolveConfig(nfs_record_root=self._names))
-        await asyncio.to_thread(self._engine.initialize, addr=self._addresses, train_data_parallel_size=1)
+        with mock.patch.dict(os.environ, AREAL_LLM_SERVER_ADDRS=",".join(self._addresses)):
+            await asyncio.to_thread(self._engine.initialize, train_data_parallel_size=1)
 
     async def close(self):
         await asyncio.to_thread(self._engine.destroy)
@@ -61,12 +66,20 @@ class OnAReaL(WithOwnClients):
 
 
 class TestOnSGLang(OnAReaL):
+    updates_from_disk = True
+
     @staticmethod
     def serve(folder):
-        return sglang_setup.serve(folder, {"enable-return-routed-experts": None, "admin-api-key": None})
+        return sglang_setup.serve(folder, {"enable-return-routed-experts": None})
 
     class Clients(Clients):
         engine_class, backend = RemoteSGLangEngine, "sglang:d1"
+
+        async def update(self, folder, step):
+            """This SGLang is newer than AReaL's own, and its admin routes need the server's key."""
+            key = {"Authorization": f"Bearer {sglang_setup.ADMIN_KEY}"}
+            with mock.patch("aiohttp.ClientSession", partial(aiohttp.ClientSession, headers=key)):
+                await super().update(folder, step)
 
         def transfer(self, folder):
             meta = WeightUpdateMeta(type="disk", path=folder, clear_checkpoint_after_load=False)

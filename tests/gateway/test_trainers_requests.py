@@ -39,7 +39,7 @@ DEFAULTS = {
 
 
 class WithRoutes(ScriptedServer):
-    """Each token but the last goes to the expert `lowest` plus its id. `whole` gives a whole reply's fields."""
+    """Each token but the last goes to the expert `lowest` plus its id. `whole` adds to a whole reply."""
 
     lowest, streams_routes = 0, True
 
@@ -178,3 +178,21 @@ async def test_what_only_skyrls_own_route_can_answer_is_recorded_whole(world, bo
     (reply,) = await gateway.post(SKYRL, body)
     assert reply["choices"][0]["rollout_sample_support"] == "its own"
     assert await gateway.count("recorded_whole", "setting") == 1
+
+
+async def test_an_asynchronous_trainer_without_call_ids_gets_only_what_the_saved_weights_drew(world):
+    """These are the manual's reports for prime-rl, which saves a step before the servers have its weights."""
+    gateway = await world.gateway(await world.server(), catch_up_steps=0)
+    await gateway.tell("restored", step=0)
+    first = {"before the save": await gateway.sample(prompt=[1])}
+    await gateway.tell("saved", step=1)
+    first["older weights"] = await gateway.sample(prompt=[2])
+    for step, name in ((1, "saved weights"), (2, "lost weights")):
+        await gateway.update(step)
+        await gateway.tell("serving", step=step, trained=[])
+        first[name] = await gateway.sample(prompt=[2 + step])
+    gateway = await world.after_a_kill(gateway)
+    await gateway.update(1)
+    assert not (await gateway.tell("restored", step=1, max_staleness=8))["catch_up_steps_left"]
+    again = {name: await gateway.sample(prompt=[at]) for at, name in enumerate(first, 1)}
+    assert [name for name in first if again[name].note["reused_tokens"]] == ["older weights", "saved weights"]

@@ -17,6 +17,8 @@ ADDED = {"top_k": -1, "min_p": 0.0, "return_token_ids": True}
 
 
 class TestOnItsOwnServer(WithOwnClients):
+    updates_from_disk = True
+
     @staticmethod
     def serve(folder):
         flags = real_engines.flags(VLLM | {"model": folder, "served-model-name": None})

@@ -1,6 +1,6 @@
 """A SkyRL job without GPUs. As a script, it is the trainer that gets killed.
 
-The trainers' loops, their checkpoints, the generator and the clients are SkyRL's. The training is stood in for:
+The trainers' loops, their checkpoints, the generator and the clients are SkyRL's. The training is not:
 the weights of each step lie ready in a folder, which the transfer names.
 """
 

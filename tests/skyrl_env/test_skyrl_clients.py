@@ -57,8 +57,9 @@ class TestOnVLLM(WithOwnClients):
 
 def test_an_answer_with_expert_routes_outlives_a_killed_server(tmp_path):
     folder = make_model(tmp_path / "model", 0, experts=True)
-    with Servers(lambda: vllm_with_stand_ins(folder, routes=True)) as servers, event_loop() as submit:
-        with real_engines.gateway(tmp_path / "store", servers.start({}, {})) as gateway:
+    with Servers(lambda: vllm_with_stand_ins(folder, routes=True)) as servers:
+        roots = servers.start({}, {})
+        with real_engines.gateway(tmp_path / "store", roots) as gateway, event_loop() as submit:
             with_routes = {"generator.inference_engine.enable_return_routed_experts": True}
             clients = Clients(folder, gateway, [gateway], **with_routes)
             until_in_mid_answer(gateway, futures := [submit(clients.generate("Routes")) for _ in range(4)])

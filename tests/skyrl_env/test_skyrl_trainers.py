@@ -1,4 +1,4 @@
-"""SkyRL's two trainers with the callback, on real vLLM. A kill takes the trainer, the gateway and the server."""
+"""SkyRL's two trainers with the callback, on real vLLM. A kill takes the trainer and the gateway."""
 
 import json
 import time

@@ -25,7 +25,7 @@ class SkyRLGenerate(OnTokenRoute):
 
     async def prepare(self) -> None:
         params = self.body["sampling_params"]
-        if name := next((name for name, value in self.body.items() if value and name not in _SHARED), None):
+        if name := next((name for name, value in self.body.items() if name not in _SHARED and value), None):
             raise NotContinuedError(settings.SETTING, f"{name!r:.60}")
         exchange.check_continuable(params)
         # The two routes have different default limits, and SkyRL's gives only the first of several samples.
