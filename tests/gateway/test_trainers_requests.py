@@ -109,6 +109,19 @@ async def test_a_default_request_is_continued_and_is_replayed_under_another_salt
     ]
 
 
+@pytest.mark.parametrize("path", [TOKENS, SKYRL])
+async def test_a_call_is_replayed_only_in_its_scope(world, path):
+    async def reused(scope):
+        (reply,) = await gateway.post(path, of_skyrl("0") | {"rl_checkpoint_scope": scope})
+        return reply["rl_checkpoint"][0]["reused_tokens"]
+
+    gateway = await world.gateway(await world.server())
+    await reused("step 6")
+    gateway = await world.after_a_kill(gateway, replay=True)
+    assert [await reused("step 4"), await reused("step 6")] == [0, LIMIT]
+    assert await gateway.count("requests", "continued") == 2
+
+
 async def test_a_whole_call_of_prime_rl_is_replayed_under_another_salt(world):
     gateway = await world.gateway(await world.server())
     (first,) = await gateway.post(TOKENS, of_prime_rl("7", presence_penalty=1))
