@@ -62,12 +62,13 @@ def test_an_answer_with_expert_routes_outlives_a_killed_server(tmp_path):
         with real_engines.gateway(tmp_path / "store", roots) as gateway, event_loop() as submit:
             with_routes = {"generator.inference_engine.enable_return_routed_experts": True}
             clients = Clients(folder, gateway, [gateway], **with_routes)
+            submit(clients.generate("Wait")).result()  # This runner is slow to give the fingerprint on a CPU.
             until_in_mid_answer(gateway, futures := [submit(clients.generate("Routes")) for _ in range(4)])
             servers.kill(max(status(gateway)["upstreams"], key=lambda one: one["requests"])["url"])
             answers = [future.result() for future in futures]
             submit(clients.close()).result()
             assert count(gateway, "continuations", "")
-            assert status(gateway)["counts"]["requests"] == {"continued": 4}
+            assert status(gateway)["counts"]["requests"] == {"continued": 5}
     model = real_engines.load_model(folder)
     for answer in answers:
         assert set(steps_of(answer, [model])) == {0}
