@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.settings import KEY_HEADER, KEY_VARIABLE, Settings, is_loopback
+from rl_checkpoint.gateway.settings import KEY_HEADER, KEY_VARIABLE, SCOPE_HEADER, Settings, is_loopback
 from rl_checkpoint.wire.client import Headers, passed_on
 
 _CREDENTIALS = ("authorization", "x-api-key")
@@ -42,14 +42,15 @@ def for_upstream(request: web.Request, settings: Settings) -> Headers:
     return [
         (name, value)
         for name, value in passed_on(request.headers.items())
-        if name.lower() != KEY_HEADER.lower()
+        if name.lower() not in (KEY_HEADER.lower(), SCOPE_HEADER.lower())
         if not (name.lower() in may_hold_key and _is_key(value.removeprefix("Bearer "), settings))
     ]
 
 
 def owner_of(request: web.Request) -> str:
-    """The credential that goes into the keys of the request's calls."""
-    return next(filter(None, map(request.headers.get, _CREDENTIALS)), "")
+    """What goes into the keys of the request's calls: its credential, and its scope if it has one."""
+    credential = next(filter(None, map(request.headers.get, _CREDENTIALS)), "")
+    return f"{credential}\n{scope}" if (scope := request.headers.get(SCOPE_HEADER)) else credential
 
 
 def _is_key(given: str, settings: Settings) -> bool:

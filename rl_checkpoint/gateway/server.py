@@ -125,7 +125,7 @@ class Server:
         access.check(request, self._settings)
         path, target, replica = request.path, request.rel_url.raw_path_qs, self._replica
         headers = access.for_upstream(request, self._settings)
-        if any(_UNDECODED.search(text) for pair in [*headers, (request.raw_path, "")] for text in pair):
+        if any(map(_UNDECODED.search, [*request.headers, *request.headers.values(), request.raw_path])):
             raise refusal(400, "a header or the path has bytes that are not UTF-8")
         only = None
         if own := _OWN_ADDRESS.fullmatch(request.rel_url.raw_path):

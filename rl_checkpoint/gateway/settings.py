@@ -13,6 +13,8 @@ from rl_checkpoint.weights.versions import suffix_pattern
 CONTROL = "/rl-checkpoint/"
 """The gateway's own routes lie under this path."""
 KEY_VARIABLE, KEY_HEADER = "RL_CHECKPOINT_API_KEY", "RL-Checkpoint-Key"
+SCOPE_HEADER = "RL-Checkpoint-Scope"
+"""A stored call goes only to a request with the same value in this header, or likewise with none."""
 REPLY_FIELD = "rl_checkpoint"
 TRAFFIC_LOG = "rl_checkpoint.gateway"
 """The logger that says what is protected. The command shows its lines from the level INFO on."""

@@ -12,6 +12,7 @@ from rl_checkpoint.gateway.index import CONTINUED, WHOLE
 from rl_checkpoint.gateway.routes.chat import Chat
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotContinuedError
 from rl_checkpoint.gateway.routes.sglang import Generate
+from rl_checkpoint.gateway.routes.skyrl import SkyRLGenerate
 from rl_checkpoint.gateway.routes.vllm import Completions, Tokens
 from rl_checkpoint.gateway.routes.whole import Whole
 from rl_checkpoint.gateway.settings import TRAFFIC_LOG
@@ -20,7 +21,9 @@ from rl_checkpoint.wire.streams import Json
 
 log = logging.getLogger(TRAFFIC_LOG)
 
-_CONTINUED: dict[str, type[Exchange]] = {route.path: route for route in (Completions, Chat, Tokens, Generate)}
+_CONTINUED: dict[str, type[Exchange]] = {
+    route.path: route for route in (Completions, Chat, Tokens, Generate, SkyRLGenerate)
+}
 _MOST_LINES = 100
 
 

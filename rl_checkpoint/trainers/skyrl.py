@@ -24,8 +24,8 @@ from skyrl_gym.envs.registration import load_env_creator, registry
 
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import GatewayError
+from rl_checkpoint.gateway.settings import SCOPE_HEADER
 from rl_checkpoint.trainers.reporter import Reporter, call_ids_in
-from rl_checkpoint.wire.settings import SCOPE
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -106,11 +106,11 @@ class GatewayCallback(TrainingCallback):  # type: ignore[misc]
         post, save = http._post, trainer.save_checkpoints  # noqa: SLF001
 
         @wraps(post)
-        async def post_and_note(url: str, json: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        async def post_and_note(url: str, json: dict[str, Any], headers: Any = None, **kwargs: Any) -> Any:
             # SkyRL evaluates on a resume too. That must not take the calls of a later step, and wait for it.
-            if self._is_evaluating and _group.get() is None and "token_ids" in json:
-                json = json | {SCOPE: f"the evaluation of step {self._step}"}
-            reply = await post(url, json, *args, **kwargs)
+            if self._is_evaluating and _group.get() is None:
+                headers = {**(headers or {}), SCOPE_HEADER: f"the evaluation of step {self._step}"}
+            reply = await post(url, json, headers, **kwargs)
             self._note(call_ids_in(reply))
             return reply
 

@@ -37,9 +37,7 @@ LABELS = (
 )
 """These name a request, or say where and when to run it. They do not change its answer."""
 _IGNORED = ("store", "service_tier", "verbosity", "prompt_cache_retention", "log_metrics", "no_logs")
-SCOPE = "rl_checkpoint_scope"
-"""A field of ours, which the servers ignore. On a token route, it is a part of a call's key."""
-_KNOWN = {*_SAMPLING, *_PROMPT, *_REPLY, *LABELS, *_IGNORED, SCOPE}
+_KNOWN = {*_SAMPLING, *_PROMPT, *_REPLY, *LABELS, *_IGNORED}
 
 _KINDS = {
     **dict.fromkeys(("structured_outputs", "json_schema", "regex", "ebnf", "structural_tag"), GRAMMAR),

@@ -112,7 +112,7 @@ async def test_a_default_request_is_continued_and_is_replayed_under_another_salt
 @pytest.mark.parametrize("path", [TOKENS, SKYRL])
 async def test_a_call_is_replayed_only_in_its_scope(world, path):
     async def reused(scope):
-        (reply,) = await gateway.post(path, of_skyrl("0") | {"rl_checkpoint_scope": scope})
+        (reply,) = await gateway.post(path, of_skyrl("0"), {"RL-Checkpoint-Scope": scope})
         return reply["rl_checkpoint"][0]["reused_tokens"]
 
     gateway = await world.gateway(await world.server())

@@ -13,7 +13,7 @@ from rl_checkpoint.wire.client import Answer
 from rl_checkpoint.wire.streams import Json, joined
 
 PATH = "/skyrl/v1/generate"
-_SHARED = ("token_ids", "sampling_params", "model", "cache_salt", "features", settings.SCOPE)
+_SHARED = ("token_ids", "sampling_params", "model", "cache_salt", "features")
 """The fields that mean the same on both routes."""
 _SUPPORT = ("rollout_sample_support", "rollout_sample_support_logprobs")
 
