@@ -65,6 +65,16 @@ test-vllm-oldest: .venv-vllm-oldest/.installed .venv/.model
 test-sglang: .venv-sglang/.installed
 	$(ENGINE_TESTS) tests/sglang_env
 
+# slime is on no package index, so SLIME names a checkout of it, and CI does not run this.
+.PHONY: test-slime
+test-slime: .venv-slime/.installed
+	@test -f "$(SLIME)/train.py" || { echo "usage: make test-slime SLIME=path/to/checkout"; exit 2; }
+	PYTHONPATH="$(abspath $(SLIME))" $(ENGINE_TESTS) tests/slime_env
+
+.venv-slime/.installed: tests/slime_env/requirements.lock .venv-sglang/.installed
+	$(ON_TOP_OF_VLLM)
+	echo $(CURDIR)/.venv-sglang/$(SITE) > $(@D)/$(SITE)/sglang_env.pth
+
 test-trl: .venv-trl/.installed .venv/.model
 	$(ENGINE_TESTS) tests/trl_env
 

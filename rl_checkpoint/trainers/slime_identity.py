@@ -1,0 +1,115 @@
+"""What must stay the same for a restarted slime job to rebuild its lost weights. It does not import slime."""
+
+import json
+import re
+import uuid
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rl_checkpoint.checkpoint.sources import file_to_import, text_of
+
+_HARMLESS = re.compile(
+    r"""
+    # Where things lie. slime sets the second line by whether it has found a checkpoint.
+    hf_checkpoint | tokenizer_model | prompt_data | ref_load | opd_teacher_load | .*_dir
+    | load | ckpt_step | finetune | no_load_(optim|rng) | start_rollout_id
+    # The servers, and how weights and requests get to them.
+    | (sglang|router|update_weight|rollout_external|rollout_num|rollout_health)(_.*)? | use_fault_tolerance
+    | .*_(ip|port|url|host|addr) | http_proxy | use_distributed_post | train_env_vars | .*_timeout(_.*)?
+    # Saving, evaluating and logging.
+    | (.*_)?(save|eval|log_function|wandb|tensorboard|profile)(_.*)? | (tb|ci|exit|memory|logging)_.*
+    | log_(?!probs).* | dump_details | record_memory_history | check_weight_update_equal | (local_)?rank
+    """,
+    re.VERBOSE,
+)
+"""The settings that cannot change the weights. One that is not known here counts, as a newer slime's does."""
+_LENGTH = ("num_rollout", "num_epoch")
+_ROLLOUT_CODE = re.compile(
+    r"(data_source|rollout_(function|sample_.*|all_samples_.*)|.*_filter"
+    r"|custom_(generate_function|rm|reward_post_process|convert_samples_to_train_data))_path"
+)
+"""These name functions that run beside the data source. The others may import only in a training process."""
+_PLACES, _BYTES = 8, 4_096
+"""How much of each file of a checkpoint is read to name it."""
+
+
+def identity_of(args: Namespace, load_function: Callable[[str], object]) -> dict[str, Any]:
+    """The hyperparameters of a job, its user's functions, and the models that its loss compares with."""
+    settings = vars(args)
+    has_fixed_rate = settings.get("lr_decay_style") == "constant" and not settings.get("lr_warmup_fraction")
+    identity: dict[str, Any] = {}
+    for name, value in settings.items():
+        if _HARMLESS.fullmatch(name) or (has_fixed_rate and name in _LENGTH):
+            continue
+        paths = [value] if isinstance(value, str) else value
+        if name.endswith("_path") and isinstance(paths, list):
+            read = load_function if _ROLLOUT_CODE.fullmatch(name) else _content
+            identity[name] = [read(str(path)) for path in paths]
+        else:
+            identity[name] = _plain(value)
+    if settings.get("kl_coef") or settings.get("use_kl_loss"):
+        identity["ref_load"] = weights_name(args.ref_load)
+    if settings.get("opd_teacher_load"):
+        identity["opd_teacher_load"] = weights_name(args.opd_teacher_load)
+    return identity
+
+
+def weights_name(folder: str | Path) -> str:
+    """Names a checkpoint by its files' names and sizes and samples of their bytes, wherever it lies.
+
+    A folder that this process cannot see gets a name that nothing else has.
+    """
+    root, digest = Path(folder), xxhash.xxh3_128()
+    files = [path for path in sorted(root.rglob("*")) if path.is_file()]
+    files = [path for path in files if not any(part[0] == "." for part in path.relative_to(root).parts)]
+    for path in files:
+        size = path.stat().st_size
+        digest.update(repr((str(path.relative_to(root)), size)).encode())
+        with path.open("rb") as file:
+            for place in range(_PLACES):
+                file.seek(size * place // _PLACES)
+                digest.update(file.read(_BYTES))
+    return digest.hexdigest() if files else uuid.uuid4().hex
+
+
+def batch_digest(samples: object) -> str:
+    """Hashes the tokens and labels of a rollout. Replay may give a group's answers in another order."""
+    digests = (
+        xxhash.xxh3_128_digest(
+            np.asarray(sample.tokens, np.int64).tobytes() + json.dumps(_plain(sample.label)).encode()
+        )
+        for sample in _flattened(samples)
+    )
+    return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
+
+
+def _flattened(samples: Any) -> Iterator[Any]:
+    if isinstance(samples, list | tuple):
+        for item in samples:
+            yield from _flattened(item)
+    else:
+        yield samples
+
+
+def _content(path: str) -> object:
+    """The text of a file of settings, or a function's name with the text of its module."""
+    if Path(path).suffix in (".yaml", ".yml", ".json"):
+        return text_of(path)
+    module = path.rpartition(".")[0]
+    file = file_to_import(module) if all(part.isidentifier() for part in module.split(".")) else None
+    return file and [path, text_of(file)]
+
+
+def _plain(value: object) -> Any:
+    """An object is named by its type, since its `repr` may hold an address that differs at each start."""
+
+    def named(unknown: object) -> str:
+        return str(unknown) if isinstance(unknown, Enum) else type(unknown).__name__
+
+    return json.loads(json.dumps(value, default=named, skipkeys=True))
