@@ -35,7 +35,7 @@ def checkpointed(source: Source) -> Source:
         return source
 
     class Checkpointed(source):  # type: ignore[misc, valid-type]
-        _rl_checkpoint: _Job | None = None
+        _rl_checkpoint: "_Job | None" = None
         """It is None in a job that has no servers."""
 
         def __init__(self, args: Namespace) -> None:

@@ -43,6 +43,8 @@ class Steps:
         """For each step, the calls that a restart from it would no longer ask for."""
         self._unfinished: Checkpoint | None = None
         """One that is still being written in the background."""
+        self._unserved: Checkpoint | None = None
+        """One that was reported before the servers had come to its step."""
         self._has_rollout = False
         self.runs_ahead: bool | None = None
         """Whether each rollout starts before the last is trained. It is known once one follows another."""
@@ -71,6 +73,8 @@ class Steps:
             if not self._has_given_up:
                 self._reporter.used([self._batches_of(step)])
                 self._reporter.serving(step)
+                if self._unserved:
+                    self._report_finished(self._unserved)
         return f"evaluation {rollout_id} of step {self._served}" if evaluation else f"rollout {rollout_id}"
 
     def end(self, rollout_id: int, call_ids: Iterable[str], batch: str | None) -> None:
@@ -92,13 +96,19 @@ class Steps:
         finished = checkpoint if is_finished else self._unfinished
         self._unfinished = None if is_finished else checkpoint
         if finished and not self._has_given_up:
-            self._report_save(finished, [step for step in self._calls if step <= finished.step])
+            self._report_finished(finished)
 
     def give_up(self, cause: str) -> None:
         """From the next `end` on, a restart gets no stored call."""
         if not self._has_given_up:
             log.warning("a restart of this job will generate its rollouts anew: %s", cause)
         self._has_given_up = True
+
+    def _report_finished(self, checkpoint: Checkpoint) -> None:
+        """It lists its calls only once its step is served, or the gateway would add them to its batch."""
+        is_served = checkpoint.step <= self._served
+        self._unserved = None if is_served else checkpoint
+        self._report_save(checkpoint, [at for at in self._calls if is_served and at <= checkpoint.step])
 
     def _forget_everything(self) -> None:
         """No checkpoint has this name, so any restore is a rollback."""

@@ -223,7 +223,8 @@ async def test_a_job_catches_up_twice_and_trains_no_sample_twice(job, settings):
     assert len(set(answers)) == len(answers) == 12 * 4
     status = await job.gateway.status()
     assert (status["saved_step"], status["catch_up_tokens_dropped"]) == (12, 0)
-    assert status["kept"]["calls"] == 0 or "custom-generate-function-path" in settings
+    # The calls of the first two saves are released, unless they were streamed.
+    assert status["kept"]["calls"] == 4 * 4 or "custom-generate-function-path" in settings
 
 
 async def test_a_job_catches_up_before_its_first_save(job):
@@ -325,7 +326,7 @@ async def test_a_job_that_filters_its_groups_catches_up(job):
 
 @pytest.fixture
 def aborted(job, monkeypatch):
-    """slime asks for three groups and needs two. Each third prompt's answers halt for a while, until aborted."""
+    """slime asks for three groups and needs two. The answers to each third prompt halt for a while."""
     server, may_go_on, ended = job.server, job.server._may_go_on, []
 
     async def halting(generation, position):
