@@ -18,13 +18,16 @@ from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime.output import whole_file
 from rl_checkpoint.trainers.reporter import Reporter
 from rl_checkpoint.trainers.slime_identity import batch_digest, identity_of, weights_name
+from rl_checkpoint.trainers.slime_prompts import Groups, Prompts
 from rl_checkpoint.trainers.slime_requests import Requests
 from rl_checkpoint.trainers.slime_steps import Checkpoint, Steps
 
 __all__ = ["DataSource", "checkpointed"]
 
 Source = TypeVar("Source", bound=type)
-Groups = list[list[Any]]
+_STOCK_ROLLOUT = "slime.rollout.sglang_rollout.generate_rollout"
+_FOLDER = "rollout"
+"""Where slime's own data source keeps its state, within the folder of the checkpoints."""
 
 
 def checkpointed(source: Source) -> Source:
@@ -44,17 +47,12 @@ def checkpointed(source: Source) -> Source:
                 self._rl_checkpoint = _Job(args)
 
         def get_samples(self, num_samples: int) -> Any:
-            if not (job := self._rl_checkpoint):
-                return super().get_samples(num_samples)
-            groups = job.take_untrained(num_samples)
-            if len(groups) < num_samples:
-                groups += super().get_samples(num_samples - len(groups))
-            job.note_given(groups)
-            return groups
+            draw = super().get_samples
+            return job.prompts.get(num_samples, draw) if (job := self._rl_checkpoint) else draw(num_samples)
 
         def add_samples(self, samples: Groups) -> Any:
             if self._rl_checkpoint and samples:
-                self._rl_checkpoint.forget_given()
+                self._rl_checkpoint.prompts.returned()
             return super().add_samples(samples)
 
         def save(self, rollout_id: int) -> None:
@@ -101,10 +99,12 @@ class _Job:
         self._loaded: Checkpoint | None = None
         self._has_begun = False
         self._last_rollout = -1
-        self._given: list[bytes] | None = None
-        """The groups of the last rollout, as they were before it, if a save may come before its training."""
-        self._untrained: Groups = []
-        """Such groups from the restored checkpoint. The data source's own state is already past them."""
+        # Other code may count on getting as many groups as it asks for, or on seeing the dropped ones.
+        is_stock = self._paths[0] == _STOCK_ROLLOUT and not args.rollout_all_samples_process_path
+        has_choices = is_stock and args.save and not args.partial_rollout
+        self.prompts = Prompts(
+            Path(args.save, _FOLDER, "rl_checkpoint_choices.json") if has_choices else None
+        )
 
     def load(self, rollout_id: int) -> None:
         """slime pushes these weights only later, so the gateway hears of them at the first rollout."""
@@ -113,7 +113,7 @@ class _Job:
         if has_its_weights and (path := _state_file(args.load, rollout_id)).exists():
             state = pickle.loads(path.read_bytes())
             self._loaded = Checkpoint(rollout_id + 1, state["name"], state["batches"])
-            self._untrained = [pickle.loads(group) for group in state["untrained"]]
+            self.prompts.load(state["untrained"])
         else:
             self._loaded = self._unnamed(rollout_id + 1)
 
@@ -134,7 +134,8 @@ class _Job:
             self._steps.give_up("slime does not send the restored weights to its servers in this mode")
             checkpoint = checkpoint._replace(name=uuid.uuid4().hex)
             self._client.confirm()
-        self._steps.restore(checkpoint, label, identity_of(args, load_function))
+        if self._steps.restore(checkpoint, label, identity_of(args, load_function)):
+            self.prompts.catch_up()
         self._has_begun = True
 
     def run(self, rollout_id: int, data_source: Any, evaluation: bool) -> Any:
@@ -143,36 +144,23 @@ class _Job:
             self._begin(rollout_id, label)
         name = self._steps.begin(rollout_id, label, evaluation=evaluation)
         if not evaluation:
-            self._last_rollout, self._given = rollout_id, [] if self._steps.runs_ahead else None
+            self._last_rollout = rollout_id
+            self.prompts.begin(self._steps.batches_of(rollout_id), may_run_ahead=bool(self._steps.runs_ahead))
         function = self._evaluate if evaluation else self._rollout
         with self._requests.named(name) as call_ids:
             output = function(self._args, rollout_id, data_source, evaluation=evaluation)
-        batch = None if evaluation else batch_digest(getattr(output, "samples", output))
-        self._steps.end(rollout_id, call_ids, batch)
+        if evaluation:
+            self._steps.end(rollout_id, call_ids, None)
+        else:
+            self.prompts.end(batch := getattr(output, "samples", output))
+            self._steps.end(rollout_id, call_ids, batch_digest(batch))
         return output
-
-    def take_untrained(self, count: int) -> Groups:
-        groups, self._untrained = self._untrained[:count], self._untrained[count:]
-        return groups
-
-    def note_given(self, groups: Groups) -> None:
-        if (given := self._given) is not None:
-            try:
-                given += [pickle.dumps(group) for group in groups]
-            except (pickle.PickleError, TypeError, AttributeError) as error:
-                self._steps.give_up(f"its prompts cannot be pickled: {error}")
-                self.forget_given()
-
-    def forget_given(self) -> None:
-        """A data source that gets groups back may save them, and a restart must not have them twice."""
-        self._given = None
 
     def save(self, rollout_id: int) -> None:
         if not self._has_begun:
             return
         args, checkpoint = self._args, self._steps.checkpoint(rollout_id)
-        ahead = (self._given or []) if self._last_rollout > rollout_id else []
-        untrained = ahead + [pickle.dumps(group) for group in self._untrained]
+        untrained = self.prompts.untrained(is_ahead=self._last_rollout > rollout_id)
         path = _state_file(args.save, rollout_id)
         path.parent.mkdir(parents=True, exist_ok=True)
         state = {"name": checkpoint.name, "batches": checkpoint.batches, "untrained": untrained}
@@ -183,5 +171,4 @@ class _Job:
 
 
 def _state_file(folder: str, rollout_id: int) -> Path:
-    """It lies beside the state of slime's own data source."""
-    return Path(folder, "rollout", f"rl_checkpoint_{rollout_id}.pkl")
+    return Path(folder, _FOLDER, f"rl_checkpoint_{rollout_id}.pkl")

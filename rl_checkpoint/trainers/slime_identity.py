@@ -84,15 +84,16 @@ def batch_digest(samples: object) -> str:
         xxhash.xxh3_128_digest(
             np.asarray(sample.tokens, np.int64).tobytes() + json.dumps(_plain(sample.label)).encode()
         )
-        for sample in _flattened(samples)
+        for sample in flattened(samples)
     )
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(digests)))
 
 
-def _flattened(samples: Any) -> Iterator[Any]:
+def flattened(samples: Any) -> Iterator[Any]:
+    """The samples in lists of any depth."""
     if isinstance(samples, list | tuple):
         for item in samples:
-            yield from _flattened(item)
+            yield from flattened(item)
     else:
         yield samples
 

@@ -50,11 +50,11 @@ class Steps:
         """Whether each rollout starts before the last is trained. It is known once one follows another."""
         self._has_given_up = False
 
-    def restore(self, checkpoint: Checkpoint, label: str | None, identity: object) -> None:
-        """The servers hold this checkpoint, under this label of their weights."""
-        self._reporter.restored(checkpoint.step, checkpoint.name, identity=identity)
+    def restore(self, checkpoint: Checkpoint, label: str | None, identity: object) -> bool:
+        """The servers hold this checkpoint, under this label. Returns whether there are steps to catch up."""
         self._served, self._label = checkpoint.step, label
-        self._batches = {checkpoint.step: checkpoint.batches}
+        self._batches = {checkpoint.step: checkpoint.batches or checkpoint.name}
+        return self._reporter.restored(checkpoint.step, checkpoint.name, identity=identity)
 
     def begin(self, rollout_id: int, label: str | None, *, evaluation: bool) -> str:
         """Returns a name for its requests, which is the same when a restart repeats it.
@@ -71,7 +71,7 @@ class Steps:
             self._served = step
             self._batches = {at: digest for at, digest in self._batches.items() if at >= step}
             if not self._has_given_up:
-                self._reporter.used([self._batches_of(step)])
+                self._reporter.used([self.batches_of(step)])
                 self._reporter.serving(step)
                 if self._unserved:
                     self._report_finished(self._unserved)
@@ -82,14 +82,14 @@ class Steps:
         self._calls.setdefault(rollout_id + 1, []).extend(call_ids)
         if batch is not None:
             self._has_rollout = True
-            digest = xxhash.xxh3_128_hexdigest((self._batches_of(rollout_id) + batch).encode())
+            digest = xxhash.xxh3_128_hexdigest((self.batches_of(rollout_id) + batch).encode())
             self._batches[rollout_id + 1] = digest
         if self._has_given_up:
             self._forget_everything()
 
     def checkpoint(self, rollout_id: int) -> Checkpoint:
         """A new name for what slime has just saved. Store it with that, and then pass it to `saved`."""
-        return Checkpoint(rollout_id + 1, uuid.uuid4().hex, self._batches_of(rollout_id + 1))
+        return Checkpoint(rollout_id + 1, uuid.uuid4().hex, self.batches_of(rollout_id + 1))
 
     def saved(self, checkpoint: Checkpoint, *, is_finished: bool) -> None:
         """slime finishes a save in the background only when it begins the next one."""
@@ -119,6 +119,6 @@ class Steps:
             self._reporter.used(self._calls.pop(step), is_trained=False)
         self._reporter.saved(checkpoint.step, checkpoint.name)
 
-    def _batches_of(self, step: int) -> str:
-        """If a loop has skipped a rollout, the step gets a digest that no other run has."""
+    def batches_of(self, step: int) -> str:
+        """The digest of all that leads to a step. After a skipped rollout, no other run has it."""
         return self._batches.setdefault(step, uuid.uuid4().hex)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import random
 import sys
+import time
 from argparse import Namespace
 from contextlib import AsyncExitStack, suppress
 from copy import copy
@@ -19,7 +21,7 @@ import train_async
 from gateways import GENERATE, World
 from scripted_server import weights_of
 from slime.ray import placement_group, rollout
-from slime.rollout import sglang_rollout
+from slime.rollout import fully_async_rollout, sglang_rollout
 from slime.rollout.data_source import RolloutDataSource
 from slime.utils import http_utils
 from tiny_llama import save_byte_tokenizer
@@ -93,6 +95,7 @@ class Job:
     def __init__(self, folder, world, server, gateway, patch):
         self.folder, self.world, self.server, self.gateway, self.patch = folder, world, server, gateway, patch
         self.loop, self.weights = train, {0: 0}
+        self.write_prompts(5)  # Each comes again within three rollouts.
         self.settings = {
             "data-source-path": "rl_checkpoint.trainers.slime.DataSource",
             "custom-rm-path": "slime_job.reward",
@@ -109,6 +112,10 @@ class Job:
             "num-steps-per-rollout": 1,
             "rollout-max-response-len": 30,
         }
+
+    def write_prompts(self, count):
+        lines = (json.dumps({"input": f"Task {at}:"}) for at in range(count))
+        (self.folder / "prompts.jsonl").write_text("\n".join(lines))
 
     async def start(self, dies_at=None):
         self.batches, self.dies_at = {}, dies_at
@@ -167,8 +174,6 @@ async def job(anyio_backend, tmp_path, monkeypatch):
     monkeypatch.setattr(http_utils, "_init_ray_distributed_post", posters)
     monkeypatch.setattr(config, "UPSTREAM_POLL_DOWN", 0.01)
     save_byte_tokenizer(tmp_path / "model")
-    # With five prompts, each comes again within three rollouts.
-    (tmp_path / "prompts.jsonl").write_text("".join(f'{{"input": "Task {at}:"}}\n' for at in range(5)))
     async with AsyncExitStack() as stack:
         world = World(tmp_path, stack)
         server = await world.server(GENERATE)
@@ -315,13 +320,27 @@ def has_both_rewards(args, samples):
     return len({sample.reward for sample in samples}) > 1
 
 
-async def test_a_job_that_filters_its_groups_catches_up(job):
-    job.settings |= {"dynamic-sampling-filter-path": f"{HERE}.has_both_rewards"}
+async def slow_reward(args, sample):
+    """The groups are scored in another order at each start."""
+    await asyncio.sleep(random.random() / 20)
+    return await slime_job.reward(args, sample)
+
+
+@pytest.mark.parametrize(("loop", "lag"), [(train, 0), (train_async, 1)])
+async def test_a_job_that_filters_its_groups_and_trains_the_first_scored_catches_up(job, loop, lag):
+    job.loop = loop
+    job.settings |= {
+        "dynamic-sampling-filter-path": f"{HERE}.has_both_rewards",
+        "over-sampling-batch-size": 3,
+    }
+    job.settings |= {"custom-rm-path": f"{HERE}.slow_reward"}
+    job.write_prompts(50)
     before = await job.killed_at(7)
-    assert len(job.server.requests) > 8 * 4, "no group was dropped"
+    assert len(job.server.requests) > (8 + lag) * 6, "no rollout had to ask for more groups"
+    await job.killed_at(5)
     after = await job.start()
     assert_caught_up(before, after, [4, 5, 6, 7])
-    job.assert_weights(after)
+    job.assert_weights(after, lambda rollout_id: rollout_id - lag)
 
 
 @pytest.fixture
@@ -337,33 +356,43 @@ def aborted(job, monkeypatch):
         return await may_go_on(generation, position)
 
     monkeypatch.setattr(server, "_may_go_on", halting)
-    (job.folder / "prompts.jsonl").write_text("".join(f'{{"input": "Task {at}:"}}\n' for at in range(6)))
+    job.write_prompts(6)
     job.settings |= {"over-sampling-batch-size": 3, "num-rollout": 9}
     return ended
 
 
-@pytest.mark.parametrize(("top_p", "form"), [(1, "continued"), (0.9, "whole")])
-async def test_a_job_that_aborts_what_it_does_not_need_catches_up(job, aborted, top_p, form, monkeypatch):
-    job.settings["rollout-top-p"] = top_p
-    # Only slime's own build of SGLang sends the nucleus of each token, which its batches need.
-    convert = rollout.RolloutManager.__ray_actor_class__._convert_samples_to_train_data
-    monkeypatch.setattr(
-        rollout.RolloutManager.__ray_actor_class__,
-        "_convert_samples_to_train_data",
-        lambda self, samples: convert(without_top_p(self), samples),
-    )
+async def test_a_job_that_aborts_what_it_does_not_need_catches_up_and_generates_none_of_that(job, aborted):
     before = await job.killed_at(7)
     assert len(aborted) >= 8
-    after = await job.start()
-    assert_caught_up(before, after, [4, 5, 6, 7])
-    job.assert_weights(after)
-    assert (await job.gateway.status())["counts"]["requests"].keys() == {form}
+    generated = job.server.generated
+    assert_caught_up(before, await job.killed_at(7), [4, 5, 6, 7])
+    assert job.server.generated == generated
 
 
-def without_top_p(manager):
-    manager = copy(manager)
-    manager.args = Namespace(**vars(manager.args) | {"rollout_top_p": 1.0})
-    return manager
+@pytest.fixture
+def top_p(job, monkeypatch):
+    """Only slime's own build of SGLang sends each token's nucleus, so the batches are made without it."""
+    manager = rollout.RolloutManager.__ray_actor_class__
+    convert = manager._convert_samples_to_train_data
+
+    def without_nucleus(self, samples):
+        self = copy(self)
+        self.args = Namespace(**vars(self.args) | {"rollout_top_p": 1.0})
+        return convert(self, samples)
+
+    monkeypatch.setattr(manager, "_convert_samples_to_train_data", without_nucleus)
+    job.settings["rollout-top-p"] = 0.9
+
+
+async def test_with_top_p_calls_are_recorded_whole_and_catch_up(job, top_p):
+    assert_caught_up(await job.killed_at(7), await job.start(), [4, 5, 6, 7])
+    assert (await job.gateway.status())["counts"]["requests"].keys() == {"whole"}
+
+
+async def test_with_top_p_and_aborts_no_token_is_of_lost_weights(job, top_p, aborted):
+    await job.killed_at(7)
+    assert aborted
+    job.assert_weights(await job.start())
 
 
 async def test_partial_rollouts_get_no_token_of_lost_weights_and_do_not_wait_for_them(job, aborted):
@@ -376,6 +405,24 @@ async def test_partial_rollouts_get_no_token_of_lost_weights_and_do_not_wait_for
     assert after[4] != before[4] and (await job.gateway.status())["catch_up_tokens_dropped"]
     for rollout_id, batch in after.items():
         assert all(drawn <= {job.weights[step] for step in range(4, rollout_id + 1)} for _, drawn in batch)
+
+
+async def test_the_fully_asynchronous_rollout_says_that_it_cannot_catch_up(job, monkeypatch, caplog):
+    def train_slowly(*arguments):
+        """Its worker asks for more groups once a second."""
+        time.sleep(1.2)
+        return async_train(*arguments)
+
+    async_train, job.loop = Trainer.async_train, train_async
+    monkeypatch.setattr(Trainer, "async_train", train_slowly)
+    job.settings["rollout-function-path"] = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+    job.settings |= {"sglang-server-concurrency": 8, "save-interval": 2, "num-rollout": 4}
+    for dies_at in (3, None):
+        with suppress(KilledError):
+            await job.start(dies_at)
+        await asyncio.to_thread(fully_async_rollout._stop_global_worker)
+    assert min(job.batches) == 2 and "between its rollouts" in caplog.text
+    assert await job.reused() == 0
 
 
 async def own_client(args, sample, sampling_params):
