@@ -343,6 +343,19 @@ async def test_a_job_that_filters_its_groups_and_trains_the_first_scored_catches
     job.assert_weights(after, lambda rollout_id: rollout_id - lag)
 
 
+def see_all_groups(args, groups, data_source):
+    pass
+
+
+async def test_groups_that_race_again_get_no_token_of_lost_weights(job):
+    job.settings |= {"over-sampling-batch-size": 8, "custom-rm-path": f"{HERE}.slow_reward"}
+    job.settings["rollout-all-samples-process-path"] = f"{HERE}.see_all_groups"
+    job.write_prompts(50)
+    await job.killed_at(7)
+    job.assert_weights(await job.start())
+    assert (await job.gateway.status())["catch_up_tokens_dropped"]
+
+
 @pytest.fixture
 def aborted(job, monkeypatch):
     """slime asks for three groups and needs two. The answers to each third prompt halt for a while."""

@@ -17,13 +17,14 @@ import real_engines
 import sglang_setup
 import torch
 from real_engines import Servers, count, status
+from slime_on_cpu import ADMIN_KEY
 from tiny_llama import save_byte_tokenizer
 
 HERE = Path(__file__).parent
 PROMPTS, SAMPLES, TOKENS = 2, 2, 100
 SAVED, LOST, END = 4, 7, 8
 """The job saves step 4, and is killed while the weights of step 7 generate."""
-SERVER = {"admin-api-key": None, "enable-return-routed-experts": None}
+SERVER = {"admin-api-key": ADMIN_KEY, "enable-return-routed-experts": None}
 
 
 class Run:
@@ -69,7 +70,7 @@ class Run:
         flags = [*real_engines.flags(settings), "--rollout-external-engine-addrs", *self.servers.roots]
         variables = {"PYTHONPATH": path, "TMPDIR": scratch, "SLIME_HOST_IP": "127.0.0.1"}
         self.job = self._stack.enter_context(real_engines.python(HERE / "slime_job.py", *flags, **variables))
-        self._stack.callback(kill_with_children, self.job.pid)
+        self._stack.callback(kill_with_children, psutil.Process(self.job.pid))
 
     def until(self, condition):
         while not (value := condition()):
@@ -109,12 +110,12 @@ class Run:
         return np.abs(expected - sample["rollout_log_probs"]).max()
 
 
-def kill_with_children(*pids):
+def kill_with_children(*roots):
     """All are stopped first, so that none sees another die."""
     processes = []
-    for pid in pids:
+    for root in roots:
         with suppress(psutil.NoSuchProcess):
-            processes += [root := psutil.Process(pid), *root.children(recursive=True)]
+            processes += [root, *root.children(recursive=True)]
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
@@ -156,9 +157,9 @@ def test_a_job_outlives_a_server_and_catches_up_after_everything_is_killed(tmp_p
 
         first.until_training(LOST - 1)
         assert [one["state"] for one in status(first.gateway)["upstreams"]] == ["serving"] * 2
-        first.go_on_for(LOST - 1, 80)
+        first.go_on_for(LOST - 1, 100)
         before = status(first.gateway)
-        kill_with_children(*(child.pid for child in set(psutil.Process().children()) - others))
+        kill_with_children(*set(psutil.Process().children()) - others)
         assert first.job.wait() == -signal.SIGKILL
         old_roots = first.servers.roots
     assert (before["saved_step"], before["step"]) == (SAVED, LOST)
