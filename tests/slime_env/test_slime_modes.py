@@ -16,6 +16,7 @@ import pytest
 import ray
 import real_engines
 import slime_job
+import torch
 import train
 import train_async
 from gateways import GENERATE, World
@@ -234,6 +235,14 @@ async def test_a_job_catches_up_twice_and_trains_no_sample_twice(job, settings):
 
 async def test_a_job_catches_up_before_its_first_save(job):
     assert_caught_up(await job.killed_at(2), await job.start(), [0, 1, 2])
+
+
+async def test_a_stored_answer_has_the_weight_version_of_the_restarted_job(job):
+    job.settings["save-debug-rollout-data"] = job.folder / "{rollout_id}.pt"
+    assert_caught_up(await job.killed_at(7), await job.start(), [4, 5, 6, 7])
+    for pushes, rollout_id in enumerate(range(4, 12), 1):
+        samples = torch.load(job.folder / f"{rollout_id}.pt", weights_only=False)["samples"]
+        assert [sample["weight_versions"] for sample in samples] == [[str(pushes)]] * 4
 
 
 async def test_step_0_of_another_model_gets_nothing(job):
