@@ -71,6 +71,15 @@ def parts_of(identity: object) -> dict[str, str]:
     return parts | {SOURCE + module: _files_digest(files) for module, files in source_files(code).items()}
 
 
+def as_plain_data(settings: object) -> Any:
+    """An object among them is named by its type, since its `repr` may hold an address that changes."""
+
+    def named(unknown: object) -> str:
+        return str(unknown) if isinstance(unknown, Enum) else type(unknown).__name__
+
+    return json.loads(json.dumps(settings, default=named, skipkeys=True))
+
+
 def parts_of_modules(paths: Mapping[str, str]) -> dict[str, str]:
     """The parts for modules that were met elsewhere, each with the path that it had there."""
     parts = {_PATH + module: path for module, path in paths.items()}

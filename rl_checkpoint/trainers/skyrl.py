@@ -22,6 +22,7 @@ from skyrl.backends.skyrl_train.utils.io import io
 from skyrl.train.utils.callbacks import TrainingCallback
 from skyrl_gym.envs.registration import load_env_creator, registry
 
+from rl_checkpoint.checkpoint.identity import as_plain_data
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import GatewayError
 from rl_checkpoint.gateway.settings import SCOPE_HEADER
@@ -226,8 +227,7 @@ def identity_of(trainer: Any) -> dict[str, Any]:
         for name, value in settings.items()
         if not _HARMLESS.fullmatch(name) and name not in ignored
     }
-    # An object is named by its type, since its `repr` may hold an address that differs at each start.
-    identity: dict[str, Any] = json.loads(json.dumps(kept, default=lambda value: type(value).__name__))
+    identity: dict[str, Any] = as_plain_data(kept)
     code = {"trainer": type(trainer), "generator": type(trainer.generator)}
     return identity | code | {"environments": _users_environments()}
 

@@ -5,13 +5,13 @@ import re
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from rl_checkpoint.checkpoint.identity import as_plain_data
 from rl_checkpoint.checkpoint.sources import file_to_import, text_of
 
 _HARMLESS = re.compile(
@@ -52,7 +52,7 @@ def identity_of(args: Namespace, load_function: Callable[[str], object]) -> dict
             read = load_function if _ROLLOUT_CODE.fullmatch(name) else _content
             identity[name] = [read(str(path)) for path in paths]
         else:
-            identity[name] = _plain(value)
+            identity[name] = as_plain_data(value)
     if settings.get("kl_coef") or settings.get("use_kl_loss"):
         identity["ref_load"] = weights_name(args.ref_load)
     if settings.get("opd_teacher_load"):
@@ -82,7 +82,7 @@ def batch_digest(samples: object) -> str:
     """Hashes the tokens and labels of a rollout. Replay may give a group's answers in another order."""
     digests = (
         xxhash.xxh3_128_digest(
-            np.asarray(sample.tokens, np.int64).tobytes() + json.dumps(_plain(sample.label)).encode()
+            np.asarray(sample.tokens, np.int64).tobytes() + json.dumps(as_plain_data(sample.label)).encode()
         )
         for sample in flattened(samples)
     )
@@ -105,12 +105,3 @@ def _content(path: str) -> object:
     module = path.rpartition(".")[0]
     file = file_to_import(module) if all(part.isidentifier() for part in module.split(".")) else None
     return file and [path, text_of(file)]
-
-
-def _plain(value: object) -> Any:
-    """An object is named by its type, since its `repr` may hold an address that differs at each start."""
-
-    def named(unknown: object) -> str:
-        return str(unknown) if isinstance(unknown, Enum) else type(unknown).__name__
-
-    return json.loads(json.dumps(value, default=named, skipkeys=True))

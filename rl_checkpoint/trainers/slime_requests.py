@@ -1,6 +1,6 @@
 """Marks the requests that slime sends to the gateway, and notes their calls, which slime itself drops.
 
-Invariant: each request carries the name of its rollout or evaluation as its credential. That is a part of a
+Invariant: each request carries the name of its rollout or evaluation as its scope. That is a part of a
 call's key, so a stored call goes only to the rollout that first asked for it. Without it, a later
 evaluation, or the next epoch, could get answers of older weights that no restart has asked for.
 """
@@ -18,10 +18,9 @@ from urllib.parse import urlsplit
 
 from rl_checkpoint import config
 from rl_checkpoint.gateway import GatewayClient, GatewayError
+from rl_checkpoint.gateway.settings import SCOPE_HEADER
 from rl_checkpoint.trainers.reporter import call_ids_in
 
-_CREDENTIAL = "X-Api-Key"
-"""SGLang ignores this header."""
 _CALL_ID = re.compile(rb'"call_id": ?"([\w-]+)"')
 """A reply has megabytes of log-probs, which need not be parsed twice. A quote in its text is escaped."""
 
@@ -81,13 +80,11 @@ class Requests:
             self._on_stray("it generates between its rollouts")
             return {}
         self._sent += 1
-        return {_CREDENTIAL: self._name}
+        return {SCOPE_HEADER: self._name}
 
     async def _on_request(self, request: Any) -> None:
         if request.method == "POST":
             request.headers.update(self._headers_for(request.url))
-            if "Authorization" in request.headers and self._is_for_gateway(request.url):
-                self._on_stray("its requests have a credential of their own")
 
     async def _on_response(self, response: Any) -> None:
         is_whole = response.headers.get("Content-Type", "").startswith("application/json")

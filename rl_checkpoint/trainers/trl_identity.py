@@ -1,9 +1,10 @@
 """What must stay the same for a restarted TRL trainer to rebuild the weights that it has lost."""
 
-import json
 import re
 from functools import partial
 from typing import Any
+
+from rl_checkpoint.checkpoint.identity import as_plain_data
 
 _HARMLESS = re.compile(
     r"""
@@ -34,7 +35,7 @@ def identity_of(trainer: Any) -> dict[str, Any]:
     args = trainer.args
     ignored = () if _schedule_needs_length(args) else _LENGTH
     identity = {
-        name: _plain(value)
+        name: as_plain_data(value)
         for name, value in args.to_dict().items()
         if not _HARMLESS.fullmatch(name) and name not in ignored
     }
@@ -60,10 +61,5 @@ def _code(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _code(item) for name, item in value.items()}
     if isinstance(value, partial):
-        return [value, _plain(value.args), _plain(value.keywords)]
+        return [value, as_plain_data(value.args), as_plain_data(value.keywords)]
     return getattr(value, "name_or_path", value)
-
-
-def _plain(value: object) -> Any:
-    """An object is named by its type, since its `repr` may hold an address that differs at each start."""
-    return json.loads(json.dumps(value, default=lambda unknown: type(unknown).__name__, skipkeys=True))
