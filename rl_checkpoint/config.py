@@ -121,8 +121,8 @@ TRIAL_TOKENS = 4
 """A request that has gained this many tokens since its server died is no longer suspected of that."""
 TRIAL_LEAD = 0.5
 """The head start of a suspect that shows no tokens over the probe that stands in for them."""
-LONG_TRIAL = 2.0
-"""A suspect that has not been cleared in this time waits in its server's queue."""
+TRIAL_POLL = 0.02
+"""How often a request that waits for the end of a trial looks again. It may be on another replica."""
 BAN_SECONDS = 600.0
 """How long a request that has killed two servers is refused."""
 DRAIN_SECONDS = 5.0

@@ -66,10 +66,11 @@ class Caller:
     ) -> Answer:
         """Sends it again if the reply breaks off, or is aborted. Any status but 200 raises `AnswerError`.
 
-        Only a body that `is_the_clients` is suspected of killing servers. Ours are needed by every request.
+        A body that `is_the_clients`, or a text to tokenize, is suspected of killing servers. Our probes are
+        not, since every request needs them.
         """
         message = self.message(path, body)
-        suspicion = suspicion_of(message) if is_the_clients else None
+        suspicion = suspicion_of(message) if is_the_clients or path == "/tokenize" else None
         failures = 0
         while failures < DEFAULT_RETRIES:
             # The tokenizer's routes work during an update too, so they wait only while no server is up.
@@ -135,5 +136,5 @@ def _unless_none_answers(has_waited: bool) -> Iterator[None]:
     try:
         yield
     except AnswerError as error:
-        if has_waited or not error.is_ours:
+        if has_waited or not error.is_ours or error.answer.status < 500:
             raise

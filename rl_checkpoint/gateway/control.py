@@ -319,6 +319,8 @@ class Control:
                 trained = [] if saved and saved.step >= step else await self._delivered()
             names = await self._names_of(trained)
             await self._watcher.check_all()  # The update may have gone around us a moment ago.
+            if step != self._steps.step:
+                self._tracker.announced()
             if self._steps.has_missed_update(step):
                 await self.fleet.updates.count_unseen()
             self._steps.serving(step, names)
@@ -404,6 +406,7 @@ class Control:
             tokens = sum(await self.members.ask_all(lambda replica: replica.count_tokens()), Counter[int]())
             self._use_suffix(adapter_suffix)
             self._max_staleness = max_staleness
+            tracker.announced()
             steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
             index.needs_same_weights = index.doubts_restart = False
             index.used = steps.used()

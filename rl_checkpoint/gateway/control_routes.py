@@ -132,7 +132,9 @@ class _Metrics(Collector):
         status = self._status
         for name, description in _COUNTS.items():
             counter = CounterMetricFamily(_PREFIX + name, description, labels=["kind"])
-            for kind, count in status["counts"].get(name, {}).items():
+            # An alert on a rise needs a value from before it.
+            zeros = dict.fromkeys(("stall", "deadly_request") if name == "faults" else (), 0)
+            for kind, count in (zeros | status["counts"].get(name, {})).items():
                 counter.add_metric([kind], count)
             yield counter
         for name in ("catch_up_tokens", "catch_up_tokens_dropped"):

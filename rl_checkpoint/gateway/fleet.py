@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from yarl import URL
+
 from rl_checkpoint import config
 from rl_checkpoint.errors import TransientError
 from rl_checkpoint.gateway import status
@@ -75,7 +77,9 @@ class Fleet:
         async def find_stalls() -> None:
             while True:
                 await asyncio.sleep(self._watchdog.interval)
-                await self._watchdog.tick(await self._members.activity(), self.updates.late)
+                await self._watchdog.tick(
+                    await self._members.activity(), self.updates.late | self.watcher.overdue.keys()
+                )
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(end_updates())
@@ -171,7 +175,7 @@ class Fleet:
         """A gateway that had itself as an upstream would send requests round in a circle."""
         with suppress(TransientError, TimeoutError):
             async with asyncio.timeout(config.GRACE):
-                answer = await Client(self.watcher.session, root).answer(CONTROL)
+                answer = await Client(self.watcher.session, str(URL(root).origin())).answer(CONTROL)
             return bool(re.search(rb'"type": ?"%b"' % ERROR_TYPE.encode(), answer.body))
         return False
 

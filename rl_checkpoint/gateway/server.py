@@ -207,7 +207,7 @@ class Server:
             return await Reply(request, exchange, generation).send()
 
     async def _pass_through(self, request: web.Request, message: Message, needs: Needs) -> web.StreamResponse:
-        suspicion = suspicion_of(message) if needs.weights else None
+        suspicion = suspicion_of(message) if message.method == "POST" and not needs.only else None
         response = web.StreamResponse()
         try:
             async with self._replica.upstreams.request(message, needs, suspicion) as given:

@@ -101,4 +101,4 @@ def is_loopback(host: str) -> bool:
 
 def worker_id(root: str) -> str:
     """An upstream's name in paths. It follows from its URL, so that a configuration can name it."""
-    return re.sub(r"[^A-Za-z0-9.]+", "-", root.removeprefix("http://")).strip("-")
+    return re.sub(r"[^A-Za-z0-9.]+", "-", root.lower().removeprefix("http://")).strip("-")

@@ -49,7 +49,7 @@ class Watchdog:
             self._end_silence(root)
 
     async def tick(self, activity: Activity, late: Collection[str]) -> None:
-        """`late` are the servers that owe the answer to an admin request, which no pause excuses."""
+        """`late` are the servers that owe a report or an admin request's answer, which no pause excuses."""
         tracker, now = self._tracker, time.monotonic()
         # If we ourselves have stood still, the servers' tokens may lie unread.
         passed, self._ticked_at = min(now - self._ticked_at, 2 * self.interval), now
@@ -96,6 +96,7 @@ class Watchdog:
         server, watcher = self._tracker.servers[root], self._watcher
         probe: asyncio.Task[bool | None] | None = None
         first_work = None
+        is_owed_a_probe = True
         try:
             while True:
                 was_paused = server.says_paused
@@ -103,9 +104,11 @@ class Watchdog:
                 first_work = work if first_work is None else first_work
                 if (work is not None and work != first_work) or (was_paused and not server.says_paused):
                     return
-                # A probe would crash a server that sleeps, so it is sent only while requests are.
-                if probe is None and self._has_demand and not server.is_paused:
+                # A probe would crash a server that sleeps. So it needs requests, but for one after the stall.
+                is_due = self._has_demand or (server.is_stalled and is_owed_a_probe)
+                if probe is None and is_due and not (server.is_paused or self._tracker.is_updating):
                     probe = asyncio.create_task(watcher.probe(root))
+                is_owed_a_probe &= not (probe and server.is_stalled)
                 if probe is None or probe.done():
                     await asyncio.sleep(self.interval)
                 else:

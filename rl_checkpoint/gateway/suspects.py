@@ -3,7 +3,8 @@
 Every request that a server held when it died is a *suspect*, until it has made a little progress elsewhere.
 A suspect under which another server dies is *deadly*, and gets an error.
 
-Invariant: a server has at most one suspect *on trial*, so that a death blames no other. And of the suspects
+Invariant: a server has at most one suspect *on trial*, and gets no new request meanwhile.
+So a death blames no other. And of the suspects
 that have one prompt only one is on trial, since each of them could kill a server of its own.
 """
 
@@ -18,8 +19,6 @@ from weakref import WeakValueDictionary
 from rl_checkpoint import config
 from rl_checkpoint.gateway.answers import refusal
 
-_POLL = 0.02
-"""A trial on another replica ends without a sign to this one."""
 _MOST_REMEMBERED = 10_000
 _DEADLY = (
     "two servers have died under this request, with next to no progress between, so it is sent to no other"
@@ -119,16 +118,20 @@ class Suspects:
         self._numbers = itertools.count()
         self._turn = asyncio.Lock()
         self._turns_of_prompts: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._trials: dict[Trial, tuple[str, float]] = {}
-        """The server of each, and when it began."""
+        self._trials: dict[Trial, str] = {}
+        """The server of each."""
         self._has_ended = asyncio.Event()
         self._ending: set[asyncio.Task[None]] = set()
         self._banned_until: dict[str, float] = {}
         self.waiting = 0
         self._queued = 0
         """Those of the waiting ones that need only a server, and not the end of their prompt's trial."""
-        self.crowded: set[str] = set()
-        """Servers whose queues make each trial long. They get no other request while suspects wait."""
+        self._reserved: set[str] = set()
+        """The servers that have had a trial since suspects began to queue."""
+
+    def has_reserved(self, root: str) -> bool:
+        """A new request could kill the server under a suspect. It would also lengthen each trial."""
+        return root in self._reserved or root in self._trials.values()
 
     def ban(self, name: str) -> None:
         """Clients retry an error, so a deadly request is refused for a while."""
@@ -187,18 +190,17 @@ class Suspects:
                 while roots := list(candidates()):
                     self._has_ended.clear()
                     if root := await self._fleet.begin_trial(trial, roots):
-                        self._trials[trial] = root, time.monotonic()
+                        self._trials[trial] = root
+                        self._reserved.add(root)
                         return root
-                    since = time.monotonic() - config.LONG_TRIAL
-                    self.crowded |= {root for root, began in self._trials.values() if began < since}
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_POLL):
+                        async with asyncio.timeout(config.TRIAL_POLL):
                             await self._has_ended.wait()
                 return None
         finally:
             self._queued -= 1
             if not self._queued:
-                self.crowded = set()
+                self._reserved = set()
 
     async def _end(self, trial: Trial) -> None:
         await self._fleet.end_trial(trial)

@@ -10,10 +10,12 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from rl_checkpoint import config
 from rl_checkpoint.gateway.answers import error_answer
 from rl_checkpoint.gateway.members import Interruption, Members
+from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.weights.view import BASE_MODEL
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire import admin
@@ -40,6 +42,8 @@ class Updates:
         """How many of this update's requests each upstream has had at its own address."""
         self._taken: Counter[str] = Counter()
         """How many of those have succeeded."""
+        self._labels: dict[str, str] = {}
+        """The label that those have given each upstream, with the newest last."""
         self._last_answered = 0.0
         self._awaits_label: set[str] = set()
         """The upstreams whose last update gave the weights no label, so that the next label is theirs."""
@@ -47,7 +51,7 @@ class Updates:
 
     @property
     def late(self) -> set[str]:
-        """The upstreams that have taken twice as long over a request as the first one that answered it."""
+        """The upstreams that have taken twice as long over a request as the first one that carried it out."""
         return {self._sends[task] for task in self._late}
 
     async def forward(self, route: admin.Route, path: str, message: Message, only: str | None) -> Answer:
@@ -86,6 +90,8 @@ class Updates:
             self._running -= 1
             self._last_answered = time.monotonic()
             await self.end_if_over()
+        if admin.SLEEP in (route.opens, route.closes):  # After our restart, a request could crash a sleeper.
+            await self._commit()
         given = [answer for answer in answers.values() if answer] or [
             error_answer(502, "no upstream answers")
         ]
@@ -105,6 +111,12 @@ class Updates:
         """The trainer has restarted, so it will not close what it had opened."""
         for server in self._tracker.servers.values():
             server.opened = frozenset()
+        for task in self._sends:
+            task.cancel()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(config.CLOSE_TIMEOUT):
+                while self._running:
+                    await asyncio.sleep(Clock.poll)
         self._last_answered = 0.0
         await self.end_if_over()
 
@@ -127,7 +139,7 @@ class Updates:
         self._sends |= tasks
         pending = set(tasks)
         try:
-            while pending and not any(map(_answer_of, tasks.keys() - pending)):
+            while pending and not any(map(_has_succeeded, tasks.keys() - pending)):
                 _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             if pending:
                 _, pending = await asyncio.wait(pending, timeout=time.monotonic() - began)
@@ -195,7 +207,10 @@ class Updates:
         if only and has_changed:
             self._sent[only] += 1
             self._taken.update(took)
-        if body.get("new_version", body.get("weight_version")) is not None:
+        if (label := body.get("new_version", body.get("weight_version"))) is not None:
+            for root in answers:
+                self._labels.pop(root, None)
+                self._labels[root] = str(label)
             self._awaits_label -= answers.keys()
 
     def _is_open(self) -> bool:
@@ -227,13 +242,20 @@ class Updates:
             # It has only failed, or has only reached servers that serve nothing. The others are as they were.
             tracker.call_off_update(self._sent)
         else:
-            tracker.end_update(behind=[root for root in tracker.servers if self._taken[root] < most])
+            newest = next(reversed(self._labels.values()), None)
+            behind = [root for root in tracker.servers if self._taken[root] < most]
+            tracker.end_update(behind + [root for root, label in self._labels.items() if label != newest])
+        self._labels.clear()
         self._sent.clear()
         self._taken.clear()
 
 
 def _answer_of(task: asyncio.Task[Answer | None]) -> Answer | None:
     return None if task.cancelled() else task.result()
+
+
+def _has_succeeded(task: asyncio.Task[Answer | None]) -> bool:
+    return (answer := _answer_of(task)) is not None and admin.has_succeeded(answer)
 
 
 def _has_not_run(answer: Answer | None) -> bool:

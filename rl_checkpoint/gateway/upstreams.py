@@ -1,7 +1,8 @@
 """A replica's requests to the upstreams: which one gets a request, and when another is tried.
 
 Invariant: every request is a *flight*, and a flight does not outlast its upstream's use. It is ended when
-that upstream is down or removed, and when it has stalled and another could take the request.
+that upstream is down or removed, and when it has stalled, or was paused around us, and another could take
+the request.
 """
 
 import asyncio
@@ -43,7 +44,8 @@ from rl_checkpoint.wire.streams import ErrorEventError
 
 T = TypeVar("T")
 
-_STALLED = "stalled"
+_PATIENCE = 20
+"""A suspect that would show its tokens gets this many times the head start over its probe."""
 _MOST_SERVER_ERRORS = 2
 """A POST that has got a 5xx from this many upstreams goes to no other: it may be what breaks them."""
 
@@ -113,9 +115,9 @@ class Upstreams:
         if view.refusal() and self._was_serving:
             self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
         self._was_serving = bool(view.known()) or (self._was_serving and not view.refusal())
-        responsive = set(view.responsive())
+        staying = {root for root in view.responsive() if not view.servers[root].says_paused}
         for flight in self._flights:
-            if flight.root not in responsive and not flight.ended_for and (why := self._why_ended(flight)):
+            if flight.root not in staying and not flight.ended_for and (why := self._why_ended(flight)):
                 flight.ended_for = why
                 flight.scope.reschedule(0)
 
@@ -130,7 +132,7 @@ class Upstreams:
         if flight.suspicion and not flight.suspicion.may_leave_a_stall:
             return None
         if self._candidates(needs):
-            return _STALLED
+            return status.state_of(server)[0]
         if not flight.looking or flight.looking.done():
             flight.looking = asyncio.create_task(self._look_for_another(flight))
         return None
@@ -302,13 +304,13 @@ class Upstreams:
                         )
 
     async def _pick(self, roots: list[str], needs: Needs, suspicion: Suspicion | None) -> str:
-        """Our own requests may go to a crowded server, since a suspect may be waiting for one of them."""
+        """Our own requests may go to a reserved server, since a suspect may be waiting for one of them."""
         if not needs.weights:
             return roots[0]
-        if not (free := [root for root in roots if not (suspicion and root in self.suspects.crowded)]):
+        if not (free := [root for root in roots if not (suspicion and self.suspects.has_reserved(root))]):
             self._waiting += 1
             try:
-                await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
+                await asyncio.sleep(config.TRIAL_POLL)
             finally:
                 self._waiting -= 1
             raise MovedError
@@ -341,14 +343,12 @@ class Upstreams:
 
         async def probe_behind() -> None:
             """A server takes requests in turn, so the suspect has had its tokens when a later probe has."""
-            await asyncio.sleep(config.TRIAL_LEAD)
-            while await self._fleet.probe(root) is False:
+            await asyncio.sleep(config.TRIAL_LEAD * (_PATIENCE if suspect.shows_tokens else 1))
+            while suspect.faults and await self._fleet.probe(root) is False:
                 await asyncio.sleep(config.TRIAL_LEAD)
-            self.note_tokens(root, config.TRIAL_TOKENS)
             suspect.gained(config.TRIAL_TOKENS)
 
-        if not suspect.shows_tokens:
-            trial.callback(asyncio.create_task(probe_behind()).cancel)
+        trial.callback(asyncio.create_task(probe_behind()).cancel)
 
     async def _try(
         self, flight: _Flight, message: Message, silence: float | None, refused: dict[str, Answer]

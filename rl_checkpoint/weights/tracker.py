@@ -20,6 +20,7 @@ from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.weights import view
 from rl_checkpoint.weights.versions import SavedStep, Versions
 from rl_checkpoint.weights.view import BASE_MODEL, Server, View
+from rl_checkpoint.wire.admin import SLEEP
 from rl_checkpoint.wire.monitor import Report
 from rl_checkpoint.wire.streams import UNLABELLED
 
@@ -32,6 +33,7 @@ class _Update:
 
     before: Versions
     missed: set[str] = field(default_factory=set)
+    adapters: set[str] = field(default_factory=set)
     has_changed: bool = False
     is_whole: bool = False
     """Whether it replaces all that earlier updates have changed."""
@@ -139,6 +141,7 @@ class Tracker:
         server.is_new = True
         server.compared = {}
         if has_restarted:
+            server.unmatched = None
             server.opened = frozenset()
             server.is_stalled = server.says_paused = False
         if self._update and has_restarted:
@@ -167,14 +170,21 @@ class Tracker:
             root, (view.RESTARTED if is_restart else server.problem) if versions.was_updated else None
         )
 
-    def _updated_around_us(self, root: str, *, by_label: bool) -> None:
-        """It shares the version of a server that has had the same label, unless that would take it back."""
+    def _updated_around_us(self, root: str, *, by_label: bool, is_announced: bool = False) -> None:
+        """It shares the version of a server that has had the same label, unless that would take it back.
+
+        An unconfirmed server may only have been given what the others have. So it makes no new version
+        before one of them follows it, or the trainer announces new weights.
+        """
         server = self.servers[root]
         peers = [peer for peer in self.servers.values() if peer is not server and not peer.problem]
         name = server.label, None if by_label else server.path
         alike = (peer.base_version for peer in peers if name == (peer.label, None if by_label else peer.path))
         version = max(alike, default=self._label_versions.get(name, -1))
         if not server.base_version <= version <= max((peer.base_version for peer in peers), default=-1):
+            if server.problem and any(peer.is_up for peer in peers) and not is_announced:
+                server.unmatched = name
+                return
             self.versions = self.versions.updated(self._keep)
             self._note_weights(BASE_MODEL)
             version = self.versions.version
@@ -188,7 +198,17 @@ class Tracker:
         server.surprises += 1
         server.is_new = False
         server.compared = {}
+        server.unmatched = None
         self._set_problem(root, None)
+        for other, follower in self.servers.items():
+            if follower.unmatched == name:
+                self._updated_around_us(other, by_label=by_label)
+
+    def announced(self) -> None:
+        """The trainer says that it has sent new weights. Call it once the servers have been observed."""
+        for root, server in self.servers.items():
+            if server.unmatched and not self._update:
+                self._updated_around_us(root, by_label=server.unmatched[1] is None, is_announced=True)
 
     def _adapter_loaded(self, root: str, name: str, path: str) -> None:
         """Servers that have an adapter from the same path share its version."""
@@ -214,11 +234,14 @@ class Tracker:
             self._update = _Update(self.versions)
             self._label_versions = {}
             self.versions = self.versions.updated(self._keep)
+            for server in self.servers.values():
+                server.unmatched = None
 
     def updated(self, took: Collection[str], adapter: str = BASE_MODEL, *, is_whole: bool = True) -> None:
         """A request of the update has succeeded on the servers in `took`, and perhaps in part on others."""
         assert self._update is not None
         self._update.has_changed = True
+        self._update.adapters |= {adapter} - {BASE_MODEL}
         self._update.missed |= self.servers.keys() - set(took)
         self._update.is_whole |= is_whole and (not adapter or self.versions.has_first_base)
         self._note_weights(adapter)
@@ -233,6 +256,7 @@ class Tracker:
         assert self._update is not None
         self._update.has_changed = False
         self.end_update()
+        self.versions = replace(self.versions, was_updated=True)  # Or it could rejoin as a fresh server.
         for root in self.servers.keys() & reached:
             self._set_problem(root, self.servers[root].problem or view.NOT_UPDATED)
 
@@ -255,7 +279,13 @@ class Tracker:
             return self._renumber(self.versions.renumbered(newest.version))
         update.missed.update(behind)
         for root, server in self.servers.items():
-            if root in update.missed or (server.version < update.before.version and not update.is_whole):
+            old = {
+                name for name in server.missed_adapters if name in server.adapters
+            } & newest.adapters.keys()
+            missed = old | update.adapters if root in update.missed else old - update.adapters
+            server.missed_adapters = sorted(missed)
+            is_behind = server.version < update.before.version and not update.is_whole
+            if root in update.missed or missed or is_behind:
                 self._set_problem(root, server.problem or view.NOT_UPDATED)
             elif update.is_whole and not (server.problem == view.OTHER_CHECKPOINT and newest.has_first_base):
                 self._trust(root)
@@ -323,6 +353,8 @@ class Tracker:
         server = self.servers[root]
         server.version, server.base_version = self.versions.version, self.versions.base_version
         server.is_confirmed = True
+        server.missed_adapters = ()
+        server.unmatched = None
         self._trust(root)
 
     def saved(self, step: int, checkpoint: str | None, version: int | None = None) -> None:
@@ -347,7 +379,9 @@ class Tracker:
         return {
             "versions": self.versions.to_stored(),
             "servers": {
-                root: {name: getattr(server, name) for name in view.STORED} | unknown
+                root: {name: getattr(server, name) for name in view.STORED}
+                | unknown
+                | {"is_asleep": SLEEP in server.opened}
                 for root, server in self.servers.items()
             },
             "checkpoints": sorted(self._checkpoints),
@@ -363,7 +397,9 @@ class Tracker:
         joined = [root for root, fields in stored.get("servers", {}).items() if fields.get("has_joined")]
         for root in dict.fromkeys(named + joined):
             new = {"version": versions.version, "base_version": versions.base_version, "problem": unknown}
-            server = self.servers[root] = Server(**stored.get("servers", {}).get(root, new))
+            fields = dict(stored.get("servers", {}).get(root, new))
+            opened = frozenset([SLEEP] if fields.pop("is_asleep", False) else [])
+            server = self.servers[root] = Server(**fields, opened=opened)
             server.has_joined = root not in named
             if server.problem == view.OTHER_CHECKPOINT:  # It is judged again, as if it had restarted.
                 server.started = None

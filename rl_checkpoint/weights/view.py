@@ -1,6 +1,6 @@
 """What is known of each server at one moment, and so which of them may take a request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ STORED = (
     "is_confirmed",
     "has_joined",
     "is_draining",
+    "missed_adapters",
 )
 """The fields of a `Server` that the gateway stores."""
 
@@ -50,6 +51,10 @@ class Server:
     was_seen: bool = False
     is_confirmed: bool = False
     """Whether the user has vouched for this process, so that no fingerprint takes it out."""
+    missed_adapters: Sequence[str] = ()
+    """The adapters whose last update it has missed. It may have older weights under their names."""
+    unmatched: tuple[str | None, str | None] | None = None
+    """The label and path of weights that it got around us while it was unconfirmed, and that no peer has."""
     has_joined: bool = False
     """Whether it was added while the gateway ran, and is named by no flag."""
     is_draining: bool = False

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,7 @@ from rl_checkpoint import config
 from rl_checkpoint.errors import EngineError, TransientError
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.weights.tracker import Tracker
-from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
+from rl_checkpoint.weights.view import OTHER_FINGERPRINT, Server, View
 from rl_checkpoint.wire import probes
 from rl_checkpoint.wire.client import Client, RefusedError, open_session
 from rl_checkpoint.wire.monitor import Monitor
@@ -42,7 +43,9 @@ class Watcher:
         self._comparison: asyncio.Task[None] | None = None
         self._tasks: dict[str, set[asyncio.Task[Any]]] = {}
         """What is under way for each server."""
-        self._probes: set[asyncio.Task[Any]] = set()
+        self._probes: dict[asyncio.Task[Any], Server] = {}
+        self.overdue: Counter[str] = Counter()
+        """The servers whose report somebody has been waiting for too long."""
         self.being_compared: Collection[str] = ()
         """The servers for which the comparison that is under way may be waiting."""
         self._failed: set[str] = set()
@@ -107,14 +110,18 @@ class Watcher:
         """A server that is down or stalled may not answer for long, so it is waited for only briefly."""
 
         async def check(root: str) -> None:
-            checking = asyncio.create_task(self.check(root))
+            checking, waits = asyncio.create_task(self.check(root)), 0
             try:
                 while not (await asyncio.wait([checking], timeout=config.GRACE))[0]:
                     if root in self.why_down or (root in servers and servers[root].is_stalled):
                         return
+                    waits += 1
+                    self.overdue[root] += 1
                 checking.result()
             finally:
                 checking.cancel()
+                if waits:
+                    self.overdue -= Counter({root: waits})
 
         servers = self.tracker.servers
         await asyncio.gather(*map(check, self._monitors if roots is None else roots))
@@ -152,13 +159,21 @@ class Watcher:
         return await self._monitors[root].work_done(self._credential) if root in self._monitors else None
 
     async def ask_if_paused(self, root: str) -> None:
-        """Finds a pause that went around us, or its end."""
-        if root in self._monitors:
-            server = self.tracker.servers[root]
+        """Finds a pause that went around us, or its end. A trainer pauses all servers, so all are asked."""
+
+        async def has_changed(root: str) -> bool:
+            if (server := self.tracker.servers.get(root)) is None:
+                return False
             is_paused = await self._monitors[root].is_paused(self._credential)
-            if is_paused is not None and (is_paused and not server.opened) != server.says_paused:
-                server.says_paused = not server.says_paused
-                await self.publish()
+            if is_paused is None or (is_paused and not server.opened) == server.says_paused:
+                return False
+            if is_paused and root == first:
+                await asyncio.gather(*map(has_changed, self._monitors.keys() - {first}))
+            server.says_paused = is_paused
+            return True
+
+        if await has_changed(first := root):
+            await self.publish()
 
     async def probe(self, root: str) -> bool | None:
         """Has the server generate a few tokens. Returns whether it has, or None if it refuses such probes.
@@ -170,11 +185,11 @@ class Watcher:
         listing, client = self._monitors[root].listing, Client(self.session, root, self._credential)
         model = None if listing.kind == SGLANG else listing.base
         probe = self._start(root, probes.draw(client, str(listing.kind), model, config.TRIAL_TOKENS, 0))
-        self._probes.add(probe)
+        self._probes[probe] = self.tracker.servers[root]
         try:
             await asyncio.wait([probe])
         finally:
-            self._probes.discard(probe)
+            del self._probes[probe]
             probe.cancel()
         if probe.cancelled() or isinstance(probe.exception(), TransientError):
             return False
@@ -195,8 +210,9 @@ class Watcher:
                     comparison.result()
 
     async def stop_probing(self) -> None:
-        """A server cannot flush its cache, or go to sleep, while it holds a probe."""
-        await _stop([self._comparison, *self._probes])
+        """A server cannot flush its cache or sleep while it holds a probe. Only a stalled one keeps it."""
+        probes = [probe for probe, server in self._probes.items() if not server.is_stalled]
+        await _stop([self._comparison, *probes])
 
     async def stop_comparing(self) -> None:
         """A comparison that waits for a stalled server would keep a new one from serving."""

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from fleet_server import DEADLY
+from fleet_server import DEADLY, FleetServer
 from gateways import COMPLETIONS, PROMPT, RefusedError, body_for, drawn, eventually
 
 from rl_checkpoint import config
@@ -78,6 +78,42 @@ async def test_the_requests_beside_it_are_not_blamed(world, options, monkeypatch
         await deadly
     answers = [reply["choices"][0]["token_ids"] for (reply,) in await asyncio.gather(*others)]
     assert answers == [drawn(at, 8, 1) for at in range(1, 19)] and deaths(servers) == 2
+
+
+async def test_a_new_request_keeps_off_the_server_of_a_suspect(world):
+    gateway, servers = await world.fleet(4)
+    for server in servers:
+        server.hold_at(len(PROMPT))
+    innocent = gateway.begin(seed=1)
+    await (await eventually(lambda: next((one for one in servers if one.running), None))).kill()
+    host = await eventually(lambda: next((one for one in servers if one.is_up and one.running), None))
+    for server in set(servers) - {host}:
+        await gateway.tell("drain", upstream=server.root)
+    deadly = gateway.begin(prompt=[DEADLY, 0])
+
+    async def waits():
+        return (await gateway.status())["waiting"]
+
+    await eventually(waits)
+    deadly.cancel()
+    host.hold_at(None)
+    assert (await innocent).ids == drawn(1, 8)
+
+
+@pytest.mark.parametrize("path", ["/tokenize", COMPLETIONS])
+async def test_a_text_that_kills_the_tokenizer_is_stopped_too(world, path):
+    class Fragile(FleetServer):
+        async def _handle(self, request):
+            if request.path == "/tokenize":
+                self.deaths += 1
+                self._dying = asyncio.create_task(self.kill())
+                await asyncio.Event().wait()
+            return await super()._handle(request)
+
+    gateway = await world.gateway(*(servers := [await world.server(kind=Fragile) for _ in range(5)]))
+    with pytest.raises(RefusedError, match="422"):
+        await gateway.post(path, {"prompt": "deadly"})
+    assert deaths(servers) == 2
 
 
 async def test_a_long_answer_outlives_many_preemptions(world):

@@ -595,6 +595,7 @@ async def test_every_token_has_its_true_version_and_no_sample_is_given_twice(
     world, monkeypatch, rounds, fleet
 ):
     monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.02)
+    monkeypatch.setattr(config, "TRIAL_LEAD", 0.002)  # The servers hold requests back on purpose.
     monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 0.02)
     for seed, setup in zip(range(rounds(1, 18)), itertools.cycle(SETUPS[fleet])):
         await play(world, setup, f"{fleet} {seed}", rounds(1, 3), rounds(fleet == "one vLLM", True))

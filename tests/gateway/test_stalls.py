@@ -4,8 +4,11 @@ import asyncio
 
 import pytest
 from fleet_server import FleetServer
-from gateways import CHAT, COMPLETIONS, GENERATE, PROMPT, ROUTES, body_for, drawn, eventually
+from gateways import CHAT, COMPLETIONS, GENERATE, PROMPT, ROUTES, RefusedError, body_for, drawn, eventually
 from scripted_server import weights_of
+from waiting import STUCK_TIMEOUT
+
+from rl_checkpoint import config
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -88,6 +91,8 @@ async def test_a_server_that_has_a_reason_for_its_silence_is_not_stalled(world, 
     root = gateway.root if cause == "pause" else first.root
     if "pause" in cause:
         await world.session.post(f"{root}/pause_generation", json={"mode": "in_place"})
+    if cause == "pause around us":
+        await world.session.post(f"{second.root}/pause_generation", json={"mode": "in_place"})
     first.is_prefilling = cause == "prefill"
     await asyncio.sleep(2 * STALL)
     assert not asking.done() and (await gateway.states())[0] == ("paused" if "pause" in cause else "serving")
@@ -96,6 +101,62 @@ async def test_a_server_that_has_a_reason_for_its_silence_is_not_stalled(world, 
     first.go_on()
     assert (await asking).ids == drawn(1, 8)
     assert not second.requests and not await gateway.count("faults", "stall")
+
+
+async def test_the_calls_of_a_server_that_alone_is_paused_around_us_move(world):
+    gateway, first, second, asking = await with_one_call_on_the_first(world)
+    await world.session.post(f"{first.root}/pause")
+    assert (await asking).ids == drawn(1, 8) and second.generated == 5
+    assert await gateway.states() == ["paused", "serving"]
+
+
+async def test_a_stalled_server_comes_back_though_no_request_does(world):
+    gateway, first, _, asking = await with_one_call_on_the_first(world)
+    first.hang()
+    await asking
+    await gateway.post("/reset_prefix_cache", {})
+    first.go_on()
+    await gateway.until_states("serving", "serving")
+
+
+async def test_a_quick_failure_does_not_set_the_pace_of_an_update(world):
+    class SlowToLoad(FleetServer):
+        async def _update(self, path, body):
+            await asyncio.sleep(2 * STALL)
+            return await super()._update(path, body)
+
+    failing, slow = await world.server(), await world.server(kind=SlowToLoad)
+    gateway = await world.gateway(failing, slow, stall_seconds=STALL)
+    failing.fails_next_update = True
+    with pytest.raises(RefusedError, match="400"):
+        await gateway.update(1)
+    assert await gateway.states() == ["unconfirmed", "serving"]
+
+
+async def test_an_idle_server_that_hangs_holds_up_an_update_only_until_it_is_stalled(world, monkeypatch):
+    monkeypatch.setattr(config, "UPSTREAM_POLL_TIMEOUT", 600)
+    gateway, (first, _) = await world.fleet(2, stall_seconds=STALL)
+    first.hang()
+    await asyncio.wait_for(gateway.update(1), STUCK_TIMEOUT)
+    assert await gateway.states() == ["stalled", "serving"]
+
+
+async def test_a_server_that_missed_one_adapter_is_not_confirmed_by_another(world):
+    async def load(name, weights):
+        await gateway.post(
+            "/v1/load_lora_adapter", {"lora_name": name, "lora_path": name, "weights": weights}
+        )
+
+    gateway, (first, _) = await world.fleet(2, stall_seconds=STALL)
+    await load("x", 1)
+    first.hang()
+    await load("x", 2)
+    first.go_on()
+    await gateway.until_states("unconfirmed", "serving")
+    await load("y", 3)
+    assert await gateway.states() == ["unconfirmed", "serving"]
+    await load("x", 4)
+    assert await gateway.states() == ["serving", "serving"]
 
 
 async def test_health_checks_bring_no_probe_on_a_server_that_was_put_to_sleep(world):

@@ -28,6 +28,9 @@ async def test_a_request_waits_for_the_first_server_to_join(world):
         return "rl_checkpoint_gateway_waiting 1.0" in (await gateway.ask("GET", "/rl-checkpoint/metrics"))[1]
 
     await eventually(is_counted)
+    assert (
+        'faults_total{kind="deadly_request"} 0.0' in (await gateway.ask("GET", "/rl-checkpoint/metrics"))[1]
+    )
     await gateway.post("/workers", {"url": server.root, "worker_type": "regular"})
     assert (await asking).ids == drawn(1, 8)
     (worker,) = await workers(gateway)
@@ -62,7 +65,7 @@ async def test_the_older_routes_of_the_router(world):
 async def test_a_bad_registration_is_told_why(world, body, words):
     gateway = await world.gateway()
     with pytest.raises(RefusedError, match=f"400.*{words}"):
-        await gateway.post("/workers", {"url": gateway.root} if body is None else body)
+        await gateway.post("/workers", {"url": f"{gateway.root}/x"} if body is None else body)
     assert await workers(gateway) == []
 
 
@@ -111,6 +114,46 @@ async def test_a_server_that_joins_after_an_update_waits_for_the_weights(world):
     await gateway.tell("serving", step=2)
     samples = await asyncio.gather(*(gateway.sample(GENERATE, prompt=[seed]) for seed in range(1, 9)))
     assert late.requests and {sample.note["versions"][0]["version"] for sample in samples} == {2}
+
+
+@pytest.mark.parametrize("label", [{}, {"weight_version": "by hand"}])
+async def test_a_newcomer_that_is_given_the_present_weights_makes_no_version(world, label):
+    gateway, _ = await world.fleet(1, GENERATE)
+    await gateway.post("/update_weights_from_disk", {"weights": 1})
+    await gateway.add(late := await world.server(GENERATE))
+    body = {"weights": 1, "model_path": "/checkpoints/1"} | label
+    await world.session.post(f"{late.root}/update_weights_from_disk", json=body)
+    await gateway.tell("confirm", upstream=late.root)
+    assert [(worker["state"], worker["version"]) for worker in await workers(gateway)] == [("serving", 1)] * 2
+
+
+@pytest.mark.parametrize("sign", ["a peer follows", "restored"])
+async def test_new_weights_that_reach_a_newcomer_first_count_at_the_next_sign(world, sign):
+    gateway, (first,) = await world.fleet(1, GENERATE)
+    await gateway.post("/update_weights_from_disk", {"weights": 1})
+    await gateway.add(late := await world.server(GENERATE))
+    body = {"weights": 2, "weight_version": "2"}
+    await world.session.post(f"{late.root}/update_weights_from_disk", json=body)
+    await gateway.add(late)
+    assert await gateway.states() == ["serving", "unconfirmed"]
+    if sign == "restored":
+        await gateway.tell("restored", step=0)
+        await gateway.until_states("unconfirmed", "serving")
+    else:
+        await world.session.post(f"{first.root}/update_weights_from_disk", json=body)
+        await gateway.until_states("serving", "serving")
+    assert set(weights_of((await gateway.sample(GENERATE)).logprobs)) == {2}
+
+
+async def test_a_restart_remembers_a_sleep(world):
+    gateway, (server,) = await world.fleet(1, GENERATE)
+    await gateway.post("/release_memory_occupation", {})
+    gateway = await world.after_a_kill(gateway)
+    asking = gateway.begin(GENERATE, seed=1)
+    assert await gateway.states() == ["paused"]
+    await gateway.post("/resume_memory_occupation", {})
+    assert (await asking).ids == drawn(1, 8) and not server.asked_asleep
+    assert await (await world.after_a_kill(gateway)).states() == ["serving"]
 
 
 async def test_a_restart_remembers_the_servers_that_are_still_the_same(world):
@@ -193,6 +236,27 @@ async def test_a_transfer_that_fails_on_its_first_server_leaves_the_others_servi
         await gateway.post(f"{addresses[0]}/update_weights", {"weights": 1})
     assert await gateway.states() == ["unconfirmed", "serving"]
     assert set(weights_of((await gateway.sample()).logprobs)) == {0}
+    await gateway.remove(servers[0])
+    await gateway.add(servers[0])
+    assert await gateway.states() == ["serving", "unconfirmed"]
+
+
+async def test_two_labels_at_two_addresses_are_not_one_version(world):
+    gateway, _, addresses = await own_addresses(world, 2)
+    for weights, address in enumerate(addresses, 1):
+        await gateway.post(f"{address}/update_weights", {"weights": weights, "weight_version": str(weights)})
+    assert await gateway.states() == ["unconfirmed", "serving"]
+
+
+async def test_a_restore_ends_an_update_that_hangs(world):
+    gateway, (first, _), addresses = await own_addresses(world, 2)
+    await gateway.post(f"{addresses[0]}/start_weight_update", {})
+    first.hang()
+    hanging = asyncio.create_task(gateway.ask("POST", f"{addresses[0]}/collective_rpc", json={"weights": 1}))
+    await eventually(lambda: gateway.service.control.fleet.updates._sends)
+    first.is_hung = False  # It answers new requests again, and never that one.
+    await gateway.tell("restored", step=0)
+    assert (await hanging)[0] == 502 and not (await gateway.status())["updating"]
 
 
 async def test_a_generation_at_an_own_address_goes_to_any_server(world):

@@ -1,5 +1,6 @@
 """Real vLLM servers behind the gateway, under load: one hangs, one is slow, one joins and one leaves."""
 
+import itertools
 import json
 import signal
 import threading
@@ -17,6 +18,7 @@ from vllm_setup import ENGINE
 from waiting import until
 
 STALL = 5
+CLIENTS = 6
 WITH_RAY = Path(__file__).parents[3] / ".venv/bin/python"
 LONG_PROMPT = [10 + at % 1_000 for at in range(4_000)]
 SETTINGS = ENGINE | {"max_model_len": 4_096, "max_num_batched_tokens": 128}
@@ -59,25 +61,30 @@ def soon(condition):
 
 @contextmanager
 def load(gateway, server):
-    """Six clients ask over and over, and each answer must be the server's own. It yields their durations."""
-    prompts, is_over, durations = [[100 * at, 11, 12] for at in range(1, 7)], threading.Event(), []
+    """Six clients send one new prompt after another. It yields how long each answer has taken.
 
-    def ask(prompt, expected):
+    The slowest answers are those that a fault has hit, and each must be the server's own.
+    """
+    firsts, is_over, durations, answers = itertools.count(100), threading.Event(), [], []
+
+    def ask():
         while not is_over.is_set():
-            began = time.monotonic()
-            assert complete(gateway, prompt) == expected
-            durations.append(time.monotonic() - began)
+            began, prompt = time.monotonic(), [next(firsts), 11, 12]
+            ids = complete(gateway, prompt)
+            durations.append(duration := time.monotonic() - began)
+            answers.append((duration, prompt, ids))
 
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        answers = list(pool.map(lambda prompt: complete(server, prompt), prompts))
-        clients = list(map(pool.submit, [ask] * len(prompts), prompts, answers))
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [pool.submit(ask) for _ in range(CLIENTS)]
         try:
-            soon(lambda: len(durations) >= len(prompts))
+            soon(lambda: len(durations) >= CLIENTS)
             yield durations
         finally:
             is_over.set()
         for client in clients:
             client.result()
+        _, prompts, given = zip(*sorted(answers)[-2 * CLIENTS :], strict=True)
+        assert tuple(pool.map(lambda prompt: complete(server, prompt), prompts)) == given
 
 
 def engine_core_of(root):
@@ -135,13 +142,15 @@ def test_a_long_prefill_is_no_stall(gateway):
 
 @pytest.mark.parametrize("is_around_us", [False, True])
 def test_a_pause_is_no_stall(servers, gateway, is_around_us):
-    root = servers.roots[0] if is_around_us else gateway
+    roots = servers.roots if is_around_us else [gateway]
     with load(gateway, servers.roots[1]):
-        post(f"{root}/pause?mode=keep", {})
+        for root in roots:
+            post(f"{root}/pause?mode=keep", {})
         try:
             time.sleep(2 * STALL)
-            assert field(gateway, "state")[0] == "paused" and field(gateway, "requests")[0]
+            assert field(gateway, "state") == ["paused"] * 2 and any(field(gateway, "requests"))
         finally:
-            post(f"{root}/resume", {})
+            for root in roots:
+                post(f"{root}/resume", {})
         soon(lambda: field(gateway, "state") == ["serving"] * 2)
     assert not count(gateway, "faults", "stall")
