@@ -271,9 +271,9 @@ class ContinuedSample(Sample):
         async with aclosing(read_pieces(response, stream)) as pieces:
             async for given in pieces:
                 if given.ids or given.text or given.ends:
-                    self._note_tokens(len(given.ids))
                     piece = await seam.mend(given)
                     await lease.admit(len(piece.ids))
+                    self._note_tokens(len(piece.ids))
                     if self._knows_version:
                         piece = piece._replace(version=lease.version, label=piece.label or lease.label)
                     self._take(piece)

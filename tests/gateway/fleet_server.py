@@ -75,6 +75,7 @@ class FleetServer(ScriptedServer):
         await self._until(lambda: not (self.is_hung or self.is_prefilling))
         ids = _ids_of(generation.body)
         if ids[0] == DEADLY and position >= ids[1]:
+            await asyncio.sleep(100 * self.pace * (ids[1] > 0))  # The tokens so far reach the gateway first.
             if self._dying is None:
                 self.deaths += 1
                 self._dying = asyncio.create_task(self.kill())
