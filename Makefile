@@ -3,6 +3,8 @@ PYTHON ?= python3
 WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# The tests start hundreds of processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-sandbox soak bench lint lock minio azurite test-install
 
@@ -39,8 +41,7 @@ lint: .venv/.installed
 # vLLM, SGLang, TRL on vLLM, verl and the oldest libraries each have an environment of their own.
 .PHONY: test-engines test-clients test-vision test-vllm test-vllm-quick test-vllm-oldest test-sglang test-trl test-verl test-oldest test-newest
 test-engines: test-vllm test-clients test-vision test-vllm-oldest test-sglang test-trl test-verl
-# These environments are installed without bytecode, so the first process must be allowed to write it.
-ENGINE_TESTS = PYTHONDONTWRITEBYTECODE= $(WRAP) $(<D)/bin/python -m pytest --timeout=900
+ENGINE_TESTS = $(WRAP) $(<D)/bin/python -m pytest --timeout=900
 
 test-vllm: .venv-vllm/.installed .venv/.model
 	$(ENGINE_TESTS) tests/vllm_env/v2

@@ -159,19 +159,20 @@ def test_it_leaves_the_trainer_s_rows_and_threads_alone(sink):
 
 
 def test_a_read_never_gets_the_batch_that_took_its_row(sink, monkeypatch):
+    def row_of(batch):
+        return tq.get_client().kv_retrieve_meta(batch.key, sink._rows.partition).global_indexes
+
+    # Cleared rows are used again in their order, so those that other tests have left are taken first.
+    tq.get_client().kv_retrieve_meta([str(at) for at in range(10_000)], "filler", create=True)
     first, second = _batches(2)
     sink.put(first)
-    row = tq.get_client().kv_retrieve_meta(first.key, sink._rows.partition).global_indexes
+    row = row_of(first)
     held, go_on = hold(monkeypatch, "get_data")
     reading = spawn_future(sink.get, first.key)
     assert held.wait(60)
     sink.delete([first.key])
-    for other in [second, *_batches(500)]:  # Cleared rows are used again in their order.
-        sink.put(other)
-        if tq.get_client().kv_retrieve_meta(other.key, sink._rows.partition).global_indexes == row:
-            break
-    else:
-        pytest.fail("the row was not used again")
+    sink.put(second)
+    assert row_of(second) == row
     go_on.set()
     with pytest.raises(KeyError):
         reading.result()

@@ -13,6 +13,8 @@ from test_weights import until_states, versions_of
 from rl_checkpoint import Checkpointer, config
 from rl_checkpoint.errors import InvalidValueError
 
+pytestmark = pytest.mark.slow
+
 both_servers = pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
 
 

@@ -589,7 +589,7 @@ SETUPS = {
 
 @pytest.mark.soak
 @pytest.mark.parametrize(
-    "fleet", [pytest.param(name, marks=pytest.mark.slow if name == "SGLang" else ()) for name in SETUPS]
+    "fleet", [pytest.param(name, marks=() if name == "one vLLM" else pytest.mark.slow) for name in SETUPS]
 )
 async def test_every_token_has_its_true_version_and_no_sample_is_given_twice(
     world, monkeypatch, rounds, fleet

@@ -137,6 +137,7 @@ async def test_n_times_the_prompts_length_has_a_limit(world):
     assert not server.requests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [0, 1])
 async def test_a_running_prompt_takes_about_four_bytes_a_token(world, monkeypatch, penalty):
     server = await world.server()

@@ -11,7 +11,7 @@ from scripted_server import weights_of
 
 from rl_checkpoint import config
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
 async def workers(gateway):

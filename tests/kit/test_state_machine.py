@@ -19,6 +19,7 @@ RARE_EVENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 def test_the_state_machine_meets_every_kind_of_event(rounds):
     """Which events a few runs meet changes with the version of Hypothesis, so it plays until it has them."""

@@ -18,6 +18,8 @@ from rl_checkpoint.rollouts import RolloutPool
 from rl_checkpoint.store.history import read_history
 from rl_checkpoint.store.layout import Store
 
+pytestmark = pytest.mark.slow
+
 results = itertools.count()
 
 
@@ -85,9 +87,7 @@ class Trainer(ExitStack):
         return [event["cause"] for event in read_history(Store(self.store)) if event["event"] == "catch_up"]
 
 
-@pytest.mark.parametrize(
-    ("ahead", "in_order"), [(7, False), *(pytest.param(n, True, marks=pytest.mark.slow) for n in (0, 7))]
-)
+@pytest.mark.parametrize(("ahead", "in_order"), [(7, False), (0, True), (7, True)])
 def test_lost_batches_come_back_as_they_were_and_no_token_is_generated_twice(tmp_path, ahead, in_order):
     with Trainer(tmp_path / "store", ahead=ahead) as trainer:
         train_to = partial(trainer.train_to, take=partial(trainer.take, in_order=in_order))
