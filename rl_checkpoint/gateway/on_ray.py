@@ -24,7 +24,9 @@ from rl_checkpoint.gateway.storage import Storage
 
 log = logging.getLogger("rl_checkpoint")
 
-_OPTIONS = {"num_cpus": 0, "max_concurrency": 2**20}
+# Ray gives its workers a low priority. On a busy node, every request would wait for the gateway's turn.
+_AT_NORMAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
+_OPTIONS = {"num_cpus": 0, "max_concurrency": 2**20, "runtime_env": _AT_NORMAL_PRIORITY}
 
 
 class _Proxy:

@@ -146,6 +146,7 @@ async def test_a_request_finds_its_call_whichever_replica_it_meets(cluster, worl
     async with serving(store, server, *flags, "--replicas=3") as (process, client):
         await hang_up(await cut_calls(client, server, range(12)))
         await assert_they_go_on(client, server, range(12))
+        assert [replica.nice() for replica in replicas_of_this_test()] == [psutil.Process().nice()] * 3
 
         running = await cut_calls(client, server, range(12, 36))
         await client.until_restorable()

@@ -75,6 +75,8 @@ def load(gateway, server):
             answers.append((duration, prompt, ids))
 
     with ThreadPoolExecutor(CLIENTS) as pool:
+        # A replica's first request waits while it probes how the servers sample, so that is left out.
+        list(pool.map(lambda first: complete(gateway, [first], 1), range(20, 20 + 2 * CLIENTS)))
         clients = [pool.submit(ask) for _ in range(CLIENTS)]
         try:
             soon(lambda: len(durations) >= CLIENTS)
