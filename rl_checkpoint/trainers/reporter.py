@@ -27,6 +27,7 @@ class Reporter:
         self.client = GatewayClient(url)
         self._since_step: list[str] = []
         self._since_save: list[str] = []
+        self._may_lose_a_save = False
 
     def used(self, call_ids: Iterable[str], *, is_trained: bool = True) -> None:
         """The trainer has these calls. Those of an evaluation are not trained: they shape no weights."""
@@ -38,6 +39,9 @@ class Reporter:
     def serving(self, step: int) -> None:
         try:
             self.client.serving(step, self._since_step)
+            if self._may_lose_a_save:  # The gateway keeps a call for one more save unless `saved` lists it.
+                listed = set(self._since_step)
+                self._since_save = [call_id for call_id in self._since_save if call_id not in listed]
             self._since_step = []
         except GatewayError as error:
             log.warning("a resume may not catch up with this step: %s", error)
@@ -56,6 +60,7 @@ class Reporter:
         """
         self._since_step = []
         self._since_save = []
+        self._may_lose_a_save = bool(options.get("catch_up"))
         try:
             answer = self.client.restored(step, checkpoint=checkpoint, **options)
         except GatewayError as error:

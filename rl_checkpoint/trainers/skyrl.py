@@ -137,8 +137,8 @@ class GatewayCallback(TrainingCallback):  # type: ignore[misc]
         self._sees_calls |= bool(call_ids)
         if (group := _group.get()) is not None:
             self._groups[group] += call_ids
-        else:
-            self._reporter.used(call_ids, is_trained=not self._is_evaluating)
+        elif not self._is_evaluating:  # An evaluation's scope keeps its calls from any other step.
+            self._reporter.used(call_ids)
 
     def _note_groups(self, uids: Iterable[str], *, are_trained: bool = True) -> None:
         for uid in self._groups.keys() & uids:

@@ -11,6 +11,7 @@ from waiting import STUCK_TIMEOUT
 from rl_checkpoint import config
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.gateway.reply_order import ReplyOrder
+from rl_checkpoint.trainers.reporter import Reporter
 
 pytestmark = pytest.mark.anyio
 
@@ -316,6 +317,25 @@ async def test_an_older_checkpoint_is_a_rollback_unless_the_trainer_catches_up(
     await job.gateway.tell("saved", step=2, trained=ids_of(first[1:]) * listed)
     await job.ask(2)
     await job.restore(0, catch_up=catch_up)
+    assert reused(await job.train(0, 3)) == tokens
+
+
+@pytest.mark.parametrize(("saves_first", "tokens"), [(False, [8, 8, 8]), (True, [8, 8, 0])])
+@pytest.mark.slow
+async def test_an_adapter_whose_last_save_is_lost_catches_up_from_the_one_before(start, saves_first, tokens):
+    job = await start()
+    reporter = Reporter(job.gateway.root)
+    await asyncio.to_thread(reporter.restored, 0, None, catch_up=True)
+    for step in (1, 2, 3):
+        reporter.used(ids_of(await job.ask(step - 1)))
+        if step == 3 and saves_first:
+            await asyncio.to_thread(reporter.saved, step, None)
+        await job.gateway.update(step)
+        await asyncio.to_thread(reporter.serving, step)
+    if not saves_first:
+        await asyncio.to_thread(reporter.saved, 3, None)
+    await job.kill_everything()
+    await job.restore(0, catch_up=True)
     assert reused(await job.train(0, 3)) == tokens
 
 
