@@ -18,7 +18,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.gateway.settings import REPLY_FIELD
+from rl_checkpoint.gateway.settings import REPLY_FIELD, SCOPE_HEADER
 from rl_checkpoint.site import Preemption
 from rl_checkpoint.trainers.reporter import Reporter, call_ids_in
 from rl_checkpoint.trainers.trl_identity import identity_of
@@ -232,8 +232,11 @@ class _SyncReports(_Reports):
         return self._generate(*args, **kwargs)
 
     def _post_and_note(self, *args: Any, **kwargs: Any) -> Any:
+        is_training = self._trainer.model.training
+        if not is_training:  # On a resume, `eval_on_start` must not wait for the calls of a later step.
+            kwargs["headers"] = {SCOPE_HEADER: f"the evaluation of step {self._trainer.state.global_step}"}
         reply = self._post(*args, **kwargs)
-        self._reporter.used(call_ids_in(reply), is_trained=self._trainer.model.training)
+        self._reporter.used(call_ids_in(reply), is_trained=is_training)
         return reply
 
 

@@ -35,7 +35,7 @@ def main(model, folder, url):
     folder = Path(folder)
 
     def logged(completion_ids, trainer_state, **_):
-        with (folder / "batches.jsonl").open("a") as log:
+        with (folder / ("batches.jsonl" if trainer.model.training else "evaluations.jsonl")).open("a") as log:
             log.write(json.dumps({"step": trainer_state.global_step, "ids": completion_ids}) + "\n")
         # A token counts once, or the policy could collapse onto one, and all its answers would be equal.
         return [sum(token % 2 == 0 for token in set(ids)) / len(ids) for ids in completion_ids]
@@ -60,12 +60,16 @@ def main(model, folder, url):
         temperature=0.7,
         max_steps=CUT + 1,
         save_steps=SAVED,
+        eval_on_start=True,
+        eval_strategy="steps",
+        eval_steps=CUT - 1,
         logging_steps=1,
         learning_rate=0.003,
     )
     send_weights_by_path(folder / "weights")
     data = Dataset.from_dict({"prompt": [f"Say number {n}" for n in range(40)]})
-    trainer = GRPOTrainer(model, logged, args, data, callbacks=[LongLastRollout()])
+    held_out = Dataset.from_dict({"prompt": ["Say a letter"]})
+    trainer = GRPOTrainer(model, logged, args, data, held_out, callbacks=[LongLastRollout()])
     trainer.add_callback(GatewayCallback(trainer))
     trainer.train(resume_from_checkpoint=get_last_checkpoint(args.output_dir))
     (folder / "history.json").write_text(json.dumps(trainer.state.log_history))

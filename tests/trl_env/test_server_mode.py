@@ -53,7 +53,13 @@ def test_the_rollouts_of_unsaved_steps_are_used_again(model, tmp_path):
         status = real_engines.status(gateway)
     print(status)
 
-    batches = [json.loads(line) for line in (tmp_path / "batches.jsonl").read_text().splitlines()]
+    batches, evaluations = (
+        [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+        for name in ("batches.jsonl", "evaluations.jsonl")
+    )
+    # The evaluation at the resume's start leaves the calls of the lost step's evaluation alone.
+    assert [evaluation["step"] for evaluation in evaluations] == [0, CUT - 1, SAVED, CUT - 1, CUT + 1]
+    assert evaluations[3] == evaluations[1]
     assert [batch["step"] for batch in batches] == [*range(CUT), *range(SAVED, CUT + 1)]
     assert batches[CUT:-1] == batches[SAVED:CUT]
     for saved in cut:
@@ -63,11 +69,10 @@ def test_the_rollouts_of_unsaved_steps_are_used_again(model, tmp_path):
 
     tokens = status["counts"]["tokens"]
     assert tokens["generated"] + tokens["reused"] == sum(
-        len(ids) for one in batches[CUT:] for ids in one["ids"]
+        len(ids) for one in batches[CUT:] + evaluations[2:] for ids in one["ids"]
     )
-    assert (
-        status["counts"]["calls"].keys() == {"replay"} and status["upstreams"][0]["fingerprint"] == "compared"
-    )
+    assert status["counts"]["calls"] == {"replay": 4 * 4 + 2, "new": 2 + 2}  # Two evaluations are new.
+    assert status["upstreams"][0]["fingerprint"] == "compared"
     assert status["catch_up_tokens"] and not (
         status["catch_up_tokens_dropped"] or status["catch_up_steps_left"]
     )
