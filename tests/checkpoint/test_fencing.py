@@ -1,8 +1,10 @@
 import os
+import threading
 from collections import Counter
 from itertools import count
 
 import pytest
+from waiting import STUCK_TIMEOUT
 from workload import grow, kept, lengths
 
 from rl_checkpoint import Checkpointer, FencedError, SaveConfig
@@ -54,7 +56,7 @@ class StallingOs:
 
 def race(store, monkeypatch, at, newcomer_saves, going_back):
     """The old job opens, restores and saves twice. At its `at`-th operation a new one comes."""
-    jobs, seen = {}, []
+    jobs, seen, has_come = {}, [], threading.Event()
 
     def newcomer():
         returned = list(jobs["old"].saved) if "old" in jobs else []
@@ -63,6 +65,7 @@ def race(store, monkeypatch, at, newcomer_saves, going_back):
         assert seen[0] >= max(returned, default=0), "a save that had returned is lost"
         for step in range(20, 20 + newcomer_saves):
             jobs["new"].save(step)
+        has_come.set()
 
     stalling = StallingOs(-1, newcomer)
     monkeypatch.setattr(directory, "os", stalling)
@@ -76,10 +79,11 @@ def race(store, monkeypatch, at, newcomer_saves, going_back):
         for step in (10, 11):
             jobs["old"].save(step)
     except FencedError:
-        assert seen
+        assert stalling.stalled_in
     stalling.left = -1
-    if not seen:
+    if not stalling.stalled_in:
         return None
+    assert has_come.wait(STUCK_TIMEOUT)  # It may have come while a background thread of the old job stalled.
 
     winners = []
     for job in jobs.values():
