@@ -313,11 +313,14 @@ async def a_restart_with_a_smaller_limit_makes_room(disk, server):
     saved = await disk.fill(gateway)
     await disk.kill(gateway)
     gateway = await disk.world.gateway(server, store=disk.store, keep_bytes=50_000, replay=True)
-    assert await gateway.count("calls_dropped", "full")
     await settle(gateway)
-    assert not (await gateway.status())["store"]["error"]
-    assert (await disk.sample(gateway, saved[-1]))[1] == 100
-    assert (await disk.sample(gateway, saved[0]))[1] == 0
+    status = await gateway.status()
+    assert not status["store"]["error"]
+    # Seeds count from 1, and the oldest calls go. How many streamed calls have reached the disk varies.
+    dropped = await gateway.count("calls_dropped", "full")
+    assert dropped and dropped + status["kept"]["calls"] >= len(saved)
+    assert (await disk.sample(gateway, dropped + 1))[1] == 100
+    assert (await disk.sample(gateway, dropped))[1] == 0
     seed, _ = await disk.sample(gateway)
     await gateway.stop()
     gateway = await disk.world.gateway(server, store=disk.store, replay=True)
