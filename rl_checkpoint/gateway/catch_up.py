@@ -109,6 +109,12 @@ class Steps:
         self.trained_by |= dict.fromkeys(new, step)
         return list(new.values())
 
+    def lacks_a_report(self, step: int) -> bool:
+        """Whether a trainer that reports its steps has left out one between its last save and `step`."""
+        saved, reported = self._tracker.versions.saved, set(self._step_of.values())
+        first = saved.step + 1 if saved else min(reported, default=step)
+        return self.is_reporting and any(at not in reported for at in range(first, step + 1))
+
     def trained_until(self, step: int) -> list[str]:
         return [call_id for call_id, trained_by in self.trained_by.items() if trained_by <= step]
 

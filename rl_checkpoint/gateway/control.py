@@ -59,6 +59,8 @@ class Control:
         """Held for each of the trainer's reports."""
         self._order = ReplyOrder()
         self._max_staleness: int | None = None
+        self._may_have_lost_reports = True
+        """Until the next save or restore: a `serving` that was never stored dies with its gateway."""
 
     async def start(self) -> None:
         """Restores the calls onto the members, and begins to watch the upstreams and to save."""
@@ -376,17 +378,26 @@ class Control:
             spent = [*trained, *(steps.trained_until(previous.step) if previous else ())]
             gone = index.remove(self._entries_of(spent), "trained")
             biased = index.remove(index.biased_by(covered), "given_up")
-            if (
-                not is_listed
-            ):  # Any delivered call may be in the checkpoint, and the others are the longer ones.
-                asked_for = [entry for entry in index.entries.values() if not entry.is_replayable]
-                biased += index.remove(asked_for, "unlisted")
+            biased += index.remove(self._perhaps_trained(checkpoint.step, is_listed=is_listed), "unlisted")
+            self._may_have_lost_reports = False
             await self._release(gone + biased)
             await self._watcher.check_all()  # The last update may have gone around us a moment ago.
             self._storage.reports += 1
             steps.saved(checkpoint, names, gone)
             await self._record()
         return {"version": self._tracker.versions.version, "released": len(gone)}
+
+    def _perhaps_trained(self, step: int, *, is_listed: bool) -> list[Entry]:
+        """The calls of which no list says whether the checkpoint of this step has them.
+
+        Those that are still running go too, since alone they would be too long a sample.
+        """
+        asked_for = [entry for entry in self._index.entries.values() if not entry.is_replayable]
+        if not is_listed:
+            return asked_for
+        if self._may_have_lost_reports and self._steps.lacks_a_report(step):
+            return [entry for entry in asked_for if entry.number[0] < self._state.start]
+        return []
 
     async def restored(
         self, checkpoint: Checkpoint, max_staleness: int | None, adapter_suffix: str | None, catch_up: bool
@@ -408,7 +419,7 @@ class Control:
             self._max_staleness = max_staleness
             tracker.announced()
             steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
-            index.needs_same_weights = index.doubts_restart = False
+            index.needs_same_weights = index.doubts_restart = self._may_have_lost_reports = False
             index.used = steps.used()
             await self._watcher.publish()
             cut = await self._take_stock(replay=True)

@@ -44,6 +44,36 @@ async def test_a_store_that_is_down_never_stops_the_serving(world, caplog):
     assert (await gateway.tell("restored", step=1))["calls"] == 2
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+@pytest.mark.parametrize("restarts", [1, 2])
+async def test_a_trained_call_is_not_replayed_if_its_report_dies_with_the_gateway(world, is_lost, restarts):
+    gateway = await world.gateway(await world.server())
+    await gateway.tell("restored", step=0)
+    trained = await gateway.sample(prompt=[1])
+    await gateway.sample(prompt=[2])
+    await gateway.update(1)
+    await gateway.until_restorable()
+    await gateway.until_state_is_saved()
+    store = Path(gateway.settings.store)
+    without_the_report = {"store": str(shutil.copytree(store, store.with_name("aside")))}
+    await gateway.tell("serving", step=1, trained=[trained.note["call_id"]])
+    gateway = await world.after_a_kill(gateway, **(without_the_report if is_lost else {}))
+    status = await gateway.status()
+    assert (status["step"], status["kept"]["calls"]) == (0 if is_lost else 1, 2)
+
+    await gateway.update(2)
+    await gateway.tell("serving", step=2, trained=[])
+    if restarts == 2:
+        gateway = await world.after_a_kill(gateway)
+    await gateway.update(3)
+    await gateway.tell("serving", step=3, trained=[])
+    await gateway.sample(prompt=[3])
+    await gateway.tell("saved", step=3, trained=[])
+    await gateway.tell("restored", step=3)
+    reused = [(await gateway.sample(prompt=[token])).note["reused_tokens"] for token in (1, 2, 3)]
+    assert reused == [0, 0 if is_lost else 8, 8]
+
+
 async def test_a_second_gateway_on_the_store_stops_the_first(world):
     server = await world.server()
     first = await world.gateway(server)
