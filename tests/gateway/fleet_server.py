@@ -30,6 +30,8 @@ class FleetServer(ScriptedServer):
         """How it says that it is paused, as vLLM 0.36 does: by "status" or by "event"."""
         self.is_prefilling = False
         """While it is set no request gets a token, and the cache fills."""
+        self.never_answers = None
+        """A path whose next request gets no answer. It is None again once that has come."""
         self._cache = 0
         self._dying = None
         super().__init__(*arguments, **options)
@@ -47,6 +49,9 @@ class FleetServer(ScriptedServer):
         self._wake()
 
     async def _handle(self, request):
+        if request.path == self.never_answers:
+            self.never_answers = None
+            await asyncio.Event().wait()
         if self.is_stopped or (self.is_hung and request.path in _OF_THE_ENGINE):
             await self._until(lambda: not self.is_hung)
         if request.path == "/metrics" and self.kind == "vllm":

@@ -251,10 +251,9 @@ async def test_two_labels_at_two_addresses_are_not_one_version(world):
 async def test_a_restore_ends_an_update_that_hangs(world):
     gateway, (first, _), addresses = await own_addresses(world, 2)
     await gateway.post(f"{addresses[0]}/start_weight_update", {})
-    first.hang()
+    first.never_answers = "/collective_rpc"
     hanging = asyncio.create_task(gateway.ask("POST", f"{addresses[0]}/collective_rpc", json={"weights": 1}))
-    await eventually(lambda: gateway.service.control.fleet.updates._sends)
-    first.is_hung = False  # It answers new requests again, and never that one.
+    await eventually(lambda: not first.never_answers)
     await gateway.tell("restored", step=0)
     assert (await hanging)[0] == 502 and not (await gateway.status())["updating"]
 
