@@ -251,13 +251,17 @@ class World:
         with suppress(Exception):
             await gateway.stop()
 
-    async def after_a_kill(self, gateway, **settings):
-        """A gateway on what a kill would leave of this one's store, once its tokens are restorable."""
+    async def copy_of_store(self, gateway):
+        """What a kill would leave of this gateway's store, once its tokens are restorable."""
         await gateway.until_restorable()
         if not (await gateway.status())["store"]["error"]:
             await gateway.until_state_is_saved()
         copy = next(self._stores)
         await eventually(lambda: _copied(gateway.settings.store, copy))
+        return copy
+
+    async def after_a_kill(self, gateway, **settings):
+        copy = await self.copy_of_store(gateway)
         await self._stop(gateway)
         return await self.gateway(**vars(gateway.settings) | {"store": copy, "replay": False} | settings)
 

@@ -52,10 +52,7 @@ async def test_a_trained_call_is_not_replayed_if_its_report_dies_with_the_gatewa
     trained = await gateway.sample(prompt=[1])
     await gateway.sample(prompt=[2])
     await gateway.update(1)
-    await gateway.until_restorable()
-    await gateway.until_state_is_saved()
-    store = Path(gateway.settings.store)
-    without_the_report = {"store": str(shutil.copytree(store, store.with_name("aside")))}
+    without_the_report = {"store": await world.copy_of_store(gateway)}
     await gateway.tell("serving", step=1, trained=[trained.note["call_id"]])
     gateway = await world.after_a_kill(gateway, **(without_the_report if is_lost else {}))
     status = await gateway.status()
