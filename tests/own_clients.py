@@ -21,6 +21,7 @@ import real_engines
 from real_engines import Servers, count, status
 from waiting import until
 
+from rl_checkpoint import config
 from rl_checkpoint.gateway import GatewayClient
 
 TESTS = Path(__file__).parent
@@ -220,7 +221,9 @@ class WithOwnClients:
         job.reports.serving(2)
         of_the_lost_step = job.generate("Lost")
         until_in_mid_answer(job.gateway, cut := job.begin("Cut"))
-        time.sleep(0.1)  # Two background saves.
+        self.hold_still(*job.servers.roots)
+        time.sleep(3 * config.LABEL_CHECK_EVERY)  # A token is stored once a check has shown its weights.
+        until_restorable(job.gateway)
         job.gateway_process.close()
         assert not all(future.done() and not future.exception() for future in cut), "no answer was cut"
         for future in cut:
@@ -238,6 +241,10 @@ class WithOwnClients:
         reused = count(job.gateway, "tokens", "reused")
         assert job.steps_of(job.generate("Cut")) == {2}
         assert count(job.gateway, "tokens", "reused") > reused and count(job.gateway, "tokens", "generated")
+
+    def hold_still(self, root):
+        """Stops the decoding and ends no request, since a fast machine would finish the answers first."""
+        urllib.request.urlopen(f"{root}/pause?mode=keep", b"").close()
 
     def addresses_that_serve(self, job):
         """One server is dead by now."""

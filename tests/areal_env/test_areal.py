@@ -8,6 +8,7 @@ from functools import partial
 from unittest import mock
 
 import aiohttp
+import requests
 import sglang_setup
 from areal.api import ModelRequest, ParamSpec, WeightUpdateMeta
 from areal.api.alloc_mode import ModelAllocation
@@ -71,6 +72,10 @@ class TestOnSGLang(OnAReaL):
     @staticmethod
     def serve(folder):
         return sglang_setup.serve(folder, {"enable-return-routed-experts": None})
+
+    def hold_still(self, root):
+        key = {"Authorization": f"Bearer {sglang_setup.ADMIN_KEY}"}
+        requests.post(f"{root}/pause_generation", json={"mode": "in_place"}, headers=key).raise_for_status()
 
     class Clients(Clients):
         engine_class, backend = RemoteSGLangEngine, "sglang:d1"
