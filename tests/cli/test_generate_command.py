@@ -189,16 +189,26 @@ def test_ctrl_c_loses_no_token(command, generate, monkeypatch):
     assert (recovered["tokens"], recovered["finished"], recovered["partial"]) == (4 * 5 + 2 * 3, 2, 4)
 
 
+# A fast machine would otherwise end the job before its first report of progress.
+AT_A_LARGE_MODELS_PACE = """
+import runpy, time
+from rl_checkpoint.engines.transformers import TransformersEngine
+step = TransformersEngine.step
+TransformersEngine.step = lambda engine: time.sleep(0.1) or step(engine)
+runpy.run_module("rl_checkpoint.cli", run_name="__main__")
+"""
+
+
 @pytest.mark.slow
 def test_sigterm_loses_no_token_and_asks_for_a_requeue(command, generate):
     flags = ["--seed=0", "--max-new-tokens", "150", "--save-every", "1000"]
     total = generate(*flags, "--store", "whole", "--out", "whole.jsonl")["done"]["generated"]
-    child = [sys.executable, "-m", "rl_checkpoint.cli", *command, *flags, "--json"]
+    child = [sys.executable, "-c", AT_A_LARGE_MODELS_PACE, *command, *flags, "--json"]
     with subprocess.Popen(
         child, stdout=subprocess.PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"}
     ) as process:
         stream = map(json.loads, process.stdout)
-        first = next(event for event in stream if event["event"] == "progress")
+        first = next(event for event in stream if event["event"] == "progress" and event["generated"])
         process.terminate()
         last = {event["event"]: event for event in [first, *stream]}
     assert (process.returncode, last["stopped"]["reason"]) == (75, "SIGTERM")
