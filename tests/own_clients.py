@@ -244,7 +244,7 @@ class WithOwnClients:
 
     def hold_still(self, root):
         """Stops the decoding and ends no request, since a fast machine would finish the answers first."""
-        urllib.request.urlopen(f"{root}/pause?mode=keep", b"").close()
+        real_engines.post(f"{root}/pause?mode=keep", {})
 
     def addresses_that_serve(self, job):
         """One server is dead by now."""

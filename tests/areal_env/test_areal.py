@@ -8,7 +8,7 @@ from functools import partial
 from unittest import mock
 
 import aiohttp
-import requests
+import real_engines
 import sglang_setup
 from areal.api import ModelRequest, ParamSpec, WeightUpdateMeta
 from areal.api.alloc_mode import ModelAllocation
@@ -74,8 +74,7 @@ class TestOnSGLang(OnAReaL):
         return sglang_setup.serve(folder, {"enable-return-routed-experts": None})
 
     def hold_still(self, root):
-        key = {"Authorization": f"Bearer {sglang_setup.ADMIN_KEY}"}
-        requests.post(f"{root}/pause_generation", json={"mode": "in_place"}, headers=key).raise_for_status()
+        real_engines.post(f"{root}/pause_generation", {"mode": "in_place"}, sglang_setup.ADMIN_KEY)
 
     class Clients(Clients):
         engine_class, backend = RemoteSGLangEngine, "sglang:d1"
