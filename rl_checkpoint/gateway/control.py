@@ -392,9 +392,9 @@ class Control:
 
         Those that are still running go too, since alone they would be too long a sample.
         """
-        asked_for = [entry for entry in self._index.entries.values() if not entry.is_replayable]
+        asked_for = (entry for entry in self._index.entries.values() if not entry.is_replayable)
         if not is_listed:
-            return asked_for
+            return list(asked_for)
         if self._may_have_lost_reports and self._steps.lacks_a_report(step):
             return [entry for entry in asked_for if entry.number[0] < self._state.start]
         return []
