@@ -10,6 +10,7 @@ from scripted import WORDS, ScriptedWorker
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.rollouts import RolloutPool
+from rl_checkpoint.rollouts.position import Position
 
 SAMPLES, BATCH = 2, 2
 
@@ -26,6 +27,16 @@ def log_passes(log):
         return round_
 
     SaveLoop.run = logged
+
+
+def log_starting_over(log):
+    start_over = Position.start_over
+
+    def logged(position, generation):
+        log("start over", generation)
+        start_over(position, generation)
+
+    Position.start_over = logged
 
 
 def trainer(store, log, life, steps=None):
@@ -48,6 +59,7 @@ def trainer(store, log, life, steps=None):
 
     log("life")
     log_passes(log)
+    log_starting_over(log)
     with (
         Checkpointer(store, keep=1, config=SaveConfig(stream_every=0.02)) as run,
         RolloutPool(run, [worker] * rng.randint(1, 3), play, range(10**6), samples=SAMPLES, ahead=6) as pool,

@@ -17,13 +17,18 @@ from rl_checkpoint.store.layout import Store
 
 
 def check_tokens(life, step, restored):
-    """Every token of the saved weights that came before a pass that landed is back. Returns how many."""
+    """Every token of the saved weights that came before a pass that landed is back. Returns how many.
+
+    After a third death on one step, the groups start over with new ids. Their earlier calls are not owed.
+    """
     landed = {line[1] for line in life if line[0] == "landed"}
+    generation = max((line[1] for line in life if line[0] == "start over"), default=0)
     owed, unsaved = {}, {}
     for kind, *fields in life:
         if kind == "tokens":
             worker, call_id, _, length, version = fields
-            if version <= step and int(re.match(r"\d+", call_id)[0]) >= BATCH * step:
+            group, its_generation = map(int, re.match(r"(\d+)(?:-(\d+))?", call_id).groups(0))
+            if version <= step and group >= BATCH * step and its_generation >= generation:
                 unsaved.setdefault(worker, {})[call_id] = length
         elif kind == "life":
             unsaved.clear()
@@ -33,6 +38,16 @@ def check_tokens(life, step, restored):
         one: (restored.get(one), length) for one, length in owed.items() if restored.get(one, 0) < length
     } == {}
     return len(owed)
+
+
+def test_only_the_calls_from_before_a_start_over_are_excused():
+    tokens = [["tokens", "worker", call_id, 0, 5, 7] for call_id in ("15/0", "15-2/0")]
+    life = [*tokens, ["pass", 1, "worker"], ["landed", 1]]
+    assert check_tokens([*life, ["start over", 2]], 7, {"15-2/0": 5}) == 1
+    with pytest.raises(AssertionError):
+        check_tokens([*life, ["start over", 2]], 7, {"15/0": 5})
+    with pytest.raises(AssertionError):
+        check_tokens(life, 7, {"15-2/0": 5})
 
 
 @pytest.mark.slow
