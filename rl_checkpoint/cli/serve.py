@@ -16,7 +16,7 @@ from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.settings import BACKLOG, KEY_VARIABLE, Settings
 
-MODULES = ("aiohttp", "msgspec", "prometheus_client", "re2")
+MODULES = ("aiohttp", "msgspec", "prometheus_client", "re2", "zstandard")
 """What the extra `gateway` installs."""
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _REPLICAS_LINGER = 10.0

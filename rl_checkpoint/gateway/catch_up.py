@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from rl_checkpoint.checkpoint.lost_steps import CatchUp, restarted
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.step_log import Entry, StepLog
-from rl_checkpoint.gateway import index
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.settings import CONTROL
 from rl_checkpoint.weights.tracker import Tracker
@@ -118,13 +117,16 @@ class Steps:
     def trained_until(self, step: int) -> list[str]:
         return [call_id for call_id, trained_by in self.trained_by.items() if trained_by <= step]
 
-    def saved(self, checkpoint: Checkpoint, trained: Mapping[str, str], released: list[index.Entry]) -> None:
-        """First release `trained`, and the calls that were trained until the previous save."""
+    def saved(self, checkpoint: Checkpoint, trained: Mapping[str, str], first: list[int] | None) -> None:
+        """First release `trained`, and the calls that were trained until the previous save.
+
+        `first` is the number of the first call of `trained` that was still kept.
+        """
         step, tracker, catch_up = checkpoint.step, self._tracker, self._catch_up
         versions, previous = tracker.versions, tracker.versions.saved
         if previous:
             self.trained_by = {call: by for call, by in self.trained_by.items() if by > previous.step}
-        self._released_from = min((call.number for call in released if call.call_id in trained), default=None)
+        self._released_from = first
         self._saved_fingerprint = None
         names = self._note_trained(step, trained)
         self._saved_early = names if self.step is not None and self.step < step else []
@@ -143,21 +145,19 @@ class Steps:
             replace(steps, identity=identity, entries=later + steps.entries, reached=len(later)), None
         )
 
-    def spent(self, checkpoint: Checkpoint, calls: Iterable[index.Entry]) -> list[index.Entry]:
-        """The calls that a trainer which restores this checkpoint must not get.
+    def spoiled_after(self, checkpoint: Checkpoint) -> list[int] | None:
+        """The number after which a trainer that restores this checkpoint must get no call, if there is one.
 
         If it goes back past a save, the calls that this has released had ended early. The rest would be too
         long a sample, so all go that began after the first of those.
         """
         saved = self._tracker.versions.saved
-        first = self._released_from if saved and checkpoint.step < saved.step else None
-        trained = set(self.trained_until(checkpoint.step))
-        return [call for call in calls if call.call_id in trained or (first and call.number > first)]
+        return self._released_from if saved and checkpoint.step < saved.step else None
 
     def restored(
         self, checkpoint: Checkpoint, tokens: Counter[int], max_staleness: int, *, catches_up: bool
     ) -> None:
-        """First release the calls that are `spent`. `tokens` counts the rest by version."""
+        """First release the calls that are trained or spoiled. `tokens` counts the rest by version."""
         step, tracker, catch_up = checkpoint.step, self._tracker, self._catch_up
         steps, before = catch_up.steps, tracker.versions.saved_before
         if catches_up and before and before[:2] == checkpoint[:2]:
@@ -285,15 +285,9 @@ class Steps:
         names = (name for entry in self._catch_up.steps.lost for name in entry.trained)
         return self.trained_by.keys() | {name.partition("@")[0] for name in names}
 
-    def in_order_of_ending(self, calls: Iterable[index.Entry]) -> list[str]:
-        """The finished calls, if there are steps to catch up with. None is before one of an earlier step."""
-        step_of = {old: self._step_of[old] for old in self._tracker.versions.pending}
-        places = [
-            (step_of.get(call.extent.newest, -1), call.extent.ended, call.call_id)
-            for call in calls
-            if step_of and call.extent and call.extent.ended
-        ]
-        return [call_id for _, _, call_id in sorted(places)]
+    def pending_steps(self) -> dict[int, int]:
+        """The step of each version that the trainer may yet rebuild."""
+        return {old: self._step_of[old] for old in self._tracker.versions.pending}
 
     def status(self) -> dict[str, int]:
         return self._catch_up.metrics()

@@ -88,10 +88,10 @@ async def answer(control: Control, fleet: Fleet, route: str, message: Message) -
             return Answer(200, [("Content-Type", "text/plain; version=0.0.4")], generate_latest(registry))
         case "POST", "serving":
             serving = _parsed(message, _Serving)
-            return Answer.of(await control.serving(serving.step, serving.trained))
+            return Answer.of(await control.reports.serving(serving.step, serving.trained))
         case "POST", "saved":
             saved = _parsed(message, _Saved)
-            return Answer.of(await control.saved(saved.named, saved.trained))
+            return Answer.of(await control.reports.saved(saved.named, saved.trained))
         case "POST", "restored":
             told = _parsed(message, _Restored)
             try:
@@ -99,11 +99,13 @@ async def answer(control: Control, fleet: Fleet, route: str, message: Message) -
             except InvalidValueError as error:
                 raise refusal(400, str(error)) from None
             return Answer.of(
-                await control.restored(told.named, told.max_staleness, told.adapter_suffix, told.catch_up)
+                await control.reports.restored(
+                    told.named, told.max_staleness, told.adapter_suffix, told.catch_up
+                )
             )
         case "POST", "replay":
             _parsed(message, _Replay)
-            return Answer.of(await control.replay())
+            return Answer.of(await control.reports.replay())
         case "POST", "confirm":
             return Answer.of(await fleet.confirm(_parsed(message, _Confirm).upstream))
         case "POST", "drain":

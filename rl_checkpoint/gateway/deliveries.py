@@ -8,7 +8,7 @@ outlives the process without a sync.
 import asyncio
 import hashlib
 import tempfile
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +49,9 @@ class Deliveries:
 
     def __contains__(self, call_id: str) -> bool:
         return call_id in self._delivered
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._delivered)
 
     def _apply(self, line: str) -> None:
         (self._delivered.add if line[0] == "+" else self._delivered.discard)(line[1:])

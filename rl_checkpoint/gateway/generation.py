@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 
 from rl_checkpoint.errors import EngineError
 from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.control import Claimed, Control
-from rl_checkpoint.gateway.index import WHOLE, Ending
+from rl_checkpoint.gateway.entries import WHOLE
+from rl_checkpoint.gateway.index import Ending
+from rl_checkpoint.gateway.kept_calls import Claimed, KeptCalls
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import without_token_ids
 from rl_checkpoint.gateway.settings import REPLY_FIELD
@@ -18,9 +19,9 @@ from rl_checkpoint.wire.streams import Json, NoTokenIdsError
 class Generation:
     """The replica fills it, and a `Reply` reads its `news`."""
 
-    def __init__(self, upstreams: Upstreams, control: Control) -> None:
+    def __init__(self, upstreams: Upstreams, calls: KeptCalls) -> None:
         self._upstreams = upstreams
-        self._control = control
+        self._calls = calls
         self.claimed: list[Claimed] = []
         self.tasks: dict[Output, asyncio.Task[None]] = {}
         self.ending = Ending()
@@ -53,7 +54,7 @@ class Generation:
         """Write the reply's last bytes inside it."""
         entries = [claimed.entry for claimed in self.claimed]
         if unmarked := [entry.call_id for entry in entries if entry.asked_seed is None and not entry.ticket]:
-            await self._control.delivering(unmarked)
+            await self._calls.delivering(unmarked)
         yield
         self.ending = Ending(delivered=True)
 

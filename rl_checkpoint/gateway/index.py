@@ -4,21 +4,39 @@ Invariant: the choice never depends on how an answer turned out. It looks at key
 order in which calls began, and never at lengths or finish reasons. All calls of a key expire together.
 """
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from rl_checkpoint import Prefix, config
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint import config
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.entries import (
+    CONTINUED,
+    FORMS,
+    WHOLE,
+    Entry,
+    EntryTable,
+    Extent,
+    Mask,
+    RowFinder,
+    Rows,
+    extent_fields,
+    halves,
+    mapped,
+    pair_of,
+    request_fields,
+)
 from rl_checkpoint.weights.versions import Versions
 
-CONTINUED, WHOLE = "continued", "whole"
-"""The forms of a call: it goes on from its tokens, or it is recorded whole."""
-_CALL_BYTES = 2_048
-"""About the memory that a call takes beside its tokens."""
+_LEAST_TO_TIDY = 16_384
+_LEAST_LENT_SEEDS = 200_000
+_HEADROOM = 64
+"""A store that is over its limit frees this part of the limit too, so that it need not for each call."""
 
 
 class Lookup(NamedTuple):
@@ -47,324 +65,374 @@ class Ending(NamedTuple):
     """Whether its client has hung up."""
 
 
-class Extent(NamedTuple):
-    """A call's size, and the versions of its first and last tokens."""
+class LentSeeds:
+    """The `pair_of` each call that replay may give, or has given, to a request with another seed.
 
-    nbytes: int
-    oldest: int
-    newest: int
-    ended: float | None
-    """The time at which it first ended, if it has."""
-    tokens: int = 0
+    A new call with that key and seed would be the same answer again, so it draws with a derived seed.
+    """
 
-    @classmethod
-    def of(cls, prefix: Prefix) -> Self | None:
-        """None for a call that is not worth keeping."""
-        if not len(versions := prefix.policy_versions) or prefix.metadata.get("expired"):
-            return None
-        nbytes = 8 * len(versions) + sum(rows.nbytes for rows in prefix.columns.values())
-        ended = prefix.metadata.get("ended") if prefix.finish_reason else None
-        return cls(nbytes + _CALL_BYTES, int(versions[0]), int(versions[-1]), ended, len(versions))
+    def __init__(self, pairs: NDArray[np.uint64]) -> None:
+        self._lend(np.zeros(0, np.uint64), np.zeros(0, np.int32), pairs)
 
+    def _lend(self, old: NDArray[np.uint64], rounds: NDArray[np.int32], new: NDArray[np.uint64]) -> None:
+        pairs, first = np.unique(np.concatenate([new, old]), return_index=True)
+        newest = np.full(len(new), rounds.max(initial=0) + 1, np.int32)
+        # The pairs are sorted, and each has the round in which it was lent, or 0 if it is no longer. A save
+        # reads both from another thread, so they are replaced as one.
+        self._lent = pairs, np.concatenate([newest, rounds])[first]
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Entry:
-    """One call. The fields up to `form` are stored as its metadata."""
+    def _places(self, wanted: NDArray[np.uint64]) -> Rows:
+        pairs, _ = self._lent
+        places = np.searchsorted(pairs, wanted[wanted <= pairs[-1]] if len(pairs) else wanted[:0])
+        return places[np.isin(pairs[places], wanted)]
 
-    key: str
-    number: list[int]
-    """The gateway's start and a count within it. They give the order in which calls began."""
-    began: float
-    seed: int | None
-    """The seed that draws its tokens."""
-    asked_seed: int | None = None
-    """The seed of the last request that had it."""
-    ticket: list[Any] | None = None
-    """That request's `IdempotencyKey`, and the call's place among its samples."""
-    delivered: bool = False
-    given_up: bool = False
-    """These two are that request's `Ending`."""
-    left_at: int | None = None
-    """How many updates had passed when it was last known to have a client."""
-    left: float | None = None
-    """The time at which its last request ended. It is None if the gateway's death ended that."""
-    sent: list[Any] | None = None
-    """The gateway's start and the time at which a whole call last started over, if it has."""
-    form: str | None = None
-    """It is None in the calls of layouts 1 and 2, which are continued."""
-    holder: str = ""
-    extent: Extent | None = None
-    is_busy: bool = False
-    is_leaving: bool = False
-    """Whether its client has gone, so that it will be free in a moment."""
-    is_replayable: bool = False
-    is_orphan: bool = False
-    """Whether the death of its gateway or replica has cut it, so that its client will ask again."""
+    def __contains__(self, pair: int) -> bool:
+        return bool(self._lent[1][self._places(np.array([pair], np.uint64))].any())
 
-    @property
-    def call_id(self) -> str:
-        return f"{self.key[:16]}-{self.number[0]}-{self.number[1]}"
+    def add(self, new: NDArray[np.uint64], limit: int) -> None:
+        """The oldest pairs go if there are more than `limit`."""
+        (pairs, rounds), new = self._lent, new[new > 0]
+        if len(new) == 1 and len(places := self._places(new)):
+            rounds[places] = rounds.max() + 1
+        elif len(new):
+            kept = np.argsort(rounds, kind="stable")[-limit:]
+            kept = kept[rounds[kept] > 0]
+            self._lend(pairs[kept], rounds[kept], new)
 
-    @property
-    def is_cut(self) -> bool:
-        return self.extent is None or self.extent.ended is None
+    def discard(self, pairs: NDArray[np.uint64]) -> None:
+        self._lent[1][self._places(pairs)] = 0
 
-    def metadata(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STORED}
-
-    @classmethod
-    def of(cls, prefix: Prefix, holder: str) -> Self:
-        return cls(
-            **{name: prefix.metadata[name] for name in _STORED if name in prefix.metadata},
-            holder=holder,
-            extent=Extent.of(prefix),
-        )
-
-
-_STORED = (
-    *("key", "number", "began", "seed", "asked_seed", "ticket"),
-    *("delivered", "given_up", "left_at", "left", "sent", "form"),
-)
-
-
-@dataclasses.dataclass
-class _Key:
-    """The calls of one key."""
-
-    calls: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    open_to_claims: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    def to_stored(self) -> NDArray[np.uint64]:
+        pairs, rounds = self._lent
+        return pairs[rounds > 0]
 
 
 class Index:
-    """`start` numbers this start of the gateway. `counts` says where calls came from, and why they went."""
+    """`start` numbers this start of the gateway. `counts` says where calls came from, and why they went.
 
-    def __init__(self, start: int, lent_seeds: Iterable[Iterable[Any]]) -> None:
-        self._start = start
+    `on_unpacked` is given the packs and slots that no longer hold a call.
+    """
+
+    def __init__(
+        self,
+        table: EntryTable,
+        start: int,
+        lent_seeds: NDArray[np.uint64],
+        on_unpacked: Callable[[NDArray[Any], NDArray[Any]], None],
+    ) -> None:
+        self.table = table
+        self.start = start
+        self._on_unpacked = on_unpacked
         self._begun = 0
-        self._keys: dict[str, _Key] = {}
-        self._tickets: dict[str, dict[int, Entry]] = {}
-        self.lent_seeds: dict[Any, None] = dict.fromkeys(map(tuple, lent_seeds))
-        """The key and seed of each call that replay may give, or has given, to a request with another seed.
-
-        A new call with that key and seed would be the same answer again, so it draws with a derived seed.
-        """
+        self.lent_seeds = LentSeeds(lent_seeds)
         self.needs_same_weights = False
         """Whether replay was opened on the promise that the weights do not change."""
         self.doubts_restart = False
         """Whether only a flag says that the clients have started over, and no request has borne that out."""
         self.used: Container[str] = ()
         """The calls that a trainer has used. A catch-up needs each, even if a later one has its seed."""
-        self.entries: dict[str, Entry] = {}
-        self.nbytes = 0
         self.counts: Counter[tuple[str, str]] = Counter()
+        self._removed: list[tuple[str, str]] = []
+        self._rebuild()
 
-    def add(self, entry: Entry) -> None:
-        self.entries[entry.call_id] = self._keys.setdefault(entry.key, _Key()).calls[entry.call_id] = entry
-        self.nbytes += entry.extent.nbytes if entry.extent else 0
-        if entry.ticket:
-            self._tickets.setdefault(entry.ticket[0], {})[entry.ticket[2]] = entry
+    def _rebuild(self) -> None:
+        table = self.table
+        self._open = RowFinder(table["key"], table.rows(table["is_open"]))
+        self._pairs = RowFinder(table["pair"], table.rows(table["pair"] > 0))
+        self._tickets = RowFinder(table["ticket"], table.rows(table["ticket"] > 0))
+        self._count = len(rows := table.rows())
+        self.nbytes = self.bytes_in_memory = 0
+        self._count_bytes(rows, 1)
 
-    def remove(self, entries: Iterable[Entry], why: str | None) -> list[Entry]:
-        removed = list(entries)
-        for entry in removed:
-            key = self._keys[entry.key]
-            del self.entries[entry.call_id], key.calls[entry.call_id]
-            key.open_to_claims.pop(entry.call_id, None)
-            if not key.calls:
-                del self._keys[entry.key]
-            self._drop_ticket(entry)
-            if why and entry.is_replayable:
-                self.lent_seeds.pop((entry.key, entry.seed), None)
-            self.nbytes -= entry.extent.nbytes if entry.extent else 0
-        if why and removed:
-            self.counts["calls_dropped", why] += len(removed)
+    def tidy(self) -> None:
+        """Call it now and then. It frees the memory of the calls that were removed."""
+        waste = len(self.table) - len(self) + self._open.additions + self._pairs.additions
+        if waste + self._tickets.additions > max(_LEAST_TO_TIDY, len(self) // 16):
+            self.table.tidy()
+            self._rebuild()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _count_bytes(self, rows: int | Rows, sign: int) -> None:
+        nbytes = self.table["nbytes"][rows]
+        self.nbytes += sign * int(nbytes.sum())
+        self.bytes_in_memory += sign * int((nbytes * (self.table["holder"][rows] > 0)).sum())
+
+    def resize(self, rows: int | Rows, **fields: Any) -> None:
+        """Sets columns, of which `nbytes` and `holder` count towards the totals."""
+        self._count_bytes(rows, -1)
+        self.table.set(rows, **fields)
+        self._count_bytes(rows, 1)
+
+    def repack(self, rows: Rows, pack: int, slots: int | Rows) -> None:
+        """These calls are in another pack now, or with 0 in none."""
+        packed = rows[self.table["pack"][rows] > 0]
+        self._on_unpacked(self.table["pack"][packed], self.table["slot"][packed])
+        self.table.set(rows, pack=pack, slot=slots)
+
+    def remove(self, rows: Rows, why: str | None) -> int:
+        """Returns how many of them were kept. Have their holders release what `take_removed` gives."""
+        table = self.table
+        if not len(rows := np.unique(rows[table["is_kept"][rows]])):
+            return 0
+        held = rows[table["holder"][rows] > 0]
+        holders = [table.holders[number] for number in table["holder"][held].tolist()]
+        self._removed += zip(holders, table.call_ids(held), strict=True)
+        if why:
+            self.lent_seeds.discard(table["pair"][rows[table["is_replayable"][rows]]])
+            self.counts["calls_dropped", why] += len(rows)
+        self.repack(rows, 0, 0)
+        self.resize(rows, is_kept=False, is_open=False, is_replayable=False, holder=0, nbytes=0, packing=0)
+        self._count -= len(rows)
+        return len(rows)
+
+    def take_removed(self) -> list[tuple[str, str]]:
+        """The holder and the id of each call that was removed since, and is still in memory."""
+        removed, self._removed = self._removed, []
         return removed
 
-    def _drop_ticket(self, entry: Entry) -> None:
-        if entry.ticket and (places := self._tickets.get(entry.ticket[0], {})).get(entry.ticket[2]) is entry:
-            del places[entry.ticket[2]]
-            if not places:
-                del self._tickets[entry.ticket[0]]
+    # Requests
 
-    def awaited(self, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[Entry]:
+    def _with_ticket(self, ticket: IdempotencyKey | None) -> Rows:
+        table, (name, rest) = self.table, halves(ticket.name) if ticket else (0, 0)
+        rows = self._tickets.find(name)
+        return rows.compress(table["is_kept"][rows] & (table["ticket_rest"][rows] == np.uint64(rest)))
+
+    def _open_rows(self, key: str) -> Rows:
+        rows = self._open.find(halves(key)[0])
+        return rows.compress(self.table["is_open"][rows])
+
+    def awaited(self, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[str]:
         """The calls of an earlier try of the request, if that may not have let go of them yet."""
-        held = list(self._tickets.get(ticket.name, {}).values()) if ticket else []
-        if ticket and any(entry.ticket and entry.ticket[1] != ticket.body for entry in held):
+        table, held = self.table, self._with_ticket(ticket)
+        if ticket and (table["body"][held] != np.uint64(halves(ticket.body)[0])).any():
             raise refusal(422, "this Idempotency-Key was used with another request")
-        keys = [self._keys[key] for key in {lookup.key for lookup in lookups} if key in self._keys]
-        leaving = [entry for key in keys for entry in key.open_to_claims.values() if entry.is_leaving]
-        return [entry for entry in held if entry.is_busy] + leaving
+        rows = np.concatenate([self._open_rows(key) for key in {lookup.key for lookup in lookups}])
+        return table.call_ids(np.append(held[table["is_busy"][held]], rows[table["is_leaving"][rows]]))
 
     def close_replay_if_clients_live(self, lookups: list[Lookup]) -> bool:
         """A first request that retries a cut call comes from a harness that has outlived the gateway."""
         doubts, self.doubts_restart = self.doubts_restart, False
-        calls = self._keys[lookups[0].key].calls.values() if lookups[0].key in self._keys else ()
-        if not (doubts and lookups[0].is_retry and any(entry.is_orphan for entry in calls)):
+        if not (doubts and lookups[0].is_retry):
             return False
-        self.close_replay(lambda _: True)
-        return True
+        if is_live := bool(self.table["is_orphan"][self._open_rows(lookups[0].key)].any()):
+            self.close_replay(True)
+        return is_live
 
-    def close_replay(self, is_closed: Callable[[Entry], bool]) -> None:
+    def close_replay(self, is_closed: Mask | bool) -> None:
         """From now on, only a retry gets these calls."""
-        for entry in self.entries.values():
-            if entry.is_replayable and is_closed(entry):
-                entry.is_replayable = False
-                self._open(entry)
+        self._free(self.table.rows(self.table["is_replayable"] & is_closed), replay=False)
 
     def claim(
-        self, lookups: list[Lookup], ticket: IdempotencyKey | None, versions: Versions, now: float
+        self,
+        holder: str,
+        lookups: list[Lookup],
+        ticket: IdempotencyKey | None,
+        versions: Versions,
+        now: float,
     ) -> list[Entry]:
-        """A call for each lookup. A new one has no `holder` yet."""
-        held = dict(self._tickets.get(ticket.name, {})) if ticket else {}
-        claimed = []
+        """A call for each lookup. Its entry still names its earlier holder, and a new one has no extent."""
+        table, held, claimed = self.table, self._with_ticket(ticket), []
+        of_place = dict(zip(table["place"][held].tolist(), held.tolist(), strict=True))
         for place, lookup in enumerate(lookups):
-            key = self._keys.setdefault(lookup.key, _Key())
-            entry, source = held.get(place), "retry"
-            if (
-                entry is None
-                or entry.is_busy
-                or entry.key != lookup.key
-                or not _fits(entry, lookup, versions)
-            ):
-                entry, source = self._find(key, lookup, versions, now)
-            if entry is None:
-                entry = self._begin(lookup, now)
-            elif entry.is_replayable and entry.seed == lookup.seed:
-                self.lent_seeds.pop((entry.key, entry.seed), None)
-            key.open_to_claims.pop(entry.call_id, None)
-            self._drop_ticket(entry)
-            entry.is_busy = True
-            entry.is_replayable = entry.is_orphan = entry.delivered = entry.given_up = False
-            entry.left = None
-            if entry.form == WHOLE and entry.is_cut and entry.extent:
-                entry.sent = [self._start, now]
-            entry.left_at = versions.depth
-            entry.asked_seed = lookup.seed
-            entry.ticket = [*ticket, place] if ticket else None
-            if ticket:
-                self._tickets.setdefault(ticket.name, {})[place] = entry
+            row, source = of_place.get(place), "retry"
+            if row is None or table["is_busy"][row] or not self._fit(np.array([row]), lookup, versions).size:
+                if row is not None:  # The ticket passes to another call.
+                    table.set(row, ticket=0, ticket_rest=0)
+                row, source = self._find(lookup, versions, now)
+            if row is None:
+                row = self._begin(lookup, now)
+            elif table["is_replayable"][row] and table["pair"].item(row) == pair_of(lookup.key, lookup.seed):
+                self.lent_seeds.discard(table["pair"][[row]])
             self.counts["calls", source] += 1
-            claimed.append(entry)
+            claimed.append(
+                self._lend(row, holder, lookup, [*ticket, place] if ticket else None, versions, now)
+            )
+        for entry in claimed:
+            if entry.seed is not None:
+                twins = self._pairs.find(pair_of(entry.key, entry.seed))
+                number = np.uint64(entry.number[0] << 32 | entry.number[1])
+                self._remove_unused(twins[table["number"][twins] < number], None)
         return claimed
 
-    def _begin(self, lookup: Lookup, now: float) -> Entry:
-        self._begun += 1
-        entry = Entry(lookup.key, [self._start, self._begun], now, lookup.seed, form=lookup.form)
-        if lookup.seed is not None and (lookup.key, lookup.seed) in self.lent_seeds:
-            entry.seed = derived_seed(lookup.seed, entry.call_id, 0)
-        self.add(entry)
+    def claim_anew(self, lost: Entry, holder: str, lookup: Lookup, versions: Versions, now: float) -> Entry:
+        """A new call in the place of a claimed one whose tokens could not be had. Remove that one first."""
+        return self._lend(self._begin(lookup, now), holder, lookup, lost.ticket, versions, now)
+
+    def _lend(
+        self, row: int, holder: str, lookup: Lookup, ticket: list[Any] | None, versions: Versions, now: float
+    ) -> Entry:
+        table = self.table
+        table.set(row, is_busy=True, is_open=False, is_replayable=False, is_orphan=False, packing=0)
+        table.set(row, delivered=False, given_up=False, left=math.nan, left_at=versions.depth)
+        table.set(row, **request_fields(lookup.seed, ticket))
+        if FORMS[table["form"][row]] == WHOLE and table["tokens"][row] and math.isnan(table["ended"][row]):
+            table.set(row, sent_start=self.start, sent=now)
+        if ticket:
+            self._tickets.add(table["ticket"].item(row), row)
+        entry = table.entry(row)
+        self.resize(row, holder=table.holder_number(holder))
         return entry
 
-    def _find(self, key: _Key, lookup: Lookup, versions: Versions, now: float) -> tuple[Entry | None, str]:
+    def _begin(self, lookup: Lookup, now: float) -> int:
+        self._begun += 1
+        entry = Entry(lookup.key, [self.start, self._begun], now, lookup.seed, form=lookup.form)
+        if lookup.seed is not None and pair_of(lookup.key, lookup.seed) in self.lent_seeds:
+            entry.seed = derived_seed(lookup.seed, entry.call_id, 0)
+        row = self.table.append(entry)
+        self._count += 1
+        if entry.seed is not None:
+            self._pairs.add(pair_of(entry.key, entry.seed), row)
+        return row
+
+    def _fit(self, rows: Rows, lookup: Lookup, versions: Versions) -> Rows:
+        """Those calls of the lookup's key whose tokens' weights have led to those that would serve it."""
+        table = self.table
+        has_key = table["key_rest"][rows] == np.uint64(halves(lookup.key)[1])
+        stands = (versions.first_version <= table["oldest"][rows]) & (table["newest"][rows] <= lookup.version)
+        return rows.compress(has_key & stands & (table["tokens"][rows] > 0))
+
+    def _retried(self, rows: Rows, lookup: Lookup, now: float) -> Rows:
+        """A client may have hung up on a call for its length, so only a sign of a retry brings it back."""
+        table = self.table
+        if lookup.seed is not None:
+            return rows.compress(table["has_asked_seed"][rows] & (table["asked_seed"][rows] == lookup.seed))
+        is_recent = lookup.is_retry & (now < table["left"][rows] + config.RETRY_WINDOW)
+        return rows.compress(~table["has_asked_seed"][rows] & (table["is_orphan"][rows] | is_recent))
+
+    def _find(self, lookup: Lookup, versions: Versions, now: float) -> tuple[int | None, str]:
         """A stored call and the rule that gives it, or None and the reason for a new one."""
-        free = key.open_to_claims.values()
-        usable = [entry for entry in free if _fits(entry, lookup, versions)]
-        retried = [entry for entry in usable if not entry.is_replayable and _is_retried(entry, lookup, now)]
+        table = self.table
+        if not len(free := self._open_rows(lookup.key)):
+            return None, "new"
+        is_stored = table["is_replayable"][free]
+        stored, others = free[is_stored], free[~is_stored]
+        retried = self._retried(usable := self._fit(others, lookup, versions), lookup, now)
         # After an update, an equal seed may as well come from a trainer that has started over unannounced.
-        if found := next((entry for entry in retried if entry.left_at == versions.depth), None):
-            return found, "retry"
-        stored = [entry for entry in usable if entry.is_replayable]
-        if stored and not (self.needs_same_weights and versions.was_updated):
-            return min(
-                stored, key=lambda call: (lookup.seed is None or call.seed != lookup.seed, call.number)
-            ), "replay"
-        return None, "weights_changed" if retried or stored or len(usable) < len(free) else "new"
+        if len(found := retried[table["left_at"][retried] == versions.depth]):
+            return int(found.min()), "retry"
+        if len(stored) and not (self.needs_same_weights and versions.was_updated):
+            twins = self._pairs.find(pair_of(lookup.key, lookup.seed))
+            # The first call nearly always fits, so it is tried before all the others are looked at.
+            for some in (twins[table["is_replayable"][twins]], stored.min(keepdims=True), stored):
+                if len(found := self._fit(some, lookup, versions)):
+                    return int(found.min()), "replay"
+        return None, "weights_changed" if len(retried) or len(stored) or len(usable) < len(others) else "new"
 
-    def remove_older_twins(self, entries: list[Entry]) -> list[Entry]:
-        """Calls with one key and seed are one sample, so replay must find only the last of them."""
-        seeded = [entry for entry in entries if entry.seed is not None]
-        last = {(entry.key, entry.seed): entry.number for entry in seeded}
-        calls = [call for key in {entry.key for entry in seeded} for call in self._keys[key].calls.values()]
-        older = [call for call in calls if call.number < last.get((call.key, call.seed), call.number)]
-        return self.remove([call for call in older if not (call.is_busy or call.call_id in self.used)], None)
+    def leave(self, row: int, ending: Ending) -> None:
+        self.table.set(row, is_leaving=True, is_open=True, given_up=ending.given_up)
+        self._open.add(self.table["key"].item(row), row)
 
-    def leave(self, entry: Entry) -> None:
-        entry.is_leaving = True
-        self._keys[entry.key].open_to_claims[entry.call_id] = entry
-
-    def free(self, entry: Entry, extent: Extent, *, replay: bool = False) -> None:
+    def settle(
+        self, row: int, extent: Extent, ending: Ending, depth: int, now: float, *, replay: bool
+    ) -> None:
         """No request has the call now."""
-        self.nbytes += extent.nbytes - (entry.extent.nbytes if entry.extent else 0)
-        entry.extent = extent
-        entry.is_busy = entry.is_leaving = False
-        entry.is_replayable |= replay
-        if replay and entry.seed is not None:
-            self.lent_seeds[entry.key, entry.seed] = None
-        self._open(entry)
+        self.resize(row, **extent_fields(extent), **ending._asdict(), left_at=depth, left=now)
+        self._free(np.array([row]), replay=replay)
+        if self.table["is_open"][row]:
+            self._open.add(self.table["key"].item(row), row)
 
-    def _open(self, entry: Entry) -> None:
-        claimable = self._keys[entry.key].open_to_claims
-        if entry.is_replayable or not (entry.delivered or (entry.ticket and entry.asked_seed is None)):
-            claimable[entry.call_id] = entry
-        else:
-            claimable.pop(entry.call_id, None)
+    def _free(self, rows: Rows, *, replay: bool) -> None:
+        table = self.table
+        is_spoken_for = table["delivered"][rows] | (
+            (table["ticket"][rows] > 0) & ~table["has_asked_seed"][rows]
+        )
+        table.set(
+            rows, is_busy=False, is_leaving=False, is_replayable=replay, is_open=replay | ~is_spoken_for
+        )
+        if replay:
+            self.lent_seeds.add(table["pair"][rows], max(2 * len(self), _LEAST_LENT_SEEDS))
 
-    def begun_after_a_cut(self, is_cut: Callable[[Entry], bool]) -> list[Entry]:
-        """The whole calls that began while an older one ran that was then cut.
+    # Restarts
+
+    def put(self, entries: list[Entry]) -> None:
+        """Takes the replicas' word for these calls, which no request has. Call `reopen` next."""
+        rows = self.table.put(entries)
+        self.table.set(rows, is_busy=False)
+        self._rebuild()
+
+    def reopen(self, rows: Rows, versions: Versions, *, replay: bool) -> None:
+        """The gateway, a replica or the clients have started over, and left these calls."""
+        table = self.table
+        # A call that a kill has cut still had its client when its newest token came.
+        depths = mapped(table["newest"][rows], lambda version: versions.depths.get(versions.now(version), 0))
+        table.set(rows, left_at=np.maximum(table["left_at"][rows], depths))
+        table.set(rows, is_orphan=~(table["delivered"][rows] | table["given_up"][rows]))
+        self._free(rows, replay=replay)
+        self._rebuild()
+
+    def _remove_unused(self, rows: Rows, why: str | None) -> int:
+        rows = rows[~self.table["is_busy"][rows]]
+        if self.used:
+            rows = rows[[call_id not in self.used for call_id in self.table.call_ids(rows)]]
+        return self.remove(rows, why)
+
+    def remove_older_twins(self) -> None:
+        """Calls with one key and seed are one sample, so replay must find only the last of them."""
+        pairs = self.table["pair"]
+        rows = self.table.rows(pairs > 0)
+        rows = rows[np.argsort(pairs[rows], kind="stable")]
+        self._remove_unused(rows[:-1][pairs[rows[:-1]] == pairs[rows[1:]]], None)
+
+    def remove_begun_after_a_cut(self, is_cut: Mask) -> int:
+        """Removes the whole calls that began while an older one ran that was then cut.
 
         Those of them that have finished are the short ones. A replay that gave them, and drew the cut ones
         again, would favour short answers. So it gives only those that began before.
         """
-        biased, until = [], (-1, 0.0)
-        for entry in sorted((call for call in self.entries.values() if call.form == WHOLE), key=_order):
-            start, sent_at = _order(entry)
-            if (start, sent_at) <= until:
-                biased += [] if entry.is_busy or entry.call_id in self.used else [entry]
-            if is_cut(entry):
-                until = max(until, (start, math.inf if entry.left is None else entry.left))
-        return biased
+        table, removed = self.table, 0
+        whole = table.rows(table["form"] == FORMS.index(WHOLE))
+        for start in np.unique(table["sent_start"][whole[is_cut[whole]]]):
+            rows = whole[table["sent_start"][whole] == start]
+            rows = rows[np.argsort(table["sent"][rows], kind="stable")]
+            ends = np.where(is_cut[rows], np.nan_to_num(table["left"][rows], nan=math.inf), -math.inf)
+            is_biased = table["sent"][rows[1:]] <= np.maximum.accumulate(ends)[:-1]
+            removed += self._remove_unused(rows[1:][is_biased], "after_a_cut")
+        return removed
 
-    def biased_by(self, trained: list[Entry]) -> list[Entry]:
-        """The calls that a save leaves as a biased sample of their key, once `trained` are removed.
+    # Expiry
+
+    def remove_keys_of(self, rows: Rows, why: str) -> int:
+        """Removes all calls of these calls' keys."""
+        keys = self.table["key"]
+        return self.remove(self.table.rows(np.isin(keys, keys[rows])), why) if len(rows) else 0
+
+    def remove_biased(self, trained_keys: NDArray[np.uint64]) -> None:
+        """Removes the calls that a save leaves as a biased sample of their key. Remove its own first.
 
         A client may hang up on a call for its length. Without it, the rest of its key would be short, so all
         go. A call that was cut off beside a trained one is long, so the rest of that key goes too.
         """
-        trained_keys = {entry.key for entry in trained}
-        keys = {
-            entry.key
-            for entry in self.entries.values()
-            if (entry.is_leaving or not entry.is_busy) and not (entry.delivered or entry.is_replayable)
-            if entry.given_up or entry.key in trained_keys
-        }
-        return [entry for key in keys for entry in self._keys[key].calls.values()]
+        table = self.table
+        is_left = table["is_leaving"] | ~table["is_busy"]
+        rows = table.rows(is_left & ~(table["delivered"] | table["is_replayable"]))
+        is_biased = table["given_up"][rows] | np.isin(table["key"][rows], trained_keys)
+        self.remove_keys_of(rows[is_biased], "given_up")
 
-    def expire(self, is_old: Callable[[Entry], bool], why: str) -> list[Entry]:
-        """Removes every key that has an old call."""
-        keys = [key for key in self._keys.values() if any(map(is_old, key.calls.values()))]
-        return self.remove([entry for key in keys for entry in key.calls.values()], why)
+    def whose_first_version(self, is_chosen: Callable[[int], bool]) -> Mask:
+        """A call without tokens is never chosen."""
+        chosen: Mask = (self.table["tokens"] > 0) & mapped(self.table["oldest"], is_chosen)
+        return chosen
 
-    def forget(self, versions: Container[int]) -> list[Entry]:
+    def forget(self, versions: Iterable[int]) -> None:
         """Removes the calls that began in these lost versions. One that a request has starts anew."""
-        lost = [entry for entry in self.entries.values() if entry.extent and entry.extent.oldest in versions]
-        for entry in lost:
-            self.nbytes -= entry.extent.nbytes if entry.extent else 0
-            entry.extent = None
-        return self.remove([entry for entry in lost if not entry.is_busy], "lost_weights")
+        table = self.table
+        lost = table.rows(self.whose_first_version(set(versions).__contains__))
+        self.repack(lost, 0, 0)
+        self.resize(lost, **extent_fields(None))
+        self.remove(lost[~table["is_busy"][lost]], "lost_weights")
 
-    def shrink(self, calls: int, nbytes: int) -> list[Entry]:
+    def shrink(self, nbytes: int, bytes_in_memory: int) -> None:
         """Removes the oldest keys until the rest are within these limits."""
-        removed = []
-        while len(self.lent_seeds) > 2 * calls:
-            del self.lent_seeds[next(iter(self.lent_seeds))]
-        while len(self.entries) > calls or self.nbytes > nbytes:
-            removed += self.remove(next(iter(self._keys.values())).calls.values(), "full")
-        return removed
+        if self.nbytes > nbytes:
+            self._remove_oldest(self.table.rows(), self.nbytes - nbytes + nbytes // _HEADROOM)
+        if self.bytes_in_memory > bytes_in_memory:
+            excess = self.bytes_in_memory - bytes_in_memory + bytes_in_memory // _HEADROOM
+            self._remove_oldest(self.table.rows(self.table["holder"] > 0), excess)
 
-
-def _order(entry: Entry) -> tuple[int, float]:
-    start, sent_at = entry.sent or (entry.number[0], entry.began)
-    return start, sent_at
-
-
-def _is_retried(entry: Entry, lookup: Lookup, now: float) -> bool:
-    """A client may have hung up on a call for its length, so only a sign of a retry brings that call back."""
-    if entry.asked_seed is not None or lookup.seed is not None:
-        return entry.asked_seed == lookup.seed
-    return entry.is_orphan or (lookup.is_retry and now < (entry.left or 0) + config.RETRY_WINDOW)
-
-
-def _fits(entry: Entry, lookup: Lookup, versions: Versions) -> bool:
-    """Whether the weights that would serve the request come after those of the call's tokens."""
-    extent = entry.extent
-    return extent is not None and versions.first_version <= extent.oldest and extent.newest <= lookup.version
+    def _remove_oldest(self, rows: Rows, nbytes: int) -> None:
+        _, firsts, keys = np.unique(self.table["key"][rows], return_index=True, return_inverse=True)
+        order = np.argsort(firsts)
+        freed = np.cumsum(np.bincount(keys, self.table["nbytes"][rows])[order])
+        self.remove_keys_of(rows[firsts[order[: np.searchsorted(freed, nbytes) + 1]]], "full")

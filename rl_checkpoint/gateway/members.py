@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from rl_checkpoint import Prefix
 from rl_checkpoint.errors import CheckpointError
-from rl_checkpoint.gateway.index import Entry
+from rl_checkpoint.gateway.entries import Entry
+from rl_checkpoint.gateway.packs import Pack
 from rl_checkpoint.weights.view import View
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class ReplicaInterface(Protocol):
     async def warm_up(self) -> None: ...
     async def take(self, prefixes: list[Prefix]) -> None: ...
     async def give(self, call_id: str) -> Prefix: ...
+    async def pack(self, call_ids: list[str]) -> tuple[list[str], Pack]: ...
     async def release(self, call_ids: list[str]) -> None: ...
     async def end_requests(self, why: str) -> None: ...
     async def inventory(
@@ -65,6 +67,11 @@ class Member(NamedTuple):
 
 class Members(dict[str, Member]):
     """The live replicas, by name."""
+
+    @property
+    def captures(self) -> list[object]:
+        """A save asks for them from another thread."""
+        return [member.capture for member in list(self.values())]
 
     async def ask_all(self, ask: Callable[[ReplicaInterface], Awaitable[T]]) -> list[T]:
         """A replica that has died gives no answer. Whoever started it has its calls recovered."""

@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, cast
 
 import ray
@@ -14,7 +14,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.cluster import CaptureActor
 from rl_checkpoint.gateway.control import Control
-from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.members import Member, ReplicaDiedError
 from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.server import Server
@@ -30,26 +29,26 @@ _OPTIONS = {"num_cpus": 0, "max_concurrency": 2**20, "runtime_env": _AT_NORMAL_P
 
 
 class _Proxy:
-    """An object in an actor, with the same coroutine methods. Their errors are raised as they were."""
+    """An object in an actor, with the same parts and coroutine methods, which raise the same errors."""
 
-    def __init__(self, actor: Any, part: str | None = None) -> None:
-        self._actor, self._part = actor, part
+    def __init__(self, actor: Any, *path: str) -> None:
+        self._actor, self._path = actor, path
 
-    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
-        async def call(*arguments: Any) -> Any:
-            try:
-                return await self._actor.answer.remote(self._part, method, *arguments)
-            except RayTaskError as error:
-                raise error.cause from None
-            except RayActorError as error:
-                raise ReplicaDiedError(f"an actor of the gateway has died: {error}") from None
+    def __getattr__(self, name: str) -> "_Proxy":
+        return _Proxy(self._actor, *self._path, name)
 
-        return call
+    async def __call__(self, *arguments: Any) -> Any:
+        try:
+            return await self._actor.answer.remote(".".join(self._path), *arguments)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayActorError as error:
+            raise ReplicaDiedError(f"an actor of the gateway has died: {error}") from None
 
 
 class _Answering:
-    async def answer(self, part: str | None, method: str, *arguments: Any) -> Any:
-        return await getattr(getattr(self, part) if part else self, method)(*arguments)
+    async def answer(self, path: str, *arguments: Any) -> Any:
+        return await attrgetter(path)(self)(*arguments)
 
 
 class _ReplicaActor(_Answering, CaptureActor):
@@ -59,9 +58,7 @@ class _ReplicaActor(_Answering, CaptureActor):
         prepare_process()
 
     async def open(self) -> None:
-        control = cast(Control, _Proxy(self._control, "control"))
-        fleet = cast(Fleet, _Proxy(self._control, "fleet"))
-        self.replica = Replica(self.capture, self._settings, control, fleet)
+        self.replica = Replica(self.capture, self._settings, cast(Control, _Proxy(self._control, "control")))
         self.server = Server(self.replica, self._settings)
 
     async def live(self) -> None:
@@ -91,7 +88,6 @@ class _ControlActor(_Answering):
     async def start(self) -> int:
         self._storage = Storage(self._settings)
         self.control = Control(self._settings, self._storage)
-        self.fleet = self.control.fleet
         self.control.members |= await asyncio.gather(*map(self._open, range(self._settings.replicas)))
         await self.control.start()
         self._port = self._settings.port

@@ -19,12 +19,14 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import storage
 from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.caller import Caller
-from rl_checkpoint.gateway.control import Claimed, Control
-from rl_checkpoint.gateway.fleet import Fleet
+from rl_checkpoint.gateway.control import Control
+from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, Entry, Extent
 from rl_checkpoint.gateway.generation import Generation
-from rl_checkpoint.gateway.index import CONTINUED, WHOLE, Ending, Entry, Extent, IdempotencyKey, Lookup
+from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Lookup
+from rl_checkpoint.gateway.kept_calls import Claimed
 from rl_checkpoint.gateway.members import Activity, Interruption
 from rl_checkpoint.gateway.outputs import Output
+from rl_checkpoint.gateway.packs import Pack, pack_of
 from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
 from rl_checkpoint.gateway.routes.whole import Whole
 from rl_checkpoint.gateway.sample import ContinuedSample, Sample
@@ -41,13 +43,14 @@ from rl_checkpoint.wire.streams import Piece, relabelled
 
 
 class Replica:
-    """`control` and `fleet` may be proxies of the control's actor. They call the methods from `show` on."""
+    """`control` may be a proxy of the control's actor. It calls the methods from `show` on."""
 
-    def __init__(self, capture: Capture, settings: Settings, control: Control, fleet: Fleet) -> None:
+    def __init__(self, capture: Capture, settings: Settings, control: Control) -> None:
         self._capture, self._settings = capture, settings
-        self.control, self.fleet = control, fleet
+        self.control, self.fleet = control, control.fleet
+        self._calls = control.calls
         self.counts: Counter[tuple[str, str]] = Counter()
-        self.upstreams = Upstreams(capture.name, fleet, self.counts)
+        self.upstreams = Upstreams(capture.name, self.fleet, self.counts)
         self._running: dict[str, Sample] = {}
         self._generations: dict[str, Generation] = {}
         """That of each running call."""
@@ -91,7 +94,7 @@ class Replica:
             await self.upstreams.serving(model, exchange.caller.credential)
         if self._wanted + len(exchange.specs) > MAX_RUNNING:
             raise refusal(429, f"the gateway is generating its limit of {MAX_RUNNING:,} calls")
-        generation = Generation(self.upstreams, self.control)
+        generation = Generation(self.upstreams, self._calls)
         claiming = asyncio.create_task(self._claim(exchange, generation, *self._lookups(exchange)))
         self._wanted += len(exchange.specs)
         try:
@@ -110,11 +113,11 @@ class Replica:
     async def _claim(
         self, exchange: Recorded, generation: Generation, lookups: list[Lookup], ticket: IdempotencyKey | None
     ) -> None:
-        generation.claimed = await self.control.claim(self._capture.name, lookups, ticket)
+        generation.claimed = await self._calls.claim(self._capture.name, lookups, ticket)
         for index, (spec, claimed) in enumerate(zip(exchange.specs, generation.claimed, strict=True)):
-            entry, moved, is_new, _ = claimed
+            entry, moved, _ = claimed
             output = Output(spec, index, entry.call_id)
-            if is_new:
+            if entry.extent is None:
                 self._capture.begin(entry.call_id, [], max_new_tokens=spec.limit, metadata=entry.metadata())
             else:
                 if moved is not None:
@@ -132,9 +135,9 @@ class Replica:
             generation.tell(output)
 
         async def run() -> None:
-            if not claimed.is_new:
+            if claimed.entry.extent:
                 generation.held.add(output)
-                await self._resume(sample, exchange.caller.credential, is_queued=claimed.is_queued)
+                await self._resume(sample, exchange.caller.credential, claimed.turn)
                 generation.held.remove(output)
                 if output.pieces and not output.has_ended:
                     grown()
@@ -158,14 +161,14 @@ class Replica:
         generation.tasks[output] = asyncio.create_task(run())
         generation.tasks[output].add_done_callback(over)
 
-    async def _resume(self, sample: Sample, credential: str, *, is_queued: bool) -> None:
+    async def _resume(self, sample: Sample, credential: str, turn: int) -> None:
         """Gives the sample its stored tokens, as far as their weights have led to the present ones."""
         output, prefix = sample.output, self._capture.prefix(sample.output.call_id)
         newest = int(prefix.policy_versions[-1])
         was_lost = newest not in self.upstreams.view.versions.depths
         await self._wait_for_step(sample, newest, credential)
-        if is_queued and self.upstreams.view.versions.stands(newest):
-            await self.control.turn(output.call_id)
+        if turn and self.upstreams.view.versions.stands(newest):
+            await self._calls.turn(turn)
         sample.raise_if_failed()
         versions = self.upstreams.view.versions
         prefix, cut = self._cut(prefix, {*versions.depths, *versions.matched}) if was_lost else (prefix, 0)
@@ -235,7 +238,7 @@ class Replica:
         if not generation.ending.delivered:
             for task in generation.tasks.values():
                 task.cancel()
-            await self.control.leave(call_ids, generation.ending)
+            await self._calls.leave(call_ids, generation.ending)
             await asyncio.gather(*generation.tasks.values(), return_exceptions=True)
         extents: dict[str, Extent | None] = dict.fromkeys(call_ids)
         ending = generation.ending._asdict() | {"left_at": self.upstreams.view.versions.depth}
@@ -250,7 +253,7 @@ class Replica:
                 extents[call_id] = Extent.of(self._capture.prefix(call_id))
                 if extents[call_id] is None:
                     self._capture.release(call_id)
-        await self.control.settle(self._capture.name, extents, generation.ending, replays)
+        await self._calls.settle(self._capture.name, extents, generation.ending, replays)
 
     async def show(self, view: View, salt: bytes) -> None:
         """Takes a new view, and ends the requests on upstreams that no longer serve."""
@@ -320,6 +323,16 @@ class Replica:
         self._capture.release(call_id)
         return prefix
 
+    async def pack(self, call_ids: list[str]) -> tuple[list[str], Pack]:
+        """A copy of those of these calls that it still has, and that are not running."""
+        prefixes = []
+        for call_id in call_ids:
+            if call_id not in self._running:
+                with suppress(InvalidValueError):
+                    prefixes.append(self._capture.prefix(call_id))
+        prefixes = [prefix for prefix in prefixes if len(prefix.token_ids)]
+        return [prefix.call_id for prefix in prefixes], await storage.in_thread(pack_of, prefixes)
+
     async def release(self, call_ids: list[str]) -> None:
         """A call that is running goes on for its client, marked so that it is not kept, even by a restart."""
         for call_id in call_ids:
@@ -348,7 +361,8 @@ class Replica:
         Returns the entries of the calls that still have tokens, and how many tokens were cut.
         """
         capture, entries, cut = self._capture, [], 0
-        for call_id in set(capture.calls() if call_ids is None else call_ids) - self._running.keys():
+        idle = set(capture.calls()) - self._running.keys()
+        for call_id in idle if call_ids is None else idle.intersection(call_ids):
             if call_ids is not None and capture.prefix(call_id).metadata.get("left") is None:
                 capture.update(call_id, metadata={"left": time.time()})  # Its replica has just died.
             prefix, lost = self._cut(capture.prefix(call_id), versions)

@@ -4,58 +4,61 @@ If all returned at once, a trainer that takes the first to end would make other 
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Iterable
+import math
 
 from rl_checkpoint import config
 
 
 class ReplyOrder:
-    """A queue of calls. One that nobody asks for is passed over, once the queue has stood still for it."""
+    """A queue with places from 1. One that nobody asks for is passed over, once the queue has stood still."""
 
     def __init__(self) -> None:
-        self._queue: deque[str] = deque()
-        self._turns: dict[str, asyncio.Event | None] = {}
-        """Each call in the queue. It has an event once a request waits for it."""
-        self._waiting = 0
+        self._next: float = math.inf
+        """The first place that has not had its turn."""
+        self._waiting: dict[float, asyncio.Event] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._skips = 0
-        """How often in a row calls were passed over while others waited. Each time halves the wait."""
+        """How often in a row places were passed over while others waited. Each time halves the wait."""
 
-    def __contains__(self, call_id: str) -> bool:
-        return call_id in self._turns
+    def __contains__(self, place: int) -> bool:
+        return place >= self._next
 
-    def reset(self, call_ids: Iterable[str] = ()) -> None:
-        """Lets all go that wait, and queues these calls."""
-        while self._waiting:
-            self._advance(skips=True)
-        self._queue = deque(call_ids)
-        self._turns = dict.fromkeys(self._queue)
+    def end(self) -> None:
+        """Lets all go that wait, and has none wait any more."""
+        for place in sorted(self._waiting):
+            self._let_go(place)
+        self._next = math.inf
+
+    def begin(self) -> None:
+        self.end()
+        self._next = 1
         self._skips = 0
 
-    async def turn(self, call_id: str) -> None:
-        """Returns once all calls before this one have had their turn, or have been passed over."""
-        if call_id not in self._turns:
+    async def turn(self, place: int) -> None:
+        """Returns once all places before this one have had their turn, or have been passed over."""
+        if place not in self:
             return
-        if (event := self._turns[call_id]) is None:
-            event = self._turns[call_id] = asyncio.Event()
-            self._waiting += 1
-            if call_id == self._queue[0] or self._waiting == 1:
+        if (event := self._waiting.get(place)) is None:
+            event = self._waiting[place] = asyncio.Event()
+            if place == self._next or len(self._waiting) == 1:
                 self._skips = 0
         # It runs later, so that this caller too wakes in its place among those that it lets go.
         asyncio.get_running_loop().call_soon(self._advance, False)
         await event.wait()
 
+    def _let_go(self, place: float) -> None:
+        self._waiting.pop(place).set()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
     def _advance(self, skips: bool) -> None:
-        self._skips += skips
-        while self._waiting and (skips or self._turns[self._queue[0]]):
-            if event := self._turns.pop(self._queue.popleft()):
-                event.set()
-                self._waiting -= 1
-                skips = False
-            if self._timer:
-                self._timer.cancel()
-                self._timer = None
+        if skips:
+            self._skips += 1
+            self._next = min(self._waiting)
+        while self._next in self._waiting:
+            self._let_go(self._next)
+            self._next += 1
         if self._waiting and not self._timer:
             wait = config.REPLY_ORDER_WAIT * 0.5**self._skips
             self._timer = asyncio.get_running_loop().call_later(wait, self._advance, True)

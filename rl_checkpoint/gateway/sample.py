@@ -21,7 +21,7 @@ from rl_checkpoint.engines.driver import ABORT
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
 from rl_checkpoint.gateway.answers import AnswerError, refusal
-from rl_checkpoint.gateway.index import Entry
+from rl_checkpoint.gateway.entries import Entry
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
 from rl_checkpoint.gateway.seam import Seam

@@ -41,7 +41,7 @@ class Service:
         self._storage = Storage(self._settings)
         self.control = Control(self._settings, self._storage)
         capture = self._storage.run.capture("replica-0")
-        replica = Replica(capture, self._settings, self.control, self.control.fleet)
+        replica = Replica(capture, self._settings, self.control)
         self._server = Server(replica, self._settings)
         self.control.members[capture.name] = Member(replica, capture)
         try:

@@ -27,8 +27,8 @@ MAX_PROMPT_TOKENS = 2**24
 MAX_CONNECTIONS = 2 * MAX_RUNNING
 MAX_UPSTREAMS = 4_096
 BACKLOG = 4_096
-MAX_KEPT = 100_000
-"""How many calls the gateway retains. A save takes time in proportion to them."""
+MAX_BYTES_IN_MEMORY = 4 * 2**30
+"""For the calls that are not in packs. They come to that much only while the store fails."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Settings:
     catch_up_wait: float = config.CATCH_UP_WAIT
     keep_versions: int = 16
     keep_seconds: float = 7 * 24 * 3600.0
-    keep_bytes: int = 4 * 2**30
+    keep_bytes: int = 32 * 2**30
 
     def __post_init__(self) -> None:
         for name in ("port", "catch_up_steps", "keep_versions", "keep_bytes"):

@@ -1,9 +1,10 @@
 """How the gateway describes its upstreams and its stored calls, in the status and in the log."""
 
 from collections import Counter
-from collections.abc import Collection
 
-from rl_checkpoint.gateway.index import WHOLE, Entry
+import numpy as np
+
+from rl_checkpoint.gateway.entries import FORMS, WHOLE, EntryTable
 from rl_checkpoint.weights.view import AGREES, Server, View
 from rl_checkpoint.wire.streams import Json
 
@@ -49,10 +50,10 @@ def of_upstream(server: Server, why_down: str | None) -> Json:
     }
 
 
-def of_stored_calls(entries: Collection[Entry], *, replays: bool) -> str:
+def of_stored_calls(table: EntryTable, *, replays: bool) -> str:
     """A whole call that was cut has nothing to give back, so it is not counted."""
-    calls = [entry for entry in entries if not (entry.form == WHOLE and entry.is_cut)]
-    cut = sum(entry.is_cut for entry in calls)
-    tokens = sum(entry.extent.tokens for entry in calls if entry.extent)
+    is_cut = np.isnan(table["ended"])
+    calls = table.rows(~(is_cut & (table["form"] == FORMS.index(WHOLE))))
+    cut, tokens = int(is_cut[calls].sum()), int(table["tokens"][calls].sum())
     use = "replay is open" if replays else "only retries get them until replay is opened"
     return f"the store has {len(calls) - cut:,} finished and {cut:,} cut calls, with {tokens:,} tokens; {use}"

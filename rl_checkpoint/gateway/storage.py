@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rl_checkpoint import Checkpointer, Prefix, Saved, config
-from rl_checkpoint.checkpoint.checkpointer import add_to_history, use_as_cache
+from rl_checkpoint.checkpoint.checkpointer import add_to_history, run_of, use_as_cache
 from rl_checkpoint.checkpoint.lost_steps import METRICS
 from rl_checkpoint.errors import (
     CheckpointError,
@@ -20,10 +23,13 @@ from rl_checkpoint.errors import (
     StorageError,
 )
 from rl_checkpoint.format.event import CATCH_UP
+from rl_checkpoint.gateway.archive import LAYOUT, Archive
+from rl_checkpoint.gateway.entries import EntryTable, pair_of
 from rl_checkpoint.gateway.settings import Settings
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.pool import spawn_future
+from rl_checkpoint.sinks.base import is_out_of_space
 from rl_checkpoint.site.profile import load_profile
 from rl_checkpoint.store import state
 from rl_checkpoint.store.reader import Kept, NoStoreError, Reader, open_reader
@@ -38,10 +44,9 @@ NAME = "gateway"
 """The entry of a checkpoint's state that is the gateway's. In layout 1 it was the id of a call."""
 _ENTRIES = (NAME, "gateway_copy")
 """Each is a file. Without its state the gateway can use no call, so that is stored twice."""
-_LAYOUT = 3
-"""The version of the state, of the calls' metadata, and of their column."""
 _TRIES = 3
 """A save fails if it meets a call on two replicas, or a weight update. Neither lasts."""
+_NO_SEEDS = np.zeros(0, np.uint64)
 _UNKNOWN = "the store is damaged, and no longer says which weights the servers should hold"
 
 
@@ -54,9 +59,30 @@ class State(NamedTuple):
     """How often a gateway has started on this store before."""
     weights: Mapping[str, Any] | None
     """What `Tracker.to_stored` gave."""
-    lent_seeds: list[tuple[str, int]]
     steps: Mapping[str, Any] | None = None
     """What `Steps.to_stored` gave."""
+
+
+class Stored(NamedTuple):
+    """All of the gateway's entry in a checkpoint."""
+
+    state: State
+    lent_seeds: NDArray[np.uint64] = _NO_SEEDS
+    packs: Mapping[int, bytes] = {}
+    """What `Archive.contents` gave."""
+
+
+class Restored(NamedTuple):
+    """What a start finds in the store."""
+
+    state: State
+    lent_seeds: NDArray[np.uint64]
+    table: EntryTable
+    """The calls in packs."""
+    holders: Mapping[str, str]
+    """The capture that has resumed each call of the last save."""
+    later: list[Prefix]
+    """The calls that began after that save."""
 
 
 def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
@@ -64,14 +90,14 @@ def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> as
     return asyncio.wrap_future(spawn_future(function, *args, **kwargs))
 
 
-def _read_state(settings: Settings, warn: Callable[[str], None]) -> State:
+def _read_state(settings: Settings, warn: Callable[[str], None]) -> Stored:
     """The state for this start. It writes nothing, and raises if the start is to be refused."""
     try:
         reader = open_reader(settings.store)
     except NoStoreError:
-        return State(os.urandom(16), 0, None, [])
+        return Stored(State(os.urandom(16), 0, None))
     found = reader.retrying(lambda kept: _state_in(reader, kept, settings, warn))
-    if settings.replay and found.weights and found.weights["versions"]["was_updated"]:
+    if settings.replay and found.state.weights and found.state.weights["versions"]["was_updated"]:
         raise InvalidValueError(
             f"--replay needs unchanged weights, but {settings.store} has seen a weight update, or has lost "
             "its record of them: have the trainer say which checkpoint it has restored, or use a new store"
@@ -79,16 +105,17 @@ def _read_state(settings: Settings, warn: Callable[[str], None]) -> State:
     return found
 
 
-def _state_in(reader: Reader, kept: Kept, settings: Settings, warn: Callable[[str], None]) -> State:
+def _state_in(reader: Reader, kept: Kept, settings: Settings, warn: Callable[[str], None]) -> Stored:
     newest = kept.newest
     manifests = [newest] if newest else reader.log.intact()
     if not manifests:
         if kept.error:  # Nothing says whose store it is.
             raise kept.error
-        return State(os.urandom(16), 0, None, [])
+        return Stored(State(os.urandom(16), 0, None))
     if NAME not in manifests[-1].state and NAME not in manifests[-1].table.rows:
         raise InvalidValueError(f"{settings.store} is not a gateway's store: give it one of its own")
-    for file in newest.state.values() if newest else state.newest_files(reader.store.state, len(_ENTRIES)):
+    named = [newest.state[name] for name in _ENTRIES if name in newest.state] if newest else []
+    for file in named if newest else state.newest_files(reader.store.state, len(_ENTRIES)):
         try:
             stored = state.load(reader.store.state, {NAME: file}, reader.deadline.clock)[NAME]
         except DamagedError as error:
@@ -96,13 +123,18 @@ def _state_in(reader: Reader, kept: Kept, settings: Settings, warn: Callable[[st
                 reader.check_still_kept(newest.number)
             warn(f"a copy of the gateway's state is lost: {error}")
             continue
-        if stored["layout"] > _LAYOUT:
+        if stored["layout"] > LAYOUT:
             raise FormatVersionError(f"a newer release's gateway has written {settings.store}")
-        return State(
-            stored["salt"], stored["start"] + 1, stored["weights"], stored["lent_seeds"], stored.get("steps")
+        if "salt" not in stored:  # It is a pack, of a save that was never committed.
+            continue
+        lent = stored["lent_seeds"]
+        return Stored(
+            State(stored["salt"], stored["start"] + 1, stored["weights"], stored.get("steps")),
+            np.array([pair_of(*pair) for pair in lent], np.uint64) if stored["layout"] < 4 else lent,
+            stored.get("packs", {}),
         )
     if newest and not newest.state and (found := _state_of_layout_1(settings.store)):
-        return found
+        return Stored(found)
     warn(f"{_UNKNOWN}. Its calls are dropped")
     last_version = manifests[-1].forward.policy_version or 0
     # Version 0 comes before any update, and with --replay the user says that there has been none.
@@ -111,7 +143,7 @@ def _state_in(reader: Reader, kept: Kept, settings: Settings, warn: Callable[[st
     versions = Versions(version, {version: 0}, was_updated=may_be_updated)
     server = {"version": version, "base_version": 0, "problem": _UNKNOWN if may_be_updated else None}
     weights = {"versions": versions.to_stored(), "servers": dict.fromkeys(settings.upstreams, server)}
-    return State(os.urandom(16), int.from_bytes(os.urandom(4)), weights, [])
+    return Stored(State(os.urandom(16), int.from_bytes(os.urandom(4)) // 2, weights))
 
 
 def _state_of_layout_1(store: str) -> State | None:
@@ -123,7 +155,7 @@ def _state_of_layout_1(store: str) -> State | None:
         return None
     # A report rolled forward, but the release of its trained calls did not. It counts if it was saved.
     versions = stored["weights"] | ({} if stored["reports"] == last.step else {"saved": None})
-    return State(stored["salt"], stored["start"] + 1, {"versions": versions}, [])
+    return State(stored["salt"], stored["start"] + 1, {"versions": versions})
 
 
 class Storage:
@@ -135,32 +167,38 @@ class Storage:
         self._settings = settings
         self.run = Checkpointer(settings.store, keep=1, config=streaming)
         use_as_cache(self.run)
+        self.archive = Archive(run_of(self.run).store.state)
         self.saver = Saver(self._save, config.GATEWAY_SAVE_EVERY)
         self.reports = 0
         """How many saves the trainer has reported. It is the step of our own saves."""
         self._is_late = False
 
-    async def restore(self, captures: list[object]) -> tuple[State, list[Prefix]]:
-        """Resumes the calls of the last save on the captures. It returns those that began after it."""
-        found = await in_thread(_read_state, self._settings, log.warning)
-        return found, await in_thread(self._restore_calls, captures)
+    def restore(self, captures: list[object]) -> Restored:
+        """Resumes the calls of the last save on the captures. Call it from a thread."""
+        stored = _read_state(self._settings, log.warning)
+        holders, later = self._restore_calls(captures)
+        table = self.archive.load(run_of(self.run).state_files, stored.packs)
+        return Restored(stored.state, stored.lent_seeds, table, holders, later)
 
-    def _restore_calls(self, captures: list[object]) -> list[Prefix]:
+    def _restore_calls(self, captures: list[object]) -> tuple[Mapping[str, str], list[Prefix]]:
         try:
             last = self.run.restore(captures)
         except DamagedError as error:  # An older manifest may name calls that have been trained on since.
             log.warning("the stored calls are dropped: %s", error)
-            return []
+            return {}, []
         if last is None:
-            return []
+            return {}, []
         if problems := list(last.problems.values()):
             log.warning("up to %d calls are not restored whole: %s", len(problems), problems[0])
         self.reports = last.step
         with suppress(DamagedError):
-            return list(last.later.values())
-        return list(read_later(last.later, last.later).values())  # It is slower, and skips damaged calls.
+            return last.assignment, list(last.later.values())
+        # It is slower, and skips damaged calls.
+        return last.assignment, list(read_later(last.later, last.later).values())
 
-    async def start_saving(self, contents: Callable[[], tuple[State, list[object]]]) -> None:
+    async def start_saving(
+        self, contents: Callable[[], tuple[State, NDArray[np.uint64], list[object]]]
+    ) -> None:
         """`contents` is called from other threads.
 
         It saves twice. The second save warns if the store fails, and leaves the first manifest behind, which
@@ -172,18 +210,30 @@ class Storage:
         self.saver.__enter__().request()
 
     def _save(self) -> Saved:
-        """The state is read before the calls are cut, so a report never counts before its calls are gone."""
+        """The state is read before the calls are, so a report never counts before its calls are gone.
+
+        The gateway's own entries are written last, which is how they are found if the manifest is damaged.
+        """
+        run = run_of(self.run)
         for tries_left in reversed(range(_TRIES)):
-            ours, captures = self._contents()
+            ours, lent_seeds, captures = self._contents()
             assert ours.weights is not None
-            entries = dict.fromkeys(_ENTRIES, ours._asdict() | {"layout": _LAYOUT})
+            packs, entries = self.archive.contents()
+            own = ours._asdict() | {"layout": LAYOUT, "lent_seeds": lent_seeds, "packs": packs}
+            entries |= dict.fromkeys(_ENTRIES, own)
             version = ours.weights["versions"]["version"]
             try:
                 saved = self.run.save(self.reports, captures, state=entries, policy_version=version)
                 break
-            except SaveError:
-                if not tries_left:
+            except (SaveError, StorageError) as error:
+                if not (tries_left and (isinstance(error, SaveError) or is_out_of_space(error))):
                     raise
+            if tries_left == 1:  # The commit that drops the empty packs needs room, and they may have it.
+                run.log.check_fence()
+                run.store.state.delete(
+                    file.name for name, file in run.state_files.items() if name not in entries
+                )
+        self.archive.saved(run.state_files)
         self._is_late = False
         return saved
 

@@ -11,18 +11,20 @@ from rl_checkpoint import Capture, Prefix
 from rl_checkpoint.engines.plan import rewind
 from rl_checkpoint.wire.streams import Piece
 
-_COLUMN = "reply"
+COLUMN = "reply"
 
 
 def columns_of(piece: Piece) -> dict[str, np.ndarray]:
-    return {_COLUMN: np.frombuffer(msgpack.packb(piece), np.uint8)}
+    return {COLUMN: np.frombuffer(msgpack.packb(piece), np.uint8)}
 
 
 def pieces_of(prefix: Prefix) -> list[Piece]:
-    if _COLUMN not in prefix.columns:
-        return []
+    return pieces_in(prefix.columns[COLUMN].tobytes()) if COLUMN in prefix.columns else []
+
+
+def pieces_in(column: bytes) -> list[Piece]:
     unpacker = msgpack.Unpacker(max_buffer_size=0, strict_map_key=False)
-    unpacker.feed(prefix.columns[_COLUMN].tobytes())
+    unpacker.feed(column)
     return [Piece(*fields) for fields in unpacker]
 
 
@@ -41,4 +43,4 @@ def cut_back(capture: Capture, call_id: str, tokens: int) -> None:
     if tokens < len(prefix.token_ids):
         kept = first_tokens(pieces_of(prefix), tokens)
         nbytes = sum(len(msgpack.packb(piece)) for piece in kept)
-        rewind(capture, prefix, sum(len(piece.ids) for piece in kept), rows={_COLUMN: nbytes})
+        rewind(capture, prefix, sum(len(piece.ids) for piece in kept), rows={COLUMN: nbytes})

@@ -8,7 +8,7 @@ import msgspec
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.caller import Caller
-from rl_checkpoint.gateway.index import CONTINUED, WHOLE
+from rl_checkpoint.gateway.entries import CONTINUED, WHOLE
 from rl_checkpoint.gateway.routes.chat import Chat
 from rl_checkpoint.gateway.routes.exchange import Exchange, NotContinuedError
 from rl_checkpoint.gateway.routes.sglang import Generate

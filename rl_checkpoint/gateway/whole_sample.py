@@ -14,7 +14,7 @@ import aiohttp
 from rl_checkpoint import Capture, config
 from rl_checkpoint.errors import TransientError
 from rl_checkpoint.gateway.answers import AnswerError
-from rl_checkpoint.gateway.index import Entry
+from rl_checkpoint.gateway.entries import Entry
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.overlap import DivergedError, Overlap
 from rl_checkpoint.gateway.routes.whole import Whole

@@ -205,6 +205,10 @@ class Gateway(Client):
         self.running = asyncio.create_task(self.service.run())
         return self
 
+    def entries(self):
+        table = self.service.control.calls.table
+        return {entry.call_id: entry for entry in map(table.entry, table.rows())}
+
     async def until_state_is_saved(self):
         """News of the weights starts a save at once. This waits for that, and starts none."""
 

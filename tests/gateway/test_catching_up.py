@@ -248,10 +248,10 @@ async def test_answers_return_in_the_order_in_which_they_first_ended(start, monk
 
     monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 600)
     waiting = asyncio.create_task(ask(3))
-    await eventually(lambda: job.gateway.service.control._order._waiting)
+    await eventually(lambda: job.gateway.service.control.calls.order._waiting)
     await asyncio.gather(ask(5), waiting)
     rest = asyncio.gather(ask(1), ask(2), ask(4))
-    await eventually(lambda: job.gateway.service.control._order._waiting == 3)
+    await eventually(lambda: len(job.gateway.service.control.calls.order._waiting) == 3)
     await ask(9)
     await rest
     assert order == [5, 3, 9, 4, 2, 1]
@@ -480,12 +480,12 @@ async def test_a_wait_that_has_run_out_does_not_cut_the_next_steps_calls(start):
 
 async def test_the_waits_for_many_answers_that_nobody_asks_for_do_not_add_up(monkeypatch):
     monkeypatch.setattr(config, "REPLY_ORDER_WAIT", 0.05)
-    calls, order, returned = list(map(str, range(4_000))), ReplyOrder(), []
-    order.reset(calls)
+    calls, order, returned = list(range(1, 4_001)), ReplyOrder(), []
+    order.begin()
 
-    async def ask(call_id):
-        await order.turn(call_id)
-        returned.append(call_id)
+    async def ask(place):
+        await order.turn(place)
+        returned.append(place)
 
     await asyncio.wait_for(asyncio.gather(*map(ask, calls[::-2])), STUCK_TIMEOUT)
     assert returned == calls[1::2]

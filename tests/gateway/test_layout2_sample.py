@@ -15,6 +15,7 @@ from gateways import World, drawn
 from scripted_server import weights_of
 
 from rl_checkpoint import Checkpointer
+from rl_checkpoint.gateway.entries import pair_of
 
 
 async def make(world, store):
@@ -45,10 +46,11 @@ async def sample(request, world, tmp_path):
 async def test_the_state_has_the_weights_the_report_and_the_lent_seed(sample):
     last = Checkpointer(sample, read_only=True).restore()
     state = last.state["gateway"]
-    assert last.state == {"gateway": state, "gateway_copy": state}
+    assert repr(last.state) == repr({"gateway": state, "gateway_copy": state})
     assert (last.step, last.policy_version, state["start"]) == (2, 2, 0) and state["layout"] >= 2
     (call,) = last.prefixes.values()
-    assert [tuple(pair) for pair in state["lent_seeds"]] == [(call.metadata["key"], 1)]
+    lent = [pair_of(*pair) for pair in state["lent_seeds"]] if state["layout"] < 4 else state["lent_seeds"]
+    assert list(lent) == [pair_of(call.metadata["key"], 1)]
     versions = state["weights"]["versions"]
     assert (versions["was_updated"], versions["base_version"], versions["saved"]) == (True, 1, [2, "c", 2])
     assert dict(versions["depths"]) == {0: 0, 1: 1, 2: 1}

@@ -57,7 +57,7 @@ async def killed_store(world, server, folder, *, is_updated):
         if tokens == 4:
             await gateway.tell("saved", step=1, trained=[])
             await settle(gateway)
-    ids = {entry.seed: call_id for call_id, entry in gateway.service.control._index.entries.items()}
+    ids = {entry.seed: call_id for call_id, entry in gateway.entries().items()}
     shutil.copytree(gateway.settings.store, folder, ignore=shutil.ignore_patterns(".*"))
     await gateway.stop()
     server.hold_at(None)

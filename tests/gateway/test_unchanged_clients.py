@@ -43,7 +43,7 @@ async def test_a_call_that_was_delivered_after_the_last_save_is_not_taken_for_a_
     monkeypatch.setattr(gateway, "until_restorable", lambda: asyncio.sleep(0))
     gateway = await world.after_a_kill(gateway)
     assert (await gateway.status())["kept"]["calls"] == 1
-    assert gateway.service.control._index.entries[delivered.note["call_id"]].extent.tokens == 5
+    assert gateway.entries()[delivered.note["call_id"]].extent.tokens == 5
     assert (await gateway.sample()).note["reused_tokens"] == 0
 
 

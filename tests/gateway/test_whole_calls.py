@@ -134,7 +134,7 @@ async def test_an_error_is_not_recorded(world):
     gateway = await world.gateway(server)
     with pytest.raises(RefusedError, match="its own words"):
         await ask(gateway)
-    await eventually(lambda: not gateway.service.control._index.entries)
+    await eventually(lambda: not gateway.entries())
 
 
 @pytest.mark.parametrize("hides", [False, True])

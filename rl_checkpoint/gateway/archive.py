@@ -1,0 +1,213 @@
+"""The packs in the gateway's store, and which of their slots still hold a call.
+
+A pack and its index are two entries of the checkpoint's state. So they are committed, checked, copied and
+swept as any state is, and a save that no longer names a pack frees its disk.
+"""
+
+import asyncio
+import dataclasses
+import logging
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_checkpoint import UNCHANGED, Prefix, config
+from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.format.manifest import StateFile
+from rl_checkpoint.gateway.entries import RECORD, Entry, EntryTable, Records, Rows
+from rl_checkpoint.gateway.packs import SPAN, Pack, PackIndex, prefixes_in
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.pool import map_ahead, spawn_future
+from rl_checkpoint.sinks.base import Folder
+from rl_checkpoint.store import state
+
+log = logging.getLogger("rl_checkpoint")
+
+LAYOUT = 4
+"""The version of the gateway's state and packs, of the calls' metadata, and of their column."""
+_CACHED_PACKS = 32
+_READS_AT_ONCE = 16
+
+
+def entry_names(pack: int) -> tuple[str, str]:
+    """Those of the pack's blocks and of its index."""
+    return f"pack-{pack}", f"pack-{pack}-index"
+
+
+def read_entry(folder: Folder, files: Mapping[str, StateFile], name: str) -> dict[str, Any]:
+    if name not in files:
+        raise DamagedError(f"the checkpoint has no {name}")
+    stored: dict[str, Any] = state.load(folder, {name: files[name]}, Clock())[name]
+    return stored
+
+
+def kept_slots(bits: bytes, index: PackIndex) -> Rows:
+    """The slots that hold a call, by what `Archive.contents` has said of that pack."""
+    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), count=len(index.records)))
+
+
+@dataclasses.dataclass
+class _Slots:
+    """What memory holds of a pack."""
+
+    tokens: NDArray[np.uint32]
+    """Those of the call in each slot, or 0 if that is empty."""
+    spans: NDArray[np.void]
+    token_bytes: float
+    total: int
+    unwritten: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """Its entries, until a save has written them."""
+
+    @classmethod
+    def of(cls, index: PackIndex) -> "_Slots":
+        total = int(index.records["tokens"].sum())
+        nbytes = index.nbytes + len(index.records) * RECORD.itemsize
+        return cls(np.zeros(len(index.records), np.uint32), index.spans, nbytes / total, total)
+
+
+class Archive:
+    """Use it from one event loop. Only `load`, `contents` and `saved` are called from other threads."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._files: Mapping[str, StateFile] = {}
+        self._packs: dict[int, _Slots] = {}
+        self._last_number = 0
+        self._sparse: set[int] = set()
+        self._cache: OrderedDict[int, asyncio.Future[dict[str, Any]]] = OrderedDict()
+        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
+
+    def load(self, files: Mapping[str, StateFile], stored: Mapping[int, bytes]) -> EntryTable:
+        """The calls at rest. It reads the packs' indexes, and none of their tokens."""
+        self._files, self._last_number = files, max(stored, default=0)
+        table = EntryTable()
+        table.load(self._indexes({pack: bits for pack, bits in stored.items() if files}))
+        by_pack = np.argsort(table["pack"], kind="stable")
+        packs, firsts = np.unique(table["pack"][by_pack], return_index=True)
+        for pack, rows in zip(packs.tolist(), np.split(by_pack, firsts[1:]), strict=False):
+            self._packs[pack].tokens[table["slot"][rows]] = table["tokens"][rows]
+        for pack in list(self._packs):
+            self._review(pack)
+        return table
+
+    def _indexes(self, stored: Mapping[int, bytes]) -> Iterator[tuple[int, Rows, Records, float]]:
+        def read(pack: int) -> PackIndex | DamagedError:
+            try:
+                return PackIndex.from_stored(read_entry(self._folder, self._files, entry_names(pack)[1]))
+            except DamagedError as error:
+                return error
+
+        packs, errors = sorted(stored), []
+        found = map_ahead(read, packs, _READS_AT_ONCE, Deadline(Clock(), config.DEFAULT_TIMEOUT))
+        for pack, index in zip(packs, found, strict=True):
+            if isinstance(index, DamagedError):
+                errors.append(index)
+                continue
+            self._packs[pack] = _Slots.of(index)
+            slots = kept_slots(stored[pack], index)
+            yield pack, slots, index.records[slots], self._packs[pack].token_bytes
+        if errors:
+            log.warning("the calls of %d packs are dropped: %s", len(errors), errors[0])
+
+    def __contains__(self, pack: int) -> bool:
+        return pack in self._packs
+
+    def new_number(self) -> int:
+        self._last_number += 1
+        return self._last_number
+
+    def add(self, number: int, pack: Pack, records: Records, slots: Rows) -> None:
+        """The next save writes the pack. Only these slots count."""
+        index = PackIndex(records, pack.spans, pack.nbytes)
+        held = _Slots.of(index)
+        held.tokens[slots] = records["tokens"][slots]
+        for name, value in zip(
+            entry_names(number), ({"blocks": pack.blocks}, index.to_stored()), strict=True
+        ):
+            held.unwritten[name] = value | {"layout": LAYOUT}
+        self._packs[number] = held
+        self._review(number)
+
+    def vacate(self, packs: NDArray[Any], slots: NDArray[Any]) -> None:
+        for pack, slot in zip(packs.tolist(), slots.tolist(), strict=True):
+            self._packs[pack].tokens[slot] = 0
+        for pack in np.unique(packs).tolist():
+            self._review(pack)
+
+    def _review(self, pack: int) -> None:
+        held = self._packs[pack]
+        if not (tokens := int(held.tokens.sum())):
+            del self._packs[pack]
+            self._sparse.discard(pack)
+            self._cache.pop(pack, None)
+        elif 2 * tokens < held.total:
+            self._sparse.add(pack)
+
+    @property
+    def sparse(self) -> list[int]:
+        """The packs that are more than half empty, oldest first."""
+        return sorted(self._sparse)
+
+    def is_written(self, pack: int) -> bool:
+        return entry_names(pack)[0] in self._files
+
+    def token_bytes(self, pack: int) -> float:
+        """What a token of that pack takes on disk, and in the table."""
+        return self._packs[pack].token_bytes
+
+    def spans(self, table: EntryTable) -> tuple[Rows, NDArray[Any], NDArray[Any]]:
+        """For each version in each call that is only in a pack: its row, the version and its tokens."""
+        rows = table.rows((table["holder"] == 0) & (table["pack"] > 0))
+        is_mixed = table["oldest"][rows] != table["newest"][rows]
+        plain, mixed = rows[~is_mixed], rows[is_mixed]
+        packs = np.unique(table["pack"][mixed]).tolist()
+        spans = np.concatenate([np.zeros(0, SPAN), *(self._packs[pack].spans for pack in packs)])
+        of_pack = np.repeat(np.array(packs, np.int64), [len(self._packs[pack].spans) for pack in packs])
+        places = table["pack"][mixed].astype(np.int64) << 32 | table["slot"][mixed]
+        is_wanted = np.isin(wanted := of_pack << 32 | spans["slot"], places)
+        order = np.argsort(places)
+        owners = mixed[order[np.searchsorted(places, wanted[is_wanted], sorter=order)]]
+        return (
+            np.append(plain, owners),
+            np.append(table["oldest"][plain], spans["version"][is_wanted]),
+            np.append(table["tokens"][plain], spans["tokens"][is_wanted]),
+        )
+
+    async def read(self, pack: int, entries: list[Entry]) -> list[Prefix]:
+        """These calls of one pack, whose checksums have been compared. It raises a `CheckpointError`."""
+        reading = self._cache.pop(pack, None) or asyncio.ensure_future(self._read(pack))
+        self._cache[pack] = reading
+        if len(self._cache) > _CACHED_PACKS:
+            self._cache.popitem(last=False)
+        try:
+            return prefixes_in((await asyncio.shield(reading))["blocks"], entries)
+        except Exception:
+            self._cache.pop(pack, None)
+            raise
+
+    async def _read(self, pack: int) -> dict[str, Any]:
+        name, _ = entry_names(pack)
+        if pack in self and (stored := self._packs[pack].unwritten.get(name)):
+            return stored
+        async with asyncio.timeout(config.DEFAULT_TIMEOUT), self._reading:
+            return await asyncio.wrap_future(spawn_future(read_entry, self._folder, self._files, name))
+
+    def contents(self) -> tuple[dict[int, bytes], dict[str, Any]]:
+        """For a save: which slots of each pack hold a call, and the packs' entries."""
+        packs = dict(self._packs)
+        entries = {
+            name: held.unwritten.get(name, UNCHANGED)
+            for pack, held in packs.items()
+            for name in entry_names(pack)
+        }
+        return {pack: np.packbits(held.tokens).tobytes() for pack, held in packs.items()}, entries
+
+    def saved(self, files: Mapping[str, StateFile]) -> None:
+        """A checkpoint with these files is committed."""
+        self._files = files
+        for held in list(self._packs.values()):
+            if held.unwritten and held.unwritten.keys() <= files.keys():
+                held.unwritten = {}
