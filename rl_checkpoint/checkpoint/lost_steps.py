@@ -96,11 +96,25 @@ def digest_of(prefixes: Iterable[Prefix]) -> str:
     return digest.hexdigest() if count else ""
 
 
-class CatchUp:
-    """A job's log of steps, and its way through the lost ones. `record` writes an event into the history."""
+def _compare_ids(before: list[str], now: list[str]) -> tuple[int, int, int]:
+    first, second = set(before), set(now)
+    return len(first), len(second), len(first & second)
 
-    def __init__(self, record: Callable[..., None], limit: int) -> None:
+
+class CatchUp:
+    """A job's log of steps, and its way through the lost ones. `record` writes an event into the history.
+
+    `compare` says how many calls each of two `trained` lists has, and how many both have.
+    """
+
+    def __init__(
+        self,
+        record: Callable[..., None],
+        limit: int,
+        compare: Callable[[list[str], list[str]], tuple[int, int, int]] = _compare_ids,
+    ) -> None:
         self._record = record
+        self._compare = compare
         self._limit = limit
         self.steps = StepLog()
         self.version = -1
@@ -111,7 +125,7 @@ class CatchUp:
         """What the last restore found."""
         self._given: list[Entry] = []
         """The lost updates that have counted again in this catch-up."""
-        self._trained_again: set[str] = set()
+        self._trained_again: list[str] = []
         """The ids in the reports that have matched since the checkpoint."""
         self._last_fingerprint: Fingerprint | None = None
         self._totals = dict.fromkeys(METRICS, 0)
@@ -132,7 +146,7 @@ class CatchUp:
         self.steps, self.version = restart.steps, saved_version
         self.is_full = False
         self.restart = restart
-        self._given, self._trained_again = [], set()
+        self._given, self._trained_again = [], []
         if updates := _updates(self.steps.entries):
             log.warning(
                 "catching up from step %d to step %d: %s tokens of unsaved weights can be used again",
@@ -207,7 +221,7 @@ class CatchUp:
         self.steps = steps
         self.is_full = False
         # A gateway may hear of a save after later steps, which then stay in the log.
-        self._trained_again = {call for entry in steps.entries[: steps.reached] for call in entry.trained}
+        self._trained_again = [call for entry in steps.entries[: steps.reached] for call in entry.trained]
         if self.version < 0 and version is not None:
             self.version = version
 
@@ -239,14 +253,14 @@ class CatchUp:
         if not (lost or trained):
             return True
         reached = self.steps.entries[: self.steps.reached]
-        before = set(lost).union(*(entry.trained for entry in reached))
-        now = self._trained_again.union(trained)
-        return max(len(before - now), len(now - before)) <= max_staleness * len(before) / (len(reached) + 1)
+        earlier = [call for entry in reached for call in entry.trained]
+        before, now, both = self._compare(earlier + lost, self._trained_again + trained)
+        return max(before, now) - both <= max_staleness * before / (len(reached) + 1)
 
     def _match(self, lost: Entry, entry: Entry) -> Entry:
         """The entry stays as it was, so a later restart too compares with the weights that drew it."""
         self.steps = replace(self.steps, reached=self.steps.reached + 1)
-        self._trained_again.update(entry.trained)
+        self._trained_again += entry.trained
         if lost.is_update:
             self._given.append(lost)
             self._totals["catch_up_tokens"] += lost.tokens

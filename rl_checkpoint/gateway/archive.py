@@ -6,7 +6,6 @@ swept as any state is, and a save that no longer names a pack frees its disk.
 
 import asyncio
 import dataclasses
-import logging
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,8 +22,6 @@ from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import map_ahead, spawn_future
 from rl_checkpoint.sinks.base import Folder
 from rl_checkpoint.store import state
-
-log = logging.getLogger("rl_checkpoint")
 
 LAYOUT = 4
 """The version of the gateway's state and packs, of the calls' metadata, and of their column."""
@@ -44,9 +41,11 @@ def read_entry(folder: Folder, files: Mapping[str, StateFile], name: str) -> dic
     return stored
 
 
-def kept_slots(bits: bytes, index: PackIndex) -> Rows:
-    """The slots that hold a call, by what `Archive.contents` has said of that pack."""
-    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), count=len(index.records)))
+def by_pack(table: EntryTable, rows: Rows) -> Iterator[tuple[int, Rows]]:
+    """Each pack that has some of these calls, with their rows in the order of their slots."""
+    rows = rows[np.lexsort([table["slot"][rows], table["pack"][rows]])]
+    packs, firsts = np.unique(table["pack"][rows], return_index=True)
+    return zip(packs.tolist(), np.split(rows, firsts[1:]), strict=False)
 
 
 @dataclasses.dataclass
@@ -80,37 +79,33 @@ class Archive:
         self._cache: OrderedDict[int, asyncio.Future[dict[str, Any]]] = OrderedDict()
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
 
-    def load(self, files: Mapping[str, StateFile], stored: Mapping[int, bytes]) -> EntryTable:
-        """The calls at rest. It reads the packs' indexes, and none of their tokens."""
+    def load(
+        self, files: Mapping[str, StateFile], stored: Mapping[int, bytes]
+    ) -> tuple[EntryTable, list[DamagedError]]:
+        """The calls in packs, and why any pack is left out. It reads their indexes, and no token."""
         self._files, self._last_number = files, max(stored, default=0)
-        table = EntryTable()
-        table.load(self._indexes({pack: bits for pack, bits in stored.items() if files}))
-        by_pack = np.argsort(table["pack"], kind="stable")
-        packs, firsts = np.unique(table["pack"][by_pack], return_index=True)
-        for pack, rows in zip(packs.tolist(), np.split(by_pack, firsts[1:]), strict=False):
-            self._packs[pack].tokens[table["slot"][rows]] = table["tokens"][rows]
-        for pack in list(self._packs):
-            self._review(pack)
-        return table
-
-    def _indexes(self, stored: Mapping[int, bytes]) -> Iterator[tuple[int, Rows, Records, float]]:
-        def read(pack: int) -> PackIndex | DamagedError:
-            try:
-                return PackIndex.from_stored(read_entry(self._folder, self._files, entry_names(pack)[1]))
-            except DamagedError as error:
-                return error
-
-        packs, errors = sorted(stored), []
-        found = map_ahead(read, packs, _READS_AT_ONCE, Deadline(Clock(), config.DEFAULT_TIMEOUT))
+        table, errors = EntryTable(), []
+        packs = sorted(stored) if files else []
+        found = map_ahead(self._read_index, packs, _READS_AT_ONCE, Deadline(Clock(), config.DEFAULT_TIMEOUT))
         for pack, index in zip(packs, found, strict=True):
             if isinstance(index, DamagedError):
                 errors.append(index)
                 continue
-            self._packs[pack] = _Slots.of(index)
-            slots = kept_slots(stored[pack], index)
-            yield pack, slots, index.records[slots], self._packs[pack].token_bytes
-        if errors:
-            log.warning("the calls of %d packs are dropped: %s", len(errors), errors[0])
+            held = self._packs[pack] = _Slots.of(index)
+            slots = np.flatnonzero(np.unpackbits(np.frombuffer(stored[pack], np.uint8)))
+            table.extend(records := index.records[slots], pack, slots, records["tokens"] * held.token_bytes)
+        table.tidy()  # A call that was being packed again at the save is in two packs.
+        for pack, rows in by_pack(table, table.rows()):
+            self._packs[pack].tokens[table["slot"][rows]] = table["tokens"][rows]
+        for pack in list(self._packs):
+            self._review(pack)
+        return table, errors
+
+    def _read_index(self, pack: int) -> PackIndex | DamagedError:
+        try:
+            return PackIndex.from_stored(read_entry(self._folder, self._files, entry_names(pack)[1]))
+        except DamagedError as error:
+            return error
 
     def __contains__(self, pack: int) -> bool:
         return pack in self._packs

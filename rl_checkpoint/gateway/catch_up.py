@@ -8,16 +8,20 @@ That can be taken only beside a request, so a report may have to wait for it.
 """
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from rl_checkpoint.checkpoint.lost_steps import CatchUp, restarted
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.step_log import Entry, StepLog
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.settings import CONTROL
+from rl_checkpoint.gateway.trained import Numbers, Trained, compare
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.view import BASE_MODEL
 
@@ -43,7 +47,7 @@ class Steps:
 
     def __init__(self, tracker: Tracker, record: Callable[..., None], limit: int) -> None:
         self._tracker = tracker
-        self._catch_up = CatchUp(record, limit)
+        self._catch_up = CatchUp(record, limit, compare)
         self._step_of: dict[int, int] = {}
         """The step of each version that was reported or restored."""
         self._unjudged: list[_Report] = []
@@ -56,8 +60,8 @@ class Steps:
         self._saved_fingerprint: Fingerprint | None = None
         """That of the last checkpoint's weights, if the servers have had them since it was reported."""
         self._max_staleness = 0
-        self.trained_by: dict[str, int] = {}
-        """For each call that was reported as trained, the step that it went into."""
+        self._trained: list[tuple[int, list[str]]] = []
+        """For each report, its step and the calls that it was the first to list."""
         self.step: int | None = None
         """The last that was reported or restored."""
         self.is_reporting = False
@@ -81,8 +85,8 @@ class Steps:
         )
         return [old for old, depth in depths.items() if old >= last and depth == depths.get(last)]
 
-    def serving(self, step: int, trained: Mapping[str, str]) -> None:
-        """`trained` has, by its id, each call's name in the log. Call `judge` next."""
+    def serving(self, step: int, trained: Trained) -> None:
+        """Call `judge` next."""
         versions = self._tracker.versions
         names = self._note_trained(step, trained)
         if versions.saved and versions.saved.step == step:
@@ -103,10 +107,10 @@ class Steps:
         if versions.saved and versions.saved.step == step:
             self._tracker.versions = replace(versions, saved=versions.saved._replace(version=version))
 
-    def _note_trained(self, step: int, trained: Mapping[str, str]) -> list[str]:
-        new = {call_id: name for call_id, name in trained.items() if call_id not in self.trained_by}
-        self.trained_by |= dict.fromkeys(new, step)
-        return list(new.values())
+    def _note_trained(self, step: int, trained: Trained) -> list[str]:
+        if names := trained.only(~np.isin(trained.numbers, self.trained_until())).to_names():
+            self._trained = [*self._trained, (step, names)]
+        return names
 
     def lacks_a_report(self, step: int) -> bool:
         """Whether a trainer that reports its steps has left out one between its last save and `step`."""
@@ -114,10 +118,10 @@ class Steps:
         first = saved.step + 1 if saved else min(reported, default=step)
         return self.is_reporting and any(at not in reported for at in range(first, step + 1))
 
-    def trained_until(self, step: int) -> list[str]:
-        return [call_id for call_id, trained_by in self.trained_by.items() if trained_by <= step]
+    def trained_until(self, step: float = math.inf) -> Numbers:
+        return Trained.of_names(name for by, names in self._trained if by <= step for name in names).numbers
 
-    def saved(self, checkpoint: Checkpoint, trained: Mapping[str, str], first: list[int] | None) -> None:
+    def saved(self, checkpoint: Checkpoint, trained: Trained, first: list[int] | None) -> None:
         """First release `trained`, and the calls that were trained until the previous save.
 
         `first` is the number of the first call of `trained` that was still kept.
@@ -125,7 +129,7 @@ class Steps:
         step, tracker, catch_up = checkpoint.step, self._tracker, self._catch_up
         versions, previous = tracker.versions, tracker.versions.saved
         if previous:
-            self.trained_by = {call: by for call, by in self.trained_by.items() if by > previous.step}
+            self._trained = [(by, names) for by, names in self._trained if by > previous.step]
         self._released_from = first
         self._saved_fingerprint = None
         names = self._note_trained(step, trained)
@@ -196,7 +200,7 @@ class Steps:
         self._released_from = None
         self._saved_early = []
         self._max_staleness = max_staleness
-        self.trained_by = {}
+        self._trained = []
         self.is_reporting = False
 
     def _explain(self, step: int, tokens: Counter[int], *, is_known: bool) -> None:
@@ -280,10 +284,10 @@ class Steps:
         standing = {old for old, depth in versions.depths.items() if since <= depth and old <= newest}
         return standing | {old for old, new in versions.matched.items() if new in standing}
 
-    def used(self) -> set[str]:
+    def used(self) -> Numbers:
         """The calls that the trainer has reported as trained, also in the steps that it has lost."""
-        names = (name for entry in self._catch_up.steps.lost for name in entry.trained)
-        return self.trained_by.keys() | {name.partition("@")[0] for name in names}
+        lost = Trained.of_names(name for entry in self._catch_up.steps.lost for name in entry.trained)
+        return np.append(self.trained_until(), lost.numbers)
 
     def pending_steps(self) -> dict[int, int]:
         """The step of each version that the trainer may yet rebuild."""
@@ -305,7 +309,7 @@ class Steps:
             "saved_early": self._saved_early,
             "saved_fingerprint": self._saved_fingerprint and self._saved_fingerprint.to_stored(),
             "max_staleness": self._max_staleness,
-            "trained_by": dict(self.trained_by),
+            "trained": self._trained,
             "step": self.step,
             "is_reporting": self.is_reporting,
         }
@@ -322,14 +326,8 @@ class Steps:
         if fingerprint := stored.get("saved_fingerprint"):
             self._saved_fingerprint = Fingerprint.from_stored(fingerprint)
         self._max_staleness = stored["max_staleness"]
-        self.trained_by = dict(stored["trained_by"])
+        self._trained = stored.get("trained") or [  # Layouts 2 and 3 have each call's step.
+            (step, [f"{call_id}@"]) for call_id, step in stored.get("trained_by", {}).items()
+        ]
         self.step = stored["step"]
         self.is_reporting = stored["is_reporting"]
-
-
-def logged_names(newest_versions: Iterable[tuple[str, int | None]]) -> dict[str, str]:
-    """Names each call by its id and the version of its last token.
-
-    A call that was cut and went on keeps its id. It has other tokens, so it must not pass for the same.
-    """
-    return {call_id: f"{call_id}@{version}" for call_id, version in newest_versions}

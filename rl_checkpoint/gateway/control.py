@@ -59,7 +59,7 @@ class Control:
         await calls.start(restored)
         calls.index.needs_same_weights = replays
         calls.index.doubts_restart = replays and not settings.command
-        calls.index.used = self._steps.used()
+        calls.index.spare(self._steps.used())
         await self.fleet.start()
         await calls.take_stock(replay=replays)
         await self._expire()
@@ -126,13 +126,11 @@ class Control:
         """Hands what is durable of a dead replica's calls to the others, and then takes in its successor."""
         del self.members[name]
         self.fleet.quarantine.forget(name)
-        if self.members:
-            await self.calls.recover(name)
-        has_survivors = bool(self.members)
+        is_done = bool(self.members) and await self.calls.recover(name, is_last_try=False)
         self.members |= [await opening]
         await self._watcher.publish()
-        if not has_survivors:
-            await self.calls.recover(name)
+        if not is_done:
+            await self.calls.recover(name, is_last_try=True)
 
     async def status(self) -> Json:
         tracker, index = self._tracker, self.calls.index

@@ -116,6 +116,7 @@ _IN_MEMORY = {
     "pack": np.int32,
     "slot": np.int32,
     "packing": np.int32,  # The pack that it is going into, unless it has changed since.
+    "is_as_packed": np.bool_,  # It has only been replayed since, so its pack still says all that matters.
     "turn": np.int32,  # Its place in the order of replies, counted from 1.
     "is_kept": np.bool_,  # A row that is removed stays until `tidy`.
     "is_busy": np.bool_,
@@ -207,7 +208,7 @@ def call_ids_of(keys: NDArray[np.uint64], numbers: NDArray[np.uint64]) -> list[s
     return [f"{key:016x}-{number >> 32}-{number & 2**32 - 1}" for key, number in pairs]
 
 
-def _parsed(call_id: str) -> tuple[int, int]:
+def parsed(call_id: str) -> tuple[int, int]:
     """The key's first half and the number, which is 0 if no call can have this id."""
     found = _CALL_ID.fullmatch(call_id)
     if not found or max(start := int(found[2]), count := int(found[3])) >= 2**32:
@@ -259,13 +260,18 @@ class EntryTable:
 
     def find(self, call_ids: Iterable[str]) -> Rows:
         """The row of each call, or -1 if it is not kept."""
-        keys, numbers = np.fromiter(map(_parsed, call_ids), np.dtype((np.uint64, 2))).T
+        keys, numbers = np.fromiter(map(parsed, call_ids), np.dtype((np.uint64, 2))).T
         rows = self.places(numbers)
         return np.where(self["key"][rows] == keys, rows, -1) if self._length else rows
 
     def rows_of(self, call_ids: Iterable[str]) -> Rows:
         """The rows of those of these calls that are kept."""
         rows = self.find(call_ids)
+        return rows[rows >= 0]
+
+    def rows_with(self, numbers: NDArray[np.uint64]) -> Rows:
+        """The rows of those of these calls that are kept."""
+        rows = self.places(numbers)
         return rows[rows >= 0]
 
     def call_ids(self, rows: Rows) -> list[str]:
@@ -300,13 +306,10 @@ class EntryTable:
         self.set(row, **_fields(entry))
         return row
 
-    def load(self, packs: Iterable[tuple[int, NDArray[np.intp], Records, float]]) -> None:
-        """Adds calls at rest: each pack's number, their slots and records, and its bytes for a token."""
-        for pack, slots, records, token_bytes in packs:
-            fields = {name: records[name] for name in RECORD.names or ()}
-            nbytes = np.ceil(records["tokens"] * token_bytes)
-            self.set(self._extend(len(slots)), pack=pack, slot=slots, nbytes=nbytes, **fields)
-        self.tidy()
+    def extend(self, records: Records, pack: int, slots: Rows, nbytes: NDArray[Any]) -> None:
+        """Adds calls that are in a pack. Call `tidy` after the last."""
+        fields = {name: records[name] for name in RECORD.names or ()}
+        self.set(self._extend(len(slots)), pack=pack, slot=slots, nbytes=nbytes, **fields)
 
     def put(self, entries: list[Entry]) -> Rows:
         """Replaces or adds the rows of calls that replicas hold. They keep their places in packs."""
@@ -314,7 +317,8 @@ class EntryTable:
         is_new = rows < 0
         rows[is_new] = self._extend(int(is_new.sum()))
         for row, entry in zip(rows.tolist(), entries, strict=True):
-            self.set(row, holder=self.holder_number(entry.holder), packing=0, **_fields(entry))
+            self.set(row, holder=self.holder_number(entry.holder), **_fields(entry))
+        self.set(rows, packing=0, is_as_packed=False)
         numbers = self["number"][rows]
         if is_new.any():
             self.tidy()

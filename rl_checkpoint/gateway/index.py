@@ -6,7 +6,7 @@ order in which calls began, and never at lengths or finish reasons. All calls of
 
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,11 @@ class Ending(NamedTuple):
     """Whether its client has hung up."""
 
 
+def _is_among(values: NDArray[np.uint64], ordered: NDArray[np.uint64]) -> Mask:
+    """As `np.isin`, in a time that hardly grows with the sorted array."""
+    return np.less(np.searchsorted(ordered, values), np.searchsorted(ordered, values, "right"))
+
+
 class LentSeeds:
     """The `pair_of` each call that replay may give, or has given, to a request with another seed.
 
@@ -83,8 +88,7 @@ class LentSeeds:
 
     def _places(self, wanted: NDArray[np.uint64]) -> Rows:
         pairs, _ = self._lent
-        places = np.searchsorted(pairs, wanted[wanted <= pairs[-1]] if len(pairs) else wanted[:0])
-        return places[np.isin(pairs[places], wanted)]
+        return np.searchsorted(pairs, wanted[_is_among(wanted, pairs)])
 
     def __contains__(self, pair: int) -> bool:
         return bool(self._lent[1][self._places(np.array([pair], np.uint64))].any())
@@ -129,8 +133,7 @@ class Index:
         """Whether replay was opened on the promise that the weights do not change."""
         self.doubts_restart = False
         """Whether only a flag says that the clients have started over, and no request has borne that out."""
-        self.used: Container[str] = ()
-        """The calls that a trainer has used. A catch-up needs each, even if a later one has its seed."""
+        self._used = np.zeros(0, np.uint64)
         self.counts: Counter[tuple[str, str]] = Counter()
         self._removed: list[tuple[str, str]] = []
         self._rebuild()
@@ -154,6 +157,10 @@ class Index:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def last_number(self) -> int:
+        return self.start << 32 | self._begun
+
     def _count_bytes(self, rows: int | Rows, sign: int) -> None:
         nbytes = self.table["nbytes"][rows]
         self.nbytes += sign * int(nbytes.sum())
@@ -169,7 +176,7 @@ class Index:
         """These calls are in another pack now, or with 0 in none."""
         packed = rows[self.table["pack"][rows] > 0]
         self._on_unpacked(self.table["pack"][packed], self.table["slot"][packed])
-        self.table.set(rows, pack=pack, slot=slots)
+        self.table.set(rows, pack=pack, slot=slots, is_as_packed=False)
 
     def remove(self, rows: Rows, why: str | None) -> int:
         """Returns how many of them were kept. Have their holders release what `take_removed` gives."""
@@ -250,8 +257,7 @@ class Index:
                 self._lend(row, holder, lookup, [*ticket, place] if ticket else None, versions, now)
             )
         for entry in claimed:
-            if entry.seed is not None:
-                twins = self._pairs.find(pair_of(entry.key, entry.seed))
+            if len(twins := self._pairs.find(pair_of(entry.key, entry.seed))) > 1:
                 number = np.uint64(entry.number[0] << 32 | entry.number[1])
                 self._remove_unused(twins[table["number"][twins] < number], None)
         return claimed
@@ -264,6 +270,9 @@ class Index:
         self, row: int, holder: str, lookup: Lookup, ticket: list[Any] | None, versions: Versions, now: float
     ) -> Entry:
         table = self.table
+        is_as_packed = table["is_as_packed"][row] or (table["pack"][row] and not table["holder"][row])
+        has_ticket = ticket or table["ticket"][row]
+        table.set(row, is_as_packed=is_as_packed and table["delivered"][row] and not has_ticket)
         table.set(row, is_busy=True, is_open=False, is_replayable=False, is_orphan=False, packing=0)
         table.set(row, delivered=False, given_up=False, left=math.nan, left_at=versions.depth)
         table.set(row, **request_fields(lookup.seed, ticket))
@@ -328,6 +337,7 @@ class Index:
         self, row: int, extent: Extent, ending: Ending, depth: int, now: float, *, replay: bool
     ) -> None:
         """No request has the call now."""
+        self.table["is_as_packed"][row] &= ending.delivered and extent.ended == self.table["ended"][row]
         self.resize(row, **extent_fields(extent), **ending._asdict(), left_at=depth, left=now)
         self._free(np.array([row]), replay=replay)
         if self.table["is_open"][row]:
@@ -362,11 +372,13 @@ class Index:
         self._free(rows, replay=replay)
         self._rebuild()
 
+    def spare(self, used: NDArray[np.uint64]) -> None:
+        """A trainer has used the calls with these numbers. A catch-up needs each, even an older twin."""
+        self._used = np.sort(used)
+
     def _remove_unused(self, rows: Rows, why: str | None) -> int:
         rows = rows[~self.table["is_busy"][rows]]
-        if self.used:
-            rows = rows[[call_id not in self.used for call_id in self.table.call_ids(rows)]]
-        return self.remove(rows, why)
+        return self.remove(rows[~_is_among(self.table["number"][rows], self._used)], why)
 
     def remove_older_twins(self) -> None:
         """Calls with one key and seed are one sample, so replay must find only the last of them."""

@@ -95,6 +95,7 @@ class KeptCalls:
             loading.difference_update(entry.call_id for entry in at_rest)
             if loading is not self._loading or name not in self._members:
                 raise refusal(409, "the clients have started over")
+            self._remove_unread(at_rest, moved)
         claimed = list(map(partial(self._claimed, name, moved), entries, lookups))
         await self.release()
         await self._deliveries.note((one.entry.call_id for one in claimed), are_delivered=False)
@@ -181,7 +182,7 @@ class KeptCalls:
             await asyncio.gather(*releases, return_exceptions=True)
 
     async def read(self, entries: list[Entry]) -> dict[str, Prefix]:
-        """Reads these calls from their packs. Those that cannot be read are removed."""
+        """Reads these calls from their packs, as far as it can. Those of a damaged pack are removed."""
         in_order = sorted(entries, key=lambda entry: (entry.pack, entry.slot))
         reads = [self._read(pack, list(some)) for pack, some in groupby(in_order, lambda entry: entry.pack)]
         return {prefix.call_id: prefix for found in await asyncio.gather(*reads) for prefix in found}
@@ -199,8 +200,7 @@ class KeptCalls:
                 log.warning("%d calls are generated again: %s", count, error)
             elif pack in self._archive and not self._is_unreadable:
                 self._is_unreadable = True
-                log.warning("stored calls are generated again while the store cannot be read: %r", error)
-            self.index.remove(table.rows_of(entry.call_id for entry in entries), "unreadable")
+                log.warning("the store cannot be read, so calls that are asked for start anew: %r", error)
             return []
         self._is_unreadable = False
         return prefixes
@@ -219,7 +219,13 @@ class KeptCalls:
                 await member.replica.take([prefix for _, prefix in found])
 
     async def _wake(self, rows: Rows) -> None:
-        await self.bring_back((await self.read(list(map(self.table.entry, rows.tolist())))).values())
+        prefixes = await self.read(entries := list(map(self.table.entry, rows.tolist())))
+        self._remove_unread(entries, prefixes)
+        await self.bring_back(prefixes.values())
+
+    def _remove_unread(self, entries: list[Entry], read: Container[str]) -> None:
+        unread = [entry.call_id for entry in entries if entry.call_id not in read]
+        self.index.remove(self.table.rows_of(unread), "unreadable")
 
     async def take_stock(self, *, replay: bool) -> int:
         """Makes the index agree with the replicas. It cuts the tokens of lost weights, and counts them."""
@@ -236,7 +242,7 @@ class KeptCalls:
         await self._wake(np.union1d(owners[~mapped(drawn_by, kept.__contains__)], delivered))
 
         found = await self._members.ask_all(lambda replica: replica.inventory(kept))
-        entries = [entry for some, _ in found for entry in some]
+        entries = [entry for one in found for entry in one.entries]
         is_missing = table["holder"] > 0
         is_missing[table.rows_of(entry.call_id for entry in entries)] = False
         index.remove(table.rows(is_missing), "lost_weights")
@@ -247,7 +253,7 @@ class KeptCalls:
         if replay and (biased := index.remove_begun_after_a_cut(np.isnan(table["ended"]))):
             log.warning("%d whole calls are generated again: they began beside one that was cut", biased)
         await self.release()
-        index.counts["tokens", "of_lost_weights"] += (cut := cut + sum(tokens for _, tokens in found))
+        index.counts["tokens", "of_lost_weights"] += (cut := cut + sum(one.tokens_cut for one in found))
         return cut
 
     def _put(self, entries: list[Entry]) -> None:
@@ -255,18 +261,31 @@ class KeptCalls:
             entry.delivered |= entry.call_id in self._deliveries
         self.index.put(entries)
 
-    async def recover(self, name: str) -> None:
-        """Hands what is durable of a dead replica's calls to the others, from its batches or from packs."""
+    async def recover(self, name: str, *, is_last_try: bool) -> bool:
+        """Hands what is durable of a dead replica's calls to the others. Returns whether that is done."""
         index, table, versions = self.index, self.table, self._tracker.versions
         async with self.rearranging:
-            lost = table.call_ids(table.rows(table["holder"] == table.holder_number(name)))
-            assignment = await self._storage.recover(name, self._members.captures, lost)
-            rows = table.rows_of(set(lost) - assignment.keys())
+            dead = table.holder_number(name)
+            lost = table.call_ids(table.rows(table["holder"] == dead))
+            try:
+                assignment = await self._storage.recover(name, self._members.captures, lost)
+            except CheckpointError as error:  # Another replica may have died with this one.
+                if not is_last_try:
+                    return False
+                log.warning("the calls of %s could not be recovered: %s", name, error)
+                assignment = {}
+            for row, holder in zip(table.find(assignment).tolist(), assignment.values(), strict=True):
+                if row >= 0:
+                    table.set(row, holder=table.holder_number(holder))
+            rows = table.rows(table["holder"] == dead)
             index.resize(packed := rows[table["pack"][rows] > 0], holder=0, packing=0)
             await self._wake(packed)
             found = await self._members.ask_all(lambda replica: replica.inventory(versions.kept, lost))
-            entries = {entry.call_id: entry for some, _ in found for entry in some}
-            index.remove(table.rows_of(set(lost) - entries.keys()), None)
+            entries = {entry.call_id: entry for one in found for entry in one.entries}
+            # A call whose new holder has died too waits for the recovery of that one.
+            settled = [dead, *(table.holder_number(one.holder) for one in found)]
+            rows = table.rows_of(set(lost) - entries.keys())
+            index.remove(rows[np.isin(table["holder"][rows], settled)], None)
             # A report may have removed some meanwhile, and those must not come back.
             rows = table.rows_of(entries)
             self._put([entries.pop(call_id) for call_id in table.call_ids(rows)])
@@ -275,6 +294,7 @@ class KeptCalls:
             index.reopen(rows[~is_replayable], versions, replay=False)
             self._tell_freed()
             await self.release((entry.holder, call_id) for call_id, entry in entries.items())
+        return True
 
     # Expiry
 

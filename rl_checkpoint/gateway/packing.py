@@ -6,12 +6,10 @@ lies and never whether it is kept, and its save cuts every running call too. So 
 """
 
 import asyncio
-from contextlib import suppress
 
 import numpy as np
 
 from rl_checkpoint import config
-from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.entries import RECORD, Rows, mapped
 from rl_checkpoint.gateway.kept_calls import KeptCalls
 from rl_checkpoint.gateway.members import Members, ReplicaDiedError
@@ -40,8 +38,9 @@ class Packer:
         async with self._round:
             if not self._storage.error:  # Otherwise packs would pile up in memory, beside their calls.
                 await self._empty_sparse_packs()
-                if groups := self._groups():
-                    await asyncio.gather(*(self._pack(name, call_ids) for name, call_ids in groups))
+                has_replays, groups = self._mark_replayed(), self._groups()
+                await asyncio.gather(*(self._pack(name, call_ids) for name, call_ids in groups))
+                if has_replays or groups:
                     await self._storage.save()
             await self._let_go()
 
@@ -49,12 +48,17 @@ class Packer:
         calls, table = self._calls, self._calls.table
         for pack in self._archive.sparse[:_SPARSE_AT_ONCE]:
             rows = table.rows((table["pack"] == pack) & (table["holder"] == 0))
-            with suppress(CheckpointError, TimeoutError):  # A request for one of its calls deals with that.
-                prefixes = await self._archive.read(
-                    pack, list(map(table.entry, rows[np.argsort(table["slot"][rows])]))
-                )
-                async with calls.rearranging:
-                    await calls.bring_back(prefixes)
+            prefixes = await calls.read(list(map(table.entry, rows.tolist())))
+            async with calls.rearranging:
+                await calls.bring_back(prefixes.values())
+
+    def _mark_replayed(self) -> bool:
+        """A call that was only replayed goes back to the pack that it came from. Returns whether any does."""
+        table = self._calls.table
+        rows = table.rows(table["is_as_packed"] & ~table["is_busy"] & (table["holder"] > 0))
+        rows = rows[~np.isin(table["pack"][rows], self._archive.sparse)]
+        table.set(rows, packing=table["pack"][rows])
+        return bool(len(rows))
 
     def _groups(self) -> list[tuple[str, list[str]]]:
         """For each new pack, a replica and its calls."""
@@ -99,6 +103,6 @@ class Packer:
             rows = rows[table["packing"][rows] == table["pack"][rows]]
             rows = rows[mapped(table["pack"][rows], self._archive.is_written)]
             holders = [table.holders[holder] for holder in table["holder"][rows].tolist()]
-            nbytes = np.ceil(table["tokens"][rows] * mapped(table["pack"][rows], self._archive.token_bytes))
+            nbytes = table["tokens"][rows] * mapped(table["pack"][rows], self._archive.token_bytes)
             calls.index.resize(rows, holder=0, packing=0, nbytes=nbytes)
             await calls.release(zip(holders, table.call_ids(rows), strict=True))

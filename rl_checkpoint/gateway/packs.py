@@ -49,26 +49,22 @@ class PackIndex(NamedTuple):
     """The size of the pack's blocks."""
 
     def to_stored(self) -> dict[str, Any]:
-        records = _compressed(_planes(self.records))
-        return {"records": records, "spans": _compressed(_planes(self.spans)), "nbytes": self.nbytes}
+        return {"records": compressed(self.records), "spans": compressed(self.spans), "nbytes": self.nbytes}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "PackIndex":
-        records, spans = (zstandard.decompress(stored[name]) for name in ("records", "spans"))
-        return cls(_from_planes(records, RECORD), _from_planes(spans, SPAN), stored["nbytes"])
+        records, spans = decompressed(stored["records"], RECORD), decompressed(stored["spans"], SPAN)
+        return cls(records, spans, stored["nbytes"])
 
 
-def _compressed(data: bytes) -> bytes:
-    return zstandard.compress(data, _LEVEL)
+def compressed(values: NDArray[Any]) -> bytes:
+    """The first byte of each value goes first, then the second of each, so that like bytes lie together."""
+    return zstandard.compress(values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes(), _LEVEL)
 
 
-def _planes(values: NDArray[Any]) -> bytes:
-    """The first byte of each value, then the second of each, and so on. Like bytes then lie together."""
-    return values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes()
-
-
-def _from_planes(data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer(np.frombuffer(data, np.uint8).reshape(dtype.itemsize, -1).T.tobytes(), dtype)
+def decompressed(data: bytes, dtype: np.dtype[Any]) -> NDArray[Any]:
+    planes = np.frombuffer(zstandard.decompress(data), np.uint8).reshape(dtype.itemsize, -1)
+    return np.frombuffer(planes.T.tobytes(), dtype)
 
 
 def pack_of(prefixes: Sequence[Prefix]) -> Pack:
@@ -95,8 +91,8 @@ def _block_of(prefixes: Sequence[Prefix]) -> bytes:
     # In the order of their first use, one float's place mostly follows from that of the one before.
     is_first = firsts[which] == np.arange(len(floats))
     steps = np.diff((np.cumsum(is_first) - 1)[firsts[which]], prepend=0).astype("<i4")
-    streams = msgpack.packb(texts), _planes(floats[is_first]), steps.tobytes()
-    return codec.pack(list(map(_compressed, streams)))
+    packed_texts = zstandard.compress(msgpack.packb(texts), _LEVEL)
+    return codec.pack([packed_texts, compressed(floats[is_first]), compressed(steps)])
 
 
 def prefixes_in(blocks: Sequence[bytes], entries: Sequence[Entry]) -> list[Prefix]:
@@ -105,9 +101,9 @@ def prefixes_in(blocks: Sequence[bytes], entries: Sequence[Entry]) -> list[Prefi
     for entry in entries:
         number, at = divmod(entry.slot, _BLOCK_CALLS)
         if number != opened:
-            packed_texts, planes, steps = map(zstandard.decompress, codec.unpack(blocks[opened := number]))
-            texts = msgpack.unpackb(packed_texts)
-            floats = _from_planes(planes, np.dtype("V8"))[np.cumsum(np.frombuffer(steps, "<i4"))]
+            packed_texts, distinct, steps = codec.unpack(blocks[opened := number])
+            texts = msgpack.unpackb(zstandard.decompress(packed_texts))
+            floats = decompressed(distinct, np.dtype("V8"))[np.cumsum(decompressed(steps, np.dtype("<i4")))]
             starts = np.cumsum([0, *(text.count(_MARK) for text in texts)])
         first, *rest = texts[at].split(_MARK)
         own = floats[starts[at] : starts[at + 1]].tolist()

@@ -24,7 +24,7 @@ from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, Entry, Extent
 from rl_checkpoint.gateway.generation import Generation
 from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Lookup
 from rl_checkpoint.gateway.kept_calls import Claimed
-from rl_checkpoint.gateway.members import Activity, Interruption
+from rl_checkpoint.gateway.members import Activity, Interruption, Inventory
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.packs import Pack, pack_of
 from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
@@ -353,13 +353,8 @@ class Replica:
                 while self._running:
                     await asyncio.sleep(Clock.poll)
 
-    async def inventory(
-        self, versions: set[int], call_ids: list[str] | None = None
-    ) -> tuple[list[Entry], int]:
-        """Cuts each call that is not running at its first token of any other version than these.
-
-        Returns the entries of the calls that still have tokens, and how many tokens were cut.
-        """
+    async def inventory(self, versions: set[int], call_ids: list[str] | None = None) -> Inventory:
+        """Cuts each call that is not running at its first token of any other version than these."""
         capture, entries, cut = self._capture, [], 0
         idle = set(capture.calls()) - self._running.keys()
         for call_id in idle if call_ids is None else idle.intersection(call_ids):
@@ -371,7 +366,7 @@ class Replica:
                 entries.append(entry)
             else:
                 capture.release(call_id)
-        return entries, cut
+        return Inventory(capture.name, entries, cut)
 
     async def count_tokens(self) -> Counter[int]:
         """How many tokens of each version its calls have."""

@@ -10,12 +10,13 @@ from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.catch_up import Checkpoint, Steps, logged_names
+from rl_checkpoint.gateway.catch_up import Checkpoint, Steps
 from rl_checkpoint.gateway.entries import mapped
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.kept_calls import KeptCalls
 from rl_checkpoint.gateway.settings import CONTROL, TRAFFIC_LOG, Settings
 from rl_checkpoint.gateway.storage import Storage
+from rl_checkpoint.gateway.trained import Trained
 from rl_checkpoint.weights.versions import suffix_pattern
 from rl_checkpoint.wire.streams import Json
 
@@ -51,17 +52,17 @@ class Reports:
         """The upstreams hold the weights of this step now."""
         index, steps = self._calls.index, self._steps
         async with self._reporting:
-            if trained is None:  # A save of this step has taken its calls, and later ones are not in it.
-                saved = self._tracker.versions.saved
-                trained = [] if saved and saved.step >= step else await self._delivered()
-            names = await self._names_of(trained)
+            saved = self._tracker.versions.saved
+            if trained is None and saved and saved.step >= step:
+                trained = []  # A save of this step has taken its calls, and later ones are not in it.
+            calls = await self._calls_in(trained)
             await self._watcher.check_all()  # The update may have gone around us a moment ago.
             if step != steps.step:
                 self._tracker.announced()
             if steps.has_missed_update(step):
                 await self._fleet.updates.count_unseen()
-            steps.serving(step, names)
-            index.used = steps.used()
+            steps.serving(step, calls)
+            index.spare(steps.used())
             await self._watcher.publish()
             # Otherwise an evaluation that the restart has skipped would answer the next one.
             if (limit := self._max_staleness) is not None:
@@ -70,42 +71,33 @@ class Reports:
             await self._storage.save()
         return {"version": self._tracker.versions.version} | steps.status()
 
-    async def _delivered(self) -> list[str]:
-        """What a trainer that lists no calls is taken to have trained: all that it has had to their end."""
-        await self._calls.until_settled()
-        table = self._calls.table
-        rows = table.rows(table["delivered"] & ~(table["is_replayable"] | np.isnan(table["ended"])))
-        return [call_id for call_id in table.call_ids(rows) if call_id not in self._steps.trained_by]
-
-    async def _names_of(self, trained: list[str]) -> dict[str, str]:
+    async def _calls_in(self, trained: list[str] | None) -> Trained:
+        """A trainer that lists no calls is taken to have trained all that it has had to their end."""
         await self._calls.until_settled(trained)
         table = self._calls.table
-        rows = table.find(trained)
-        versions = np.full(len(rows), None)
-        known = np.flatnonzero(rows >= 0)
-        known = known[table["tokens"][rows[known]] > 0]
-        versions[known] = table["newest"][rows[known]].tolist()
-        return logged_names(zip(trained, versions.tolist(), strict=True))
+        if trained is not None:
+            return Trained.of_ids(table, trained, self._calls.index.last_number)
+        rows = table.rows(table["delivered"] & ~(table["is_replayable"] | np.isnan(table["ended"])))
+        calls = Trained.of_rows(table, rows)
+        return calls.only(~np.isin(calls.numbers, self._steps.trained_until()))
 
     async def saved(self, checkpoint: Checkpoint, trained: list[str] | None) -> Json:
         """The trainer has saved. Calls that only `serving` has listed stay until the next save."""
         index, table, steps = self._calls.index, self._calls.table, self._steps
         async with self._reporting:
-            is_listed = trained is not None
-            trained = await self._delivered() if trained is None else trained
-            names = await self._names_of(trained)
-            listed, previous = table.rows_of(trained), self._tracker.versions.saved
+            calls = await self._calls_in(trained)
+            listed, previous = table.rows_with(calls.numbers), self._tracker.versions.saved
             first = table.entry(int(listed.min())).number if len(listed) else None
-            keys = table["key"][np.append(listed, table.rows_of(steps.trained_until(checkpoint.step)))]
-            earlier = table.rows_of(steps.trained_until(previous.step) if previous else ())
+            keys = table["key"][np.append(listed, table.rows_with(steps.trained_until(checkpoint.step)))]
+            earlier = table.rows_with(steps.trained_until(previous.step if previous else -1))
             released = index.remove(np.append(listed, earlier), "trained")
             index.remove_biased(keys)
-            self._remove_unlisted(checkpoint.step, is_listed=is_listed)
+            self._remove_unlisted(checkpoint.step, is_listed=trained is not None)
             self._may_have_lost_reports = False
             await self._calls.release()
             await self._watcher.check_all()  # The last update may have gone around us a moment ago.
             self._storage.reports += 1
-            steps.saved(checkpoint, names, first)
+            steps.saved(checkpoint, calls, first)
             await self._record()
         return {"version": self._tracker.versions.version, "released": released}
 
@@ -134,7 +126,7 @@ class Reports:
         async with self._reporting, calls.rearranging:
             calls.order.end()
             await calls.end_requests("the trainer has restored a checkpoint")
-            index.remove(table.rows_of(steps.trained_until(checkpoint.step)), "trained")
+            index.remove(table.rows_with(steps.trained_until(checkpoint.step)), "trained")
             if first := steps.spoiled_after(checkpoint):
                 index.remove(table.rows(table["number"] > np.uint64(first[0] << 32 | first[1])), "trained")
             await calls.release()
@@ -144,7 +136,7 @@ class Reports:
             tracker.announced()
             steps.restored(checkpoint, tokens, max_staleness or 0, catches_up=catch_up)
             index.needs_same_weights = index.doubts_restart = self._may_have_lost_reports = False
-            index.used = steps.used()
+            index.spare(steps.used())
             await self._watcher.publish()
             cut = await calls.take_stock(replay=True)
             keep = self._settings.keep_versions

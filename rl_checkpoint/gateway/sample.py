@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 
 import aiohttp
 import numpy as np
@@ -262,12 +263,6 @@ class ContinuedSample(Sample):
         lease = self.lease
         assert lease is not None
         start = self.output.tokens
-
-        def store_what_is_sure() -> None:
-            self._store(start + (lease.sure if lease.needs_checks else lease.count))
-            if lease.needs_checks and lease.sure < lease.count and not lease.is_void:
-                lease.when_checked(store_what_is_sure)
-
         async with aclosing(read_pieces(response, stream)) as pieces:
             async for given in pieces:
                 if given.ids or given.text or given.ends:
@@ -277,11 +272,16 @@ class ContinuedSample(Sample):
                     if self._knows_version:
                         piece = piece._replace(version=lease.version, label=piece.label or lease.label)
                     self._take(piece)
-                    store_what_is_sure()
+                    self._store_what_is_sure(lease, start)
                 if given.ends:
                     break
         await lease.confirm()
         self._store(self.output.tokens)
+
+    def _store_what_is_sure(self, lease: Lease, start: int) -> None:
+        self._store(start + (lease.sure if lease.needs_checks else lease.count))
+        if lease.needs_checks and lease.sure < lease.count and not lease.is_void:
+            lease.when_checked(partial(self._store_what_is_sure, lease, start))
 
     def _take(self, piece: Piece) -> None:
         wire, output = self._exchange.wire, self.output

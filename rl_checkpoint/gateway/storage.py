@@ -15,7 +15,6 @@ from rl_checkpoint import Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import add_to_history, run_of, use_as_cache
 from rl_checkpoint.checkpoint.lost_steps import METRICS
 from rl_checkpoint.errors import (
-    CheckpointError,
     DamagedError,
     FormatVersionError,
     InvalidValueError,
@@ -177,7 +176,9 @@ class Storage:
         """Resumes the calls of the last save on the captures. Call it from a thread."""
         stored = _read_state(self._settings, log.warning)
         holders, later = self._restore_calls(captures)
-        table = self.archive.load(run_of(self.run).state_files, stored.packs)
+        table, errors = self.archive.load(run_of(self.run).state_files, stored.packs)
+        if errors:
+            log.warning("the calls of %d packs are dropped: %s", len(errors), errors[0])
         return Restored(stored.state, stored.lent_seeds, table, holders, later)
 
     def _restore_calls(self, captures: list[object]) -> tuple[Mapping[str, str], list[Prefix]]:
@@ -250,11 +251,8 @@ class Storage:
         return saving.done() and saving.result()
 
     async def recover(self, name: str, survivors: list[object], call_ids: list[str]) -> Mapping[str, str]:
-        """Which survivor has each call now. Calls that cannot be read are generated anew."""
-        with suppress(CheckpointError):
-            return (await in_thread(self.run.recover, name, survivors, calls=call_ids)).assignment
-        log.warning("the calls of %s could not be recovered", name)
-        return {}
+        """Which survivor has each call now. If it raises a `CheckpointError`, nothing has moved."""
+        return (await in_thread(self.run.recover, name, survivors, calls=call_ids)).assignment
 
     def record_catch_up(self, **fields: object) -> None:
         """It writes in the background, since a save may have the store for long."""

@@ -8,11 +8,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
+import pytest
 from fleet_server import FleetServer
 from scripted_server import ScriptedServer, token_at
 from waiting import STUCK_TIMEOUT
 
-from rl_checkpoint import Checkpointer, CheckpointError
+from rl_checkpoint import Checkpointer, CheckpointError, config
 from rl_checkpoint.gateway.service import Service
 from rl_checkpoint.gateway.settings import Settings
 
@@ -208,6 +209,19 @@ class Gateway(Client):
     def entries(self):
         table = self.service.control.calls.table
         return {entry.call_id: entry for entry in map(table.entry, table.rows())}
+
+    async def until_settled(self):
+        await eventually(lambda: not self.service._server._replica._wanted)
+        await eventually(lambda: not self.service._server._replica._settling)
+
+    async def pack(self):
+        """Moves all calls from memory into one pack. No request may be open."""
+        await self.until_settled()
+        with pytest.MonkeyPatch.context() as patch:
+            in_memory = (await self.status())["kept"]["bytes_in_memory"]
+            patch.setattr(config, "PACK_BYTES", in_memory or config.PACK_BYTES)
+            await self.service.control.packer.pack()
+        assert not (await self.status())["kept"]["bytes_in_memory"], "calls are still in memory"
 
     async def until_state_is_saved(self):
         """News of the weights starts a save at once. This waits for that, and starts none."""

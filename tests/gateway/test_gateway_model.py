@@ -592,7 +592,7 @@ SETUPS = {
     "fleet", [pytest.param(name, marks=() if name == "one vLLM" else pytest.mark.slow) for name in SETUPS]
 )
 async def test_every_token_has_its_true_version_and_no_sample_is_given_twice(
-    world, monkeypatch, rounds, fleet
+    world, monkeypatch, rounds, fleet, in_memory_or_packed
 ):
     monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.02)
     monkeypatch.setattr(config, "TRIAL_LEAD", 0.002)  # The servers hold requests back on purpose.

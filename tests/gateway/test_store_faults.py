@@ -363,12 +363,28 @@ async def a_running_gateway_recovers_once_calls_expire(disk, server):
     assert (await disk.sample(gateway, seed))[1] == 100
 
 
+async def packs_that_expire_make_room_for_the_save_that_drops_them(disk, server):
+    gateway = await disk.world.gateway(server, store=disk.store)
+    for _ in range(8):
+        await disk.sample(gateway)
+        await gateway.pack()
+    await settle(gateway)
+    with pytest.raises(OSError, match="No space"), open(disk.folder / "other", "ab", buffering=0) as file:
+        while True:
+            file.write(bytes(1024))
+    await settle(gateway)
+    assert os.strerror(errno.ENOSPC) in (await gateway.status())["store"]["error"]
+    assert (await gateway.tell("saved", step=1))["released"] == 8
+    assert not (await gateway.status())["store"]["error"]
+
+
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         a_restart_with_a_smaller_limit_makes_room,
         restarts_with_the_same_limit_serve_and_lose_no_call,
         a_running_gateway_recovers_once_calls_expire,
+        packs_that_expire_make_room_for_the_save_that_drops_them,
     )
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_checkpoint.cli.inspect import export, history, show
+from rl_checkpoint.cli.inspect.packed_calls import PackedCalls, pack_entries
 from rl_checkpoint.cli.inspect.restart import damage_after
 from rl_checkpoint.cli.inspect.samples import SampleCheck
 from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
@@ -69,7 +70,7 @@ def _listing(reader: Reader, kept: Kept, step: int | None) -> tuple[list[dict[st
     rows, damage = [], [str(kept.error)] if kept.error else []
     for number in reader.chosen(kept, step):
         try:
-            rows.append(_summary(reader.manifest(kept, number)))
+            rows.append(_summary(reader, reader.manifest(kept, number)))
         except DamagedError as error:
             if kept.steps[number] in reader.steps().values():
                 damage.append(str(error))
@@ -78,17 +79,18 @@ def _listing(reader: Reader, kept: Kept, step: int | None) -> tuple[list[dict[st
     return rows, damage
 
 
-def _summary(manifest: Manifest) -> dict[str, Any]:
-    table = manifest.table
+def _summary(reader: Reader, manifest: Manifest) -> dict[str, Any]:
+    table, packed, counts = manifest.table, PackedCalls(reader, manifest), statuses(manifest.table)
+    of_packs = set(pack_entries(manifest))
     return {
         "step": manifest.step,
         "manifest": manifest.number,
         "time": manifest.time,
-        "calls": len(table.call_ids),
-        **statuses(table),
-        "tokens": int(table.tokens.sum()),
+        "calls": len(table.call_ids) + packed.calls,
+        **counts | {"saved": counts["saved"] + packed.calls},
+        "tokens": int(table.tokens.sum()) + packed.tokens,
         "batches": len(table.keys),
-        "state": list(manifest.state),
+        "state": [name for name in manifest.state if name not in of_packs],
         "external": manifest.external,
         "error": table.error,
     }

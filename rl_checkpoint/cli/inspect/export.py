@@ -5,10 +5,12 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.packed_calls import PackedCalls
 from rl_checkpoint.cli.inspect.restart import as_restored
 from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.steps import read_step
@@ -70,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[StoredCall]:
     manifest = as_restored(reader, manifest)
-    for call in calls_in(reader.checked_tokens_of(manifest), manifest.table):
+    packed = PackedCalls(reader, manifest, skips_damage=salvage)
+    for call in chain(calls_in(reader.checked_tokens_of(manifest), manifest.table), packed.read()):
         if call.status == "damaged" and not salvage:
             raise DamagedError(
                 f"call {checks.shown(call.call_id)} of step {manifest.step} is damaged: {call.problem}. "

@@ -5,11 +5,12 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import IO, Any
 
 from rl_checkpoint.cli.inspect import values
+from rl_checkpoint.cli.inspect.packed_calls import PackedCalls
 from rl_checkpoint.cli.inspect.restart import as_restored
 from rl_checkpoint.cli.inspect.samples import warn_of_samples
 from rl_checkpoint.cli.inspect.steps import read_step, show_state
@@ -100,17 +101,18 @@ def _gather(
 ) -> dict[str, Any]:
     """Writes a row for each call that is to be shown, and returns what is said of them all."""
     manifest = as_restored(reader, manifest)
-    table = manifest.table
+    table, packed = manifest.table, PackedCalls(reader, manifest)
     if args.call not in table.rows:
         warn_of_samples(reader, manifest)
-    if args.call is not None and args.call not in table.rows:
+    if args.call is not None and args.call not in table.rows and args.call not in packed:
         raise InvalidValueError(f"step {manifest.step} has no call {checks.shown(args.call)}")
     if args.call is not None and args.policy_version is not None:
         table = table.only({args.call})
     spool.seek(0)
     spool.truncate()
-    statuses, newest, is_hurt = Counter[str](), None, False
-    for call in calls_in(reader.checked_tokens_of(manifest), table):
+    statuses, is_hurt = Counter[str](), False
+    newest = packed.newest_version
+    for call in chain(calls_in(reader.checked_tokens_of(manifest), table), packed.read(args.call)):
         is_hurt |= call.status == "damaged"
         if call.prefix and len(call.prefix.token_ids):
             newest = max(newest or 0, int(call.prefix.policy_versions[-1]))

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rl_checkpoint.cli.inspect.packed_calls import pack_entries
 from rl_checkpoint.cli.inspect.values import dumps, inert, plain
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
@@ -30,7 +31,9 @@ def show_state(reader: Reader, step: int | None, entries: list[str], *, as_json:
                 f"step {manifest.step} has no entry {checks.some(unknown)}; it has {known}"
             )
         found: dict[str, Any] = {}
-        for entry in entries or manifest.state:  # One at a time, since the weights may fill the memory.
+        of_packs = set(pack_entries(manifest))
+        # One at a time, since the weights may fill the memory.
+        for entry in entries or [entry for entry in manifest.state if entry not in of_packs]:
             found |= _described(
                 state.load(reader.store.state, {entry: manifest.state[entry]}, reader.deadline.clock)
             )

@@ -1,0 +1,63 @@
+"""What the inspecting commands know of the calls that a gateway keeps in packs."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rl_checkpoint.cli.terminal import require
+from rl_checkpoint.errors import DamagedError
+from rl_checkpoint.format.manifest import Manifest
+from rl_checkpoint.read.windows import StoredCall
+from rl_checkpoint.store.reader import Reader
+
+if TYPE_CHECKING:
+    from rl_checkpoint.gateway.entries import EntryTable, Rows
+
+
+def pack_entries(manifest: Manifest) -> list[str]:
+    """The entries of the checkpoint's state that belong to a gateway's packs."""
+    return [name for name in manifest.state if name.startswith("pack-") and "gateway" in manifest.state]
+
+
+class PackedCalls:
+    """Those that are only in packs. A damaged index raises, since it alone has its calls' ids."""
+
+    def __init__(self, reader: Reader, manifest: Manifest, *, skips_damage: bool = False) -> None:
+        self._reader, self._manifest = reader, manifest
+        self._found: tuple[EntryTable, Rows] | None = None
+        self.calls = self.tokens = 0
+        self.newest_version: int | None = None
+        if pack_entries(manifest):
+            require("gateway", "zstandard")
+            from rl_checkpoint.gateway.archive import Archive, read_entry
+
+            folder = reader.store.state
+            stored = read_entry(folder, manifest.state, "gateway")["packs"]
+            table, errors = Archive(folder).load(manifest.state, stored)
+            if errors and not skips_damage:
+                raise errors[0]
+            table.set(table.rows_of(manifest.table.call_ids), is_kept=False)
+            self._found = table, (rows := table.rows())
+            self.calls, self.tokens = len(rows), int(table["tokens"][rows].sum())
+            self.newest_version = int(table["newest"].max(initial=0))
+
+    def __contains__(self, call_id: str) -> bool:
+        return bool(self._found and len(self._found[0].rows_of([call_id])))
+
+    def read(self, only: str | None = None) -> Iterator[StoredCall]:
+        """All of them, pack after pack, or the one with that id."""
+        if self._found is None:
+            return
+        from rl_checkpoint.gateway.archive import by_pack, entry_names, read_entry
+        from rl_checkpoint.gateway.packs import prefixes_in
+
+        table, rows = self._found
+        for pack, some in by_pack(table, rows if only is None else table.rows_of([only])):
+            entries, lengths = list(map(table.entry, some.tolist())), table["tokens"][some].tolist()
+            try:
+                stored = read_entry(self._reader.store.state, self._manifest.state, entry_names(pack)[0])
+            except DamagedError as error:
+                for entry, tokens in zip(entries, lengths, strict=True):
+                    yield StoredCall(entry.call_id, "damaged", None, tokens, None, str(error))
+                continue
+            for prefix, tokens in zip(prefixes_in(stored["blocks"], entries), lengths, strict=True):
+                yield StoredCall(prefix.call_id, "saved", None, tokens, prefix, None)
