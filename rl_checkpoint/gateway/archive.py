@@ -147,7 +147,7 @@ class Archive:
         return sorted(self._sparse)
 
     def is_written(self, pack: int) -> bool:
-        return entry_names(pack)[0] in self._files
+        return not self._packs[pack].unwritten
 
     def token_bytes(self, pack: int) -> float:
         """What a token of that pack takes on disk, and in the table."""

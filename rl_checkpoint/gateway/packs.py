@@ -6,6 +6,7 @@ compressor does well on that. So the floats are taken out of the msgpack, and ea
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgpack
@@ -95,19 +96,23 @@ def _block_of(prefixes: Sequence[Prefix]) -> bytes:
     return codec.pack([packed_texts, compressed(floats[is_first]), compressed(steps)])
 
 
+@lru_cache(maxsize=16)
+def _opened(block: bytes) -> tuple[list[bytes], list[NDArray[np.void]]]:
+    """Each call's msgpack without its floats, and those. Calls that ended together are asked for together."""
+    packed_texts, distinct, steps = codec.unpack(block)
+    texts = msgpack.unpackb(zstandard.decompress(packed_texts))
+    floats = decompressed(distinct, np.dtype("V8"))[np.cumsum(decompressed(steps, np.dtype("<i4")))]
+    return texts, np.split(floats, np.cumsum([text.count(_MARK) for text in texts]))
+
+
 def prefixes_in(blocks: Sequence[bytes], entries: Sequence[Entry]) -> list[Prefix]:
     """The calls at these entries' slots. Their metadata is the entries'."""
-    prefixes, opened = [], None
+    prefixes = []
     for entry in entries:
         number, at = divmod(entry.slot, _BLOCK_CALLS)
-        if number != opened:
-            packed_texts, distinct, steps = codec.unpack(blocks[opened := number])
-            texts = msgpack.unpackb(zstandard.decompress(packed_texts))
-            floats = decompressed(distinct, np.dtype("V8"))[np.cumsum(decompressed(steps, np.dtype("<i4")))]
-            starts = np.cumsum([0, *(text.count(_MARK) for text in texts)])
+        texts, floats = _opened(blocks[number])
         first, *rest = texts[at].split(_MARK)
-        own = floats[starts[at] : starts[at + 1]].tolist()
-        packed = _MARK.join([first, *map(bytes.__add__, own, rest)])
+        packed = _MARK.join([first, *map(bytes.__add__, floats[at].tolist(), rest)])
         prefixes.append(_prefix_of(entry, *msgpack.unpackb(packed[:-8])))
     return prefixes
 

@@ -1,6 +1,7 @@
 """Runs a gateway in this process: the control and one replica, on one event loop."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import resource
@@ -15,9 +16,13 @@ from rl_checkpoint.gateway.server import Server
 from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, TRAFFIC_LOG, Settings
 from rl_checkpoint.gateway.storage import Storage, in_thread
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOC = {_M_ARENA_MAX: 1, _M_MMAP_THRESHOLD: 2**19, _M_TRIM_THRESHOLD: 2**23}
+"""By itself, glibc keeps what each thread has freed, and large blocks too. That doubles our memory."""
+
 
 def prepare_process() -> None:
-    """Sets up the log, makes room for sockets, and has the garbage collector walk the calls less often."""
+    """Sets up the log, the sockets' limit, the allocator, and a garbage collector that runs less often."""
     logging.basicConfig(format="rl-checkpoint: %(message)s")
     logging.getLogger(TRAFFIC_LOG).setLevel(logging.INFO)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -26,6 +31,9 @@ def prepare_process() -> None:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard) if hard > 0 else wanted), hard)
         )
+    with suppress(AttributeError):  # Other C libraries have no such function.
+        for option, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, value)
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
 
