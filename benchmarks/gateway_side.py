@@ -1,6 +1,6 @@
 """The gateway beside a bare aiohttp relay, both before a scripted server. Each is a process of its own.
 
-As a script, it is that server or that relay. The server and the clients do as little as they can, so that
+As a script, it is such a server or that relay. The server and the clients do as little as they can, so that
 most of the machine is left to what stands between them.
 """
 
@@ -19,9 +19,11 @@ import aiohttp
 import numpy as np
 import psutil
 from aiohttp import web
+from paced_server import STEP
 from race import scratch, table
 
 STREAMS, TOKENS = 4_096, 256
+PACED_REQUESTS, PACED_TOKENS = 200, 2_000
 ROUTE = "/v1/completions"
 BODY = {"model": "m", "prompt": list(range(100)), "logprobs": 0, "return_token_ids": True}
 
@@ -260,6 +262,51 @@ def gateway(rounds):
             with _gateway(server) as (root, process):
                 rows.append(asyncio.run(_episodes(root, process, episodes, turns)))
         table(["episodes x turns", "generated tokens", "disk, bytes a token", "memory, bytes a token"], rows)
+
+
+async def _ask_at_a_pace(root, process, tokens, *, streams, updates):
+    """The CPU's microseconds for each token, from the first request to the last reply.
+
+    The requests begin one after another within a second, so that their chunks do not all come at once.
+    """
+
+    async def ask(number, count):
+        await asyncio.sleep(number / PACED_REQUESTS)
+        asked = BODY | {"prompt": [1 + number, *range(99)], "max_tokens": count, "stream": streams}
+        async with session.post(root + ROUTE, json=asked) as response:
+            given = re.findall(rb'"token_ids":\[(\d[^]]*)', await response.read())
+        assert sum(ids.count(b",") + 1 for ids in given) == count
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        if updates:
+            async with session.post(root + "/collective_rpc", json={"method": "reload_weights"}) as response:
+                assert response.status == 200
+        await ask(0, 4)  # The gateway probes a server once.
+        cpu = sum(process.cpu_times()[:2])
+        await asyncio.gather(*(ask(number, tokens) for number in range(PACED_REQUESTS)))
+        return 1e6 * (sum(process.cpu_times()[:2]) - cpu) / (PACED_REQUESTS * tokens)
+
+
+def paced(rounds, tokens=PACED_TOKENS):
+    """The relay streams each token. The gateway's clients ask for whole replies, and it has its defaults."""
+    script = str(Path(__file__).with_name("paced_server.py"))
+    with _process(script) as (plain, _), _process(script, "--labelled") as (labelled, _):
+        middles = {
+            "a bare aiohttp relay": (lambda: _process(__file__, plain), True, False),
+            "the gateway": (lambda: _gateway(plain), False, False),
+            "the gateway, before a server that is trained": (lambda: _gateway(labelled), False, True),
+        }
+        seen = {name: [] for name in middles}
+        for _ in range(rounds):
+            for name, (start, streams, updates) in middles.items():
+                with start() as (root, process):
+                    asking = _ask_at_a_pace(root, process, tokens, streams=streams, updates=updates)
+                    seen[name].append(asyncio.run(asking))
+    cpu = {name: statistics.median(values) for name, values in seen.items()}
+    table(
+        [f"{PACED_REQUESTS} answers of {tokens:,} tokens, at {1 / STEP:.0f} a second", "CPU a token, µs"],
+        [[name, f"{used:.1f} ({used / cpu['a bare aiohttp relay']:.3f}x)"] for name, used in cpu.items()],
+    )
 
 
 if __name__ == "__main__":

@@ -153,6 +153,7 @@ class Replica:
         sample.on_break = lambda: generation.on_break()
         sample.hides_aborts = self._settings.hide_aborts
         sample.stall_seconds = self._settings.stall_seconds
+        sample.stream_every = self._settings.stream_every
         self._running[output.call_id] = sample
         self._generations[output.call_id] = generation
         generation.tasks[output] = asyncio.create_task(run())

@@ -5,8 +5,10 @@ Where a server can be updated around us, a piece is stored only once a check has
 it at once and take it back would not do, since a kill in between would make it last.
 """
 
+import asyncio
 import logging
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -21,6 +23,7 @@ from rl_checkpoint.engines.driver import ABORT
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
 from rl_checkpoint.gateway.answers import AnswerError, refusal
+from rl_checkpoint.gateway.chunks import Chunked
 from rl_checkpoint.gateway.index import Entry
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
@@ -30,9 +33,14 @@ from rl_checkpoint.gateway.suspects import Suspicion
 from rl_checkpoint.gateway.upstreams import MovedError, Needs
 from rl_checkpoint.weights.leases import Lease
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, passed_on, read_pieces
+from rl_checkpoint.wire.probes import Chunking
 from rl_checkpoint.wire.streams import ErrorEventError, Piece, Stream, parsing
 
 log = logging.getLogger("rl_checkpoint")
+
+_CHUNKS_IN_A_STALL = 10
+"""A chunk takes at most this part of the silence that is a stall, so that a server which sends them is never
+so much as examined."""
 
 
 class Sample(ABC):
@@ -51,6 +59,7 @@ class Sample(ABC):
         self._failure: Exception | None = None
         self.hides_aborts = False
         self.stall_seconds = config.STALL_SECONDS
+        self.stream_every = config.STREAM_EVERY
         self.may_be_aborted = False
         """Whether an abort has passed through the gateway since its upstream request was sent."""
         self.lease: Lease | None = None
@@ -166,6 +175,10 @@ class ContinuedSample(Sample):
         self._stored_tokens = 0
         self._knows_version = True
         self._last_root: str | None = None
+        self._stream: Stream
+        """The upstream request that is under way, or about to be sent."""
+        self._chunking: Chunking | None = None
+        self._chunked: Chunked | None = None
 
     async def resume(self, pieces: list[Piece]) -> None:
         output = self.output
@@ -224,7 +237,9 @@ class ContinuedSample(Sample):
         # An upstream that starts its generator over with each request would repeat the prefix's draws.
         if seed is not None and start and not await exchange.traits.keys_noise():
             seed = derived_seed(seed, output.call_id, start)
-        stream = exchange.stream(output, seed, is_bridge=seam.is_open)
+        if exchange.may_come_in_chunks():
+            self._chunking = None if seam.is_open else await exchange.traits.chunking()
+        stream = self._stream = exchange.stream(output, seed, is_bridge=seam.is_open)
         message = exchange.caller.message(stream.path, stream.body)
         ids = stream.body.get(stream.PROMPT, output.spec.ids)
         try:
@@ -233,7 +248,8 @@ class ContinuedSample(Sample):
                 exchange.reply_headers = exchange.reply_headers or passed_on(response.headers.items())
                 self.wake()
                 self.continuations += counts and not stream.is_first
-                await self._read(response, stream, seam)
+                read = self._read_chunks if self._chunked and self._chunked.tokens > 1 else self._read
+                await read(response, stream, seam)
         except AnswerError:
             stream.is_over = True
             raise
@@ -257,6 +273,55 @@ class ContinuedSample(Sample):
             raise BadStreamError(
                 f"{root} has other weights than those that began the call", -self.output.tokens
             )
+        if not self._exchange.streams:
+            self._chunked = self._in_chunks(self.lease)
+            self._stream.set_chunk_size(tokens := self._chunked.tokens if self._chunked else 1)
+            self.lease.expects_silence = tokens > 1
+
+    def _in_chunks(self, lease: Lease) -> Chunked | None:
+        """A suspect must show each token. And of several API servers, an abort could reach the wrong one."""
+        has_one_api_server = self._upstreams.view.servers[lease.root].started is not None
+        if self._suspicion.faults or not (
+            self._chunking and has_one_api_server and lease.is_warned_of_updates
+        ):
+            return None
+        seconds = min(self.stream_every, self.stall_seconds / _CHUNKS_IN_A_STALL)
+        return Chunked(self._upstreams.chunks, self._chunking, lease.root, seconds)
+
+    async def _read_chunks(self, response: aiohttp.ClientResponse, stream: Stream, seam: Seam) -> None:
+        """Like `_read`, but whatever cancels it, the tokens that wait on the server are taken first."""
+        start, reading = self.output.tokens, asyncio.create_task(self._read(response, stream, seam))
+        try:
+            await asyncio.wait([reading])
+        except asyncio.CancelledError:
+            await self._read_what_waits(reading)
+            if not reading.cancelled() and isinstance(error := reading.exception(), BadStreamError):
+                self._take_back(start + error.sound, are_wrong=False)
+            raise
+        reading.result()
+        if self._chunked and self._chunked.is_flushed and not self.output.has_ended:
+            raise MovedError("its chunks take too long")
+
+    async def _read_what_waits(self, reading: asyncio.Task[None]) -> None:
+        """Returns once `reading` has ended. Before the first token nothing waits, since that comes at once."""
+        lease, deadline = self.lease, time.monotonic() + config.SERVER_CONNECT_TIMEOUT
+        assert lease is not None
+        while not reading.done():
+            view = self._upstreams.view
+            can_answer = lease.root in view.responsive() or lease.root not in view.servers
+            if not (lease.count and can_answer):
+                reading.cancel()
+            elif time.monotonic() < deadline:
+                self._flush()
+            else:
+                self._upstreams.counts["faults", "lost_chunk"] += 1
+                reading.cancel()
+            with suppress(asyncio.CancelledError):  # The caller raises the first one.
+                await asyncio.wait([reading], timeout=config.GRACE)
+
+    def _flush(self) -> None:
+        if self._chunked and self._stream.request_id and not self._stream.is_over:
+            self._chunked.flush(self._exchange.caller.credential, self._stream.request_id)
 
     async def _read(self, response: aiohttp.ClientResponse, stream: Stream, seam: Seam) -> None:
         lease = self.lease
@@ -271,6 +336,10 @@ class ContinuedSample(Sample):
         async with aclosing(read_pieces(response, stream)) as pieces:
             async for given in pieces:
                 if given.ids or given.text or given.ends:
+                    if chunked := self._chunked:
+                        chunked.note(len(given.ids), time.monotonic())
+                        if chunked.is_too_slow:
+                            self._flush()
                     piece = await seam.mend(given)
                     await lease.admit(len(piece.ids))
                     self._note_tokens(len(piece.ids))
@@ -288,7 +357,7 @@ class ContinuedSample(Sample):
         reason, _ = wire.ending(piece.fields)
         if reason == ABORT:
             # With an abort, the server gives up the text that it held back for a stop string.
-            if not self.hides_aborts:
+            if not (self.hides_aborts or (self._chunked and self._chunked.is_flushed)):
                 self._abort = Piece([], piece.text, [], piece.fields)
             piece, reason = (
                 piece._replace(fields=None, text=piece.text and "", rows=piece.rows[: len(wire.ROWS)]),

@@ -12,7 +12,15 @@ from rl_checkpoint.errors import EngineError
 from rl_checkpoint.gateway.answers import AnswerError
 from rl_checkpoint.gateway.caller import Caller, unless_unsupported
 from rl_checkpoint.wire import probes, vllm, vllm_chat
-from rl_checkpoint.wire.client import BROKEN, Answer, Headers, RefusedError, for_any_client, json_object
+from rl_checkpoint.wire.client import (
+    BROKEN,
+    Answer,
+    Client,
+    Headers,
+    RefusedError,
+    for_any_client,
+    json_object,
+)
 from rl_checkpoint.wire.monitor import MODELS, Listing
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
 
@@ -71,17 +79,31 @@ class Traits:
         """Whether the seed and the position decide each draw, so that a part can be drawn again."""
 
         async def probe() -> bool:
-            try:
-                return await self._caller.probe(
-                    lambda client: probes.keys_noise(client, None, listing.context_length)
-                )
-            except RefusedError as error:
-                raise AnswerError(Answer.of({}, error.status)) from None
+            return await self._probe(lambda client: probes.keys_noise(client, None, listing.context_length))
 
         try:
             return (listing := await self.listing()).kind == SGLANG or await self._found("keys", probe, False)
         except (EngineError, AnswerError):  # A new seed is right on every server.
             return False
+
+    async def chunking(self) -> probes.Chunking | None:
+        """None unless the servers send chunks, can flush one, and draw one that was lost the same again."""
+
+        async def probe() -> probes.Chunking | None:
+            context = (await self.listing()).context_length
+            return await self._probe(lambda client: probes.chunking(client, context))
+
+        try:
+            found = await self._found("chunking", probe, None)
+        except (EngineError, AnswerError):  # Single tokens are right on every server.
+            return None
+        return found if found and await self.keys_noise() else None
+
+    async def _probe(self, ask: Callable[[Client], Awaitable[T]]) -> T:
+        try:
+            return await self._caller.probe(ask)
+        except RefusedError as error:
+            raise AnswerError(Answer.of({}, error.status)) from None
 
     async def example(self, path: str, *, is_streamed: bool) -> Json:
         """A reply of the server's own, or a stream's first event. It shows which fields this release adds."""

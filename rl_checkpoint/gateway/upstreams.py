@@ -22,6 +22,7 @@ from rl_checkpoint.errors import CheckpointError, TransientError, WeightsError
 from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.balancing import Balancer
+from rl_checkpoint.gateway.chunks import Chunks
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.members import Activity
 from rl_checkpoint.gateway.settings import CONTROL
@@ -91,11 +92,12 @@ class Upstreams:
 
     def __init__(self, replica: str, fleet: Fleet, counts: Counter[tuple[str, str]]) -> None:
         self._fleet = fleet
-        self._counts = counts
+        self.counts = counts
         self.session = open_session()
         self.leases = Leases(Evidence(fleet.check, fleet.compare))
         self.findings = self.leases.findings
         self.suspects = Suspects(replica, fleet)
+        self.chunks = Chunks(self.session)
         self.aborting: set[asyncio.Task[None]] = set()
         self._balancer = Balancer()
         self._flights: set[_Flight] = set()
@@ -170,6 +172,7 @@ class Upstreams:
 
     async def close(self) -> None:
         await self.leases.close()
+        await self.chunks.close()
         await self.session.close()
 
     async def serving(self, model: str | None, credential: str, since: int = 0) -> list[str]:
@@ -288,7 +291,7 @@ class Upstreams:
             except TimeoutError:
                 if not flight.scope.expired():
                     raise
-                self._counts["moves", str(flight.ended_for)] += 1
+                self.counts["moves", str(flight.ended_for)] += 1
                 raise MovedError(f"{root} is {flight.ended_for}") from None
             finally:
                 self._flights.discard(flight)

@@ -151,6 +151,8 @@ class Lease:
         self._is_labelled = is_labelled and self.label is not None
         self._can_change = self.label is not None or self._model in self._server.adapters
         """A vLLM that gives no label is not in development mode, and so has no route to update its model."""
+        self.expects_silence = False
+        """Whether its tokens come in chunks, so that a silence between two is no sign of an update."""
         self.count = 0
         """How many tokens were admitted."""
         self.sure = 0
@@ -165,6 +167,11 @@ class Lease:
     def needs_checks(self) -> bool:
         """Whether only the server's reports can show that its weights have changed in mid-stream."""
         return self._can_change and not self._is_labelled
+
+    @property
+    def is_warned_of_updates(self) -> bool:
+        """Whether we can expect to end the request ourselves before its weights change."""
+        return not self._can_change or bool(self._server.updates_pass_us)
 
     def review(self) -> None:
         """Counts what the checks so far have made sure, and then looks at the newest view."""
@@ -185,7 +192,9 @@ class Lease:
     async def admit(self, tokens: int) -> None:
         """Call it before recording tokens that have come. It raises if they may be of other weights."""
         now = time.monotonic()
-        if now - self._last_arrival > config.LABEL_CHECK_SILENCE:
+        if now - self._last_arrival > config.LABEL_CHECK_SILENCE and not (
+            self.expects_silence and self.count
+        ):
             await self._leases.check(self.root)
             server = self._leases.view.servers.get(self.root)
             if not (self.count or (server and server.is_up and server.restarts == self._server.restarts)):

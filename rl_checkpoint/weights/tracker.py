@@ -196,6 +196,7 @@ class Tracker:
         server.base_version = version
         server.version = self.versions.version if version == self.versions.base_version else version
         server.surprises += 1
+        server.updates_pass_us = False
         server.is_new = False
         server.compared = {}
         server.unmatched = None
@@ -214,6 +215,7 @@ class Tracker:
         """Servers that have an adapter from the same path share its version."""
         if not self._update:
             family = self.versions.without_suffix
+            self.servers[root].updates_pass_us = False
             if self._adapter_paths.get(name) != path:
                 # The first adapter of its name replaces no weights, so it is no update.
                 if family(name) in map(family, self.versions.adapters):
@@ -290,6 +292,7 @@ class Tracker:
             elif update.is_whole and not (server.problem == view.OTHER_CHECKPOINT and newest.has_first_base):
                 self._trust(root)
             server.version, server.base_version = newest.version, newest.base_version
+            server.updates_pass_us = server.updates_pass_us is not False
 
     def unloaded(self, adapter: str) -> None:
         adapters = {name: version for name, version in self.versions.adapters.items() if name != adapter}

@@ -29,6 +29,7 @@ STORED = (
     "has_joined",
     "is_draining",
     "missed_adapters",
+    "updates_pass_us",
 )
 """The fields of a `Server` that the gateway stores."""
 
@@ -53,6 +54,8 @@ class Server:
     """Whether the user has vouched for this process, so that no fingerprint takes it out."""
     missed_adapters: Sequence[str] = ()
     """The adapters whose last update it has missed. It may have older weights under their names."""
+    updates_pass_us: bool | None = None
+    """Whether all its updates so far have passed through us. It is None before the first."""
     unmatched: tuple[str | None, str | None] | None = None
     """The label and path of weights that it got around us while it was unconfirmed, and that no peer has."""
     has_joined: bool = False

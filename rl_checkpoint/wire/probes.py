@@ -2,9 +2,13 @@
 
 import asyncio
 import math
+import time
+import uuid
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from contextlib import aclosing
+from typing import Any, NamedTuple, TypeVar
 
+from rl_checkpoint.errors import TransientError
 from rl_checkpoint.format import fingerprint
 from rl_checkpoint.wire import sglang, vllm
 from rl_checkpoint.wire.client import Client, RefusedError
@@ -21,6 +25,15 @@ _WITH_MASKS = {"top_k": 1000}
 """A vLLM with `return_sampling_mask` needs some top-k."""
 _SEED_PROBE_TOKENS = 12
 _CONVINCING_LOGPROB = -30.0
+_CHUNK_PROBE_TOKENS = 12
+_LEAST_PACE = 1e-4
+
+
+class Chunking(NamedTuple):
+    """How a vLLM that sends chunks is made to flush one, and its seconds for each token of the probe."""
+
+    abort_path: str
+    pace: float
 
 
 class Findings:
@@ -67,6 +80,29 @@ async def keys_noise(client: Client, model: str | None, context_length: int | No
     matching = next((at for at, (old, new) in enumerate(pairs) if old != new), len(again.ids))
     with parsing():
         return sum(vllm.Completions.logprobs(again)[:matching]) < _CONVINCING_LOGPROB
+
+
+async def chunking(client: Client, context_length: int | None = None) -> Chunking | None:
+    """None unless vLLM has a route that aborts a request, and takes `stream_interval` in one."""
+    for path in vllm.ABORT_PATHS:
+        answer = await client.answer(path, {"request_ids": [uuid.uuid4().hex]})
+        if answer.status == 200:
+            break
+        if answer.status in (401, 429, 502, 503, 504):  # Another try, or another client, may do better.
+            raise client.failure(path, answer)
+    else:
+        return None
+    tokens = min(_CHUNK_PROBE_TOKENS, (context_length or 2**32) - len(START))
+    body = _PLAIN | _WITH_MASKS | {"prompt": START, "max_tokens": tokens, "ignore_eos": True}
+    stream = vllm.Completions(body | vllm.Completions.IDS_ONLY, tokens)
+    stream.set_chunk_size(tokens)
+    async with aclosing(client.pieces(stream)) as pieces:
+        times = [time.monotonic() async for _ in pieces]
+    if stream.count < tokens:
+        raise TransientError("the server has aborted a probe")
+    if not (stream.events <= 2 < tokens and stream.request_id):
+        return None
+    return Chunking(path, max((times[-1] - times[0]) / (tokens - 1), _LEAST_PACE))
 
 
 async def draw(

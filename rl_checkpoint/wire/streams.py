@@ -130,12 +130,16 @@ class Stream(ABC):
     path: ClassVar[str]
     PROMPT: ClassVar[str]
     """The field of the body that has the prompt's ids."""
+    SETTINGS: ClassVar[str | None] = "sampling_params"
+    """The field of the body that has the sampling settings, unless they lie in the body itself."""
     ROWS: ClassVar[tuple[str, ...]]
     """The server's names for a piece's `rows`."""
     is_labelled: ClassVar[bool] = False
     """Whether each event has the label of the weights."""
     abort: tuple[str, Json] | None = None
     """The route and body that end the request, where hanging up is not enough."""
+    request_id: str | None = None
+    """vLLM's own name for the request, by which it can be aborted. The first event has it."""
 
     def __init__(self, body: Json, limit: int | None, *, is_first: bool = True) -> None:
         self.body = body
@@ -147,6 +151,14 @@ class Stream(ABC):
         """How many of them the server's own count has confirmed."""
         self.is_over = False
         self.has_ended_with_a_token = False
+
+    def set_chunk_size(self, tokens: int) -> None:
+        """Asks for that many tokens in each event but the first and the last, whatever the body asked for."""
+        settings = self.body if self.SETTINGS is None else self.body[self.SETTINGS]
+        given = settings.get("stream_interval")
+        # A size that is not valid is left for the server to refuse.
+        if tokens > 1 if given is None else type(given) is int and given > 0:
+            settings["stream_interval"] = tokens
 
     @abstractmethod
     def read(self, event: Json) -> Piece:

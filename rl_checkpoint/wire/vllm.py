@@ -15,6 +15,8 @@ ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0, "top_k": 1}
 """Greedy settings, in the form that an engine with `return_sampling_mask` accepts too."""
 RESET_CACHE = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
 """`reset_external` also drops the KV that was offloaded to the CPU or to disk."""
+ABORT_PATHS = ("/inference/v1/abort_requests", "/abort_requests")
+"""A server has the first with `--enable-scale-out`, and the second in development mode."""
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 """Asks for a stream with the server's own count of the tokens so far in every event."""
@@ -44,6 +46,11 @@ class _Choices(Stream):
 
     def __init__(self, body: Json, limit: int | None, *, is_first: bool = True) -> None:
         super().__init__(body | _STREAM, limit, is_first=is_first)
+        self.events = 0
+        """How many events have brought tokens."""
+
+    def _request_id(self, event: Json) -> str | None:
+        return event.get("request_id") or event.get("id")
 
     @abstractmethod
     def _rows(self, choice: Json) -> list[Any]: ...
@@ -64,6 +71,8 @@ class _Choices(Stream):
         if ids is None and not reason and (has_rows or choice.get("text")):
             raise NoTokenIdsError("the server gives no token ids: it must support return_token_ids")
         fields = {"model": event.get("model")} if self.is_first and not self.count else {}
+        self.request_id = self.request_id or self._request_id(event)
+        self.events += bool(ids)
         self._add(len(ids or ()), usage.get("completion_tokens") or None)
         if reason:
             fields |= {name: choice[name] for name in _ENDING if name in choice}
@@ -89,9 +98,14 @@ class Completions(_Choices):
 
     path = "/v1/completions"
     PROMPT = "prompt"
+    SETTINGS = None
     ROWS = ("token_logprobs", "tokens", "top_logprobs")
     IDS_ONLY = {"return_token_ids": True, "return_tokens_as_token_ids": True}  # noqa: RUF012
     """Asks for ids in the place of text, which `top_logprobs` needs."""
+
+    def _request_id(self, event: Json) -> str | None:
+        """The engine has a request for each prompt, and numbers them."""
+        return f"{event['id']}-0" if event.get("id") else None
 
     def _rows(self, choice: Json) -> list[Any]:
         return [choice["logprobs"].get(name) for name in self.ROWS]

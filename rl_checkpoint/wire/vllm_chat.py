@@ -24,6 +24,7 @@ class Chat(vllm.Tokens):
     """The chat route itself. A piece has the token route's lists, the deltas, and the reasoning's length."""
 
     path = PATH
+    SETTINGS = None
 
     def _rows(self, choice: Json) -> list[Any]:
         return [*super()._rows(choice), [choice["delta"]], []]

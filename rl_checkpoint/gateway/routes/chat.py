@@ -86,6 +86,10 @@ class Chat(OnTokenRoute):
             stream.body["reasoning_ended"] = None  # The server then reads that from the tokens so far.
         return stream
 
+    def may_come_in_chunks(self) -> bool:
+        """A call goes back by whole pieces, so it would lose free tokens beside those of its grammar."""
+        return super().may_come_in_chunks() and not self._grammar
+
     async def tokens_to_keep(self, output: Output) -> int:
         if not ((kept := await super().tokens_to_keep(output)) and self._grammar):
             return kept

@@ -108,6 +108,10 @@ class Exchange(Recorded):
     async def missing_fields(self, output: Output) -> Json | None:
         """What a finished reply needs and its streams did not bring, such as the expert routes."""
 
+    def may_come_in_chunks(self) -> bool:
+        """Whether neither its client nor the way in which it goes on could tell chunks from single tokens."""
+        return False
+
     async def tokens_to_keep(self, output: Output) -> int:
         """From how many of its tokens a call can go on. The rest must be drawn again."""
         return output.tokens

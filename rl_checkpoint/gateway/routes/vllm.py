@@ -53,7 +53,8 @@ class VLLMExchange(Exchange):
             raise ValueError("stream_options needs a stream")
         self.gives_usage = bool(options.include_usage)
         self._counts_always = self.gives_usage and options.continuous_usage_stats
-        self.request_id = caller.header("x-request-id") or request.request_id or uuid.uuid4().hex
+        self._given_id = caller.header("x-request-id") or request.request_id
+        self.request_id = self._given_id or uuid.uuid4().hex
         self.created = int(time.time())
 
     async def learn_form(self, like: str | None = None) -> None:
@@ -64,6 +65,10 @@ class VLLMExchange(Exchange):
         self.example = await self.traits.example(path, is_streamed=False)
         if self.streams and (await self.traits.example(path, is_streamed=True)).get("usage"):
             self.gives_usage = self._counts_always = True  # It has --enable-force-include-usage.
+
+    def may_come_in_chunks(self) -> bool:
+        """A flush aborts all requests with one id, and only an id that the server has chosen is unique."""
+        return not (self.streams or self._given_id)
 
     @abstractmethod
     def envelope(self, outputs: list[Output], choices: list[Json], *, is_chunk: bool) -> Json:
