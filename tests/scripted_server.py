@@ -10,6 +10,7 @@ sleep holds it, it takes none of `errors`, and it is counted only in `probes`.
 
 import asyncio
 import codecs
+import functools
 import hashlib
 import itertools
 import json
@@ -28,6 +29,7 @@ _GENERATION_ROUTES = (
     "/v1/messages",
 )
 _unseeded = itertools.count(10**6)
+_request_numbers = itertools.count()
 _start_times = itertools.count(1_700_000_000)
 
 
@@ -59,6 +61,11 @@ class _Generation:
         self.model = body.get("lora_path") or body.get("model")
         self.is_probe = _is_probe(body)
         self.is_aborted = self.has_begun = False
+        self.event_id = f"id-{self.id or next(_request_numbers)}"
+        self.engine_id = self.event_id + "-0" * ("prompt" in body)
+        """vLLM's name for it, which an abort must give."""
+        self.waiting = []
+        """The events that wait for their chunk to be full."""
 
 
 class ScriptedServer:
@@ -79,6 +86,12 @@ class ScriptedServer:
         self.errors = []
         """Each generation takes the next of these in place of an answer: a status and a body."""
         self.drops_token = None
+        self.sends_chunks = False
+        """Whether it takes `stream_interval` in a request, as newer releases of vLLM do."""
+        self.abort_path = None
+        """The route on which it aborts requests by vLLM's names for them, if it has one."""
+        self.aborts = []
+        """How many running requests each request to that route has named."""
         self.running = self.generated = self.probes = self.scorings = 0
         self.asked_asleep = 0
         """Requests, probes too, that came during a sleep. They wait here, and may crash a real server."""
@@ -126,6 +139,11 @@ class ScriptedServer:
     def abort_all(self):
         self._abort("")
 
+    @property
+    def tokens_waiting(self):
+        """Those that it has drawn, and holds back until their chunks are full."""
+        return sum(len(generation.waiting) for generation in self._generations)
+
     def break_stream(self):
         """Cuts the connection of the oldest running request, and stays up. Returns whether there was one."""
         for generation in self._generations:
@@ -138,6 +156,14 @@ class ScriptedServer:
         for generation in self._generations:
             generation.is_aborted |= generation.id.startswith(id_prefix)
         self._wake()
+
+    def _abort_named(self, request_ids):
+        if named := [each for each in self._generations if each.engine_id in request_ids]:
+            self.aborts.append(len(named))
+        for generation in named:
+            generation.is_aborted = True
+        self._wake()
+        return web.Response()
 
     def _wake(self):
         self._moved.set()
@@ -159,6 +185,8 @@ class ScriptedServer:
             if request.path == "/metrics" and self.kind == "vllm":
                 start = "" if self.hides_start_time else f"process_start_time_seconds {self.start_time:.9e}\n"
                 return web.Response(text=f"# TYPE process_start_time_seconds gauge\n{start}")
+            if request.path == self.abort_path:
+                return self._abort_named(body["request_ids"])
             if (page := self._page(request.path, body)) is not None:
                 return web.json_response(page)
             status, answer = await self._administer(request.path, body, request.query)
@@ -399,6 +427,8 @@ class ScriptedServer:
     async def _stream(self, request, generation):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         events = (self._sglang_events if request.path == "/generate" else self._vllm_events)(generation)
+        if self.sends_chunks and self.kind == "vllm":
+            events = _in_chunks(events, generation)
         self.running += not generation.is_probe
         try:
             await response.prepare(request)
@@ -431,7 +461,8 @@ class ScriptedServer:
                 choice |= {"logprobs": {"content": [{"logprob": logprob}]}, "sampling_mask": [[token, END]]}
             usage = {"usage": {"completion_tokens": count}} if body.get("stream_options") else {}
             kind = {"object": "chat.completion.chunk"} if "messages" in body else {}
-            yield count, {"model": "m", "choices": [choice]} | kind | usage
+            name = {"request_id" if "token_ids" in body else "id": generation.event_id}
+            yield count, name | {"model": "m", "choices": [choice]} | kind | usage
 
     async def _sglang_events(self, generation):
         body = generation.body
@@ -447,6 +478,22 @@ class ScriptedServer:
             if body.get("top_logprobs_num"):
                 meta["output_top_logprobs"] = [[best, [best[0] - 1, END, None]] for best in triples]
             yield len(ids), {"text": whole, "output_ids": ids, "meta_info": meta}
+
+
+async def _in_chunks(events, generation):
+    """As in vLLM, the first token and any ending leave at once. An abort is an ending too."""
+    async for count, event in events:
+        generation.waiting.append(event["choices"][0])
+        is_full = len(generation.waiting) >= generation.params.get("stream_interval", 1)
+        if count == 1 or is_full or event["choices"][0]["finish_reason"]:
+            choice, generation.waiting = functools.reduce(_merged, generation.waiting), []
+            yield count, event | {"choices": [choice]}
+
+
+def _merged(first, second):
+    if isinstance(first, dict):
+        return first | {name: _merged(first.get(name), value) for name, value in second.items()}
+    return first + second if isinstance(first, list | str) else second
 
 
 def _ids_of(body):
