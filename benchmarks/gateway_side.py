@@ -264,7 +264,7 @@ def gateway(rounds):
         table(["episodes x turns", "generated tokens", "disk, bytes a token", "memory, bytes a token"], rows)
 
 
-async def _ask_at_a_pace(root, process, tokens, *, streams, updates):
+async def _ask_at_a_pace(root, process, tokens, settings, *, updates):
     """The CPU's microseconds for each token, from the first request to the last reply.
 
     The requests begin one after another within a second, so that their chunks do not all come at once.
@@ -272,7 +272,7 @@ async def _ask_at_a_pace(root, process, tokens, *, streams, updates):
 
     async def ask(number, count):
         await asyncio.sleep(number / PACED_REQUESTS)
-        asked = BODY | {"prompt": [1 + number, *range(99)], "max_tokens": count, "stream": streams}
+        asked = BODY | {"prompt": [1 + number, *range(99)], "max_tokens": count} | settings
         async with session.post(root + ROUTE, json=asked) as response:
             given = re.findall(rb'"token_ids":\[(\d[^]]*)', await response.read())
         assert sum(ids.count(b",") + 1 for ids in given) == count
@@ -288,19 +288,24 @@ async def _ask_at_a_pace(root, process, tokens, *, streams, updates):
 
 
 def paced(rounds, tokens=PACED_TOKENS):
-    """The relay streams each token. The gateway's clients ask for whole replies, and it has its defaults."""
+    """The relay streams each token. The gateway's clients ask for whole replies, and it has its defaults.
+
+    The relay on chunks shows what it costs only to receive them, and to pass them on unread.
+    """
     script = str(Path(__file__).with_name("paced_server.py"))
+    in_chunks = {"stream": True, "stream_interval": round(1 / STEP)}
     with _process(script) as (plain, _), _process(script, "--labelled") as (labelled, _):
         middles = {
-            "a bare aiohttp relay": (lambda: _process(__file__, plain), True, False),
-            "the gateway": (lambda: _gateway(plain), False, False),
-            "the gateway, before a server that is trained": (lambda: _gateway(labelled), False, True),
+            "a bare aiohttp relay": (lambda: _process(__file__, plain), {"stream": True}, False),
+            "that relay, on chunks of a second": (lambda: _process(__file__, plain), in_chunks, False),
+            "the gateway": (lambda: _gateway(plain), {}, False),
+            "the gateway, before a server that is trained": (lambda: _gateway(labelled), {}, True),
         }
         seen = {name: [] for name in middles}
         for _ in range(rounds):
-            for name, (start, streams, updates) in middles.items():
+            for name, (start, settings, updates) in middles.items():
                 with start() as (root, process):
-                    asking = _ask_at_a_pace(root, process, tokens, streams=streams, updates=updates)
+                    asking = _ask_at_a_pace(root, process, tokens, settings, updates=updates)
                     seen[name].append(asyncio.run(asking))
     cpu = {name: statistics.median(values) for name, values in seen.items()}
     table(

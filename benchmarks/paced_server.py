@@ -1,6 +1,6 @@
 """A scripted vLLM that decodes at a GPU's pace. It keys its noise, and honours `stream_interval` and aborts.
 
-With `--labelled` it is in development mode, as a trainer's server is: it labels its weights, and takes updates.
+With `--labelled` it is in development mode, as in training: it labels its weights, and takes updates.
 """
 
 import asyncio

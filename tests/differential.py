@@ -206,13 +206,13 @@ def differences(got, expected, path=""):
         yield f"{path}: {got!r:.300} in the place of {expected!r:.300}"
 
 
-async def _compare(server, store, cases, is_cumulative, at_once):
+async def _compare(server, store, cases, is_cumulative, at_once, flags):
     failures, seen, turn = [], Counter(), asyncio.Semaphore(at_once)
     async with AsyncExitStack() as stack:
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         proxy = Proxy(session, server)
-        opening = gateway(store, [await proxy.start(stack)])
+        opening = gateway(store, [await proxy.start(stack)], *flags)
         root = await asyncio.to_thread(opening.__enter__)
         stack.push(opening)
 
@@ -245,14 +245,19 @@ async def _compare(server, store, cases, is_cumulative, at_once):
 
         await asyncio.gather(*(check(str(number), case) for number, case in enumerate(cases)))
         seen["were cut"] = len(proxy.cuts)
-        for name, kind in (("continuations", ""), ("requests", "continued"), ("requests", "whole")):
+        for name, kind in (
+            ("continuations", ""),
+            ("chunks", ""),
+            ("requests", "continued"),
+            ("requests", "whole"),
+        ):
             seen[kind or name] = await asyncio.to_thread(count, root, name, kind)
     return failures, seen
 
 
-def assert_same_replies(server, store, cases, *, is_cumulative=False, at_once=16):
+def assert_same_replies(server, store, cases, *, is_cumulative=False, at_once=16, flags=()):
     """Returns how many cases were recorded, cut, and so on."""
-    failures, seen = asyncio.run(_compare(server, store, cases, is_cumulative, at_once))
+    failures, seen = asyncio.run(_compare(server, store, cases, is_cumulative, at_once, flags))
     print(f"{len(cases)} cases: {dict(seen)}")
     assert not failures, "\n".join([f"{len(failures)} of {len(cases)} cases differ", *failures[:25]])
     assert min(seen["no cut"], seen["cut"], seen["from the store"]) > 0.8 * len(cases)

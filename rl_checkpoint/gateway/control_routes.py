@@ -28,8 +28,9 @@ _PREFIX = "rl_checkpoint_gateway_"
 _COUNTS = {
     "calls": "Samples that were asked for, by where their call came from.",
     "calls_dropped": "Stored calls that were let go, by the reason.",
+    "chunks": "Pieces that came from upstream requests which had asked for chunks.",
     "continuations": "Upstream requests that went on from a prefix.",
-    "faults": "Upstreams that stalled, and requests under which two upstreams died.",
+    "faults": "Upstreams that stalled, requests under which two upstreams died, and chunks never flushed.",
     "moves": "Requests that left an upstream for another, by what had befallen it.",
     "passed_through": "Requests that were not recorded, by the reason.",
     "recorded_whole": "Requests that start over after a break, by the reason.",

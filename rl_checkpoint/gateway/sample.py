@@ -203,7 +203,7 @@ class ContinuedSample(Sample):
         fields, known = await self._exchange.missing_fields(output) or {}, output.last_fields
         if any(known.get(name) != value for name, value in fields.items()):
             self._add_ending(Piece([], None, [], fields))
-        if self._last_root:
+        if self._last_root and len(self._upstreams.view.servers) > 1:
             self._upstreams.note(output.all_ids(), self._last_root)
 
     async def outlasts_an_update(self) -> bool:
@@ -303,7 +303,7 @@ class ContinuedSample(Sample):
             raise MovedError("its chunks take too long")
 
     async def _read_what_waits(self, reading: asyncio.Task[None]) -> None:
-        """Returns once `reading` has ended. Before the first token nothing waits, since that comes at once."""
+        """Returns once `reading` has ended. Nothing waits before the first token, which comes at once."""
         lease, deadline = self.lease, time.monotonic() + config.SERVER_CONNECT_TIMEOUT
         assert lease is not None
         while not reading.done():
@@ -337,6 +337,7 @@ class ContinuedSample(Sample):
             async for given in pieces:
                 if given.ids or given.text or given.ends:
                     if chunked := self._chunked:
+                        self._upstreams.counts["chunks", ""] += chunked.tokens > 1
                         chunked.note(len(given.ids), time.monotonic())
                         if chunked.is_too_slow:
                             self._flush()

@@ -154,8 +154,7 @@ class Upstreams:
 
     def note(self, ids: np.ndarray, root: str) -> None:
         """The next turn of these ids should go to `root`."""
-        if len(self.view.servers) > 1:
-            self._balancer.note(ids, root)
+        self._balancer.note(ids, root)
 
     def check_health(self) -> None:
         """Raises while no upstream can generate, now or at the end of a pause.

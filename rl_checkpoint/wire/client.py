@@ -192,7 +192,10 @@ class Client:
 
     async def page(self, path: str) -> Json:
         """A page that describes the server. It is empty if the server has no such page."""
-        if (answer := await self.answer(path)).status in (429, 502, 503, 504):
+        return self.page_of(path, await self.answer(path))
+
+    def page_of(self, path: str, answer: Answer) -> Json:
+        if answer.status in (429, 502, 503, 504):
             raise self.failure(path, answer)
         return (answer.status == 200 and json_object(answer.body)) or {}
 

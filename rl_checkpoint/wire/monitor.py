@@ -83,6 +83,8 @@ class Monitor:
         self._started: str | None = None
         self._is_locked = False
         self._has_lora = False
+        self._lacks_label_page = False
+        """Whether this process has answered 404 for it, as a vLLM outside development mode does."""
         self.listing = Listing()
 
     def why_not_scored(self) -> str | None:
@@ -148,7 +150,7 @@ class Monitor:
             return Report(is_same, is_locked=True)
         info = asking.result()
         if was_locked or self._has_failed or not is_same or self._connection is None:
-            self._started = await self._start(client)
+            self._started, self._lacks_label_page = await self._start(client), False
             info = await self._weight_info(client)
         label = (info or {}).get("weight_version")
         path = (info or {}).get("model_path") if self.listing.kind == SGLANG else self.listing.path
@@ -177,8 +179,11 @@ class Monitor:
     async def _weight_info(self, client: Client) -> Json | None:
         """None if the server does not answer."""
         path = {VLLM: "/weight_info", SGLANG: "/model_info"}.get(self.listing.kind or "")
+        if not path or self._lacks_label_page:
+            return {}
         with suppress(TransientError):
-            return await client.page(path) if path else {}
+            self._lacks_label_page = (answer := await client.answer(path)).status == 404
+            return client.page_of(path, answer)
         return None
 
     async def _start(self, client: Client) -> str | None:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, ClassVar, NamedTuple
 
 from rl_checkpoint.errors import BadStreamError, EngineError
@@ -54,9 +54,9 @@ def joined(pieces: Sequence[Piece]) -> Piece:
     texts = [piece.text for piece in pieces if piece.text is not None]
     rows = zip(*(piece.rows for piece in pieces if piece.rows), strict=True)
     return Piece(
-        [token for piece in pieces for token in piece.ids],
+        list(chain.from_iterable(piece.ids for piece in pieces)),
         "".join(texts) if texts else None,
-        [[entry for part in parts for entry in part] for parts in rows],
+        [list(chain.from_iterable(parts)) for parts in rows],
         fields_of(pieces) or None,
         label=pieces[0].label if pieces else None,
     )
