@@ -134,7 +134,7 @@ class _Metrics(Collector):
         for name, description in _COUNTS.items():
             counter = CounterMetricFamily(_PREFIX + name, description, labels=["kind"])
             # An alert on a rise needs a value from before it.
-            zeros = dict.fromkeys(("stall", "deadly_request") if name == "faults" else (), 0)
+            zeros = dict.fromkeys(("stall", "deadly_request", "lost_chunk") if name == "faults" else (), 0)
             for kind, count in (zeros | status["counts"].get(name, {})).items():
                 counter.add_metric([kind], count)
             yield counter

@@ -83,15 +83,7 @@ async def keys_noise(client: Client, model: str | None, context_length: int | No
 
 
 async def chunking(client: Client, context_length: int | None = None) -> Chunking | None:
-    """None unless vLLM has a route that aborts a request, and takes `stream_interval` in one."""
-    for path in vllm.ABORT_PATHS:
-        answer = await client.answer(path, {"request_ids": [uuid.uuid4().hex]})
-        if answer.status == 200:
-            break
-        if answer.status in (401, 429, 502, 503, 504):  # Another try, or another client, may do better.
-            raise client.failure(path, answer)
-    else:
-        return None
+    """None unless vLLM takes `stream_interval` in a request, and has a route that aborts one."""
     tokens = min(_CHUNK_PROBE_TOKENS, (context_length or 2**32) - len(START))
     body = _PLAIN | _WITH_MASKS | {"prompt": START, "max_tokens": tokens, "ignore_eos": True}
     stream = vllm.Completions(body | vllm.Completions.IDS_ONLY, tokens)
@@ -102,7 +94,13 @@ async def chunking(client: Client, context_length: int | None = None) -> Chunkin
         raise TransientError("the server has aborted a probe")
     if not (stream.events <= 2 < tokens and stream.request_id):
         return None
-    return Chunking(path, max((times[-1] - times[0]) / (tokens - 1), _LEAST_PACE))
+    for path in vllm.ABORT_PATHS:
+        answer = await client.answer(path, {"request_ids": [uuid.uuid4().hex]})
+        if answer.status == 200:
+            return Chunking(path, max((times[-1] - times[0]) / (tokens - 1), _LEAST_PACE))
+        if answer.status in (401, 429, 502, 503, 504):  # Another try, or another client, may do better.
+            raise client.failure(path, answer)
+    return None
 
 
 async def draw(
