@@ -11,7 +11,7 @@ import real_engines
 import reciter
 import reciting_vllm
 from differential import assert_same_replies
-from real_engines import count, post
+from real_engines import count, post, status
 from vllm_cases import VLLMDraws
 from waiting import until
 
@@ -51,9 +51,17 @@ def wait_for(condition):
     until(condition, lambda: time.sleep(0.02))
 
 
+def finish_probes(gateway):
+    """The server counts their tokens too. Each route has some of its own."""
+    for number in range(100, 103):
+        ask(gateway, request_for(number, 4))
+    wait_for(lambda: status(gateway)["upstreams"][0]["fingerprint"] == "compared")
+
+
 class TestOnAServerThatCannotBeUpdated:
     @pytest.fixture(scope="class")
-    def server(self, model):
+    @classmethod
+    def server(cls, model):
         with reciting_vllm.serve(model, reciting_vllm.REASONING, runner=2) as server:
             yield server
 
@@ -78,7 +86,7 @@ class TestOnAServerThatCannotBeUpdated:
         with ThreadPoolExecutor(len(requests)) as pool:
             expected = [ids for ids, _ in pool.map(lambda request: ask(server, request), requests)]
             with real_engines.gateway(tmp_path, [server], DEFAULT_INTERVAL) as gateway:
-                ask(gateway, request_for(99, 4))
+                finish_probes(gateway)
                 first = drawn_so_far(server)
                 running = [pool.submit(ask, gateway, request) for request in requests]
                 marks = []
@@ -113,7 +121,7 @@ def test_an_update_in_a_pause_keeps_every_token_that_the_server_has_drawn(model,
     ):
         expected = [ids for ids, _ in pool.map(lambda request: ask(server, request), requests)]
         post(f"{gateway}/update_weight_version", {"new_version": "first"})
-        ask(gateway, request_for(99, 4))
+        finish_probes(gateway)
         first, had = drawn_so_far(server), count(gateway, "tokens", "generated")
         running = [pool.submit(ask, gateway, request) for request in requests]
         wait_for(lambda: drawn_so_far(server) - first > 20 * len(requests))
