@@ -17,6 +17,8 @@ from gateways import COMPLETIONS, TOKENS, RefusedError, eventually
 from scripted_server import token_at, weights_of
 from test_serve_command import serving
 
+from rl_checkpoint.wire.vllm import ABORT_PATHS
+
 pytestmark = [pytest.mark.anyio, pytest.mark.soak]
 
 STALL = 2.0
@@ -31,6 +33,7 @@ class Soak:
         self.world, self.gateway = world, gateway
         self.random = random.Random(0)
         self.servers = [first]
+        self.sends_chunks = first.sends_chunks
         self.weights = 0
         self.weights_of_version = {0: 0}
         self.seeds = itertools.count(1)
@@ -73,6 +76,7 @@ class Soak:
 
     async def join(self):
         server = await self.world.server(kind=FleetServer, pace=0.01, first_weights=self.weights)
+        server.sends_chunks, server.abort_path = self.sends_chunks, ABORT_PATHS[0]
         await self.gateway.add(server)
         await self.gateway.tell("confirm", upstream=server.root)
         self.servers.append(server)
@@ -107,7 +111,8 @@ class Soak:
         before = sum(server.deaths for server in self.servers)
         prompt = [DEADLY, self.random.choice([0, 20]), next(self.seeds) % 2**16]
         with pytest.raises(RefusedError, match="422"):
-            await self.gateway.sample(prompt=prompt, limit=40)
+            # Tokens that die in a chunk cost a third server, as test_chunks.py shows.
+            await self.gateway.sample(prompt=prompt, limit=40, stream=self.sends_chunks)
         assert sum(server.deaths for server in self.servers) == before + 2
 
     async def update(self):
@@ -147,9 +152,10 @@ class Soak:
         return sum(server.running for server in self.live) >= CLIENTS - 2
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
-async def test_a_fleet_under_faults(cluster, world, tmp_path, rounds, replicas):
+@pytest.mark.parametrize(("replicas", "sends_chunks"), [(1, False), (3, False), (2, True)])
+async def test_a_fleet_under_faults(cluster, world, tmp_path, rounds, replicas, sends_chunks):
     first = await world.server(kind=FleetServer, pace=0.01)
+    first.sends_chunks, first.abort_path = sends_chunks, ABORT_PATHS[0]
     flags = f"--replicas={replicas}", f"--stall-seconds={STALL}"
     async with serving(tmp_path / "store", first, *flags) as (_, gateway):
         soak = Soak(world, gateway, first)
@@ -159,4 +165,5 @@ async def test_a_fleet_under_faults(cluster, world, tmp_path, rounds, replicas):
         counts = (await gateway.status())["counts"]
     print(dict(soak.counts), counts["faults"], counts["moves"], f"longest wait {soak.longest_wait:.1f} s")
     assert counts["faults"]["deadly_request"] == soak.counts["deadly"] and soak.counts["across_updates"]
+    assert ("chunks" in counts) == sends_chunks
     assert counts["faults"]["stall"] and counts["moves"]["stalled"] and counts["moves"]["removed"]
