@@ -81,7 +81,7 @@ class TestOnAServerThatCannotBeUpdated:
         assert seen["chunks"] > 2 * len(cases) and seen["continuations"] > len(cases) / 5
 
     def test_a_kill_costs_about_one_interval_and_changes_no_token(self, server, tmp_path):
-        """A chunk and a save each hold a token back for up to an interval, so two are the most."""
+        """It may cost each call one chunk, and the tokens since the last save, which may be late."""
         requests = list(map(request_for, range(3)))
         with ThreadPoolExecutor(len(requests)) as pool:
             expected = [ids for ids, _ in pool.map(lambda request: ask(server, request), requests)]
