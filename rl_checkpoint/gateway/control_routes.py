@@ -28,8 +28,9 @@ _PREFIX = "rl_checkpoint_gateway_"
 _COUNTS = {
     "calls": "Samples that were asked for, by where their call came from.",
     "calls_dropped": "Stored calls that were let go, by the reason.",
+    "chunks": "Pieces that came from upstream requests which had asked for chunks.",
     "continuations": "Upstream requests that went on from a prefix.",
-    "faults": "Upstreams that stalled, and requests under which two upstreams died.",
+    "faults": "Upstreams that stalled, requests under which two upstreams died, and chunks never flushed.",
     "moves": "Requests that left an upstream for another, by what had befallen it.",
     "passed_through": "Requests that were not recorded, by the reason.",
     "recorded_whole": "Requests that start over after a break, by the reason.",
@@ -135,7 +136,7 @@ class _Metrics(Collector):
         for name, description in _COUNTS.items():
             counter = CounterMetricFamily(_PREFIX + name, description, labels=["kind"])
             # An alert on a rise needs a value from before it.
-            zeros = dict.fromkeys(("stall", "deadly_request") if name == "faults" else (), 0)
+            zeros = dict.fromkeys(("stall", "deadly_request", "lost_chunk") if name == "faults" else (), 0)
             for kind, count in (zeros | status["counts"].get(name, {})).items():
                 counter.add_metric([kind], count)
             yield counter

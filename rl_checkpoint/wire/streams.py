@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, ClassVar, NamedTuple
 
 from rl_checkpoint.errors import BadStreamError, EngineError
@@ -54,9 +54,9 @@ def joined(pieces: Sequence[Piece]) -> Piece:
     texts = [piece.text for piece in pieces if piece.text is not None]
     rows = zip(*(piece.rows for piece in pieces if piece.rows), strict=True)
     return Piece(
-        [token for piece in pieces for token in piece.ids],
+        list(chain.from_iterable(piece.ids for piece in pieces)),
         "".join(texts) if texts else None,
-        [[entry for part in parts for entry in part] for parts in rows],
+        [list(chain.from_iterable(parts)) for parts in rows],
         fields_of(pieces) or None,
         label=pieces[0].label if pieces else None,
     )
@@ -130,12 +130,16 @@ class Stream(ABC):
     path: ClassVar[str]
     PROMPT: ClassVar[str]
     """The field of the body that has the prompt's ids."""
+    SETTINGS: ClassVar[str | None] = "sampling_params"
+    """The field of the body that has the sampling settings, unless they lie in the body itself."""
     ROWS: ClassVar[tuple[str, ...]]
     """The server's names for a piece's `rows`."""
     is_labelled: ClassVar[bool] = False
     """Whether each event has the label of the weights."""
     abort: tuple[str, Json] | None = None
     """The route and body that end the request, where hanging up is not enough."""
+    request_id: str | None = None
+    """vLLM's own name for the request, by which it can be aborted. The first event has it."""
 
     def __init__(self, body: Json, limit: int | None, *, is_first: bool = True) -> None:
         self.body = body
@@ -147,6 +151,14 @@ class Stream(ABC):
         """How many of them the server's own count has confirmed."""
         self.is_over = False
         self.has_ended_with_a_token = False
+
+    def set_chunk_size(self, tokens: int) -> None:
+        """Asks for that many tokens in each event but the first and the last, whatever the body asked for."""
+        settings = self.body if self.SETTINGS is None else self.body[self.SETTINGS]
+        given = settings.get("stream_interval")
+        # A size that is not valid is left for the server to refuse.
+        if tokens > 1 if given is None else type(given) is int and given > 0:
+            settings["stream_interval"] = tokens
 
     @abstractmethod
     def read(self, event: Json) -> Piece:
