@@ -122,11 +122,10 @@ class Save(Cut):
         wait_for_sweep(self.run)
 
     def restore(self):
-        """A restart: it ends with every call live in a new capture, ready for its next token."""
+        """A restart: it ends with every call live in a new capture, and with each one's tokens in hand."""
         self.restarted = Checkpointer(self.folder)
-        capture = self.restarted.capture("worker")
-        self.restarted.restore([capture])
-        return ((prefix.token_ids, prefix.logprobs) for prefix in map(capture.prefix, capture.calls()))
+        restored = self.restarted.restore([self.restarted.capture("worker")])
+        return [(prefix.token_ids, prefix.logprobs) for prefix in restored.prefixes.values()]
 
     def close(self):
         self.run.close()

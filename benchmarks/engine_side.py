@@ -3,21 +3,47 @@
 import statistics
 import threading
 import time
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 from contenders import Cut, tokens
 from race import scratch, table, timed
 
-from rl_checkpoint import Capture, SaveConfig, open_sink
+from rl_checkpoint import Capture, Checkpointer, SaveConfig, open_sink
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _begun(folder, names):
+    capture = Capture(open_sink("memory://"))
+    for call_id in names:
+        capture.begin(call_id, [1], max_new_tokens=4_096)
+    return nullcontext(capture)
+
+
+@contextmanager
+def _restored(folder, names, columns=None):
+    """A capture onto which calls of 128 to 383 tokens have just been restored, with a column row for each."""
+    with Checkpointer(folder) as run:
+        capture = run.capture("worker")
+        for call_id, (ids, logprobs) in zip(names, tokens(len(names), 256), strict=True):
+            rows = {name: values[: len(ids)] for name, values in (columns or {}).items()}
+            capture.begin(call_id, [1], max_new_tokens=4_096)
+            capture.append(call_id, ids, logprobs, columns=rows)
+        run.save(0, [capture])
+    with Checkpointer(folder) as run:
+        capture = run.capture("worker")
+        run.restore([capture])
+        yield capture
+
+
 def _appending(calls=4_096, steps=128):
-    """Nanoseconds a token, for each way to hand over the first `steps` tokens of each call."""
+    """Nanoseconds a token, for each way to hand over `steps` tokens of each call, once begun or restored."""
     names = [f"call-{number}" for number in range(calls)]
     token, logprob, ids, logprobs = [50_000], [-0.5], np.arange(calls), -np.ones(calls, np.float32)
     small, routes = np.ones((calls, 2), np.int16), np.ones((calls, 48, 8), np.int16)
+    pairs = {"pairs": np.ones((calls, 4, 2), np.int16)}
 
     def extend(pair, token_ids, logprobs):
         pair[0].extend(token_ids)
@@ -35,20 +61,24 @@ def _appending(calls=4_096, steps=128):
         return lambda capture, step: capture.append_step(names, ids, logprobs, step // every, columns)
 
     ways = {
-        "a function that extends two lists": plain,
-        "`append`": append,
-        "`append_step`": stepping(),
-        "with a new policy version every fourth step": stepping(4),
-        "with a column of 4 bytes": stepping(columns={"small": small}),
-        "with 768 bytes of routes": stepping(columns={"routes": routes}),
-        "a plain copy of those routes, which is kept": lambda capture, step: lists.append(routes.copy()),
+        "a function that extends two lists": (_begun, plain),
+        "`append`": (_begun, append),
+        "`append`, just restored": (_restored, append),
+        "`append_step`": (_begun, stepping()),
+        "`append_step`, just restored": (_restored, stepping()),
+        "with a new policy version every fourth step": (_begun, stepping(4)),
+        "with a column of 4 bytes": (_begun, stepping(columns={"small": small})),
+        "with a column of shape (4, 2)": (_begun, stepping(columns=pairs)),
+        "with that column, just restored": (partial(_restored, columns=pairs), stepping(columns=pairs)),
+        "with that column, just restored without it": (_restored, stepping(columns=pairs)),
+        "with 768 bytes of routes": (_begun, stepping(columns={"routes": routes})),
+        "a plain copy of those routes, which is kept": (_begun, lambda *_: lists.append(routes.copy())),
     }
     found = {}
-    for name, way in ways.items():
-        capture, lists = Capture(open_sink("memory://")), [([], []) for _ in range(calls)]
-        for call_id in names:
-            capture.begin(call_id, [1], max_new_tokens=4_096)
-        seconds, _ = timed(lambda: [way(capture, step) for step in range(steps)], 2**30)  # noqa: B023
+    for name, (start, way) in ways.items():
+        with scratch() as folder, start(folder, names) as capture:
+            lists = [([], []) for _ in range(calls)]
+            seconds, _ = timed(lambda: [way(capture, step) for step in range(steps)], 2**30)  # noqa: B023
         found[name] = seconds / steps / calls * 1e9
     return found
 

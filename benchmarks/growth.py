@@ -1,11 +1,12 @@
 """Costs that must not grow faster than the data: a very long call, very many calls, and very many turns."""
 
-import resource
+import os
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from race import scratch, table, timed
@@ -13,6 +14,9 @@ from scripted import ScriptedWorker
 
 from rl_checkpoint import Capture, Checkpointer, open_sink, sweep
 from rl_checkpoint.rollouts import RolloutPool
+
+BASELINE = "7318cf7"
+"""The commit beside which `many_calls` measures."""
 
 
 def long_call(rounds):
@@ -27,35 +31,33 @@ def long_call(rounds):
     table(["a million tokens, cut every 100: bytes written / the tokens' bytes", "records at the end"], [row])
 
 
-def _save_many(store, calls):
-    rng = np.random.default_rng(0)
-    with Checkpointer(store) as run:
-        capture = run.capture("worker")
-        for number in range(calls):
-            call_id, prompt = f"p{number // 8}/{number % 8}", [number // 8] * 16
-            capture.begin(call_id, prompt, max_new_tokens=4_096, sampling={"seed": number})
-            capture.append(call_id, rng.integers(50_000, size=32), np.zeros(32, np.float32))
-        run.save(0, [capture], timeout=None)
-
-
-def _restart_many(store, calls):
-    started = time.process_time()
-    with Checkpointer(store) as run:
-        capture = run.capture("worker")
-        run.restore([capture], timeout=None)
-        print(time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
-        assert len(capture.calls()) == calls
+def _many_calls_with(library, calls):
+    """The CPU seconds and peak GiB of a restart, with the `rl_checkpoint` that lies in this folder."""
+    script, environment = Path(__file__).with_name("many_calls.py"), os.environ | {"PYTHONPATH": str(library)}
+    with scratch() as store:
+        for work in ("save", "restart"):  # Each in a new process, for the sake of its peak memory.
+            printed = subprocess.check_output(
+                [sys.executable, script, work, store, str(calls)], env=environment
+            )
+    seconds, memory, used = printed.decode().split(maxsplit=2)
+    assert Path(used.strip()).is_relative_to(library)
+    return float(seconds), float(memory)
 
 
 def many_calls(rounds, calls=500_000):
-    with scratch() as store:
-        for work in (_save_many, _restart_many):  # Each in a new process, for the sake of its peak memory.
-            printed = subprocess.check_output([sys.executable, __file__, work.__name__, store, str(calls)])
-    seconds, memory = map(float, printed.split())
-    table(
-        [f"restart of {calls:,} calls of 32 tokens: CPU, s", "peak memory, GiB"],
-        [[f"{seconds:.1f}", f"{memory:.2f}"]],
-    )
+    """Beside the commit `BASELINE`. Each restarts from a store that it has written itself."""
+    repository = Path(__file__).resolve().parent.parent
+    archive = subprocess.check_output(["git", "-C", repository, "archive", BASELINE, "rl_checkpoint"])
+    with scratch() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        libraries = {f"commit {BASELINE}": Path(folder).resolve(), "this tree": repository}
+        runs = [[_many_calls_with(one, calls) for one in libraries.values()] for _ in range(min(rounds, 3))]
+    medians = np.median(runs, axis=0)
+    rows = [
+        [name, f"{seconds:.2f} ({seconds / medians[0, 0]:.2f}x)", f"{memory:.2f}"]
+        for name, (seconds, memory) in zip(libraries, medians, strict=True)
+    ]
+    table([f"a restart of {calls:,} calls of 32 tokens", "CPU, s", "peak memory, GiB"], rows)
 
 
 def _turns(count, cuts):
@@ -121,7 +123,3 @@ def long_episode(rounds):
         ],
         rows,
     )
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3]))

@@ -1,7 +1,7 @@
 """From a snapshot to batches: what changed, how it is grouped, and its records.
 
-A record that brings only tokens is planned and copied by array operations. Only the others cost Python's
-time.
+Records are planned and copied a column at a time. Only one that changes a call's spans, metadata, columns or
+finish reason costs Python's time.
 """
 
 from collections.abc import Iterator
@@ -11,24 +11,27 @@ import numpy as np
 
 from rl_checkpoint.capture import metadata
 from rl_checkpoint.capture.call import (
+    CONTEXT,
     LENGTH,
     NO_EXTRAS,
     NOTHING,
     REVISION,
+    SPANS,
     SUPERSEDED,
     VERSION,
     Contents,
     Marks,
-    Objects,
     Snapshot,
     State,
 )
 from rl_checkpoint.config import SaveConfig
-from rl_checkpoint.format.batch import TOKEN_BYTES, Detail, Draft, Rows, detail_size
+from rl_checkpoint.format.batch import Batch, Pass, encode
+from rl_checkpoint.format.columns import Objects, lengths_of, objects
 from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.format.records import UNCHANGED_CONTEXT, Records, Rows
 from rl_checkpoint.runtime.pool import sharing_the_gil
 
-_BATCH_OVERHEAD = 320
+_BATCH_OVERHEAD = 448
 
 
 class Changes(NamedTuple):
@@ -36,79 +39,78 @@ class Changes(NamedTuple):
 
     contents: Contents
     since: Marks
+    records: Records
+    """Their columns' bytes are left out until the batch is made."""
     call_ids: Objects
     rows: Numbers
     serials: Numbers
     points: Numbers
     states: Objects
-    details: Objects
-    """None for a record that has only tokens. The columns' bytes are left out until the batch is made."""
     tokens: Numbers
     """The new tokens, with the prompts."""
     sizes: Numbers
     """In bytes, at most."""
 
     def take(self, places: Any) -> "Changes":
-        return Changes(self.contents, self.since.take(places), *[column[places] for column in self[2:]])
+        columns = [column[places] for column in self[3:]]
+        return Changes(self.contents, self.since.take(places), self.records.take(places), *columns)
 
 
 def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
     """A record for each of these calls of the snapshot, given their marks. It takes `since` over."""
-    since.clear(since.points[:, REVISION] < 0)
-    points, rows = snapshot.points[places], snapshot.rows[places]
-    points[:, SUPERSEDED] = since.points[:, SUPERSEDED]
-    tokens = points[:, LENGTH] - since.points[:, LENGTH]
-    sizes = TOKEN_BYTES * tokens + snapshot.overheads[places]
-    states, details = since.states.copy(), np.empty(len(rows), object)
-    if len(revised := np.flatnonzero(points[:, REVISION] != since.points[:, REVISION])):
-        columns = (
-            places[revised],
-            rows[revised],
-            since.states[revised],
+    contents, firsts = snapshot.contents, np.flatnonzero(since.points[:, REVISION] < 0)
+    since.clear(firsts)
+    points, before, rows = snapshot.points[places], since.points, snapshot.rows[places]
+    points[:, SUPERSEDED] = before[:, SUPERSEDED]
+    records = Records.plain(since.keys, before[:, LENGTH], points[:, LENGTH] - before[:, LENGTH])
+    states = since.states.copy()
+    if len(revised := np.flatnonzero(points[:, REVISION] != before[:, REVISION])):
+        records.heads.put(firsts, contents.heads.take(rows[firsts]))
+        contexts = points[:, CONTEXT]
+        records.contexts[:] = np.where(contexts == before[:, CONTEXT], UNCHANGED_CONTEXT, contexts)
+        stretches = (rows[revised].tolist(), before[revised, SPANS].tolist(), points[revised, SPANS].tolist())
+        spans = contents.spans
+        records.spans[revised] = objects(
+            [tuple(spans[row][a:b]) for row, a, b in zip(*stretches, strict=True)]
+        )
+        fields = (
+            revised,
+            snapshot.extras[places[revised]],
+            states[revised],
             *points[revised, REVISION:VERSION].T,
         )
-        calls = zip(*(column.tolist() for column in columns), strict=True)
-        found = [_detailed(snapshot, *call) for call in sharing_the_gil(calls)]
-        new_states, new_details, more_bytes, prompt_bytes, superseded = zip(*found, strict=True)
-        states[revised], details[revised] = np.fromiter(new_states, object), np.fromiter(new_details, object)
-        sizes[revised] += more_bytes
-        tokens[revised] += np.array(prompt_bytes) // 4
-        points[revised, SUPERSEDED] = superseded
+        for at, extras, earlier, revision, span_count, context in sharing_the_gil(
+            zip(*(one.tolist() for one in fields), strict=True)
+        ):
+            if extras is NO_EXTRAS:
+                states[at] = State(revision, span_count, context, extras, NOTHING.column_rows, 0, earlier)
+            else:
+                state = State(revision, span_count, context, extras, snapshot.column_rows(extras), 0, earlier)
+                states[at], points[at, SUPERSEDED] = _add_extras(records, at, state)
+    tokens = records.counts + lengths_of(records.heads.prompts) // 4
+    sizes = records.sizes() + snapshot.overheads[places]
     call_ids, serials = snapshot.call_ids[places], snapshot.serials[places]
-    return Changes(snapshot.contents, since, call_ids, rows, serials, points, states, details, tokens, sizes)
+    return Changes(contents, since, records, call_ids, rows, serials, points, states, tokens, sizes)
 
 
-def _detailed(
-    snapshot: Snapshot, place: int, row: int, since: State | None, revision: int, spans: int, context: int
-) -> tuple[State, Detail, int, int, int]:
-    """A record's state and detail; the sizes of that detail and of its prompt; and the superseded bytes."""
-    extras, before = snapshot.extras[place], since or NOTHING
-    head = None if since else snapshot.contents.heads[row]
-    counts, written = NOTHING.column_rows, before.metadata_bytes
-    finish_reason = entries = None
-    superseded = 0
-    columns: list[Rows] = []
-    column_bytes = []
-    if extras is not NO_EXTRAS:
-        finish_reason = None if before.extras.finish_reason else extras.finish_reason
-        if extras.metadata:
-            if extras.metadata is not before.extras.metadata:
-                entries = metadata.joined(extras.metadata.changes(before.extras.metadata))
-                written += len(entries)
-            superseded = max(0, written - (extras.metadata.size or written))
-        counts = snapshot.column_rows(extras) if extras.columns else counts
-        for name, (dtype, shape, pool, _) in extras.columns.items():
-            if counts[name] != before.column_rows.get(name):
-                start = before.column_rows.get(name, 0)
-                columns.append(Rows(name, dtype, shape, start, counts[name] - start, b""))
-                column_bytes.append((name, (counts[name] - start) * pool.width if pool else 0))
-    return (
-        State(revision, spans, context, extras, counts, written, since),
-        Detail(head, snapshot.contents.spans[row][before.spans : spans], finish_reason, entries, columns),
-        detail_size(head, spans - before.spans, finish_reason, entries, column_bytes),
-        len(head.prompt) if head else 0,
-        superseded,
-    )
+def _add_extras(records: Records, at: int, state: State) -> tuple[State, int]:
+    """Gives a record what is new in its state's extras. Returns the whole state, and the superseded bytes."""
+    extras, before = state.extras, state.earlier or NOTHING
+    written, superseded = before.metadata_bytes, 0
+    if extras.finish_reason and not before.extras.finish_reason:
+        records.finish_reasons[at] = extras.finish_reason
+    if extras.metadata:
+        if extras.metadata is not before.extras.metadata:
+            records.metadata[at] = entries = metadata.joined(extras.metadata.changes(before.extras.metadata))
+            written += len(entries)
+        superseded = max(0, written - (extras.metadata.size or written))
+    columns = []
+    for name, (dtype, shape, _, _) in extras.columns.items():
+        if state.column_rows[name] != before.column_rows.get(name):
+            start = before.column_rows.get(name, 0)
+            columns.append(Rows(name, dtype, shape, start, state.column_rows[name] - start, b""))
+    records.columns[at] = tuple(columns)
+    return state._replace(metadata_bytes=written) if written else state, superseded
 
 
 def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
@@ -132,27 +134,14 @@ def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
         start = stop
 
 
-def draft(records: Changes) -> Draft:
-    starts, ends = records.since.points[:, LENGTH], records.points[:, LENGTH]
-    details, contexts = {}, {}
-    for at in np.flatnonzero(records.points[:, REVISION] != records.since.points[:, REVISION]).tolist():
-        detail, state = records.details[at], records.states[at]
-        if detail.columns:
-            held = state.extras.columns
-            columns = [
-                rows._replace(data=held[rows.name].read(rows.start, rows.start + rows.length))
-                for rows in detail.columns
-            ]
-            detail = detail._replace(columns=columns)
-        details[at] = detail
-        if state.context != (state.earlier or NOTHING).context:
-            contexts[at] = state.context
-    return Draft(
-        records.call_ids.tolist(),
-        records.since.keys.tolist(),
-        starts.tolist(),
-        (ends - starts).tolist(),
-        records.contents.tokens.gather(records.rows, starts, ends),
-        details,
-        contexts,
-    )
+def batch_of(key: str, planned: Changes, its_pass: Pass) -> Batch:
+    """Copies the tokens and columns out of their pages."""
+    records = planned.records._replace(columns=planned.records.columns.copy())
+    for at in np.flatnonzero(records.columns).tolist():
+        held = planned.states[at].extras.columns
+        records.columns[at] = tuple(
+            rows._replace(data=held[rows.name].read(rows.start, rows.start + rows.length))
+            for rows in records.columns[at]
+        )
+    tokens = planned.contents.tokens.gather(planned.rows, records.starts, records.starts + records.counts)
+    return encode(key, planned.call_ids.tolist(), records, tokens, its_pass)

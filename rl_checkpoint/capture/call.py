@@ -4,20 +4,17 @@ Invariant: what a call holds only grows, and none of these values ever changes. 
 of their instant for as long as its row is pinned, and any thread may copy up to them without a lock.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.capture.metadata import Metadata, selected
+from rl_checkpoint.capture.metadata import Metadata
 from rl_checkpoint.capture.pages import ColumnPool, TokenPool, enlarged
-from rl_checkpoint.format import codec
-from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Lineage, Prefix, verified_prefix
+from rl_checkpoint.format.columns import Objects
 from rl_checkpoint.format.receipt import Numbers
-
-Objects = NDArray[np.object_]
+from rl_checkpoint.format.records import NO_HEAD, Heads
 
 # A *point* is a row of numbers that says how far a call has come.
 LENGTH = 0
@@ -123,36 +120,29 @@ class Marks(NamedTuple):
 _BLANK: Any = (np.where(np.isin(np.arange(FIELDS), [REVISION, SEQUENCE]), -1, 0), b"", None, None)
 
 
-class Contents(NamedTuple):
+class Contents:
     """What a table holds for each row, and never changes or only adds to."""
 
-    tokens: TokenPool
-    heads: list[Head]
-    spans: list[list[int]]
-    """The start, policy version and loss mask of each run of tokens that share these, in one flat list."""
+    def __init__(self) -> None:
+        self.tokens = TokenPool()
+        self.heads = Heads.of(NO_HEAD, 0)
+        self.spans: list[Sequence[int]] = []
+        """The start, policy version and loss mask of each run of tokens that share these, one after another.
 
-    def prefix(
-        self, call_id: str, row: int, length: int, state: State, keys: Collection[Any] | None = None
-    ) -> Prefix:
-        head, (finish_reason, metadata, columns) = self.heads[row], state.extras
-        arrays = {}
-        for name, column in columns.items():
-            count = state.column_rows[name]
-            arrays[name] = np.frombuffer(column.read(0, count), column.dtype).reshape(count, *column.shape)
-        fields = {
-            "call_id": call_id,
-            "prompt_ids": np.frombuffer(head.prompt, np.uint32),
-            "token_ids": np.frombuffer(self.tokens.read(row, 0, length, 0), np.uint32),
-            "logprobs": np.frombuffer(self.tokens.read(row, 0, length, 1), np.float32),
-            "columns": arrays,
-            "finish_reason": finish_reason,
-            "max_new_tokens": head.max_new_tokens,
-            "sampling": codec.unpack(head.sampling),
-            "metadata": selected(metadata, head.metadata, keys),
-        }
-        return verified_prefix(
-            fields, Lineage(self.spans[row][: state.spans], head.metadata, head.first_rows, None)
-        )
+        Calls share a tuple until they add a span.
+        """
+
+    def reserve(self, size: int) -> None:
+        self.heads = Heads._make(enlarged(column, size, 0) for column in self.heads)
+        self.spans += [()] * (size - len(self.spans))
+
+    def add_span(self, row: int, at: int, span: tuple[int, int, int]) -> None:
+        """It replaces what an interrupted change has left from `at` on."""
+        spans = self.spans[row]
+        if type(spans) is list:
+            spans[at:] = span
+        else:
+            self.spans[row] = [*spans, *span]
 
 
 class Snapshot(NamedTuple):
@@ -169,7 +159,7 @@ class Snapshot(NamedTuple):
     points: Numbers
     overheads: Numbers
     """The size of each call's record without tokens or details."""
-    extras: list[Extras]
+    extras: Objects
     column_lengths: Mapping[ColumnPool, Numbers]
     releases: int
     """`CallTable.releases` at that instant."""
@@ -181,8 +171,3 @@ class Snapshot(NamedTuple):
             name: int(self.column_lengths[pool][tape]) if pool else 0
             for name, (_, _, pool, tape) in extras.columns.items()
         }
-
-    def prefix(self, place: int) -> Prefix:
-        point, extras = self.points[place].tolist(), self.extras[place]
-        state = State(point[REVISION], point[SPANS], point[CONTEXT], extras, self.column_rows(extras))
-        return self.contents.prefix(self.call_ids[place], int(self.rows[place]), point[LENGTH], state)

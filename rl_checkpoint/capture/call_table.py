@@ -11,7 +11,6 @@ Invariants:
 
 import math
 import threading
-from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
@@ -30,16 +29,18 @@ from rl_checkpoint.capture.call import (
     Contents,
     Extras,
     Marks,
-    Objects,
     Snapshot,
     State,
 )
-from rl_checkpoint.capture.metadata import Metadata, updated
-from rl_checkpoint.capture.pages import ColumnPool, TokenPool, Vector
+from rl_checkpoint.capture.metadata import Metadata, selected, updated
+from rl_checkpoint.capture.pages import ColumnPool, Vector, enlarged
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
-from rl_checkpoint.format.batch import Head, record_overhead
-from rl_checkpoint.format.prefix import Calls, Parts, Prefix, context_tokens, merged
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format import codec
+from rl_checkpoint.format.calls import Calls
+from rl_checkpoint.format.columns import Objects, distinct, objects, repeated
+from rl_checkpoint.format.prefix import Prefix, context_tokens, merged, verified_prefix
+from rl_checkpoint.format.receipt import NO_LIMIT, Numbers, numbers
+from rl_checkpoint.format.records import NO_HEAD, Head, record_overhead, record_overheads
 from rl_checkpoint.runtime import checks
 
 BAD_ARGUMENTS = (InvalidValueError, InvalidTypeError)
@@ -74,28 +75,33 @@ class CallTable:
         # detected.
         self.lock = threading.RLock()
         self.live: dict[str, int] = {}
-        self.tokens = TokenPool()
+        self._contents = Contents()
+        self.tokens = self._contents.tokens
         self.cursors = _Cursors()
         self.marks = Marks.unsaved(0)
         self.releases = 0
         """How many calls were released or rewound, and so may have left dead records."""
         self.closed = False
-        self.unpin_later: deque[Numbers] = deque()
-        """For finalizers, which must not take the lock."""
 
-        self._vectors = [Vector() for _ in range(12)]
-        self._revisions, self._span_counts, self._contexts, self._versions, self._max_lengths = self._vectors[
-            :5
-        ]
-        self._plain_until = self._vectors[5]
+        self._revisions, self._span_counts, self._contexts = Vector(), Vector(np.int32), Vector()
+        self._versions, self._max_lengths = Vector(), Vector()
+        self._plain_until = Vector()
         """Up to this length, a generated token of the call's version changes nothing but its length."""
-        self.carried = self._vectors[6]
+        self.carried = Vector(np.int8)
         """Whether an earlier checkpoint may hold the call, in records that this capture does not have."""
-        self.gone = self._vectors[7]
+        self.gone = Vector(np.int8)
         """Whether the row's call has been released or rewound."""
-        self._pins, self._overheads, self._serials, self._first_serials = self._vectors[8:]
-        self._contents = Contents(self.tokens, [], [])
-        self._extras: list[Extras] = []
+        self._pins, self._overheads = Vector(np.int32), Vector(np.int32)
+        self._serials, self._first_serials = Vector(), Vector()
+        self._point_fields = (
+            *(self.tokens.lengths, self._revisions, self._span_counts),
+            *(self._contexts, self._versions, self._max_lengths),
+        )
+        self._vectors = (
+            *(*self._point_fields[1:], self._plain_until, self.carried, self.gone),
+            *(self._pins, self._overheads, self._serials, self._first_serials),
+        )
+        self._extras: Objects = np.empty(0, object)
         self._pools: dict[tuple[str, str, tuple[int, ...]], ColumnPool] = {}
         self._capacity = self._admitted = 0
 
@@ -127,65 +133,107 @@ class CallTable:
 
     # Rows.
 
-    def admit(self, calls: Calls) -> list[int]:
-        """Makes all these calls live or none, with nothing of them saved, and returns their rows."""
-        call_ids = [parts.call_id for parts in calls.parts]
+    def begin(self, call_id: str, head: Head, columns: inputs.Columns) -> None:
         with self.lock:
-            self.check_open()
-            if not self.live.keys().isdisjoint(call_ids):
-                raise InvalidValueError("it is already live: release it first, or use another id")
+            self._check_new([call_id])
+            row = self.tokens.open()
+            self._grow()
+            placed = {}
+            for name, rows in columns.items():
+                placed[name] = _, _, pool, tape = self._column(row, name, rows)
+                if pool:
+                    pool.write(tape, len(rows), [rows.reshape(-1).view(np.uint8).data])
+                    pool.lengths.one[tape] = len(rows)
+            self._contents.heads.put(row, head)
+            self._extras[row] = Extras(columns=placed) if placed else NO_EXTRAS
+            self._max_lengths.one[row] = _max_length(head.limit, 0, None)
+            self._overheads.one[row] = record_overhead(call_id)
+            self._serials.one[row] = self._first_serials.one[row] = self._admitted = self._admitted + 1
+            self._listing = None
+            self.live[call_id] = row
+
+    def admit(self, calls: Calls) -> Numbers:
+        """Makes all these calls live or none, with nothing of them saved, and returns their rows."""
+        with self.lock:
+            self._check_new(calls.call_ids)
             rows = self._new_rows(calls)
-            generated = sum([self.tokens.lengths.one[row] - self._contexts.one[row] for row in rows])
-            added, self._listing = dict(zip(call_ids, rows, strict=True)), None
+            generated = int((self.tokens.lengths.all[rows] - self._contexts.all[rows]).sum())
+            added, self._listing = dict(zip(calls.call_ids, rows.tolist(), strict=True)), None
             self._generated_elsewhere -= generated
             self.live |= added
             return rows
 
-    def _new_rows(self, calls: Calls) -> list[int]:
-        rows = list(map(self._new_row, calls.parts))
-        if calls.pieces:
-            self.tokens.fill(rows, calls.pieces)
+    def _check_new(self, call_ids: list[str]) -> None:
+        self.check_open()
+        if not self.live.keys().isdisjoint(call_ids):
+            raise InvalidValueError("it is already live: release it first, or use another id")
+
+    def reserve(self, calls: int) -> None:
+        """Makes room at once for so many more calls."""
+        with self.lock:
+            self.tokens.reserve(calls)
+            self._grow()
+
+    def _new_rows(self, calls: Calls) -> Numbers:
+        """A new row has zeros, since `_free` leaves them."""
+        rows = self.tokens.open_many(len(calls.call_ids))
+        self._grow()
+        self.tokens.set_bases(rows, (calls.ids, calls.logprobs), calls.bounds)
+        self._contents.heads.put(rows, calls.heads)
+        self._extras[rows] = self._extras_of(calls, rows)
+        spans = calls.spans.tolist()
+        for row, its_spans in zip(rows.tolist(), spans, strict=True):
+            self._contents.spans[row] = its_spans
+
+        kinds, places = distinct(spans)
+        summaries = numbers([_summary(kind) for kind in kinds]).reshape(-1, 5)[places]
+        span_counts, earlier_context, last_start, versions, is_generating = summaries.T
+        contexts = earlier_context + (np.diff(calls.bounds) - last_start) * (1 - is_generating)
+        limits = calls.heads.limits
+        is_endless = (limits == NO_LIMIT) | (limits > checks.MAX_INTEGER - contexts)
+        max_lengths = np.where(is_endless, checks.MAX_INTEGER, limits + contexts)
+        max_lengths[list(calls.finish_reasons)] = 0
+        serials, self._admitted = self._admitted + 1 + np.arange(len(rows)), self._admitted + len(rows)
+        for vector, values in (
+            (self._span_counts, span_counts),
+            (self._contexts, contexts),
+            (self._versions, versions),
+            (self._max_lengths, max_lengths),
+            (self._plain_until, max_lengths * is_generating),
+            (self._overheads, record_overheads(calls.call_ids)),
+            (self._serials, serials),
+            (self._first_serials, serials),
+        ):
+            if values.any():
+                vector.all[rows] = values
         return rows
 
-    def _new_row(self, parts: Parts) -> int:
-        call_id, head, spans, finish_reason, metadata, columns, length = parts
-        row = self.tokens.open()
-        if row >= self._capacity:
-            self._grow()
-        extras = NO_EXTRAS
-        if finish_reason is not None or metadata or columns:
+    def _extras_of(self, calls: Calls, rows: Numbers) -> Objects:
+        extras = repeated(NO_EXTRAS, len(rows))
+        finished = {reason: Extras(reason) for reason in set(calls.finish_reasons.values())}
+        extras[list(calls.finish_reasons)] = objects(map(finished.get, calls.finish_reasons.values()))
+        for place in calls.metadata.keys() | calls.columns.keys():
             placed = {}
-            for name, (dtype, shape, count, pieces) in columns.items():
-                placed[name] = column = self._column(row, name, dtype, shape, count)
-                if column.pool:
-                    column.pool.write(column.tape, count, pieces)
-                    column.pool.lengths.one[column.tape] = count
-            extras = Extras(
-                finish_reason, Metadata.of(list(metadata), 0) if metadata else None, placed or extras.columns
-            )
-        self._contents.heads[row], self._contents.spans[row], self._extras[row] = head, spans, extras
-        context = context_tokens(spans, length)
-        limit = _max_length(head, context, finish_reason)
-        self.tokens.lengths.one[row], self._revisions.one[row], self._contexts.one[row] = length, 0, context
-        self._span_counts.one[row], self._versions.one[row] = len(spans), spans[-2] if spans else 0
-        self._max_lengths.one[row], self._plain_until.one[row] = limit, limit if spans and spans[-1] else 0
-        self._overheads.one[row] = record_overhead(call_id)
-        self.gone.one[row] = self.carried.one[row] = False
-        self._serials.one[row] = self._first_serials.one[row] = self._admitted = self._admitted + 1
-        return row
+            for name, values in calls.columns.get(place, {}).items():
+                placed[name] = _, _, pool, tape = self._column(rows.item(place), name, values)
+                if pool:
+                    pool.set_bases(numbers([tape]), [values], numbers([0, len(values)]))
+            metadata = Metadata.of(list(calls.metadata[place]), 0) if place in calls.metadata else None
+            extras[place] = Extras(calls.finish_reasons.get(place), metadata, placed or NO_EXTRAS.columns)
+        return extras
 
     def _grow(self) -> None:
-        size = self.tokens.capacity
-        for vector in self._vectors:
-            vector.reserve(size)
-        self.marks = self.marks.enlarged(size)
-        for values in cast(list[list[None]], [self._contents.heads, self._contents.spans, self._extras]):
-            values += [None] * (size - len(values))
-        self._capacity = size
+        if (size := self.tokens.capacity) > self._capacity:
+            for vector in self._vectors:
+                vector.reserve(size)
+            self.marks, self._extras = self.marks.enlarged(size), enlarged(self._extras, size, None)
+            self._contents.reserve(size)
+            self._capacity = size
 
-    def _column(self, row: int, name: str, dtype: str, shape: tuple[int, ...], count: int) -> Column:
-        """The place for a column that is about to get its first `count` rows."""
-        if not count:
+    def _column(self, row: int, name: str, rows: NDArray[Any]) -> Column:
+        """The place for a column that is about to get these as its first rows."""
+        dtype, shape = rows.dtype.str, rows.shape[1:]
+        if not len(rows):
             return Column(dtype, shape)
         pool = self._pool(name, dtype, shape)
         tape = pool.tape_of(row)
@@ -205,7 +253,10 @@ class CallTable:
                     del self._pools[name, dtype, shape]
                 elif pool.is_sparse:
                     pool.compact()
-        self._contents.heads[row] = self._contents.spans[row] = self._extras[row] = cast(Any, None)
+        self._contents.heads.put(row, NO_HEAD)
+        self._contents.spans[row], self._extras[row] = (), NO_EXTRAS
+        for vector in self._vectors:
+            vector.one[row] = 0
         self.marks.clear(row)
         self.tokens.close(row)
         if self.tokens.is_sparse:
@@ -242,18 +293,13 @@ class CallTable:
             self.live[call_id] = heir
         if not self._pins.one[row]:
             self._free(row)
-        self._unpin_dropped()
-
-    def _unpin_dropped(self) -> None:
-        while self.unpin_later:
-            self.unpin(self.unpin_later.popleft())
 
     def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], metadata: bytes) -> None:
         """Replaces a call by a shorter copy, since what a row holds may only grow."""
         with self.lock:
             self.check_open()
             row = self.find(call_id)
-            state, length = self._state(row), self.tokens.lengths.one[row]
+            state, length = self.state(row), self.tokens.lengths.one[row]
             if (reason := state.extras.finish_reason) is not None:
                 raise InvalidValueError(f"it is finished ({reason}), and cannot be rewound")
             if tokens > length:
@@ -263,13 +309,11 @@ class CallTable:
                 raise InvalidValueError(f"it has no column {checks.some(unknown)}; its columns are: {known}")
             spans = 3 * sum(start < tokens for start in self._contents.spans[row][0 : state.spans : 3])
             counts = {name: min(count, rows.get(name, count)) for name, count in state.column_rows.items()}
-            kept = self._contents.prefix(
-                call_id, row, tokens, state._replace(spans=spans, column_rows=counts)
-            )
-            (parts,), pieces, _ = inputs.call_of(replace(kept, metadata=kept.metadata | merged([metadata])))
-            first_rows = tuple((name, min(n, counts.get(name, 0))) for name, n in parts.head.first_rows)
-            parts = parts._replace(head=parts.head._replace(first_rows=first_rows))
-            (heir,) = self._new_rows(Calls([parts], pieces))
+            kept = self._prefix(call_id, row, tokens, state._replace(spans=spans, column_rows=counts))
+            call = inputs.call_of(replace(kept, metadata=kept.metadata | merged([metadata])))
+            first_rows = call.heads.first_rows
+            first_rows[0] = tuple((name, min(n, counts.get(name, 0))) for name, n in first_rows[0])
+            (heir,) = self._new_rows(call).tolist()
             self.carried.one[heir] = self.carried.one[row]
             self._first_serials.one[heir] = self._first_serials.one[row]
             self._pass_on_mark(row, heir)
@@ -319,7 +363,7 @@ class CallTable:
             self._check(row, count, generated, version, columns, finish_reason)
             extras = before = self._extras[row]
             if metadata is not None:
-                changed = updated(extras.metadata, self._contents.heads[row].metadata, metadata)
+                changed = updated(extras.metadata, self._contents.heads.metadata[row], metadata)
                 extras = extras if changed is extras.metadata else Extras(extras[0], changed, extras[2])
             if finish_reason and not extras.finish_reason:
                 extras = Extras(finish_reason, *extras[1:])
@@ -333,13 +377,13 @@ class CallTable:
             spans, end = self._contents.spans[row], self._span_counts.one[row]
             version = self._versions.one[row] if version is None else version
             if count and (not end or spans[end - 2] != version or spans[end - 1] != generated):
-                spans[end:] = length, version, int(generated)
-                end += 3
+                self._contents.add_span(row, end, (length, version, int(generated)))
+                spans, end = self._contents.spans[row], end + 3
                 changes += (self._span_counts.one, row, end), (self._versions.one, row, version)
             if changes or extras is not before or (count and not generated):
                 self.cursors.pop(call_id, None)
                 context = self._contexts.one[row] + (0 if generated else count)
-                limit = _max_length(self._contents.heads[row], context, extras.finish_reason)
+                limit = _max_length(self._contents.heads.limits.item(row), context, extras.finish_reason)
                 changes += (
                     (self._extras, row, extras),
                     (self._contexts.one, row, context),
@@ -368,7 +412,7 @@ class CallTable:
         if count and generated and length + count > self._max_lengths.one[row]:
             raise InvalidValueError(
                 f"{length - self._contexts.one[row]} + {count} tokens exceed "
-                f"max_new_tokens={self._contents.heads[row].max_new_tokens}"
+                f"max_new_tokens={self._contents.heads.limits[row]}"
             )
         if version is not None and version < self._versions.one[row]:
             raise InvalidValueError(
@@ -387,7 +431,7 @@ class CallTable:
         column = extras.columns.get(name)
         if column and (column.pool or not len(rows)):
             return extras
-        column = self._column(row, name, rows.dtype.str, rows.shape[1:], len(rows))
+        column = self._column(row, name, rows)
         return Extras(extras.finish_reason, extras.metadata, {**extras.columns, name: column})
 
     # Adding to many calls.
@@ -453,9 +497,8 @@ class CallTable:
         for at in places[(lengths >= limits) | (versions < before)][:1].tolist():
             self._check_in_step(call_ids[at], version, None)
         new = zip(lengths.tolist(), versions.tolist() if version is None else repeat(version), repeat(1))
-        spans = self._contents.spans
         for row, end, span in zip(rows.tolist(), ends.tolist(), new, strict=True):
-            spans[row][end:] = span
+            self._contents.add_span(row, end, span)
         return [
             (self._span_counts.all, rows, ends + 3),
             (self._versions.all, rows, versions),
@@ -487,7 +530,8 @@ class CallTable:
 
     # Reading.
 
-    def _state(self, row: int) -> State:
+    def state(self, row: int) -> State:
+        """Hold `lock`."""
         extras = self._extras[row]
         counts = {
             name: pool.lengths.one[tape] if pool else 0 for name, (_, _, pool, tape) in extras.columns.items()
@@ -499,11 +543,37 @@ class CallTable:
     def prefix(self, call_id: str, keys: Collection[Any] | None = None) -> Prefix:
         with self.lock:
             row = self.find(call_id)
-            return self._contents.prefix(call_id, row, self.tokens.lengths.one[row], self._state(row), keys)
+            return self._prefix(call_id, row, self.tokens.lengths.one[row], self.state(row), keys)
+
+    def _prefix(
+        self, call_id: str, row: int, length: int, state: State, keys: Collection[Any] | None = None
+    ) -> Prefix:
+        head, (finish_reason, metadata, columns) = self._contents.heads.at(row), state.extras
+        arrays = {}
+        for name, column in columns.items():
+            count = state.column_rows[name]
+            arrays[name] = np.frombuffer(column.read(0, count), column.dtype).reshape(count, *column.shape)
+        return verified_prefix(
+            {
+                "call_id": call_id,
+                "prompt_ids": np.frombuffer(head.prompt, np.uint32),
+                "token_ids": np.frombuffer(self.tokens.read(row, 0, length, 0), np.uint32),
+                "logprobs": np.frombuffer(self.tokens.read(row, 0, length, 1), np.float32),
+                "columns": arrays,
+                "finish_reason": finish_reason,
+                "max_new_tokens": None if head.limit == NO_LIMIT else head.limit,
+                "sampling": codec.unpack(head.sampling),
+                "metadata": selected(metadata, head.metadata, keys),
+                "_spans": list(self._contents.spans[row][: state.spans]),
+                "_first_metadata": head.metadata,
+                "_first_rows": head.first_rows,
+                "_origin": None,
+            }
+        )
 
     def is_saved(self, row: int) -> bool:
         """Hold `lock`."""
-        return bool(self.marks.take([row]).are_at(self._points(numbers([row])))[0])
+        return bool(self.marks.take([row]).are_at(self.points(numbers([row])))[0])
 
     def ids(self) -> list[str]:
         with self.lock:
@@ -535,46 +605,46 @@ class CallTable:
         generated = self.tokens.lengths.all[rows] - self._contexts.all[rows]
         return self._generated_elsewhere + int(generated.sum())
 
-    def _points(self, rows: Numbers) -> Numbers:
+    def points(self, rows: Numbers) -> Numbers:
+        """Hold `lock`."""
         points = np.zeros((len(rows), FIELDS), np.int64)
-        for field, vector in enumerate([self.tokens.lengths, *self._vectors[:5]]):
+        for field, vector in enumerate(self._point_fields):
             points[:, field] = vector.all[rows]
         return points
 
     def snapshot(self, call_ids: Collection[str] | None) -> Snapshot:
         """Those of these calls that are live, or all, in the order they began."""
         with self.lock:
-            self._unpin_dropped()
             self.tokens.keep_spare_pages()
             ids, rows = self.listing()
             if call_ids is not None:
                 is_wanted = np.zeros(self._capacity + 1, np.bool_)
                 is_wanted[np.fromiter(map(self.live.get, call_ids, repeat(-1)), np.int64)] = True
                 ids, rows = ids[is_wanted[rows]], rows[is_wanted[rows]]
-            return self.describe(ids, rows)._replace(generated=self._generated())
-
-    def describe(self, call_ids: Objects, rows: Numbers) -> Snapshot:
-        """A snapshot of these rows, without the count of generated tokens. Hold `lock`."""
-        self.pin(rows)
-        return Snapshot(
-            self._contents,
-            call_ids,
-            rows,
-            self._serials.all[rows],
-            self._points(rows),
-            self._overheads.all[rows],
-            list(map(self._extras.__getitem__, rows.tolist())),
-            {pool: pool.lengths.all.copy() for pool in self._pools.values()},
-            self.releases,
-            0,
-        )
+            self.pin(rows)
+            return Snapshot(
+                self._contents,
+                ids,
+                rows,
+                self._serials.all[rows],
+                self.points(rows),
+                self._overheads.all[rows],
+                self._extras[rows],
+                {pool: pool.lengths.all.copy() for pool in self._pools.values()},
+                self.releases,
+                self._generated(),
+            )
 
 
-def _max_length(head: Head, context: int, finish_reason: str | None) -> int:
+def _summary(spans: Sequence[int]) -> tuple[int, ...]:
+    """How many numbers the spans are, the context before the last span, and the last span."""
+    return (len(spans), context_tokens(spans, spans[-3]), *spans[-3:]) if spans else (0, 0, 0, 0, 0)
+
+
+def _max_length(limit: int, context: int, finish_reason: str | None) -> int:
     if finish_reason:
         return 0
-    limit = head.max_new_tokens
-    return checks.MAX_INTEGER if limit is None or limit + context > checks.MAX_INTEGER else limit + context
+    return checks.MAX_INTEGER if limit == NO_LIMIT else min(limit + context, checks.MAX_INTEGER)
 
 
 def _assign(changes: Sequence[Assignment]) -> None:

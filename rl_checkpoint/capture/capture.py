@@ -12,9 +12,9 @@ from rl_checkpoint.capture.interface import CaptureInterface
 from rl_checkpoint.config import DEFAULT_TIMEOUT, SaveConfig, config_or_default
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Calls, Parts, Prefix
+from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Receipt, summary
+from rl_checkpoint.format.records import Head
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn, spawn_future
@@ -67,8 +67,7 @@ class Capture:
                 inputs.packed_map("metadata", metadata),
                 tuple((name, len(values)) for name, values in rows.items()),
             )
-            parts = Parts(checks.name("a call id", call_id), head, [], None, [], inputs.column_parts(rows))
-            self._calls.admit(Calls([parts]))
+            self._calls.begin(checks.name("a call id", call_id), head, rows)
         except BAD_ARGUMENTS as error:
             raise about(call_id, error) from None
 

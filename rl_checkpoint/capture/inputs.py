@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.batch import MAX_ROW_DIMENSIONS, Head, is_column_dtype
-from rl_checkpoint.format.prefix import Calls, ColumnParts, Parts, Pieces, Prefix, lineage_of, merged
-from rl_checkpoint.format.receipt import numbers
+from rl_checkpoint.format.batch import MAX_ROW_DIMENSIONS, is_column_dtype
+from rl_checkpoint.format.calls import Calls
+from rl_checkpoint.format.columns import objects
+from rl_checkpoint.format.prefix import Chains, Prefix, lineage_of, merged
+from rl_checkpoint.format.receipt import NO_LIMIT, numbers
+from rl_checkpoint.format.records import Head, Heads
 from rl_checkpoint.runtime import checks
 
 MAX_TOKEN_ID = 2**32 - 1
@@ -109,8 +112,8 @@ def version(value: object) -> int | None:
     return None if value is None else checks.whole_number("the policy version", value)
 
 
-def token_limit(value: object) -> int | None:
-    return None if value is None else checks.whole_number("max_new_tokens", value)
+def token_limit(value: object) -> int:
+    return NO_LIMIT if value is None else checks.whole_number("max_new_tokens", value)
 
 
 def finish_reason(value: object) -> str | None:
@@ -185,13 +188,6 @@ def packed_map(what: str, values: object) -> bytes:
     return packed
 
 
-def column_parts(checked: Columns | None) -> dict[str, ColumnParts]:
-    return {
-        name: ColumnParts(rows.dtype.str, rows.shape[1:], len(rows), [rows.reshape(-1).view(np.uint8).data])
-        for name, rows in (checked or {}).items()
-    }
-
-
 def call_of(prefix: Prefix) -> Calls:
     """A prefix as a call table takes it. Anyone may have changed its fields, so they are checked."""
     prompt, sampling = token_ids(prefix.prompt_ids, "prompt ids"), packed_map("sampling", prefix.sampling)
@@ -205,17 +201,20 @@ def call_of(prefix: Prefix) -> Calls:
     new = {
         key: one for key, one in now.items() if key not in first or codec.pack(one) != codec.pack(first[key])
     }
-    parts = Parts(
-        checks.name("a call id", prefix.call_id),
-        Head(prompt.tobytes(), token_limit(prefix.max_new_tokens), sampling, first_metadata, first_rows),
-        list(spans),
-        finish_reason(prefix.finish_reason),
-        [codec.pack(new)] if new else [],
-        column_parts(columns(prefix.columns)),
-        len(ids),
+    head = Head(prompt.tobytes(), token_limit(prefix.max_new_tokens), sampling, first_metadata, first_rows)
+    reason, rows = finish_reason(prefix.finish_reason), columns(prefix.columns)
+    return Calls(
+        [checks.name("a call id", prefix.call_id)],
+        Heads.of(head),
+        objects([tuple(spans)]),
+        {0: reason} if reason else {},
+        {0: [codec.pack(new)]} if new else {},
+        {0: {name: values.copy() for name, values in rows.items()}} if rows else {},
+        ids.copy(),
+        logprobs.copy(),
+        numbers([0, len(ids)]),
+        Chains({}, numbers([0, 0]), numbers(), numbers()),
     )
-    buffers = {0: (memoryview(ids.tobytes()), memoryview(logprobs.tobytes()))}
-    return Calls([parts], Pieces(buffers, numbers([0]), numbers([0]), numbers([len(ids)])))
 
 
 def check_size(what: str, size: int) -> None:

@@ -2,15 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.capture.call import Snapshot
 from rl_checkpoint.capture.call_table import BAD_ARGUMENTS, CallTable, about
 from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.capture.protocol import Kind, Round
@@ -19,9 +18,10 @@ from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.calls import Calls
 from rl_checkpoint.format.manifest import Position
-from rl_checkpoint.format.prefix import Calls, Chains, Origin, Prefix, lineage_of, merged, note_origin
-from rl_checkpoint.format.receipt import REASONS, Numbers, Table, numbers
+from rl_checkpoint.format.prefix import Origin, Prefix, lineage_of, merged
+from rl_checkpoint.format.receipt import REASONS, Table
 from rl_checkpoint.read.calls import read_calls
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
@@ -65,50 +65,42 @@ class Adoption(NamedTuple):
 
 
 class Adopted(Mapping[str, Prefix]):
-    """The calls that a capture has just adopted, as they were then. Each prefix is copied out on demand.
+    """The calls that a capture has just adopted, as they were then. Each prefix is made on demand.
 
-    Their tokens stay in memory for as long as it lives.
+    It shares their tokens with the capture, and keeps them in memory for as long as it lives.
     """
 
-    def __init__(self, calls: CallTable, place: object) -> None:
-        self._unpin, self._place = calls.unpin_later.append, place
-        self._groups: list[tuple[Snapshot, Chains | None]] = []
-
-    def add(self, snapshot: Snapshot, chains: Chains | None) -> None:
-        """It takes over the snapshot's pins. Add nothing after the first lookup."""
-        self._groups.append((snapshot, chains))
-        weakref.finalize(self, self._unpin, snapshot.rows).atexit = False
+    def __init__(self, place: object) -> None:
+        self._place = place
+        self.groups: list[Calls] = []
+        """Add nothing after the first lookup."""
 
     @cached_property
-    def _places(self) -> dict[str, tuple[int, int]]:
-        return {
-            call_id: (group, place)
-            for group, (snapshot, _) in enumerate(self._groups)
-            for place, call_id in enumerate(snapshot.call_ids)
-        }
+    def _places(self) -> dict[str, tuple[Calls, int]]:
+        return {call_id: (calls, at) for calls in self.groups for at, call_id in enumerate(calls.call_ids)}
 
     def __len__(self) -> int:
-        return sum(len(snapshot.rows) for snapshot, _ in self._groups)
+        return sum(len(calls.call_ids) for calls in self.groups)
 
     def __iter__(self) -> Iterator[str]:
-        return (call_id for snapshot, _ in self._groups for call_id in snapshot.call_ids)
+        return chain.from_iterable(calls.call_ids for calls in self.groups)
 
     def __contains__(self, call_id: object) -> bool:
         return call_id in self._places
 
     def __getitem__(self, call_id: str) -> Prefix:
-        group, place = self._places[call_id]
-        snapshot, chains = self._groups[group]
-        prefix = snapshot.prefix(place)
-        if chains and chains.depths[place]:
-            first = chains.depths[:place].sum()
-            records = slice(first, first + chains.depths[place])
-            batches = [chains.batches[link] for link in chains.links[records].tolist()]
-            note_origin(prefix, self._place, batches, chains.sizes[records].tolist())
-        return prefix
+        calls, at = self._places[call_id]
+        return calls.prefixes(self._place, slice(at, at + 1))[call_id]
+
+    def items(self) -> ItemsView[str, Prefix]:
+        """It makes all the prefixes together, which is faster than one by one."""
+        prefixes: dict[str, Prefix] = {}
+        for calls in self.groups:
+            prefixes |= calls.prefixes(self._place)
+        return prefixes.items()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return dict, (dict(self.items()),)
 
 
 class CaptureInterface:
@@ -177,14 +169,12 @@ class CaptureInterface:
     ) -> Adoption:
         """Read these calls from the sink and resume them: all that can be read, or none."""
         problems: dict[str, str] = {}
-        adopted = Adopted(self.calls, self._place)
-        with self.calls.lock, suppress(MemoryError, ValueError):  # A damaged table may claim any size.
-            self.calls.tokens.expect(int(table.tokens.sum()), len(table.call_ids))
+        adopted = Adopted(self._place)
+        self.calls.reserve(len(table.call_ids))
         try:
             for group in read_calls(Fetcher(self.sink, deadline), table, freshness, uses):
-                call_ids = np.array([parts.call_id for parts in group.calls.parts], object)
-                with self._loop.lock, self.calls.lock:  # An engine may append as soon as a call is live.
-                    adopted.add(self.calls.describe(call_ids, self._admit(group.calls)), group.calls.chains)
+                self._admit(group.calls)
+                adopted.groups.append(group.calls)
                 problems |= group.problems
             deadline.renew()
             return Adoption(self.status(deadline), problems, adopted)
@@ -199,19 +189,15 @@ class CaptureInterface:
         except BAD_ARGUMENTS as error:
             raise about(prefix.call_id, error) from None
         is_ours = inherit and origin and origin.place == self._place
-        if origin and is_ours and _untouched(prefix, call.parts[0].head.sampling, origin):
-            depth, batches = len(origin.batches), dict(enumerate(origin.batches))
-            call = call._replace(
-                chains=Chains(batches, numbers([depth]), np.arange(depth), numbers(origin.sizes))
-            )
+        if origin and is_ours and _untouched(prefix, call.heads.sampling[0], origin):
+            call = call._replace(chains=origin.chains.of(origin.row))
         self._admit(call)
 
-    def _admit(self, calls: Calls) -> Numbers:
+    def _admit(self, calls: Calls) -> None:
         try:
-            return self._loop.admit(calls, may_be_swept=not self.name)
+            self._loop.admit(calls, may_be_swept=not self.name)
         except BAD_ARGUMENTS as error:
-            call_ids = [parts.call_id for parts in calls.parts]
-            at_fault = [call_id for call_id in call_ids if call_id in self.calls.live] or call_ids
+            at_fault = [call_id for call_id in calls.call_ids if call_id in self.calls.live] or calls.call_ids
             raise (about(at_fault[0], error) if at_fault else error) from None
 
     def release(self, call_ids: Collection[str]) -> None:

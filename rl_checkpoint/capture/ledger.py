@@ -6,18 +6,29 @@ A call's chain is a byte string with one link for each record. So the chains of 
 with a single join.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from itertools import compress, pairwise
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import CONTEXT, LENGTH, NO_EXTRAS, REVISION, SEQUENCE, Marks, Objects, State
+from rl_checkpoint.capture.call import (
+    CONTEXT,
+    LENGTH,
+    NO_EXTRAS,
+    REVISION,
+    SEQUENCE,
+    SPANS,
+    Extras,
+    Marks,
+    State,
+)
 from rl_checkpoint.capture.call_table import CallTable
-from rl_checkpoint.format.prefix import Chains, Parts, Stored
+from rl_checkpoint.format.calls import Calls
+from rl_checkpoint.format.columns import Objects, distinct, objects
+from rl_checkpoint.format.prefix import Stored
 from rl_checkpoint.format.receipt import Numbers, numbers
 
 _LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("length", "<i8"), ("revision", "<i8")])
@@ -83,38 +94,42 @@ class Ledger:
             )
         return int((points[:, LENGTH] - before.saved_lengths).sum())
 
-    def inherit(self, rows: Numbers, calls: Sequence[Parts], records: Chains) -> None:
+    def inherit(self, rows: Numbers, calls: Calls) -> None:
         """Mark calls that have just been admitted as durable in the records that they were read from."""
+        records = calls.chains
         used, places = np.unique(records.links, return_inverse=True)
         batches = [records.batches[link] for link in used.tolist()]
         for stored, size in zip(batches, np.bincount(places, records.sizes).tolist(), strict=True):
             if stored.key not in self.inherited:
                 self.inherited[stored.key] = self._enter(stored)
             self.shares[stored.key] = self.shares.get(stored.key, 0) + size / stored.alive
-        links = np.empty(len(places), _LINK)
+        links = np.zeros(len(places), _LINK)
         links["batch"] = numbers([self.inherited[stored.key] for stored in batches])[places]
         links["size"], links["revision"] = records.sizes, -1
 
-        has_records = records.depths > 0
-        calls, rows = list(compress(calls, has_records.tolist())), rows[has_records]
-        call_ids = np.array([parts.call_id for parts in calls], object)
-        ends = np.cumsum(records.depths)[has_records]
-        snapshot = self._calls.describe(call_ids, rows)
-        self._calls.unpin(rows)
-        points = snapshot.points
-        points[:, SEQUENCE], links["length"][ends - 1], links["revision"][ends - 1] = -1, points[:, LENGTH], 0
+        points = self._calls.points(rows)
+        points[:, SEQUENCE] = -1
+        states = self._inherited_states(rows, points, calls)
+        kept = np.flatnonzero(np.diff(records.bounds))
+        rows, points, ends = rows[kept], points[kept], records.bounds[kept + 1]
+        links["length"][ends - 1], links["revision"][ends - 1] = points[:, LENGTH], 0
         data, bounds = links.tobytes(), [0, *(ends * _LINK.itemsize).tolist()]
-        plain = cache(partial(State, 0))  # Most calls have one of a few states, and can share it.
-        states = []
-        for parts, context, extras in zip(calls, points[:, CONTEXT].tolist(), snapshot.extras, strict=True):
-            if extras is NO_EXTRAS:
-                states.append(plain(len(parts.spans), context))
-            else:
-                counts, written = snapshot.column_rows(extras), sum(map(len, parts.metadata))
-                states.append(State(0, len(parts.spans), context, extras, counts, written))
-        chains = np.fromiter((data[start:end] for start, end in pairwise(bounds)), object)
-        keys = np.array([stored.key for stored in batches], object)[places[ends - 1]]
-        self._calls.move_marks(call_ids, rows, Marks(points, chains, keys, np.fromiter(states, object)))
+        chains = objects([data[start:end] for start, end in pairwise(bounds)])
+        keys = objects(stored.key for stored in batches)[places[ends - 1]]
+        self._calls.marks.put(rows, Marks(points, chains, keys, states[kept]))
+
+    def _inherited_states(self, rows: Numbers, points: Numbers, calls: Calls) -> Objects:
+        """Most calls have one of a few states, and share it."""
+        reasons = map(calls.finish_reasons.get, range(len(rows)))
+        kinds, places = distinct(list(zip(*points[:, [SPANS, CONTEXT]].T.tolist(), reasons, strict=True)))
+        states = objects(
+            State(0, spans, context, Extras(reason) if reason else NO_EXTRAS)
+            for spans, context, reason in kinds
+        )[places]
+        for place in calls.metadata.keys() | calls.columns.keys():
+            written = sum(map(len, calls.metadata.get(place, ())))
+            states[place] = self._calls.state(rows.item(place))._replace(metadata_bytes=written)
+        return states
 
     def forget(self, lost_keys: Iterable[str]) -> None:
         """Have every call that needs one of these batches written whole again."""
@@ -135,7 +150,12 @@ class Ledger:
             batch, _, length, revision = np.frombuffer(chain, _LINK)[-1].tolist()
             while state.revision > revision:
                 state = state.earlier
-            short.points[at, LENGTH], short.points[at, REVISION] = length, revision
+            short.points[at, [LENGTH, REVISION, SPANS, CONTEXT]] = (
+                length,
+                revision,
+                state.spans,
+                state.context,
+            )
             short.chains[at], short.keys[at], short.states[at] = chain, self.batches[batch].key, state
         return short
 

@@ -15,9 +15,9 @@ from rl_checkpoint.capture.protocol import Kind, Put, Round, SaveProtocol
 from rl_checkpoint.capture.watchers import Watchers
 from rl_checkpoint.config import RESUME_CHECK_TIMEOUT, SaveConfig
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.format.batch import Pass, encode, frame_of
-from rl_checkpoint.format.prefix import Calls, Stored
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.batch import Pass, frame_of
+from rl_checkpoint.format.calls import Calls
+from rl_checkpoint.format.prefix import Stored
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.sinks.base import Sink, describe, is_out_of_space, list_keys
@@ -73,17 +73,16 @@ class SaveLoop:
             raise self._interrupts.pop(round_)
         return round_
 
-    def admit(self, calls: Calls, *, may_be_swept: bool) -> Numbers:
-        """Make all these resumed calls live or none, and return their rows. Their `chains` count as saved."""
+    def admit(self, calls: Calls, *, may_be_swept: bool) -> None:
+        """Make all these resumed calls live or none. Their `chains` count as saved."""
         with self.lock, self._calls.lock:
-            rows = numbers(self._calls.admit(calls))
-            self._calls.carried.all[rows] = calls.chains.depths == 0 if calls.chains else True
-            if calls.chains and calls.chains.batches:
+            rows = self._calls.admit(calls)
+            self._calls.carried.all[rows] = calls.chains.bounds[1:] == calls.chains.bounds[:-1]
+            if calls.chains.batches:
                 if may_be_swept:
                     self._unchecked.update(stored.key for stored in calls.chains.batches.values())
-                self._protocol.resumed(rows, calls.parts, calls.chains)
-            self._protocol.counters["tokens_recovered"] += int(self._calls.tokens.lengths.all[rows].sum())
-            return rows
+                self._protocol.resumed(rows, calls)
+            self._protocol.counters["tokens_recovered"] += len(calls.ids)
 
     def count(self, amounts: dict[str, float]) -> None:
         with self.lock:
@@ -149,7 +148,7 @@ class SaveLoop:
         now = max(0, int(1000 * self._clock.unix_time()))
         its_pass = put.round.its_pass._replace(recoveries_before=self._recoveries_before, time=now)
         with self._encoding:
-            batch = encode(put.key, batching.draft(put.records), its_pass)
+            batch = batching.batch_of(put.key, put.records, its_pass)
         with self.lock:
             if not self._protocol.counts(put):
                 return None

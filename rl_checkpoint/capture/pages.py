@@ -1,7 +1,8 @@
 """Many growing sequences in one array, so that a step is one scatter and a batch one gather.
 
 A *tape* is one sequence, such as a call's tokens. Its items lie in *pages* of a fixed size, which come from
-the pool as it grows and go back when it is closed.
+the pool as it grows and go back when it is closed. The tape of a restored call begins with a *base*: items
+that stay in their `Block`. Its pages hold only what comes after those.
 
 Invariants:
 
@@ -19,9 +20,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from rl_checkpoint.capture.blocks import Block
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.format.prefix import Pieces
-from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.format.columns import Objects
+from rl_checkpoint.format.receipt import Numbers, numbers
 
 _PAGE_ITEMS = 64
 _LEAST_PAGE_BYTES, _MOST_PAGE_BYTES = 256, 4_096
@@ -29,6 +31,8 @@ _GATHER_BYTES = 2**20
 """A gather copies through a buffer of this size, which stays in the processor's cache."""
 _KEPT_BYTES = 2**24
 """A pool of this size is not worth compacting."""
+_NO_PAGES = array("i")
+"""All tapes without pages share this, so it is replaced and never added to."""
 
 
 class Vector:
@@ -36,8 +40,8 @@ class Vector:
 
     __slots__ = ("all", "one")
 
-    def __init__(self) -> None:
-        self.all: Numbers = np.zeros(0, np.int64)
+    def __init__(self, dtype: type[Any] = np.int64) -> None:
+        self.all: Numbers = np.zeros(0, dtype)
         self.one = self.all.data
 
     def reserve(self, size: int) -> None:
@@ -45,11 +49,15 @@ class Vector:
         self.all, self.one = grown, grown.data
 
 
-def enlarged(values: NDArray[Any], size: int, filler: object) -> NDArray[Any]:
+def enlarged(values: NDArray[Any], size: int, filler: Any) -> NDArray[Any]:
     if size <= len(values):
         return values
-    grown = np.empty((size, *values.shape[1:]), values.dtype)
-    grown[: len(values)], grown[len(values) :] = values, filler
+    grown = np.zeros((size, *values.shape[1:]), values.dtype)  # Zeros take no memory until they are written.
+    grown[: len(values)] = values
+    if values.dtype == object:
+        grown[len(values) :].fill(filler)
+    elif np.any(filler):
+        grown[len(values) :] = filler
     return grown
 
 
@@ -65,6 +73,9 @@ class Pool:
         self._item = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
         self.lengths, self.rooms, self.offsets = Vector(), Vector(), Vector()
         """While a tape is shorter than its room, its next item goes to its offset plus its length."""
+        self._bases, self._places = Vector(), Vector(np.int32)
+        self._blocks: Objects = np.empty(0, object)
+        """How many items each tape's base has, its place in its block, and that block or None."""
         self.capacity = 0
         """How many tapes the vectors have entries for."""
         self._pages: list[array[int]] = []
@@ -79,24 +90,45 @@ class Pool:
     def is_empty(self) -> bool:
         return len(self._closed) == len(self._pages)
 
+    def reserve(self, tapes: int) -> None:
+        """Makes room for so many more tapes."""
+        if (needed := len(self._pages) - len(self._closed) + tapes) > self.capacity:
+            size = max(needed, 2 * self.capacity + 8)
+            for vector in (self.lengths, self.rooms, self.offsets, self._bases, self._places):
+                vector.reserve(size)
+            self._blocks = enlarged(self._blocks, size, None)
+            self.capacity = size
+
     def open(self) -> int:
         """A new, empty tape."""
-        if not self._closed:
-            if len(self._pages) == self.capacity:
-                size = 2 * self.capacity + 8
-                for vector in (self.lengths, self.rooms, self.offsets):
-                    vector.reserve(size)
-                self.capacity = size
-            self._pages.append(array("i"))
-            return len(self._pages) - 1
-        tape = self._closed.pop()
-        self.lengths.one[tape] = self.rooms.one[tape] = 0
-        return tape
+        if self._closed:
+            return self._closed.pop()
+        self.reserve(1)
+        self._pages.append(_NO_PAGES)
+        return len(self._pages) - 1
+
+    def open_many(self, count: int) -> Numbers:
+        self.reserve(count)
+        reused = [self._closed.pop() for _ in range(min(count, len(self._closed)))]
+        first = len(self._pages)
+        self._pages += [_NO_PAGES] * (count - len(reused))
+        return np.concatenate([numbers(reused), np.arange(first, len(self._pages))])
+
+    def set_bases(self, tapes: Numbers, planes: Sequence[NDArray[Any]], bounds: Numbers) -> None:
+        """Gives each of these new tapes its stretch of arrays that never change. It copies nothing."""
+        views = [plane.reshape(-1).view(np.uint8).data for plane in planes]
+        self._blocks[tapes] = Block(views, bounds, self.width)
+        self._places.all[tapes] = np.arange(len(tapes))
+        self._bases.all[tapes] = self.lengths.all[tapes] = bounds[1:] - bounds[:-1]
 
     def close(self, tape: int) -> None:
-        pages, self._pages[tape] = self._pages[tape], array("i")
+        pages, self._pages[tape] = self._pages[tape], _NO_PAGES
+        block, self._blocks[tape] = self._blocks[tape], None
+        self.lengths.one[tape] = self.rooms.one[tape] = self._bases.one[tape] = 0
         self._free += pages
         self._closed.append(tape)
+        if block:
+            block.close(self._places.one[tape])
 
     @property
     def is_sparse(self) -> bool:
@@ -107,15 +139,15 @@ class Pool:
         moved, page_bytes = np.frombuffer(b"".join(self._pages), np.int32), self._items * self.width
         planes = [plane.reshape(-1, page_bytes).take(np.append(moved, 0), axis=0) for plane in self._planes]
         planes, free = [plane.reshape(-1) for plane in planes], array("i")
-        numbers, bounds = self._numbers[: len(moved)], [0, *accumulate(map(len, self._pages))]
-        pages, used = [numbers[first:end] for first, end in pairwise(bounds)], len(moved)
+        in_order, bounds = self._numbers[: len(moved)], [0, *accumulate(map(len, self._pages))]
+        pages, used = [in_order[first:end] or _NO_PAGES for first, end in pairwise(bounds)], len(moved)
         self.rooms.all[:] = 0
         try:
             self._hide()
             self._pages, self._planes, self._numbers, self._free, self._used = (
                 pages,
                 planes,
-                numbers,
+                in_order,
                 free,
                 used,
             )
@@ -125,11 +157,6 @@ class Pool:
             raise
 
     # Pages.
-
-    def expect(self, items: int, tapes: int) -> None:
-        """Makes room at once for so many items on so many new tapes."""
-        if (pages := self._used + items // self._items + tapes - len(self._free)) > len(self._numbers):
-            self._resize(pages)
 
     def keep_spare_pages(self) -> None:
         """Call it before a long read. Growing while a reader has the array would copy all of it."""
@@ -181,23 +208,42 @@ class Pool:
             plane.flags.writeable = True
         self._views = [plane.data for plane in self._planes]
 
+    def _pages_of(self, tape: int, count: int) -> "array[int]":
+        """The tape's pages, of which it then has at least so many."""
+        pages = self._pages[tape]
+        if count > len(pages):
+            if pages:
+                pages += self._take(count - len(pages))
+            else:
+                pages = self._pages[tape] = self._take(count)
+        return pages
+
     def turn_page(self, tape: int) -> int:
         """Finds the offset and the room for a tape's next item, and returns the room."""
-        pages, place = self._pages[tape], self.lengths.one[tape] // self._items
-        if place == len(pages):
-            pages += self._take(1)
-        self.offsets.one[tape] = (pages[place] - place) * self._items
-        room = self.rooms.one[tape] = (place + 1) * self._items
+        size, base = self._items, self._bases.one[tape]
+        place = (self.lengths.one[tape] - base) // size
+        self.offsets.one[tape] = (self._pages_of(tape, place + 1)[place] - place) * size - base
+        room = self.rooms.one[tape] = base + (place + 1) * size
         return room
 
-    def _turn_pages(self, tapes: Numbers) -> None:
-        places = self.lengths.all[tapes] // self._items
-        tables = list(zip(map(self._pages.__getitem__, tapes.tolist()), places.tolist(), strict=True))
-        full = [pages for pages, place in tables if place == len(pages)]
-        for pages, page in zip(full, self._take(len(full)), strict=True):
-            pages.append(page)
-        self.offsets.all[tapes] = ([pages[place] for pages, place in tables] - places) * self._items
-        self.rooms.all[tapes] = (places + 1) * self._items
+    def turn_pages(self, tapes: Numbers) -> None:
+        size, bases, tables = self._items, self._bases.all[tapes], self._pages
+        places = (self.lengths.all[tapes] - bases) // size
+        listed = tapes.tolist()
+        is_full = np.fromiter(map(len, map(tables.__getitem__, listed)), np.int64, len(listed)) == places
+        full = tapes[is_full].tolist()
+        pages, taken = np.empty(len(listed), np.int64), self._take(len(full))
+        for tape, page in zip(full, taken, strict=True):
+            if table := tables[tape]:
+                table.append(page)
+            else:
+                tables[tape] = array("i", (page,))
+        pages[is_full] = taken
+        if len(full) < len(listed):
+            others = zip(tapes[~is_full].tolist(), places[~is_full].tolist(), strict=True)
+            pages[~is_full] = [tables[tape][place] for tape, place in others]
+        self.offsets.all[tapes] = (pages - places) * size - bases
+        self.rooms.all[tapes] = bases + (places + 1) * size
 
     # Writing.
 
@@ -205,10 +251,9 @@ class Pool:
         """Puts `count` items after a tape's last. Each plane's bytes may come in several pieces."""
         if not (count and self.width):
             return
-        pages, size, start = self._pages[tape], self._items, self.lengths.one[tape]
+        size, start = self._items, self.lengths.one[tape] - self._bases.one[tape]
         first, end = start // size, (start + count - 1) // size + 1
-        if end > len(pages):
-            pages += self._take(end - len(pages))
+        pages = self._pages_of(tape, end)
         page, skipped = pages[first], start % size * self.width
         size *= self.width
         if end - first == 1 or pages[first:end] == self._numbers[page : page + end - first]:
@@ -224,43 +269,12 @@ class Pool:
                 view[to : to + len(part)] = part
                 at += size
 
-    def fill(self, tapes: Sequence[int], pieces: Pieces) -> None:
-        """Gives new tapes, whose lengths have been set, all their items.
-
-        They are copied in stretches, each of which lies in one piece and in neighbouring pages.
-        """
-        size, lengths = self._items, self.lengths.all[tapes]
-        page_counts = -(-lengths // size)
-        ends = np.cumsum(page_counts)
-        taken = self._take(int(page_counts.sum()))
-        for tape, first, end in zip(tapes, (ends - page_counts).tolist(), ends.tolist(), strict=True):
-            self._pages[tape] = taken[first:end]
-        if not taken:
-            return
-        # An item has a position among all the given items, and a slot in the taken pages laid end to end.
-        pages, positions = np.frombuffer(taken, np.int32), np.cumsum(lengths) - lengths
-        shifts = (ends - page_counts) * size - positions
-        piece_starts = np.cumsum(pieces.counts) - pieces.counts
-        jumps = np.flatnonzero(np.diff(pages) != 1) + 1
-        breaks = jumps * size - shifts[ends.searchsorted(jumps, "right")]
-        bounds = np.unique(np.concatenate([piece_starts, breaks, [lengths.sum()]]))
-        starts, nbytes = bounds[:-1], np.diff(bounds) * self.width
-        slots = starts + shifts[positions.searchsorted(starts, "right") - 1]
-        targets = (pages[slots // size] * np.int64(size) + slots % size) * self.width
-        places = piece_starts.searchsorted(starts, "right") - 1
-        sources = pieces.offsets[places] + (starts - piece_starts[places]) * self.width
-        stretches = (pieces.sources[places], sources, sources + nbytes, targets, targets + nbytes)
-        listed = [column.tolist() for column in stretches]
-        for plane, view in enumerate(self._views):
-            for buffer, start, end, to, until in zip(*listed, strict=True):
-                view[to:until] = pieces.buffers[buffer][plane][start:end]
-
     def scatter(self, tapes: Numbers, lengths: Numbers, *planes: NDArray[Any]) -> None:
         """Puts one item after the last of each of these distinct tapes, which have these lengths."""
         if not self.width:
             return
         if len(turning := np.flatnonzero(lengths >= self.rooms.all[tapes])):
-            self._turn_pages(tapes[turning])
+            self.turn_pages(tapes[turning])
         places = self.offsets.all[tapes] + lengths
         for plane, values in zip(self._planes, planes, strict=True):
             plane.view(self._item)[places] = values.reshape(-1).view(self._item)
@@ -271,6 +285,10 @@ class Pool:
         """A read-only copy of some items of one tape."""
         if not (end > start and self.width):
             return memoryview(b"")
+        if start < (base := self._bases.one[tape]):
+            first = self._blocks[tape].read(self._places.one[tape], start, min(end, base), plane)
+            return memoryview(b"".join([first, self.read(tape, base, end, plane)]))
+        start, end = start - base, end - base
         size, width, tables, planes = self._items, self.width, self._pages, self._planes
         pages = np.frombuffer(tables[tape][start // size : (end - 1) // size + 1], np.int32)
         data = planes[plane].reshape(-1, size * width).take(pages, axis=0).reshape(-1).data
@@ -287,6 +305,12 @@ class Pool:
             return memoryview(b"")
         if not counts.all():
             tapes, starts, ends, counts = (values[counts > 0] for values in (tapes, starts, ends, counts))
+        bases = self._bases.all[tapes]
+        if (starts < bases).any():  # Only a record that is written again reaches into a base.
+            wanted = list(zip(tapes.tolist(), starts.tolist(), ends.tolist(), strict=True))
+            copies = [self.read(*stretch, plane) for plane in range(len(self._planes)) for stretch in wanted]
+            return memoryview(b"".join(copies))
+        starts, ends = starts - bases, ends - bases
         firsts, lasts, skipped = starts // size, (ends - 1) // size + 1, starts % size
         stretches = zip(tapes.tolist(), firsts.tolist(), lasts.tolist(), strict=True)
         tables, planes = self._pages, self._planes

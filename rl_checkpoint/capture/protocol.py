@@ -33,8 +33,9 @@ from rl_checkpoint.capture.waves import Refusals, Waves
 from rl_checkpoint.config import PUT_BACKOFF, SaveConfig
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Pass
+from rl_checkpoint.format.calls import Calls
 from rl_checkpoint.format.manifest import Position
-from rl_checkpoint.format.prefix import Chains, Parts, Stored
+from rl_checkpoint.format.prefix import Stored
 from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Numbers, Table
 from rl_checkpoint.runtime.checks import MAX_INTEGER
 
@@ -215,9 +216,9 @@ class SaveProtocol:
             self._answer(round_, self._calls.snapshot(round_.call_ids))
         return puts
 
-    def resumed(self, rows: Numbers, calls: Sequence[Parts], chains: Chains) -> None:
+    def resumed(self, rows: Numbers, calls: Calls) -> None:
         """Calls that have just become live are durable in the records that they were read from."""
-        self._ledger.inherit(rows, calls, chains)
+        self._ledger.inherit(rows, calls)
         self._rounds_since_resume = 0
 
     def abandon_late_puts(self) -> None:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.call import SUPERSEDED, Snapshot
 from rl_checkpoint.capture.ledger import Ledger, Links
-from rl_checkpoint.format.batch import RECORD_OVERHEAD
 from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.format.records import RECORD_OVERHEAD
 
 _FREE_LINKS = 16
 _BYTES_PER_LINK = 2_048  # Reading a link takes about as long as reading this many bytes.

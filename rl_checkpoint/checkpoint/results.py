@@ -99,12 +99,20 @@ class LazyPrefixes(Mapping[str, Prefix]):
         return call_id in self._loaded
 
     def items(self) -> ItemsView[str, Prefix]:
-        self._load(list(range(len(self))))
-        return super().items()
+        return self._all().items()
 
     def values(self) -> ValuesView[Prefix]:
-        self._load(list(range(len(self))))
-        return super().values()
+        return self._all().values()
+
+    def _all(self) -> dict[str, Prefix]:
+        call_ids = self._table.call_ids
+        if len(self._loaded) < len(call_ids) == sum(map(len, self._held)):
+            self._loaded = {
+                call_id: one for some in self._held for call_id, one in some.items()
+            } | self._loaded
+        if missing := [row for row, call_id in enumerate(call_ids) if call_id not in self._loaded]:
+            self._load(missing)
+        return {call_id: self._loaded[call_id] for call_id in call_ids}
 
     def _load(self, rows: list[int]) -> None:
         restored = self._read(

@@ -16,7 +16,7 @@ from ray import cloudpickle
 from rl_checkpoint.config import RESERVATION_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, StorageError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Batch, Draft, encode
+from rl_checkpoint.format.batch import Batch, list_of_keys
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn_future
@@ -108,7 +108,7 @@ class _Backing:
         sink = self._open()
         if isinstance(folder := getattr(sink, "folder", None), DirectoryFolder):
             folder.make()
-        sink.put(encode(self._marker, Draft()))
+        sink.put(list_of_keys(self._marker))
 
     def unmark(self) -> None:
         self._open().delete([self._marker])

@@ -4,29 +4,31 @@ Invariant: a `Batch` that exists is whole. It was built here, or its checksum an
 it were checked.
 """
 
-import math
 import re
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
+from rl_checkpoint.format.batch_version_1 import upgraded
 from rl_checkpoint.format.codec import Bytes, natural, naturals, require, strings, typed
+from rl_checkpoint.format.columns import bounds_of, distinct, objects, repeated
+from rl_checkpoint.format.receipt import Numbers, narrowed, numbers, widened
+from rl_checkpoint.format.records import Heads, Records, Rows
 
-BATCH = codec.Kind("batch", b"RLCB")
+BATCH = codec.Kind("batch", b"RLCB", version=2)
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
 MAX_ROW_DIMENSIONS = 16
 
-# Upper bounds on the bytes that the header spends on a record, a span and a column.
-RECORD_OVERHEAD = 100
-_SPAN_OVERHEAD = 20
-_COLUMN_OVERHEAD = 64
-TOKEN_BYTES = 8
-"""An id and a log-prob."""
+_VECTORS = (
+    *("parent", "start", "count", "context", "spans", "finish_reason", "metadata"),
+    *("prompt", "limit", "sampling", "first_metadata"),
+)
+"""The header's fields that have a number for each record."""
 
 
 def is_column_dtype(dtype: str) -> bool:
@@ -51,91 +53,15 @@ class Pass(NamedTuple):
         return cls(*naturals(fields)[: len(cls._fields)])
 
 
-class Head(NamedTuple):
-    """What `begin` fixed. A call's first record carries it."""
-
-    prompt: bytes
-    max_new_tokens: int | None
-    sampling: bytes
-    metadata: bytes
-    first_rows: tuple[tuple[str, int], ...] = ()
-    """How many rows of each column `begin` was given."""
-
-
-class Rows(NamedTuple):
-    """A stretch of one column."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    length: int
-    data: Bytes
-
-
-class Detail(NamedTuple):
-    """What a record holds besides ids and log-probs. Most records have none."""
-
-    head: Head | None
-    spans: list[int]
-    """Start, policy version and loss mask of each span that begins in this record, one after another."""
-    finish_reason: str | None
-    metadata: bytes | None
-    """The entries that changed, as a msgpack map."""
-    columns: Sequence[Rows]
-
-
-def record_overhead(call_id: str) -> int:
-    """The size of a record that has no tokens and no detail. Every size is an upper bound, in bytes."""
-    return RECORD_OVERHEAD + len(call_id.encode("utf-8", "surrogatepass"))
-
-
-def detail_size(
-    head: Head | None,
-    spans: int,
-    finish_reason: str | None,
-    metadata: bytes | None,
-    columns: Iterable[tuple[str, int]],
-) -> int:
-    """What a detail adds to its record, given the length of its `spans` and each column's new bytes."""
-    size = _SPAN_OVERHEAD * spans // 3 + 4 * len(finish_reason or "") + len(metadata or b"")
-    if head:
-        size += len(head.prompt) + len(head.sampling) + len(head.metadata)
-        columns = (*columns, *((name, 0) for name, _ in head.first_rows)) if head.first_rows else columns
-    for name, nbytes in columns:
-        size += _COLUMN_OVERHEAD + 4 * len(name) + nbytes
-    return size
-
-
-@dataclass
-class Draft:
-    """The records of a batch to be, one list a field."""
-
-    call_ids: list[str] = field(default_factory=list)
-    parents: list[str | None] = field(default_factory=list)
-    """The key of the batch with the call's previous record."""
-    starts: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    tokens: Bytes = b""
-    """The ids of all the records, and then their log-probs."""
-    details: dict[int, Detail] = field(default_factory=dict)
-    contexts: dict[int, int] = field(default_factory=dict)
-    """For a record that adds context or begins a chain that has some: how much the call has by its end."""
-
-
 class Contents(NamedTuple):
     """A decoded batch. `ids` and `logprobs` are cut at `offsets`, which count bytes."""
 
     key: str
     rows: dict[str, int]
-    parents: list[str | None]
-    starts: list[int]
-    counts: list[int]
-    offsets: list[int]
+    records: Records
+    offsets: Numbers
     ids: memoryview
     logprobs: memoryview
-    details: dict[int, Detail]
-    contexts: dict[int, int]
     its_pass: Pass
 
     def only(self, call_ids: Collection[str], *, tokens: bool = True) -> "Contents":
@@ -144,23 +70,20 @@ class Contents(NamedTuple):
         Without `tokens`, it has no ids, log-probs or columns, and serves only to follow chains.
         """
         rows = {call_id: row for call_id, row in self.rows.items() if call_id in call_ids}
-        stretches = [slice(self.offsets[row], self.offsets[row + tokens]) for row in rows.values()]
-        details = {}
-        for at, row in enumerate(rows.values()):
-            if detail := self.details.get(row):
-                columns = [part._replace(data=bytes(part.data)) for part in detail.columns if tokens]
-                details[at] = detail._replace(columns=columns) if detail.columns else detail
+        places = numbers(list(rows.values()))
+        records = self.records.take(places)
+        for at in np.flatnonzero(records.columns).tolist():
+            copies = (part._replace(data=bytes(part.data)) for part in records.columns[at])
+            records.columns[at] = tuple(copies) if tokens else ()
+        starts, ends = self.offsets[places], self.offsets[places + tokens]
+        stretches = list(map(slice, starts.tolist(), ends.tolist())) if tokens else []
         return Contents(
             self.key,
             dict(zip(rows, range(len(rows)), strict=True)),
-            [self.parents[row] for row in rows.values()],
-            [self.starts[row] for row in rows.values()],
-            [self.counts[row] for row in rows.values()],
-            [0, *accumulate(stretch.stop - stretch.start for stretch in stretches)],
+            records,
+            bounds_of(ends - starts),
             memoryview(b"".join([self.ids[stretch] for stretch in stretches])),
             memoryview(b"".join([self.logprobs[stretch] for stretch in stretches])),
-            details,
-            {at: self.contexts[row] for at, row in enumerate(rows.values()) if row in self.contexts},
             self.its_pass,
         )
 
@@ -235,31 +158,49 @@ def contents_of(batch: Batch) -> Contents:
     return batch._contents or _decode(codec.unseal(BATCH, batch.to_bytes()))  # noqa: SLF001
 
 
-def encode(key: str, draft: Draft, its_pass: Pass | None = None) -> Batch:
-    prompts: dict[bytes, int] = {}
-    stretches: list[Bytes] = []
-    details, first_rows = [], []
-    for row, (head, spans, finish_reason, metadata, columns) in draft.details.items():
-        stored_head = head and (prompts.setdefault(head.prompt, len(prompts)), *head[1:4])
-        if head and head.first_rows:
-            first_rows.append((row, head.first_rows))
-        details.append((row, stored_head, spans, finish_reason, metadata, [rows[:-1] for rows in columns]))
-        if columns:
-            stretches += [rows.data for rows in columns]
-    parents = {parent: at for at, parent in enumerate(dict.fromkeys([None, *draft.parents]))}
-    header: dict[str, object] = {
-        "key": key,
-        "calls": draft.call_ids,
-        "parent_keys": list(parents)[1:],
-        "parents": list(map(parents.__getitem__, draft.parents)),
-        "starts": draft.starts,
-        "counts": draft.counts,
-        "prompts": [len(prompt) // 4 for prompt in prompts],
-        "details": details,
+def encode(
+    key: str, call_ids: list[str], records: Records, tokens: Bytes = b"", its_pass: Pass | None = None
+) -> Batch:
+    """`tokens` has the ids of all the records, and then their log-probs."""
+    heads, count = records.heads, len(call_ids)
+    parent_keys, parents = distinct(records.parents.tolist(), [None])
+    span_lists, spans = distinct(records.spans.tolist(), [()])
+    finish_reasons, finishes = distinct(records.finish_reasons.tolist(), [""])
+    firsts, changed = np.flatnonzero(parents == 0), np.flatnonzero(records.metadata)
+    prompts, prompt_places = distinct(heads.prompts[firsts].tolist())
+    packed = [*heads.sampling[firsts], *heads.metadata[firsts], *records.metadata[changed]]
+    maps, map_places = distinct(packed, [b""])
+
+    prompt, sampling, first_metadata, metadata = np.zeros((4, count), np.int64)
+    prompt[firsts] = prompt_places + 1
+    sampling[firsts], first_metadata[firsts] = map_places[: 2 * len(firsts)].reshape(2, -1)
+    metadata[changed] = map_places[2 * len(firsts) :]
+    vectors = (
+        *(parents, records.starts, records.counts, records.contexts + 1, spans, finishes, metadata),
+        *(prompt, heads.limits + 1, sampling, first_metadata),
+    )
+    columns = [(row, records.columns[row]) for row in np.flatnonzero(records.columns).tolist()]
+    optional = {
+        "parent_keys": parent_keys[1:],
+        "prompts": [len(ids) // 4 for ids in prompts],
+        "maps": maps[1:],
+        "span_lists": span_lists[1:],
+        "finish_reasons": finish_reasons[1:],
+        "columns": [(row, [rows[:-1] for rows in stretches]) for row, stretches in columns],
+        "first_rows": [(row, heads.first_rows[row]) for row in np.flatnonzero(heads.first_rows).tolist()],
+        "pass": its_pass,
     }
-    optional = {"first_rows": first_rows, "contexts": list(draft.contexts.items()), "pass": its_pass}
-    header |= {name: value for name, value in optional.items() if value}
-    return Batch(key, codec.seal(BATCH, header, draft.tokens, b"".join([*prompts, *stretches])))
+    header = {"key": key, "calls": call_ids} | {name: value for name, value in optional.items() if value}
+    for name, vector in zip(_VECTORS, vectors, strict=True):
+        if np.count_nonzero(vector):
+            header[name] = narrowed(vector)
+    rest = b"".join([*prompts, *(rows.data for _, stretches in columns for rows in stretches)])
+    return Batch(key, codec.seal(BATCH, header, tokens, rest))
+
+
+def list_of_keys(key: str, batch_keys: Sequence[str] = ()) -> Batch:
+    """A batch of empty records, one named after each of these keys."""
+    return encode(key, list(batch_keys), Records.empty(batch_keys))
 
 
 class _Body:
@@ -277,84 +218,97 @@ class _Body:
 def _decode(frame: codec.Opened) -> Contents:
     with codec.decoding(BATCH):
         header = typed(codec.unpack(frame.header), dict)
+        header = upgraded(header) if frame.version == 1 else header
         call_ids = strings(header["calls"])
-        starts, counts = naturals(header["starts"]), naturals(header["counts"])
-        parent_keys = [None, *strings(header["parent_keys"])]
-        parents = [parent_keys[at] for at in naturals(header["parents"])]
         rows = dict(zip(call_ids, range(len(call_ids)), strict=True))
-        require(len(call_ids) == len(rows) == len(starts) == len(counts) == len(parents), "uneven fields")
-        offsets = [0, *accumulate([4 * count for count in counts])]
-        body = _Body(frame.body)
-        ids, logprobs = body.take(offsets[-1]), body.take(offsets[-1])
-        prompts = [bytes(body.take(4 * length)) for length in naturals(header["prompts"])]
-        details = {}
-        for row, *fields in typed(header["details"], list):
-            start = starts[natural(row)]
-            details[row] = _detail(fields, start, start + counts[row], prompts, body)
+        require(len(rows) == len(call_ids), "a call that has two records")
+        vectors = _vectors(header, len(rows))
+        parent, starts, counts, context, spans, finish_reason, metadata = vectors[:7]
+        prompt, limit, sampling, first_metadata = vectors[7:]
+
+        # With these bounds, no sum below can overflow.
+        require(counts.sum(dtype=np.float64) <= len(frame.body), "the body is too short")
+        require(starts.max(initial=0) <= 2**62, "a number out of range")
+        offsets, ends, body = bounds_of(4 * counts), starts + counts, _Body(frame.body)
+        ids, logprobs = body.take(int(offsets[-1])), body.take(int(offsets[-1]))
+        prompts = [bytes(body.take(4 * length)) for length in naturals(header.get("prompts", []))]
+        columns, first_rows = repeated((), len(rows)), repeated((), len(rows))
+        for row, stretches in typed(header.get("columns", []), list):
+            columns[natural(row)] = tuple(_rows(fields, body) for fields in typed(stretches, list))
         require(not body.rest, "the body is too long")
         for row, counted in typed(header.get("first_rows", []), list):
-            detail, pairs = details[natural(row)], [(typed(name, str), natural(n)) for name, n in counted]
-            details[row] = detail._replace(head=typed(detail.head, Head)._replace(first_rows=tuple(pairs)))
-        firsts = {row for row, parent in enumerate(parents) if parent is None}
-        require(firsts == {row for row, detail in details.items() if detail.head}, "a misplaced prompt")
-        contexts = {natural(row): natural(n) for row, n in typed(header.get("contexts", []), list)}
-        require(all(n <= starts[row] + counts[row] for row, n in contexts.items()), "too much context")
-        key, its_pass = typed(header["key"], str), Pass.parse(header.get("pass", []))
-        return Contents(
-            key, rows, parents, starts, counts, offsets, ids, logprobs, details, contexts, its_pass
+            require(prompt[natural(row)], "first rows without a prompt")
+            first_rows[row] = tuple((typed(name, str), natural(count)) for name, count in counted)
+
+        is_first = parent == 0
+        require((is_first == (prompt > 0)).all(), "a misplaced prompt")
+        require((context <= ends + 1).all(), "too much context")
+        span_lists = _span_lists(typed(header.get("span_lists", []), list))
+        lowest, highest = numbers(list(map(_span_starts, span_lists)))[spans].T
+        require(((starts <= lowest) & (highest < ends)).all(), "an impossible span")
+        require(not (is_first & ((starts > 0) | (counts > 0) & (lowest > 0))).any(), "a late first record")
+        packed = typed(header.get("maps", []), list)
+        require(set(map(type, packed)) <= {bytes}, "a map that is not packed")
+
+        maps = objects([b"", *packed])
+        records = Records(
+            Heads(
+                objects([b"", *prompts])[prompt], limit - 1, maps[sampling], maps[first_metadata], first_rows
+            ),
+            objects([None, *strings(header.get("parent_keys", []))])[parent],
+            starts.copy(),
+            counts.copy(),
+            context - 1,
+            objects(span_lists)[spans],
+            objects(["", *strings(header.get("finish_reasons", []))])[finish_reason],
+            maps[metadata],
+            columns,
         )
+        key, its_pass = typed(header["key"], str), Pass.parse(header.get("pass", []))
+        return Contents(key, rows, records, offsets, ids, logprobs, its_pass)
 
 
-def _detail(fields: list[Any], start: int, end: int, prompts: list[bytes], body: _Body) -> Detail:
-    """Check and decode one detail. It runs for every call of a restore, so the checks are inlined."""
-    head, spans, finish_reason, metadata, columns = fields
-    if not (
-        type(spans) is type(columns) is list
-        and not len(spans) % 3
-        and (finish_reason is None or type(finish_reason) is str)
-        and (metadata is None or type(metadata) is bytes)
-    ):
-        raise ValueError("a broken detail")
-    if head is not None:
-        prompt, limit, sampling, first_metadata = head
-        if not (
-            type(prompt) is int
-            and prompt >= 0
-            and (limit is None or (type(limit) is int and 0 <= limit < 2**63))
-            and type(sampling) is type(first_metadata) is bytes
-        ):
-            raise ValueError("a broken head")
-        if start or (end and spans[0]):
-            raise ValueError("a first record that starts late")
-        head = Head(prompts[prompt], limit, sampling, first_metadata)
-    for at in range(0, len(spans), 3):
-        begins, version, mask = spans[at : at + 3]
-        if not (
-            type(begins) is type(version) is type(mask) is int
-            and start <= begins < end
-            and 0 <= version < 2**63
-            and 0 <= mask <= 1
-        ):
-            raise ValueError("an impossible span")
-        start = begins + 1
-    stretches = [_rows(column, body) for column in columns] if columns else ()
-    return Detail(head, spans, finish_reason, metadata, stretches)
+def _vectors(header: dict[str, Any], count: int) -> Numbers:
+    vectors = np.zeros((len(_VECTORS), count), np.int64)
+    for at, name in enumerate(_VECTORS):
+        if name in header:
+            values = widened(*header[name])
+            require(len(values) == count, "uneven fields")
+            vectors[at] = values
+    require(vectors.min(initial=0) >= 0, "a negative number")
+    return vectors
+
+
+def _span_lists(stored: list[Any]) -> list[tuple[int, ...]]:
+    values = list(chain.from_iterable(stored))
+    require(set(map(type, stored)) <= {list} and set(map(type, values)) <= {int}, "an impossible span")
+    naturals(values)
+    return [(), *map(tuple, stored)]
+
+
+def _span_starts(spans: tuple[int, ...]) -> tuple[int, int]:
+    """Checks a list of spans, and gives the first start and the last. An empty list fits any record."""
+    if not spans:
+        return 2**62, -1
+    starts = spans[0::3]
+    is_rising = len(starts) == 1 or all(map(int.__lt__, starts, starts[1:]))
+    require(is_rising and not len(spans) % 3 and max(spans[2::3]) <= 1, "an impossible span")
+    return starts[0], starts[-1]
 
 
 def _rows(fields: list[Any], body: _Body) -> Rows:
     name, dtype, shape, start, length = fields
     require(is_column_dtype(dtype) and len(naturals(shape)) <= MAX_ROW_DIMENSIONS, "an impossible column")
-    data = body.take(natural(length) * math.prod(shape) * np.dtype(dtype).itemsize)
-    return Rows(typed(name, str), dtype, tuple(shape), natural(start), length, data)
+    described = typed(name, str), dtype, tuple(shape), natural(start), natural(length)
+    return Rows(*described, body.take(Rows(*described, b"").nbytes))
 
 
 def _record(contents: Contents, call_id: str, row: int) -> Record:
-    detail = contents.details.get(row)
-    tokens = slice(contents.offsets[row], contents.offsets[row + 1])
+    tokens = slice(*contents.offsets[row : row + 2].tolist())
     return Record(
         call_id,
-        contents.starts[row],
-        np.frombuffer(detail.head.prompt if detail and detail.head else b"", np.uint32),
+        int(contents.records.starts[row]),
+        np.frombuffer(contents.records.heads.prompts[row], np.uint32),
         np.frombuffer(contents.ids[tokens], np.uint32),
         np.frombuffer(contents.logprobs[tokens], np.float32),
     )

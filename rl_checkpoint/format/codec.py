@@ -55,6 +55,7 @@ class Opened(NamedTuple):
     frame: Frame
     header: Bytes
     body: memoryview
+    version: int
 
 
 def pack(value: object, default: Any = None) -> bytes:
@@ -124,10 +125,22 @@ def unseal(kind: Kind, data: Bytes) -> Opened:
     body_at = FRONT.size + length + -length % 8
     if version < 1 or body_at > end:
         raise DamagedError(f"damaged {kind.name}: its frame is impossible")
-    return Opened(Frame((data,), digest), view[FRONT.size : FRONT.size + length], view[body_at:end])
+    return Opened(Frame((data,), digest), view[FRONT.size : FRONT.size + length], view[body_at:end], version)
 
 
 MALFORMED = (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgpack.UnpackException)
+
+
+def unreadable_maps(maps: Iterable[bytes]) -> dict[bytes, str]:
+    """Those of these that are not one whole msgpack map, each with its fault."""
+    faults = {}
+    for packed in maps:
+        try:
+            if type(value := unpack(packed)) is not dict:
+                typed(value, dict)
+        except MALFORMED as error:
+            faults[packed] = str(error)
+    return faults
 
 
 @contextmanager

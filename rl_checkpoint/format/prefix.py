@@ -9,11 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.format.receipt import Numbers
-
-_BLOCK_BYTES = 16 * 2**20
+from rl_checkpoint.format.receipt import Numbers, numbers
 
 
 class Stored(NamedTuple):
@@ -26,67 +22,34 @@ class Stored(NamedTuple):
     """The fraction of its records that the checkpoint still needed when it was read back."""
 
 
+class Chains(NamedTuple):
+    """The verified records that hold exactly some calls, call after call."""
+
+    batches: Mapping[int, Stored]
+    bounds: Numbers
+    """Call `i` has the records from `bounds[i]` to `bounds[i + 1]`, which may be none."""
+    links: Numbers
+    sizes: Numbers
+
+    def of(self, place: int) -> "Chains":
+        """Those of one call."""
+        first, end = self.bounds[place : place + 2].tolist()
+        links = self.links[first:end]
+        batches = {link: self.batches[link] for link in links.tolist()}
+        return Chains(batches, numbers([0, end - first]), links, self.sizes[first:end])
+
+
 class Origin(NamedTuple):
     """The verified records that a prefix was read from, so that resuming it need not write them again."""
 
     place: object
     """Which sink holds them."""
-    batches: Sequence[Stored]
-    sizes: Sequence[int]
+    chains: Chains
+    row: int
+    """The call's place in `chains`."""
     sampling: bytes
     metadata: list[bytes]
     columns: dict[str, NDArray[Any]]
-
-
-class ColumnParts(NamedTuple):
-    """A whole column, with its bytes in pieces."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    length: int
-    pieces: list[Bytes]
-
-
-class Parts(NamedTuple):
-    """A whole call but for its tokens."""
-
-    call_id: str
-    head: Head
-    spans: list[int]
-    finish_reason: str | None
-    metadata: Sequence[bytes]
-    """Packed maps, each laid over the head's and those before it."""
-    columns: Mapping[str, ColumnParts]
-    length: int = 0
-
-
-class Pieces(NamedTuple):
-    """The tokens of some calls, as stretches of buffers. Laid end to end, they are the calls in order."""
-
-    buffers: Mapping[int, tuple[Bytes, Bytes]]
-    """Each holds ids, and their log-probs."""
-    sources: Numbers
-    offsets: Numbers
-    """In bytes."""
-    counts: Numbers
-
-
-class Chains(NamedTuple):
-    """The verified records that hold exactly some calls, call after call."""
-
-    batches: Mapping[int, Stored]
-    depths: Numbers
-    """How many records each call has, which may be none."""
-    links: Numbers
-    sizes: Numbers
-
-
-class Calls(NamedTuple):
-    """Whole calls, on their way into prefixes or a capture."""
-
-    parts: Sequence[Parts]
-    pieces: Pieces | None = None
-    chains: Chains | None = None
 
 
 def merged(metadata: Sequence[bytes]) -> dict[Any, Any]:
@@ -177,18 +140,11 @@ def lineage_of(prefix: Prefix) -> Lineage:
     return Lineage(prefix._spans, prefix._first_metadata, prefix._first_rows, prefix._origin)  # noqa: SLF001
 
 
-def verified_prefix(fields: dict[str, Any], lineage: Lineage) -> Prefix:
+def verified_prefix(fields: dict[str, Any]) -> Prefix:
     """A prefix of checked fields. It bypasses the frozen dataclass's constructor, which is slow."""
     prefix = Prefix.__new__(Prefix)
-    fields["_spans"], fields["_first_metadata"], fields["_first_rows"], fields["_origin"] = lineage
-    vars(prefix).update(fields)
+    object.__setattr__(prefix, "__dict__", fields)
     return prefix
-
-
-def note_origin(prefix: Prefix, place: object, batches: Sequence[Stored], sizes: Sequence[int]) -> None:
-    """Say which records hold a prefix that has just been made."""
-    sampling, metadata = codec.pack(prefix.sampling), codec.pack(prefix.metadata)
-    vars(prefix)["_origin"] = Origin(place, batches, sizes, sampling, [metadata], prefix.columns.copy())
 
 
 def _packed(values: dict[Any, Any]) -> dict[Any, bytes]:
@@ -203,31 +159,3 @@ def context_tokens(spans: Sequence[int], length: int) -> int:
     starts = spans[0::3]
     stretches = zip(starts, [*starts[1:], length], masks, strict=True)
     return sum(end - start for start, end, generated in stretches if not generated)
-
-
-class Arena:
-    """Joins pieces into read-only arrays that lie side by side. An array keeps its whole block alive."""
-
-    def __init__(self, expected_bytes: int) -> None:
-        self._expected = expected_bytes
-        self._open(0)
-
-    def _open(self, nbytes: int) -> None:
-        # Page faults cost more than copying, so the block comes from NumPy, which asks for huge pages.
-        self._block, self._used = np.empty(nbytes, np.uint8).data, 0
-        self._ids = np.frombuffer(self._block.toreadonly(), np.uint32)
-        self._logprobs = self._ids.view(np.float32)
-
-    def join(
-        self, ids: Sequence[Bytes], logprobs: Sequence[Bytes], count: int
-    ) -> tuple[NDArray[np.uint32], NDArray[np.float32]]:
-        """Each list of pieces holds `count` values of four bytes."""
-        if self._used + 8 * count > len(self._block):
-            self._open(max(8 * count, min(self._expected, _BLOCK_BYTES)))
-        block, at = self._block, self._used
-        first = at // 4
-        for piece in (*ids, *logprobs):
-            start, at = at, at + len(piece)
-            block[start:at] = piece
-        self._used, self._expected = at, self._expected - 8 * count
-        return self._ids[first : first + count], self._logprobs[first + count : at // 4]

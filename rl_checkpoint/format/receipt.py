@@ -107,12 +107,16 @@ class Table:
         places = np.flatnonzero(used).tolist()
         return replace(
             self,
-            call_ids=[self.call_ids[row] for row in rows.tolist()],
+            call_ids=list(map(self.call_ids.__getitem__, rows.tolist())),
             links=(np.cumsum(used) - 1)[links],
             keys=[self.keys[at] for at in places],
             digests=[self.digests[at] for at in places],
             **{column: getattr(self, column)[rows] for column in _PER_CALL},
         )
+
+    def part(self, rows: Numbers) -> "Table":
+        """As `take` for rising rows, but it may return this very table."""
+        return self.trimmed() if len(rows) == len(self.call_ids) else self.take(rows)
 
     def trimmed(self) -> "Table":
         """Without the batches that no link names."""
@@ -185,7 +189,7 @@ class Table:
         }
         for column in (*_PER_CALL, "links"):
             if column not in _ZERO_IF_ABSENT or getattr(table, column).any():
-                header[column] = _narrowed(getattr(table, column))
+                header[column] = narrowed(getattr(table, column))
         return codec.seal(RECEIPT, header).to_bytes()
 
     @classmethod
@@ -194,7 +198,7 @@ class Table:
         with codec.decoding(RECEIPT):
             header = typed(codec.unpack(frame.header), dict)
             header = dict.fromkeys(_ZERO_IF_ABSENT, (1, bytes(len(header["calls"])))) | header
-            columns: dict[str, Any] = {column: _widened(*header[column]) for column in (*_PER_CALL, "links")}
+            columns: dict[str, Any] = {column: widened(*header[column]) for column in (*_PER_CALL, "links")}
             table = cls(
                 call_ids=strings(header["calls"]),
                 keys=strings(header["keys"]),
@@ -230,13 +234,14 @@ class Table:
         require(self.reasons[self.depths == 0].all(), "a saved call without records")
 
 
-def _narrowed(values: Numbers) -> tuple[int, bytes]:
+def narrowed(values: Numbers) -> tuple[int, bytes]:
+    """Numbers of -1 or more as a stored vector: the fewest bytes that hold each, and all their bytes."""
     largest = int(values.max(initial=0))
     width = next(width for width in _WIDTHS if largest < 2 ** (8 * width - 1))
     return width, values.astype(_WIDTHS[width]).tobytes()
 
 
-def _widened(width: int, data: bytes) -> Numbers:
+def widened(width: int, data: bytes) -> Numbers:
     return np.frombuffer(typed(data, bytes), _WIDTHS[width]).astype(np.int64)
 
 

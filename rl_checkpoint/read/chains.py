@@ -9,10 +9,11 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rl_checkpoint.format.batch import Contents, contents_of, frame_of
+from rl_checkpoint.format.columns import Objects, objects
 from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.records import Records
 from rl_checkpoint.read.damage import Damage
 from rl_checkpoint.read.fetch import Fetcher
 
@@ -32,19 +33,18 @@ def load(fetcher: Fetcher, key: str, digest: int | None = None) -> Loaded | Dama
     return Loaded(contents_of(batch), frame_of(batch).digest, batch.nbytes)
 
 
-class Records(NamedTuple):
+class Walk(NamedTuple):
     """The records of some calls, call after call, and oldest first."""
 
     owners: Numbers
     """The place of each record's call."""
     links: Numbers
-    rows: Numbers
     offsets: Numbers
-    counts: Numbers
-    details: NDArray[np.object_]
+    """Where its tokens begin in its batch, in bytes."""
+    records: Records
 
-    def take(self, chosen: Any) -> "Records":
-        return Records._make(column[chosen] for column in self)
+    def take(self, chosen: Any) -> "Walk":
+        return Walk(self.owners[chosen], self.links[chosen], self.offsets[chosen], self.records.take(chosen))
 
 
 def walk(
@@ -53,24 +53,25 @@ def walk(
     links: Numbers,
     batches: Mapping[int, Loaded | Damage],
     known_ends: Sequence[tuple[int, str | None]] = (),
-) -> tuple[Records, dict[int, Damage]]:
+) -> tuple[Walk, dict[int, Damage]]:
     """Follow each call through its `depths` entries of `links`, which name `batches`.
 
     With `known_ends`, each goes on from a chain that has so many tokens and ends in that batch.
     Returns the records that count, and by a call's place what ended its walk early, if anything did.
     """
     owners = np.repeat(np.arange(len(depths)), depths)
-    rows, starts, offsets, counts, keys, parents, details = _look_up(call_ids, owners, links, batches)
+    records, offsets, keys = _look_up(call_ids, owners, links, batches)
+    starts, counts = records.starts, records.counts
     firsts, totals = (np.cumsum(depths) - depths)[owners], np.cumsum(counts) - counts
     previous = np.roll(keys, 1)
     previous[firsts] = None
     if known_ends:
         lengths, last_keys = zip(*known_ends, strict=True)
-        starts, previous[firsts] = starts - numbers(lengths)[owners], np.array(last_keys, object)[owners]
-    is_broken = (rows < 0) | (starts != totals - totals[firsts]) | (parents != previous)
-    records = Records(owners, links, rows, offsets, counts, details)
+        starts, previous[firsts] = starts - numbers(lengths)[owners], objects(last_keys)[owners]
+    is_broken = (offsets < 0) | (starts != totals - totals[firsts]) | (records.parents != previous)
+    walked = Walk(owners, links, offsets, records)
     if not is_broken.any():
-        return records, {}
+        return walked, {}
     faults = np.cumsum(is_broken)
     faults -= (faults - is_broken)[firsts]
     breaks = {}
@@ -79,32 +80,27 @@ def walk(
         breaks[int(owners[at])] = (
             batch if isinstance(batch, Damage) else Damage("batch", keys[at], "it does not continue the call")
         )
-    return records.take(faults == 0), breaks
+    return walked.take(faults == 0), breaks
 
 
 def _look_up(
     call_ids: Sequence[str], owners: Numbers, links: Numbers, batches: Mapping[int, Loaded | Damage]
-) -> list[NDArray[Any]]:
-    """What each link's batch says of its call, a batch at a time. The row is -1 if it has no such record."""
+) -> tuple[Records, Numbers, Objects]:
+    """Each link's record, its offset, and its batch's key. The offset is -1 if there is no such record."""
     order = np.argsort(links, kind="stable")
-    wanted, end = list(map(call_ids.__getitem__, owners[order].tolist())), 0
-    found: list[list[Any]] = [[] for _ in range(7)]
-    rows, starts, offsets, counts, keys, parents, details = found
-    for link, uses in zip(*(part.tolist() for part in np.unique(links, return_counts=True)), strict=True):
-        batch, end = batches[link], end + uses
+    wanted, end = objects(call_ids)[owners[order]].tolist(), 0
+    used, counts = np.unique(links, return_counts=True)
+    records, offsets, keys = [], [numbers()], []
+    for link, count in zip(used.tolist(), counts.tolist(), strict=True):
+        batch, end = batches[link], end + count
+        keys.append(None if isinstance(batch, Damage) else batch.contents.key)
         if isinstance(batch, Damage) or not batch.contents.rows:
-            key = None if isinstance(batch, Damage) else batch.contents.key
-            for values, blank in zip(found, (-1, 0, 0, 0, key, None, None), strict=True):
-                values += [blank] * uses
+            records.append(Records.empty([None] * count))
+            offsets.append(np.full(count, -1))
             continue
         contents = batch.contents
-        its_rows = list(map(contents.rows.get, wanted[end - uses : end], repeat(-1)))
-        rows += its_rows
-        starts += map(contents.starts.__getitem__, its_rows)
-        offsets += map(contents.offsets.__getitem__, its_rows)
-        counts += map(contents.counts.__getitem__, its_rows)
-        keys += [contents.key] * uses
-        parents += map(contents.parents.__getitem__, its_rows)
-        details += map(contents.details.get, its_rows)
-    back, kinds = np.argsort(order), (*[np.int64] * 4, *[object] * 3)
-    return [np.fromiter(values, kind, len(links))[back] for values, kind in zip(found, kinds, strict=True)]
+        rows = np.fromiter(map(contents.rows.get, wanted[end - count : end], repeat(-1)), np.int64, count)
+        records.append(contents.records.take(rows))
+        offsets.append(np.where(rows < 0, -1, contents.offsets[rows]))
+    back = np.argsort(order)
+    return Records.join(records).take(back), np.concatenate(offsets)[back], objects(keys).repeat(counts)[back]

@@ -1,8 +1,10 @@
 """Which policy versions a restarted trainer accepts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rl_checkpoint.errors import InvalidValueError
+from rl_checkpoint.format.columns import Objects
 from rl_checkpoint.runtime import checks
 
 _SENT_BACK = "sent back to its prompt: "
@@ -30,7 +32,15 @@ class Freshness(NamedTuple):
             None if max_staleness is None else checks.whole_number("max_staleness", max_staleness),
         )
 
-    def objection(self, spans: list[int]) -> str | None:
+    def objections(self, spans: Objects) -> dict[int, str]:
+        """Given each call's spans: the place of each call that must go back to its prompt, and why."""
+        if self.policy_version is None:
+            return {}
+        listed = spans.tolist()
+        reasons = {its: why for its in set(listed) if (why := self._objection(its))}
+        return {place: reasons[its] for place, its in enumerate(listed) if its in reasons} if reasons else {}
+
+    def _objection(self, spans: Sequence[int]) -> str | None:
         """Why a call with these spans must go back to its prompt, if it must."""
         if self.policy_version is None or not spans:
             return None

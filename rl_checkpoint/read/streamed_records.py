@@ -13,8 +13,9 @@ from collections.abc import Set as AbstractSet
 from typing import NamedTuple, cast
 
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Contents, Pass
+from rl_checkpoint.format.batch import Pass
 from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, Table, numbers
+from rl_checkpoint.format.records import UNCHANGED_CONTEXT
 from rl_checkpoint.read import chains
 from rl_checkpoint.read.chains import Loaded
 from rl_checkpoint.read.damage import Damage
@@ -58,11 +59,23 @@ class Streamed(NamedTuple):
         return cls({}, {}, {}, {}, {}, {})
 
 
+class _Record(NamedTuple):
+    """What a table needs of one record."""
+
+    batch: Loaded
+    tokens: int
+    context: int
+    spans: tuple[int, ...]
+    finish_reason: str
+    parent: str | None
+    limit: int
+
+
 class _Chain(NamedTuple):
     """A call's records. They continue row `known` of the known chains, unless that is None."""
 
     known: int | None
-    records: list[tuple[Contents, int]]
+    records: list[_Record]
 
 
 _Line = dict[str, Loaded | Damage]
@@ -87,7 +100,7 @@ def sync(fetcher: Fetcher) -> None:
 def _parent(batch: Loaded | Damage, call_id: str) -> str | None:
     if isinstance(batch, Damage) or call_id not in batch.contents.rows:
         return None
-    return batch.contents.parents[batch.contents.rows[call_id]]
+    return cast(str | None, batch.contents.records.parents[batch.contents.rows[call_id]])
 
 
 class _Search:
@@ -230,9 +243,9 @@ class _Search:
             key = _parent(line[key], call_id)
         return None
 
-    def _chains(self, records: Mapping[str, str]) -> dict[str, _Chain | Damage]:
+    def _chains(self, newest: Mapping[str, str]) -> dict[str, _Chain | Damage]:
         """The chain that ends in each call's record in the given batch, or what has broken it."""
-        lines, places, found = self._lines(records), dict[str, int](), list[_Chain]()
+        lines, places, found = self._lines(newest), dict[str, int](), list[_Chain]()
         links, known_ends = [], []
         for call_id, line in lines.items():
             known, oldest = self._last_known(call_id), next(reversed(line.values()))
@@ -245,20 +258,22 @@ class _Search:
         batches = {at: self._batches[key] for key, at in places.items()}
         depths = numbers(list(map(len, lines.values())))
         sound, breaks = chains.walk(list(lines), depths, numbers(links), batches, known_ends)
-        for place, link, at in zip(
-            sound.owners.tolist(), sound.links.tolist(), sound.rows.tolist(), strict=True
-        ):
-            found[place].records.append((cast(Loaded, batches[link]).contents, at))
+        records = sound.records
+        columns = (
+            *(sound.owners, sound.links, records.counts, records.contexts, records.spans),
+            *(records.finish_reasons, records.parents, records.heads.limits),
+        )
+        for place, link, *fields in zip(*(column.tolist() for column in columns), strict=True):
+            found[place].records.append(_Record(cast(Loaded, batches[link]), *fields))
         return {call_id: breaks.get(place, found[place]) for place, call_id in enumerate(lines)}
 
     def _table(self, found: dict[str, _Chain]) -> Table:
         known, places = self._known, dict[tuple[str, int], int]()
-        digests = {key: batch.digest for key, batch in self._batches.items() if isinstance(batch, Loaded)}
         links, rows = [], []
         for row, records in found.values():
             earlier = [] if row is None else known.links[known.bounds[row] : known.bounds[row + 1]].tolist()
             batches = [(known.keys[at], known.digests[at]) for at in earlier]
-            batches += [(batch.key, digests[batch.key]) for batch, _ in records]
+            batches += [(record.batch.contents.key, record.batch.digest) for record in records]
             links += [places.setdefault(batch, len(places)) for batch in batches]
             rows.append((len(batches), *self._totals(_Chain(row, records))))
         depths, tokens, context, versions, remaining = numbers(rows).reshape(-1, 5).T
@@ -278,14 +293,14 @@ class _Search:
     def _totals(self, chain: _Chain) -> tuple[int, int, int, int]:
         """The chain's entries for a table's `tokens`, `context`, `versions` and `remaining`."""
         tokens = context = version = 0
-        limit: int | None = None
+        limit = NO_LIMIT
         if (row := chain.known) is not None:
             columns = (self._known.tokens, self._known.context, self._known.versions, self._known.remaining)
             tokens, context, version, left = (int(column[row]) for column in columns)
-            limit = None if left == NO_LIMIT else tokens - context + left
-        for batch, at in chain.records:
-            tokens, context = tokens + batch.counts[at], batch.contexts.get(at, context)
-            if detail := batch.details.get(at):
-                version = detail.spans[-2] if detail.spans else version
-                limit = 0 if detail.finish_reason else detail.head.max_new_tokens if detail.head else limit
-        return tokens, context, version, NO_LIMIT if limit is None else max(0, limit - tokens + context)
+            limit = NO_LIMIT if left == NO_LIMIT else tokens - context + left
+        for record in chain.records:
+            tokens += record.tokens
+            context = context if record.context == UNCHANGED_CONTEXT else record.context
+            version = record.spans[-2] if record.spans else version
+            limit = 0 if record.finish_reason else record.limit if record.parent is None else limit
+        return tokens, context, version, NO_LIMIT if limit == NO_LIMIT else max(0, limit - tokens + context)

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.format.batch import RECORD_OVERHEAD, TOKEN_BYTES
-from rl_checkpoint.format.prefix import Prefix, lineage_of
+from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import REASONS, Table
+from rl_checkpoint.format.records import RECORD_OVERHEAD, TOKEN_BYTES
+from rl_checkpoint.read.calls import read_calls
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.prefixes import read, uses_of
+from rl_checkpoint.read.prefixes import uses_of
+from rl_checkpoint.sinks.base import place_of
 
 _WINDOW_BYTES = 128 << 20
 _OBJECTS = 4  # In memory, Python's objects for a record take about this many times its stored overhead.
@@ -44,12 +46,13 @@ def calls_in(fetcher: Fetcher, table: Table) -> Iterator[StoredCall]:
         full = estimates[start] + _WINDOW_BYTES / ratio
         stop = max(start + 1, int(np.searchsorted(estimates, full, "right")) - 1)
         window, size = table.take(np.arange(start, stop)), overheads[start:stop].sum()
-        found = read(fetcher, window, Freshness(), uses_of(window), narrow=True)
-        for row, (call_id, prefix, problem) in enumerate(found):
-            reason = REASONS[window.reasons[row]]
-            acked = "behind" if reason else "saved"
-            status = "failed" if not window.depths[row] else "damaged" if problem else acked
-            origin = lineage_of(prefix).origin if prefix else None
-            size += sum(origin.sizes) if origin else 0
-            yield StoredCall(call_id, status, reason, int(window.tokens[row]), prefix, problem)
+        for rows, calls, problems in read_calls(fetcher, window, Freshness(), uses_of(window), narrow=True):
+            prefixes = calls.prefixes(place_of(fetcher.sink))
+            size += calls.chains.sizes.sum()
+            for row in rows:
+                call_id, reason = window.call_ids[row], REASONS[window.reasons[row]]
+                acked, problem = "behind" if reason else "saved", problems.get(call_id)
+                status = "failed" if not window.depths[row] else "damaged" if problem else acked
+                tokens = int(window.tokens[row])
+                yield StoredCall(call_id, status, reason, tokens, prefixes.get(call_id), problem)
         start, ratio = stop, max(1.0, ratio / 8, size / (estimates[stop] - estimates[start]))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Draft, contents_of, encode
+from rl_checkpoint.format.batch import contents_of, list_of_keys
 from rl_checkpoint.read.damage import Damage
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.pool import map_at_once
@@ -86,8 +86,7 @@ def foreign(batch_keys: Iterable[str], ids: RunIds) -> list[str]:
 def pin(fetcher: Fetcher, run_id: str, batch_keys: list[str]) -> None:
     """Pin these batches, unless an earlier opening has. A sink holds only batches, so the pin is one."""
     if batch_keys and pin_of(run_id) not in fetcher.listing():
-        count = len(batch_keys)
-        batch = encode(pin_of(run_id), Draft(batch_keys, [*batch_keys], [0] * count, [0] * count))
+        batch = list_of_keys(pin_of(run_id), batch_keys)
         with reaching("pin the batches that this copy of a store needs"):
             fetcher.call(lambda: fetcher.sink.put(batch))
 

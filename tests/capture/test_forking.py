@@ -120,7 +120,7 @@ def test_a_put_never_replaces_a_key_and_may_be_repeated(tmp_path, kind):
     (key,) = sink.keys()
     first = sink.get(key)
     magic, header, body = opened(first.to_bytes())
-    other = Batch.from_bytes(sealed(magic, header, body.replace(b"\4\3\2\1", b"\5\3\2\1")))
+    other = Batch.from_bytes(sealed(magic, header, body.replace(b"\4\3\2\1", b"\5\3\2\1"), version=2))
     assert other.key == key and other.to_bytes() != first.to_bytes()
     with pytest.raises(CheckpointError):
         sink.put(other)

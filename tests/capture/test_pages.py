@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_checkpoint.capture.pages import Pool, TokenPool
-from rl_checkpoint.format.prefix import Pieces
 
 # None, each machine word, and sizes around those at which a page holds fewer items, down to one.
 WIDTHS = [0, 1, 2, 3, 4, 8, 12, 64, 65, 2_048, 2_049, 5_000]
 COUNTS = [0, 1, 2, 63, 64, 65, 85, 255, 256, 257, 700]
-OPERATIONS = ["open", "write", "write", "scatter", "scatter", "abandon", "close", "expect", "read"]
-OPERATIONS += ["fill", "compact"]
+OPERATIONS = ["open", "write", "write", "scatter", "scatter", "abandon", "close", "reserve", "read"]
+OPERATIONS += ["restore", "compact"]
 
 
 class Model:
@@ -54,17 +53,16 @@ class Model:
         for at, tape in enumerate(tapes if counts else ()):
             self.commit(tape, 1, [data[at * width : (at + 1) * width] for data in planes])
 
-    def fill(self, lengths):
-        """New tapes, each from up to three pieces, which may be empty and lie anywhere in their buffers."""
-        tapes, buffers, pieces = [self.open() for _ in lengths], {}, []
-        for tape, length in zip(tapes, lengths, strict=True):
-            cuts = sorted(self.random.randint(0, length) for _ in range(self.random.randrange(3)))
-            for count in np.diff([0, *cuts, length]).tolist():
-                planes, offset = self._new(count), self.random.randrange(9)
-                pieces.append((len(buffers), offset, count))
-                buffers[len(buffers)] = [bytes(offset) + data + b"end" for data in planes]
-                self.commit(tape, count, planes)
-        self.pool.fill(tapes, Pieces(buffers, *np.array(pieces).T))
+    def restore(self, lengths):
+        """New tapes, whose bases of these lengths lie in one block."""
+        tapes, bounds = self.pool.open_many(len(lengths)), np.cumsum([0, *lengths])
+        planes = self._new(sum(lengths))
+        self.pool.set_bases(tapes, [np.frombuffer(data, np.uint8) for data in planes], bounds)
+        for tape, length, start in zip(tapes.tolist(), lengths, bounds * self.width, strict=False):
+            assert tape not in self.held and self.pool.lengths.one[tape] == length
+            self.lengths[tape] = length
+            self.held[tape] = [data[start : start + length * self.width] for data in planes]
+        return tapes.tolist()
 
     def expected(self, tape, start, end, plane):
         return self.held[tape][plane][start * self.width : end * self.width]
@@ -95,12 +93,12 @@ class Model:
             self.scatter(tapes, counts=False)
         elif operation == "close":
             self.close(tapes[0])
-        elif operation == "fill" and self.width:
-            self.fill([self.random.choice([0, count, count + 1]) for _ in tapes[:4]])
-        elif operation == "compact" and self.width and any(self.lengths.values()):
+        elif operation == "restore" and self.width:
+            self.restore([self.random.choice([0, count, count + 1]) for _ in tapes[:4]])
+        elif operation == "compact" and self.width and any(self.pool._pages):
             self.pool.compact()
-        elif operation == "expect":
-            self.pool.expect(count, len(tapes))
+        elif operation == "reserve":
+            self.pool.reserve(count)
         else:
             self.check([(tape, *sorted(pick.randint(0, self.lengths[tape]) for _ in "ab")) for tape in tapes])
 
@@ -130,6 +128,18 @@ def test_steps_cross_pages_at_each_tapes_own_time(width):
         model.scatter(tapes)
     model.check()
     assert list(model.lengths.values()) == [300, 331, 362]
+
+
+def test_restored_tapes_stay_whole_while_their_block_shrinks():
+    model = Model(4)
+    tapes = model.restore([model.random.choice([0, 1, 3_000, 20_000]) for _ in range(60)])
+    block = model.pool._blocks[tapes[0]]
+    model.random.shuffle(tapes)
+    while tapes:
+        model.scatter(tapes)
+        model.check()
+        model.close(tapes.pop())
+        assert len(block._contents[0][0]) <= max(2**16, 16 * sum(model.lengths.values()))
 
 
 def test_a_gather_larger_than_its_buffer():

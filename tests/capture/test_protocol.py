@@ -4,8 +4,9 @@ from rl_checkpoint import Ack, Receipt, SaveConfig
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.inputs import Addition
 from rl_checkpoint.capture.protocol import Kind, Round, SaveProtocol
-from rl_checkpoint.format.batch import Head
-from rl_checkpoint.format.prefix import Calls, Parts, Stored
+from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.format.receipt import NO_LIMIT
+from rl_checkpoint.format.records import Head
 
 
 class Script:
@@ -15,7 +16,7 @@ class Script:
         self.calls, self.puts, self.now = CallTable(), [], 0.0
         self.protocol = SaveProtocol(self.calls, SaveConfig(**{"retries": 0} | config), "", "0-0-0-0")
         for call_id in call_ids:
-            self.calls.admit(Calls([Parts(call_id, Head(b"", None, b"\x80", b"\x80"), [], None, [], {})]))
+            self.calls.begin(call_id, Head(b"", NO_LIMIT, b"\x80", b"\x80"), {})
             self.grow(call_id, 2)
 
     def grow(self, call_id, count):

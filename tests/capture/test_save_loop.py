@@ -74,9 +74,9 @@ def test_the_same_rows_share_a_batch_at_the_default_size():
     assert rig.restored() == rig.tokens
 
 
-def test_a_thousand_calls_go_in_four_batches():
+def test_a_thousand_short_calls_go_in_one_batch():
     puts, statuses = Rig(*[2] * 1000).cut()
-    assert [len(put) for put in puts] == [256, 256, 256, 232]
+    assert [len(put) for put in puts] == [1000]
     assert statuses == ["saved"] * 1000
 
 

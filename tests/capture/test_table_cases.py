@@ -89,10 +89,10 @@ class Hooked:
 
 
 def test_a_restores_prefixes_lack_what_an_engine_adds_meanwhile(tmp_path):
-    sink, config = Hooked(open_sink(tmp_path / "sink")), SaveConfig(batch_size=10)
+    sink, config = Hooked(open_sink(tmp_path / "sink")), SaveConfig(batch_size=100)
     with Checkpointer(tmp_path / "run", sink=sink, config=config) as run:
         capture = run.capture("w")
-        for number in range(1_200):
+        for number in range(6_000):
             grow(capture, str(number), 1)
         run.save(1, [capture])
     with Checkpointer(tmp_path / "run", sink=sink) as run:

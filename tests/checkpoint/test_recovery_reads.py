@@ -46,7 +46,9 @@ class Crew(Job):
         for batch in map(contents_of, self.sink.puts):
             for call_id in batch.rows.keys() & call_ids:
                 chains[call_id, batch.key] = chains[call_id, None] = {batch.key} | (
-                    chains[call_id, parent] if (parent := batch.parents[batch.rows[call_id]]) else set()
+                    chains[call_id, parent]
+                    if (parent := batch.records.parents[batch.rows[call_id]])
+                    else set()
                 )
         return set().union(*(chains[call_id, None] for call_id in call_ids))
 

@@ -20,8 +20,12 @@ def sealed(magic, header, body=b"", version=1):
 def opened(data):
     """Magic, header and body."""
     magic, version, length = struct.unpack_from("<4sIQ", data)
-    assert version == 1 and digest(data) == xxhash.xxh3_64_intdigest(data[:-8])
+    assert version in (1, 2) and digest(data) == xxhash.xxh3_64_intdigest(data[:-8])
     return magic, msgpack.unpackb(data[16 : 16 + length]), data[16 + length + -length % 8 : -8]
+
+
+def version_of(data):
+    return int.from_bytes(data[4:8], "little")
 
 
 def digest(data):
