@@ -141,11 +141,11 @@ CLIENT_KEEPALIVE = 75.0
 class SaveConfig:
     """How records are grouped into batches, and how batches are put."""
 
-    batch_size: int = 65_536
-    """Records in a batch. With the defaults, it is the bytes that close one."""
+    batch_size: int = 4_096
+    """Records in a batch. Unless they are short, `batch_max_bytes` closes it first."""
     batch_max_tokens: int = 4_194_304
     """Tokens in a batch, prompts included."""
-    batch_max_bytes: int = 4 * 2**20
+    batch_max_bytes: int = 8 * 2**20
     """Bytes in a batch, columns included."""
     max_in_flight: int = 8
     """Puts at once."""

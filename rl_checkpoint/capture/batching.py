@@ -26,9 +26,8 @@ from rl_checkpoint.capture.call import (
 )
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.format.batch import Batch, Pass, encode
-from rl_checkpoint.format.columns import Objects, lengths_of, objects
-from rl_checkpoint.format.receipt import Numbers
-from rl_checkpoint.format.records import UNCHANGED_CONTEXT, Records, Rows
+from rl_checkpoint.format.columns import Numbers, Objects, lengths_of, objects
+from rl_checkpoint.format.records import UNCHANGED_CONTEXT, Records, Rows, record_overheads
 from rl_checkpoint.runtime.pool import sharing_the_gil
 
 _BATCH_OVERHEAD = 448
@@ -88,8 +87,8 @@ def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
                 state = State(revision, span_count, context, extras, snapshot.column_rows(extras), 0, earlier)
                 states[at], points[at, SUPERSEDED] = _add_extras(records, at, state)
     tokens = records.counts + lengths_of(records.heads.prompts) // 4
-    sizes = records.sizes() + snapshot.overheads[places]
-    call_ids, serials = snapshot.call_ids[places], snapshot.serials[places]
+    call_ids, serials = snapshot.call_ids[places], contents.serials.all[rows]
+    sizes = records.sizes() + record_overheads(call_ids.tolist())
     return Changes(contents, since, records, call_ids, rows, serials, points, states, tokens, sizes)
 
 

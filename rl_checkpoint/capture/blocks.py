@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rl_checkpoint.format.columns import bounds_of
-from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.format.columns import Numbers, bounds_of
 
 _KEPT_BYTES = 2**16
 """A block of this size is not worth compacting."""

@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture.metadata import Metadata
-from rl_checkpoint.capture.pages import ColumnPool, TokenPool, enlarged
-from rl_checkpoint.format.columns import Objects
-from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.capture.pages import ColumnPool, TokenPool, Vector, enlarged
+from rl_checkpoint.format.columns import Numbers, Objects
 from rl_checkpoint.format.records import NO_HEAD, Heads
 
 # A *point* is a row of numbers that says how far a call has come.
@@ -93,7 +92,9 @@ class Marks(NamedTuple):
         return cls(np.zeros((0, FIELDS), np.int64), *[np.empty(0, object)] * 3).enlarged(count)
 
     def enlarged(self, count: int) -> "Marks":
-        return Marks._make(enlarged(ours, count, blank) for ours, blank in zip(self, _BLANK, strict=True))
+        points = enlarged(self.points, count, 0)
+        points[len(self.points) :, [REVISION, SEQUENCE]] = -1
+        return Marks(points, *map(enlarged, self[1:], [count] * 3, _BLANK[1:]))
 
     def take(self, rows: Any) -> "Marks":
         return Marks(self.points[rows], self.chains[rows], self.keys[rows], self.states[rows])
@@ -125,6 +126,8 @@ class Contents:
 
     def __init__(self) -> None:
         self.tokens = TokenPool()
+        self.serials = Vector()
+        """Unlike its row or its id, a call's serial number is never that of another call."""
         self.heads = Heads.of(NO_HEAD, 0)
         self.spans: list[Sequence[int]] = []
         """The start, policy version and loss mask of each run of tokens that share these, one after another.
@@ -154,11 +157,7 @@ class Snapshot(NamedTuple):
     contents: Contents
     call_ids: Objects
     rows: Numbers
-    serials: Numbers
-    """Unlike its row or its id, a call's serial number is never that of another call."""
     points: Numbers
-    overheads: Numbers
-    """The size of each call's record without tokens or details."""
     extras: Objects
     column_lengths: Mapping[ColumnPool, Numbers]
     releases: int

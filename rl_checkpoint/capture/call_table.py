@@ -37,10 +37,10 @@ from rl_checkpoint.capture.pages import ColumnPool, Vector, enlarged
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.calls import Calls
-from rl_checkpoint.format.columns import Objects, distinct, objects, repeated
+from rl_checkpoint.format.columns import Numbers, Objects, distinct, objects, repeated
 from rl_checkpoint.format.prefix import Prefix, context_tokens, merged, verified_prefix
-from rl_checkpoint.format.receipt import NO_LIMIT, Numbers, numbers
-from rl_checkpoint.format.records import NO_HEAD, Head, record_overhead, record_overheads
+from rl_checkpoint.format.receipt import NO_LIMIT, numbers
+from rl_checkpoint.format.records import NO_HEAD, Head
 from rl_checkpoint.runtime import checks
 
 BAD_ARGUMENTS = (InvalidValueError, InvalidTypeError)
@@ -91,15 +91,16 @@ class CallTable:
         """Whether an earlier checkpoint may hold the call, in records that this capture does not have."""
         self.gone = Vector(np.int8)
         """Whether the row's call has been released or rewound."""
-        self._pins, self._overheads = Vector(np.int32), Vector(np.int32)
-        self._serials, self._first_serials = Vector(), Vector()
+        self._pins, self._serials = Vector(np.int32), self._contents.serials
+        self._first_serials = Vector()
+        """For a row that a rewind has made, the serial number of the call's first row. Else 0."""
         self._point_fields = (
             *(self.tokens.lengths, self._revisions, self._span_counts),
             *(self._contexts, self._versions, self._max_lengths),
         )
         self._vectors = (
             *(*self._point_fields[1:], self._plain_until, self.carried, self.gone),
-            *(self._pins, self._overheads, self._serials, self._first_serials),
+            *(self._pins, self._serials, self._first_serials),
         )
         self._extras: Objects = np.empty(0, object)
         self._pools: dict[tuple[str, str, tuple[int, ...]], ColumnPool] = {}
@@ -147,8 +148,7 @@ class CallTable:
             self._contents.heads.put(row, head)
             self._extras[row] = Extras(columns=placed) if placed else NO_EXTRAS
             self._max_lengths.one[row] = _max_length(head.limit, 0, None)
-            self._overheads.one[row] = record_overhead(call_id)
-            self._serials.one[row] = self._first_serials.one[row] = self._admitted = self._admitted + 1
+            self._serials.one[row] = self._admitted = self._admitted + 1
             self._listing = None
             self.live[call_id] = row
 
@@ -200,11 +200,9 @@ class CallTable:
             (self._versions, versions),
             (self._max_lengths, max_lengths),
             (self._plain_until, max_lengths * is_generating),
-            (self._overheads, record_overheads(calls.call_ids)),
             (self._serials, serials),
-            (self._first_serials, serials),
         ):
-            if values.any():
+            if values.any():  # Zeros take no memory until they are written.
                 vector.all[rows] = values
         return rows
 
@@ -315,9 +313,12 @@ class CallTable:
             first_rows[0] = tuple((name, min(n, counts.get(name, 0))) for name, n in first_rows[0])
             (heir,) = self._new_rows(call).tolist()
             self.carried.one[heir] = self.carried.one[row]
-            self._first_serials.one[heir] = self._first_serials.one[row]
+            self._first_serials.one[heir] = self._first_serial(row)
             self._pass_on_mark(row, heir)
             self._replace(call_id, row, heir)
+
+    def _first_serial(self, row: int) -> int:
+        return self._first_serials.one[row] or self._serials.one[row]
 
     def _pass_on_mark(self, row: int, heir: int) -> None:
         mark = self.marks.take([row])
@@ -327,10 +328,10 @@ class CallTable:
     def move_marks(self, call_ids: Objects, rows: Numbers, marks: Marks) -> None:
         """Hold `lock`. A call that was rewound while its put was under way falls back to that record."""
         self.marks.put(rows, marks)
-        points, firsts = self.marks.points, self._first_serials.one
+        points, first = self.marks.points, self._first_serial
         for at in np.flatnonzero(self.gone.all[rows]).tolist():
             row, heir = int(rows[at]), self.live.get(call_ids[at])
-            is_heir = heir is not None and firsts[heir] == firsts[row] and points[heir, REVISION] < 0
+            is_heir = heir is not None and first(heir) == first(row) and points[heir, REVISION] < 0
             if heir is not None and is_heir and points[heir, SEQUENCE] < points[row, SEQUENCE]:
                 self._pass_on_mark(row, heir)
 
@@ -607,9 +608,10 @@ class CallTable:
 
     def points(self, rows: Numbers) -> Numbers:
         """Hold `lock`."""
-        points = np.zeros((len(rows), FIELDS), np.int64)
+        points = np.zeros((len(rows), FIELDS), np.int64, order="F")
         for field, vector in enumerate(self._point_fields):
-            points[:, field] = vector.all[rows]
+            if np.count_nonzero(values := vector.all[rows]):  # Zeros take no memory until they are written.
+                points[:, field] = values
         return points
 
     def snapshot(self, call_ids: Collection[str] | None) -> Snapshot:
@@ -626,9 +628,7 @@ class CallTable:
                 self._contents,
                 ids,
                 rows,
-                self._serials.all[rows],
                 self.points(rows),
-                self._overheads.all[rows],
                 self._extras[rows],
                 {pool: pool.lengths.all.copy() for pool in self._pools.values()},
                 self.releases,

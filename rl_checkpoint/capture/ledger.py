@@ -6,7 +6,7 @@ A call's chain is a byte string with one link for each record. So the chains of 
 with a single join.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,12 +27,16 @@ from rl_checkpoint.capture.call import (
 )
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.format.calls import Calls
-from rl_checkpoint.format.columns import Objects, distinct, objects
+from rl_checkpoint.format.columns import Numbers, Objects, distinct, objects
 from rl_checkpoint.format.prefix import Stored
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.receipt import numbers
 
-_LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("length", "<i8"), ("revision", "<i8")])
-"""A record's batch and size, and the call's point after it. The revision is negative if that is not known."""
+_LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("start", "<i8"), ("revision", "<i8")])
+"""A record's batch and size, and the call's length and revision before it.
+
+The revision is negative for a first record, and for an inherited one, of which it is not known.
+"""
+_CHAINS_AT_ONCE = 8_192
 
 
 class Links(NamedTuple):
@@ -43,6 +47,21 @@ class Links(NamedTuple):
     """Places in the ledger, in its order."""
     sizes: NDArray[np.float32]
     revisions: Numbers
+
+
+def _joined(chains: Objects) -> NDArray[np.void]:
+    return np.frombuffer(b"".join(chains.tolist()), _LINK)
+
+
+def _depths(chains: Objects) -> Numbers:
+    depths = np.fromiter(map(len, chains), np.int64, len(chains))
+    depths //= _LINK.itemsize
+    return depths
+
+
+def _parts(chains: Objects) -> Iterator[Objects]:
+    """To join short chains takes several times their memory, so many are joined a part at a time."""
+    return (chains[first : first + _CHAINS_AT_ONCE] for first in range(0, len(chains), _CHAINS_AT_ONCE))
 
 
 class Ledger:
@@ -67,6 +86,11 @@ class Ledger:
         with self._calls.lock:
             return self._calls.marks.take(rows)
 
+    def chains(self, rows: Numbers | None = None) -> Objects:
+        """Those of these rows, which are pinned, or of all live calls."""
+        with self._calls.lock:
+            return self._calls.marks.chains[self._calls.listing()[1] if rows is None else rows]
+
     def live(self) -> tuple[Numbers, Marks]:
         """The rows and marks of all live calls."""
         with self._calls.lock:
@@ -84,7 +108,7 @@ class Ledger:
         points, links = records.points.copy(), np.empty(len(records.rows), _LINK)
         points[:, SEQUENCE] = sequence
         links["batch"], links["size"] = self._enter(stored), records.sizes
-        links["length"], links["revision"] = points[:, LENGTH], points[:, REVISION]
+        links["start"], links["revision"] = records.since.points[:, LENGTH], records.since.points[:, REVISION]
         chains = records.since.chains + links.view(f"V{_LINK.itemsize}").astype(object)
         keys = np.empty(len(links), object)
         keys[:] = stored.key
@@ -108,15 +132,19 @@ class Ledger:
         links["size"], links["revision"] = records.sizes, -1
 
         points = self._calls.points(rows)
-        points[:, SEQUENCE] = -1
         states = self._inherited_states(rows, points, calls)
         kept = np.flatnonzero(np.diff(records.bounds))
         rows, points, ends = rows[kept], points[kept], records.bounds[kept + 1]
-        links["length"][ends - 1], links["revision"][ends - 1] = points[:, LENGTH], 0
         data, bounds = links.tobytes(), [0, *(ends * _LINK.itemsize).tolist()]
-        chains = objects([data[start:end] for start, end in pairwise(bounds)])
+        # Short calls of one batch often have equal chains, and then share one.
+        kinds, kind_of = distinct([data[start:end] for start, end in pairwise(bounds)])
+        chains = objects(kinds)[kind_of]
         keys = objects(stored.key for stored in batches)[places[ends - 1]]
-        self._calls.marks.put(rows, Marks(points, chains, keys, states[kept]))
+        marks = self._calls.marks
+        marks.chains[rows], marks.keys[rows], marks.states[rows] = chains, keys, states[kept]
+        for field in np.flatnonzero(points.any(axis=0)).tolist():  # The others are as in a blank mark.
+            marks.points[rows, field] = points[:, field]
+        marks.points[rows, REVISION] = 0
 
     def _inherited_states(self, rows: Numbers, points: Numbers, calls: Calls) -> Objects:
         """Most calls have one of a few states, and share it."""
@@ -143,11 +171,12 @@ class Ledger:
             self._calls.carried.all[rows] = True
 
     def shortened(self, marks: Marks, depths: Numbers) -> Marks:
-        """What these marks were when their chains had only so many records."""
+        """What these marks were when their chains had only so many records, which is fewer than now."""
         short = Marks.unsaved(len(depths))
         for at in np.flatnonzero(depths).tolist():
             chain, state = marks.chains[at][: depths[at] * _LINK.itemsize], marks.states[at]
-            batch, _, length, revision = np.frombuffer(chain, _LINK)[-1].tolist()
+            last, following = np.frombuffer(marks.chains[at], _LINK)[depths[at] - 1 : depths[at] + 1].tolist()
+            batch, (_, _, length, revision) = last[0], following
             while state.revision > revision:
                 state = state.earlier
             short.points[at, [LENGTH, REVISION, SPANS, CONTEXT]] = (
@@ -160,18 +189,23 @@ class Ledger:
         return short
 
     def links(self, chains: Objects) -> Links:
-        listed = chains.tolist()
-        links = np.frombuffer(b"".join(listed), _LINK)
-        depths = np.fromiter(map(len, listed), np.int64, len(listed)) // _LINK.itemsize
-        return Links(depths, self._places(links), links["size"], links["revision"])
+        links = _joined(chains)
+        return Links(_depths(chains), self._places(links), links["size"], links["revision"])
+
+    def places(self, chains: Objects) -> tuple[Numbers, Numbers]:
+        """The first two fields of `links`."""
+        places = [self._places(_joined(part)) for part in _parts(chains)]
+        return _depths(chains), np.concatenate([numbers(), *places])
 
     def _places(self, links: NDArray[np.void]) -> Numbers:
         return np.searchsorted(numbers(list(self.batches)), links["batch"])
 
     def prune(self, chains: Iterable[Objects]) -> None:
         """Drop the batches that none of these chains names."""
-        links = np.frombuffer(b"".join([b"".join(some.tolist()) for some in chains]), _LINK)
-        used = np.bincount(self._places(links), minlength=len(self.batches))
+        used = np.zeros(len(self.batches), np.bool_)
+        for some in chains:
+            for part in _parts(some):
+                used[self._places(_joined(part))] = True
         if not used.all():
             kept = {
                 number: stored

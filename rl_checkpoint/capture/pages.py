@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 
 from rl_checkpoint.capture.blocks import Block
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.format.columns import Objects
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.columns import Numbers, Objects
+from rl_checkpoint.format.receipt import numbers
 
 _PAGE_ITEMS = 64
 _LEAST_PAGE_BYTES, _MOST_PAGE_BYTES = 256, 4_096
@@ -52,11 +52,12 @@ class Vector:
 def enlarged(values: NDArray[Any], size: int, filler: Any) -> NDArray[Any]:
     if size <= len(values):
         return values
-    grown = np.zeros((size, *values.shape[1:]), values.dtype)  # Zeros take no memory until they are written.
+    # Zeros take no memory until they are written. So each column lies by itself, as many have only zeros.
+    grown = np.zeros((size, *values.shape[1:]), values.dtype, order="F")
     grown[: len(values)] = values
     if values.dtype == object:
         grown[len(values) :].fill(filler)
-    elif np.any(filler):
+    elif filler:
         grown[len(values) :] = filler
     return grown
 

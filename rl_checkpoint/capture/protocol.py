@@ -25,7 +25,7 @@ import numpy as np
 
 from rl_checkpoint.capture import batching, rewrite
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import CONTEXT, LENGTH, MAX_LENGTH, SEQUENCE, VERSION, Snapshot
+from rl_checkpoint.capture.call import CONTEXT, LENGTH, MAX_LENGTH, REVISION, SEQUENCE, VERSION, Snapshot
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.counters import COUNTERS
 from rl_checkpoint.capture.ledger import Ledger
@@ -34,9 +34,10 @@ from rl_checkpoint.config import PUT_BACKOFF, SaveConfig
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Pass
 from rl_checkpoint.format.calls import Calls
+from rl_checkpoint.format.columns import Numbers, compact
 from rl_checkpoint.format.manifest import Position
 from rl_checkpoint.format.prefix import Stored
-from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Numbers, Table
+from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Table
 from rl_checkpoint.runtime.checks import MAX_INTEGER
 
 _ROUNDS_AFTER_RESUME = 8
@@ -269,10 +270,10 @@ class SaveProtocol:
         if self._refusals.counts:
             self._refusals.prune(self._calls.serials())
         with self._calls.lock:
-            marks = [self._ledger.live()[1], *(put.records.since for put in self._late)]
+            chains = [self._ledger.chains(), *(put.records.since.chains for put in self._late)]
             if self._calls.releases != turn.snapshot.releases:
-                marks.append(self._ledger.marks(turn.snapshot.rows))
-        self._ledger.prune(some.chains for some in marks)
+                chains.append(self._ledger.chains(turn.snapshot.rows))
+        self._ledger.prune(chains)
         self._answer(round_, turn.snapshot)
 
     # Puts.
@@ -351,8 +352,9 @@ class SaveProtocol:
             round_.receipt = table = self._receipt(snapshot, round_.error)
             is_carried = (table.depths == 0) & (self._calls.carried.all[snapshot.rows] > 0)
             round_.carried = snapshot.call_ids[is_carried].tolist()
-            generated = snapshot.points[:, LENGTH] - snapshot.points[:, CONTEXT]
-            lacking = int((generated - table.generated).clip(0).sum())
+            behind = np.flatnonzero(table.reasons)
+            generated = snapshot.points[behind, LENGTH] - snapshot.points[behind, CONTEXT]
+            lacking = int((generated - table.tokens[behind] + table.context[behind]).clip(0).sum())
             round_.position = Position(table.mark, self._passes, max(0, snapshot.generated - lacking))
             if round_.call_ids is not None and len(round_.call_ids) > len(table.call_ids):
                 unknown = [call_id for call_id in round_.call_ids if call_id not in table.rows]
@@ -361,19 +363,27 @@ class SaveProtocol:
         round_.behind_since, round_.over = self._behind_since, True
 
     def _receipt(self, snapshot: Snapshot, error: str | None) -> Table:
-        marks = self._ledger.marks(snapshot.rows)
-        tokens, context, versions, ends = marks.points.T[[LENGTH, CONTEXT, VERSION, MAX_LENGTH]]
-        links, batches = self._ledger.links(marks.chains), self._ledger.batches.values()
+        rows, batches = snapshot.rows, self._ledger.batches.values()
+        depths, links = map(compact, self._ledger.places(self._ledger.chains(rows)))
+        with self._calls.lock:
+            marks, wanted = self._calls.marks.points, snapshot.points
+            is_saved = marks[rows, REVISION] == wanted[:, REVISION]
+            context, versions, tokens = (compact(marks[rows, field]) for field in (CONTEXT, VERSION, LENGTH))
+            remaining = marks[rows, MAX_LENGTH]
+        is_saved &= tokens == wanted[:, LENGTH]
+        is_endless = remaining >= MAX_INTEGER
+        remaining -= np.minimum(tokens, remaining)
+        remaining[is_endless] = NO_LIMIT
         counting = [*self._late, *(self._turn.puts if self._turn else ())]
         return Table(
             call_ids=snapshot.call_ids.tolist(),
-            reasons=np.where(marks.are_at(snapshot.points), SAVED, SINK_ERROR if error else DEADLINE),
+            reasons=compact(np.where(is_saved, SAVED, SINK_ERROR if error else DEADLINE)),
             tokens=tokens,
-            remaining=np.where(ends >= MAX_INTEGER, NO_LIMIT, (ends - tokens).clip(0)),
-            depths=links.depths,
+            remaining=remaining,
+            depths=depths,
             context=context,
             versions=versions,
-            links=links.batches,
+            links=links,
             keys=[stored.key for stored in batches],
             digests=[stored.digest for stored in batches],
             error=error,

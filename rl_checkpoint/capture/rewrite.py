@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rl_checkpoint.capture import batching
 from rl_checkpoint.capture.call import SUPERSEDED, Snapshot
 from rl_checkpoint.capture.ledger import Ledger, Links
-from rl_checkpoint.format.receipt import Numbers
+from rl_checkpoint.format.columns import Numbers
 from rl_checkpoint.format.records import RECORD_OVERHEAD
 
 _FREE_LINKS = 16
@@ -83,7 +83,7 @@ def _best_start(links: Links, gains: NDArray[np.float64]) -> Numbers:
     firsts = ends - depths
     tails = np.repeat(totals[ends - 1], depths) - totals + gains
     # A record can build only on one whose state is known, which an inherited one's is not.
-    is_possible = np.roll(links.revisions, 1) >= 0
+    is_possible = links.revisions >= 0
     is_possible[firsts] = True
     tails[~is_possible] = 0
     best = np.maximum.reduceat(tails, firsts)

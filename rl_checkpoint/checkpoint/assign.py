@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.format.receipt import NO_LIMIT, Numbers
+from rl_checkpoint.format.columns import Numbers
+from rl_checkpoint.format.receipt import NO_LIMIT
 
 _SMALL = 1 / 16
 
@@ -17,6 +18,8 @@ def assign(remaining: Numbers, held: Sequence[Numbers]) -> list[NDArray[np.intp]
     Loads end up within one call of each other, unless they began further apart. Neighbours stay
     together, because they share batches, and a capture reads the whole of each batch that it needs.
     """
+    if len(held) == 1:
+        return [np.arange(len(remaining))]
     typical = _typical(remaining, held)
 
     def work_of(values: Numbers) -> NDArray[np.float64]:

@@ -6,6 +6,7 @@ or is interrupted, `undo` takes back all that was given.
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
+from itertools import repeat
 
 import numpy as np
 
@@ -57,22 +58,23 @@ class Handover:
                 f"{len(call_ids)} calls need a capture to go on in. "
                 "To only look at them, open with read_only=True"
             )
-        wanted = set(call_ids)
         for table in self.held.values():
-            if held := [call_id for call_id in table.call_ids if call_id in wanted]:
+            if table.call_ids and (held := list(filter(table.rows.__contains__, call_ids))):
                 raise InvalidValueError(f"capture {table.name!r} already holds {checks.some(held)}")
 
     def give(self, table: Table, freshness: Freshness, sink: Sink, group_by: GroupBy) -> Recovered:
         """Share the calls out. The result reads its prefixes from `sink`, when they are asked for."""
         problems = absences(table)
-        table = table.take(np.flatnonzero(table.depths))
+        table = table.part(np.flatnonzero(table.depths))
         assignment: dict[str, str] = {}
         held: list[Mapping[str, Prefix]] = []
         for share, adoption in self._adopt(table, freshness, group_by):
             problems |= adoption.problems
             held.append(adoption.prefixes)
             now = adoption.report.table
-            assignment |= {call_id: now.name for call_id in share.call_ids if call_id in now.rows}
+            is_all = now.call_ids[-len(share.call_ids) :] == share.call_ids
+            taken = share.call_ids if is_all else filter(now.rows.__contains__, share.call_ids)
+            assignment.update(zip(taken, repeat(now.name)))
         table = table if len(assignment) == len(table.call_ids) else table.only(assignment)
         prefixes = lazily(table, held, Fetcher(sink, self._deadline), freshness, problems)
         return Recovered(prefixes, problems, assignment)
@@ -96,7 +98,7 @@ class Handover:
         self._undo.callback(self._take_back_all, given)
         for (handle, held), its_rows in zip(self.held.items(), rows, strict=True):
             if len(its_rows):
-                share, one = table.take(its_rows), self._incarnations.of(held.source)
+                share, one = table.part(its_rows), self._incarnations.of(held.source)
                 one.handed.update(share.keys)  # If it never confirms, it may have them all the same.
                 its_uses = {key: uses[key] for key in share.keys}
                 given.append(

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-
-import numpy as np
+from itertools import compress
 
 from rl_checkpoint.checkpoint import copy_batches, roll_forward
 from rl_checkpoint.checkpoint.handles import Handle
@@ -59,7 +58,7 @@ def restore(
         entries = {} if run.is_cache else state.load(run.store.state, saved.state, run.clock)
         loaded = load(reader, saved, wanted, workers_for)
         table, tokens = loaded.manifest.table, reader.tokens_of(loaded.manifest)
-        handover.check_can_take([table.call_ids[row] for row in np.flatnonzero(table.depths).tolist()])
+        handover.check_can_take(list(compress(table.call_ids, table.depths.tolist())))
         return loaded, entries, tokens
 
     if (found := reader.read_step(wanted.step, read)) is None:

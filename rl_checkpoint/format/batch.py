@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.batch_version_1 import upgraded
 from rl_checkpoint.format.codec import Bytes, natural, naturals, require, strings, typed
-from rl_checkpoint.format.columns import bounds_of, distinct, objects, repeated
-from rl_checkpoint.format.receipt import Numbers, narrowed, numbers, widened
+from rl_checkpoint.format.columns import Numbers, bounds_of, distinct, objects, repeated
+from rl_checkpoint.format.receipt import narrowed, numbers, widened
 from rl_checkpoint.format.records import Heads, Records, Rows
 
 BATCH = codec.Kind("batch", b"RLCB", version=2)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.format.columns import Objects
+from rl_checkpoint.format.columns import Numbers, Objects
 from rl_checkpoint.format.prefix import Chains, Origin, Prefix, merged, verified_prefix
-from rl_checkpoint.format.receipt import NO_LIMIT, Numbers
+from rl_checkpoint.format.receipt import NO_LIMIT
 from rl_checkpoint.format.records import Heads
 
 _IDS = np.dtype(np.uint32)

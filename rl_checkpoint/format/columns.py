@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.format.receipt import Numbers
-
+Numbers = NDArray[np.int64]
 Objects = NDArray[np.object_]
 H = TypeVar("H", bound=Hashable)
 
@@ -24,11 +23,23 @@ def repeated(value: object, times: int) -> Objects:
     return values
 
 
+def compact(values: NDArray[Any]) -> NDArray[Any]:
+    """The same values, to be kept and only read. If they are all equal, they take the memory of one."""
+    is_uniform = len(values) > 1 and (values == values[:1]).all()
+    return np.broadcast_to(values[:1].copy(), len(values)) if is_uniform else values
+
+
 def lengths_of(values: Objects) -> Numbers:
     listed = values.tolist()
     if not any(listed):
         return np.zeros(len(listed), np.int64)
     return np.fromiter(map(len, listed), np.int64, len(listed))
+
+
+def used(places: Numbers) -> list[int]:
+    """Each of these places in a list once, in rising order."""
+    found: list[int] = np.flatnonzero(np.bincount(places)).tolist()
+    return found
 
 
 def bounds_of(counts: Numbers) -> Numbers:

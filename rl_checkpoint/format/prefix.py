@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.columns import Numbers
+from rl_checkpoint.format.receipt import numbers
 
 
 class Stored(NamedTuple):

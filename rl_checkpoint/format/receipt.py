@@ -11,16 +11,15 @@ from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.codec import natural, require, strings, typed
+from rl_checkpoint.format.columns import Numbers, bounds_of, compact
 
 RECEIPT = codec.Kind("receipt", b"RLCR")
 
 Status = Literal["saved", "behind", "failed"]
 Reason = Literal["deadline", "sink_error", "unknown_call"]
-Numbers = NDArray[np.int64]
 
 REASONS: tuple[Reason | None, ...] = (None, "deadline", "sink_error", "unknown_call")
 SAVED, DEADLINE, SINK_ERROR, UNKNOWN_CALL = range(4)
@@ -47,7 +46,7 @@ def numbers(values: Any = ()) -> Numbers:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A receipt's columns."""
+    """A receipt's columns. They may be read-only, unless `take` has made them."""
 
     call_ids: list[str] = field(default_factory=list)
     reasons: Numbers = field(default_factory=numbers)
@@ -80,7 +79,7 @@ class Table:
     @cached_property
     def bounds(self) -> Numbers:
         """Call `i` has the links from `bounds[i]` to `bounds[i + 1]`."""
-        return np.concatenate([[0], np.cumsum(self.depths)]).astype(np.int64)
+        return bounds_of(self.depths)
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -198,7 +197,9 @@ class Table:
         with codec.decoding(RECEIPT):
             header = typed(codec.unpack(frame.header), dict)
             header = dict.fromkeys(_ZERO_IF_ABSENT, (1, bytes(len(header["calls"])))) | header
-            columns: dict[str, Any] = {column: widened(*header[column]) for column in (*_PER_CALL, "links")}
+            columns: dict[str, Any] = {
+                name: compact(widened(*header[name])) for name in (*_PER_CALL, "links")
+            }
             table = cls(
                 call_ids=strings(header["calls"]),
                 keys=strings(header["keys"]),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.format.columns import Objects, lengths_of, objects, repeated
-from rl_checkpoint.format.receipt import NO_LIMIT, Numbers, numbers
+from rl_checkpoint.format.columns import Numbers, Objects, lengths_of, objects, repeated
+from rl_checkpoint.format.receipt import NO_LIMIT, numbers
 
 # Upper bounds on the bytes that a batch's header spends on a record, a number of a span, and a column.
 RECORD_OVERHEAD = 100
@@ -138,12 +138,8 @@ class Records(NamedTuple):
         return sizes
 
 
-def record_overhead(call_id: str) -> int:
-    """At most how many bytes an empty record of this call takes."""
-    return RECORD_OVERHEAD + len(call_id.encode("utf-8", "surrogatepass"))
-
-
 def record_overheads(call_ids: Sequence[str]) -> Numbers:
+    """At most how many bytes an empty record of each of these calls takes."""
     if "".join(call_ids).isascii():
         return RECORD_OVERHEAD + np.fromiter(map(len, call_ids), np.int64, len(call_ids))
-    return numbers(list(map(record_overhead, call_ids)))
+    return RECORD_OVERHEAD + numbers([len(one.encode("utf-8", "surrogatepass")) for one in call_ids])

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format.calls import Calls
-from rl_checkpoint.format.columns import bounds_of
+from rl_checkpoint.format.columns import Numbers, bounds_of, used
 from rl_checkpoint.format.prefix import Chains, Stored
-from rl_checkpoint.format.receipt import Numbers, Table, absences
+from rl_checkpoint.format.receipt import Table, absences
 from rl_checkpoint.format.records import TOKEN_BYTES
 from rl_checkpoint.read import chains
 from rl_checkpoint.read.chains import Loaded, Walk
@@ -140,5 +140,5 @@ def _as_begun(walked: Walk, owners: Numbers) -> Walk:
 
 def _only(chains: Chains, is_kept: NDArray[np.bool_]) -> Chains:
     links = chains.links[is_kept]
-    batches = {at: chains.batches[at] for at in np.unique(links).tolist()}
+    batches = {at: chains.batches[at] for at in used(links)}
     return Chains(batches, bounds_of(is_kept.astype(np.int64))[chains.bounds], links, chains.sizes[is_kept])

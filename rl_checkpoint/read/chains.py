@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_checkpoint.format.batch import Contents, contents_of, frame_of
-from rl_checkpoint.format.columns import Objects, objects
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.columns import Numbers, Objects, objects
+from rl_checkpoint.format.receipt import numbers
 from rl_checkpoint.format.records import Records
 from rl_checkpoint.read.damage import Damage
 from rl_checkpoint.read.fetch import Fetcher

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.batch import Contents
 from rl_checkpoint.format.calls import Calls
-from rl_checkpoint.format.columns import bounds_of, objects
+from rl_checkpoint.format.columns import Numbers, bounds_of, compact, objects, used
 from rl_checkpoint.format.prefix import Chains, Stored
-from rl_checkpoint.format.receipt import Numbers
-from rl_checkpoint.format.records import Rows, record_overheads
+from rl_checkpoint.format.records import Heads, Rows, record_overheads
 from rl_checkpoint.read.chains import Walk
 
 
@@ -29,7 +28,8 @@ def join(
     call_ids = objects(call_ids)[walked.owners[firsts]].tolist()
     record_bounds = np.append(firsts, len(owners))
     bounds = bounds_of(records.counts)[record_bounds]
-    heads, spans = records.heads.take(firsts), np.add.reduceat(records.spans, firsts)
+    heads = Heads._make(map(compact, records.heads.take(firsts)))
+    spans = compact(np.add.reduceat(records.spans, firsts))
 
     finish_reasons: dict[int, str] = {}
     metadata: dict[int, list[bytes]] = {}
@@ -62,7 +62,7 @@ def join(
 
     sizes = records.sizes() + record_overheads(call_ids)[owners]
     chains = Chains(
-        {at: stored[at] for at in np.unique(walked.links).tolist()}, record_bounds, walked.links, sizes
+        {at: stored[at] for at in used(walked.links)}, record_bounds, compact(walked.links), sizes
     )
     ids, logprobs = _tokens(walked, batches)
     return Calls(
