@@ -11,6 +11,7 @@ Invariants:
 
 import math
 import threading
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
@@ -59,14 +60,6 @@ Cursor = tuple[int, int, int, int]
 """A call's row, its policy version, its page's offset, and the length up to which all three hold."""
 
 
-class _Cursors(dict[str, Cursor]):
-    """Where `Capture.append` puts each call's next token. A change to a call drops its cursor."""
-
-    def __missing__(self, call_id: str) -> Cursor:
-        """No length is below this one's limit, so it is moved before it is used."""
-        return 0, 0, 0, 0
-
-
 class CallTable:
     """`live` has each call's row, in the order they began. A call's row is also its tape in `tokens`."""
 
@@ -77,7 +70,8 @@ class CallTable:
         self.live: dict[str, int] = {}
         self._contents = Contents()
         self.tokens = self._contents.tokens
-        self.cursors = _Cursors()
+        self.cursors: dict[str, Cursor] = {}
+        """Where `Capture.append` puts each call's next token. A change to a call drops its cursor."""
         self.marks = Marks.unsaved(0)
         self.releases = 0
         """How many calls were released or rewound, and so may have left dead records."""
@@ -347,13 +341,39 @@ class CallTable:
 
     # Adding to one call.
 
-    def move_cursor(self, call_id: str) -> Cursor:
-        """Hold `lock`."""
-        self.check_open()
-        row = self.find(call_id)
-        limit = min(self.tokens.turn_page(row), self._plain_until.one[row])
-        cursor = self.cursors[call_id] = row, self._versions.one[row], self.tokens.offsets.one[row], limit
-        return cursor
+    def add_listed(self, call_id: str, ids: list[int], logprobs: list[float], version: int | None) -> bool:
+        """A short way for `add`, for generated tokens that fit into their page. Hold `lock`.
+
+        If it returns False or raises, nothing has changed. Otherwise it has also moved the call's cursor.
+        """
+        row, tokens, count = self.live[call_id], self.tokens, len(ids)
+        length, before, most = tokens.lengths.one[row], self._versions.one[row], self._max_lengths.one[row]
+        version = before if version is None else version
+        if self.closed or type(version) is not int or not before <= version <= checks.MAX_INTEGER:
+            return False
+        if not (0 < count == len(logprobs) and length + count <= most):
+            return False
+        room = tokens.rooms.one[row]
+        room = room if length < room else tokens.turn_page(row)
+        if length + count > room:
+            return False
+        offset = tokens.offsets.one[row]
+        at = offset + length
+        if count == 1:
+            tokens.ids[at], tokens.logprobs[at] = ids[0], logprobs[0]
+        else:
+            tokens.ids[at : at + count] = array("I", ids)
+            tokens.logprobs[at : at + count] = array("f", logprobs)
+        if version != before or not self._plain_until.one[row]:
+            end = self._span_counts.one[row]
+            self._contents.add_span(row, end, (length, version, 1))
+            # No function is called from here on, so Ctrl-C cannot come between these statements.
+            self._span_counts.one[row], self._versions.one[row] = end + 3, version
+            self._plain_until.one[row] = most
+            self._revisions.one[row] += 1
+        tokens.lengths.one[row] = length + count
+        self.cursors[call_id] = row, version, offset, room if room < most else most
+        return True
 
     def add(self, call_id: str, addition: inputs.Addition) -> None:
         with self.lock:

@@ -1,7 +1,6 @@
 """`Capture`: what an engine feeds, and a trainer cuts."""
 
 import logging
-from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
@@ -41,6 +40,7 @@ class Capture:
 
     def _bind(self, interface: CaptureInterface) -> None:
         self._interface, self._calls = interface, interface.calls
+        self._lock, self._cursors, self._tokens = self._calls.lock, self._calls.cursors, self._calls.tokens
 
     @property
     def name(self) -> str:
@@ -88,33 +88,38 @@ class Capture:
             and metadata is None
             and type(token_ids) is type(logprobs) is list
         ):
-            # This runs for every token, so those that change nothing but a call's length go straight into
+            # This runs for every token, so one that changes nothing but a call's length goes straight into
             # its page. The typed views refuse the same values as `_add`, which then gives the message.
-            calls = self._calls
             try:
-                calls.lock.acquire()  # `with` would add a quarter to the time.
-                row, version, offset, limit = calls.cursors[call_id]
-                pool = calls.tokens
-                length = pool.lengths.one[row]
-                if length >= limit:
-                    row, version, offset, limit = calls.move_cursor(call_id)
-                    length = pool.lengths.one[row]
-                if policy_version is None or (type(policy_version) is int and policy_version == version):
-                    at, count = offset + length, len(token_ids)
-                    if count == 1 and length < limit:
-                        (pool.ids[at],), (pool.logprobs[at],) = token_ids, logprobs
-                        pool.lengths.one[row] = length + 1
+                self._lock.acquire()  # `with` would add a fifth to the time.
+                try:
+                    row, version, offset, limit = self._cursors[call_id]
+                except KeyError:
+                    pass
+                else:
+                    pool = self._tokens
+                    lengths = pool.lengths.one
+                    length = lengths[row]
+                    if (
+                        length < limit
+                        and len(token_ids) == 1
+                        and (
+                            policy_version is None
+                            or (type(policy_version) is int and policy_version == version)
+                        )
+                    ):
+                        at = offset + length
+                        (pool.logprobs[at],) = logprobs
+                        (pool.ids[at],) = token_ids
+                        lengths[row] = length + 1
                         return
-                    if 1 < count == len(logprobs) and length + count <= limit:
-                        pool.ids[at : at + count] = array("I", token_ids)
-                        pool.logprobs[at : at + count] = array("f", logprobs)
-                        pool.lengths.one[row] = length + count
-                        return
+                if self._calls.add_listed(call_id, token_ids, logprobs, policy_version):
+                    return
             except Exception:
                 pass
             finally:
                 try:  # noqa: SIM105
-                    calls.lock.release()
+                    self._lock.release()
                 except RuntimeError:  # The interrupt came while it waited for the lock.
                     pass
         self._add(call_id, token_ids, logprobs, True, policy_version, columns, metadata, finish_reason)
