@@ -1,6 +1,7 @@
-"""Writes the sample of format 1 into a new folder: `python tests/format/make_format1.py FOLDER`.
+"""Writes a sample in the present format into a new folder: `python tests/format/make_format1.py FOLDER`.
 
-The committed `format1/` stands for users' stores. If a release cannot read it, mend the release.
+It made `format1/`, and `batch2/` with batches of version 2. They stand for users' stores. If a release cannot
+read one, mend the release.
 """
 
 import sys

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import msgpack
 import numpy as np
 import pytest
-from frames import digest, framed, opened, sealed
+from frames import digest, framed, opened, sealed, version_of
 
 from rl_checkpoint import Batch, Capture, CheckpointError, DamagedError, Receipt, open_sink, restore
+from rl_checkpoint.format.batch import contents_of, encode
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.testing import FaultySink, ManualClock
 
@@ -23,7 +24,15 @@ BATCHES = {path.name: path.read_bytes() for path in sorted((SAMPLE / "sink").ite
 FIRST, SECOND = BATCHES
 RECEIPT = (SAMPLE / "receipt").read_bytes()
 MANIFEST = max((SAMPLE / "store/manifests").iterdir()).read_bytes()
+
+
+def in_version_2(key):
+    _, rows, records, _, ids, logprobs, its_pass = contents_of(Batch.from_bytes(BATCHES[key]))
+    return encode(key, list(rows), records, b"".join([ids, logprobs]), its_pass).to_bytes()
+
+
 SEEDS = {"batch": BATCHES[FIRST], "later batch": BATCHES[SECOND], "receipt": RECEIPT, "manifest": MANIFEST}
+SEEDS |= {"batch 2": in_version_2(FIRST), "later batch 2": in_version_2(SECOND)}
 each_kind = pytest.mark.parametrize("kind", SEEDS)
 
 ODD_VALUES = [
@@ -85,7 +94,7 @@ def outcome_of(kind, data):
             manifest = Manifest.from_bytes(data)
             assert Manifest.from_bytes(b"".join(manifest.to_parts())).steps == manifest.steps
         else:
-            use_batch(FIRST if kind == "batch" else SECOND, data)
+            use_batch(SECOND if "later" in kind else FIRST, data)
     except CheckpointError:
         return "refused"
     return "read"
@@ -134,14 +143,14 @@ def test_every_flipped_bit_and_every_truncation_is_damage(kind):
 @each_kind
 def test_raw_bytes_give_a_value_or_our_error(kind, rounds):
     draw, tally = random.Random(0), Counter()
-    magic, header, body = opened(SEEDS[kind])
+    (magic, header, body), version = opened(SEEDS[kind]), version_of(SEEDS[kind])
     for _ in range(rounds(40, 1_000)):
         noise = draw.randbytes(draw.randrange(400))
         for data in (
             noise,
-            framed(magic, noise, body),
-            framed(magic, scrambled(msgpack.packb(header), draw), body),
-            sealed(magic, header, scrambled(body, draw)),
+            framed(magic, noise, body, version),
+            framed(magic, scrambled(msgpack.packb(header), draw), body, version),
+            sealed(magic, header, scrambled(body, draw), version),
         ):
             tally[in_memory_for(len(data), outcome_of, kind, data)] += 1
     assert set(tally) == {"read", "refused"}
@@ -155,7 +164,7 @@ def test_mutated_headers_under_a_valid_checksum_give_a_value_or_our_error(kind, 
         magic, header, body = opened(SEEDS[kind])
         for _ in range(draw.choice([1, 1, 2, 3])):
             mutate(header, draw)
-        data = sealed(magic, header, body)
+        data = sealed(magic, header, body, version_of(SEEDS[kind]))
         tally[in_memory_for(len(data), outcome_of, kind, data)] += 1
     assert set(tally) == {"read", "refused"}
 
@@ -175,9 +184,8 @@ GREEDY = {
 @pytest.mark.parametrize("claim", GREEDY)
 def test_claimed_lengths_and_deep_nesting_cost_no_memory(claim):
     for kind, seed in SEEDS.items():
-        assert (
-            in_memory_for(len(GREEDY[claim]), outcome_of, kind, framed(seed[:4], GREEDY[claim])) == "refused"
-        )
+        data = framed(seed[:4], GREEDY[claim], version=version_of(seed))
+        assert in_memory_for(len(GREEDY[claim]), outcome_of, kind, data) == "refused"
     magic, header, body = opened(BATCHES[FIRST])
     header["details"][0][1][3] = GREEDY[claim]  # The first call's metadata.
     restored = in_memory_for(3 * len(GREEDY[claim]), use_batch, FIRST, sealed(magic, header, body))
@@ -196,9 +204,8 @@ def test_stored_maps_nested_past_the_limit_give_a_value_or_a_problem(field, dept
 @pytest.mark.parametrize("frame", [{"length": 2**64 - 1}, {"length": 2**20}, {"version": 0}])
 def test_an_impossible_frame_is_refused(kind, frame):
     magic, header, body = opened(SEEDS[kind])
-    assert (
-        in_memory_for(0, outcome_of, kind, framed(magic, msgpack.packb(header), body, **frame)) == "refused"
-    )
+    data = framed(magic, msgpack.packb(header), body, **{"version": version_of(SEEDS[kind])} | frame)
+    assert in_memory_for(0, outcome_of, kind, data) == "refused"
 
 
 @pytest.mark.parametrize("shape", [[0], [0, 2**62], [2**62] * 15 + [0]])
@@ -215,6 +222,48 @@ def test_a_loss_mask_that_is_a_float_is_refused():
     header["details"][0][2][2] = 1.0
     with pytest.raises(DamagedError, match="impossible span"):
         Batch.from_bytes(sealed(magic, header, body))
+
+
+def vector(*values):
+    return [8, np.array(values, "<i8").tobytes()]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"count": vector(4, 1)},
+        {"count": vector(6, -1, 0)},
+        {"count": vector(2**62 + 4, 1, 0)},
+        {"start": vector(1, 0, 0)},
+        {"context": vector(6, 0, 0)},
+        {"parent": vector(1, 0, 0)},
+        {"parent": vector(1, 0, 0), "parent_keys": [SECOND]},
+        {"prompt": vector(1, 0, 2)},
+        {"prompt": vector(1, 3, 2)},
+        {"spans": vector(0, 1, 0)},
+        {"spans": vector(1, 1, 1)},
+        {"span_lists": [[1, 3, 1]]},
+        {"span_lists": [[0, 3, 2]]},
+        {"span_lists": [[0, -1, 1]]},
+        {"span_lists": [[0, 3]]},
+        {"span_lists": [[0, 3, 1, 0, 4, 1]]},
+        {"span_lists": [[0, 3, 1, 2, 4, 1]]},
+        {"finish_reason": vector(1, 0, 0)},
+        {"metadata": vector(99, 0, 0)},
+        {"calls": ["g/0", "g/0", "other"]},
+    ],
+    ids=str,
+)
+def test_columns_that_contradict_each_other_are_refused(fields):
+    magic, header, body = opened(SEEDS["batch 2"])
+    assert Batch.from_bytes(sealed(magic, header, body, version=2)).records
+    with pytest.raises(DamagedError):
+        Batch.from_bytes(sealed(magic, header | fields, body, version=2))
+
+
+def test_both_versions_of_a_batch_give_the_same_calls():
+    expected = use_receipt(Receipt.from_bytes(RECEIPT))
+    assert use_batch(FIRST, SEEDS["batch 2"]) == use_batch(SECOND, SEEDS["later batch 2"]) == expected
 
 
 def test_a_batch_that_a_receipt_lists_many_times_is_read_once():

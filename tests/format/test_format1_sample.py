@@ -1,11 +1,11 @@
-"""Every release must read the committed sample of format 1. What it holds is spelled out here."""
+"""Every release must read the committed samples of each version of a batch. What they hold is spelled out."""
 
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from frames import digest, opened, sealed
+from frames import digest, opened, sealed, version_of
 from make_format1 import make
 
 from rl_checkpoint import UNCHANGED, Checkpointer, FormatVersionError, Receipt, open_sink, restore
@@ -93,9 +93,9 @@ def files(folder):
     return {path: path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-@pytest.fixture
-def copy(tmp_path):
-    return shutil.copytree(SAMPLE, tmp_path / "copy")
+@pytest.fixture(params=["format1", "batch2"])
+def copy(tmp_path, request):
+    return shutil.copytree(SAMPLE.with_name(request.param), tmp_path / "copy")
 
 
 def test_the_sample_opens_read_only_and_stays_as_it_is(copy):
@@ -135,8 +135,17 @@ def test_the_script_still_makes_the_same_data(tmp_path):
     assert_holds(Checkpointer(tmp_path / "new/store", read_only=True).restore(), 2, STEP_2)
 
 
-def test_a_reader_written_from_the_docs_finds_the_tokens():
-    _, manifest, body = opened(max((SAMPLE / "store/manifests").iterdir()).read_bytes())
+def numbers_of(data, name):
+    """A batch's `start` or `count` of each record."""
+    _, header, _ = opened(data)
+    if version_of(data) == 1:
+        return header[f"{name}s"]
+    width, values = header.get(name, [1, bytes(len(header["calls"]))])
+    return np.frombuffer(values, f"<i{width}").tolist()
+
+
+def test_a_reader_written_from_the_docs_finds_the_tokens(copy):
+    _, manifest, body = opened(max((copy / "store/manifests").iterdir()).read_bytes())
     _, receipt, _ = opened(body)
     depths, links = (
         np.frombuffer(data, f"<i{width}").tolist() for width, data in map(receipt.get, ("depths", "links"))
@@ -145,12 +154,13 @@ def test_a_reader_written_from_the_docs_finds_the_tokens():
     for call_id, depth in zip(receipt["calls"], depths, strict=True):
         chain, links, found[call_id] = links[:depth], links[depth:], []
         for link in chain:
-            data = (SAMPLE / "store/batches" / receipt["keys"][link]).read_bytes()
+            data = (copy / "store/batches" / receipt["keys"][link]).read_bytes()
             assert digest(data) == np.frombuffer(receipt["digests"], "<u8")[link]
             _, batch, body = opened(data)
             row = batch["calls"].index(call_id)
-            assert batch["starts"][row] == len(found[call_id])
-            ids = np.frombuffer(body, "<u4", batch["counts"][row], 4 * sum(batch["counts"][:row]))
+            starts, counts = numbers_of(data, "start"), numbers_of(data, "count")
+            assert starts[row] == len(found[call_id])
+            ids = np.frombuffer(body, "<u4", counts[row], 4 * sum(counts[:row]))
             found[call_id] += ids.tolist()
     assert (manifest["step"], max(depths)) == (2, 2)
     assert found == {call_id: call["ids"] for call_id, call in STEP_2.items()}

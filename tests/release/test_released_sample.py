@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 DIGESTS = {
+    "format/batch2": "9079653b07a9fa02",
     "format/episode2": "8c741fe794e17c06",
     "format/format1": "66b97024f072275b",
     "format/forward1": "b8cfc100ded3eac8",
