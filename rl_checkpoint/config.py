@@ -141,7 +141,7 @@ CLIENT_KEEPALIVE = 75.0
 class SaveConfig:
     """How records are grouped into batches, and how batches are put."""
 
-    batch_size: int = 4_096
+    batch_size: int = 2_048
     """Records in a batch. Unless they are short, `batch_max_bytes` closes it first."""
     batch_max_tokens: int = 4_194_304
     """Tokens in a batch, prompts included."""

@@ -5,6 +5,7 @@ finish reason costs Python's time.
 """
 
 from collections.abc import Iterator
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,20 +68,12 @@ def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
         records.heads.put(firsts, contents.heads.take(rows[firsts]))
         contexts = points[:, CONTEXT]
         records.contexts[:] = np.where(contexts == before[:, CONTEXT], UNCHANGED_CONTEXT, contexts)
-        stretches = (rows[revised].tolist(), before[revised, SPANS].tolist(), points[revised, SPANS].tolist())
-        spans = contents.spans
-        records.spans[revised] = objects(
-            [tuple(spans[row][a:b]) for row, a, b in zip(*stretches, strict=True)]
-        )
-        fields = (
-            revised,
-            snapshot.extras[places[revised]],
-            states[revised],
-            *points[revised, REVISION:VERSION].T,
-        )
-        for at, extras, earlier, revision, span_count, context in sharing_the_gil(
-            zip(*(one.tolist() for one in fields), strict=True)
-        ):
+        stretches = map(slice, before[revised, SPANS].tolist(), points[revised, SPANS].tolist())
+        spans = map(contents.spans.__getitem__, rows[revised].tolist())
+        records.spans[revised] = objects(map(tuple, map(getitem, spans, stretches)))
+        held, numbers = snapshot.extras[places[revised]], points[revised, REVISION:VERSION].T
+        calls = zip(*(column.tolist() for column in (revised, held, states[revised], *numbers)), strict=True)
+        for at, extras, earlier, revision, span_count, context in sharing_the_gil(calls):
             if extras is NO_EXTRAS:
                 states[at] = State(revision, span_count, context, extras, NOTHING.column_rows, 0, earlier)
             else:

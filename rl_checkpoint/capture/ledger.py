@@ -174,18 +174,14 @@ class Ledger:
         """What these marks were when their chains had only so many records, which is fewer than now."""
         short = Marks.unsaved(len(depths))
         for at in np.flatnonzero(depths).tolist():
-            chain, state = marks.chains[at][: depths[at] * _LINK.itemsize], marks.states[at]
-            last, following = np.frombuffer(marks.chains[at], _LINK)[depths[at] - 1 : depths[at] + 1].tolist()
-            batch, (_, _, length, revision) = last[0], following
-            while state.revision > revision:
+            chain, state = marks.chains[at], marks.states[at]
+            last, following = np.frombuffer(chain, _LINK)[depths[at] - 1 : depths[at] + 1]
+            while state.revision > following["revision"]:
                 state = state.earlier
-            short.points[at, [LENGTH, REVISION, SPANS, CONTEXT]] = (
-                length,
-                revision,
-                state.spans,
-                state.context,
-            )
-            short.chains[at], short.keys[at], short.states[at] = chain, self.batches[batch].key, state
+            short.points[at, [LENGTH, REVISION]] = following["start"], following["revision"]
+            short.points[at, [SPANS, CONTEXT]] = state.spans, state.context
+            short.chains[at], short.states[at] = chain[: depths[at] * _LINK.itemsize], state
+            short.keys[at] = self.batches[int(last["batch"])].key
         return short
 
     def links(self, chains: Objects) -> Links:

@@ -20,6 +20,7 @@ import enum
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -91,7 +92,7 @@ class Put:
     round: Round
     retry: int = 0
 
-    @property
+    @cached_property
     def calls(self) -> list[int]:
         """Their serial numbers."""
         serials: list[int] = self.records.serials.tolist()

@@ -72,6 +72,7 @@ class Handover:
             problems |= adoption.problems
             held.append(adoption.prefixes)
             now = adoption.report.table
+            # Comparing the lists spares an index of all the capture's calls.
             is_all = now.call_ids[-len(share.call_ids) :] == share.call_ids
             taken = share.call_ids if is_all else filter(now.rows.__contains__, share.call_ids)
             assignment.update(zip(taken, repeat(now.name)))

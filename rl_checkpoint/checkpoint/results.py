@@ -107,9 +107,8 @@ class LazyPrefixes(Mapping[str, Prefix]):
     def _all(self) -> dict[str, Prefix]:
         call_ids = self._table.call_ids
         if len(self._loaded) < len(call_ids) == sum(map(len, self._held)):
-            self._loaded = {
-                call_id: one for some in self._held for call_id, one in some.items()
-            } | self._loaded
+            made = {call_id: prefix for some in self._held for call_id, prefix in some.items()}
+            self._loaded = made | self._loaded
         if missing := [row for row, call_id in enumerate(call_ids) if call_id not in self._loaded]:
             self._load(missing)
         return {call_id: self._loaded[call_id] for call_id in call_ids}

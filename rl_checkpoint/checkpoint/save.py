@@ -287,7 +287,7 @@ def _add_unanswered(run: Run, calls: _Calls, missing: list[str], deadline: Deadl
 
 def _joined(tables: list[Table]) -> Table:
     joined = Table.join(tables)
-    if len(set(joined.call_ids)) < len(joined.call_ids):
+    if len(tables) > 1 and len(set(joined.call_ids)) < len(joined.call_ids):
         owners: dict[str, Table] = {}
         for table in tables:
             for call_id in table.call_ids:

@@ -51,7 +51,8 @@ def bounds_of(counts: Numbers) -> Numbers:
 
 def distinct(values: Sequence[H], first: Sequence[H] = ()) -> tuple[list[H], Numbers]:
     """`first` and then each other value once, and the place in that list of each of the values."""
-    places = dict(zip(dict.fromkeys([*first, *values]), count()))
-    if len(places) == 1:
-        return list(places), np.zeros(len(values), np.int64)
+    is_uniform = len(values) > 0 and values[0] is values[-1] and values.count(values[0]) == len(values)
+    places = dict(zip(dict.fromkeys([*first, *(values[:1] if is_uniform else values)]), count()))
+    if is_uniform:
+        return list(places), np.full(len(values), places[values[0]])
     return list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))
