@@ -6,22 +6,37 @@ A call's chain is a byte string with one link for each record. So the chains of 
 with a single join.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from itertools import compress, pairwise
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import CONTEXT, LENGTH, NO_EXTRAS, REVISION, SEQUENCE, Marks, Objects, State
+from rl_checkpoint.capture.call import (
+    CONTEXT,
+    LENGTH,
+    NO_EXTRAS,
+    REVISION,
+    SEQUENCE,
+    SPANS,
+    Extras,
+    Marks,
+    State,
+)
 from rl_checkpoint.capture.call_table import CallTable
-from rl_checkpoint.format.prefix import Chains, Parts, Stored
-from rl_checkpoint.format.receipt import Numbers, numbers
+from rl_checkpoint.format.calls import Calls
+from rl_checkpoint.format.columns import Numbers, Objects, distinct, objects
+from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.format.receipt import numbers
 
-_LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("length", "<i8"), ("revision", "<i8")])
-"""A record's batch and size, and the call's point after it. The revision is negative if that is not known."""
+_LINK = np.dtype([("batch", "<u4"), ("size", "<f4"), ("start", "<i8"), ("revision", "<i8")])
+"""A record's batch and size, and the call's length and revision before it.
+
+The revision is negative for a first record, and for an inherited one, of which it is not known.
+"""
+_CHAINS_AT_ONCE = 8_192
 
 
 class Links(NamedTuple):
@@ -32,6 +47,21 @@ class Links(NamedTuple):
     """Places in the ledger, in its order."""
     sizes: NDArray[np.float32]
     revisions: Numbers
+
+
+def _joined(chains: Objects) -> NDArray[np.void]:
+    return np.frombuffer(b"".join(chains.tolist()), _LINK)
+
+
+def _depths(chains: Objects) -> Numbers:
+    depths = np.fromiter(map(len, chains), np.int64, len(chains))
+    depths //= _LINK.itemsize
+    return depths
+
+
+def _parts(chains: Objects) -> Iterator[Objects]:
+    """To join short chains takes several times their memory, so many are joined a part at a time."""
+    return (chains[first : first + _CHAINS_AT_ONCE] for first in range(0, len(chains), _CHAINS_AT_ONCE))
 
 
 class Ledger:
@@ -56,6 +86,11 @@ class Ledger:
         with self._calls.lock:
             return self._calls.marks.take(rows)
 
+    def chains(self, rows: Numbers | None = None) -> Objects:
+        """Those of these rows, which are pinned, or of all live calls."""
+        with self._calls.lock:
+            return self._calls.marks.chains[self._calls.listing()[1] if rows is None else rows]
+
     def live(self) -> tuple[Numbers, Marks]:
         """The rows and marks of all live calls."""
         with self._calls.lock:
@@ -73,7 +108,7 @@ class Ledger:
         points, links = records.points.copy(), np.empty(len(records.rows), _LINK)
         points[:, SEQUENCE] = sequence
         links["batch"], links["size"] = self._enter(stored), records.sizes
-        links["length"], links["revision"] = points[:, LENGTH], points[:, REVISION]
+        links["start"], links["revision"] = records.since.points[:, LENGTH], records.since.points[:, REVISION]
         chains = records.since.chains + links.view(f"V{_LINK.itemsize}").astype(object)
         keys = np.empty(len(links), object)
         keys[:] = stored.key
@@ -83,38 +118,46 @@ class Ledger:
             )
         return int((points[:, LENGTH] - before.saved_lengths).sum())
 
-    def inherit(self, rows: Numbers, calls: Sequence[Parts], records: Chains) -> None:
+    def inherit(self, rows: Numbers, calls: Calls) -> None:
         """Mark calls that have just been admitted as durable in the records that they were read from."""
+        records = calls.chains
         used, places = np.unique(records.links, return_inverse=True)
         batches = [records.batches[link] for link in used.tolist()]
         for stored, size in zip(batches, np.bincount(places, records.sizes).tolist(), strict=True):
             if stored.key not in self.inherited:
                 self.inherited[stored.key] = self._enter(stored)
             self.shares[stored.key] = self.shares.get(stored.key, 0) + size / stored.alive
-        links = np.empty(len(places), _LINK)
+        links = np.zeros(len(places), _LINK)
         links["batch"] = numbers([self.inherited[stored.key] for stored in batches])[places]
         links["size"], links["revision"] = records.sizes, -1
 
-        has_records = records.depths > 0
-        calls, rows = list(compress(calls, has_records.tolist())), rows[has_records]
-        call_ids = np.array([parts.call_id for parts in calls], object)
-        ends = np.cumsum(records.depths)[has_records]
-        snapshot = self._calls.describe(call_ids, rows)
-        self._calls.unpin(rows)
-        points = snapshot.points
-        points[:, SEQUENCE], links["length"][ends - 1], links["revision"][ends - 1] = -1, points[:, LENGTH], 0
+        points = self._calls.points(rows)
+        states = self._inherited_states(rows, points, calls)
+        kept = np.flatnonzero(np.diff(records.bounds))
+        rows, points, ends = rows[kept], points[kept], records.bounds[kept + 1]
         data, bounds = links.tobytes(), [0, *(ends * _LINK.itemsize).tolist()]
-        plain = cache(partial(State, 0))  # Most calls have one of a few states, and can share it.
-        states = []
-        for parts, context, extras in zip(calls, points[:, CONTEXT].tolist(), snapshot.extras, strict=True):
-            if extras is NO_EXTRAS:
-                states.append(plain(len(parts.spans), context))
-            else:
-                counts, written = snapshot.column_rows(extras), sum(map(len, parts.metadata))
-                states.append(State(0, len(parts.spans), context, extras, counts, written))
-        chains = np.fromiter((data[start:end] for start, end in pairwise(bounds)), object)
-        keys = np.array([stored.key for stored in batches], object)[places[ends - 1]]
-        self._calls.move_marks(call_ids, rows, Marks(points, chains, keys, np.fromiter(states, object)))
+        # Short calls of one batch often have equal chains, and then share one.
+        kinds, kind_of = distinct([data[start:end] for start, end in pairwise(bounds)])
+        chains = objects(kinds)[kind_of]
+        keys = objects(stored.key for stored in batches)[places[ends - 1]]
+        marks = self._calls.marks
+        marks.chains[rows], marks.keys[rows], marks.states[rows] = chains, keys, states[kept]
+        for field in np.flatnonzero(points.any(axis=0)).tolist():  # The others are as in a blank mark.
+            marks.points[rows, field] = points[:, field]
+        marks.points[rows, REVISION] = 0
+
+    def _inherited_states(self, rows: Numbers, points: Numbers, calls: Calls) -> Objects:
+        """Most calls have one of a few states, and share it."""
+        reasons = map(calls.finish_reasons.get, range(len(rows)))
+        kinds, places = distinct(list(zip(*points[:, [SPANS, CONTEXT]].T.tolist(), reasons, strict=True)))
+        states = objects(
+            State(0, spans, context, Extras(reason) if reason else NO_EXTRAS)
+            for spans, context, reason in kinds
+        )[places]
+        for place in calls.metadata.keys() | calls.columns.keys():
+            written = sum(map(len, calls.metadata.get(place, ())))
+            states[place] = self._calls.state(rows.item(place))._replace(metadata_bytes=written)
+        return states
 
     def forget(self, lost_keys: Iterable[str]) -> None:
         """Have every call that needs one of these batches written whole again."""
@@ -128,30 +171,37 @@ class Ledger:
             self._calls.carried.all[rows] = True
 
     def shortened(self, marks: Marks, depths: Numbers) -> Marks:
-        """What these marks were when their chains had only so many records."""
+        """What these marks were when their chains had only so many records, which is fewer than now."""
         short = Marks.unsaved(len(depths))
         for at in np.flatnonzero(depths).tolist():
-            chain, state = marks.chains[at][: depths[at] * _LINK.itemsize], marks.states[at]
-            batch, _, length, revision = np.frombuffer(chain, _LINK)[-1].tolist()
-            while state.revision > revision:
+            chain, state = marks.chains[at], marks.states[at]
+            last, following = np.frombuffer(chain, _LINK)[depths[at] - 1 : depths[at] + 1]
+            while state.revision > following["revision"]:
                 state = state.earlier
-            short.points[at, LENGTH], short.points[at, REVISION] = length, revision
-            short.chains[at], short.keys[at], short.states[at] = chain, self.batches[batch].key, state
+            short.points[at, [LENGTH, REVISION]] = following["start"], following["revision"]
+            short.points[at, [SPANS, CONTEXT]] = state.spans, state.context
+            short.chains[at], short.states[at] = chain[: depths[at] * _LINK.itemsize], state
+            short.keys[at] = self.batches[int(last["batch"])].key
         return short
 
     def links(self, chains: Objects) -> Links:
-        listed = chains.tolist()
-        links = np.frombuffer(b"".join(listed), _LINK)
-        depths = np.fromiter(map(len, listed), np.int64, len(listed)) // _LINK.itemsize
-        return Links(depths, self._places(links), links["size"], links["revision"])
+        links = _joined(chains)
+        return Links(_depths(chains), self._places(links), links["size"], links["revision"])
+
+    def places(self, chains: Objects) -> tuple[Numbers, Numbers]:
+        """The first two fields of `links`."""
+        places = [self._places(_joined(part)) for part in _parts(chains)]
+        return _depths(chains), np.concatenate([numbers(), *places])
 
     def _places(self, links: NDArray[np.void]) -> Numbers:
         return np.searchsorted(numbers(list(self.batches)), links["batch"])
 
     def prune(self, chains: Iterable[Objects]) -> None:
         """Drop the batches that none of these chains names."""
-        links = np.frombuffer(b"".join([b"".join(some.tolist()) for some in chains]), _LINK)
-        used = np.bincount(self._places(links), minlength=len(self.batches))
+        used = np.zeros(len(self.batches), np.bool_)
+        for some in chains:
+            for part in _parts(some):
+                used[self._places(_joined(part))] = True
         if not used.all():
             kept = {
                 number: stored
