@@ -15,8 +15,9 @@ import decoding
 import engine_side
 import growth
 from contenders import Cut, Queue, Save, Straw, floor, tokens
-from gateway_side import gateway
+from gateway_side import gateway, paced
 from generate_side import many_prompts
+from kept_turns import million_turns, one_key
 from race import PHASES, race, report, scratch, table
 from restarts import log_of_steps, restarts
 from state_side import large_state
@@ -187,6 +188,9 @@ PARTS += [
     restarts,
     log_of_steps,
     gateway,
+    paced,
+    million_turns,
+    one_key,
     many_prompts,
     large_state,
 ]
