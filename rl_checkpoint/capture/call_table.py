@@ -577,7 +577,7 @@ class CallTable:
         return verified_prefix(
             {
                 "call_id": call_id,
-                "prompt_ids": np.frombuffer(head.prompt, np.uint32),
+                "prompt_ids": np.frombuffer(memoryview(head.prompt).tobytes(), np.uint32),
                 "token_ids": np.frombuffer(self.tokens.read(row, 0, length, 0), np.uint32),
                 "logprobs": np.frombuffer(self.tokens.read(row, 0, length, 1), np.float32),
                 "columns": arrays,

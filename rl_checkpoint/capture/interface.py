@@ -67,7 +67,7 @@ class Adoption(NamedTuple):
 class Adopted(Mapping[str, Prefix]):
     """The calls that a capture has just adopted, as they were then. Each prefix is made on demand.
 
-    It shares their tokens with the capture, and keeps them in memory for as long as it lives.
+    It keeps their tokens in memory for as long as it lives.
     """
 
     def __init__(self, place: object) -> None:
@@ -90,13 +90,13 @@ class Adopted(Mapping[str, Prefix]):
 
     def __getitem__(self, call_id: str) -> Prefix:
         calls, at = self._places[call_id]
-        return calls.prefixes(self._place, slice(at, at + 1))[call_id]
+        return calls.prefixes(self._place, slice(at, at + 1), copies=True)[call_id]
 
     def items(self) -> ItemsView[str, Prefix]:
         """It makes all the prefixes together, which is faster than one by one."""
         prefixes: dict[str, Prefix] = {}
         for calls in self.groups:
-            prefixes |= calls.prefixes(self._place)
+            prefixes |= calls.prefixes(self._place, copies=True)
         return prefixes.items()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Whole calls as columns, on their way from their records into prefixes or a capture.
 
-Invariant: nothing here changes once it is made. So prefixes and a capture share it, and copy no token.
+Invariant: nothing here changes once it is made. So a capture takes it over, and copies no token.
 """
 
 from collections.abc import Mapping
@@ -15,6 +15,13 @@ from rl_checkpoint.format.receipt import NO_LIMIT
 from rl_checkpoint.format.records import Heads
 
 _IDS = np.dtype(np.uint32)
+
+
+def _copy_of(values: NDArray[Any]) -> NDArray[Any]:
+    """It is read-only, and its flag cannot be set again."""
+    return np.frombuffer(values.flatten().view(np.uint8).data.toreadonly(), values.dtype).reshape(
+        values.shape
+    )
 
 
 class Calls(NamedTuple):
@@ -35,12 +42,21 @@ class Calls(NamedTuple):
     """Call `i` has the tokens from `bounds[i]` to `bounds[i + 1]`."""
     chains: Chains
 
-    def prefixes(self, sink: object, places: slice = slice(None)) -> dict[str, Prefix]:
-        """`sink` says which one holds the calls' records."""
+    def prefixes(
+        self, sink: object, places: slice = slice(None), *, copies: bool = False
+    ) -> dict[str, Prefix]:
+        """`sink` says which one holds the calls' records.
+
+        Ask for `copies` if a capture has these calls too, since torch writes even into a read-only array.
+        """
+        own = _copy_of if copies else np.ndarray.view
         first, end, _ = places.indices(len(self.call_ids))
         is_stored = np.diff(self.chains.bounds[first : end + 1]) > 0
         fields = (*self.heads.take(places), self.spans[places], is_stored)
-        bounds, prefixes = self.bounds[first : end + 1].tolist(), {}
+        bounds, prefixes = (self.bounds[first : end + 1] - self.bounds[first]).tolist(), {}
+        ids, logprobs = (
+            own(block[self.bounds[first] : self.bounds[end]]) for block in (self.ids, self.logprobs)
+        )
         for (
             place,
             start,
@@ -58,14 +74,14 @@ class Calls(NamedTuple):
             call_id, metadata = self.call_ids[place], [first_metadata, *self.metadata.get(place, ())]
             columns = {}
             if place in self.columns:
-                columns = {name: rows.view() for name, rows in self.columns[place].items()}
+                columns = {name: own(rows) for name, rows in self.columns[place].items()}
             origin = Origin(sink, self.chains, place, sampling, metadata, columns.copy())
             prefixes[call_id] = verified_prefix(
                 {
                     "call_id": call_id,
-                    "prompt_ids": np.frombuffer(prompt, _IDS),
-                    "token_ids": self.ids[start:stop],
-                    "logprobs": self.logprobs[start:stop],
+                    "prompt_ids": np.frombuffer(memoryview(prompt).tobytes() if copies else prompt, _IDS),
+                    "token_ids": ids[start:stop],
+                    "logprobs": logprobs[start:stop],
                     "columns": columns,
                     "finish_reason": self.finish_reasons.get(place),
                     "max_new_tokens": None if limit == NO_LIMIT else limit,

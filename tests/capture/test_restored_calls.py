@@ -97,7 +97,7 @@ def test_a_restore_holds_the_tokens_once_and_stragglers_do_not_keep_them(tmp_pat
         capture = run.capture("w")
         tracemalloc.start()
         try:
-            prefixes = dict(run.restore([capture]).prefixes.items())
+            prefixes = run.restore([capture]).prefixes
             assert tracemalloc.get_traced_memory()[0] < 36 * MIB
             assert not prefixes["0"].token_ids.flags.writeable
             del prefixes
@@ -135,3 +135,24 @@ def test_by_default_bytes_close_a_batch_and_a_lost_one_costs_only_its_own_calls(
     assert restored.prefixes == {
         one: capture.prefix(one) for one in receipt.acks.keys() - restored.problems.keys()
     }
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("read", [lambda found: found["a"], lambda found: next(iter(found.values()))])
+def test_torch_writing_into_a_restored_prefix_leaves_the_capture_alone(tmp_path, read):
+    import torch
+
+    with Checkpointer(tmp_path) as run:
+        (capture := run.capture("worker")).begin("a", [1, 2])
+        capture.append(
+            "a", [5, 6], [-1.0, -30.0], columns={"routes": np.array([1, 2]), "none": np.zeros((2, 0))}
+        )
+        before = capture.prefix("a")
+        run.save(1, [capture])
+    with Checkpointer(tmp_path) as run:
+        restored = read(run.restore([capture := run.capture("worker")]).prefixes)
+        for prefix in (restored, capture.prefix("a")):
+            for values in (prefix.prompt_ids, prefix.token_ids, prefix.logprobs, prefix.columns["routes"]):
+                torch.from_numpy(values.view(np.uint8)).zero_()
+            assert prefix != before
+        assert capture.prefix("a") == before

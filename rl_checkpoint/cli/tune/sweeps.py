@@ -12,7 +12,7 @@ from rl_checkpoint.cli.tune.writers import Writers
 from rl_checkpoint.runtime.clock import Deadline
 
 MIN_REPEATS, MAX_REPEATS = 3, 25
-CALLS = (16, 64, 256, 512, 1024)
+CALLS = (16, 64, 256, 512, 1024, 2048, 4096)
 IN_FLIGHT = (1, 2, 4, 8, 16, 32)
 PRODUCTS = 50
 _TRIALS_IN_A_BUDGET = 150
