@@ -8,16 +8,17 @@ import asyncio
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint import UNCHANGED, Prefix, config
-from rl_checkpoint.errors import DamagedError
+from rl_checkpoint import UNCHANGED, config
+from rl_checkpoint.errors import CheckpointError, DamagedError, StorageError
 from rl_checkpoint.format.manifest import StateFile
-from rl_checkpoint.gateway.entries import RECORD, Entry, EntryTable, Records, Rows
-from rl_checkpoint.gateway.packs import SPAN, Pack, PackIndex, prefixes_in
+from rl_checkpoint.gateway.entries import RECORD, EntryTable, Records, Rows
+from rl_checkpoint.gateway.packs import SPAN, Pack, PackIndex
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import map_ahead, spawn_future
 from rl_checkpoint.sinks.base import Folder
@@ -76,7 +77,7 @@ class Archive:
         self._packs: dict[int, _Slots] = {}
         self._last_number = 0
         self._sparse: set[int] = set()
-        self._cache: OrderedDict[int, asyncio.Future[dict[str, Any]]] = OrderedDict()
+        self._cache: OrderedDict[int, asyncio.Future[list[bytes]]] = OrderedDict()
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
 
     def load(
@@ -87,11 +88,14 @@ class Archive:
         table, errors = EntryTable(), []
         packs = sorted(stored) if files else []
         found = map_ahead(self._read_index, packs, _READS_AT_ONCE, Deadline(Clock(), config.DEFAULT_TIMEOUT))
-        for pack, index in zip(packs, found, strict=True):
-            if isinstance(index, DamagedError):
-                errors.append(index)
+        for pack, outcome in zip(packs, found, strict=True):
+            if isinstance(outcome, DamagedError):
+                errors.append(outcome)
                 continue
+            index, damage = outcome
             held = self._packs[pack] = _Slots.of(index)
+            if damage:  # The next save mends it.
+                held.unwritten[entry_names(pack)[1]] = index.to_stored() | {"layout": LAYOUT}
             slots = np.flatnonzero(np.unpackbits(np.frombuffer(stored[pack], np.uint8)))
             table.extend(records := index.records[slots], pack, slots, records["tokens"] * held.token_bytes)
         table.tidy()  # A call that was being packed again at the save is in two packs.
@@ -101,10 +105,14 @@ class Archive:
             self._review(pack)
         return table, errors
 
-    def _read_index(self, pack: int) -> PackIndex | DamagedError:
+    def _read_index(self, pack: int) -> tuple[PackIndex, DamagedError | None] | DamagedError:
+        """The pack's own entry has its index too. The error is that of the small one, if it is damaged."""
+        whole, small = entry_names(pack)
         try:
-            return PackIndex.from_stored(read_entry(self._folder, self._files, entry_names(pack)[1]))
+            return PackIndex.from_stored(read_entry(self._folder, self._files, small)), None
         except DamagedError as error:
+            with suppress(DamagedError):
+                return PackIndex.from_stored(read_entry(self._folder, self._files, whole)), error
             return error
 
     def __contains__(self, pack: int) -> bool:
@@ -119,10 +127,8 @@ class Archive:
         index = PackIndex(records, pack.spans, pack.nbytes)
         held = _Slots.of(index)
         held.tokens[slots] = records["tokens"][slots]
-        for name, value in zip(
-            entry_names(number), ({"blocks": pack.blocks}, index.to_stored()), strict=True
-        ):
-            held.unwritten[name] = value | {"layout": LAYOUT}
+        stored, (whole, small) = index.to_stored() | {"layout": LAYOUT}, entry_names(number)
+        held.unwritten = {whole: stored | {"blocks": pack.blocks}, small: stored}
         self._packs[number] = held
         self._review(number)
 
@@ -147,7 +153,7 @@ class Archive:
         return sorted(self._sparse)
 
     def is_written(self, pack: int) -> bool:
-        return not self._packs[pack].unwritten
+        return entry_names(pack)[0] not in self._packs[pack].unwritten
 
     def token_bytes(self, pack: int) -> float:
         """What a token of that pack takes on disk, and in the table."""
@@ -171,24 +177,36 @@ class Archive:
             np.append(table["tokens"][plain], spans["tokens"][is_wanted]),
         )
 
-    async def read(self, pack: int, entries: list[Entry]) -> list[Prefix]:
-        """These calls of one pack, whose checksums have been compared. It raises a `CheckpointError`."""
+    def cached(self, pack: int) -> list[bytes] | None:
+        """A pack's blocks, if they are at hand."""
+        if (reading := self._cache.get(pack)) and reading.done() and not reading.exception():
+            self._cache.move_to_end(pack)
+            return reading.result()
+        return None
+
+    async def read(self, pack: int) -> list[bytes]:
+        """A pack's blocks, whose checksums have been compared. It raises a `CheckpointError`."""
         reading = self._cache.pop(pack, None) or asyncio.ensure_future(self._read(pack))
         self._cache[pack] = reading
         if len(self._cache) > _CACHED_PACKS:
             self._cache.popitem(last=False)
         try:
-            return prefixes_in((await asyncio.shield(reading))["blocks"], entries)
-        except Exception:
+            return await asyncio.shield(reading)
+        except CheckpointError:
             self._cache.pop(pack, None)
             raise
 
-    async def _read(self, pack: int) -> dict[str, Any]:
+    async def _read(self, pack: int) -> list[bytes]:
         name, _ = entry_names(pack)
-        if pack in self and (stored := self._packs[pack].unwritten.get(name)):
-            return stored
-        async with asyncio.timeout(config.DEFAULT_TIMEOUT), self._reading:
-            return await asyncio.wrap_future(spawn_future(read_entry, self._folder, self._files, name))
+        if not (pack in self and (stored := self._packs[pack].unwritten.get(name))):
+            try:
+                async with asyncio.timeout(config.DEFAULT_TIMEOUT), self._reading:
+                    stored = await asyncio.wrap_future(
+                        spawn_future(read_entry, self._folder, self._files, name)
+                    )
+            except TimeoutError:
+                raise StorageError(f"{name} was not read within {config.DEFAULT_TIMEOUT:g} s") from None
+        return list(stored["blocks"])
 
     def contents(self) -> tuple[dict[int, bytes], dict[str, Any]]:
         """For a save: which slots of each pack hold a call, and the packs' entries."""

@@ -62,6 +62,8 @@ class Control:
         calls.index.spare(self._steps.used())
         await self.fleet.start()
         await calls.take_stock(replay=replays)
+        if restored.has_lost_a_pack:
+            calls.index.remove(calls.table.rows(), "unreadable")
         await self._expire()
         await self._storage.start_saving(self._contents)
         log.info("%s", status.of_stored_calls(calls.table, replays=replays))

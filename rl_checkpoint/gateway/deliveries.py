@@ -8,6 +8,7 @@ outlives the process without a sync.
 import asyncio
 import hashlib
 import tempfile
+import time
 from collections.abc import Container, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -29,6 +30,7 @@ class Deliveries:
         self._lines = 0
         self._unwritten: list[str] = []
         self._writing: Future[None] | None = None
+        self._hangs_at = 0.0
         self._turn = asyncio.Lock()
         """It is fair, so replies leave in the order in which they came here."""
 
@@ -65,20 +67,30 @@ class Deliveries:
         self._unwritten += lines
         if lines:
             async with self._turn:
-                await self._write(self._unwritten, replaces=False)
+                await self._write(replaces=False)
 
     async def keep_only(self, call_ids: Container[str]) -> None:
+        """It chooses before it waits, so that a call which is delivered meanwhile stays."""
+        self._delivered = {call_id for call_id in self._delivered if call_id in call_ids}
         async with self._turn:
-            self._delivered = {call_id for call_id in self._delivered if call_id in call_ids}
             if self._lines > 2 * len(self._delivered):
                 self._lines = len(self._delivered)
-                await self._write([f"+{call_id}" for call_id in self._delivered], replaces=True)
+                await self._write(replaces=True)
 
-    async def _write(self, lines: list[str], *, replaces: bool) -> None:
-        if (lines or replaces) and not (self._writing and not self._writing.done()):
+    async def _write(self, *, replaces: bool) -> None:
+        await self._until_written()  # Its own writer may have been cancelled.
+        if (self._unwritten or replaces) and not (self._writing and not self._writing.done()):
+            lines = [f"+{call_id}" for call_id in self._delivered] if replaces else self._unwritten
             self._unwritten = []
             self._writing = spawn_future(_write, self._path, "".join(f"{line}\n" for line in lines), replaces)
-            await asyncio.wait([asyncio.wrap_future(self._writing)], timeout=config.GRACE)
+            self._hangs_at = time.monotonic() + config.GRACE
+            await self._until_written()
+
+    async def _until_written(self) -> None:
+        if self._writing and not self._writing.done():
+            await asyncio.wait(
+                [asyncio.wrap_future(self._writing)], timeout=self._hangs_at - time.monotonic()
+            )
 
 
 def _write(path: Path, text: str, replaces: bool) -> None:

@@ -89,6 +89,7 @@ class Entry:
     @classmethod
     def of(cls, prefix: Prefix, holder: str) -> Self:
         stored = {name: prefix.metadata[name] for name in _METADATA if name in prefix.metadata}
+        stored |= {name: narrowed(stored.get(name)) for name in ("seed", "asked_seed")}
         return cls(**stored, extent=Extent.of(prefix), holder=holder)
 
 
@@ -132,9 +133,14 @@ def halves(digest: str) -> tuple[int, int]:
     return int(digest[:16], 16), int(digest[16:], 16)
 
 
+def narrowed(seed: int | None) -> int | None:
+    """The samples of a request have the seeds that follow its own, and those may pass 63 bits."""
+    return seed and (seed + 2**63) % 2**64 - 2**63
+
+
 def pair_of(key: str, seed: int | None) -> int:
     """A hash of a key and a seed, which together name one sample. It is 0 without a seed."""
-    return 0 if seed is None else (halves(key)[0] + seed * 0x9E3779B97F4A7C15) % (2**64 - 1) + 1
+    return 0 if seed is None else (halves(key)[0] + seed * 0x9E3779B97F4A7C15) % 2**64 or 1
 
 
 def request_fields(seed: int | None, ticket: list[Any] | None) -> dict[str, Any]:

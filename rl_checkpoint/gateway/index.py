@@ -50,6 +50,14 @@ class Lookup(NamedTuple):
     """Whether the client says that it has tried the request before."""
 
 
+class Choice(NamedTuple):
+    """The row of a lookup's call and the rule that gives it, or None and why it gets a new one."""
+
+    lookup: Lookup
+    row: int | None
+    source: str
+
+
 class IdempotencyKey(NamedTuple):
     """Hashes of a request's `Idempotency-Key` with its credential, and of its body."""
 
@@ -231,31 +239,44 @@ class Index:
         """From now on, only a retry gets these calls."""
         self._free(self.table.rows(self.table["is_replayable"] & is_closed), replay=False)
 
+    def choose(
+        self, lookups: list[Lookup], ticket: IdempotencyKey | None, versions: Versions, now: float
+    ) -> list[Choice]:
+        """Which call each lookup would get. It changes nothing."""
+        table, held, choices, were_open = self.table, self._with_ticket(ticket), [], set()
+        of_place = dict(zip(table["place"][held].tolist(), held.tolist(), strict=True))
+        for place, lookup in enumerate(lookups):
+            row, source = of_place.get(place), "retry"
+            is_free = row is not None and not table["is_busy"][row] and row not in were_open
+            if not (is_free and self._fit(np.array([row]), lookup, versions).size):
+                row, source = self._find(lookup, versions, now)
+            if row is not None and table["is_open"][row]:  # No later lookup may find it.
+                table.set(row, is_open=False)
+                were_open.add(row)
+            choices.append(Choice(lookup, row, source))
+        table.set(np.fromiter(were_open, np.intp), is_open=True)
+        return choices
+
     def claim(
         self,
         holder: str,
-        lookups: list[Lookup],
+        choices: list[Choice],
         ticket: IdempotencyKey | None,
         versions: Versions,
         now: float,
     ) -> list[Entry]:
-        """A call for each lookup. Its entry still names its earlier holder, and a new one has no extent."""
-        table, held, claimed = self.table, self._with_ticket(ticket), []
-        of_place = dict(zip(table["place"][held].tolist(), held.tolist(), strict=True))
-        for place, lookup in enumerate(lookups):
-            row, source = of_place.get(place), "retry"
-            if row is None or table["is_busy"][row] or not self._fit(np.array([row]), lookup, versions).size:
-                if row is not None:  # The ticket passes to another call.
-                    table.set(row, ticket=0, ticket_rest=0)
-                row, source = self._find(lookup, versions, now)
+        """Takes what was just chosen. An entry names its earlier holder, and a new one has no extent."""
+        table, claimed = self.table, []
+        passing = set(self._with_ticket(ticket).tolist()) - {choice.row for choice in choices}
+        table.set(np.fromiter(passing, np.intp), ticket=0, ticket_rest=0)
+        for place, (lookup, row, source) in enumerate(choices):
             if row is None:
                 row = self._begin(lookup, now)
             elif table["is_replayable"][row] and table["pair"].item(row) == pair_of(lookup.key, lookup.seed):
                 self.lent_seeds.discard(table["pair"][[row]])
             self.counts["calls", source] += 1
-            claimed.append(
-                self._lend(row, holder, lookup, [*ticket, place] if ticket else None, versions, now)
-            )
+            its_ticket = [*ticket, place] if ticket else None
+            claimed.append(self._lend(row, holder, lookup, its_ticket, versions, now))
         for entry in claimed:
             if len(twins := self._pairs.find(pair_of(entry.key, entry.seed))) > 1:
                 number = np.uint64(entry.number[0] << 32 | entry.number[1])
@@ -263,7 +284,7 @@ class Index:
         return claimed
 
     def claim_anew(self, lost: Entry, holder: str, lookup: Lookup, versions: Versions, now: float) -> Entry:
-        """A new call in the place of a claimed one whose tokens could not be had. Remove that one first."""
+        """A new call in the place of a claimed one that has just been removed."""
         return self._lend(self._begin(lookup, now), holder, lookup, lost.ticket, versions, now)
 
     def _lend(
@@ -311,7 +332,6 @@ class Index:
         return rows.compress(~table["has_asked_seed"][rows] & (table["is_orphan"][rows] | is_recent))
 
     def _find(self, lookup: Lookup, versions: Versions, now: float) -> tuple[int | None, str]:
-        """A stored call and the rule that gives it, or None and the reason for a new one."""
         table = self.table
         if not len(free := self._open_rows(lookup.key)):
             return None, "new"
@@ -323,8 +343,9 @@ class Index:
             return int(found.min()), "retry"
         if len(stored) and not (self.needs_same_weights and versions.was_updated):
             twins = self._pairs.find(pair_of(lookup.key, lookup.seed))
+            twins = twins[table["is_replayable"][twins] & table["is_open"][twins]]
             # The first call nearly always fits, so it is tried before all the others are looked at.
-            for some in (twins[table["is_replayable"][twins]], stored.min(keepdims=True), stored):
+            for some in (twins, stored.min(keepdims=True), stored):
                 if len(found := self._fit(some, lookup, versions)):
                     return int(found.min()), "replay"
         return None, "weights_changed" if len(retried) or len(stored) or len(usable) < len(others) else "new"
@@ -409,6 +430,15 @@ class Index:
         """Removes all calls of these calls' keys."""
         keys = self.table["key"]
         return self.remove(self.table.rows(np.isin(keys, keys[rows])), why) if len(rows) else 0
+
+    def remove_pack(self, pack: int) -> int:
+        """Removes a lost pack's calls, and all that began among them.
+
+        A pack has calls that had ended by some time. Any other that began beside them is longer.
+        """
+        table = self.table
+        rows = table.rows(table["pack"] == pack)
+        return self.remove(np.arange(rows[0], rows[-1] + 1), "unreadable") if len(rows) else 0
 
     def remove_biased(self, trained_keys: NDArray[np.uint64]) -> None:
         """Removes the calls that a save leaves as a biased sample of their key. Remove its own first.

@@ -10,7 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Container, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +17,12 @@ import numpy as np
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, DamagedError, InvalidValueError
 from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.gateway.archive import by_pack
 from rl_checkpoint.gateway.deliveries import Deliveries
 from rl_checkpoint.gateway.entries import Entry, Extent, Rows, extent_fields, mapped
 from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Index, Lookup
 from rl_checkpoint.gateway.members import Members, ReplicaDiedError, ReplicaInterface
+from rl_checkpoint.gateway.packs import prefixes_in
 from rl_checkpoint.gateway.reply_order import ReplyOrder
 from rl_checkpoint.gateway.settings import MAX_BYTES_IN_MEMORY, TRAFFIC_LOG, Settings
 from rl_checkpoint.gateway.storage import Restored, Storage, in_thread
@@ -49,8 +50,8 @@ class KeptCalls:
         """Held while calls are cut or moved."""
         self.order = ReplyOrder()
         self._freed = asyncio.Event()
-        self._loading: set[str] = set()
-        """The calls that were claimed, and are on their way from their packs. A restore begins a new set."""
+        self._restarts = 0
+        """How often the clients have started over."""
         self._is_unreadable = False
         self._were_in_memory: set[str] = set()
 
@@ -77,34 +78,53 @@ class KeptCalls:
             log.warning(
                 "replay is closed again: the first request is a retry, so its harness has not started over"
             )
+        blocks: dict[int, list[bytes]] = {}
         while True:
             async with self.rearranging:
-                freed = self._freed
-                if not (awaited := index.awaited(lookups, ticket)):
-                    entries = index.claim(name, lookups, ticket, self._tracker.versions, time.time())
-                    at_rest = [entry for entry in entries if entry.extent and not entry.holder]
-                    loading = self._loading
-                    loading.update(entry.call_id for entry in at_rest)
+                freed, versions, now = self._freed, self._tracker.versions, time.time()
+                awaited = index.awaited(lookups, ticket)
+                choices = [] if awaited else index.choose(lookups, ticket, versions, now)
+                chosen = [self.table.entry(choice.row) for choice in choices if choice.row is not None]
+                packs = {entry.pack for entry in chosen if not entry.holder}
+                blocks = {
+                    pack: found for pack in packs if (found := blocks.get(pack) or self._archive.cached(pack))
+                }
+                is_recovering = any(entry.holder and entry.holder not in self._members for entry in chosen)
+                if not (awaited or is_recovering or packs - blocks.keys()):
+                    entries = index.claim(name, choices, ticket, versions, now)
                     await self.release()
-                    moved = await self._take_from_others(name, entries)
+                    moved = await self._fetch(name, entries, blocks)
                     break
-            await self._members.ask_all(partial(_show_retry, awaited))
-            await freed.wait()
-        if at_rest:  # A slow store must hold up only the requests that need it.
-            moved |= await self.read(at_rest)
-            loading.difference_update(entry.call_id for entry in at_rest)
-            if loading is not self._loading or name not in self._members:
-                raise refusal(409, "the clients have started over")
-            self._remove_unread(at_rest, moved)
+            if awaited or is_recovering:
+                await self._members.ask_all(partial(_show_retry, awaited))
+                await freed.wait()
+            else:  # A slow store must hold up only the requests that need it.
+                blocks |= await self._read_for_a_request(packs - blocks.keys())
         claimed = list(map(partial(self._claimed, name, moved), entries, lookups))
         await self.release()
         await self._deliveries.note((one.entry.call_id for one in claimed), are_delivered=False)
         return claimed
 
-    async def _take_from_others(self, name: str, entries: list[Entry]) -> dict[str, Prefix]:
+    async def _read_for_a_request(self, packs: set[int]) -> dict[int, list[bytes]]:
+        """To draw a call anew while its pack cannot be read would favour the long ones that are in none."""
+        restarts = self._restarts
+        try:
+            found = await asyncio.gather(*map(self._blocks_of, packs))
+        except CheckpointError as error:
+            raise refusal(503, f"the store has this request's call, and cannot be read: {error}") from None
+        if restarts != self._restarts:
+            raise refusal(409, "the clients have started over")
+        return {pack: blocks for pack, blocks in zip(packs, found, strict=True) if blocks}
+
+    async def _fetch(
+        self, name: str, entries: list[Entry], blocks: dict[int, list[bytes]]
+    ) -> dict[str, Prefix]:
+        """The claimed calls that the replica does not have yet."""
         moved = {}
         for entry in entries:
-            if entry.holder not in ("", name):
+            if entry.extent and not entry.holder:
+                (moved[entry.call_id],) = prefixes_in(blocks[entry.pack], [entry])
+            elif entry.holder not in ("", name):
                 try:
                     moved[entry.call_id] = await self._members[entry.holder].replica.give(entry.call_id)
                 except (KeyError, InvalidValueError, ReplicaDiedError):
@@ -114,7 +134,7 @@ class KeptCalls:
     def _claimed(self, name: str, moved: dict[str, Prefix], entry: Entry, lookup: Lookup) -> Claimed:
         if entry.extent is None:
             return Claimed(entry)
-        if not len(rows := self.table.rows_of([entry.call_id])):  # It was unreadable, or has just expired.
+        if not len(rows := self.table.rows_of([entry.call_id])):  # It has just expired, or died.
             return Claimed(self.index.claim_anew(entry, name, lookup, self._tracker.versions, time.time()))
         turn = self.table["turn"].item(rows[0])
         return Claimed(entry, moved.get(entry.call_id), turn if turn in self.order else 0)
@@ -164,8 +184,7 @@ class KeptCalls:
 
     async def end_requests(self, why: str) -> None:
         """Ends every running request with an error. Hold `rearranging`, and call `take_stock` next."""
-        rows, self._loading = self.table.rows_of(self._loading), set()
-        self.index.resize(rows, holder=0)
+        self._restarts += 1
         await self._members.ask_all(lambda replica: replica.end_requests(why))
 
     # Moving calls
@@ -181,28 +200,34 @@ class KeptCalls:
             releases = [members[name].replica.release(ids) for name, ids in held.items() if name in members]
             await asyncio.gather(*releases, return_exceptions=True)
 
-    async def read(self, entries: list[Entry]) -> dict[str, Prefix]:
-        """Reads these calls from their packs, as far as it can. Those of a damaged pack are removed."""
-        in_order = sorted(entries, key=lambda entry: (entry.pack, entry.slot))
-        reads = [self._read(pack, list(some)) for pack, some in groupby(in_order, lambda entry: entry.pack)]
-        return {prefix.call_id: prefix for found in await asyncio.gather(*reads) for prefix in found}
-
-    async def _read(self, pack: int, entries: list[Entry]) -> list[Prefix]:
-        table = self.table
+    async def _blocks_of(self, pack: int) -> list[bytes] | None:
+        """None if the pack is gone, or damaged. It then has no call any more."""
         try:
-            prefixes = await self._archive.read(pack, entries)
-        except (CheckpointError, TimeoutError) as error:
-            if pack in self._archive and isinstance(error, DamagedError):
-                # Its calls are those that ended at one time, so the rest of their keys would be biased.
-                rows = table.rows((table["pack"] == pack) & (table["holder"] == 0))
-                rows = np.append(rows, table.rows_of(entry.call_id for entry in entries))
-                count = self.index.remove_keys_of(rows, "unreadable")
+            blocks = await self._archive.read(pack)
+        except DamagedError as error:
+            if count := self.index.remove_pack(pack):
                 log.warning("%d calls are generated again: %s", count, error)
-            elif pack in self._archive and not self._is_unreadable:
-                self._is_unreadable = True
-                log.warning("the store cannot be read, so calls that are asked for start anew: %r", error)
-            return []
+            await self.release()
+            return None
+        except CheckpointError as error:
+            if not self._is_unreadable:
+                log.warning("requests for packed calls get 503 until the store can be read: %s", error)
+            self._is_unreadable = True
+            raise
         self._is_unreadable = False
+        return blocks
+
+    async def read(self, rows: Rows) -> list[Prefix]:
+        """Reads these calls from their packs, as far as the store lets it."""
+        table, prefixes = self.table, []
+        for pack, entries in [
+            (pack, list(map(table.entry, some.tolist()))) for pack, some in by_pack(table, rows)
+        ]:
+            try:
+                blocks = await self._blocks_of(pack)
+            except CheckpointError:
+                break
+            prefixes += prefixes_in(blocks, entries) if blocks else []
         return prefixes
 
     async def bring_back(self, prefixes: Iterable[Prefix]) -> None:
@@ -218,15 +243,6 @@ class KeptCalls:
             with suppress(ReplicaDiedError):
                 await member.replica.take([prefix for _, prefix in found])
 
-    async def _wake(self, rows: Rows) -> None:
-        prefixes = await self.read(entries := list(map(self.table.entry, rows.tolist())))
-        self._remove_unread(entries, prefixes)
-        await self.bring_back(prefixes.values())
-
-    def _remove_unread(self, entries: list[Entry], read: Container[str]) -> None:
-        unread = [entry.call_id for entry in entries if entry.call_id not in read]
-        self.index.remove(self.table.rows_of(unread), "unreadable")
-
     async def take_stock(self, *, replay: bool) -> int:
         """Makes the index agree with the replicas. It cuts the tokens of lost weights, and counts them."""
         index, table, versions = self.index, self.table, self._tracker.versions
@@ -239,11 +255,14 @@ class KeptCalls:
         delivered = delivered[~table["delivered"][delivered] & (table["holder"][delivered] == 0)]
         table.set(delivered, delivered=True)
         owners, drawn_by, _ = self._archive.spans(table)
-        await self._wake(np.union1d(owners[~mapped(drawn_by, kept.__contains__)], delivered))
+        # One that cannot be read now is cut when a request gets it.
+        await self.bring_back(
+            await self.read(np.union1d(owners[~mapped(drawn_by, kept.__contains__)], delivered))
+        )
 
         found = await self._members.ask_all(lambda replica: replica.inventory(kept))
         entries = [entry for one in found for entry in one.entries]
-        is_missing = table["holder"] > 0
+        is_missing = np.isin(table["holder"], [table.holder_number(one.holder) for one in found])
         is_missing[table.rows_of(entry.call_id for entry in entries)] = False
         index.remove(table.rows(is_missing), "lost_weights")
         self._put(entries)
@@ -279,11 +298,11 @@ class KeptCalls:
                     table.set(row, holder=table.holder_number(holder))
             rows = table.rows(table["holder"] == dead)
             index.resize(packed := rows[table["pack"][rows] > 0], holder=0, packing=0)
-            await self._wake(packed)
+            await self.bring_back(await self.read(packed))
             found = await self._members.ask_all(lambda replica: replica.inventory(versions.kept, lost))
             entries = {entry.call_id: entry for one in found for entry in one.entries}
             # A call whose new holder has died too waits for the recovery of that one.
-            settled = [dead, *(table.holder_number(one.holder) for one in found)]
+            settled = [0, dead, *(table.holder_number(one.holder) for one in found)]
             rows = table.rows_of(set(lost) - entries.keys())
             index.remove(rows[np.isin(table["holder"][rows], settled)], None)
             # A report may have removed some meanwhile, and those must not come back.

@@ -48,9 +48,9 @@ class Packer:
         calls, table = self._calls, self._calls.table
         for pack in self._archive.sparse[:_SPARSE_AT_ONCE]:
             rows = table.rows((table["pack"] == pack) & (table["holder"] == 0))
-            prefixes = await calls.read(list(map(table.entry, rows.tolist())))
+            prefixes = await calls.read(rows)
             async with calls.rearranging:
-                await calls.bring_back(prefixes.values())
+                await calls.bring_back(prefixes)
 
     def _mark_replayed(self) -> bool:
         """A call that was only replayed goes back to the pack that it came from. Returns whether any does."""
@@ -89,7 +89,8 @@ class Packer:
                 return
         async with calls.rearranging:
             found = table.find(packed_ids)
-            slots = np.flatnonzero((found >= 0) & (table["packing"][found] == number))
+            slots = np.flatnonzero(found >= 0)
+            slots = slots[table["packing"][found[slots]] == number]
             if len(slots):
                 records = np.zeros(len(found), RECORD)
                 records[slots] = table.records(found[slots])

@@ -20,7 +20,7 @@ from rl_checkpoint.gateway import storage
 from rl_checkpoint.gateway.answers import AnswerError, refusal
 from rl_checkpoint.gateway.caller import Caller
 from rl_checkpoint.gateway.control import Control
-from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, Entry, Extent
+from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, Entry, Extent, narrowed
 from rl_checkpoint.gateway.generation import Generation
 from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Lookup
 from rl_checkpoint.gateway.kept_calls import Claimed
@@ -78,7 +78,7 @@ class Replica:
             key = self._hash(exchange.path, credential, versions.without_suffix(spec.model), spec.settings)
             key.update(spec.ids.tobytes())
             lookups.append(
-                Lookup(key.hexdigest(), spec.seed, versions.version_of(spec.model), form, is_retry)
+                Lookup(key.hexdigest(), narrowed(spec.seed), versions.version_of(spec.model), form, is_retry)
             )
         if not (name := exchange.caller.header("idempotency-key")):
             return lookups, None

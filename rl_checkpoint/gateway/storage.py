@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import errno
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -28,7 +29,6 @@ from rl_checkpoint.gateway.settings import Settings
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.pool import spawn_future
-from rl_checkpoint.sinks.base import is_out_of_space
 from rl_checkpoint.site.profile import load_profile
 from rl_checkpoint.store import state
 from rl_checkpoint.store.reader import Kept, NoStoreError, Reader, open_reader
@@ -82,6 +82,8 @@ class Restored(NamedTuple):
     """The capture that has resumed each call of the last save."""
     later: list[Prefix]
     """The calls that began after that save."""
+    has_lost_a_pack: bool
+    """Whether unknown calls are missing. They had ended early, so the rest would be too long a sample."""
 
 
 def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
@@ -178,8 +180,8 @@ class Storage:
         holders, later = self._restore_calls(captures)
         table, errors = self.archive.load(run_of(self.run).state_files, stored.packs)
         if errors:
-            log.warning("the calls of %d packs are dropped: %s", len(errors), errors[0])
-        return Restored(stored.state, stored.lent_seeds, table, holders, later)
+            log.warning("the stored calls are dropped, since nothing says which a pack had: %s", errors[0])
+        return Restored(stored.state, stored.lent_seeds, table, holders, later, bool(errors))
 
     def _restore_calls(self, captures: list[object]) -> tuple[Mapping[str, str], list[Prefix]]:
         try:
@@ -227,12 +229,14 @@ class Storage:
                 saved = self.run.save(self.reports, captures, state=entries, policy_version=version)
                 break
             except (SaveError, StorageError) as error:
-                if not (tries_left and (isinstance(error, SaveError) or is_out_of_space(error))):
+                is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+                if not (tries_left and (is_full or isinstance(error, SaveError))):
                     raise
-            if tries_left == 1:  # The commit that drops the empty packs needs room, and they may have it.
+            if is_full:  # The commit that drops the empty packs needs room, and they may have it.
                 run.log.check_fence()
+                empty = {name: file for name, file in run.state_files.items() if name not in entries}
                 run.store.state.delete(
-                    file.name for name, file in run.state_files.items() if name not in entries
+                    file.name for name, file in empty.items() if not name.endswith("index")
                 )
         self.archive.saved(run.state_files)
         self._is_late = False

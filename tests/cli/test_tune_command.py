@@ -103,7 +103,7 @@ def test_rounds_are_interleaved_and_no_trial_starts_after_the_budget(budget, mea
     assert all(len(set(tried[at : at + 3])) == 3 for at in range(0, 9 * bool(measured), 3))
 
 
-@pytest.mark.parametrize(("budget", "calls"), [(0, 16), (1, 16), (45, 256), (600, 1024)])
+@pytest.mark.parametrize(("budget", "calls"), [(0, 16), (1, 16), (45, 256), (600, 2048)])
 def test_cuts_are_sized_to_the_budget(budget, calls):
     clock = ManualClock()  # A call takes a millisecond.
     writers = SimpleNamespace(run=lambda trial, timeout: clock.advance(trial.calls / 1000))

@@ -210,18 +210,19 @@ class Gateway(Client):
         table = self.service.control.calls.table
         return {entry.call_id: entry for entry in map(table.entry, table.rows())}
 
-    async def until_settled(self):
-        await eventually(lambda: not self.service._server._replica._wanted)
-        await eventually(lambda: not self.service._server._replica._settling)
+    async def until_settled(self, running=0):
+        replica = self.service._server._replica
+        await eventually(lambda: replica._wanted == running and not replica._settling)
 
-    async def pack(self):
-        """Moves all calls from memory into one pack. No request may be open."""
-        await self.until_settled()
+    async def pack(self, running=0):
+        """Moves all calls from memory into one pack, but for those that are `running` for the first time."""
+        await self.until_settled(running)
         with pytest.MonkeyPatch.context() as patch:
             in_memory = (await self.status())["kept"]["bytes_in_memory"]
             patch.setattr(config, "PACK_BYTES", in_memory or config.PACK_BYTES)
             await self.service.control.packer.pack()
         assert not (await self.status())["kept"]["bytes_in_memory"], "calls are still in memory"
+        await self.service.save()  # Until now, the batches have them too.
 
     async def until_state_is_saved(self):
         """News of the weights starts a save at once. This waits for that, and starts none."""

@@ -1,5 +1,6 @@
 """Calls that no request has move from memory into packs, and are given out from there as they were."""
 
+import asyncio
 import gc
 import json
 import os
@@ -23,9 +24,11 @@ from test_store_faults import flip_a_bit, settle
 from rl_checkpoint import Capture, Checkpointer, StorageError, config, open_sink
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.gateway import archive
+from rl_checkpoint.gateway.deliveries import Deliveries
 from rl_checkpoint.gateway.entries import Entry, EntryTable
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.packs import pack_of, prefixes_in
+from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.stored_reply import columns_of
 from rl_checkpoint.gateway.trained import Trained, compare
 from rl_checkpoint.store.reader import open_reader
@@ -220,8 +223,10 @@ async def test_gc_deletes_the_packs_that_a_dead_gateway_has_dropped(world, capsy
     assert main(["gc", store, "--delete"]) == 0 and not any(path.exists() for path in dropped)
 
 
-@pytest.mark.parametrize("reports", [True, False])
-async def test_a_restore_cuts_a_packed_call_or_catches_up_with_it(world, caplog, monkeypatch, reports):
+@pytest.mark.parametrize(("reports", "is_readable"), [(True, True), (False, True), (False, False)])
+async def test_a_restore_cuts_a_packed_call_or_catches_up_with_it(
+    world, caplog, monkeypatch, reports, is_readable
+):
     monkeypatch.setattr(config, "LABEL_CHECK_EVERY", 0.002)
     job = await Job(world, server := await world.server(), await world.gateway(server)).restore(0)
     trained = await job.ask(0)
@@ -234,51 +239,109 @@ async def test_a_restore_cuts_a_packed_call_or_catches_up_with_it(world, caplog,
     await job.ask(1)
     await job.gateway.pack()
     await job.kill_everything()
-    await job.restore(0)
+    with monkeypatch.context() as patch:
+        if not is_readable:
+            patch.setattr(archive, "read_entry", unreadable)
+        await job.restore(0)
     if reports:
         assert "to step 1: 13 tokens" in caplog.text
         assert reused(await job.train(0, 1) + await job.ask(1)) == [8, 8]
     else:
-        assert job.answer["tokens_cut"] == 13
+        assert job.answer["tokens_cut"] == (13 if is_readable else 8)
     again = await job.gateway.sample(seed=7)
     assert (again.ids, reused([again])) == ((long.ids, [8]) if reports else (drawn(7, 8), [3]))
 
 
-@pytest.mark.parametrize("entry", ["pack-1", "pack-1-index"])
-async def test_a_damaged_pack_costs_its_calls_and_gives_no_wrong_token(world, caplog, capsys, entry):
-    gateway, _ = await packed(world, [1, 2], [3])
+@pytest.mark.parametrize(
+    ("entries", "tokens"),
+    [
+        (["pack-2"], [8, 0, 0, 0, 8]),
+        (["pack-2-index"], [8, 8, 3, 8, 8]),
+        (["pack-2", "pack-2-index"], [0] * 5),
+        (["gateway"], [8, 8, 3, 8, 8]),
+    ],
+)
+async def test_damage_to_a_pack_spares_no_long_call_that_began_among_its_own(world, capsys, entries, tokens):
+    gateway, server = await packed(world, [1])
+    await ask(gateway, [2])
+    server.hold_at(1 + 3)
+    long = gateway.begin(prompt=[3], seed=3)
+    await gateway.until_generated(2 * 8 + 3)
+    await gateway.sample(prompt=[4], seed=4, limit=2)
+    await gateway.pack(running=1)
+    long.cancel()
+    await eventually(lambda: not server.running)
+    server.hold_at(None)
+    await ask(gateway, [5])
     await gateway.stop()
     store = gateway.settings.store
-    flip_a_bit(path := files_of(store)[entry])
+    for entry in entries:
+        flip_a_bit(path := files_of(store)[entry])
     assert main(["verify", store]) == 1 and path.name in capsys.readouterr().out
-    out = f"{store}.jsonl"
-    assert main(["export", store, "--out", out]) == 1 and path.name in capsys.readouterr().err
-    assert main(["export", store, "--out", out, "--salvage"]) == 0
-    assert [json.loads(line)["status"] for line in Path(out).read_text().splitlines()][-1] == "saved"
+    assert main(["export", store, "--out", f"{store}.jsonl"]) == ("pack-2" in entries)
+    assert main(["export", store, "--out", f"{store}.jsonl", "--salvage"]) == 0
+    assert ("warning" in capsys.readouterr().err) == ("pack-2" in entries)
     gateway = await world.gateway(**vars(gateway.settings) | {"replay": True})
-    samples = await ask(gateway, [1, 2, 3])
-    assert [sample.ids for sample in samples] == [drawn(seed, 8, start=1) for seed in (1, 2, 3)]
-    assert reused(samples) == [0, 0, 8] and caplog.text.count(path.name) == 1
+    limits = {seed: 2 if seed == 4 else 8 for seed in range(1, 6)}
+    samples = [await gateway.sample(prompt=[seed], seed=seed, limit=limit) for seed, limit in limits.items()]
+    assert [one.ids for one in samples] == [drawn(seed, limit, start=1) for seed, limit in limits.items()]
+    assert reused(samples) == list(map(min, tokens, limits.values()))
     await gateway.stop()
     assert main(["verify", store]) == 0
 
 
-async def test_a_store_that_cannot_be_read_costs_only_the_calls_that_are_asked_for(
-    world, caplog, monkeypatch
-):
-    gateway, _ = await packed(world, [1, 2, 3])
-    before = set(gateway.entries())
+def unreadable(*_):
+    raise StorageError("the store is down")
+
+
+async def test_a_store_that_cannot_be_read_costs_no_call(world, caplog, monkeypatch):
+    gateway, _ = await packed(world, [1, 2])
     await gateway.tell("replay")
-
-    def fails(*_):
-        raise StorageError("the store is down")
-
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "read_entry", fails)
-        samples = await ask(gateway, [1, 2])
-        await gateway.service.control.packer.pack()
-    assert reused(samples) == [0, 0] and before.isdisjoint(ids_of(samples))
-    assert caplog.text.count("the store is down") == 1 and reused(await ask(gateway, [3])) == [8]
+        patch.setattr(archive, "read_entry", unreadable)
+        for prompts in ([[1]], [[3], [2]]):
+            with pytest.raises(RefusedError, match=r"503.*the store is down"):
+                await gateway.samples(prompt=prompts)
+        assert reused(await ask(gateway, [3])) == [0]
+    assert caplog.text.count("the store is down") == 1 and reused(await ask(gateway, [1, 2])) == [8, 8]
+
+
+async def test_a_table_that_is_emptied_while_its_calls_are_packed(world, monkeypatch):
+    gateway, _ = await packed(world)
+    await ask(gateway, [1])
+    control, pack = gateway.service.control, Replica.pack
+
+    async def meanwhile(replica, call_ids):
+        result = await pack(replica, call_ids)
+        await gateway.tell("saved", step=1)
+        control.calls.table.tidy()
+        assert result[0] and not len(control.calls.table)
+        return result
+
+    monkeypatch.setattr(Replica, "pack", meanwhile)
+    await gateway.pack()
+    assert packs_of(gateway) == []
+
+
+async def test_a_delivery_while_old_ones_are_forgotten_is_noted(tmp_path):
+    deliveries = Deliveries.open(str(tmp_path), b"")
+    await deliveries.note(["old", "older", "oldest"], are_delivered=True)
+    cancelled = asyncio.create_task(deliveries.note(["gone"], are_delivered=True))
+    forgetting = asyncio.create_task(deliveries.keep_only(()))
+    noting = asyncio.create_task(deliveries.note(["new"], are_delivered=True))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.gather(forgetting, noting)
+    assert list(Deliveries.open(str(tmp_path), b"")) == ["new"]
+
+
+async def test_the_seeds_of_a_requests_samples_may_pass_63_bits(world):
+    gateway, _ = await packed(world)
+    first = await gateway.samples(seed=2**63 - 1, n=2)
+    await gateway.pack()
+    await gateway.tell("replay")
+    again = await gateway.samples(seed=2**63 - 1, n=2)
+    assert [one.ids for one in again] == [one.ids for one in first] and reused(again) == [8, 8]
 
 
 async def test_a_slow_read_holds_up_no_other_request_and_a_restart_meanwhile_loses_nothing(
@@ -300,7 +363,6 @@ async def test_a_slow_read_holds_up_no_other_request_and_a_restart_meanwhile_los
         await ask(gateway, [2])
         await gateway.tell("replay")
         again = gateway.begin(prompt=[1], seed=1)
-        await eventually(lambda: gateway.service.control.calls._loading)
     finally:
         may_end.set()
     with pytest.raises(RefusedError, match="409"):

@@ -86,7 +86,7 @@ def starts_in(path):
         return {}
     reader = open_reader(str(path.parent.parent))
     batch = chains.load(Fetcher(reader.store.batches, reader.deadline), path.name).contents
-    return {call_id: int(batch.starts[row]) for call_id, row in batch.rows.items()}
+    return {call_id: int(batch.records.starts[row]) for call_id, row in batch.rows.items()}
 
 
 def newest_manifest(store):

@@ -1,8 +1,10 @@
 """What the inspecting commands know of the calls that a gateway keeps in packs."""
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rl_checkpoint.cli.inspect.values import inert
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.manifest import Manifest
@@ -19,7 +21,7 @@ def pack_entries(manifest: Manifest) -> list[str]:
 
 
 class PackedCalls:
-    """Those that are only in packs. A damaged index raises, since it alone has its calls' ids."""
+    """Those that are only in packs. It raises for a pack whose index is lost, with its calls' ids."""
 
     def __init__(self, reader: Reader, manifest: Manifest, *, skips_damage: bool = False) -> None:
         self._reader, self._manifest = reader, manifest
@@ -31,10 +33,15 @@ class PackedCalls:
             from rl_checkpoint.gateway.archive import Archive, read_entry
 
             folder = reader.store.state
-            stored = read_entry(folder, manifest.state, "gateway")["packs"]
-            table, errors = Archive(folder).load(manifest.state, stored)
-            if errors and not skips_damage:
-                raise errors[0]
+            try:
+                stored = read_entry(folder, manifest.state, "gateway")
+            except DamagedError:
+                stored = read_entry(folder, manifest.state, "gateway_copy")
+            table, errors = Archive(folder).load(manifest.state, stored["packs"])
+            for error in errors:
+                if not skips_damage:
+                    raise error
+                print(inert(f"rl-checkpoint: warning: a pack's calls are left out: {error}"), file=sys.stderr)
             table.set(table.rows_of(manifest.table.call_ids), is_kept=False)
             self._found = table, (rows := table.rows())
             self.calls, self.tokens = len(rows), int(table["tokens"][rows].sum())
