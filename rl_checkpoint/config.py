@@ -96,7 +96,7 @@ FINGERPRINT_EVERY = 30.0
 
 GATEWAY_SAVE_EVERY = 30.0
 """What streams in between rolls forward, so these saves only free disk and keep a restart short."""
-PACK_EVERY = 5.0
+PACK_EVERY = 2.0
 """How often the gateway moves the calls that no request has from memory into packs."""
 PACK_BYTES = 6 * 2**20
 """The memory that the calls of one pack have taken. Fewer stay where they are."""

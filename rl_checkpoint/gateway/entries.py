@@ -100,8 +100,7 @@ _METADATA = (
 
 RECORD = np.dtype(
     [
-        *((name, "<u8") for name in ("number", "key", "key_rest", "pair")),
-        *((name, "<u8") for name in ("ticket", "ticket_rest", "body", "body_rest")),
+        *((name, "<u8") for name in ("number", "key", "key_rest", "pair", "ticket", "body")),
         *((name, "<i8") for name in ("seed", "asked_seed")),
         *((name, "<f8") for name in ("began", "sent", "left", "ended")),
         *((name, "<u4") for name in ("place", "sent_start", "left_at", "tokens", "oldest", "newest")),
@@ -128,9 +127,9 @@ _IN_MEMORY = {
 }
 
 
-def halves(digest: str) -> tuple[int, int]:
-    """A hash of 32 hex digits, as two numbers."""
-    return int(digest[:16], 16), int(digest[16:], 16)
+def first_half(digest: str) -> int:
+    """The first 64 bits of a hash. Only a key needs more, since no other check stands behind it."""
+    return int(digest[:16], 16)
 
 
 def narrowed(seed: int | None) -> int | None:
@@ -140,14 +139,14 @@ def narrowed(seed: int | None) -> int | None:
 
 def pair_of(key: str, seed: int | None) -> int:
     """A hash of a key and a seed, which together name one sample. It is 0 without a seed."""
-    return 0 if seed is None else (halves(key)[0] + seed * 0x9E3779B97F4A7C15) % 2**64 or 1
+    return 0 if seed is None else (first_half(key) + seed * 0x9E3779B97F4A7C15) % 2**64 or 1
 
 
 def request_fields(seed: int | None, ticket: list[Any] | None) -> dict[str, Any]:
     """The columns that say which request last had a call."""
-    name, body, place = ticket or ("0" * 32, "0" * 32, 0)
-    hashes = zip(("ticket", "ticket_rest", "body", "body_rest"), halves(name) + halves(body), strict=True)
-    return {"asked_seed": seed or 0, "has_asked_seed": seed is not None, "place": place, **dict(hashes)}
+    name, body, place = ticket or ("0", "0", 0)
+    hashes = {"ticket": first_half(name), "body": first_half(body)}
+    return {"asked_seed": seed or 0, "has_asked_seed": seed is not None, "place": place, **hashes}
 
 
 def extent_fields(extent: Extent | None) -> dict[str, Any]:
@@ -156,12 +155,11 @@ def extent_fields(extent: Extent | None) -> dict[str, Any]:
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
-    key, key_rest = halves(entry.key)
     sent_start, sent = entry.sent or (entry.number[0], entry.began)
     return {
         "number": entry.number[0] << 32 | entry.number[1],
-        "key": key,
-        "key_rest": key_rest,
+        "key": first_half(entry.key),
+        "key_rest": int(entry.key[16:], 16),
         "pair": pair_of(entry.key, entry.seed),
         "seed": entry.seed or 0,
         "began": entry.began,
@@ -180,9 +178,6 @@ def _fields(entry: Entry) -> dict[str, Any]:
 def entry_of(fields: dict[str, Any]) -> Entry:
     """`fields` has the values of a `RECORD`, and may have a row's `nbytes`, `pack` and `slot`."""
 
-    def digest(name: str) -> str:
-        return f"{fields[name]:016x}{fields[f'{name}_rest']:016x}"
-
     def time(name: str) -> float | None:
         return None if math.isnan(fields[name]) else float(fields[name])
 
@@ -191,12 +186,12 @@ def entry_of(fields: dict[str, Any]) -> Entry:
         fields.get("nbytes", 0), fields["oldest"], fields["newest"], time("ended"), fields["tokens"]
     )
     return Entry(
-        digest("key"),
+        f"{fields['key']:016x}{fields['key_rest']:016x}",
         number,
         fields["began"],
         fields["seed"] if fields["pair"] else None,
         fields["asked_seed"] if fields["has_asked_seed"] else None,
-        [digest("ticket"), digest("body"), fields["place"]] if fields["ticket"] else None,
+        [f"{fields['ticket']:016x}", f"{fields['body']:016x}", fields["place"]] if fields["ticket"] else None,
         fields["delivered"],
         fields["given_up"],
         fields["left_at"],
@@ -332,6 +327,8 @@ class EntryTable:
 
     def tidy(self) -> None:
         """Frees the rows that were removed, and sorts the rest. Of two with one number, the later stays."""
+        if self["is_kept"].all() and (self["number"][:-1] < self["number"][1:]).all():
+            return
         rows = self.rows()
         rows = rows[np.argsort(self["number"][rows], kind="stable")]
         numbers = self["number"][rows]

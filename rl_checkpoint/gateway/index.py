@@ -26,7 +26,7 @@ from rl_checkpoint.gateway.entries import (
     RowFinder,
     Rows,
     extent_fields,
-    halves,
+    first_half,
     mapped,
     pair_of,
     request_fields,
@@ -151,9 +151,9 @@ class Index:
         self._open = RowFinder(table["key"], table.rows(table["is_open"]))
         self._pairs = RowFinder(table["pair"], table.rows(table["pair"] > 0))
         self._tickets = RowFinder(table["ticket"], table.rows(table["ticket"] > 0))
-        self._count = len(rows := table.rows())
-        self.nbytes = self.bytes_in_memory = 0
-        self._count_bytes(rows, 1)
+        self._count = int(np.count_nonzero(table["is_kept"]))
+        self.nbytes = int(table["nbytes"].sum(where=table["is_kept"]))
+        self.bytes_in_memory = int(table["nbytes"].sum(where=table["holder"] > 0))
 
     def tidy(self) -> None:
         """Call it now and then. It frees the memory of the calls that were removed."""
@@ -210,18 +210,18 @@ class Index:
     # Requests
 
     def _with_ticket(self, ticket: IdempotencyKey | None) -> Rows:
-        table, (name, rest) = self.table, halves(ticket.name) if ticket else (0, 0)
+        table, name = self.table, first_half(ticket.name) if ticket else 0
         rows = self._tickets.find(name)
-        return rows.compress(table["is_kept"][rows] & (table["ticket_rest"][rows] == np.uint64(rest)))
+        return rows.compress(table["is_kept"][rows] & (table["ticket"][rows] == np.uint64(name)))
 
     def _open_rows(self, key: str) -> Rows:
-        rows = self._open.find(halves(key)[0])
+        rows = self._open.find(first_half(key))
         return rows.compress(self.table["is_open"][rows])
 
     def awaited(self, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[str]:
         """The calls of an earlier try of the request, if that may not have let go of them yet."""
         table, held = self.table, self._with_ticket(ticket)
-        if ticket and (table["body"][held] != np.uint64(halves(ticket.body)[0])).any():
+        if ticket and (table["body"][held] != np.uint64(first_half(ticket.body))).any():
             raise refusal(422, "this Idempotency-Key was used with another request")
         rows = np.concatenate([self._open_rows(key) for key in {lookup.key for lookup in lookups}])
         return table.call_ids(np.append(held[table["is_busy"][held]], rows[table["is_leaving"][rows]]))
@@ -268,7 +268,7 @@ class Index:
         """Takes what was just chosen. An entry names its earlier holder, and a new one has no extent."""
         table, claimed = self.table, []
         passing = set(self._with_ticket(ticket).tolist()) - {choice.row for choice in choices}
-        table.set(np.fromiter(passing, np.intp), ticket=0, ticket_rest=0)
+        table.set(np.fromiter(passing, np.intp), ticket=0)
         for place, (lookup, row, source) in enumerate(choices):
             if row is None:
                 row = self._begin(lookup, now)
@@ -319,7 +319,7 @@ class Index:
     def _fit(self, rows: Rows, lookup: Lookup, versions: Versions) -> Rows:
         """Those calls of the lookup's key whose tokens' weights have led to those that would serve it."""
         table = self.table
-        has_key = table["key_rest"][rows] == np.uint64(halves(lookup.key)[1])
+        has_key = table["key_rest"][rows] == np.uint64(int(lookup.key[16:], 16))
         stands = (versions.first_version <= table["oldest"][rows]) & (table["newest"][rows] <= lookup.version)
         return rows.compress(has_key & stands & (table["tokens"][rows] > 0))
 

@@ -6,6 +6,7 @@ lies and never whether it is kept, and its save cuts every running call too. So 
 """
 
 import asyncio
+from collections import defaultdict
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from rl_checkpoint.gateway.members import Members, ReplicaDiedError
 from rl_checkpoint.gateway.storage import Storage
 
 _SPARSE_AT_ONCE = 16
-_PACKS_AT_ONCE = 4
 
 
 class Packer:
@@ -26,7 +26,8 @@ class Packer:
         self._calls, self._members, self._storage = calls, members, storage
         self._archive = storage.archive
         self._round = asyncio.Lock()
-        self._encoding = asyncio.Semaphore(_PACKS_AT_ONCE)
+        self._encoding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Each replica makes one pack at a time, since it copies that pack's calls."""
 
     async def run(self) -> None:
         while True:
@@ -78,7 +79,7 @@ class Packer:
 
     async def _pack(self, name: str, call_ids: list[str]) -> None:
         calls, table, number = self._calls, self._calls.table, self._archive.new_number()
-        async with self._encoding:
+        async with self._encoding[name]:
             # Whatever changes a call from now on takes this mark off it.
             rows = table.rows_of(call_ids)
             rows = rows[~table["is_busy"][rows] & (table["holder"][rows] == table.holder_number(name))]

@@ -87,7 +87,7 @@ def test_a_pack_gives_back_every_bit(calls, repeats):
 
 @given(st.none() | st.integers(-(2**63), 2**63 - 1), st.booleans())
 def test_a_row_gives_back_its_entry(seed, is_plain):
-    ticket, sent, left = (None, None, None) if is_plain else (["1" + "0" * 31, "f" * 32, 3], [8, 2.5], 3.5)
+    ticket, sent, left = (None, None, None) if is_plain else (["1" + "0" * 15, "f" * 16, 3], [8, 2.5], 3.5)
     entry = Entry("0f" * 16, [7, 2**32 - 1], 1.5, seed, seed, ticket, is_plain, True, 4, left, sent, "whole")
     table = EntryTable()
     assert table.entry(table.append(entry)).metadata() == entry.metadata()

@@ -23,7 +23,7 @@ DIGESTS = {
     "gateway/layout2_steps": "364746b8da4d67f2",
     "gateway/layout2_stops": "185f97bbdea75a51",
     "gateway/layout3": "891c532bd74571c1",
-    "gateway/layout4": "40e1eaf4ba97c5c1",
+    "gateway/layout4": "f28e27572db3c38c",
 }
 
 
