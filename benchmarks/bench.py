@@ -17,7 +17,7 @@ import growth
 from contenders import Cut, Queue, Save, Straw, floor, tokens
 from gateway_side import gateway, paced
 from generate_side import many_prompts
-from kept_turns import million_turns, one_key
+from kept_turns import million_turns, one_key, replicas
 from race import PHASES, race, report, scratch, table
 from restarts import log_of_steps, restarts
 from state_side import large_state
@@ -191,6 +191,7 @@ PARTS += [
     paced,
     million_turns,
     one_key,
+    replicas,
     many_prompts,
     large_state,
 ]

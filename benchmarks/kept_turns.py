@@ -206,5 +206,27 @@ def one_key(rounds):
     table(["calls of one key that are replayed", "s", "the gateway's CPU, s"], rows)
 
 
+def replicas(rounds, turns=3_000):
+    """What a request costs the one control, which decides how many servers a gateway can stand before."""
+    with (
+        scratch() as store,
+        _process(__file__) as (server, _),
+        _gateway(server, Path(store).absolute(), "--replicas=2") as (root, process),
+    ):
+        _ask(root, [[_prompt(turns + turn)] for turn in range(100)], reused=0)
+        names = {child: " ".join(child.cmdline()) for child in process.children(recursive=True)}
+        actors = {
+            part: [child for child, name in names.items() if f"_{part.title()}Actor" in name]
+            for part in ("control", "replica")
+        }
+        before = {part: sum(map(_cpu, its)) for part, its in actors.items()}
+        _ask(root, [[_prompt(turn)] for turn in range(turns)], reused=0, at_once=32)
+        cpu = {part: sum(map(_cpu, its)) - before[part] for part, its in actors.items()}
+        process.terminate()
+        process.wait()
+    rows = [[part, f"{1000 * seconds / turns:.1f}"] for part, seconds in cpu.items()]
+    table([f"a request for {TOKENS} tokens, with two replicas", "CPU, ms"], rows)
+
+
 if __name__ == "__main__":
     asyncio.run(_server())

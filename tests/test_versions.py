@@ -38,6 +38,7 @@ def test_the_adapters_check_the_bounds_of_pyproject():
         "renderers",
         "tqdm",
         "xxhash",
+        "zstandard",
     }
 
 
