@@ -9,7 +9,6 @@ import json
 import re
 import resource
 import statistics
-import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -17,9 +16,9 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
-import psutil
 from aiohttp import web
 from paced_server import STEP
+from processes import cpu_seconds, gateway_on, serving
 from race import scratch, table
 
 STREAMS, TOKENS = 4_096, 256
@@ -126,18 +125,8 @@ async def _relay(upstream):
 
 
 @contextmanager
-def _process(*arguments):
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as child:
-        try:
-            yield child.stdout.readline().split()[-1], psutil.Process(child.pid)
-        finally:
-            child.kill()
-
-
-@contextmanager
 def _gateway(upstream):
-    command = ["-m", "rl_checkpoint.cli", "serve", f"--upstream={upstream}", "--port=0"]
-    with scratch() as store, _process(*command, f"--store={store}") as (root, process):
+    with scratch() as store, gateway_on(upstream, store) as (root, process):
         process.store = Path(store)
         yield root, process
 
@@ -169,14 +158,14 @@ async def _stream_all(root, process):
     """Tokens a second from the requests to the last token, the CPU's microseconds for each, and MiB."""
     loop, (host, port) = asyncio.get_running_loop(), root.removeprefix("http://").split(":")
     clients = [await loop.create_connection(_Listener, host, int(port)) for _ in range(STREAMS)]
-    cpu = sum(process.cpu_times()[:2])
+    cpu = cpu_seconds(process)
     for number, (transport, _) in enumerate(clients):
         asked = BODY | {"max_tokens": TOKENS, "stream": True, "priority": STREAMS, "seed": number}
         head = f"POST {ROUTE} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(body := json.dumps(asked))}"
         transport.write(f"{head}\r\n\r\n{body}".encode())
     started = time.perf_counter()
     await asyncio.gather(*(listener.ended for _, listener in clients))
-    seconds, cpu = time.perf_counter() - started, sum(process.cpu_times()[:2]) - cpu
+    seconds, cpu = time.perf_counter() - started, cpu_seconds(process) - cpu
     for transport, listener in clients:
         assert listener.tokens() == TOKENS
         transport.close()
@@ -231,9 +220,9 @@ def _allow_sockets():
 
 def gateway(rounds):
     _allow_sockets()
-    with _process(__file__) as (server, _):
+    with serving(__file__) as (server, _):
         middles = {
-            "a bare aiohttp relay": lambda: _process(__file__, server),
+            "a bare aiohttp relay": lambda: serving(__file__, server),
             "the gateway": lambda: _gateway(server),
         }
         seen = {name: [] for name in middles}
@@ -282,9 +271,9 @@ async def _ask_at_a_pace(root, process, tokens, settings, *, updates):
             async with session.post(root + "/collective_rpc", json={"method": "reload_weights"}) as response:
                 assert response.status == 200
         await ask(0, 4)  # The gateway probes a server once.
-        cpu = sum(process.cpu_times()[:2])
+        cpu = cpu_seconds(process)
         await asyncio.gather(*(ask(number, tokens) for number in range(PACED_REQUESTS)))
-        return 1e6 * (sum(process.cpu_times()[:2]) - cpu) / (PACED_REQUESTS * tokens)
+        return 1e6 * (cpu_seconds(process) - cpu) / (PACED_REQUESTS * tokens)
 
 
 def paced(rounds, tokens=PACED_TOKENS):
@@ -294,10 +283,10 @@ def paced(rounds, tokens=PACED_TOKENS):
     """
     script = str(Path(__file__).with_name("paced_server.py"))
     in_chunks = {"stream": True, "stream_interval": round(1 / STEP)}
-    with _process(script) as (plain, _), _process(script, "--labelled") as (labelled, _):
+    with serving(script) as (plain, _), serving(script, "--labelled") as (labelled, _):
         middles = {
-            "a bare aiohttp relay": (lambda: _process(__file__, plain), {"stream": True}, False),
-            "that relay, on chunks of a second": (lambda: _process(__file__, plain), in_chunks, False),
+            "a bare aiohttp relay": (lambda: serving(__file__, plain), {"stream": True}, False),
+            "that relay, on chunks of a second": (lambda: serving(__file__, plain), in_chunks, False),
             "the gateway": (lambda: _gateway(plain), {}, False),
             "the gateway, before a server that is trained": (lambda: _gateway(labelled), {}, True),
         }

@@ -8,19 +8,16 @@ import asyncio
 import json
 import re
 import statistics
-import subprocess
-import sys
 import time
 import zlib
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import aiohttp
 import msgspec
 import numpy as np
-import psutil
 from engine_side import MODEL
+from processes import cpu_seconds, gateway_on, serving
 from race import scratch, table
 
 TOKENS, CHUNK, PROMPTS_AT_ONCE = 200, 40, 16
@@ -77,28 +74,8 @@ async def _server():
     await server.serve_forever()
 
 
-@contextmanager
-def _process(*arguments):
-    """It ends with SIGKILL."""
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True) as child:
-        try:
-            yield child.stdout.readline().split()[-1], psutil.Process(child.pid)
-        finally:
-            child.kill()
-
-
-def _gateway(server, store, *flags):
-    return _process(
-        "-m", "rl_checkpoint.cli", "serve", f"--upstream={server}", "--port=0", f"--store={store}", *flags
-    )
-
-
 def _peak_mib(process):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
-
-
-def _cpu(process):
-    return sum(process.cpu_times()[:2])
 
 
 def _disk(store):
@@ -155,10 +132,10 @@ def _status(root):
 
 def million_turns(rounds, turns=1_000_000):
     requests = ([_prompt(at + k) for k in range(PROMPTS_AT_ONCE)] for at in range(0, turns, PROMPTS_AT_ONCE))
-    with scratch() as store, _process(__file__) as (server, _):
-        with _gateway(server, store) as (root, process):
+    with scratch() as store, serving(__file__) as (server, _):
+        with gateway_on(server, store) as (root, process):
             _ask(root, requests, reused=0)
-            cpu = _cpu(process)
+            cpu = cpu_seconds(process)
             time.sleep(40)  # The next save sweeps what was streamed of the calls that are now in packs.
             assert _status(root)["kept"]["calls"] == turns
             rows = [["peak memory while they are generated, MiB", f"{_peak_mib(process):.0f}"]]
@@ -166,7 +143,7 @@ def million_turns(rounds, turns=1_000_000):
         rows.append(["disk, bytes a token", f"{_disk(store) / turns / TOKENS:.1f}"])
         chosen = [[_prompt(turn)] for turn in np.random.default_rng(0).permutation(turns)[:5_000]]
         started = time.perf_counter()
-        with _gateway(server, store, "--replay") as (root, process):
+        with gateway_on(server, store, "--replay") as (root, process):
             _ask(root, chosen[:1], reused=TOKENS)
             rows.append(
                 ["from a kill's restart to a replayed answer, s", f"{time.perf_counter() - started:.1f}"]
@@ -176,7 +153,7 @@ def million_turns(rounds, turns=1_000_000):
             rows.append(["a replay of a random turn, ms", f"{1000 * seconds / len(chosen[1:]):.1f}"])
             rows.append(["peak memory of the restart and those replays, MiB", f"{_peak_mib(process):.0f}"])
         before = _disk(store)
-        with _gateway(server, store, "--keep-seconds=1"):
+        with gateway_on(server, store, "--keep-seconds=1"):
             time.sleep(10)
             rows.append(["disk once all have expired", f"{_disk(store) / before:.4f}x"])
     table([f"{turns:,} finished turns of {TOKENS} tokens", ""], rows)
@@ -184,15 +161,17 @@ def million_turns(rounds, turns=1_000_000):
 
 def one_key(rounds):
     costs = {1_000: [], 8_000: []}
-    with _process(__file__) as (server, _):
+    with serving(__file__) as (server, _):
         for count in list(costs) * rounds:
             with scratch() as store:
-                with _gateway(server, store) as (root, _):
+                with gateway_on(server, store) as (root, _):
                     _ask(root, [[[1]]] * count, reused=0)
                     time.sleep(7)  # They go into packs.
-                with _gateway(server, store, "--replay") as (root, process):
-                    cpu = _cpu(process)
-                    costs[count].append((_ask(root, [[[1]]] * count, reused=TOKENS), _cpu(process) - cpu))
+                with gateway_on(server, store, "--replay") as (root, process):
+                    cpu = cpu_seconds(process)
+                    costs[count].append(
+                        (_ask(root, [[[1]]] * count, reused=TOKENS), cpu_seconds(process) - cpu)
+                    )
     few, many = (
         [statistics.median(values) for values in zip(*found, strict=True)] for found in costs.values()
     )
@@ -210,8 +189,8 @@ def replicas(rounds, turns=3_000):
     """What a request costs the one control, which decides how many servers a gateway can stand before."""
     with (
         scratch() as store,
-        _process(__file__) as (server, _),
-        _gateway(server, Path(store).absolute(), "--replicas=2") as (root, process),
+        serving(__file__) as (server, _),
+        gateway_on(server, Path(store).absolute(), "--replicas=2") as (root, process),
     ):
         _ask(root, [[_prompt(turns + turn)] for turn in range(100)], reused=0)
         names = {child: " ".join(child.cmdline()) for child in process.children(recursive=True)}
@@ -219,9 +198,9 @@ def replicas(rounds, turns=3_000):
             part: [child for child, name in names.items() if f"_{part.title()}Actor" in name]
             for part in ("control", "replica")
         }
-        before = {part: sum(map(_cpu, its)) for part, its in actors.items()}
+        before = {part: sum(map(cpu_seconds, its)) for part, its in actors.items()}
         _ask(root, [[_prompt(turn)] for turn in range(turns)], reused=0, at_once=32)
-        cpu = {part: sum(map(_cpu, its)) - before[part] for part, its in actors.items()}
+        cpu = {part: sum(map(cpu_seconds, its)) - before[part] for part, its in actors.items()}
         process.terminate()
         process.wait()
     rows = [[part, f"{1000 * seconds / turns:.1f}"] for part, seconds in cpu.items()]
