@@ -175,16 +175,14 @@ def _fields(entry: Entry) -> dict[str, Any]:
     }
 
 
-def entry_of(fields: dict[str, Any]) -> Entry:
-    """`fields` has the values of a `RECORD`, and may have a row's `nbytes`, `pack` and `slot`."""
+def _entry_of(fields: dict[str, Any]) -> Entry:
+    """`fields` has all the values of a row."""
 
     def time(name: str) -> float | None:
         return None if math.isnan(fields[name]) else float(fields[name])
 
     number, sent = list(divmod(fields["number"], 2**32)), [fields["sent_start"], fields["sent"]]
-    extent = Extent(
-        fields.get("nbytes", 0), fields["oldest"], fields["newest"], time("ended"), fields["tokens"]
-    )
+    extent = Extent(fields["nbytes"], fields["oldest"], fields["newest"], time("ended"), fields["tokens"])
     return Entry(
         f"{fields['key']:016x}{fields['key_rest']:016x}",
         number,
@@ -199,14 +197,9 @@ def entry_of(fields: dict[str, Any]) -> Entry:
         None if sent == [number[0], fields["began"]] else sent,
         FORMS[fields["form"]],
         extent if extent.tokens else None,
-        pack=fields.get("pack", 0),
-        slot=fields.get("slot", 0),
+        pack=fields["pack"],
+        slot=fields["slot"],
     )
-
-
-def call_ids_of(keys: NDArray[np.uint64], numbers: NDArray[np.uint64]) -> list[str]:
-    pairs = zip(keys.tolist(), numbers.tolist(), strict=True)
-    return [f"{key:016x}-{number >> 32}-{number & 2**32 - 1}" for key, number in pairs]
 
 
 def parsed(call_id: str) -> tuple[int, int]:
@@ -276,12 +269,13 @@ class EntryTable:
         return rows[rows >= 0]
 
     def call_ids(self, rows: Rows) -> list[str]:
-        return call_ids_of(self["key"][rows], self["number"][rows])
+        pairs = zip(self["key"][rows].tolist(), self["number"][rows].tolist(), strict=True)
+        return [f"{key:016x}-{number >> 32}-{number & 2**32 - 1}" for key, number in pairs]
 
     def entry(self, row: int) -> Entry:
         """A copy of the row."""
         fields = {name: column.item(row) for name, column in self._columns.items()}
-        entry = entry_of(fields)
+        entry = _entry_of(fields)
         entry.holder = self.holders[fields["holder"]]
         return entry
 
