@@ -126,13 +126,17 @@ class Control:
 
     async def replace(self, name: str, opening: Awaitable[tuple[str, Member]]) -> None:
         """Hands what is durable of a dead replica's calls to the others, and then takes in its successor."""
+        self._storage.begin_recovery(name)
         del self.members[name]
         self.fleet.quarantine.forget(name)
         is_done = bool(self.members) and await self.calls.recover(name, is_last_try=False)
+        if is_done:
+            self._storage.end_recovery(name)
         self.members |= [await opening]
         await self._watcher.publish()
         if not is_done:
             await self.calls.recover(name, is_last_try=True)
+            self._storage.end_recovery(name)
 
     async def status(self) -> Json:
         tracker, index = self._tracker, self.calls.index

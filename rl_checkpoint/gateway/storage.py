@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import logging
 import os
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -173,6 +174,9 @@ class Storage:
         self.reports = 0
         """How many saves the trainer has reported. It is the step of our own saves."""
         self._is_late = False
+        self._unrecovered: set[str] = set()
+        """The replicas that have died, and whose calls no live replica has yet."""
+        self._recovery_ended = threading.Condition()
 
     def restore(self, captures: list[object]) -> Restored:
         """Resumes the calls of the last save on the captures. Call it from a thread."""
@@ -219,7 +223,10 @@ class Storage:
         """
         run = run_of(self.run)
         for tries_left in reversed(range(_TRIES)):
-            ours, lent_seeds, captures = self._contents()
+            with self._recovery_ended:
+                if not self._recovery_ended.wait_for(lambda: not self._unrecovered, config.DEFAULT_TIMEOUT):
+                    raise SaveError("the calls of a dead replica have not been recovered yet")
+                ours, lent_seeds, captures = self._contents()
             assert ours.weights is not None
             packs, entries = self.archive.contents()
             own = ours._asdict() | {"layout": LAYOUT, "lent_seeds": lent_seeds, "packs": packs}
@@ -253,6 +260,17 @@ class Storage:
         await asyncio.wait([saving], timeout=patience)
         self._is_late = not saving.done()
         return saving.done() and saving.result()
+
+    def begin_recovery(self, name: str) -> None:
+        """Makes saves wait for `end_recovery`. A checkpoint made meanwhile would lack this replica's calls."""
+        with self._recovery_ended:
+            self._unrecovered.add(name)
+
+    def end_recovery(self, name: str) -> None:
+        """Lets saves go on, unless they wait for another dead replica too."""
+        with self._recovery_ended:
+            self._unrecovered.discard(name)
+            self._recovery_ended.notify_all()
 
     async def recover(self, name: str, survivors: list[object], call_ids: list[str]) -> Mapping[str, str]:
         """Which survivor has each call now. If it raises a `CheckpointError`, nothing has moved."""

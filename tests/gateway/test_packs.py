@@ -13,7 +13,7 @@ import aiohttp
 import msgpack
 import numpy as np
 import pytest
-from gateways import COMPLETIONS, PROMPT, ROUTES, RefusedError, body_for, drawn, eventually
+from gateways import COMPLETIONS, PROMPT, ROUTES, Client, RefusedError, body_for, drawn, eventually
 from hypothesis import given
 from hypothesis import strategies as st
 from minio_server import BUCKET, minio_server
@@ -26,9 +26,11 @@ from rl_checkpoint.cli.main import main
 from rl_checkpoint.gateway import archive
 from rl_checkpoint.gateway.deliveries import Deliveries
 from rl_checkpoint.gateway.entries import Entry, EntryTable
+from rl_checkpoint.gateway.members import Member
 from rl_checkpoint.gateway.outputs import Output
 from rl_checkpoint.gateway.packs import pack_of, prefixes_in
 from rl_checkpoint.gateway.replica import Replica
+from rl_checkpoint.gateway.server import Server
 from rl_checkpoint.gateway.stored_reply import columns_of
 from rl_checkpoint.gateway.trained import Trained, compare
 from rl_checkpoint.store.reader import open_reader
@@ -437,6 +439,51 @@ async def test_packs_in_a_bucket(world, tmp_path, monkeypatch):
         await gateway.stop()
 
 
+@pytest.mark.parametrize("source", ["its own memory", "a pack", "another replica"])
+async def test_a_save_while_the_replicas_are_dead_drops_none_of_their_calls(world, source):
+    """Nothing streams, so a call that a replica has taken over is durable only where it came from."""
+    gateway = await world.gateway(server := await world.server(), stream_every=3600)
+    control, storage = gateway.service.control, gateway.service._storage
+
+    def new_member(name):
+        capture = storage.run.capture(name)
+        return name, Member(Replica(capture, gateway.settings, control), capture)
+
+    first = await ask(gateway, [1, 2, 3])
+    await (gateway.pack() if source == "a pack" else gateway.until_settled())
+    await gateway.tell("replay")
+    if source == "another replica":
+        control.members |= [new_member("other")]
+        await control.fleet.watcher.publish()
+        other = Server(control.members["other"].replica, gateway.settings)
+        client = Client(world.session, f"http://127.0.0.1:{await other.listen(0)}")
+        assert reused(await ask(client, [1, 2, 3])) == [8, 8, 8]
+        await other.close()
+    else:
+        assert reused(await ask(gateway, [1, 2, 3])) == [8, 8, 8]
+        await gateway.until_settled()
+
+    async def successor(name):
+        await may_start.wait()
+        return new_member(f"after-{name}")
+
+    may_start = asyncio.Event()
+    async with control.calls.rearranging:  # So they die together.
+        replacing = asyncio.gather(*(control.replace(name, successor(name)) for name in [*control.members]))
+        await eventually(lambda: not control.members)
+    assert not await storage.save(patience=0.5)
+    killed = shutil.copytree(gateway.settings.store, f"{gateway.settings.store}-killed")
+    may_start.set()
+    await replacing
+    for member in control.members.values():
+        await member.replica.close()
+    await gateway.stop()
+
+    for store in (gateway.settings.store, killed):
+        again = await ask(await world.gateway(server, store=store, replay=True), [1, 2, 3])
+        assert reused(again) == [8, 8, 8] and ids_of(again) == ids_of(first)
+
+
 async def test_replicas_pack_by_default_and_lose_no_saved_call_if_they_die_together(cluster, world, tmp_path):
     server, store = await world.server(), tmp_path / "store"
     prompts = [[[1 + group, 1 + at] for at in range(100)] for group in range(60)]
@@ -445,7 +492,6 @@ async def test_replicas_pack_by_default_and_lose_no_saved_call_if_they_die_toget
         replies = [await client.post(COMPLETIONS, body_for(COMPLETIONS, 2, some)) for some in groups]
         return [[choice["token_ids"] for choice in reply["choices"]] for (reply,) in replies]
 
-    # Nothing streams, so a call that is replayed from a pack is durable only there.
     async with serving(store, server, "--replicas=2", "--stream-every=3600") as (_, client):
         first = await answers(client, prompts)
 
@@ -457,6 +503,7 @@ async def test_replicas_pack_by_default_and_lose_no_saved_call_if_they_die_toget
         await client.tell("replay")
         generated = server.generated
         assert await answers(client, prompts[:8]) == first[:8]
+        await client.tell("replay")  # It saves. Nothing streams, so until now a moved call may be in no file.
         for replica in (dead := replicas_of_this_test()):
             replica.kill()
 
@@ -467,7 +514,9 @@ async def test_replicas_pack_by_default_and_lose_no_saved_call_if_they_die_toget
         await eventually(lambda: len(set(replicas_of_this_test()) - set(dead)) == 2)
         await eventually(is_whole)
         await client.tell("replay")
-        assert await answers(client, prompts) == first and server.generated == generated
+        again = await answers(client, prompts)
+        assert [group for group in range(len(first)) if again[group] != first[group]] == []
+        assert server.generated == generated
     await eventually(lambda: not replicas_of_this_test())
 
 
