@@ -262,7 +262,7 @@ class Storage:
         return saving.done() and saving.result()
 
     def begin_recovery(self, name: str) -> None:
-        """Makes saves wait for `end_recovery`. A checkpoint made meanwhile would lack this replica's calls."""
+        """Makes saves wait for `end_recovery`, since a checkpoint would lack this replica's calls."""
         with self._recovery_ended:
             self._unrecovered.add(name)
 
