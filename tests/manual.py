@@ -3,22 +3,39 @@
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
+
+
+def code_blocks(page):
+    """The language and the code of each fenced block, including those that are indented in a list."""
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", PAGES[page], re.DOTALL | re.MULTILINE)
+    return [(language, textwrap.dedent(code)) for language, code in found]
+
+
+def blocks_in(language, page):
+    return [code for written_in, code in code_blocks(page) if written_in == language]
+
+
 EXAMPLES = {
-    f"{page}:{number}": code
-    for page, text in PAGES.items()
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE), 1)
+    f"{page}:{number}": code for page in PAGES for number, code in enumerate(blocks_in("python", page), 1)
 }
 
 
 def needs_an_engine(code):
     return any(word in code for word in ("vllm", "OpenAIEngine", "SGLangEngine", "from skyrl"))
+
+
+def file_name(code):
+    """An example that a shell command runs has its file's name in a comment on its first line."""
+    found = re.match(r"# (\w+\.py)\n", code)
+    return found and found[1]
 
 
 def run_example(code, folder, python=sys.executable):
