@@ -1,5 +1,6 @@
 """The pages of the manual, and running their examples."""
 
+import os
 import re
 import subprocess
 import sys
@@ -43,7 +44,9 @@ def run_example(code, folder, python=sys.executable):
     (folder / "example.py").write_text(code)
     is_a_test = re.search(r"^(class Test|def test_)", code, re.MULTILINE)
     command = [python, *["-m", "pytest"] * bool(is_a_test), "example.py"]
-    printed = subprocess.run(command, cwd=folder, text=True, stdout=subprocess.PIPE, check=True).stdout
+    # On a loaded machine, torch's threads spend most of their time waiting for each other.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output(command, cwd=folder, env=environment, text=True)
     for promised in re.findall(r"print\(.*\)  # (.*)", code):
         assert promised in printed.splitlines()
 

@@ -31,7 +31,7 @@ MOST_WORDS = 34_500
 each_page = pytest.mark.parametrize("page", PAGES)
 _HEAVY = re.compile(
     r"import (ray|transfer_queue|SinkConformance)|(transformers|trl|hypothesis|rl_checkpoint.cluster) import"
-    r"|from openai"
+    r""
 )
 
 

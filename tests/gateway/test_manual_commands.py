@@ -29,7 +29,7 @@ class Excuse(NamedTuple):
 
 
 RUN = ("rl-checkpoint ", "curl ", "echo ", "eval ", "export ", "OPENAI_BASE_URL=")
-"""How the commands begin that this file runs."""
+"""How the commands begin that this file runs, unless `NOT_RUN` has them."""
 NOT_RUN = {
     "pip install ": Excuse("It needs a package index.", "tests/install_env/test_install.py"),
     "make demo": Excuse("It builds an environment from a package index.", "tests/cli/test_demo_command.py"),
@@ -41,6 +41,9 @@ NOT_RUN = {
     "python -m skyrl.": Excuse("It needs a GPU cluster.", "tests/skyrl_env/test_skyrl_trainers.py"),
     "python docs/examples/grpo.py ": Excuse("It trains for minutes.", "tests/cluster/test_grpo_example.py"),
     "torchrun ": Excuse("It trains a hundred steps on two ranks.", "tests/site/test_torchrun.py"),
+    "rl-checkpoint tune ": Excuse(
+        "It fails if the machine is too busy to measure.", "tests/cli/test_tune_command.py"
+    ),
     "sbatch ": Excuse("It needs a scheduler.", "tests/site/test_torchrun.py"),
 }
 
@@ -55,11 +58,13 @@ def commands_in(block):
     return [line for line in lines if line and not line.startswith("#")]
 
 
+def is_run(command):
+    return command.startswith(RUN) and not command.startswith(tuple(NOT_RUN))
+
+
 def blocks_to_run(page):
     """For each shell block of the page that has any, its commands that can run here."""
-    blocks = [
-        [line for line in commands_in(block) if line.startswith(RUN)] for block in blocks_in("sh", page)
-    ]
+    blocks = [[line for line in commands_in(block) if is_run(line)] for block in blocks_in("sh", page)]
     return [block for block in blocks if block]
 
 
@@ -212,7 +217,7 @@ async def inspect_a_store(reader):
 async def replace_a_hung_server_and_drain_another(reader):
     hung, healthy, new = (reader.servers[f"10.0.0.{number}:8000"] for number in (1, 2, 3))
     # By default, finding the hang would take a minute.
-    reader.replacements["rl-checkpoint serve "] = "rl-checkpoint serve --stall-seconds 1 "
+    reader.replacements["rl-checkpoint serve "] = "rl-checkpoint serve --stall-seconds 2 "
     await reader.type_next()
     gateway = reader.gateway
 
@@ -260,7 +265,7 @@ SCENARIOS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(blocks_to_run, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_to_run(page)])
 async def test_a_pages_commands_do_what_it_says(world, tmp_path, page):
     async with AsyncExitStack() as stack:
         reader = Reader(page, world, tmp_path, stack)
@@ -312,7 +317,7 @@ class Trainer:
         asyncio.run_coroutine_threadsafe(self._gateway.update(self._weights), self._loop).result()
 
     def learn(self, choices):
-        self.batches.append([choice.text for choice in choices])
+        self.batches.append([choice["token_ids"] for choice in choices])
         if self._weights == self._dies_after:
             raise KilledError
         self._weights += 1
