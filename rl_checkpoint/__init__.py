@@ -18,8 +18,8 @@ from rl_checkpoint.format.prefix import Prefix
 from rl_checkpoint.format.receipt import Ack, Receipt
 from rl_checkpoint.read.prefixes import Restored, restore
 from rl_checkpoint.sinks import Sink, open_sink
+from rl_checkpoint.store.garbage import sweep
 from rl_checkpoint.store.state import UNCHANGED
-from rl_checkpoint.store.sweep import sweep
 
 __all__ = [
     "UNCHANGED",

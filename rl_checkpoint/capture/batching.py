@@ -1,7 +1,11 @@
-"""From a snapshot to batches: what changed, how it is grouped, and its records.
+"""Turns a snapshot of calls into batches: finds what is new in each call, groups it, and encodes it.
 
-Records are planned and copied a column at a time. Only one that changes a call's spans, metadata, columns or
-finish reason costs Python's time.
+A *record* is what is new in one call since its last saved state, which its *mark* describes. Planning records
+copies no tokens. They are copied only when a batch is encoded, so the memory that a cut adds is bounded by
+the puts in flight.
+
+Records are planned with array operations. Only a record that changes a call's spans, metadata, columns or
+finish reason costs a Python loop iteration.
 """
 
 from collections.abc import Iterator
@@ -11,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_checkpoint.capture import metadata
-from rl_checkpoint.capture.call import (
+from rl_checkpoint.capture.snapshot import (
     CONTEXT,
     LENGTH,
     NO_EXTRAS,
@@ -20,120 +24,153 @@ from rl_checkpoint.capture.call import (
     SPANS,
     SUPERSEDED,
     VERSION,
-    Contents,
+    CallState,
+    CallTableContents,
     Marks,
     Snapshot,
-    State,
 )
 from rl_checkpoint.config import SaveConfig
-from rl_checkpoint.format.batch import Batch, Pass, encode
-from rl_checkpoint.format.columns import Numbers, Objects, lengths_of, objects
-from rl_checkpoint.format.records import UNCHANGED_CONTEXT, Records, Rows, record_overheads
-from rl_checkpoint.runtime.pool import sharing_the_gil
+from rl_checkpoint.format.arrays import Numbers, Objects, lengths_of, objects
+from rl_checkpoint.format.batch import Batch, SavePass, encode
+from rl_checkpoint.format.records import UNCHANGED_CONTEXT, ColumnRows, Records, record_overheads
+from rl_checkpoint.runtime.threads import sharing_the_gil
 
 _BATCH_OVERHEAD = 448
+"""An upper bound on the bytes of a batch that has no records."""
 
 
-class Changes(NamedTuple):
-    """The records that are to be written. Each takes a call from the mark `since` to a point and a state."""
+class PlannedRecords(NamedTuple):
+    """Records that are still to be written. Every field but `contents` has an entry for each record."""
 
-    contents: Contents
+    contents: CallTableContents
     since: Marks
+    """How much of the call was durable before the record."""
     records: Records
-    """Their columns' bytes are left out until the batch is made."""
+    """The records. The bytes of their column rows are left out until the batch is encoded."""
     call_ids: Objects
     rows: Numbers
+    """The call's row in the call table."""
     serials: Numbers
-    points: Numbers
+    progress: Numbers
+    """With `states`, how far the call has come by the end of the record."""
     states: Objects
     tokens: Numbers
-    """The new tokens, with the prompts."""
+    """How many tokens the record holds, counting the prompt."""
     sizes: Numbers
-    """In bytes, at most."""
+    """An upper bound on the record's bytes."""
 
-    def take(self, places: Any) -> "Changes":
-        columns = [column[places] for column in self[3:]]
-        return Changes(self.contents, self.since.take(places), self.records.take(places), *columns)
+    def take(self, indices: Any) -> "PlannedRecords":
+        """Returns the records that a NumPy index selects."""
+        fields = [field[indices] for field in self[3:]]
+        return PlannedRecords(self.contents, self.since.take(indices), self.records.take(indices), *fields)
 
 
-def changes(snapshot: Snapshot, places: Numbers, since: Marks) -> Changes:
-    """A record for each of these calls of the snapshot, given their marks. It takes `since` over."""
-    contents, firsts = snapshot.contents, np.flatnonzero(since.points[:, REVISION] < 0)
+def plan_records(snapshot: Snapshot, indices: Numbers, since: Marks) -> PlannedRecords:
+    """Plans a record for each call at these indices of the snapshot.
+
+    `since` has the marks of those calls. It is modified and kept, so pass a copy.
+    """
+    # A negative revision means that there is no record to build on, so the call is written whole.
+    contents = snapshot.contents
+    firsts = np.flatnonzero(since.progress[:, REVISION] < 0)
     since.clear(firsts)
-    points, before, rows = snapshot.points[places], since.points, snapshot.rows[places]
-    points[:, SUPERSEDED] = before[:, SUPERSEDED]
-    records = Records.plain(since.keys, before[:, LENGTH], points[:, LENGTH] - before[:, LENGTH])
+    progress = snapshot.progress[indices]
+    before = since.progress
+    rows = snapshot.rows[indices]
+    progress[:, SUPERSEDED] = before[:, SUPERSEDED]
+    records = Records.plain(since.keys, before[:, LENGTH], progress[:, LENGTH] - before[:, LENGTH])
     states = since.states.copy()
-    if len(revised := np.flatnonzero(points[:, REVISION] != before[:, REVISION])):
+    # A call whose revision is unchanged has only gained plain tokens, and needs nothing more.
+    if len(revised := np.flatnonzero(progress[:, REVISION] != before[:, REVISION])):
         records.heads.put(firsts, contents.heads.take(rows[firsts]))
-        contexts = points[:, CONTEXT]
+        contexts = progress[:, CONTEXT]
         records.contexts[:] = np.where(contexts == before[:, CONTEXT], UNCHANGED_CONTEXT, contexts)
-        stretches = map(slice, before[revised, SPANS].tolist(), points[revised, SPANS].tolist())
+        span_slices = map(slice, before[revised, SPANS].tolist(), progress[revised, SPANS].tolist())
         spans = map(contents.spans.__getitem__, rows[revised].tolist())
-        records.spans[revised] = objects(map(tuple, map(getitem, spans, stretches)))
-        held, numbers = snapshot.extras[places[revised]], points[revised, REVISION:VERSION].T
-        calls = zip(*(column.tolist() for column in (revised, held, states[revised], *numbers)), strict=True)
-        for at, extras, earlier, revision, span_count, context in sharing_the_gil(calls):
+        records.spans[revised] = objects(map(tuple, map(getitem, spans, span_slices)))
+        extras_of_calls = snapshot.extras[indices[revised]]
+        counts = progress[revised, REVISION:VERSION].T
+        calls = zip(
+            *(column.tolist() for column in (revised, extras_of_calls, states[revised], *counts)), strict=True
+        )
+        for index, extras, earlier, revision, span_count, context in sharing_the_gil(calls):
             if extras is NO_EXTRAS:
-                states[at] = State(revision, span_count, context, extras, NOTHING.column_rows, 0, earlier)
+                states[index] = CallState(
+                    revision, span_count, context, extras, NOTHING.column_rows, 0, earlier
+                )
             else:
-                state = State(revision, span_count, context, extras, snapshot.column_rows(extras), 0, earlier)
-                states[at], points[at, SUPERSEDED] = _add_extras(records, at, state)
+                state = CallState(
+                    revision, span_count, context, extras, snapshot.column_rows(extras), 0, earlier
+                )
+                states[index], progress[index, SUPERSEDED] = _add_extras(records, index, state)
     tokens = records.counts + lengths_of(records.heads.prompts) // 4
-    call_ids, serials = snapshot.call_ids[places], contents.serials.all[rows]
+    call_ids = snapshot.call_ids[indices]
+    serials = contents.serials.array[rows]
     sizes = records.sizes() + record_overheads(call_ids.tolist())
-    return Changes(contents, since, records, call_ids, rows, serials, points, states, tokens, sizes)
+    return PlannedRecords(contents, since, records, call_ids, rows, serials, progress, states, tokens, sizes)
 
 
-def _add_extras(records: Records, at: int, state: State) -> tuple[State, int]:
-    """Gives a record what is new in its state's extras. Returns the whole state, and the superseded bytes."""
-    extras, before = state.extras, state.earlier or NOTHING
-    written, superseded = before.metadata_bytes, 0
+def _add_extras(records: Records, index: int, state: CallState) -> tuple[CallState, int]:
+    """Adds the new finish reason, metadata and column rows of `state` to the record at `index`.
+
+    Returns:
+        The state with its `metadata_bytes` filled in, and how many of those bytes have since been
+        overwritten.
+    """
+    extras = state.extras
+    before = state.earlier or NOTHING
+    written = before.metadata_bytes
+    superseded = 0
     if extras.finish_reason and not before.extras.finish_reason:
-        records.finish_reasons[at] = extras.finish_reason
+        records.finish_reasons[index] = extras.finish_reason
     if extras.metadata:
         if extras.metadata is not before.extras.metadata:
-            records.metadata[at] = entries = metadata.joined(extras.metadata.changes(before.extras.metadata))
+            records.metadata[index] = entries = metadata.joined(
+                extras.metadata.changes(before.extras.metadata)
+            )
             written += len(entries)
         superseded = max(0, written - (extras.metadata.size or written))
     columns = []
     for name, (dtype, shape, _, _) in extras.columns.items():
         if state.column_rows[name] != before.column_rows.get(name):
             start = before.column_rows.get(name, 0)
-            columns.append(Rows(name, dtype, shape, start, state.column_rows[name] - start, b""))
-    records.columns[at] = tuple(columns)
-    return state._replace(metadata_bytes=written) if written else state, superseded
+            columns.append(ColumnRows(name, dtype, shape, start, state.column_rows[name] - start, b""))
+    records.columns[index] = tuple(columns)
+    if written:
+        state = state._replace(metadata_bytes=written)
+    return state, superseded
 
 
-def batches(records: Changes, config: SaveConfig) -> Iterator[Changes]:
-    """Close a batch before a record that would take it past a limit, and on reaching one."""
+def batches(planned: PlannedRecords, config: SaveConfig) -> Iterator[PlannedRecords]:
+    """Splits records, in order, into batches within the limits. A record that exceeds a limit goes alone."""
     limits = [
         (np.concatenate([[0], np.cumsum(amounts)]), limit)
         for amounts, limit in (
-            (records.tokens, config.batch_max_tokens),
-            (records.sizes, config.batch_max_bytes - _BATCH_OVERHEAD),
+            (planned.tokens, config.batch_max_tokens),
+            (planned.sizes, config.batch_max_bytes - _BATCH_OVERHEAD),
         )
     ]
     start = 0
-    while start < len(records.rows):
-        stop = min(start + config.batch_size, len(records.rows))
+    while start < len(planned.rows):
+        stop = min(start + config.batch_size, len(planned.rows))
         for totals, limit in limits:
             full = totals[start] + limit
             if totals[stop] >= full:
                 reached = int(totals.searchsorted(full))
+                # The record that reaches the limit is included only if it does not go past it.
                 stop = max(start + 1, reached - bool(totals[reached] > full))
-        yield records.take(slice(start, stop))
+        yield planned.take(slice(start, stop))
         start = stop
 
 
-def batch_of(key: str, planned: Changes, its_pass: Pass) -> Batch:
-    """Copies the tokens and columns out of their pages."""
+def batch_of(key: str, planned: PlannedRecords, save_pass: SavePass) -> Batch:
+    """Copies the planned records' tokens and column rows out of the call table, and encodes the batch."""
     records = planned.records._replace(columns=planned.records.columns.copy())
-    for at in np.flatnonzero(records.columns).tolist():
-        held = planned.states[at].extras.columns
-        records.columns[at] = tuple(
-            rows._replace(data=held[rows.name].read(rows.start, rows.start + rows.length))
-            for rows in records.columns[at]
+    for index in np.flatnonzero(records.columns).tolist():
+        columns = planned.states[index].extras.columns
+        records.columns[index] = tuple(
+            rows._replace(data=columns[rows.name].read(rows.start, rows.start + rows.length))
+            for rows in records.columns[index]
         )
     tokens = planned.contents.tokens.gather(planned.rows, records.starts, records.starts + records.counts)
-    return encode(key, planned.call_ids.tolist(), records, tokens, its_pass)
+    return encode(key, planned.call_ids.tolist(), records, tokens, save_pass)

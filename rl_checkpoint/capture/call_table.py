@@ -1,12 +1,16 @@
-"""The live calls of one capture: a row of numbers for each, and their tokens in pooled pages.
+"""The live calls of one capture: a row of NumPy arrays for each call, with its tokens in a shared pool.
+
+`Capture` adds to the table, and the save loop takes snapshots of it. With arrays, a decode step for thousands
+of calls and a snapshot are each a few array operations. A *span* is a run of tokens that share a policy
+version and a loss mask.
 
 Invariants:
 
 1. Every change happens under `lock`, after all its checks have passed, and no I/O ever does. So a snapshot
-   sees all that one method call brought, or none of it.
-2. A change first writes beyond what counts, and then makes it count by assignments that are completed even if
-   Ctrl-C strikes among them.
-3. A row that is *pinned* keeps its contents, even after its call has been released.
+   sees either all that one method call added, or none of it.
+2. A change first writes beyond the call's current lengths, where no reader looks. It then publishes the new
+   lengths with assignments that are completed even if Ctrl-C interrupts them.
+3. A row that a snapshot or a put has *pinned* keeps its contents, even after its call has been released.
 """
 
 import math
@@ -21,27 +25,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.capture import inputs
-from rl_checkpoint.capture.call import (
+from rl_checkpoint.capture.metadata import MetadataUpdates, selected, updated
+from rl_checkpoint.capture.pages import ColumnPool, Vector, enlarged
+from rl_checkpoint.capture.snapshot import (
     FIELDS,
     NO_EXTRAS,
     REVISION,
     SEQUENCE,
-    Column,
-    Contents,
-    Extras,
+    CallColumn,
+    CallExtras,
+    CallState,
+    CallTableContents,
     Marks,
     Snapshot,
-    State,
 )
-from rl_checkpoint.capture.metadata import Metadata, selected, updated
-from rl_checkpoint.capture.pages import ColumnPool, Vector, enlarged
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.calls import Calls
-from rl_checkpoint.format.columns import Numbers, Objects, distinct, objects, repeated
-from rl_checkpoint.format.prefix import Prefix, context_tokens, merged, verified_prefix
-from rl_checkpoint.format.receipt import NO_LIMIT, numbers
-from rl_checkpoint.format.records import NO_HEAD, Head
+from rl_checkpoint.format.arrays import Numbers, Objects, distinct, numbers, objects, repeated
+from rl_checkpoint.format.calls import VerifiedCalls
+from rl_checkpoint.format.prefix import Prefix, context_tokens, merge_maps, verified_prefix
+from rl_checkpoint.format.receipt import NO_LIMIT
+from rl_checkpoint.format.records import NO_HEAD, CallHead
 from rl_checkpoint.runtime import checks
 
 BAD_ARGUMENTS = (InvalidValueError, InvalidTypeError)
@@ -51,49 +55,61 @@ Assignment = tuple[Any, Any, Any]
 """A container, an index into it, and the value to put there."""
 
 
-def about(call_id: object, error: Exception) -> Exception:
-    """The same refusal, naming its call."""
+def with_call_id(call_id: object, error: Exception) -> Exception:
+    """Returns an error of the same type, whose message starts with the call's id."""
     return type(error)(f"call {checks.shown(call_id)}: {error}")
 
 
 Cursor = tuple[int, int, int, int]
-"""A call's row, its policy version, its page's offset, and the length up to which all three hold."""
+"""What `Capture.append` needs to add one token without a lookup: the call's row, its policy version, its
+page's offset, and the length up to which those stay valid."""
 
 
 class CallTable:
-    """`live` has each call's row, in the order they began. A call's row is also its tape in `tokens`."""
+    """The live calls of one capture. Its methods raise `InvalidValueError` for a change that is not allowed.
+
+    With `notes_releases`, the table remembers which calls were released, for `watch` to report.
+    """
 
     def __init__(self, *, notes_releases: bool = False) -> None:
         # An RLock knows which thread holds it, so a signal handler that has interrupted the holder can be
         # detected.
         self.lock = threading.RLock()
         self.live: dict[str, int] = {}
-        self._contents = Contents()
+        """Each call's row, in the order the calls began. The row is also the call's buffer in `tokens`."""
+        self._contents = CallTableContents()
         self.tokens = self._contents.tokens
         self.cursors: dict[str, Cursor] = {}
-        """Where `Capture.append` puts each call's next token. A change to a call drops its cursor."""
+        """By call id, where the next token goes. Any change that makes a cursor wrong must drop it."""
         self.marks = Marks.unsaved(0)
+        """How much of each row is durable."""
         self.releases = 0
-        """How many calls were released or rewound, and so may have left dead records."""
+        """How many calls have been released or rewound. Each may have left records that nobody needs."""
         self.closed = False
 
-        self._revisions, self._span_counts, self._contexts = Vector(), Vector(np.int32), Vector()
-        self._versions, self._max_lengths = Vector(), Vector()
-        self._plain_until = Vector()
-        """Up to this length, a generated token of the call's version changes nothing but its length."""
+        self._revisions = Vector()
+        self._span_counts = Vector(np.int32)
+        self._contexts = Vector()
+        self._versions = Vector()
+        self._max_lengths = Vector()
+        self._same_span_until = Vector()
+        """Below this length, a generated token of the call's version only extends its last span. It is 0 if
+        the next generated token must begin a new span."""
         self.carried = Vector(np.int8)
-        """Whether an earlier checkpoint may hold the call, in records that this capture does not have."""
+        """Whether an earlier checkpoint may hold the call, in records that this capture does not know of."""
         self.gone = Vector(np.int8)
         """Whether the row's call has been released or rewound."""
-        self._pins, self._serials = Vector(np.int32), self._contents.serials
+        self._pins = Vector(np.int32)
+        self._serials = self._contents.serials
         self._first_serials = Vector()
-        """For a row that a rewind has made, the serial number of the call's first row. Else 0."""
-        self._point_fields = (
+        """For a row that a rewind has made, the serial number of the call's original row, and otherwise 0."""
+        # These are in the order of the progress fields in `snapshot.py`.
+        self._progress_fields = (
             *(self.tokens.lengths, self._revisions, self._span_counts),
             *(self._contexts, self._versions, self._max_lengths),
         )
         self._vectors = (
-            *(*self._point_fields[1:], self._plain_until, self.carried, self.gone),
+            *(*self._progress_fields[1:], self._same_span_until, self.carried, self.gone),
             *(self._pins, self._serials, self._first_serials),
         )
         self._extras: Objects = np.empty(0, object)
@@ -101,59 +117,65 @@ class CallTable:
         self._capacity = self._admitted = 0
 
         self._listing: tuple[Objects, Numbers] | None = None
-        """The ids and rows of `live`, until it changes."""
-        self._stepped: tuple[list[str], Numbers] | None = None
-        """The ids and rows of the last step, until a call is released."""
-        self._generated_elsewhere = 0
-        """The generated tokens that have left the live calls, less those that came in resumed ones."""
+        """A cache of the ids and rows of `live`, cleared whenever that changes."""
+        self._last_step: tuple[list[str], Numbers] | None = None
+        """A cache of the ids and rows of the last decode step, cleared when a call is released or rewound."""
+        self._generated_offset = 0
+        """Added to the live calls' generated tokens, this gives all that the capture was ever given. It
+        counts the tokens of released calls, minus those that resumed calls arrived with."""
         self._released: set[str] = set()
         self._watched: set[str] | None = None if notes_releases else set()
-        """The ids whose release is noted. None stands for all."""
+        """The ids whose release is recorded in `_released`. None stands for all."""
 
     def check_open(self) -> None:
+        """Raises `InvalidValueError` if the capture is closed."""
         if self.closed:
             raise InvalidValueError("the capture is closed")
 
     def close(self) -> None:
+        """Refuses all further additions. The calls can still be read and released."""
         with self.lock:
             self.cursors.clear()
             self.closed = True
 
     def find(self, call_id: str) -> int:
-        """A live call's row. Hold `lock`."""
+        """Returns a live call's row, or raises `InvalidValueError`. The caller must hold `lock`."""
         row = self.live.get(call_id) if isinstance(call_id, str) else None
         if row is None:
             raise InvalidValueError(_UNKNOWN)
         return row
 
-    # Rows.
+    # Adding and removing calls.
 
-    def begin(self, call_id: str, head: Head, columns: inputs.Columns) -> None:
+    def begin(self, call_id: str, head: CallHead, columns: inputs.Columns) -> None:
+        """Adds a call with an empty response, and with the given first rows of its columns."""
         with self.lock:
             self._check_new([call_id])
             row = self.tokens.open()
             self._grow()
-            placed = {}
+            row_columns = {}
             for name, rows in columns.items():
-                placed[name] = _, _, pool, tape = self._column(row, name, rows)
+                row_columns[name] = _, _, pool, buffer = self._new_column(row, name, rows)
                 if pool:
-                    pool.write(tape, len(rows), [rows.reshape(-1).view(np.uint8).data])
-                    pool.lengths.one[tape] = len(rows)
+                    pool.write(buffer, len(rows), [rows.reshape(-1).view(np.uint8).data])
+                    pool.lengths.view[buffer] = len(rows)
             self._contents.heads.put(row, head)
-            self._extras[row] = Extras(columns=placed) if placed else NO_EXTRAS
-            self._max_lengths.one[row] = _max_length(head.limit, 0, None)
-            self._serials.one[row] = self._admitted = self._admitted + 1
+            self._extras[row] = CallExtras(columns=row_columns) if row_columns else NO_EXTRAS
+            self._max_lengths.view[row] = _max_length(head.limit, 0, None)
+            self._serials.view[row] = self._admitted = self._admitted + 1
             self._listing = None
             self.live[call_id] = row
 
-    def admit(self, calls: Calls) -> Numbers:
-        """Makes all these calls live or none, with nothing of them saved, and returns their rows."""
+    def admit(self, calls: VerifiedCalls) -> Numbers:
+        """Makes all these restored calls live, or none, with nothing saved, and returns their rows."""
         with self.lock:
             self._check_new(calls.call_ids)
             rows = self._new_rows(calls)
-            generated = int((self.tokens.lengths.all[rows] - self._contexts.all[rows]).sum())
-            added, self._listing = dict(zip(calls.call_ids, rows.tolist(), strict=True)), None
-            self._generated_elsewhere -= generated
+            generated = int((self.tokens.lengths.array[rows] - self._contexts.array[rows]).sum())
+            added = dict(zip(calls.call_ids, rows.tolist(), strict=True))
+            # No function is called among the next statements, so Ctrl-C cannot come between them.
+            self._listing = None
+            self._generated_offset -= generated
             self.live |= added
             return rows
 
@@ -163,74 +185,83 @@ class CallTable:
             raise InvalidValueError("it is already live: release it first, or use another id")
 
     def reserve(self, calls: int) -> None:
-        """Makes room at once for so many more calls."""
+        """Makes room for this many more calls in one step."""
         with self.lock:
             self.tokens.reserve(calls)
             self._grow()
 
-    def _new_rows(self, calls: Calls) -> Numbers:
-        """A new row has zeros, since `_free` leaves them."""
+    def _new_rows(self, calls: VerifiedCalls) -> Numbers:
+        """Fills a row for each call, without making it live. Fresh and freed rows both start as zeros."""
         rows = self.tokens.open_many(len(calls.call_ids))
         self._grow()
         self.tokens.set_bases(rows, (calls.ids, calls.logprobs), calls.bounds)
         self._contents.heads.put(rows, calls.heads)
         self._extras[rows] = self._extras_of(calls, rows)
         spans = calls.spans.tolist()
-        for row, its_spans in zip(rows.tolist(), spans, strict=True):
-            self._contents.spans[row] = its_spans
+        for row, call_spans in zip(rows.tolist(), spans, strict=True):
+            self._contents.spans[row] = call_spans
 
-        kinds, places = distinct(spans)
-        summaries = numbers([_summary(kind) for kind in kinds]).reshape(-1, 5)[places]
+        distinct_spans, indices = distinct(spans)
+        summaries = numbers([_summarize_spans(call_spans) for call_spans in distinct_spans]).reshape(-1, 5)[
+            indices
+        ]
         span_counts, earlier_context, last_start, versions, is_generating = summaries.T
         contexts = earlier_context + (np.diff(calls.bounds) - last_start) * (1 - is_generating)
         limits = calls.heads.limits
         is_endless = (limits == NO_LIMIT) | (limits > checks.MAX_INTEGER - contexts)
         max_lengths = np.where(is_endless, checks.MAX_INTEGER, limits + contexts)
         max_lengths[list(calls.finish_reasons)] = 0
-        serials, self._admitted = self._admitted + 1 + np.arange(len(rows)), self._admitted + len(rows)
+        serials = self._admitted + 1 + np.arange(len(rows))
+        self._admitted += len(rows)
         for vector, values in (
             (self._span_counts, span_counts),
             (self._contexts, contexts),
             (self._versions, versions),
             (self._max_lengths, max_lengths),
-            (self._plain_until, max_lengths * is_generating),
+            (self._same_span_until, max_lengths * is_generating),
             (self._serials, serials),
         ):
             if values.any():  # Zeros take no memory until they are written.
-                vector.all[rows] = values
+                vector.array[rows] = values
         return rows
 
-    def _extras_of(self, calls: Calls, rows: Numbers) -> Objects:
+    def _extras_of(self, calls: VerifiedCalls, rows: Numbers) -> Objects:
         extras = repeated(NO_EXTRAS, len(rows))
-        finished = {reason: Extras(reason) for reason in set(calls.finish_reasons.values())}
+        finished = {reason: CallExtras(reason) for reason in set(calls.finish_reasons.values())}
         extras[list(calls.finish_reasons)] = objects(map(finished.get, calls.finish_reasons.values()))
-        for place in calls.metadata.keys() | calls.columns.keys():
-            placed = {}
-            for name, values in calls.columns.get(place, {}).items():
-                placed[name] = _, _, pool, tape = self._column(rows.item(place), name, values)
+        for index in calls.metadata.keys() | calls.columns.keys():
+            row_columns = {}
+            for name, values in calls.columns.get(index, {}).items():
+                row_columns[name] = _, _, pool, buffer = self._new_column(rows.item(index), name, values)
                 if pool:
-                    pool.set_bases(numbers([tape]), [values], numbers([0, len(values)]))
-            metadata = Metadata.of(list(calls.metadata[place]), 0) if place in calls.metadata else None
-            extras[place] = Extras(calls.finish_reasons.get(place), metadata, placed or NO_EXTRAS.columns)
+                    pool.set_bases(numbers([buffer]), [values], numbers([0, len(values)]))
+            metadata = MetadataUpdates.of(list(calls.metadata[index]), 0) if index in calls.metadata else None
+            extras[index] = CallExtras(
+                calls.finish_reasons.get(index), metadata, row_columns or NO_EXTRAS.columns
+            )
         return extras
 
     def _grow(self) -> None:
         if (size := self.tokens.capacity) > self._capacity:
             for vector in self._vectors:
                 vector.reserve(size)
-            self.marks, self._extras = self.marks.enlarged(size), enlarged(self._extras, size, None)
+            marks = self.marks.enlarged(size)
+            self._extras = enlarged(self._extras, size, None)
+            self.marks = marks
             self._contents.reserve(size)
             self._capacity = size
 
-    def _column(self, row: int, name: str, rows: NDArray[Any]) -> Column:
-        """The place for a column that is about to get these as its first rows."""
-        dtype, shape = rows.dtype.str, rows.shape[1:]
+    def _new_column(self, row: int, name: str, rows: NDArray[Any]) -> CallColumn:
+        """Allocates a column that is about to get `rows` as its first rows. It does not write them."""
+        dtype = rows.dtype.str
+        shape = rows.shape[1:]
         if not len(rows):
-            return Column(dtype, shape)
+            return CallColumn(dtype, shape)
         pool = self._pool(name, dtype, shape)
-        tape = pool.tape_of(row)
-        pool.lengths.one[tape] = pool.rooms.one[tape] = 0  # An interrupted change may have left rows there.
-        return Column(dtype, shape, pool, tape)
+        buffer = pool.buffer_of(row)
+        # An interrupted change may have left rows in the buffer.
+        pool.lengths.view[buffer] = pool.page_ends.view[buffer] = 0
+        return CallColumn(dtype, shape, pool, buffer)
 
     def _pool(self, name: str, dtype: str, shape: tuple[int, ...]) -> ColumnPool:
         if (pool := self._pools.get((name, dtype, shape))) is None:
@@ -238,17 +269,19 @@ class CallTable:
         return pool
 
     def _free(self, row: int) -> None:
+        """Clears the row of a released call that is no longer pinned, so that another call can use it."""
         for name, (dtype, shape, pool, _) in self._extras[row].columns.items():
             if pool:
-                pool.close_tape_of(row)
+                pool.close_buffer_of(row)
                 if pool.is_empty:
                     del self._pools[name, dtype, shape]
                 elif pool.is_sparse:
                     pool.compact()
         self._contents.heads.put(row, NO_HEAD)
-        self._contents.spans[row], self._extras[row] = (), NO_EXTRAS
+        self._contents.spans[row] = ()
+        self._extras[row] = NO_EXTRAS
         for vector in self._vectors:
-            vector.one[row] = 0
+            vector.view[row] = 0
         self.marks.clear(row)
         self.tokens.close(row)
         if self.tokens.is_sparse:
@@ -256,83 +289,101 @@ class CallTable:
             self.tokens.compact()
 
     def pin(self, rows: Numbers) -> None:
+        """Keeps these rows' contents readable until a matching `unpin`."""
         with self.lock:
-            self._pins.all[rows] += 1
+            self._pins.array[rows] += 1
 
     def unpin(self, rows: Numbers) -> None:
+        """Undoes one `pin`, and frees the rows of released calls that nothing pins any more."""
         with self.lock:
-            self._pins.all[rows] -= 1
-            for row in rows[self.gone.all[rows] > self._pins.all[rows]].tolist():
+            self._pins.array[rows] -= 1
+            # `gone` is 0 or 1, so this selects the rows that are gone and have no pins.
+            for row in rows[self.gone.array[rows] > self._pins.array[rows]].tolist():
                 self._free(row)
 
     def release(self, call_id: str) -> None:
+        """Removes a live call."""
         with self.lock:
             self._replace(call_id, self.find(call_id), None)
 
-    def _replace(self, call_id: str, row: int, heir: int | None) -> None:
+    def _replace(self, call_id: str, row: int, new_row: int | None) -> None:
+        """Takes a call off its row. With `new_row` the call goes on there, and with None it is released."""
         self.cursors.pop(call_id, None)
         # No function is called among the next statements, so Ctrl-C cannot come between them.
-        lengths, contexts = self.tokens.lengths.one, self._contexts.one
-        self._generated_elsewhere += lengths[row] - contexts[row]
+        lengths = self.tokens.lengths.view
+        contexts = self._contexts.view
+        self._generated_offset += lengths[row] - contexts[row]
         self.releases += 1
-        self.gone.one[row], self._listing, self._stepped = True, None, None
-        if heir is None:
+        self.gone.view[row] = True
+        self._listing = None
+        self._last_step = None
+        if new_row is None:
             del self.live[call_id]
             if self._watched is None or call_id in self._watched:
                 self._released.add(call_id)
         else:
-            self._generated_elsewhere -= lengths[heir] - contexts[heir]
-            self.live[call_id] = heir
-        if not self._pins.one[row]:
+            self._generated_offset -= lengths[new_row] - contexts[new_row]
+            self.live[call_id] = new_row
+        if not self._pins.view[row]:
             self._free(row)
 
     def rewind(self, call_id: str, tokens: int, rows: Mapping[str, int], metadata: bytes) -> None:
-        """Replaces a call by a shorter copy, since what a row holds may only grow."""
+        """Replaces a call by a shorter copy in a new row, since what a row holds may only grow."""
         with self.lock:
             self.check_open()
             row = self.find(call_id)
-            state, length = self.state(row), self.tokens.lengths.one[row]
+            state = self.state(row)
+            length = self.tokens.lengths.view[row]
             if (reason := state.extras.finish_reason) is not None:
                 raise InvalidValueError(f"it is finished ({reason}), and cannot be rewound")
             if tokens > length:
                 raise InvalidValueError(f"it has {length} tokens, so it cannot keep {tokens}")
             if unknown := [name for name in rows if name not in state.column_rows]:
-                known = checks.some(state.column_rows) or "none"
-                raise InvalidValueError(f"it has no column {checks.some(unknown)}; its columns are: {known}")
+                known = checks.first_few(state.column_rows) or "none"
+                raise InvalidValueError(
+                    f"it has no column {checks.first_few(unknown)}; its columns are: {known}"
+                )
             spans = 3 * sum(start < tokens for start in self._contents.spans[row][0 : state.spans : 3])
             counts = {name: min(count, rows.get(name, count)) for name, count in state.column_rows.items()}
             kept = self._prefix(call_id, row, tokens, state._replace(spans=spans, column_rows=counts))
-            call = inputs.call_of(replace(kept, metadata=kept.metadata | merged([metadata])))
+            call = inputs.calls_from_prefix(replace(kept, metadata=kept.metadata | merge_maps([metadata])))
             first_rows = call.heads.first_rows
             first_rows[0] = tuple((name, min(n, counts.get(name, 0))) for name, n in first_rows[0])
-            (heir,) = self._new_rows(call).tolist()
-            self.carried.one[heir] = self.carried.one[row]
-            self._first_serials.one[heir] = self._first_serial(row)
-            self._pass_on_mark(row, heir)
-            self._replace(call_id, row, heir)
+            (new_row,) = self._new_rows(call).tolist()
+            self.carried.view[new_row] = self.carried.view[row]
+            self._first_serials.view[new_row] = self._first_serial(row)
+            self._pass_on_mark(row, new_row)
+            self._replace(call_id, row, new_row)
 
     def _first_serial(self, row: int) -> int:
-        return self._first_serials.one[row] or self._serials.one[row]
+        return self._first_serials.view[row] or self._serials.view[row]
 
-    def _pass_on_mark(self, row: int, heir: int) -> None:
+    def _pass_on_mark(self, row: int, new_row: int) -> None:
+        """Gives a rewound call its old row's mark, with a negative revision so no record builds on it."""
         mark = self.marks.take([row])
-        mark.points[:, REVISION] = -1
-        self.marks.put([heir], mark)
+        mark.progress[:, REVISION] = -1
+        self.marks.put([new_row], mark)
 
     def move_marks(self, call_ids: Objects, rows: Numbers, marks: Marks) -> None:
-        """Hold `lock`. A call that was rewound while its put was under way falls back to that record."""
+        """Records that these rows are durable up to `marks`. The caller must hold `lock`.
+
+        If a call was rewound while its put was running, its new row falls back to the record of that put.
+        """
         self.marks.put(rows, marks)
-        points, first = self.marks.points, self._first_serial
-        for at in np.flatnonzero(self.gone.all[rows]).tolist():
-            row, heir = int(rows[at]), self.live.get(call_ids[at])
-            is_heir = heir is not None and first(heir) == first(row) and points[heir, REVISION] < 0
-            if heir is not None and is_heir and points[heir, SEQUENCE] < points[row, SEQUENCE]:
-                self._pass_on_mark(row, heir)
+        progress = self.marks.progress
+        for at in np.flatnonzero(self.gone.array[rows]).tolist():
+            row = int(rows[at])
+            new_row = self.live.get(call_ids[at])
+            # The id may also have been released, and begun again as another call.
+            if new_row is None or self._first_serial(new_row) != self._first_serial(row):
+                continue
+            if progress[new_row, REVISION] < 0 and progress[new_row, SEQUENCE] < progress[row, SEQUENCE]:
+                self._pass_on_mark(row, new_row)
 
     def watch(self, call_ids: Collection[str] | None) -> list[str]:
-        """Note only these calls' releases from now on, and return those of them that have been released.
+        """Records only these calls' releases from now on, and returns those that have been released so far.
 
-        With None, forget the releases so far, and note every one.
+        With None, it forgets the releases so far, and records every release from now on.
         """
         with self.lock:
             self._watched = None if call_ids is None else set(call_ids)
@@ -342,80 +393,94 @@ class CallTable:
     # Adding to one call.
 
     def add_listed(self, call_id: str, ids: list[int], logprobs: list[float], version: int | None) -> bool:
-        """A short way for `add`, for generated tokens that fit into their page. Hold `lock`.
+        """A fast path for `add`, for lists of generated tokens that fit into the call's current page.
 
-        If it returns False or raises, nothing has changed. Otherwise it has also moved the call's cursor.
+        The caller must hold `lock`. If this returns False or raises, nothing has changed, and the caller must
+        use `add`. If it returns True, it has added the tokens and set the call's cursor.
         """
-        row, tokens, count = self.live[call_id], self.tokens, len(ids)
-        length, before, most = tokens.lengths.one[row], self._versions.one[row], self._max_lengths.one[row]
+        row = self.live[call_id]
+        tokens = self.tokens
+        count = len(ids)
+        length = tokens.lengths.view[row]
+        before = self._versions.view[row]
+        max_length = self._max_lengths.view[row]
         version = before if version is None else version
         if self.closed or type(version) is not int or not before <= version <= checks.MAX_INTEGER:
             return False
-        if not (0 < count == len(logprobs) and length + count <= most):
+        if not (0 < count == len(logprobs) and length + count <= max_length):
             return False
-        room = tokens.rooms.one[row]
-        room = room if length < room else tokens.turn_page(row)
-        if length + count > room:
+        page_end = tokens.page_ends.view[row]
+        page_end = page_end if length < page_end else tokens.advance_page(row)
+        if length + count > page_end:
             return False
-        offset = tokens.offsets.one[row]
+        offset = tokens.offsets.view[row]
         at = offset + length
         if count == 1:
-            tokens.ids[at], tokens.logprobs[at] = ids[0], logprobs[0]
+            tokens.ids[at] = ids[0]
+            tokens.logprobs[at] = logprobs[0]
         else:
             tokens.ids[at : at + count] = array("I", ids)
             tokens.logprobs[at : at + count] = array("f", logprobs)
-        if version != before or not self._plain_until.one[row]:
-            end = self._span_counts.one[row]
+        if version != before or not self._same_span_until.view[row]:
+            end = self._span_counts.view[row]
             self._contents.add_span(row, end, (length, version, 1))
             # No function is called from here on, so Ctrl-C cannot come between these statements.
-            self._span_counts.one[row], self._versions.one[row] = end + 3, version
-            self._plain_until.one[row] = most
-            self._revisions.one[row] += 1
-        tokens.lengths.one[row] = length + count
-        self.cursors[call_id] = row, version, offset, room if room < most else most
+            self._span_counts.view[row] = end + 3
+            self._versions.view[row] = version
+            self._same_span_until.view[row] = max_length
+            self._revisions.view[row] += 1
+        tokens.lengths.view[row] = length + count
+        self.cursors[call_id] = row, version, offset, page_end if page_end < max_length else max_length
         return True
 
     def add(self, call_id: str, addition: inputs.Addition) -> None:
+        """Adds tokens, column rows, metadata and a finish reason to one call: all of them, or none."""
         with self.lock:
             self.check_open()
             row = self.find(call_id)
             ids, logprobs, generated, version, columns, metadata, finish_reason = addition
-            count, length = len(ids) // 4, self.tokens.lengths.one[row]
-            self._check(row, count, generated, version, columns, finish_reason)
+            count = len(ids) // 4
+            length = self.tokens.lengths.view[row]
+            self._check_addition(row, count, generated, version, columns, finish_reason)
             extras = before = self._extras[row]
             if metadata is not None:
                 changed = updated(extras.metadata, self._contents.heads.metadata[row], metadata)
-                extras = extras if changed is extras.metadata else Extras(extras[0], changed, extras[2])
+                if changed is not extras.metadata:
+                    extras = CallExtras(extras.finish_reason, changed, extras.columns)
             if finish_reason and not extras.finish_reason:
-                extras = Extras(finish_reason, *extras[1:])
+                extras = CallExtras(finish_reason, *extras[1:])
             changes: list[Assignment] = []
             for name, rows in columns.items() if columns else ():
                 extras = self._with_column(row, extras, name, rows)
-                _, _, pool, tape = extras.columns[name]
+                _, _, pool, buffer = extras.columns[name]
                 if pool and len(rows):
-                    pool.write(tape, len(rows), [rows.reshape(-1).view(np.uint8).data])
-                    changes.append((pool.lengths.one, tape, pool.lengths.one[tape] + len(rows)))
-            spans, end = self._contents.spans[row], self._span_counts.one[row]
-            version = self._versions.one[row] if version is None else version
+                    pool.write(buffer, len(rows), [rows.reshape(-1).view(np.uint8).data])
+                    changes.append((pool.lengths.view, buffer, pool.lengths.view[buffer] + len(rows)))
+            spans = self._contents.spans[row]
+            end = self._span_counts.view[row]
+            version = self._versions.view[row] if version is None else version
+            # A new span begins unless the last one has the same policy version and loss mask.
             if count and (not end or spans[end - 2] != version or spans[end - 1] != generated):
                 self._contents.add_span(row, end, (length, version, int(generated)))
-                spans, end = self._contents.spans[row], end + 3
-                changes += (self._span_counts.one, row, end), (self._versions.one, row, version)
+                spans = self._contents.spans[row]
+                end = end + 3
+                changes += (self._span_counts.view, row, end), (self._versions.view, row, version)
+            # Anything beyond extending the last span with generated tokens is a new revision.
             if changes or extras is not before or (count and not generated):
                 self.cursors.pop(call_id, None)
-                context = self._contexts.one[row] + (0 if generated else count)
+                context = self._contexts.view[row] + (0 if generated else count)
                 limit = _max_length(self._contents.heads.limits.item(row), context, extras.finish_reason)
                 changes += (
                     (self._extras, row, extras),
-                    (self._contexts.one, row, context),
-                    (self._max_lengths.one, row, limit),
-                    (self._plain_until.one, row, limit if end and spans[end - 1] else 0),
-                    (self._revisions.one, row, self._revisions.one[row] + 1),
+                    (self._contexts.view, row, context),
+                    (self._max_lengths.view, row, limit),
+                    (self._same_span_until.view, row, limit if end and spans[end - 1] else 0),
+                    (self._revisions.view, row, self._revisions.view[row] + 1),
                 )
             self.tokens.write(row, count, [ids], [logprobs])
-            _assign([*changes, (self.tokens.lengths.one, row, length + count)])
+            _assign_atomically([*changes, (self.tokens.lengths.view, row, length + count)])
 
-    def _check(
+    def _check_addition(
         self,
         row: int,
         count: int,
@@ -424,20 +489,22 @@ class CallTable:
         columns: inputs.Columns | None,
         finish_reason: str | None = None,
     ) -> None:
-        (finished, _, held), length = self._extras[row], self.tokens.lengths.one[row]
+        """Raises `InvalidValueError` unless the call can take `count` more tokens and the other values."""
+        (finished, _, held) = self._extras[row]
+        length = self.tokens.lengths.view[row]
         if finished is not None:
             if count:
                 raise InvalidValueError(f"it is finished ({finished}), and takes no more tokens")
             if finish_reason not in (None, finished):
                 raise InvalidValueError(f"it is already finished, with reason {finished!r}")
-        if count and generated and length + count > self._max_lengths.one[row]:
+        if count and generated and length + count > self._max_lengths.view[row]:
             raise InvalidValueError(
-                f"{length - self._contexts.one[row]} + {count} tokens exceed "
+                f"{length - self._contexts.view[row]} + {count} tokens exceed "
                 f"max_new_tokens={self._contents.heads.limits[row]}"
             )
-        if version is not None and version < self._versions.one[row]:
+        if version is not None and version < self._versions.view[row]:
             raise InvalidValueError(
-                f"policy version {version} is lower than its last, {self._versions.one[row]}"
+                f"policy version {version} is lower than its last, {self._versions.view[row]}"
             )
         for name, rows in columns.items() if columns else ():
             column = held.get(name)
@@ -447,13 +514,13 @@ class CallTable:
                     f"not dtype {rows.dtype} and row shape {rows.shape[1:]}"
                 )
 
-    def _with_column(self, row: int, extras: Extras, name: str, rows: NDArray[Any]) -> Extras:
-        """Extras with a column that can take these rows. A column's first real row fixes its type."""
+    def _with_column(self, row: int, extras: CallExtras, name: str, rows: NDArray[Any]) -> CallExtras:
+        """Returns extras with a column that can take these rows. A column's first row fixes its type."""
         column = extras.columns.get(name)
         if column and (column.pool or not len(rows)):
             return extras
-        column = self._column(row, name, rows)
-        return Extras(extras.finish_reason, extras.metadata, {**extras.columns, name: column})
+        column = self._new_column(row, name, rows)
+        return CallExtras(extras.finish_reason, extras.metadata, {**extras.columns, name: column})
 
     # Adding to many calls.
 
@@ -465,111 +532,123 @@ class CallTable:
         version: int | None,
         columns: inputs.Columns | None,
     ) -> None:
-        """One token, and one row of each column, for each call."""
+        """Adds one generated token, and one row of each column, to each call: to all of them, or to none."""
         with self.lock:
             self.check_open()
             rows = self._rows_of_step(call_ids)
-            lengths = self.tokens.lengths.all[rows]
-            is_turning = lengths >= self._plain_until.all[rows]
+            lengths = self.tokens.lengths.array[rows]
+            # Only calls that begin a new span or have hit their limit need more than the scatter below.
+            needs_span = lengths >= self._same_span_until.array[rows]
             if version is not None:
-                is_turning |= self._versions.all[rows] != version
-            changes: list[Assignment] = [(self.tokens.lengths.all, rows, lengths + 1)]
-            if len(turning := np.flatnonzero(is_turning)):
+                needs_span |= self._versions.array[rows] != version
+            changes: list[Assignment] = [(self.tokens.lengths.array, rows, lengths + 1)]
+            if len(changing := np.flatnonzero(needs_span)):
                 self.cursors.clear()
-                changes += self._begin_spans(call_ids, turning, rows[turning], version)
+                changes += self._begin_spans(call_ids, changing, rows[changing], version)
             if columns and call_ids:
                 changes += self._step_columns(call_ids, rows, columns)
             if len(changes) > 1:
-                revised = rows if columns else rows[turning]
-                changes.append((self._revisions.all, revised, self._revisions.all[revised] + 1))
+                revised = rows if columns else rows[changing]
+                changes.append((self._revisions.array, revised, self._revisions.array[revised] + 1))
             self.tokens.scatter(rows, lengths, ids, logprobs)
-            _assign(changes)
+            _assign_atomically(changes)
 
     def _rows_of_step(self, call_ids: list[str]) -> Numbers:
+        """Returns the calls' rows. An engine often steps the same calls again, so the result is cached."""
         try:
-            if self._stepped and self._stepped[0] == call_ids:
-                return self._stepped[1]
+            if self._last_step and self._last_step[0] == call_ids:
+                return self._last_step[1]
             rows = list(map(self.live.__getitem__, call_ids))
         except (TypeError, ValueError):
-            raise InvalidTypeError(f"call ids must be strings, not {checks.some(call_ids)}") from None
+            raise InvalidTypeError(f"call ids must be strings, not {checks.first_few(call_ids)}") from None
         except KeyError as error:
-            raise about(error.args[0], InvalidValueError(_UNKNOWN)) from None
+            raise with_call_id(error.args[0], InvalidValueError(_UNKNOWN)) from None
         if len(set(rows)) < len(rows):
             last = {call_id: at for at, call_id in enumerate(call_ids)}
-            repeated = next(call_id for at, call_id in enumerate(call_ids) if last[call_id] != at)
-            raise about(repeated, InvalidValueError("it stands twice in one step"))
-        self._stepped = call_ids, np.fromiter(rows, np.int64, len(rows))
-        return self._stepped[1]
+            duplicate = next(call_id for at, call_id in enumerate(call_ids) if last[call_id] != at)
+            raise with_call_id(duplicate, InvalidValueError("it stands twice in one step"))
+        self._last_step = call_ids, np.fromiter(rows, np.int64, len(rows))
+        return self._last_step[1]
 
     def _check_in_step(self, call_id: str, version: int | None, columns: inputs.Columns | None) -> None:
         try:
-            self._check(self.live[call_id], 1, True, version, columns)
+            self._check_addition(self.live[call_id], 1, True, version, columns)
         except BAD_ARGUMENTS as error:
-            raise about(call_id, error) from None
+            raise with_call_id(call_id, error) from None
 
     def _begin_spans(
-        self, call_ids: list[str], places: Numbers, rows: Numbers, version: int | None
+        self, call_ids: list[str], indices: Numbers, rows: Numbers, version: int | None
     ) -> list[Assignment]:
-        lengths = self.tokens.lengths.all[rows]
-        limits = self._max_lengths.all[rows]
-        ends = self._span_counts.all[rows]
-        before = self._versions.all[rows]
+        """Writes a new span for the calls at these indices, and returns the assignments that publish them."""
+        lengths = self.tokens.lengths.array[rows]
+        limits = self._max_lengths.array[rows]
+        ends = self._span_counts.array[rows]
+        before = self._versions.array[rows]
         versions = before if version is None else np.full_like(before, version)
-        for at in places[(lengths >= limits) | (versions < before)][:1].tolist():
+        # If any call has hit its limit or has a newer version, this raises the error for the first one.
+        for at in indices[(lengths >= limits) | (versions < before)][:1].tolist():
             self._check_in_step(call_ids[at], version, None)
         new = zip(lengths.tolist(), versions.tolist() if version is None else repeat(version), repeat(1))
         for row, end, span in zip(rows.tolist(), ends.tolist(), new, strict=True):
             self._contents.add_span(row, end, span)
         return [
-            (self._span_counts.all, rows, ends + 3),
-            (self._versions.all, rows, versions),
-            (self._plain_until.all, rows, limits),
+            (self._span_counts.array, rows, ends + 3),
+            (self._versions.array, rows, versions),
+            (self._same_span_until.array, rows, limits),
         ]
 
     def _step_columns(self, call_ids: list[str], rows: Numbers, columns: inputs.Columns) -> list[Assignment]:
+        """Writes one row of each column for each call, and returns the assignments that publish them."""
         changes: list[Assignment] = []
-        extras: dict[int, Extras] = {}
+        extras: dict[int, CallExtras] = {}
         found = []
+        # All columns are checked before any is written.
         for name, values in columns.items():
             pool = self._pools.get((name, values.dtype.str, values.shape[1:]))
-            tapes = pool.tapes_of(rows) if pool else np.full(len(rows), -1)
-            is_new = (tapes < 0) | (pool.lengths.all[tapes] == 0) if pool and pool.capacity else tapes < 0
-            for at in (new := np.flatnonzero(is_new).tolist()):
+            buffers = pool.buffers_of(rows) if pool else np.full(len(rows), -1)
+            is_new = buffers < 0
+            if pool and pool.capacity:
+                is_new |= pool.lengths.array[buffers] == 0
+            new = np.flatnonzero(is_new).tolist()
+            for at in new:
                 if name in self._extras[rows[at]].columns:
                     self._check_in_step(call_ids[at], None, {name: values})
-            found.append((name, values, pool, tapes, new))
-        for name, values, pool, tapes, new in found:
+            found.append((name, values, pool, buffers, new))
+        for name, values, pool, buffers, new in found:
             for at in new:
                 row = int(rows[at])
                 extras[row] = self._with_column(row, extras.get(row) or self._extras[row], name, values)
-                _, _, pool, tapes[at] = extras[row].columns[name]
+                _, _, pool, buffers[at] = extras[row].columns[name]
             assert pool is not None
-            lengths = pool.lengths.all[tapes]
-            pool.scatter(tapes, lengths, values)
-            changes.append((pool.lengths.all, tapes, lengths + 1))
+            lengths = pool.lengths.array[buffers]
+            pool.scatter(buffers, lengths, values)
+            changes.append((pool.lengths.array, buffers, lengths + 1))
         return changes + [(self._extras, row, new) for row, new in extras.items()]
 
     # Reading.
 
-    def state(self, row: int) -> State:
-        """Hold `lock`."""
+    def state(self, row: int) -> CallState:
+        """Returns a row's current state. The caller must hold `lock`."""
         extras = self._extras[row]
         counts = {
-            name: pool.lengths.one[tape] if pool else 0 for name, (_, _, pool, tape) in extras.columns.items()
+            name: pool.lengths.view[buffer] if pool else 0
+            for name, (_, _, pool, buffer) in extras.columns.items()
         }
-        return State(
-            self._revisions.one[row], self._span_counts.one[row], self._contexts.one[row], extras, counts
+        return CallState(
+            self._revisions.view[row], self._span_counts.view[row], self._contexts.view[row], extras, counts
         )
 
     def prefix(self, call_id: str, keys: Collection[Any] | None = None) -> Prefix:
+        """Returns a copy of a live call. With `keys`, the copy has only those entries of its metadata."""
         with self.lock:
             row = self.find(call_id)
-            return self._prefix(call_id, row, self.tokens.lengths.one[row], self.state(row), keys)
+            return self._prefix(call_id, row, self.tokens.lengths.view[row], self.state(row), keys)
 
     def _prefix(
-        self, call_id: str, row: int, length: int, state: State, keys: Collection[Any] | None = None
+        self, call_id: str, row: int, length: int, state: CallState, keys: Collection[Any] | None = None
     ) -> Prefix:
-        head, (finish_reason, metadata, columns) = self._contents.heads.at(row), state.extras
+        head = self._contents.heads.at(row)
+        (finish_reason, metadata, columns) = state.extras
         arrays = {}
         for name, column in columns.items():
             count = state.column_rows[name]
@@ -593,15 +672,16 @@ class CallTable:
         )
 
     def is_saved(self, row: int) -> bool:
-        """Hold `lock`."""
-        return bool(self.marks.take([row]).are_at(self.points(numbers([row])))[0])
+        """Returns whether all that a row holds is durable. The caller must hold `lock`."""
+        return bool(self.marks.take([row]).are_at(self.progress(numbers([row])))[0])
 
     def ids(self) -> list[str]:
+        """Returns the ids of the live calls, in the order they began."""
         with self.lock:
             return list(self.live)
 
     def listing(self) -> tuple[Objects, Numbers]:
-        """The ids and rows of the live calls. Hold `lock`."""
+        """Returns the ids and rows of the live calls. The caller must hold `lock`."""
         if self._listing is None:
             count = len(self.live)
             self._listing = (
@@ -611,53 +691,56 @@ class CallTable:
         return self._listing
 
     def serials(self) -> list[int]:
+        """Returns the serial numbers of the live calls."""
         with self.lock:
-            return cast(list[int], self._serials.all[self.listing()[1]].tolist())
+            return cast(list[int], self._serials.array[self.listing()[1]].tolist())
 
     def totals(self) -> tuple[int, int, int]:
-        """The number of live calls, their unsaved tokens, and the generated tokens given so far."""
+        """Returns the number of live calls, their unsaved tokens, and all generated tokens given so far."""
         with self.lock:
             rows = self.listing()[1]
-            tokens = int(self.tokens.lengths.all[rows].sum())
+            tokens = int(self.tokens.lengths.array[rows].sum())
             return len(rows), tokens - int(self.marks.take(rows).saved_lengths.sum()), self._generated()
 
     def _generated(self) -> int:
         rows = self.listing()[1]
-        generated = self.tokens.lengths.all[rows] - self._contexts.all[rows]
-        return self._generated_elsewhere + int(generated.sum())
+        generated = self.tokens.lengths.array[rows] - self._contexts.array[rows]
+        return self._generated_offset + int(generated.sum())
 
-    def points(self, rows: Numbers) -> Numbers:
-        """Hold `lock`."""
-        points = np.zeros((len(rows), FIELDS), np.int64, order="F")
-        for field, vector in enumerate(self._point_fields):
-            if np.count_nonzero(values := vector.all[rows]):  # Zeros take no memory until they are written.
-                points[:, field] = values
-        return points
+    def progress(self, rows: Numbers) -> Numbers:
+        """Returns the current progress of these rows. The caller must hold `lock`."""
+        progress = np.zeros((len(rows), FIELDS), np.int64, order="F")
+        for field, vector in enumerate(self._progress_fields):
+            if np.count_nonzero(values := vector.array[rows]):  # Zeros take no memory until they are written.
+                progress[:, field] = values
+        return progress
 
     def snapshot(self, call_ids: Collection[str] | None) -> Snapshot:
-        """Those of these calls that are live, or all, in the order they began."""
+        """Snapshots and pins those of these calls that are live, or all for None, in the order they began."""
         with self.lock:
             self.tokens.keep_spare_pages()
             ids, rows = self.listing()
             if call_ids is not None:
+                # An id that is not live maps to -1, the extra last entry, which is no call's row.
                 is_wanted = np.zeros(self._capacity + 1, np.bool_)
                 is_wanted[np.fromiter(map(self.live.get, call_ids, repeat(-1)), np.int64)] = True
-                ids, rows = ids[is_wanted[rows]], rows[is_wanted[rows]]
+                ids = ids[is_wanted[rows]]
+                rows = rows[is_wanted[rows]]
             self.pin(rows)
             return Snapshot(
                 self._contents,
                 ids,
                 rows,
-                self.points(rows),
+                self.progress(rows),
                 self._extras[rows],
-                {pool: pool.lengths.all.copy() for pool in self._pools.values()},
+                {pool: pool.lengths.array.copy() for pool in self._pools.values()},
                 self.releases,
                 self._generated(),
             )
 
 
-def _summary(spans: Sequence[int]) -> tuple[int, ...]:
-    """How many numbers the spans are, the context before the last span, and the last span."""
+def _summarize_spans(spans: Sequence[int]) -> tuple[int, ...]:
+    """Returns the list's length, the context tokens before the last span, and that span's three numbers."""
     return (len(spans), context_tokens(spans, spans[-3]), *spans[-3:]) if spans else (0, 0, 0, 0, 0)
 
 
@@ -667,11 +750,12 @@ def _max_length(limit: int, context: int, finish_reason: str | None) -> int:
     return checks.MAX_INTEGER if limit == NO_LIMIT else min(limit + context, checks.MAX_INTEGER)
 
 
-def _assign(changes: Sequence[Assignment]) -> None:
+def _assign_atomically(changes: Sequence[Assignment]) -> None:
+    """Makes all the assignments even if Ctrl-C interrupts them. Repeating an assignment is harmless."""
     try:
         for container, index, value in changes:
             container[index] = value
-    except BaseException:  # Ctrl-C must not leave a part of a change.
+    except BaseException:
         for container, index, value in changes:
             container[index] = value
         raise

@@ -1,19 +1,23 @@
-"""The save protocol: whose turn it is, deadlines, retries, late puts and rewriting.
+"""The save protocol: which save runs next, and which batches it writes, retries or gives up on.
 
-It is a pure state machine. Each event comes with the time, and returns the puts to start. `SaveLoop` does
-the I/O and reports back. There is no thread and no clock here, so a race is a list of events.
+It is a pure state machine. Each event comes with the current time, and returns the puts to start. `SaveLoop`
+does the I/O and reports back. There is no thread or clock here, so a race can be tested as a list of events.
+
+A *round* is one cut, background save or status request. A *put* is one write of a batch to the sink, and has
+*landed* once it has succeeded. A call's *mark* says how much of it is durable. When a round has saved all
+that is new, it may go on to *rewrite* old records more compactly (see `rewrite.py`).
 
 Invariants:
 
-1. Rounds take turns. Only the round that has the turn takes a snapshot and starts puts. So of two records
-   of a call, the one with the higher sequence number is never the older.
-2. A mark moves only to a record that is durable, and never to one with a lower sequence number. Rolling
-   back is not moving a mark, and a receipt is read off the marks.
+1. One round is active at a time, and only that round starts puts, from a snapshot taken when it became
+   active. So of two records of a call, the one with the higher sequence number is never the older.
+2. A mark moves only to a record that is durable, and never to one with a lower sequence number. A failed put
+   needs no rollback, since it has moved no mark, and a receipt is read off the marks.
 3. A put that outlives its round is *late*. It still counts if it lands, until all its records are out of
    date. Then it is *abandoned*: it can move no mark, and its key is never used again.
-4. A receipt lists the batches that a late put builds on, and does not count that put's sequence number
-   among the settled ones (see `Table.mark`). So no sweep deletes what a late put needs.
-5. A round pins the rows of its snapshot, and a put its own until it reports.
+4. A receipt lists the batches that a late put builds on, and its `ReceiptTable.mark` is no higher than that
+   put's sequence number. So the garbage collector never deletes what a late put needs.
+5. A round pins the rows of its snapshot, and a put pins its own rows until it reports.
 """
 
 import enum
@@ -25,76 +29,102 @@ from functools import cached_property
 import numpy as np
 
 from rl_checkpoint.capture import batching, rewrite
-from rl_checkpoint.capture.batching import Changes
-from rl_checkpoint.capture.call import CONTEXT, LENGTH, MAX_LENGTH, REVISION, SEQUENCE, VERSION, Snapshot
+from rl_checkpoint.capture.batching import PlannedRecords
 from rl_checkpoint.capture.call_table import CallTable
-from rl_checkpoint.capture.counters import COUNTERS
-from rl_checkpoint.capture.ledger import Ledger
-from rl_checkpoint.capture.waves import Refusals, Waves
+from rl_checkpoint.capture.ledger import BatchLedger
+from rl_checkpoint.capture.snapshot import CONTEXT, LENGTH, MAX_LENGTH, REVISION, SEQUENCE, VERSION, Snapshot
+from rl_checkpoint.capture.waves import PutFailures, Waves
 from rl_checkpoint.config import PUT_BACKOFF, SaveConfig
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Pass
-from rl_checkpoint.format.calls import Calls
-from rl_checkpoint.format.columns import Numbers, compact
-from rl_checkpoint.format.manifest import Position
-from rl_checkpoint.format.prefix import Stored
-from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, Table
+from rl_checkpoint.format.arrays import Numbers, compact
+from rl_checkpoint.format.batch import SavePass
+from rl_checkpoint.format.calls import VerifiedCalls
+from rl_checkpoint.format.manifest import CapturePosition
+from rl_checkpoint.format.prefix import StoredBatch
+from rl_checkpoint.format.receipt import DEADLINE, NO_LIMIT, SAVED, SINK_ERROR, UNKNOWN_CALL, ReceiptTable
 from rl_checkpoint.runtime.checks import MAX_INTEGER
 
+COUNTERS = {
+    "cuts": "Cuts answered.",
+    "cut_seconds": "Time spent in cuts.",
+    "streams": "Background saves.",
+    "stream_failures": "Background saves that the sink failed or outlasted.",
+    "batches_saved": "Batches made durable, rewrites included.",
+    "bytes_saved": "Bytes made durable, rewrites included.",
+    "tokens_saved": "New response tokens made durable.",
+    "calls_rewritten": "Calls written whole again, to shorten a chain or free a batch.",
+    "put_errors": "Puts that raised, those tried again included.",
+    "failures/deadline": "Acks that were not saved because of the deadline.",
+    "failures/sink_error": "Acks that were not saved because of the sink.",
+    "failures/unknown_call": "Acks for ids that the capture did not hold.",
+    "tokens_recovered": "Response tokens in the prefixes that were resumed.",
+}
+"""The name and description of each of a capture's metrics that only rises."""
+GAUGES = {
+    "calls": "Live calls.",
+    "unsaved_tokens": "Response tokens of live calls that are not durable.",
+    "puts_running": "Puts under way, abandoned ones included.",
+    "last_cut_seconds": "The time that the last cut took.",
+}
+"""The name and description of each of a capture's other metrics."""
+
 _ROUNDS_AFTER_RESUME = 8
+"""For this many rounds after calls are resumed, rewriting goes easy on the batches that they came from."""
 _VERSIONS_REMEMBERED = 64
 
 
-class Kind(enum.Enum):
+class RoundKind(enum.Enum):
     """What a round is for."""
 
     CUT = enum.auto()
     STREAM = enum.auto()
-    """It saves in the background, has no receipt, and gives way to the other kinds."""
+    """A background save. It has no receipt, and ends early when a round of another kind is waiting."""
     STATUS = enum.auto()
-    """It puts nothing, and abandons every late put, so that its receipt is the capture's last word."""
+    """A request for a receipt. It writes nothing and abandons every late put, so its receipt is final."""
 
 
 @dataclass(eq=False)
 class Round:
-    """One run of the save loop: the request, and once it is `over`, the outcome."""
+    """One run of the save loop. The first four fields are the request, and the rest are its outcome."""
 
-    kind: Kind
+    kind: RoundKind
     deadline: float
     call_ids: Sequence[str] | None = None
+    """The calls to save, or None for all."""
     lost: Collection[str] = ()
     """Batches that the sink no longer has. Their calls are written whole again."""
     over: bool = False
+    """Whether the round has ended, so that its outcome can be read."""
     complete: bool = False
     """Whether its whole snapshot is durable."""
     error: str | None = None
-    """The sink's error, if a put failed for good."""
+    """The sink's error, if a put failed after all its retries."""
     out_of_space: bool = False
     """Whether that error was a full disk."""
     behind_since: float | None = None
-    """Since when rounds have been leaving calls unsaved. None once a round has saved them all."""
-    receipt: Table = field(default_factory=Table)
+    """The time since which rounds have been leaving calls unsaved, or None if the last one saved them all."""
+    receipt: ReceiptTable = field(default_factory=ReceiptTable)
     carried: list[str] = field(default_factory=list)
     """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
-    its_pass: Pass = field(default_factory=Pass)
-    """What its batches say of it. It is set when the round takes its snapshot."""
-    position: Position = field(default_factory=Position)
-    """Where the capture stands as of the receipt."""
+    save_pass: SavePass = field(default_factory=SavePass)
+    """The description of the round that goes into each of its batches. It is set with the snapshot."""
+    position: CapturePosition = field(default_factory=CapturePosition)
+    """How far the capture had written, as of the receipt."""
 
 
 @dataclass(eq=False)
 class Put:
-    """Work for the loop: wait `pause` seconds, put these records under `key`, and report."""
+    """An order to the loop: wait `pause` seconds, write these records under `key`, and report back."""
 
     key: str
     sequence: int
-    records: Changes
+    records: PlannedRecords
     round: Round
     retry: int = 0
 
     @cached_property
     def calls(self) -> list[int]:
-        """Their serial numbers."""
+        """The serial numbers of the calls in the batch."""
         serials: list[int] = self.records.serials.tolist()
         return serials
 
@@ -104,43 +134,49 @@ class Put:
 
 
 @dataclass(eq=False)
-class _Turn:
-    """The progress of the round that has the turn."""
+class _ActiveRound:
+    """The working state of the round that is running."""
 
     round: Round
     began: float
     snapshot: Snapshot
     waves: Waves
-    ends: float
-    """The round's deadline, or an earlier one for rewriting."""
-    queue: deque[Changes] = field(default_factory=deque)
+    ends_at: float
+    """When the round must end: its deadline, or an earlier time once it is rewriting."""
+    queue: deque[PlannedRecords] = field(default_factory=deque)
+    """The batches that are planned, and wait for a free slot."""
     puts: set[Put] = field(default_factory=set)
+    """The puts that the round is waiting for."""
+    # These three count what has landed in this round.
     batches: int = 0
     records: int = 0
     nbytes: int = 0
-    """These three count what has landed."""
     rewriting: bool = False
 
     @property
     def in_background(self) -> bool:
-        return self.rewriting or self.round.kind is Kind.STREAM
+        return self.rewriting or self.round.kind is RoundKind.STREAM
 
 
 class SaveProtocol:
-    """The state machine of one capture. Its caller sends it one event at a time."""
+    """The state machine of one capture. The caller must send it one event at a time."""
 
     def __init__(self, calls: CallTable, config: SaveConfig, name: str, source: str) -> None:
-        self._calls, self._config, self._name, self._source = calls, config, name, source
+        self._calls = calls
+        self._config = config
+        self._name = name
+        self._source = source
         self.counters: dict[str, float] = dict.fromkeys(COUNTERS, 0)
         self.running: set[Put] = set()
         """Every put that has not reported yet, abandoned ones included."""
         self._late: set[Put] = set()
         self._waiting: list[Round] = []
-        self._turn: _Turn | None = None
-        self._ledger, self._refusals = Ledger(calls), Refusals()
+        self._active: _ActiveRound | None = None
+        self._ledger = BatchLedger(calls)
+        self._failures = PutFailures()
         self._sequence = self._passes = 0
-        self.complete_passes: deque[Pass] = deque(maxlen=_VERSIONS_REMEMBERED)
-        """The passes that saved every call. Of several in a row with one version, it keeps the last."""
+        self.complete_passes: deque[SavePass] = deque(maxlen=_VERSIONS_REMEMBERED)
+        """The rounds that saved every call. Of several in a row with one version, only the last is kept."""
         self._releases_seen = 0
         self._rounds_since_resume = _ROUNDS_AFTER_RESUME
         self._behind_since: float | None = None
@@ -149,198 +185,223 @@ class SaveProtocol:
     # Events.
 
     def request(self, round_: Round, now: float) -> list[Put]:
+        """Queues a round."""
         self._waiting.append(round_)
         return self.tick(now)
 
     def cancel(self, round_: Round, now: float) -> list[Put]:
-        """End a round as if its deadline had come."""
+        """Ends a round as if its deadline had come."""
         round_.deadline = now
-        if self._turn and self._turn.round is round_:
-            self._turn.ends = now
+        if self._active and self._active.round is round_:
+            self._active.ends_at = now
         return self.tick(now)
 
-    def landed(self, put: Put, stored: Stored, now: float) -> list[Put]:
-        turn = self._settle(put, now)
-        if turn or put in self._late:
+    def landed(self, put: Put, stored: StoredBatch, now: float) -> list[Put]:
+        """Records that a put has succeeded."""
+        active = self._settle(put, now)
+        if active or put in self._late:
             tokens = self._ledger.landed(stored, put.sequence, put.records)
-            self._refusals.landed(put.calls)
+            self._failures.landed(put.calls)
             self._count(batches_saved=1, bytes_saved=stored.nbytes, tokens_saved=tokens)
-        if turn:
-            turn.waves.landed()
-            turn.batches, turn.nbytes = turn.batches + 1, turn.nbytes + stored.nbytes
-            turn.records += len(put.calls)
-            self._count(calls_rewritten=turn.rewriting * len(put.calls))
+        if active:
+            active.waves.landed()
+            active.batches = active.batches + 1
+            active.nbytes = active.nbytes + stored.nbytes
+            active.records += len(put.calls)
+            self._count(calls_rewritten=active.rewriting * len(put.calls))
         elif put in self._late:
             self._late.remove(put)
-            if self._turn and not self._turn.rewriting:  # The round need not wait for its own copy.
-                self._turn.puts = {own for own in self._turn.puts if self._is_news(own)}
+            # The active round may be writing the same records again, and need not wait for those puts.
+            if self._active and not self._active.rewriting:
+                self._active.puts = {other for other in self._active.puts if self._has_unsaved_records(other)}
         self._abandon_outdated()
         self._calls.unpin(put.records.rows)
         return self.tick(now)
 
     def failed(self, put: Put, error: str, now: float, *, out_of_space: bool = False) -> list[Put]:
-        turn = self._settle(put, now)
-        self._calls.unpin(put.records.rows)  # A retry is safe, since its round still pins them.
+        """Records that a put has raised, and retries it under a new key if it has retries left."""
+        active = self._settle(put, now)
+        # A retry can still read the rows, since its round pins them too.
+        self._calls.unpin(put.records.rows)
         self._count(put_errors=1)
         if put in self._late:
             self._late.remove(put)
-            self._refusals.failed(put.calls)
-        if turn is None:
+            self._failures.failed(put.calls)
+        if active is None:
             return self.tick(now)
-        if put.retry < self._config.retries and not turn.round.error:
-            return [self._new_put(turn, put.records, put.retry + 1), *self.tick(now)]
-        turn.queue.clear()
-        if not turn.rewriting:  # A rewrite that fails leaves the old chain, which is no error.
-            turn.round.error = turn.round.error or error
-            turn.round.out_of_space |= out_of_space
-            self._refusals.failed(put.calls)
-            turn.waves.failed(put.calls)
+        if put.retry < self._config.retries and not active.round.error:
+            return [self._new_put(active, put.records, put.retry + 1), *self.tick(now)]
+        active.queue.clear()
+        # A failed rewrite is no error, since the old records are still there.
+        if not active.rewriting:
+            active.round.error = active.round.error or error
+            active.round.out_of_space |= out_of_space
+            self._failures.failed(put.calls)
+            active.waves.failed(put.calls)
         return self.tick(now)
 
     def skipped(self, put: Put, now: float) -> list[Put]:
-        """The loop did not send a put, because it no longer `counts`."""
+        """Records that the loop did not send a put, because `counts` had become false for it."""
         self._settle(put, now)
         self._calls.unpin(put.records.rows)
         return self.tick(now)
 
     def tick(self, now: float) -> list[Put]:
-        """Do all that is due: end rounds, pass the turn on, and start the puts that have room."""
+        """Does all that is due: ends rounds, starts the next, and returns the puts that have a free slot."""
         puts: list[Put] = []
-        while turn := self._turn or self._next_turn(now):
-            must_give_way = turn.in_background and any(one.kind is not Kind.STREAM for one in self._waiting)
-            if now < turn.ends and not must_give_way:
-                puts += self._start_puts(turn, now)
-                if turn.puts or turn.queue:
+        while active := self._active or self._start_next_round(now):
+            must_give_way = active.in_background and any(
+                waiting.kind is not RoundKind.STREAM for waiting in self._waiting
+            )
+            if now < active.ends_at and not must_give_way:
+                puts += self._start_puts(active, now)
+                if active.puts or active.queue:
                     break
-            self._end_turn(turn)
-        for round_ in [one for one in self._waiting if now >= one.deadline]:
+            self._end_round(active)
+        # A round that times out while it is still queued reports what is durable, and writes nothing.
+        for round_ in [waiting for waiting in self._waiting if now >= waiting.deadline]:
             self._waiting.remove(round_)
-            self._answer(round_, self._calls.snapshot(round_.call_ids))
+            self._finish(round_, self._calls.snapshot(round_.call_ids))
         return puts
 
-    def resumed(self, rows: Numbers, calls: Calls) -> None:
-        """Calls that have just become live are durable in the records that they were read from."""
+    def resumed(self, rows: Numbers, calls: VerifiedCalls) -> None:
+        """Records that newly resumed calls are durable in the records that they were read from."""
         self._ledger.inherit(rows, calls)
         self._rounds_since_resume = 0
 
     def abandon_late_puts(self) -> None:
+        """Makes every late put count for nothing, even if it lands."""
         self._late.clear()
 
     def counts(self, put: Put) -> bool:
-        """Whether the put would move a mark if it landed now."""
-        return put in self._late or (self._turn is not None and put in self._turn.puts)
+        """Returns whether the put could move a mark if it landed now."""
+        return put in self._late or (self._active is not None and put in self._active.puts)
 
-    # Turns.
+    # Rounds.
 
-    def _next_turn(self, now: float) -> _Turn | None:
+    def _start_next_round(self, now: float) -> _ActiveRound | None:
         if not self._waiting:
             return None
-        round_ = min(self._waiting, key=lambda one: one.kind is Kind.STREAM)
+        # The oldest request goes first, but background saves go after all others.
+        round_ = min(self._waiting, key=lambda waiting: waiting.kind is RoundKind.STREAM)
         self._waiting.remove(round_)
-        if round_.lost or round_.kind is Kind.STATUS:
+        if round_.lost or round_.kind is RoundKind.STATUS:
             self.abandon_late_puts()
         if round_.lost:
             self._ledger.forget(round_.lost)
         self._abandon_outdated()
         snapshot = self._calls.snapshot(round_.call_ids)
-        version = int(snapshot.points[:, VERSION].max(initial=0))
-        round_.its_pass = Pass(self._passes, version, snapshot.generated)
+        version = int(snapshot.progress[:, VERSION].max(initial=0))
+        round_.save_pass = SavePass(self._passes, version, snapshot.generated)
         self._passes += 1
         # A sink that cannot keep up must not always be spent on the calls that began first.
-        waves = Waves(snapshot, self._refusals, oldest_first=self._ran_out_of_time)
-        self._turn = _Turn(
-            round_, now, snapshot, waves, now if round_.kind is Kind.STATUS else round_.deadline
-        )
-        return self._turn
+        waves = Waves(snapshot, self._failures, oldest_first=self._ran_out_of_time)
+        ends_at = now if round_.kind is RoundKind.STATUS else round_.deadline
+        self._active = _ActiveRound(round_, now, snapshot, waves, ends_at)
+        return self._active
 
-    def _end_turn(self, turn: _Turn) -> None:
-        round_, self._turn = turn.round, None
-        unfinished = not turn.rewriting and bool(turn.puts or turn.queue or turn.waves.more)
+    def _end_round(self, active: _ActiveRound) -> None:
+        round_ = active.round
+        self._active = None
+        unfinished = not active.rewriting and bool(active.puts or active.queue or active.waves.more)
         round_.complete = not unfinished and round_.error is None
-        if not turn.rewriting:  # An unfinished rewrite is abandoned, since the old chain serves.
-            self._late |= turn.puts
+        # The puts of an unfinished rewrite are abandoned, since the old records are still there.
+        if not active.rewriting:
+            self._late |= active.puts
         if round_.complete and round_.call_ids is None:
-            self._behind_since, self._ran_out_of_time = None, False
-            if self.complete_passes and self.complete_passes[-1].version == round_.its_pass.version:
+            self._behind_since = None
+            self._ran_out_of_time = False
+            if self.complete_passes and self.complete_passes[-1].version == round_.save_pass.version:
                 self.complete_passes.pop()
-            self.complete_passes.append(round_.its_pass)
-        elif turn.puts or turn.queue or round_.error or round_.kind is Kind.STREAM:
-            self._behind_since = turn.began if self._behind_since is None else self._behind_since
-            self._ran_out_of_time |= unfinished and bool(turn.queue)
+            self.complete_passes.append(round_.save_pass)
+        elif active.puts or active.queue or round_.error or round_.kind is RoundKind.STREAM:
+            self._behind_since = active.began if self._behind_since is None else self._behind_since
+            self._ran_out_of_time |= unfinished and bool(active.queue)
         self._abandon_outdated()
-        if self._refusals.counts:
-            self._refusals.prune(self._calls.serials())
+        if self._failures.counts:
+            self._failures.prune(self._calls.serials())
+        # Keep the batches of the live calls, those that late puts build on, and those of calls that were
+        # released during the round, which its receipt still includes.
         with self._calls.lock:
             chains = [self._ledger.chains(), *(put.records.since.chains for put in self._late)]
-            if self._calls.releases != turn.snapshot.releases:
-                chains.append(self._ledger.chains(turn.snapshot.rows))
+            if self._calls.releases != active.snapshot.releases:
+                chains.append(self._ledger.chains(active.snapshot.rows))
         self._ledger.prune(chains)
-        self._answer(round_, turn.snapshot)
+        self._finish(round_, active.snapshot)
 
     # Puts.
 
-    def _start_puts(self, turn: _Turn, now: float) -> list[Put]:
-        if not (turn.puts or turn.queue or turn.rewriting):
-            if turn.waves.more:
+    def _start_puts(self, active: _ActiveRound, now: float) -> list[Put]:
+        """Plans more batches if none are queued or running, and returns the puts that have a free slot."""
+        if not (active.puts or active.queue or active.rewriting):
+            if active.waves.more:
                 in_flight = Counter(call for put in self._late for call in put.calls)
-                for group in turn.waves.next(
-                    self._ledger.marks(turn.snapshot.rows), in_flight, self._sequence
-                ):
-                    turn.queue += batching.batches(group, self._config)
-            if not turn.queue:
-                self._begin_rewriting(turn, now)
+                marks = self._ledger.marks(active.snapshot.rows)
+                for group in active.waves.next(marks, in_flight, self._sequence):
+                    active.queue += batching.batches(group, self._config)
+            if not active.queue:
+                self._begin_rewriting(active, now)
         puts = []
-        while turn.queue and self._has_room(turn):
-            puts.append(self._new_put(turn, turn.queue.popleft()))
+        while active.queue and self._has_room(active):
+            puts.append(self._new_put(active, active.queue.popleft()))
         return puts
 
-    def _has_room(self, turn: _Turn) -> bool:
-        """Late puts use up slots. They may hang, so a round always gets one, plus one for each landing."""
-        limit, flying = self._config.max_in_flight, len(turn.puts)
-        slots = min(limit, max(limit - len(self._late), 1 + turn.batches))
-        # Background work leaves half of the allowance for hanging puts to cuts.
-        allowance = self._config.max_abandoned / (2 if turn.in_background else 1)
-        return flying < slots and len(self.running) - flying < allowance
+    def _has_room(self, active: _ActiveRound) -> bool:
+        """Returns whether the round may start another put.
 
-    def _new_put(self, turn: _Turn, records: Changes, retry: int = 0) -> Put:
-        put = Put(keys.key_of(self._source, self._sequence), self._sequence, records, turn.round, retry)
+        Late puts use up slots. They may hang for ever, so a round always gets one slot, plus one for each of
+        its puts that has landed.
+        """
+        limit = self._config.max_in_flight
+        in_flight = len(active.puts)
+        slots = min(limit, max(limit - len(self._late), 1 + active.batches))
+        # Background work may use only half of `max_abandoned`, which leaves the rest to cuts.
+        allowance = self._config.max_abandoned / (2 if active.in_background else 1)
+        return in_flight < slots and len(self.running) - in_flight < allowance
+
+    def _new_put(self, active: _ActiveRound, records: PlannedRecords, retry: int = 0) -> Put:
+        put = Put(keys.key_of(self._source, self._sequence), self._sequence, records, active.round, retry)
         self._sequence += 1
         self._calls.pin(records.rows)
-        turn.puts.add(put)
+        active.puts.add(put)
         self.running.add(put)
         return put
 
-    def _settle(self, put: Put, now: float) -> _Turn | None:
-        """A put has ended. Returns its round's turn, if that still waits for it."""
-        if self._turn and now >= self._turn.ends:
-            self._end_turn(self._turn)  # A receipt holds only what was durable at its deadline.
+    def _settle(self, put: Put, now: float) -> _ActiveRound | None:
+        """Removes a put that has ended. Returns the active round if that was still waiting for the put."""
+        if self._active and now >= self._active.ends_at:
+            self._end_round(self._active)  # A receipt holds only what was durable at its deadline.
         self.running.remove(put)
-        if self._turn is None or put not in self._turn.puts:
+        if self._active is None or put not in self._active.puts:
             return None
-        self._turn.puts.remove(put)
-        return self._turn
+        self._active.puts.remove(put)
+        return self._active
 
     def _abandon_outdated(self) -> None:
-        self._late = {put for put in self._late if self._is_news(put, only_live=True)}
+        self._late = {put for put in self._late if self._has_unsaved_records(put, only_live=True)}
 
-    def _is_news(self, put: Put, *, only_live: bool = False) -> bool:
-        """Whether the put has anything that is not durable yet."""
+    def _has_unsaved_records(self, put: Put, *, only_live: bool = False) -> bool:
+        """Returns whether the put holds anything that is not durable yet, or only of live calls."""
         marks = self._ledger.marks(put.records.rows)
-        is_new = (put.sequence > marks.points[:, SEQUENCE]) & ~marks.are_at(put.records.points)
-        return bool((is_new & (self._calls.gone.all[put.records.rows] == 0) if only_live else is_new).any())
+        is_new = (put.sequence > marks.progress[:, SEQUENCE]) & ~marks.are_at(put.records.progress)
+        if only_live:
+            is_new &= self._calls.gone.array[put.records.rows] == 0
+        return bool(is_new.any())
 
-    def _begin_rewriting(self, turn: _Turn, now: float) -> None:
-        """What is new is durable by now, so this may fail or give way without harm."""
-        released, self._releases_seen = turn.snapshot.releases != self._releases_seen, turn.snapshot.releases
-        only_some_are_refused = turn.waves.isolating and turn.records
-        if not (turn.records or released) or (turn.round.error and not only_some_are_refused):
+    def _begin_rewriting(self, active: _ActiveRound, now: float) -> None:
+        """Queues the rewrites that are worth making. New tokens are saved by now, so these may fail."""
+        released = active.snapshot.releases != self._releases_seen
+        self._releases_seen = active.snapshot.releases
+        only_some_fail = active.waves.isolating and active.records
+        if not (active.records or released) or (active.round.error and not only_some_fail):
             return
         self._rounds_since_resume += 1
         just_resumed = self._rounds_since_resume <= _ROUNDS_AFTER_RESUME
-        budget = rewrite.budget(turn.records, turn.nbytes)
-        if records := rewrite.records(self._ledger, turn.snapshot, budget, just_resumed=just_resumed):
-            turn.queue += batching.batches(records, self._config)
-            turn.rewriting, turn.ends = True, (now + turn.ends) / 2
+        budget = rewrite.budget(active.records, active.nbytes)
+        if records := rewrite.plan(self._ledger, active.snapshot, budget, just_resumed=just_resumed):
+            active.queue += batching.batches(records, self._config)
+            active.rewriting = True
+            active.ends_at = (now + active.ends_at) / 2  # Rewriting gets half of the time that is left.
 
     def _count(self, **amounts: int) -> None:
         for name, amount in amounts.items():
@@ -348,26 +409,31 @@ class SaveProtocol:
 
     # Receipts.
 
-    def _answer(self, round_: Round, snapshot: Snapshot) -> None:
-        if round_.kind is not Kind.STREAM:
+    def _finish(self, round_: Round, snapshot: Snapshot) -> None:
+        """Fills in a round's outcome, and unpins its snapshot."""
+        if round_.kind is not RoundKind.STREAM:
             round_.receipt = table = self._receipt(snapshot, round_.error)
-            is_carried = (table.depths == 0) & (self._calls.carried.all[snapshot.rows] > 0)
+            is_carried = (table.depths == 0) & (self._calls.carried.array[snapshot.rows] > 0)
             round_.carried = snapshot.call_ids[is_carried].tolist()
             behind = np.flatnonzero(table.reasons)
-            generated = snapshot.points[behind, LENGTH] - snapshot.points[behind, CONTEXT]
-            lacking = int((generated - table.tokens[behind] + table.context[behind]).clip(0).sum())
-            round_.position = Position(table.mark, self._passes, max(0, snapshot.generated - lacking))
+            generated = snapshot.progress[behind, LENGTH] - snapshot.progress[behind, CONTEXT]
+            unsaved = int((generated - table.tokens[behind] + table.context[behind]).clip(0).sum())
+            round_.position = CapturePosition(table.mark, self._passes, max(0, snapshot.generated - unsaved))
             if round_.call_ids is not None and len(round_.call_ids) > len(table.call_ids):
                 unknown = [call_id for call_id in round_.call_ids if call_id not in table.rows]
-                round_.receipt = table.overlaid(Table.absent(unknown, UNKNOWN_CALL))
+                round_.receipt = table.overlaid(ReceiptTable.absent(unknown, UNKNOWN_CALL))
         self._calls.unpin(snapshot.rows)
-        round_.behind_since, round_.over = self._behind_since, True
+        round_.behind_since = self._behind_since
+        round_.over = True
 
-    def _receipt(self, snapshot: Snapshot, error: str | None) -> Table:
-        rows, batches = snapshot.rows, self._ledger.batches.values()
-        depths, links = map(compact, self._ledger.places(self._ledger.chains(rows)))
+    def _receipt(self, snapshot: Snapshot, error: str | None) -> ReceiptTable:
+        """Builds a receipt from the marks. A call is saved if its mark has reached the snapshot."""
+        rows = snapshot.rows
+        batches = self._ledger.batches.values()
+        depths, links = map(compact, self._ledger.depths_and_batches(self._ledger.chains(rows)))
         with self._calls.lock:
-            marks, wanted = self._calls.marks.points, snapshot.points
+            marks = self._calls.marks.progress
+            wanted = snapshot.progress
             is_saved = marks[rows, REVISION] == wanted[:, REVISION]
             context, versions, tokens = (compact(marks[rows, field]) for field in (CONTEXT, VERSION, LENGTH))
             remaining = marks[rows, MAX_LENGTH]
@@ -375,8 +441,8 @@ class SaveProtocol:
         is_endless = remaining >= MAX_INTEGER
         remaining -= np.minimum(tokens, remaining)
         remaining[is_endless] = NO_LIMIT
-        counting = [*self._late, *(self._turn.puts if self._turn else ())]
-        return Table(
+        pending = [*self._late, *(self._active.puts if self._active else ())]
+        return ReceiptTable(
             call_ids=snapshot.call_ids.tolist(),
             reasons=compact(np.where(is_saved, SAVED, SINK_ERROR if error else DEADLINE)),
             tokens=tokens,
@@ -390,5 +456,5 @@ class SaveProtocol:
             error=error,
             name=self._name,
             source=self._source,
-            mark=min((put.sequence for put in counting), default=self._sequence),
+            mark=min((put.sequence for put in pending), default=self._sequence),
         )

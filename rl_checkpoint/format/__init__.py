@@ -1,1 +1,1 @@
-"""The stored values and their bytes. Nothing here does I/O."""
+"""The values that are stored, and how they are encoded as bytes. Nothing here does I/O."""

@@ -1,6 +1,8 @@
-"""Whole calls as columns, on their way from their records into prefixes or a capture.
+"""`VerifiedCalls`: complete calls, held as arrays, as a restore produces them from their records.
 
-Invariant: nothing here changes once it is made. So a capture takes it over, and copies no token.
+From this form they become either `Prefix` objects or the live calls of a capture.
+
+Invariant: nothing here changes once it is made. So a capture can keep these arrays without copying a token.
 """
 
 from collections.abc import Mapping
@@ -9,73 +11,71 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.format.columns import Numbers, Objects
-from rl_checkpoint.format.prefix import Chains, Origin, Prefix, merged, verified_prefix
+from rl_checkpoint.format.arrays import Numbers, Objects
+from rl_checkpoint.format.prefix import Prefix, PrefixOrigin, StoredChains, merge_maps, verified_prefix
 from rl_checkpoint.format.receipt import NO_LIMIT
-from rl_checkpoint.format.records import Heads
+from rl_checkpoint.format.records import CallHeads
 
 _IDS = np.dtype(np.uint32)
 
 
-def _copy_of(values: NDArray[Any]) -> NDArray[Any]:
-    """It is read-only, and its flag cannot be set again."""
-    return np.frombuffer(values.flatten().view(np.uint8).data.toreadonly(), values.dtype).reshape(
-        values.shape
-    )
+def _read_only_copy(values: NDArray[Any]) -> NDArray[Any]:
+    """Returns a read-only copy whose `writeable` flag cannot be set again."""
+    data = values.flatten().view(np.uint8).data.toreadonly()
+    return np.frombuffer(data, values.dtype).reshape(values.shape)
 
 
-class Calls(NamedTuple):
-    """Some calls, of which all has been checked. A call's index here is its *place*."""
+class VerifiedCalls(NamedTuple):
+    """Several complete calls that have passed all checks.
+
+    `finish_reasons`, `metadata` and `columns` are keyed by a call's index in `call_ids`, and have entries
+    only for the calls that have such a value.
+    """
 
     call_ids: list[str]
-    heads: Heads
+    heads: CallHeads
     spans: Objects
-    """A flat tuple of the start, policy version and loss mask of each run of tokens that share these."""
+    """For each call, a flat tuple of (start, policy version, loss mask) for each run of tokens that share a
+    version and mask."""
     finish_reasons: Mapping[int, str]
     metadata: Mapping[int, list[bytes]]
-    """Packed maps, each laid over the head's and those before it."""
+    """The updates to a call's first metadata, oldest first, each as a msgpack map."""
     columns: Mapping[int, Mapping[str, NDArray[Any]]]
-    """These three have an entry only for the places of the calls that have any."""
     ids: NDArray[np.uint32]
     logprobs: NDArray[np.float32]
     bounds: Numbers
     """Call `i` has the tokens from `bounds[i]` to `bounds[i + 1]`."""
-    chains: Chains
+    chains: StoredChains
+    """Which stored records hold these calls."""
 
     def prefixes(
-        self, sink: object, places: slice = slice(None), *, copies: bool = False
+        self, sink_id: object, indices: slice = slice(None), *, copies: bool = False
     ) -> dict[str, Prefix]:
-        """`sink` says which one holds the calls' records.
+        """Returns the calls at `indices` as prefixes, by call id.
 
-        Ask for `copies` if a capture has these calls too, since torch writes even into a read-only array.
+        Args:
+            sink_id: Identifies the sink that holds the calls' records.
+            indices: A range of calls. The default is all.
+            copies: Whether to copy the arrays. Set it if a capture also holds these calls, because torch
+                writes even into a read-only array.
         """
-        own = _copy_of if copies else np.ndarray.view
-        first, end, _ = places.indices(len(self.call_ids))
+        view_or_copy = _read_only_copy if copies else np.ndarray.view
+        first, end, _ = indices.indices(len(self.call_ids))
+        tokens = slice(self.bounds[first], self.bounds[end])
+        ids = view_or_copy(self.ids[tokens])
+        logprobs = view_or_copy(self.logprobs[tokens])
+        bounds = (self.bounds[first : end + 1] - self.bounds[first]).tolist()
         is_stored = np.diff(self.chains.bounds[first : end + 1]) > 0
-        fields = (*self.heads.take(places), self.spans[places], is_stored)
-        bounds, prefixes = (self.bounds[first : end + 1] - self.bounds[first]).tolist(), {}
-        ids, logprobs = (
-            own(block[self.bounds[first] : self.bounds[end]]) for block in (self.ids, self.logprobs)
-        )
-        for (
-            place,
-            start,
-            stop,
-            prompt,
-            limit,
-            sampling,
-            first_metadata,
-            first_rows,
-            spans,
-            has_records,
-        ) in zip(
-            range(first, end), bounds[:-1], bounds[1:], *(field.tolist() for field in fields), strict=True
-        ):
-            call_id, metadata = self.call_ids[place], [first_metadata, *self.metadata.get(place, ())]
+        fields = [field.tolist() for field in (*self.heads.take(indices), self.spans[indices], is_stored)]
+        calls = zip(range(first, end), bounds[:-1], bounds[1:], *fields, strict=True)
+        prefixes = {}
+        for index, start, stop, prompt, limit, sampling, first_metadata, first_rows, spans, stored in calls:
+            call_id = self.call_ids[index]
+            metadata = [first_metadata, *self.metadata.get(index, ())]
             columns = {}
-            if place in self.columns:
-                columns = {name: own(rows) for name, rows in self.columns[place].items()}
-            origin = Origin(sink, self.chains, place, sampling, metadata, columns.copy())
+            if index in self.columns:
+                columns = {name: view_or_copy(rows) for name, rows in self.columns[index].items()}
+            origin = PrefixOrigin(sink_id, self.chains, index, sampling, metadata, columns.copy())
             prefixes[call_id] = verified_prefix(
                 {
                     "call_id": call_id,
@@ -83,14 +83,14 @@ class Calls(NamedTuple):
                     "token_ids": ids[start:stop],
                     "logprobs": logprobs[start:stop],
                     "columns": columns,
-                    "finish_reason": self.finish_reasons.get(place),
+                    "finish_reason": self.finish_reasons.get(index),
                     "max_new_tokens": None if limit == NO_LIMIT else limit,
-                    "sampling": merged((sampling,)),
-                    "metadata": merged(metadata),
+                    "sampling": merge_maps((sampling,)),
+                    "metadata": merge_maps(metadata),
                     "_spans": list(spans),
                     "_first_metadata": first_metadata,
                     "_first_rows": first_rows,
-                    "_origin": origin if has_records else None,
+                    "_origin": origin if stored else None,
                 }
             )
         return prefixes

@@ -1,7 +1,9 @@
-"""The log-probs that a model's weights give to a probe. They can tell two sets of weights apart.
+"""A fingerprint of a model's weights: the log-probs that they give to a fixed set of tokens, the *probe*.
 
-They can never prove two the same: in bfloat16, rounding hides many steps of training. What they give is a
-bound on the harm. The tokens of weights that pass are about as close to on-policy as the engine's own.
+Comparing fingerprints shows whether an inference server has the weights that it should have, without reading
+them. A fingerprint can prove that two sets of weights differ, but never that they are the same: in bfloat16,
+rounding hides many steps of training. What a match gives is a bound on the harm: tokens from such weights are
+about as close to on-policy as the engine's own numerical noise allows.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -10,62 +12,71 @@ from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 Probe = list[list[int]]
-"""Answers that a model wrote itself at temperature 1. Greedy ones would show too little of its noise."""
+"""The token ids of answers that a model sampled at temperature 1. Greedy answers would understate its noise.
+"""
 Draw = Callable[[int, int], Awaitable[tuple[list[int], Sequence[float]]]]
-"""Has the model write that many tokens with that seed, and gives their log-probs as they were decoded."""
+"""Given a number of tokens and a seed, samples an answer. Returns its ids and their log-probs from decoding.
+"""
 Score = Callable[[list[int]], Awaitable[list[float]]]
+"""Given an answer's ids, returns their log-probs from one forward pass."""
 
 START = [0]
-"""The prompt of every answer. Each vocabulary has this token."""
-ANSWERS, TOKENS = 8, 32
-"""Short answers are decoded side by side, so a probe takes a server well under a second."""
-_LEAST_DISTANCE, _NOISE_FACTOR = 0.02, 3
+"""The prompt of every answer. Every vocabulary has a token 0."""
+# The probe is several short answers. They are decoded in parallel, which takes a server well under a second.
+ANSWERS = 8
+TOKENS = 32
+# Weights differ if their distance exceeds both this many nats and this multiple of the noise.
+_LEAST_DISTANCE = 0.02
+_NOISE_FACTOR = 3
 
 
 class Fingerprint(NamedTuple):
-    """Stores hold these fields."""
+    """A probe, and its log-probs under one set of weights. The field names are part of the stored format."""
 
     probe: Probe
     logprobs: list[float]
     noise: float
-    """How far the server's log-probs of an answer as it was decoded lie from those as it is scored."""
+    """The mean gap between the log-probs that the server gave while decoding the probe and when scoring it.
+    """
 
     def distance(self, other: "Fingerprint") -> float:
-        """The mean over the probe's tokens, in nats. A model that refuses the other's probe is far off."""
+        """Returns the mean absolute difference of the log-probs in nats, or infinity if the probes differ."""
         return _distance(self.logprobs, other.logprobs) if self.probe == other.probe else float("inf")
 
     def differs(self, other: "Fingerprint") -> bool:
-        """Weights that give NaN differ from all."""
+        """Returns whether the two are provably of different weights. Weights that give NaN always differ."""
         return not self.distance(other) <= max(_LEAST_DISTANCE, _NOISE_FACTOR * max(self.noise, other.noise))
 
     def to_stored(self) -> dict[str, Any]:
+        """Returns the fingerprint as plain data."""
         return self._asdict()
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """Decodes the result of `to_stored`."""
         probe = [list(map(int, answer)) for answer in stored["probe"]]
         return cls(probe, list(map(float, stored["logprobs"])), float(stored["noise"]))
 
     @classmethod
     async def drawn(cls, draw: Draw, score: Score) -> Self:
-        """The fingerprint on a new probe. Only drawing one measures the noise."""
-        answers = await _together(draw(TOKENS, seed) for seed in range(1, ANSWERS + 1))
+        """Samples a new probe and returns its fingerprint. This is the only way to measure the noise."""
+        answers = await _gather_all(draw(TOKENS, seed) for seed in range(1, ANSWERS + 1))
         scored = await cls([ids for ids, _ in answers], [], 0.0).retaken(score)
         decoded = chain.from_iterable(logprobs for _, logprobs in answers)
         return scored._replace(noise=_distance(decoded, scored.logprobs))
 
     async def retaken(self, score: Score) -> Self:
-        """The fingerprint of other weights, or on another server, on this probe and with this noise."""
-        return self._replace(logprobs=list(chain.from_iterable(await _together(map(score, self.probe)))))
+        """Scores the same probe on other weights, or on another server. The noise is carried over."""
+        return self._replace(logprobs=list(chain.from_iterable(await _gather_all(map(score, self.probe)))))
 
 
 def _distance(first: Iterable[float], second: Iterable[float]) -> float:
     return fmean(abs(a - b) for a, b in zip(first, second, strict=True))
 
 
-async def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Unlike a plain `gather`, it leaves no request running when one fails."""
-    import asyncio  # It is slow to import, and the store needs only the stored fields.
+async def _gather_all(requests: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Like `asyncio.gather`, but waits for every request before raising, so that none is left running."""
+    import asyncio  # Importing asyncio is slow, and code that only reads a store does not need it.
 
     results = await asyncio.gather(*requests, return_exceptions=True)
     for result in results:

@@ -1,4 +1,8 @@
-"""A prefix: one call's prompt and its response so far."""
+"""`Prefix`, a call's prompt and its response so far, and the bookkeeping that travels with it.
+
+A restored prefix remembers which stored records it was read from, so that a capture that resumes it need not
+write those tokens again.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.columns import Numbers
-from rl_checkpoint.format.receipt import numbers
+from rl_checkpoint.format.arrays import Numbers, numbers
 
 
-class Stored(NamedTuple):
-    """A durable batch, as a capture remembers it."""
+class StoredBatch(NamedTuple):
+    """What a capture remembers of a batch that is in the sink."""
 
     key: str
     digest: int
@@ -23,38 +26,44 @@ class Stored(NamedTuple):
     """The fraction of its records that the checkpoint still needed when it was read back."""
 
 
-class Chains(NamedTuple):
-    """The verified records that hold exactly some calls, call after call."""
+class StoredChains(NamedTuple):
+    """The stored records of several calls. One call's records, oldest first, are its *chain*."""
 
-    batches: Mapping[int, Stored]
+    batches: Mapping[int, StoredBatch]
+    """The batches, by the numbers that `links` uses."""
     bounds: Numbers
     """Call `i` has the records from `bounds[i]` to `bounds[i + 1]`, which may be none."""
     links: Numbers
+    """For each record, the number of its batch."""
     sizes: Numbers
+    """For each record, an upper bound on its size in bytes."""
 
-    def of(self, place: int) -> "Chains":
-        """Those of one call."""
-        first, end = self.bounds[place : place + 2].tolist()
+    def of(self, index: int) -> "StoredChains":
+        """Returns the chain of the call with this index."""
+        first, end = self.bounds[index : index + 2].tolist()
         links = self.links[first:end]
         batches = {link: self.batches[link] for link in links.tolist()}
-        return Chains(batches, numbers([0, end - first]), links, self.sizes[first:end])
+        return StoredChains(batches, numbers([0, end - first]), links, self.sizes[first:end])
 
 
-class Origin(NamedTuple):
-    """The verified records that a prefix was read from, so that resuming it need not write them again."""
+class PrefixOrigin(NamedTuple):
+    """The stored records that a prefix was read from, and what they said.
 
-    place: object
-    """Which sink holds them."""
-    chains: Chains
+    The prefix's dicts can be changed by anyone, so `resume` compares them with the copies here.
+    """
+
+    sink_id: object
+    """Identifies the sink that holds the records."""
+    chains: StoredChains
     row: int
-    """The call's place in `chains`."""
+    """The call's index in `chains`."""
     sampling: bytes
     metadata: list[bytes]
     columns: dict[str, NDArray[Any]]
 
 
-def merged(metadata: Sequence[bytes]) -> dict[Any, Any]:
-    """Packed maps, each laid over those before it."""
+def merge_maps(metadata: Sequence[bytes]) -> dict[Any, Any]:
+    """Decodes msgpack maps and merges them into one dict. Later entries replace earlier ones."""
     result: dict[Any, Any] = {}
     for packed in metadata:
         if packed != codec.EMPTY_MAP:
@@ -64,7 +73,23 @@ def merged(metadata: Sequence[bytes]) -> dict[Any, Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prefix:
-    """A call as of one instant. The arrays are read-only, and have one entry for each response token."""
+    """A copy of one call at one instant: its prompt, and its response so far.
+
+    Get one from a restore or from `Capture.prefix`, and pass it to `Capture.resume` to continue the call. The
+    arrays are read-only. Restored prefixes share large blocks of memory, so copy an array that you keep for
+    long. Two prefixes are equal if they agree bit for bit.
+
+    Attributes:
+        call_id: The id that the call was begun with.
+        prompt_ids: The prompt's token ids, as uint32.
+        token_ids: The response's token ids, as uint32. They include context, such as a tool's output.
+        logprobs: The log-prob of each response token, as float32. It is 0 for context.
+        columns: The arrays that were attached to the call, by name. Each has a length of its own.
+        finish_reason: Why the call ended, or None while it is open.
+        max_new_tokens: The limit on generated tokens, or None if there is none.
+        sampling: The sampling settings that the call was begun with.
+        metadata: The call's metadata, with all updates applied.
+    """
 
     call_id: str
     prompt_ids: NDArray[np.uint32]
@@ -72,37 +97,39 @@ class Prefix:
     logprobs: NDArray[np.float32]
     columns: dict[str, NDArray[Any]]
     finish_reason: str | None
-    """None while the call is open."""
     max_new_tokens: int | None
     sampling: dict[Any, Any]
     metadata: dict[Any, Any]
     _spans: list[int]
     _first_metadata: bytes
     _first_rows: tuple[tuple[str, int], ...] = ()
-    # Not an argument, so that a changed copy is never taken for what is stored.
-    _origin: Origin | None = field(default=None, init=False)
+    # The origin is not a constructor argument, so `dataclasses.replace` drops it. A changed copy is then
+    # never mistaken for what is stored.
+    _origin: PrefixOrigin | None = field(default=None, init=False)
 
     @cached_property
     def loss_mask(self) -> NDArray[np.bool_]:
-        """True on generated tokens, False on context."""
-        return self._spread(self._spans[2::3], np.bool_)
+        """For each response token, True if the policy generated it, and False if it is context."""
+        return self._per_token(self._spans[2::3], np.bool_)
 
     @cached_property
     def policy_versions(self) -> NDArray[np.int64]:
-        return self._spread(self._spans[1::3], np.int64)
+        """For each response token, the version of the weights under which it was added, as int64."""
+        return self._per_token(self._spans[1::3], np.int64)
 
     @property
     def remaining(self) -> int | None:
-        """`max_new_tokens` less the generated tokens, or None without a limit."""
+        """How many more tokens `max_new_tokens` allows, or None without a limit. Context uses none."""
         if self.max_new_tokens is None:
             return None
         return self.max_new_tokens - len(self.token_ids) + context_tokens(self._spans, len(self.token_ids))
 
-    def _spread(self, values: list[int], dtype: type[Any]) -> NDArray[Any]:
+    def _per_token(self, values: list[int], dtype: type[Any]) -> NDArray[Any]:
+        """Expands one value for each span into one value for each token."""
         lengths = np.diff([*self._spans[0::3], len(self.token_ids)])
-        spread = np.repeat(np.array(values, dtype), lengths)
-        spread.flags.writeable = False
-        return spread
+        per_token = np.repeat(np.array(values, dtype), lengths)
+        per_token.flags.writeable = False
+        return per_token
 
     def _bits(self) -> tuple[object, ...]:
         return (
@@ -112,14 +139,14 @@ class Prefix:
         )
 
     def __eq__(self, other: object) -> bool:
-        """Bit for bit, so NaN equals itself and -0.0 differs from 0.0."""
+        """Compares bit for bit, so NaN equals itself and -0.0 differs from 0.0."""
         if not isinstance(other, Prefix):
             return NotImplemented
         maps = ((self.sampling, other.sampling), (self.metadata, other.metadata))
         return self._bits() == other._bits() and all(a == b or _packed(a) == _packed(b) for a, b in maps)
 
     def __getstate__(self) -> dict[str, Any]:
-        # Another process cannot tell whether its sink is the one that this was read from.
+        # Another process cannot tell whether its sink is the one that this prefix was read from.
         return self.__dict__ | {"_origin": None}
 
     def __repr__(self) -> str:
@@ -127,22 +154,26 @@ class Prefix:
         return f"<Prefix {self.call_id!r}: {len(self.prompt_ids)} + {len(self.token_ids)} tokens, {end}>"
 
 
-class Lineage(NamedTuple):
-    """What a prefix knows beyond its public fields: how its call began, and where it was read from."""
+class PrefixInternals(NamedTuple):
+    """A prefix's private fields: how its call began, and where it was read from."""
 
     spans: list[int]
-    """The start, policy version and loss mask of each run of tokens that share these, in one flat list."""
+    """A flat list of (start, policy version, loss mask) for each run of tokens that share a version and mask.
+    """
     first_metadata: bytes
+    """The metadata that `begin` was given, as msgpack."""
     first_rows: tuple[tuple[str, int], ...]
-    origin: Origin | None
+    """How many rows of each column `begin` was given."""
+    origin: PrefixOrigin | None
 
 
-def lineage_of(prefix: Prefix) -> Lineage:
-    return Lineage(prefix._spans, prefix._first_metadata, prefix._first_rows, prefix._origin)  # noqa: SLF001
+def internals_of(prefix: Prefix) -> PrefixInternals:
+    """Returns a prefix's private fields, which are not part of the public API."""
+    return PrefixInternals(prefix._spans, prefix._first_metadata, prefix._first_rows, prefix._origin)  # noqa: SLF001
 
 
 def verified_prefix(fields: dict[str, Any]) -> Prefix:
-    """A prefix of checked fields. It bypasses the frozen dataclass's constructor, which is slow."""
+    """Makes a prefix from fields that were already checked, bypassing the dataclass's slow constructor."""
     prefix = Prefix.__new__(Prefix)
     object.__setattr__(prefix, "__dict__", fields)
     return prefix
@@ -153,10 +184,10 @@ def _packed(values: dict[Any, Any]) -> dict[Any, bytes]:
 
 
 def context_tokens(spans: Sequence[int], length: int) -> int:
-    """How many of a response's tokens were not generated."""
+    """Returns how many tokens of a response with these spans and this length were not generated."""
     masks = spans[2::3]
     if all(masks):
         return 0
     starts = spans[0::3]
-    stretches = zip(starts, [*starts[1:], length], masks, strict=True)
-    return sum(end - start for start, end, generated in stretches if not generated)
+    runs = zip(starts, [*starts[1:], length], masks, strict=True)
+    return sum(end - start for start, end, generated in runs if not generated)

@@ -1,1 +1,1 @@
-"""Reading calls back from a sink, and verifying them."""
+"""Reads calls back from a sink and verifies them. `prefixes.py` has the public `restore`."""

@@ -1,1 +1,4 @@
-"""Time, threads, retries and argument checks, on the standard library alone."""
+"""Helpers for all other layers: clocks, threads, argument checks and output files.
+
+They use only the standard library.
+"""

@@ -1,4 +1,8 @@
-"""Checks of the scalar arguments that several entry points share."""
+"""Checks of users' arguments that several entry points share, and helpers to quote values in errors.
+
+A check returns the value in its plain Python type, or raises `InvalidTypeError` or `InvalidValueError`. Its
+`what` argument is the name by which the error message refers to the value.
+"""
 
 import math
 import numbers
@@ -18,21 +22,22 @@ _short.maxstring = 1_100
 
 
 def shown(value: object) -> str:
-    """A value as an error message quotes it: escaped, and of bounded length."""
+    """Returns a value as an error message quotes it: escaped, and of bounded length."""
     try:
         return _short.repr(value)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
         return f"a huge {type(value).__name__}"
 
 
-def some(values: Iterable[object]) -> str:
-    """The first few values, and how many more there are."""
+def first_few(values: Iterable[object]) -> str:
+    """Quotes the first three values for an error message, and says how many more there are."""
     items = list(values)
     more = f" and {len(items) - 3} more" if len(items) > 3 else ""
     return ", ".join(map(shown, items[:3])) + more
 
 
 def whole_number(what: str, value: Any, minimum: int = 0) -> int:
+    """Checks an integer from `minimum` to 2**62. NumPy's integers are accepted, and booleans are not."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -45,7 +50,7 @@ def whole_number(what: str, value: Any, minimum: int = 0) -> int:
 
 
 def seconds(what: str, value: object) -> float:
-    """A span of time. None stands for no limit, and gives infinity."""
+    """Checks a duration of zero or more seconds. None stands for no limit, and gives infinity."""
     if value is None:
         return math.inf
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -60,23 +65,25 @@ def seconds(what: str, value: object) -> float:
 
 
 def name(what: str, value: object) -> str:
+    """Checks a string that is neither empty nor too long, such as a call id."""
     if not isinstance(value, str):
         raise InvalidTypeError(f"{what} must be a string, not {shown(value)}")
     if not 0 < len(value) <= MAX_NAME_CHARS:
         raise InvalidValueError(f"{what} must have 1 to {MAX_NAME_CHARS:,} characters, not {len(value):,}")
+    # This turns a subclass of `str`, such as an enum member, into its plain text.
     return str.__str__(value)
 
 
 def same_process(what: str, pid: int) -> None:
-    """Refuse a forked child, whose copy of an object would write under the same keys as its parent's."""
+    """Refuses a forked child, whose copy of an object would write under the same keys as its parent's."""
     if os.getpid() != pid:
         raise InvalidValueError(
             f"{what} belongs to process {pid}, and this process is a fork of it: open a new one here"
         )
 
 
-def inventory(calls: Iterable[str]) -> list[str]:
-    """The ids of a `calls=` argument, each once, in their order."""
+def call_ids(calls: Iterable[str]) -> list[str]:
+    """Checks a `calls=` argument, and returns its ids in order, without repeats."""
     if isinstance(calls, str | bytes) or not isinstance(calls, Iterable):
         raise InvalidTypeError(f"calls must be a collection of call ids, not {shown(calls)}")
     ids = list(calls)

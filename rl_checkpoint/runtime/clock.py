@@ -1,4 +1,7 @@
-"""Time, deadlines and the pauses between retries. Code is handed its clock, so that a test can drive it."""
+"""Clocks, deadlines and the pauses between retries.
+
+Code that waits is given a `Clock` instead of importing `time`, so that a test can control the time.
+"""
 
 import math
 import time
@@ -9,31 +12,34 @@ from rl_checkpoint.errors import TimedOutError
 
 
 class Clock:
-    """The system's clocks."""
+    """The system's clocks. Tests use a subclass whose time moves only when they say so."""
 
     poll = 0.05
-    """The longest real wait before a waiting thread checks its deadline again."""
+    """The most real seconds that a waiting thread sleeps before it checks its deadline again."""
 
     def now(self) -> float:
-        """Monotonic seconds, which mean something only in this process."""
+        """Returns monotonic seconds, which can be compared only within this process."""
         return time.monotonic()
 
     def sleep(self, seconds: float) -> None:
+        """Blocks the calling thread for this many seconds."""
         time.sleep(seconds)
 
     def unix_time(self) -> float:
-        """The date, for people to read. Hosts disagree about it, so no decision may rest on it."""
+        """Returns the date, for people to read. Hosts disagree about it, so no decision may depend on it."""
         return time.time()
 
 
 class Deadline:
-    """When an operation must stop waiting. Every wait within the operation shares it.
+    """The time at which an operation must stop waiting. All waits within the operation share one deadline.
 
-    Any thread may cancel it, which also ends the deadlines that were derived from it.
+    Any thread may cancel a deadline, which also cancels those that have it as their `parent`. Only
+    cancellation is inherited: a child can expire later than its parent.
     """
 
     def __init__(self, clock: Clock, seconds: float = math.inf, parent: "Deadline | None" = None) -> None:
-        self.clock, self.seconds = clock, seconds
+        self.clock = clock
+        self.seconds = seconds
         self._end = clock.now() + seconds
         self._parent = parent
         self._cancelled = False
@@ -51,18 +57,20 @@ class Deadline:
         return not self.remaining
 
     def cancel(self) -> None:
+        """Makes this deadline, and those derived from it, expire now."""
         self._cancelled = True
 
     def check_not_cancelled(self) -> None:
+        """Raises `TimedOutError` if the deadline was cancelled. Merely running out of time does not raise."""
         if self.cancelled:
             raise TimedOutError("the operation was cancelled")
 
     def renew(self) -> None:
-        """Note progress. Work that keeps doing so times out only after `seconds` without any."""
+        """Restarts the countdown. Work that calls this on each advance times out only when it is stuck."""
         self._end = max(self._end, self.clock.now() + self.seconds)
 
     def at_least(self, seconds: float) -> "Deadline":
-        """A deadline for one step: this one, or `seconds` from now if that is later."""
+        """Returns a deadline for one step: the same as this one, or `seconds` from now if that is later."""
         step = Deadline(self.clock, seconds, self)
         step._end = max(step._end, self._end)
         return step
@@ -78,11 +86,11 @@ class Backoff(NamedTuple):
     """How many retries `tries` makes."""
 
     def pause(self, retry: int) -> float:
-        """The seconds to wait before a retry, counted from 1. The first try, number 0, has no pause."""
+        """Returns the seconds to wait before a retry, counted from 1. Try number 0 has no pause."""
         return min(self.first * self.factor ** min(retry - 1, 32), self.longest) if retry else 0.0
 
     def tries(self, clock: Clock) -> Iterator[None]:
-        """Yield once for each try, pausing in between."""
+        """Yields once for each try, and sleeps between the tries."""
         yield
         for retry in range(1, self.retries + 1):
             clock.sleep(self.pause(retry))

@@ -1,4 +1,8 @@
-"""Output files that appear whole or not at all."""
+"""Writes the files that a command produces for the user, such as an export or the generated samples.
+
+A file is written under a temporary name and then renamed, so a crash never leaves half a file at the path
+that the user gave.
+"""
 
 import os
 import secrets
@@ -12,7 +16,12 @@ from rl_checkpoint.errors import CheckpointError, InvalidValueError, StorageErro
 
 
 def check_writable(path: Path) -> None:
-    """Makes the file's folder and checks that it can be written to. Call it before a long job starts."""
+    """Creates the file's folder and checks that it is writable, so that a long job fails before it starts.
+
+    Raises:
+        InvalidValueError: The path is a stream, a folder or a device, which a rename must not replace.
+        StorageError: The folder cannot be created or written to.
+    """
     try:
         # /dev/stdout may lead to a file that the shell is appending to, which must not be replaced.
         is_stream = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
@@ -27,7 +36,11 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Yields a temporary file, which replaces `path` only if the block ends without an error."""
+    """Yields a temporary file, which replaces `path` only if the block ends without an error.
+
+    Raises:
+        StorageError: The file cannot be written, or the block raised an `OSError`.
+    """
     target = path.resolve()
     partial = target.with_name(f".rl-checkpoint.{secrets.token_hex(6)}.partial")
     try:

@@ -1,4 +1,8 @@
-"""The oldest release of each optional library that the adapters work on, and the check that they make."""
+"""Checks that optional libraries, such as vLLM, Ray and torch, are recent enough.
+
+An adapter runs the check when it imports its library, so the user is told to upgrade instead of meeting an
+obscure error later.
+"""
 
 import importlib
 import re
@@ -17,7 +21,8 @@ OLDEST = {
     "verl": "0.9.1",
     "vllm": "0.24",
 }
-"""The lower bounds of pyproject.toml, by module. A trainer's own pins can override those, so we check too."""
+"""The lower bounds in pyproject.toml, by module name. A trainer's own pins can override those at install
+time, so they are checked again at run time."""
 
 
 def check(module: str) -> str:
@@ -35,7 +40,7 @@ def check(module: str) -> str:
 
 @contextmanager
 def importing(module: str) -> Iterator[None]:
-    """Checks a library, and names its version if it lacks a name that the block imports."""
+    """Runs `check`, and adds the library's version to any `ImportError` that the block raises."""
     version = check(module)
     try:
         yield

@@ -1,1 +1,4 @@
-"""The files of a run's checkpoints. Nothing here knows of captures."""
+"""A run's checkpoints on disk or in a bucket: committing, reading, verifying and deleting them.
+
+Nothing here depends on captures.
+"""

@@ -1,10 +1,14 @@
-"""The one garbage collector. A save, the `gc` command and `sweep` differ only in what they know.
+"""The garbage collector, which deletes the files that no kept checkpoint needs.
 
-Invariant: a file is garbage only if nobody needs it now or can come to need it. So a judgement stays
-right however late it is carried out, and beside any later work:
+A save, the `gc` command and the public `sweep` all use it. They differ only in what they know, which each
+puts into a `GarbageCriteria`. An *epoch* is one writer's time with the store, and a *source* is one opening
+of one capture. Both are part of each batch's key.
+
+Invariant: a file is garbage only if nobody needs it now, and nobody can come to need it. So the criteria stay
+right however late they are applied, and whatever is written meanwhile:
 
 - A later writer starts from the newest checkpoint, and all its own files carry a later epoch.
-- The same writer's later state files and batches have higher sequence numbers than the judgement covers.
+- The same writer's later state files and batches have higher sequence numbers than the criteria cover.
 """
 
 import math
@@ -12,111 +16,130 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.errors import CheckpointError, InvalidTypeError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.manifest import Forward, Manifest
+from rl_checkpoint.format.manifest import ForwardState, Manifest
+from rl_checkpoint.format.receipt import Receipt, table_of
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import map_ahead
-from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, reaching
+from rl_checkpoint.runtime.clock import Clock, Deadline
+from rl_checkpoint.runtime.threads import map_ahead
+from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, checked_sink, reaching
 from rl_checkpoint.store import sharing, state
 from rl_checkpoint.store.layout import Store, witnessed
 from rl_checkpoint.store.manifest_log import number_of
 from rl_checkpoint.store.sharing import RunIds
 
-# On a network file system, one thread deletes more slowly than a hundred captures write.
+# Deletes run in parallel, since on a network file system one thread deletes more slowly than a hundred
+# captures write.
 _DELETES_AT_ONCE = 16
-_LEAST_PER_DELETE, _MOST_PER_DELETE = 16, 256
+_LEAST_PER_DELETE = 16
+_MOST_PER_DELETE = 256
 _FAILURES_IN_A_ROW = 3
 
 
-class Needs(NamedTuple):
-    """The names of files that must stay."""
+class NeededFiles(NamedTuple):
+    """The names of the batches and state files that must not be deleted."""
 
     batches: frozenset[str] = frozenset()
     state: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Needs":
+    def of(cls, manifest: Manifest) -> "NeededFiles":
+        """Returns the files that a checkpoint needs."""
         batches = frozenset(manifest.all_calls.keys).union(manifest.forward.steps.batches)
         return cls(batches, frozenset(file.name for file in manifest.state.values()))
 
     @classmethod
-    def union(cls, needs: Iterable["Needs"]) -> "Needs":
+    def union(cls, needs: Iterable["NeededFiles"]) -> "NeededFiles":
+        """Returns the files that any of these needs."""
         return cls(*(frozenset[str]().union(*names) for names in zip(*needs, strict=True)))
 
 
-class Target(NamedTuple):
-    """A folder or sink to sweep, and the test of a name in it."""
+class SweepTarget(NamedTuple):
+    """A folder or sink to collect garbage in, and the test that tells which of its names are garbage."""
 
     sink: Sink
     is_garbage: Callable[[str], bool]
     may_hold_pins: bool = False
+    """Whether a copy of the store may have pinned batches here (see `sharing.py`)."""
     is_abandoned: Callable[[str], bool] | None = None
-    """The test of an unfinished write's name, if that is another."""
+    """The test for the name of an unfinished write, if it differs from `is_garbage`."""
 
 
-class Pile(NamedTuple):
-    """The garbage that was found in a target."""
+class GarbageFiles(NamedTuple):
+    """The garbage that was found in one folder or sink."""
 
     sink: Sink
     names: list[str]
     unfinished: list[str]
-    """The names that unfinished writes were meant for."""
+    """The names of files whose writes were begun and never finished."""
 
-    def only(self, wanted: Collection[str]) -> "Pile":
-        names, unfinished = (
-            [name for name in some if name in wanted] for some in (self.names, self.unfinished)
-        )
-        return Pile(self.sink, names, unfinished)
+    def only(self, wanted: Collection[str]) -> "GarbageFiles":
+        """Returns the part that has these names."""
+        names = [name for name in self.names if name in wanted]
+        unfinished = [name for name in self.unfinished if name in wanted]
+        return GarbageFiles(self.sink, names, unfinished)
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """What is known to be needed.
+class GarbageCriteria:
+    """Decides which files are garbage.
 
-    Any other file is garbage once it is *settled*, which means that no later checkpoint can come to name it.
+    A file is garbage if it is not in `needs` and is *settled*, which means that no later checkpoint can come
+    to name it.
     """
 
-    needs: Needs
+    needs: NeededFiles
     epoch: float = 0
-    """Every file of an earlier epoch is settled, because its writer is fenced."""
+    """Every file of an earlier epoch is settled, because its writer can no longer commit."""
     marks: Mapping[str, float] = field(default_factory=dict)
     """For each source of this epoch, the sequence number below which its batches are settled."""
     state_mark: int = 0
-    """The same for this epoch's state files."""
+    """This epoch's state files with a lower sequence number than this are settled."""
     newest: int = 0
-    """The number of the newest checkpoint."""
+    """The manifest number of the newest checkpoint."""
     kept: Collection[int] = ()
-    spared: Collection[Forward] = ()
-    """Of the checkpoints that a restart may roll forward from. It may need any batch that follows one."""
+    """The manifest numbers of all kept checkpoints."""
+    spared: Collection[ForwardState] = ()
+    """The checkpoints that a restart may roll forward from. Any batch that follows one of them stays."""
 
-    def targets(self, store: Store, ids: RunIds, outside: Sink | None) -> list[Target]:
-        """Manifests come first, so that none is left without its files."""
+    def targets(self, store: Store, ids: RunIds, outside: Sink | None) -> list[SweepTarget]:
+        """Returns each folder of the store, and the sink `outside` it if there is one, with its test.
+
+        Manifests come first, so that an interrupted sweep leaves no manifest without its files.
+        """
         targets = [
-            Target(FolderSink(store.manifests), self._is_manifest, is_abandoned=self._is_taken),
-            Target(FolderSink(store.ids), lambda name: 0 < (witnessed(name) or 0) < self.newest),
-            Target(FolderSink(store.state), self._is_state),
-            Target(store.batches, lambda name: self.is_batch(name, [*ids.own, *ids.inherited])),
+            SweepTarget(
+                FolderSink(store.manifests), self._is_old_manifest, is_abandoned=self._is_number_taken
+            ),
+            SweepTarget(FolderSink(store.ids), lambda name: 0 < (witnessed(name) or 0) < self.newest),
+            SweepTarget(FolderSink(store.state), self._is_unused_state),
+            SweepTarget(store.batches, lambda name: self.is_unused_batch(name, [*ids.own, *ids.inherited])),
         ]
         if outside is not None:
+            # This store's pins are garbage once it needs no batch of the store that it was copied from.
             pins = [] if sharing.foreign(self.needs.batches, ids) else list(map(sharing.pin_of, ids.own))
-            targets.append(Target(outside, lambda name: name in pins or self.is_batch(name, ids.own), True))
+
+            def is_garbage(name: str) -> bool:
+                return name in pins or self.is_unused_batch(name, ids.own)
+
+            targets.append(SweepTarget(outside, is_garbage, may_hold_pins=True))
         return targets
 
-    def _is_manifest(self, name: str) -> bool:
+    def _is_old_manifest(self, name: str) -> bool:
         # The number before the newest stays, so that a reader whose listing lags still finds the newest.
         number = number_of(name)
         return number is not None and 0 < number < self.newest - 1 and number not in self.kept
 
-    def _is_taken(self, name: str) -> bool:
+    def _is_number_taken(self, name: str) -> bool:
         return 0 < (number_of(name) or 0) <= self.newest
 
-    def _is_state(self, name: str) -> bool:
-        place = None if name in self.needs.state else state.parse_name(name)
-        return place is not None and (1, 0) <= place < (self.epoch, self.state_mark)
+    def _is_unused_state(self, name: str) -> bool:
+        position = None if name in self.needs.state else state.parse_name(name)
+        return position is not None and (1, 0) <= position < (self.epoch, self.state_mark)
 
-    def is_batch(self, name: str, run_ids: Collection[str]) -> bool:
+    def is_unused_batch(self, name: str, run_ids: Collection[str]) -> bool:
+        """Returns whether this is the key of a batch of one of these runs, and that batch is garbage."""
         key = None if name in self.needs.batches else keys.parse(name)
         if key is None or key.run not in run_ids:
             return False
@@ -127,7 +150,8 @@ class Judgement:
         return key.epoch < self.epoch
 
 
-def find(target: Target, deadline: Deadline) -> Pile:
+def find(target: SweepTarget, deadline: Deadline) -> GarbageFiles:
+    """Lists a target, and returns its garbage without deleting any."""
     fetcher = Fetcher(target.sink, deadline)
     listing = fetcher.listing()
     names = set(filter(target.is_garbage, listing))
@@ -135,47 +159,89 @@ def find(target: Target, deadline: Deadline) -> Pile:
         names -= sharing.pinned(fetcher, listing)
     with reaching("list the sink"):
         unfinished = fetcher.call(abilities_of(target.sink).unfinished)
-    return Pile(
+    return GarbageFiles(
         target.sink, sorted(names), sorted(filter(target.is_abandoned or target.is_garbage, unfinished))
     )
 
 
-def delete(pile: Pile, deadline: Deadline) -> None:
-    """Delete all of the pile that can be deleted, and then raise the first error, if there was one."""
-    size = min(max(math.ceil(len(pile.names) / _DELETES_AT_ONCE), _LEAST_PER_DELETE), _MOST_PER_DELETE)
-    chunks = [pile.names[start : start + size] for start in range(0, len(pile.names), size)]
+def delete(found: GarbageFiles, deadline: Deadline) -> None:
+    """Deletes all of the garbage that can be deleted, and then raises the first error, if there was one."""
+    size = min(max(math.ceil(len(found.names) / _DELETES_AT_ONCE), _LEAST_PER_DELETE), _MOST_PER_DELETE)
+    chunks = [found.names[start : start + size] for start in range(0, len(found.names), size)]
 
     def attempt(names: list[str]) -> CheckpointError | None:
         try:
             with reaching("delete from the sink"):
-                pile.sink.delete(names)
+                found.sink.delete(names)
         except CheckpointError as error:
             return error
         return None
 
     def delete_chunk(names: list[str]) -> CheckpointError | None:
-        error, failures = attempt(names), 0
-        for name in names if error and len(names) > 1 else ():  # One key must not keep the others.
-            failures = failures + 1 if attempt([name]) else 0
-            if failures == _FAILURES_IN_A_ROW:
-                break
+        error = attempt(names)
+        if error and len(names) > 1:
+            # Try the names one by one, so that one that cannot be deleted does not keep the others.
+            failures = 0
+            for name in names:
+                failures = failures + 1 if attempt([name]) else 0
+                if failures == _FAILURES_IN_A_ROW:
+                    break
         return error
 
     errors = list(filter(None, map_ahead(delete_chunk, chunks, _DELETES_AT_ONCE, deadline)))
-    if pile.unfinished:
+    if found.unfinished:
         with reaching("delete from the sink"):
-            discard = abilities_of(pile.sink).discard_unfinished
-            Fetcher(pile.sink, deadline).call(lambda: discard(set(pile.unfinished)))
+            discard = abilities_of(found.sink).discard_unfinished
+            Fetcher(found.sink, deadline).call(lambda: discard(set(found.unfinished)))
     if errors:
         raise errors[0]
 
 
-def collect(work: Iterable[Target | Pile], deadline: Deadline) -> list[CheckpointError]:
-    """Delete each pile, or each target's garbage, whatever becomes of the others. Returns the errors."""
+def collect(work: Iterable[SweepTarget | GarbageFiles], deadline: Deadline) -> list[CheckpointError]:
+    """Deletes each item's garbage, finding it first for a target. Errors are returned, and stop nothing."""
     errors = []
-    for one in work:
+    for item in work:
         try:
-            delete(one if isinstance(one, Pile) else find(one, deadline), deadline)
+            delete(item if isinstance(item, GarbageFiles) else find(item, deadline), deadline)
         except CheckpointError as error:
             errors.append(error)
     return errors
+
+
+def sweep(sink: Sink, keep: Iterable[Receipt], *, others: bool = False, dry_run: bool = False) -> list[str]:
+    """Deletes the batches that none of the given receipts needs, from a sink that has no `Checkpointer`.
+
+    Captures may go on writing meanwhile, provided that `keep` has a receipt from each of them that was cut
+    after its last `resume`. A `Checkpointer`'s batches are never touched, since it deletes its own.
+
+    Args:
+        sink: The sink that the captures wrote to.
+        keep: The receipts that must stay restorable.
+        others: Whether to also delete what was written by captures that have no receipt in `keep`. Set it
+            only if all of those are gone.
+        dry_run: Whether to only find the batches, and delete none.
+
+    Returns:
+        The keys of the batches that were deleted, or with `dry_run` would be.
+
+    Raises:
+        StorageError: The sink cannot be listed, or a batch cannot be deleted.
+        DamagedError: The file in which a copy of a store lists the batches that it needs is damaged.
+        TypeError: `sink` is not a sink, or `keep` is not a collection of receipts.
+    """
+    receipts = list(keep) if isinstance(keep, Iterable) else [keep]
+    if not all(isinstance(receipt, Receipt) for receipt in receipts):
+        raise InvalidTypeError("keep must be a list of Receipts")
+    # With this order, the newest receipt of each capture sets that capture's mark.
+    tables = sorted(map(table_of, receipts), key=lambda table: table.mark)
+    criteria = GarbageCriteria(
+        NeededFiles(frozenset(key for table in tables for key in table.keys)),
+        epoch=math.inf if others else 0,
+        marks={table.source: table.mark for table in tables},
+    )
+    target = SweepTarget(checked_sink(sink), lambda name: criteria.is_unused_batch(name, [keys.NO_RUN]))
+    no_limit = Deadline(Clock())
+    found = find(target, no_limit)
+    if not dry_run:
+        delete(found, no_limit)
+    return found.names

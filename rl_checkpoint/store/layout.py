@@ -1,4 +1,12 @@
-"""The folders of a store, and the small files in `id/`. docs/format.md has the layout."""
+"""The folders of a store, and the marker files in its `id/` folder.
+
+`manifests/` has the commits, `batches/` the tokens, `state/` the trainer's state, and `history/` a log for
+people. Beside the run's id (see `sharing.py`), `id/` holds:
+
+- `used`, which shows that the store has been opened even if a listing of `manifests/` is stale.
+- `commit-<number>`, a *witness*, written after each commit so that the loss of that manifest is noticed.
+- `reserve`, some bytes that are deleted to make room for opening the store on a full disk.
+"""
 
 import os
 import re
@@ -6,7 +14,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.runtime.pool import map_at_once
+from rl_checkpoint.runtime.threads import map_at_once
 from rl_checkpoint.sinks import Location, open_folder
 from rl_checkpoint.sinks.base import Folder, FolderSink
 from rl_checkpoint.sinks.directory import DirectoryFolder
@@ -19,7 +27,7 @@ _WITNESS = re.compile(r"commit-([0-9]{1,19})")
 
 
 def names_in(folder: Folder) -> list[str]:
-    """A folder's names. It may be absent, if a writer died while it opened the store."""
+    """Lists a folder. An absent one counts as empty, since a writer may have died while creating it."""
     try:
         return folder.names()
     except StorageError:
@@ -29,34 +37,38 @@ def names_in(folder: Folder) -> list[str]:
 
 
 def witnessed(name: str) -> int | None:
-    """The manifest number that a name in `id/` vouches for, if it is a witness."""
+    """Returns the manifest number of a witness in `id/`, or None if the name is not a witness's."""
     found = _WITNESS.fullmatch(name)
     return int(found[1]) if found else None
 
 
 def highest_witness(id_names: Iterable[str]) -> int:
+    """Returns the highest manifest number that a listing of `id/` shows to have been committed, or 0."""
     return max(filter(None, map(witnessed, id_names)), default=0)
 
 
 class Store:
-    """A store's folders. Making this object creates nothing."""
+    """A store's folders. Constructing this object creates nothing in storage."""
 
     def __init__(self, location: Location) -> None:
         self.root = open_folder(location)
         self.location = self.root.location
-        self.manifests, self.state, self.ids, self.batch_folder = map(
-            self.root.child, ("manifests", "state", "id", "batches")
-        )
+        self.manifests = self.root.child("manifests")
+        self.state = self.root.child("state")
+        self.ids = self.root.child("id")
+        self.batch_folder = self.root.child("batches")
         self.batches = FolderSink(self.batch_folder)
         self.history = self.root.child("history")
 
     def make(self) -> None:
+        """Creates the folders that a writer needs."""
         for folder in (self.root, self.state, self.batch_folder, self.ids, self.manifests):
             folder.make()
 
-    def take_removed_folders_for_empty(self) -> None:
-        """For inspection, so that a removed folder shows as missing files and not as storage that is down."""
-        self.state, self.batch_folder = self._or_empty(self.state), self._or_empty(self.batch_folder)
+    def treat_removed_folders_as_empty(self) -> None:
+        """Makes a removed folder show as missing files, and not as storage that is down, for inspection."""
+        self.state = self._or_empty(self.state)
+        self.batch_folder = self._or_empty(self.batch_folder)
         self.batches = FolderSink(self.batch_folder)
 
     def _or_empty(self, folder: Folder) -> Folder:
@@ -69,7 +81,7 @@ class Store:
         return empty
 
     def was_opened(self) -> bool:
-        """Whether a manifest was ever written. It reads a fixed name, since a listing can be stale."""
+        """Returns whether a writer has ever opened the store. It reads a file, as a listing can be stale."""
         try:
             return self.ids.get(USED) is not None
         except KeyError:
@@ -80,16 +92,18 @@ class Store:
             return False
 
     def holds_data(self) -> bool:
+        """Returns whether the store has any batch or state file."""
         return any(map_at_once(names_in, (self.state, self.batch_folder)))
 
     def witness(self, number: int) -> None:
-        """Note that a manifest was committed. Without this, its loss would look like a crash before it."""
+        """Records that a manifest was committed. Otherwise its loss would look like a crash before it."""
         self.ids.put(f"commit-{number}", [b""])
 
     def keep_reserve(self, id_names: Collection[str] | None = None) -> bool:
-        """Set a little space aside, if there is any. A writer must write its opening before it may sweep.
+        """Writes the reserve file if it is absent, and returns whether it now exists.
 
-        `id_names` is a listing of `id/`, if the caller has one.
+        A new writer must write its opening before it may delete garbage, so on a full disk it needs this
+        space. `id_names` is a listing of `id/`, if the caller has one.
         """
         with suppress(StorageError):
             if _RESERVE not in (self.ids.names() if id_names is None else id_names):
@@ -98,7 +112,7 @@ class Store:
         return False
 
     def spend_reserve(self) -> None:
-        """If the disk has stayed full since the reserve was spent, the history's oldest event goes."""
+        """Frees a little space by deleting the reserve file, or if that is gone, the oldest history event."""
         if _RESERVE in self.ids.names():
             self.ids.delete([_RESERVE])
         else:

@@ -1,11 +1,14 @@
-"""What a dead job has left behind, as far as that can be judged from outside and without taking an epoch.
+"""Finds the garbage that a dead job has left in a store, for the `gc` command.
 
-An opening above the newest checkpoint has fenced every earlier writer, and its own writer starts from
-what that checkpoint keeps. So all else of earlier epochs is garbage, but for the batches that a restore
-may roll forward or catch up with.
+The command must not disturb a job that is running, so it does not open the store for writing, and can only
+judge by the files. A writer's first act is to write an *opening*, a numbered file among the manifests.
 
-Without such an opening the last writer may be alive. It may then have a save under way, or hold calls
-that `calls=` left out, in batches of any epoch. No file tells, so nothing is judged.
+If there is an opening above the newest checkpoint, no earlier writer can commit any more, and the new writer
+starts from what that checkpoint keeps. So all other files of earlier writers are garbage, except for the
+batches that a restore may roll forward or catch up with.
+
+Without such an opening, the last writer may still be alive. It may have a save under way, or hold calls that
+its last save left out, in batches of any age. No file shows that, so nothing is judged to be garbage.
 """
 
 import math
@@ -14,8 +17,8 @@ from typing import NamedTuple
 
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.store import garbage
-from rl_checkpoint.store.garbage import Judgement, Needs, Pile
-from rl_checkpoint.store.reader import Kept, Reader, ReplacedError
+from rl_checkpoint.store.garbage import GarbageCriteria, GarbageFiles, NeededFiles
+from rl_checkpoint.store.reader import KeptSteps, ReplacedError, StoreReader
 from rl_checkpoint.store.sharing import RunIds
 
 _WRITER_MAY_LIVE = (
@@ -25,57 +28,69 @@ _WRITER_MAY_LIVE = (
 )
 
 
-class Leftovers(NamedTuple):
+class LeftoverFiles(NamedTuple):
     """The files that no kept checkpoint needs."""
 
-    garbage: list[Pile]
-    unjudged: list[Pile]
-    """Those that something else may need."""
+    garbage: list[GarbageFiles]
+    """The files that are safe to delete."""
+    unjudged: list[GarbageFiles]
+    """The files that a live writer, or a step whose manifest is damaged, may need."""
     why: str
+    """Why those files could not be judged, for the user."""
     unseen_sink: bool
-    """Whether tokens lie in a sink that was not given."""
+    """Whether some tokens lie in a sink outside the store that the user did not name."""
 
 
-def find_leftovers(reader: Reader) -> Leftovers:
-    """Raises `DamagedError` if the newest manifest is damaged, since it alone says what is kept."""
+def find_leftovers(reader: StoreReader) -> LeftoverFiles:
+    """Sorts a store's unneeded files into garbage and files that cannot be judged. It deletes nothing.
+
+    Raises:
+        DamagedError: The newest manifest is damaged. Only that manifest says which checkpoints are kept.
+    """
     return reader.retrying(lambda kept: _find(reader, kept))
 
 
-def _find(reader: Reader, kept: Kept) -> Leftovers:
+def _find(reader: StoreReader, kept: KeptSteps) -> LeftoverFiles:
     if kept.error:
         raise DamagedError(f"{kept.error}. Without it nothing can be judged, and nothing was deleted")
-    newest, top = max(kept.steps.values(), default=0), max(reader.log.numbers(), default=0)
-    manifests, why, can_judge = [], _WRITER_MAY_LIVE, top > newest
+    newest = max(kept.steps.values(), default=0)
+    top = max(reader.log.numbers(), default=0)
+    manifests = []
+    why = _WRITER_MAY_LIVE
+    can_judge = top > newest
     for step in kept.steps:
         try:
             manifests.append(reader.manifest(kept, step))
         except DamagedError as error:
             why = f"{error}, so what it needs is not known. The next save drops that step, and sweeps"
             can_judge = False
-    # Only if the newest checkpoint is still the same were all the numbers above it openings.
+    # The numbers above `newest` were all openings only if that is still the newest checkpoint.
     if reader.steps() != kept.steps or top < newest:
         raise ReplacedError
     logged = [kept.newest.step, *kept.newest.forward.steps.earlier] if kept.newest else []
-    settled = Judgement(
-        Needs.union(map(Needs.of, manifests)),
+    criteria = GarbageCriteria(
+        NeededFiles.union(map(NeededFiles.of, manifests)),
         top,
         newest=newest,
         kept=set(kept.steps.values()),
         spared=[manifest.forward for manifest in manifests if manifest.step in logged],
     )
-    ids, found, unjudged = RunIds.of(reader.store), [], []
-    for sure, any_epoch in zip(
-        settled.targets(reader.store, ids, reader.outside),
-        replace(settled, epoch=math.inf).targets(reader.store, ids, reader.outside),
+    ids = RunIds.of(reader.store)
+    found = []
+    unjudged = []
+    # Each folder is listed once, with criteria that ignore epochs. The strict criteria then split the result.
+    for certain, any_epoch in zip(
+        criteria.targets(reader.store, ids, reader.outside),
+        replace(criteria, epoch=math.inf).targets(reader.store, ids, reader.outside),
         strict=True,
     ):
-        pile = garbage.find(any_epoch, reader.deadline)
-        gone = {
-            *filter(sure.is_garbage, pile.names),
-            *filter(sure.is_abandoned or sure.is_garbage, pile.unfinished),
+        candidates = garbage.find(any_epoch, reader.deadline)
+        deletable = {
+            *filter(certain.is_garbage, candidates.names),
+            *filter(certain.is_abandoned or certain.is_garbage, candidates.unfinished),
         }
-        gone = gone if can_judge else set()
-        found.append(pile.only(gone))
-        unjudged.append(pile.only({*pile.names, *pile.unfinished} - gone))
+        deletable = deletable if can_judge else set()
+        found.append(candidates.only(deletable))
+        unjudged.append(candidates.only({*candidates.names, *candidates.unfinished} - deletable))
     unseen_sink = reader.outside is None and any(manifest.external for manifest in manifests)
-    return Leftovers(found, unjudged, why, unseen_sink)
+    return LeftoverFiles(found, unjudged, why, unseen_sink)

@@ -1,11 +1,13 @@
-"""The numbered manifests, which are both the commit point and the fence against earlier writers.
+"""The numbered manifests, which both commit checkpoints and lock out (*fence*) earlier writers.
 
-Invariant: the newest checkpoint is the highest number that is not an opening, and no number above it is
-ever missing.
+There is no pointer to the newest checkpoint, and no lock file. A number is taken by create-if-absent, and a
+writer always takes the one after its last. Opening the store for writing takes a number too, with an
+*opening* file. That number is the writer's *epoch*, and an older writer then finds its own next number taken.
 
-A number is taken by create-if-absent, and a writer always takes the one after its last. Opening for
-writing takes a number too, which is the writer's epoch, so an older writer finds its next number taken.
-That still holds if the number has since been swept:
+Invariant: the newest checkpoint is the highest number that is not an opening, and no number above it is ever
+missing.
+
+The fence holds even if the older writer's next number has since been deleted as garbage:
 
 1. Writer A stalls just before it creates number 8.
 2. Writer B opens as 8, commits 9, 10 and 11, and sweeps 8.
@@ -22,10 +24,9 @@ from rl_checkpoint.errors import CheckpointError, DamagedError, FencedError, Sto
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.format.manifest import Manifest, is_opening, opening
-from rl_checkpoint.read.damage import Damage, DamagedFileError
-from rl_checkpoint.read.fetch import expected
+from rl_checkpoint.read.fetch import Damage, DamagedFileError, read_expected
 from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.runtime.pool import finish, map_at_once, spawn
+from rl_checkpoint.runtime.threads import map_at_once, spawn, wait_all
 from rl_checkpoint.sinks.base import is_out_of_space
 from rl_checkpoint.store.layout import Store, highest_witness, names_in
 
@@ -35,20 +36,25 @@ _MAX_RACES = 1_000
 
 
 def name_of(number: int) -> str:
+    """Returns the file name of a manifest number."""
     return f"{number:0{_DIGITS}d}"
 
 
 def number_of(name: str) -> int | None:
+    """Returns the manifest number of a file name, or None if the name is not a manifest's."""
     return int(name) if len(name) == _DIGITS and name.isascii() and name.isdigit() else None
 
 
 class ManifestLog:
-    """Reads manifests. It writes nothing."""
+    """Reads a store's manifests, and writes nothing."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
-        self._store, self._folder, self._clock = store, store.manifests, clock
+        self._store = store
+        self._folder = store.manifests
+        self._clock = clock
 
     def numbers(self) -> list[int]:
+        """Returns the numbers of all listed manifests and openings, in rising order."""
         return sorted(filter(None, map(number_of, names_in(self._folder))))
 
     def _bytes(self, number: int) -> bytes | None:
@@ -58,7 +64,7 @@ class ManifestLog:
             return None
 
     def _expected_bytes(self, number: int) -> bytes | None:
-        return expected(lambda: self._folder.get(name_of(number)), self._clock)
+        return read_expected(lambda: self._folder.get(name_of(number)), self._clock)
 
     def _damaged(self, number: int, cause: str | None = None) -> DamagedFileError:
         return DamagedFileError(Damage("manifest", f"{self._folder.location}/{name_of(number)}", cause))
@@ -73,24 +79,30 @@ class ManifestLog:
         return manifest
 
     def read(self, number: int) -> Manifest:
-        """A checkpoint that should exist."""
+        """Reads a checkpoint that should exist. Raises `DamagedFileError` if it is missing or damaged."""
         data = self._expected_bytes(number)
         if data is None:
             raise self._damaged(number)
         return self._decode(number, data)
 
     def _highest(self) -> int:
-        """The number to search down from. A listing can lag behind the files, so this also reads upwards."""
-        witnessed, top = highest_witness(names_in(self._store.ids)), max(self.numbers(), default=0)
+        """Returns the highest number taken. A listing can lag, so this also reads the files above it."""
+        witnessed = highest_witness(names_in(self._store.ids))
+        top = max(self.numbers(), default=0)
         while top and self._bytes(top + 1) is not None:
             top += 1
         return max(top, witnessed) if top else 0
 
     def _is_surely_empty(self, top: int) -> bool:
+        """Returns whether finding no checkpoint from `top` down cannot be due to a stale listing."""
         return not self._store.holds_data() and (top > 0 or not self._store.was_opened())
 
     def newest(self) -> Manifest | None:
-        """The newest checkpoint, or None if there never was one."""
+        """Returns the newest checkpoint, or None if there never was one.
+
+        Raises:
+            DamagedFileError: The newest checkpoint, or a number above it, is missing or damaged.
+        """
         for _ in config.HIDDEN_FILE_BACKOFF.tries(self._clock):
             number = top = self._highest()
             while number and (data := self._bytes(number)) is not None:
@@ -101,10 +113,11 @@ class ManifestLog:
                 return None
         if number or not top:
             raise self._damaged(number or 1)
-        return None  # The data is that of a run that has not committed yet.
+        # The store has only openings, so its data is that of a run that has not committed yet.
+        return None
 
     def intact(self) -> list[Manifest]:
-        """Every checkpoint that can be read, oldest first, whether or not its data is still there."""
+        """Returns every manifest that can be read, oldest first, whether or not its data is still there."""
 
         def read(number: int) -> Manifest | None:
             with suppress(DamagedError):
@@ -115,7 +128,7 @@ class ManifestLog:
 
 
 class WritableLog(ManifestLog):
-    """Takes an epoch on opening, and commits until another writer has taken one."""
+    """Takes an epoch when it is constructed, and commits until another writer has taken one."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         super().__init__(store, clock)
@@ -127,49 +140,56 @@ class WritableLog(ManifestLog):
             if not is_out_of_space(error):
                 raise
             store.spend_reserve()
-            (self.epoch, id_names), self.opened_on_full_disk = self._take_epoch(), True
-        self._taken = self._tried = self.epoch
+            self.epoch, id_names = self._take_epoch()
+            self.opened_on_full_disk = True
+        self._last_taken = self._last_tried = self.epoch
         self._is_fenced = False
         self.is_first = self.epoch == 1
         """Whether the store is new, and held no data."""
         self.id_names = id_names if self.is_first else names_in(store.ids)
-        """A listing of `id/` that is newer than the opening of each earlier writer."""
+        """A listing of `id/` that was made after every earlier writer had opened the store."""
 
     def _take_epoch(self) -> tuple[int, list[str]]:
-        """The epoch, and the names that `id/` had before it."""
-        survey = spawn(self._survey)
-        finish(survey, spawn(self._folder.check_can_create))
+        """Writes this writer's opening. Returns its number, and the names that `id/` had before it."""
+        survey = spawn(self._find_highest_taken)
+        wait_all(survey, spawn(self._folder.check_can_create))
         top, id_names = survey.result()
         for number in range(top + 1, top + _MAX_RACES):
             if self._create(number, opening(self._writer, number)) is None:
                 return number, id_names
         raise StorageError(f"could not take an epoch in {self._store.location}: others keep writing to it")
 
-    def _survey(self) -> tuple[int, list[str]]:
-        """The highest number that was ever taken, and the names in `id/`."""
+    def _find_highest_taken(self) -> tuple[int, list[str]]:
+        """Returns the highest number that was ever taken, and the names in `id/`."""
         for _ in config.HIDDEN_FILE_BACKOFF.tries(self._clock):
-            numbers, id_names = spawn(self.numbers), spawn(names_in, self._store.ids)
-            finish(numbers, id_names)
+            numbers = spawn(self.numbers)
+            id_names = spawn(names_in, self._store.ids)
+            wait_all(numbers, id_names)
             top = max(numbers.result(), default=0)
-            # If a rival has opened the store since that listing, the next try finds its opening.
+            # If another writer has opened the store since that listing, the next try finds its opening.
             if top or not self._was_used():
-                # A lost manifest must stay a gap.
+                # A number whose manifest was lost must not be taken again, or the loss would be hidden.
                 return max(top, highest_witness(id_names.result())), id_names.result()
         raise DamagedError(f"{self._store.location} has been used, but its manifests are missing")
 
     def _was_used(self) -> bool:
         signs = spawn(self._store.was_opened), spawn(self._store.holds_data)
-        finish(*signs)
+        wait_all(*signs)
         return any(sign.result() for sign in signs)
 
     def _highest(self) -> int:
-        return self._taken if self._taken > self.epoch else self.epoch - 1  # Our opening needs no reading.
+        # This writer knows its own numbers, and starts the search below its own opening.
+        return self._last_taken if self._last_taken > self.epoch else self.epoch - 1
 
     def _is_surely_empty(self, top: int) -> bool:
-        return True  # Every number below ours was an opening.
+        # The listing was checked when this writer opened the store.
+        return True
 
     def _create(self, number: int, parts: Sequence[Bytes]) -> bytes | None:
-        """None once the number is ours. Else what another write left there, if it can be seen."""
+        """Tries to take a number, and returns None on success.
+
+        If the number is already taken, it returns that file's bytes, or empty bytes if they cannot be read.
+        """
         for tries_left in reversed(range(_CREATE_TRIES)):
             try:
                 if self._folder.create(name_of(number), parts):
@@ -183,12 +203,16 @@ class WritableLog(ManifestLog):
         return None if found == b"".join(parts) else found
 
     def check_fence(self) -> None:
-        if self._is_fenced or max(self.numbers(), default=0) > self._tried:
+        """Raises `FencedError` if another writer has opened the store since this one did."""
+        if self._is_fenced or max(self.numbers(), default=0) > self._last_tried:
             raise self._fenced()
 
     @contextmanager
     def unfenced(self) -> Iterator[None]:
-        """Refuse work once the fence is known, and check it if the work fails, since it may be the cause."""
+        """Guards an operation: raises `FencedError` at once if this writer is known to be fenced.
+
+        If the block fails, the fence is checked, since a newer writer's deletions may be the real cause.
+        """
         if self._is_fenced:
             raise self._fenced()
         try:
@@ -207,22 +231,26 @@ class WritableLog(ManifestLog):
         )
 
     def commit(self, manifest: Manifest) -> Manifest:
-        """Give the manifest the next number and make it durable. It counts once `check_fence` has passed."""
+        """Writes the manifest under the next number, and returns it with that number filled in.
+
+        The commit counts only once `check_fence` has passed afterwards. Raises `FencedError` if another
+        writer has taken the number.
+        """
         while True:
-            numbered = replace(manifest, number=self._taken + 1, writer=self._writer)
-            self._tried = numbered.number
+            numbered = replace(manifest, number=self._last_taken + 1, writer=self._writer)
+            self._last_tried = numbered.number
             found = self._create(numbered.number, numbered.to_parts())
             if found is not None and not self._is_ours(found):
                 raise self._fenced()
-            self._taken = numbered.number
+            self._last_taken = numbered.number
             if found is None:
                 return numbered
-            # An earlier commit of ours raised, and landed all the same. This one goes on top of it.
+            # An earlier commit of this writer raised, but was written all the same. Try the next number.
 
     def may_have_landed(self, error: BaseException) -> bool:
-        """Whether the commit that has just raised this error may yet turn out to be in the store."""
+        """Returns whether the commit that has just raised this error may still turn up in the store."""
         with suppress(StorageError):
-            return not is_out_of_space(error) or self._bytes(self._tried) is not None
+            return not is_out_of_space(error) or self._bytes(self._last_tried) is not None
         return True
 
     def _is_ours(self, data: bytes) -> bool:

@@ -1,4 +1,8 @@
-"""The trainer's state: one file for each entry, so that an unchanged entry costs nothing."""
+"""Writes and reads the trainer's state, the dict that is saved with each checkpoint.
+
+Each entry of the dict gets a file of its own, so an entry marked `UNCHANGED` can reuse its old file.
+`state_value.py` encodes an entry, and `state_file.py` adds the checksums.
+"""
 
 import enum
 import re
@@ -9,16 +13,15 @@ from typing import Any, Final, TypeVar
 from rl_checkpoint.errors import DamagedError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import codec, keys
 from rl_checkpoint.format.manifest import StateFile
-from rl_checkpoint.read.damage import Damage, DamagedFileError
-from rl_checkpoint.read.fetch import expected
+from rl_checkpoint.read.fetch import Damage, DamagedFileError, read_expected
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.runtime.pool import map_at_once
+from rl_checkpoint.runtime.threads import map_at_once
 from rl_checkpoint.sinks.base import Folder
 from rl_checkpoint.sinks.objects import PART_BYTES, PARTS_AT_ONCE
 from rl_checkpoint.store import state_file
 from rl_checkpoint.store.state_file import STATE
-from rl_checkpoint.store.state_value import Frozen, thaw
+from rl_checkpoint.store.state_value import PreparedEntry, load_entry
 
 _UPLOAD_BYTES = PARTS_AT_ONCE * PART_BYTES
 """About what one upload holds in memory, however large its file."""
@@ -38,16 +41,18 @@ class _Unchanged(enum.Enum):
 
 
 UNCHANGED: Final = _Unchanged.UNCHANGED
-"""As the value of a state entry: what this `Checkpointer` last restored or saved under that name."""
+"""Use this as the value of a state entry to keep what this `Checkpointer` last restored or saved under that
+name, without writing it again."""
 
 
 def parse_name(name: str) -> tuple[int, int] | None:
-    """A state file's epoch, and how many its writer had written before it. None if the name is not ours."""
+    """Returns a state file's epoch and its sequence number in that epoch, or None for any other name."""
     found = _NAME.fullmatch(name)
     return (int(found[1]), int(found[2] or "0", 16)) if found else None
 
 
 def checked(state: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Checks a user's `state` argument, and returns a shallow copy. None gives an empty dict."""
     if state is None:
         return {}
     if not isinstance(state, Mapping):
@@ -58,6 +63,7 @@ def checked(state: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def check_unchanged(entries: Mapping[str, Any], last: Mapping[str, StateFile]) -> None:
+    """Raises `InvalidValueError` if an entry is `UNCHANGED` but has no file in `last`."""
     for entry, value in entries.items():
         if value is UNCHANGED and entry not in last:
             raise InvalidValueError(
@@ -65,33 +71,36 @@ def check_unchanged(entries: Mapping[str, Any], last: Mapping[str, StateFile]) -
             )
 
 
-def freeze_changed(entries: Mapping[str, Any]) -> dict[str, Frozen]:
-    return {entry: Frozen(entry, value) for entry, value in entries.items() if value is not UNCHANGED}
+def prepare_changed(entries: Mapping[str, Any]) -> dict[str, PreparedEntry]:
+    """Checks that each entry other than `UNCHANGED` can be stored, and prepares it for writing."""
+    return {entry: PreparedEntry(entry, value) for entry, value in entries.items() if value is not UNCHANGED}
 
 
-def _groups(entries: Mapping[str, Frozen]) -> Iterator[list[str]]:
-    """As many entries as can be written at once in little memory."""
+def _upload_groups(entries: Mapping[str, PreparedEntry]) -> Iterator[list[str]]:
+    """Splits the entries into groups that can each be written in parallel in bounded memory."""
     group: list[str] = []
     held = 0
     for entry in sorted(entries, key=lambda entry: entries[entry].size):
-        holds = min(entries[entry].size, _UPLOAD_BYTES)
-        if held + holds > _BYTES_AT_ONCE:
+        upload_bytes = min(entries[entry].size, _UPLOAD_BYTES)
+        if held + upload_bytes > _BYTES_AT_ONCE:
             yield group
-            group, held = [], 0
+            group = []
+            held = 0
         group.append(entry)
-        held += holds
+        held += upload_bytes
     yield group
 
 
 class StateWriter:
-    """Writes one epoch's state files. Their names count up, so that a sweep can spare those written later."""
+    """Writes one epoch's state files. Their names count up, so a sweep can tell which were written later."""
 
     def __init__(self, folder: Folder, epoch: int) -> None:
-        self._folder, self._epoch = folder, epoch
+        self._folder = folder
+        self._epoch = epoch
         self.written = 0
 
-    def write(self, entries: Mapping[str, Frozen]) -> dict[str, StateFile]:
-        """Write a file for each entry."""
+    def write(self, entries: Mapping[str, PreparedEntry]) -> dict[str, StateFile]:
+        """Writes a file for each entry, and returns the files by entry name."""
         names = {
             entry: f"{self._epoch}-{count:06x}{keys.token()}"
             for count, entry in enumerate(entries, self.written)
@@ -101,17 +110,18 @@ class StateWriter:
         def write_one(entry: str) -> tuple[str, StateFile]:
             frozen = entries[entry]
             with self._folder.writing(names[entry], frozen.size) as file:
-                return entry, StateFile(
-                    names[entry], state_file.write(file, frozen.write_body, frozen.header)
-                )
+                digest = state_file.write(file, frozen.write_body, frozen.header)
+            return entry, StateFile(names[entry], digest)
 
-        return dict(written for group in _groups(entries) for written in map_at_once(write_one, group))
+        return dict(written for group in _upload_groups(entries) for written in map_at_once(write_one, group))
 
 
-def _read(folder: Folder, file: StateFile, clock: Clock, read: Callable[[], T]) -> T:
+def _read_checked(folder: Folder, file: StateFile, clock: Clock, read: Callable[[], T]) -> T:
+    """Runs `read`, and raises `DamagedFileError` if the file is damaged or stays missing."""
     path = f"{folder.location}/{file.name}"
     try:
-        found = expected(lambda: [read()], clock)
+        # The list tells an entry whose value is None from a file that is missing.
+        found = read_expected(lambda: [read()], clock)
     except DamagedError as error:
         raise DamagedFileError(Damage("state file", path, str(error))) from None
     if found is None:
@@ -125,38 +135,42 @@ def _check_digest(file: StateFile, digest: int) -> None:
 
 
 def damage_to(folder: Folder, file: StateFile, clock: Clock) -> Damage | None:
-    """Check a file a piece at a time, since the weights may be larger than this machine's memory."""
+    """Returns what is wrong with a file, or None. It reads in pieces, as weights may not fit in memory."""
     try:
-        _read(folder, file, clock, lambda: _check_digest(file, codec.verify(STATE, folder.stream(file.name))))
+        _read_checked(
+            folder, file, clock, lambda: _check_digest(file, codec.verify(STATE, folder.stream(file.name)))
+        )
     except DamagedFileError as error:
         return error.damage
     return None
 
 
 def newest_files(folder: Folder, count: int) -> list[StateFile]:
-    """The files that were written last, newest first, for when no manifest names them."""
-    places = {place: name for name in folder.names() if (place := parse_name(name))}
-    names = [places[place] for place in sorted(places, reverse=True)[:count]]
+    """Returns the files that were written last, newest first, for when no manifest can name them."""
+    by_position = {position: name for name in folder.names() if (position := parse_name(name))}
+    names = [by_position[position] for position in sorted(by_position, reverse=True)[:count]]
     return [StateFile(name, int.from_bytes(folder.get(name)[-8:], "little")) for name in names]
 
 
 def version_of(folder: Folder, file: StateFile, clock: Clock) -> int:
-    """The file's format version. Only torch can load one of version 1."""
+    """Returns the file's format version. A file of version 1 can be loaded only with torch."""
 
     def read() -> int:
         with folder.reading(file.name) as source:
-            return int(state_file.Opened(source).version)
+            return int(state_file.StateFileReader(source).version)
 
-    return _read(folder, file, clock, read)
+    return _read_checked(folder, file, clock, read)
 
 
 def load(folder: Folder, files: Mapping[str, StateFile], clock: Clock) -> dict[str, Any]:
-    """Every entry, with its tensors on the CPU."""
+    """Loads every entry, with its tensors on the CPU. Raises `DamagedFileError` for a bad file."""
 
     def value_of(entry: str) -> Any:
         with folder.reading(files[entry].name) as source:
-            opened = state_file.Opened(source)
+            opened = state_file.StateFileReader(source)
             _check_digest(files[entry], opened.digest)
-            return thaw(entry, opened)
+            return load_entry(entry, opened)
 
-    return {entry: _read(folder, file, clock, partial(value_of, entry)) for entry, file in files.items()}
+    return {
+        entry: _read_checked(folder, file, clock, partial(value_of, entry)) for entry, file in files.items()
+    }

@@ -1,4 +1,8 @@
-"""The part of a state entry that torch stores: tensors, and whatever else loads with `weights_only=True`."""
+"""Saves and loads the part of a state entry that needs torch: tensors, and other objects that torch allows.
+
+Loading uses `weights_only=True`, so a checkpoint cannot run code. A value that would not load that way is
+refused when it is saved, and not after a crash. torch is imported only if an entry needs it.
+"""
 
 import io
 import pickle
@@ -14,13 +18,13 @@ _ADVICE = (
     "Use tensors, NumPy arrays, numbers, strings, lists and dicts, and for a generator its "
     "`bit_generator.state` or `get_state()`; UNCHANGED stands only for a whole entry"
 )
-_RECIPE = (
+_SHARDING_ADVICE = (
     "Save sharded weights with torch.distributed.checkpoint and keep their folder's name in the state, "
-    "as docs/state.md shows, or gather them with `full_tensor()`"
+    "or gather them with `full_tensor()`"
 )
 
 
-def _torch(otherwise: CheckpointError) -> ModuleType:
+def _import_torch(otherwise: CheckpointError) -> ModuleType:
     try:
         import torch
     except ImportError as error:
@@ -29,8 +33,8 @@ def _torch(otherwise: CheckpointError) -> ModuleType:
     return torch
 
 
-class _Finder(pickle.Pickler):
-    """Walks a value as torch would in saving it, and notes its tensors."""
+class _TensorFinder(pickle.Pickler):
+    """Walks a value as `torch.save` would, and collects its tensors. The pickled bytes are discarded."""
 
     def __init__(self, torch: ModuleType) -> None:
         super().__init__(Writer(len))
@@ -45,30 +49,30 @@ class _Finder(pickle.Pickler):
 
 
 def _tensors_in(torch: ModuleType, value: object) -> list[Any]:
-    finder = _Finder(torch)
+    finder = _TensorFinder(torch)
     finder.dump(value)
     return finder.tensors
 
 
-def _is_a(tensor: object, name: str) -> bool:
-    """It goes by name, since importing `torch.distributed.tensor` takes a second."""
+def _is_distributed_type(tensor: object, name: str) -> bool:
+    """Checks a tensor's class by its name, since importing `torch.distributed.tensor` takes a second."""
     return any(
         kind.__name__ == name and kind.__module__.startswith("torch.distributed")
         for kind in type(tensor).__mro__
     )
 
 
-def _is_a_shard(tensor: Any) -> bool:
-    if not _is_a(tensor, "DTensor"):
-        return _is_a(tensor, "ShardedTensor")
+def _is_shard(tensor: Any) -> bool:
+    if not _is_distributed_type(tensor, "DTensor"):
+        return _is_distributed_type(tensor, "ShardedTensor")
     return any(
         ranks > 1 and not placement.is_replicate()
         for placement, ranks in zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     )
 
 
-def _try_out(torch: ModuleType, value: Any) -> None:
-    """Raise unless it loads again. An ordinary tensor always does, and anything else is tried in memory."""
+def _check_loads_again(torch: ModuleType, value: Any) -> None:
+    """Raises unless the value can be loaded back. An ordinary tensor always can, and others are tried."""
     is_bare = type(value) in (torch.Tensor, torch.nn.Parameter) and not vars(value)
     if is_bare and value.layout == torch.strided and not value.is_nested and not value.is_quantized:
         return
@@ -76,27 +80,34 @@ def _try_out(torch: ModuleType, value: Any) -> None:
     torch.save(value, buffer)
     try:
         buffer.seek(0)
-        torch.load(buffer, weights_only=True, map_location="meta")  # It copies no tensor.
+        torch.load(buffer, weights_only=True, map_location="meta")  # The meta device copies no data.
     except Exception:
         buffer.seek(0)  # Some tensors, such as quantized ones, load only with their data.
         torch.load(buffer, weights_only=True, map_location="cpu")
 
 
 def prepare(entry: str, values: list[object]) -> int:
-    """Check that another thread can save these, and that they load again. Returns about their bytes."""
+    """Checks that these values can be saved and loaded back, and returns about how many bytes they take.
+
+    It also waits for pending GPU work, so that another thread can then save them.
+
+    Raises:
+        InvalidTypeError: A value would not load again, is a shard of a distributed tensor, or needs torch
+            when that is not installed.
+    """
     kind = type(values[0])
-    torch = _torch(
+    torch = _import_torch(
         InvalidTypeError(f"state[{entry!r}] holds a {kind.__module__}.{kind.__qualname__}. {_ADVICE}")
     )
     try:
         tensors = _tensors_in(torch, values)
-        if shard := next((type(one).__name__ for one in tensors if _is_a_shard(one)), None):
+        if shard := next((type(tensor).__name__ for tensor in tensors if _is_shard(tensor)), None):
             raise InvalidTypeError(
                 f"state[{entry!r}] holds a sharded {shard}, as FSDP makes. Only this rank's shard would be "
-                f"stored, and every rank would get it back. {_RECIPE}"
+                f"stored, and every rank would get it back. {_SHARDING_ADVICE}"
             )
         for value in values:
-            _try_out(torch, value)
+            _check_loads_again(torch, value)
     except (MemoryError, CheckpointError):
         raise
     except Exception as error:
@@ -106,22 +117,24 @@ def prepare(entry: str, values: list[object]) -> int:
             f"state[{entry!r}] could not be loaded back with weights_only=True ({cause}). {_ADVICE}"
         ) from error
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()  # The thread that saves is on another stream.
+        torch.cuda.current_stream(device).synchronize()  # The thread that saves uses another CUDA stream.
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def save(entry: str, values: list[object], file: BinaryIO) -> None:
-    """One archive for all, so that tensors that share memory still do when they are loaded."""
+    """Saves the values as one archive, so that tensors that share memory still do when they are loaded."""
     import torch
 
     try:
         torch.save(values, file)
-    except (RuntimeError, KeyError) as error:  # If the file failed, it raises its own error in place of this.
+    except (RuntimeError, KeyError) as error:
+        # If the cause was a failed write, the file raises its own error in place of this one.
         raise InvalidTypeError(f"torch cannot save state[{entry!r}]: {error}") from error
 
 
 def load(entry: str, file: BinaryIO) -> Any:
-    torch = _torch(
+    """Loads what `save` wrote, onto the CPU. Raises `CheckpointError` if torch is absent or cannot."""
+    torch = _import_torch(
         CheckpointError(
             f"state[{entry!r}] was stored with torch: install rl-checkpoint with its extra [torch]"
         )
@@ -138,12 +151,12 @@ def load(entry: str, file: BinaryIO) -> Any:
 
 
 def _refuse_shards_of_others(entry: str, tensors: list[Any], rank: int) -> None:
-    """A file of version 1 may hold shards. They are right only on the rank that saved them."""
+    """Raises if a tensor is another rank's shard. Only files of format version 1 can hold shards."""
     for tensor in tensors:
-        if _is_a(tensor, "DTensor") and _is_a_shard(tensor):
+        if _is_distributed_type(tensor, "DTensor") and _is_shard(tensor):
             mesh = tensor.device_mesh
             if (saver := int(mesh.mesh[tuple(mesh.get_coordinate())])) != rank:
                 raise CheckpointError(
                     f"state[{entry!r}] holds only rank {saver}'s shard of a DTensor, and this is "
-                    f"rank {rank}. {_RECIPE}"
+                    f"rank {rank}. {_SHARDING_ADVICE}"
                 )

@@ -9,7 +9,7 @@ from workload import grow, kept, lengths
 
 from rl_checkpoint import Capture, Checkpointer, SaveConfig, open_sink, restore
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 TOKENS, TIMEOUT = 2_000, 30

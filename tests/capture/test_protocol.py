@@ -3,10 +3,10 @@
 from rl_checkpoint import Ack, Receipt, SaveConfig
 from rl_checkpoint.capture.call_table import CallTable
 from rl_checkpoint.capture.inputs import Addition
-from rl_checkpoint.capture.protocol import Kind, Round, SaveProtocol
-from rl_checkpoint.format.prefix import Stored
+from rl_checkpoint.capture.protocol import Round, RoundKind, SaveProtocol
+from rl_checkpoint.format.prefix import StoredBatch
 from rl_checkpoint.format.receipt import NO_LIMIT
-from rl_checkpoint.format.records import Head
+from rl_checkpoint.format.records import CallHead
 
 
 class Script:
@@ -16,7 +16,7 @@ class Script:
         self.calls, self.puts, self.now = CallTable(), [], 0.0
         self.protocol = SaveProtocol(self.calls, SaveConfig(**{"retries": 0} | config), "", "0-0-0-0")
         for call_id in call_ids:
-            self.calls.begin(call_id, Head(b"", NO_LIMIT, b"\x80", b"\x80"), {})
+            self.calls.begin(call_id, CallHead(b"", NO_LIMIT, b"\x80", b"\x80"), {})
             self.grow(call_id, 2)
 
     def grow(self, call_id, count):
@@ -26,7 +26,7 @@ class Script:
         self.puts += puts
         return ["".join(put.records.call_ids) for put in puts]
 
-    def begin(self, kind=Kind.CUT, timeout=10, **arguments):
+    def begin(self, kind=RoundKind.CUT, timeout=10, **arguments):
         round_ = Round(kind, self.now + timeout, **arguments)
         self.started = self._note(self.protocol.request(round_, self.now))
         return round_
@@ -38,7 +38,7 @@ class Script:
     def land(self, sequence):
         put = self.puts[sequence]
         return self._note(
-            self.protocol.landed(put, Stored(put.key, 0, int(put.records.sizes.sum())), self.now)
+            self.protocol.landed(put, StoredBatch(put.key, 0, int(put.records.sizes.sum())), self.now)
         )
 
     def fail(self, sequence):
@@ -85,7 +85,7 @@ def test_a_cut_that_never_gets_its_turn_answers_at_its_own_deadline():
 
 def test_a_background_save_gives_way_to_a_cut_and_its_put_still_counts():
     script = Script()
-    stream, cut = script.begin(Kind.STREAM), script.begin()
+    stream, cut = script.begin(RoundKind.STREAM), script.begin()
     assert stream.over and not stream.complete and script.started == ["a"]
     script.land(0)
     assert acks(cut) == {"a": ("saved", 2)} and cut.receipt.keys == [script.puts[0].key]
@@ -94,7 +94,7 @@ def test_a_background_save_gives_way_to_a_cut_and_its_put_still_counts():
 def test_a_cut_goes_before_a_background_save_that_was_waiting():
     script = Script()
     script.begin()
-    stream, cut = script.begin(Kind.STREAM), script.begin()
+    stream, cut = script.begin(RoundKind.STREAM), script.begin()
     script.grow("a", 1)
     script.land(0)
     assert script.puts[1].round is cut and not stream.over
@@ -182,8 +182,8 @@ def test_calls_that_a_round_had_no_time_for_go_first_in_the_next():
 
 def test_a_status_abandons_late_puts():
     script = Script()
-    script.begin(Kind.STREAM)
-    status = script.begin(Kind.STATUS)
+    script.begin(RoundKind.STREAM)
+    status = script.begin(RoundKind.STATUS)
     script.land(0)
     assert status.receipt.mark == 1 and script.durable() == {"a": ("failed", 0)}
 
@@ -285,7 +285,7 @@ def test_a_rewrite_gives_way_to_the_next_cut():
 def test_background_saves_leave_half_of_the_allowance_for_hanging_puts_to_cuts():
     script = Script(max_abandoned=4)
     started = []
-    for kind in [Kind.STREAM] * 3 + [Kind.CUT] * 3:
+    for kind in [RoundKind.STREAM] * 3 + [RoundKind.CUT] * 3:
         script.begin(kind)
         started.append(len(script.started))
         script.wait(10)

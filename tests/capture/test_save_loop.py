@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rl_checkpoint import Ack, Capture, Receipt, SaveConfig, restore
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 

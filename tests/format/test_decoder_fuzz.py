@@ -27,8 +27,8 @@ MANIFEST = max((SAMPLE / "store/manifests").iterdir()).read_bytes()
 
 
 def in_version_2(key):
-    _, rows, records, _, ids, logprobs, its_pass = contents_of(Batch.from_bytes(BATCHES[key]))
-    return encode(key, list(rows), records, b"".join([ids, logprobs]), its_pass).to_bytes()
+    _, rows, records, _, ids, logprobs, save_pass = contents_of(Batch.from_bytes(BATCHES[key]))
+    return encode(key, list(rows), records, b"".join([ids, logprobs]), save_pass).to_bytes()
 
 
 SEEDS = {"batch": BATCHES[FIRST], "later batch": BATCHES[SECOND], "receipt": RECEIPT, "manifest": MANIFEST}

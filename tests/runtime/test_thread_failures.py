@@ -15,7 +15,7 @@ from rl_checkpoint import Capture, Checkpointer, CheckpointError, SaveConfig, St
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import finish, spawn, spawn_future, spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn, spawn_future, spawn_or_raise, wait_all
 from rl_checkpoint.sinks.objects import PART_BYTES, Upload
 from rl_checkpoint.site.schedulers import TimeLimit
 
@@ -74,7 +74,7 @@ def test_a_failed_task_raises_each_time_it_is_asked(start):
     error = StorageError(errno.ENOSPC, "full", "a file")
     task = start(fail, error)
     with pytest.raises(StorageError) as first:
-        finish(task)
+        wait_all(task)
     assert first.value is error
     for _ in range(2):
         with pytest.raises(StorageError) as again:

@@ -3,7 +3,7 @@ import threading
 import pytest
 from waiting import STUCK_TIMEOUT, outcome, until
 
-from rl_checkpoint.runtime import pool
+from rl_checkpoint.runtime import threads
 
 
 def test_an_error_waits_for_the_other_requests():
@@ -17,18 +17,18 @@ def test_an_error_waits_for_the_other_requests():
 
     def ended_before_the_error():
         with pytest.raises(OSError, match="request 0"):
-            pool.map_at_once(request, range(3))
+            threads.map_at_once(request, range(3))
         return sorted(ended)
 
-    task = pool.spawn(ended_before_the_error)
+    task = threads.spawn(ended_before_the_error)
     until(lambda: ended)
     gate.set()
     assert outcome(task) == [0, 1, 2]
 
 
 def test_requests_beyond_the_limit_follow_unless_one_has_failed(monkeypatch):
-    monkeypatch.setattr(pool, "MOST_AT_ONCE", 2)
-    assert pool.map_at_once(str, range(5)) == list("01234")
+    monkeypatch.setattr(threads, "MOST_AT_ONCE", 2)
+    assert threads.map_at_once(str, range(5)) == list("01234")
     started = []
 
     def request(number):
@@ -36,5 +36,5 @@ def test_requests_beyond_the_limit_follow_unless_one_has_failed(monkeypatch):
         return 1 / number
 
     with pytest.raises(ZeroDivisionError):
-        pool.map_at_once(request, range(5))
+        threads.map_at_once(request, range(5))
     assert sorted(started) == [0, 1]

@@ -1,12 +1,13 @@
-"""The library's threads. All are daemons, so storage that hangs never keeps the process from exiting.
+"""Starts the library's background threads, and waits for their results.
 
-Each task has a thread of its own, because a task that hangs must not hold up another.
+All threads are daemons, so storage that hangs never keeps the process from exiting. There is no thread pool:
+each task gets a new thread, because a task that hangs must not hold up another.
 
-Ctrl-C can strike the main thread between any two calls, also inside `threading.Condition`, which it
-then leaves locked. So starting a task and waiting for it use only calls that are atomic.
+Ctrl-C can raise `KeyboardInterrupt` in the main thread between any two calls. Inside `threading.Condition`
+that leaves the lock held for ever, so starting a task and waiting for it use only atomic calls.
 
-A process can run out of threads. The task then fails with that error, so whoever waits for it must wait for
-its result. For work that nobody waits for in that way, use `spawn_or_raise`.
+If the process has run out of threads, the task fails with that error, which only shows in its result. For a
+task whose result nobody waits for, use `spawn_or_raise`.
 """
 
 import _thread
@@ -27,13 +28,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MOST_AT_ONCE = 256
-"""For `map_at_once`. Each request holds a file or a socket, and a process may often open only 1,024."""
+"""The most threads of a `map_at_once`. Each holds a file or socket, and a process can often open only 1,024.
+"""
 
-_ITEMS_PER_TURN = 32
+_ITEMS_BETWEEN_YIELDS = 32
 
 
 class Promise(Generic[T]):
-    """A result that one thread gives, and another waits for."""
+    """A result that one thread sets and another waits for. Unlike a `Future`, it is safe under Ctrl-C."""
 
     def __init__(self) -> None:
         self.done = False
@@ -43,6 +45,7 @@ class Promise(Generic[T]):
         self._pending.acquire()
 
     def give(self, value: T | None, error: BaseException | None = None) -> None:
+        """Sets the value, or the error, and wakes the waiting thread. Call it only once."""
         self._value = value
         self._error = error
         self.done = True
@@ -53,7 +56,7 @@ class Promise(Generic[T]):
         return self._error is not None
 
     def wait(self, deadline: Deadline | None = None) -> bool:
-        """Whether the result came in time."""
+        """Waits for the result, and returns whether it came before the deadline."""
         while not self.done:
             if deadline is None:
                 self._pending.acquire(timeout=Clock.poll)
@@ -64,9 +67,12 @@ class Promise(Generic[T]):
         return True
 
     def result(self, deadline: Deadline | None = None) -> T:
-        """The value, or its exception. Raises `TimedOutError` at the deadline, and the work goes on.
+        """Waits for the value and returns it, or raises the error that was set.
 
-        Only the first caller gets the exception's traceback. Later ones get a copy without it.
+        Only the first caller gets the error's traceback. Later callers get a copy without it.
+
+        Raises:
+            TimedOutError: The deadline came first. The work goes on in its thread.
         """
         if not self.wait(deadline) and deadline:
             raise TimedOutError(
@@ -86,7 +92,7 @@ class Promise(Generic[T]):
         assert error is not None
         try:
             self._error = copy.copy(error)
-        except Exception:  # Its constructor does not take its own `args`.
+        except Exception:  # This exception's constructor does not accept its own `args`.
             self._error = CheckpointError(f"{type(error).__name__}: {error}")
         return error
 
@@ -114,19 +120,21 @@ def _run_in_thread(work: Callable[[], T], give: Callable[[T | None, BaseExceptio
         start()
         return
     try:
-        _thread.start_new_thread(start, ())  # `Thread.start` waits on a `Condition`.
+        # `Thread.start` waits on a `Condition`, so the main thread has a low-level thread call it.
+        _thread.start_new_thread(start, ())
     except RuntimeError as error:
         give(None, error)
 
 
 def spawn(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Task[T]:
+    """Calls the function in a new daemon thread, and returns a task that gets its result."""
     task: Task[T] = Task()
     _run_in_thread(lambda: function(*args, **kwargs), task.give)
     return task
 
 
 def spawn_or_raise(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Task[T]:
-    """`spawn`, but it returns only once the thread runs, and raises if it cannot be started."""
+    """Like `spawn`, but returns only once the thread is running, and raises if it cannot be started."""
     started: Promise[None] = Promise()
     task: Task[T] = Task()
 
@@ -135,7 +143,8 @@ def spawn_or_raise(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
         return function(*args, **kwargs)
 
     def give(value: Any, error: BaseException | None) -> None:
-        (task if started.done else started).give(value, error)
+        waiting: Promise[Any] = task if started.done else started
+        waiting.give(value, error)
 
     _run_in_thread(work, give)
     started.result()
@@ -143,7 +152,7 @@ def spawn_or_raise(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) 
 
 
 def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-    """`spawn` for an event loop: give the result to `asyncio.wrap_future`."""
+    """Like `spawn`, for use from an event loop: pass the result to `asyncio.wrap_future`."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -157,8 +166,11 @@ def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
     return future
 
 
-def finish(*tasks: Promise[Any]) -> None:
-    """Wait for all the tasks, and only then raise the first one's exception, so that no write outlives it."""
+def wait_all(*tasks: Promise[Any]) -> None:
+    """Waits for all the tasks, and then raises the error of the first that failed, if any did.
+
+    Raising any sooner would leave the other tasks writing after the caller has reported its failure.
+    """
     for task in tasks:
         task.wait()
     try:
@@ -171,7 +183,10 @@ def finish(*tasks: Promise[Any]) -> None:
 
 
 def map_at_once(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map`, for requests that should share one round trip. It ends as `finish` does."""
+    """Calls the function on all items in parallel, so that storage requests share one round trip.
+
+    Like `wait_all`, it raises only after every task that it started has ended.
+    """
     tasks: list[Task[R]] = []
     for item in items:
         if len(tasks) >= MOST_AT_ONCE:
@@ -179,12 +194,15 @@ def map_at_once(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
             if tasks[-MOST_AT_ONCE].failed:
                 break
         tasks.append(spawn(function, item))
-    finish(*tasks)
+    wait_all(*tasks)
     return [task.result() for task in tasks]
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], width: int, deadline: Deadline) -> Iterator[R]:
-    """`map`, at most `width` items ahead of the consumer. Each result renews the deadline."""
+    """Yields the function's results in order, computing at most `width` of them ahead of the consumer.
+
+    Each result renews the deadline, so `TimedOutError` is raised only if the work stops making progress.
+    """
     deadline.renew()
     upcoming = (spawn(function, item) for item in items)
     pending = deque(islice(upcoming, width))
@@ -193,16 +211,17 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], width: int, deadli
         deadline.check_not_cancelled()
         pending += islice(upcoming, 1)
         yield result
-        deadline.renew()  # Only now, since the consumer's time does not count against the sink.
+        # The deadline is renewed after the yield, so the consumer's time does not count against the sink.
+        deadline.renew()
 
 
 def sharing_the_gil(items: Iterable[T]) -> Iterator[T]:
-    """The same items, for a long loop. Between some of them, a thread that waits for the GIL gets it.
+    """Yields the same items, and lets other threads take the GIL every few items. Use it in long loops.
 
-    A decode step gives up the GIL at each array operation. While another thread runs Python code, it then
-    waits for the interpreter's switch interval, 5 ms, every time.
+    An engine's decode step gives up the GIL at each array operation. If another thread is running Python
+    code, the engine then waits for the interpreter's switch interval, 5 ms, every time.
     """
     for count, item in enumerate(items, 1):
         yield item
-        if not count % _ITEMS_PER_TURN:
+        if not count % _ITEMS_BETWEEN_YIELDS:
             time.sleep(0)
