@@ -360,7 +360,7 @@ class Capture:
         """Makes a prefix a live call again, with its tokens, settings, metadata and columns.
 
         If the capture has no `Checkpointer` and the prefix was restored from the same sink, its tokens are
-        not written again.
+        not written again, provided that the next cut finds their batches in the sink's listing.
 
         Args:
             prefix: A call from a restore, or from `prefix`.

@@ -180,14 +180,25 @@ class BatchLedger:
 
     def forget(self, lost_keys: Iterable[str]) -> None:
         """Clears the mark of every call that needs one of these batches, so it is written whole again."""
-        lost = set(lost_keys)
-        is_lost = np.array([stored.key in lost for stored in self.batches.values()], np.bool_)
         with self._calls.lock:
-            rows, marks = self.live()
-            links = self.links(marks.chains)
-            rows = np.repeat(rows, links.depths)[is_lost[links.batches]]
+            rows = self._rows_needing(set(lost_keys))
             self._calls.marks.clear(rows)
             self._calls.carried.array[rows] = True
+
+    def mark_unconfirmed(self, batch_keys: Iterable[str]) -> None:
+        """Has every call that needs one of these batches written whole again, as after a rewind.
+
+        The batches may well be intact, so receipts go on naming them until the new record is durable.
+        """
+        with self._calls.lock:
+            self._calls.marks.progress[self._rows_needing(set(batch_keys)), REVISION] = -1
+
+    def _rows_needing(self, batch_keys: set[str]) -> Numbers:
+        """Returns the rows of the live calls that have a record in one of these batches, with repeats."""
+        is_named = np.array([stored.key in batch_keys for stored in self.batches.values()], np.bool_)
+        rows, marks = self.live()
+        links = self.links(marks.chains)
+        return np.repeat(rows, links.depths)[is_named[links.batches]]
 
     def shortened(self, marks: Marks, depths: Numbers) -> Marks:
         """Returns what these marks were when their chains had only `depths` records, fewer than now."""

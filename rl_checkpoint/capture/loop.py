@@ -6,7 +6,6 @@ has its own thread, which reports to the protocol when it ends, and starts whate
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from rl_checkpoint.capture import batching
@@ -106,8 +105,8 @@ class SaveLoop:
         """
         protocol = self._protocol
         clock = self._clock
-        lost = [*lost, *self._swept(deadline)]
-        round_ = Round(kind, clock.now() + deadline.remaining, call_ids, lost)
+        swept, unconfirmed = self._check_resumed_batches(deadline)
+        round_ = Round(kind, clock.now() + deadline.remaining, call_ids, [*lost, *swept], unconfirmed)
         with self._changed:
             self._start(protocol.request(round_, clock.now()))
             while not round_.over:
@@ -115,7 +114,8 @@ class SaveLoop:
                     self._start(protocol.cancel(round_, clock.now()))
                 elif not self._changed.wait(min(clock.poll, deadline.remaining)):
                     self._start(protocol.tick(clock.now()))
-            self._unchecked.difference_update(lost)
+            if round_.has_started:  # A round that timed out in the queue has not acted on these.
+                self._unchecked.difference_update(round_.lost, unconfirmed)
         self.watchers.check()
         if round_ in self._base_exceptions:
             raise self._base_exceptions.pop(round_)
@@ -152,19 +152,24 @@ class SaveLoop:
             self._protocol.abandon_late_puts()
         self.watchers.check()
 
-    def _swept(self, deadline: Deadline) -> set[str]:
-        """The inherited batches that the sink no longer lists. If it cannot say, it is taken to have them."""
+    def _check_resumed_batches(self, deadline: Deadline) -> tuple[set[str], set[str]]:
+        """Looks for the batches of newly resumed calls in the sink's listing.
+
+        Returns:
+            The batches that are gone, and those that are unconfirmed because the listing failed or was slow.
+        """
         with self.lock:
             unchecked = set(self._unchecked)
         if not unchecked or deadline.expired:
-            return set()
-        swept: set[str] = set()
-        with suppress(StorageError):
-            limit = Deadline(self._clock, min(RESUME_CHECK_TIMEOUT, deadline.remaining / 2), deadline)
+            return set(), set()
+        limit = Deadline(self._clock, min(RESUME_CHECK_TIMEOUT, deadline.remaining / 2), deadline)
+        try:
             swept = unchecked.difference(spawn(list_keys, self._sink).result(limit))
+        except StorageError:
+            return set(), unchecked
         with self.lock:
             self._unchecked -= unchecked - swept
-        return swept
+        return swept, set()
 
     def _start(self, puts: list[Put]) -> None:
         """Starts the puts that the protocol has returned. The caller must hold `lock`."""

@@ -85,7 +85,7 @@ class RoundKind(enum.Enum):
 
 @dataclass(eq=False)
 class Round:
-    """One run of the save loop. The first four fields are the request, and the rest are its outcome."""
+    """One run of the save loop. The first five fields are the request, and the rest are its outcome."""
 
     kind: RoundKind
     deadline: float
@@ -93,6 +93,11 @@ class Round:
     """The calls to save, or None for all."""
     lost: Collection[str] = ()
     """Batches that the sink no longer has. Their calls are written whole again."""
+    unconfirmed: Collection[str] = ()
+    """Batches that the sink may no longer have. Their calls are written whole again, and until then a receipt
+    reports them as behind."""
+    has_started: bool = False
+    """Whether the round became active, and did not time out while it was queued."""
     over: bool = False
     """Whether the round has ended, so that its outcome can be read."""
     complete: bool = False
@@ -285,10 +290,13 @@ class SaveProtocol:
         # The oldest request goes first, but background saves go after all others.
         round_ = min(self._waiting, key=lambda waiting: waiting.kind is RoundKind.STREAM)
         self._waiting.remove(round_)
-        if round_.lost or round_.kind is RoundKind.STATUS:
+        round_.has_started = True
+        if round_.lost or round_.unconfirmed or round_.kind is RoundKind.STATUS:
             self.abandon_late_puts()
         if round_.lost:
             self._ledger.forget(round_.lost)
+        if round_.unconfirmed:
+            self._ledger.mark_unconfirmed(round_.unconfirmed)
         self._abandon_outdated()
         snapshot = self._calls.snapshot(round_.call_ids)
         version = int(snapshot.progress[:, VERSION].max(initial=0))

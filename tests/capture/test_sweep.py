@@ -1,7 +1,7 @@
 import pytest
 from workload import grow, lengths
 
-from rl_checkpoint import Capture, Checkpointer, open_sink, restore, sweep
+from rl_checkpoint import Ack, Capture, Checkpointer, SaveConfig, open_sink, restore, sweep
 
 
 def cut_of(capture, call_id, count):
@@ -68,3 +68,53 @@ def test_a_prefix_that_was_swept_before_it_was_resumed_is_written_again():
     capture = Capture(sink)
     capture.resume(prefix)
     assert lengths(restore(sink, capture.cut()).prefixes) == {"a": 3}
+
+
+class UnlistableSink:
+    """A sink whose listing fails, and whose puts fail while it is `down`."""
+
+    def __init__(self, sink):
+        self._sink = sink
+        self.failed_listings = 0
+        self.down = False
+
+    def put(self, batch):
+        if self.down:
+            raise OSError("the sink is down")
+        self._sink.put(batch)
+
+    def get(self, key):
+        return self._sink.get(key)
+
+    def delete(self, keys):
+        self._sink.delete(keys)
+
+    def keys(self):
+        self.failed_listings += 1
+        raise OSError("the listing failed")
+
+
+def test_a_swept_prefix_is_written_again_even_if_the_sink_cannot_be_listed():
+    memory = open_sink("memory://")
+    sink = UnlistableSink(memory)
+    prefix = restore(sink, cut_of(Capture(sink), "a", 3)).prefixes["a"]
+    assert sweep(memory, [], others=True)
+    capture = Capture(sink)
+    capture.resume(prefix)
+    receipt = capture.cut()
+    assert sink.failed_listings == 1 and receipt.complete
+    assert restore(sink, receipt).prefixes == {"a": prefix}
+    assert capture.cut().complete and (sink.failed_listings, len(memory.keys())) == (1, 1)
+
+
+def test_a_resumed_prefix_keeps_its_old_records_while_the_sink_is_down():
+    sink = UnlistableSink(open_sink("memory://"))
+    prefix = restore(sink, cut_of(Capture(sink), "a", 3)).prefixes["a"]
+    capture = Capture(sink, SaveConfig(retries=0))
+    capture.resume(prefix)
+    sink.down = True
+    receipt = capture.cut()
+    assert sink.failed_listings == 1 and receipt.acks == {"a": Ack("behind", 3, "sink_error")}
+    assert restore(sink, receipt).prefixes == {"a": prefix}
+    sink.down = False
+    assert capture.cut().complete
