@@ -70,8 +70,8 @@ def plan_records(snapshot: Snapshot, indices: Numbers, since: Marks) -> PlannedR
 
     `since` has the marks of those calls. It is modified and kept, so pass a copy.
     """
-    # A negative revision means that there is no record to build on, so the call is written whole.
     contents = snapshot.contents
+    # A negative revision means that there is no record to build on, so the call is written whole.
     firsts = np.flatnonzero(since.progress[:, REVISION] < 0)
     since.clear(firsts)
     progress = snapshot.progress[indices]

@@ -90,8 +90,11 @@ class CallTable:
         self._revisions = Vector()
         self._span_counts = Vector(np.int32)
         self._contexts = Vector()
+        """How many of each call's response tokens are context, and were not generated."""
         self._versions = Vector()
+        """The policy version of each call's last token."""
         self._max_lengths = Vector()
+        """The length up to which each call may generate, or 0 once it is finished."""
         self._same_span_until = Vector()
         """Below this length, a generated token of the call's version only extends its last span. It is 0 if
         the next generated token must begin a new span."""
@@ -103,18 +106,29 @@ class CallTable:
         self._serials = self._contents.serials
         self._first_serials = Vector()
         """For a row that a rewind has made, the serial number of the call's original row, and otherwise 0."""
-        # These are in the order of the progress fields in `snapshot.py`.
+        # These vectors are in the order of the progress fields, which `snapshot.py` describes.
         self._progress_fields = (
-            *(self.tokens.lengths, self._revisions, self._span_counts),
-            *(self._contexts, self._versions, self._max_lengths),
+            self.tokens.lengths,
+            self._revisions,
+            self._span_counts,
+            self._contexts,
+            self._versions,
+            self._max_lengths,
         )
         self._vectors = (
-            *(*self._progress_fields[1:], self._same_span_until, self.carried, self.gone),
-            *(self._pins, self._serials, self._first_serials),
+            *self._progress_fields[1:],
+            self._same_span_until,
+            self.carried,
+            self.gone,
+            self._pins,
+            self._serials,
+            self._first_serials,
         )
         self._extras: Objects = np.empty(0, object)
         self._pools: dict[tuple[str, str, tuple[int, ...]], ColumnPool] = {}
-        self._capacity = self._admitted = 0
+        self._capacity = 0
+        self._admitted = 0
+        """How many rows have ever been filled, which is also the latest serial number."""
 
         self._listing: tuple[Objects, Numbers] | None = None
         """A cache of the ids and rows of `live`, cleared whenever that changes."""
@@ -155,14 +169,16 @@ class CallTable:
             self._grow()
             row_columns = {}
             for name, rows in columns.items():
-                row_columns[name] = _, _, pool, buffer = self._new_column(row, name, rows)
+                row_columns[name] = self._new_column(row, name, rows)
+                _, _, pool, buffer = row_columns[name]
                 if pool:
                     pool.write(buffer, len(rows), [rows.reshape(-1).view(np.uint8).data])
                     pool.lengths.view[buffer] = len(rows)
             self._contents.heads.put(row, head)
             self._extras[row] = CallExtras(columns=row_columns) if row_columns else NO_EXTRAS
             self._max_lengths.view[row] = _max_length(head.limit, 0, None)
-            self._serials.view[row] = self._admitted = self._admitted + 1
+            self._admitted += 1
+            self._serials.view[row] = self._admitted
             self._listing = None
             self.live[call_id] = row
 
@@ -202,9 +218,7 @@ class CallTable:
             self._contents.spans[row] = call_spans
 
         distinct_spans, indices = distinct(spans)
-        summaries = numbers([_summarize_spans(call_spans) for call_spans in distinct_spans]).reshape(-1, 5)[
-            indices
-        ]
+        summaries = numbers(list(map(_summarize_spans, distinct_spans))).reshape(-1, 5)[indices]
         span_counts, earlier_context, last_start, versions, is_generating = summaries.T
         contexts = earlier_context + (np.diff(calls.bounds) - last_start) * (1 - is_generating)
         limits = calls.heads.limits
@@ -232,7 +246,8 @@ class CallTable:
         for index in calls.metadata.keys() | calls.columns.keys():
             row_columns = {}
             for name, values in calls.columns.get(index, {}).items():
-                row_columns[name] = _, _, pool, buffer = self._new_column(rows.item(index), name, values)
+                row_columns[name] = self._new_column(rows.item(index), name, values)
+                _, _, pool, buffer = row_columns[name]
                 if pool:
                     pool.set_bases(numbers([buffer]), [values], numbers([0, len(values)]))
             metadata = MetadataUpdates.of(list(calls.metadata[index]), 0) if index in calls.metadata else None
@@ -463,7 +478,7 @@ class CallTable:
             if count and (not end or spans[end - 2] != version or spans[end - 1] != generated):
                 self._contents.add_span(row, end, (length, version, int(generated)))
                 spans = self._contents.spans[row]
-                end = end + 3
+                end += 3
                 changes += (self._span_counts.view, row, end), (self._versions.view, row, version)
             # Anything beyond extending the last span with generated tokens is a new revision.
             if changes or extras is not before or (count and not generated):
@@ -490,7 +505,7 @@ class CallTable:
         finish_reason: str | None = None,
     ) -> None:
         """Raises `InvalidValueError` unless the call can take `count` more tokens and the other values."""
-        (finished, _, held) = self._extras[row]
+        finished, _, held = self._extras[row]
         length = self.tokens.lengths.view[row]
         if finished is not None:
             if count:

@@ -89,7 +89,7 @@ class Capture:
             max_new_tokens: The most tokens that the call may generate, or None for no limit.
             sampling: The sampling settings, kept so that a restart can continue with the same ones. The dict
                 may hold whatever msgpack can.
-            metadata: Any other data about the call, which may hold the same. Later methods can update it.
+            metadata: Any other data about the call that msgpack can hold. Later methods can update it.
             columns: The first rows of arrays to attach to the call, by name, such as the prompt's expert
                 routes. A column only grows, and its first row fixes its dtype and row shape.
 

@@ -76,8 +76,7 @@ class BatchLedger:
         self.inherited: dict[str, int] = {}
         """The number of each inherited batch, by its key."""
         self.shares: dict[str, float] = {}
-        """For each inherited batch, the bytes of this capture's records, plus its share of the dead records.
-        """
+        """For each inherited batch, the bytes of this capture's records, plus a share of the dead ones."""
         self._next_number = 0
 
     def _add_batch(self, stored: StoredBatch) -> int:

@@ -27,7 +27,7 @@ class _MetadataLog:
         self.entries: dict[Any, bytes] = {}
         """Each key with its packed key and value, after the first metadata and `indexed` parts are merged."""
         self.indexed = -1
-        """It is -1 while `entries` is being changed, so that an interrupted change leads to a rebuild."""
+        """How many parts `entries` covers. It is -1 during a change, so an interrupt leads to a rebuild."""
 
 
 class MetadataUpdates(NamedTuple):

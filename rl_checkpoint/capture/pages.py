@@ -31,7 +31,7 @@ _PAGE_ITEMS = 64
 _LEAST_PAGE_BYTES = 256
 _MOST_PAGE_BYTES = 4_096
 _GATHER_BYTES = 2**20
-"""A gather copies through a buffer of this size, which stays in the processor's cache."""
+"""A gather copies at most this many bytes at a time, so that they stay in the processor's cache."""
 _SMALL_POOL_BYTES = 2**24
 """A pool up to this size is not worth compacting."""
 _SMALL_BLOCK_BYTES = 2**16
@@ -135,7 +135,7 @@ class PagePool:
         """The block that holds each buffer's base, or None."""
         self._block_slots = Vector(np.int32)
         self.capacity = 0
-        """How many tapes the vectors have entries for."""
+        """How many buffers the vectors have entries for."""
         self._pages: list[array[int]] = []
         """Each buffer's page table: the numbers of its pages, in order."""
         self._closed_buffers: list[int] = []
@@ -219,7 +219,7 @@ class PagePool:
         try:
             self._drop_views()
             # No function is called among these statements, so neither Ctrl-C nor a reader can come between.
-            self._pages, self._planes = pages, planes  # One statement: see invariant 2.
+            self._pages, self._planes = pages, planes  # Invariant 2 needs a single statement.
             self._page_numbers = in_order
             self._free_pages = free
             self._pages_used = used
@@ -297,9 +297,8 @@ class PagePool:
         size = self._page_items
         base = self._bases.view[buffer]
         page_index = (self.lengths.view[buffer] - base) // size
-        self.offsets.view[buffer] = (
-            self._pages_of(buffer, page_index + 1)[page_index] - page_index
-        ) * size - base
+        page = self._pages_of(buffer, page_index + 1)[page_index]
+        self.offsets.view[buffer] = (page - page_index) * size - base
         page_end = self.page_ends.view[buffer] = base + (page_index + 1) * size
         return page_end
 
@@ -310,9 +309,8 @@ class PagePool:
         tables = self._pages
         page_indices = (self.lengths.array[buffers] - bases) // size
         listed = buffers.tolist()
-        is_full = (
-            np.fromiter(map(len, map(tables.__getitem__, listed)), np.int64, len(listed)) == page_indices
-        )
+        page_counts = np.fromiter(map(len, map(tables.__getitem__, listed)), np.int64, len(listed))
+        is_full = page_counts == page_indices
         full = buffers[is_full].tolist()
         pages = np.empty(len(listed), np.int64)
         taken = self._allocate_pages(len(full))
@@ -357,8 +355,8 @@ class PagePool:
             at = -skipped
             for page in pages[first:end]:
                 part = data[max(at, 0) : at + size]
-                to = page * size - min(at, 0)
-                view[to : to + len(part)] = part
+                target = page * size - min(at, 0)
+                view[target : target + len(part)] = part
                 at += size
 
     def scatter(self, buffers: Numbers, lengths: Numbers, *planes: NDArray[Any]) -> None:
@@ -380,11 +378,11 @@ class PagePool:
         if start < (base := self._bases.view[buffer]):
             first = self._blocks[buffer].read(self._block_slots.view[buffer], start, min(end, base), plane)
             return memoryview(b"".join([first, self.read(buffer, base, end, plane)]))
-        start = start - base
-        end = end - base
+        start -= base
+        end -= base
         size = self._page_items
         width = self.width
-        tables, planes = self._pages, self._planes  # One statement: see invariant 2.
+        tables, planes = self._pages, self._planes  # Invariant 2 needs a single statement.
         pages = np.frombuffer(tables[buffer][start // size : (end - 1) // size + 1], np.int32)
         data = planes[plane].reshape(-1, size * width).take(pages, axis=0).reshape(-1).data
         skipped = start % size * width
@@ -414,7 +412,7 @@ class PagePool:
         lasts = (ends - 1) // size + 1
         skipped = starts % size
         page_ranges = zip(buffers.tolist(), firsts.tolist(), lasts.tolist(), strict=True)
-        tables, planes = self._pages, self._planes  # One statement: see invariant 2.
+        tables, planes = self._pages, self._planes  # Invariant 2 needs a single statement.
         pages = np.frombuffer(b"".join([tables[buffer][a:b] for buffer, a, b in page_ranges]), np.int32)
         # `sources` and `targets` give, for each page, the item at which its copy starts in the plane and in
         # the result. Only the first page of a range skips any items.

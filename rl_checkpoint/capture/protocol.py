@@ -69,7 +69,8 @@ GAUGES = {
 """The name and description of each of a capture's other metrics."""
 
 _ROUNDS_AFTER_RESUME = 8
-"""For this many rounds after calls are resumed, rewriting goes easy on the batches that they came from."""
+"""For this many rounds after calls are resumed, only this capture's share of their batches counts as
+waste (see `rewrite.py`)."""
 _VERSIONS_REMEMBERED = 64
 
 
@@ -179,7 +180,10 @@ class SaveProtocol:
         self._active: _ActiveRound | None = None
         self._ledger = BatchLedger(calls)
         self._failures = PutFailures()
-        self._sequence = self._passes = 0
+        self._sequence = 0
+        """The sequence number of the next put."""
+        self._passes = 0
+        """How many rounds have taken a snapshot."""
         self.complete_passes: deque[SavePass] = deque(maxlen=_VERSIONS_REMEMBERED)
         """The rounds that saved every call. Of several in a row with one version, only the last is kept."""
         self._releases_seen = 0
@@ -210,8 +214,8 @@ class SaveProtocol:
             self._count(batches_saved=1, bytes_saved=stored.nbytes, tokens_saved=tokens)
         if active:
             active.waves.landed()
-            active.batches = active.batches + 1
-            active.nbytes = active.nbytes + stored.nbytes
+            active.batches += 1
+            active.nbytes += stored.nbytes
             active.records += len(put.calls)
             self._count(calls_rewritten=active.rewriting * len(put.calls))
         elif put in self._late:
@@ -424,6 +428,7 @@ class SaveProtocol:
             is_carried = (table.depths == 0) & (self._calls.carried.array[snapshot.rows] > 0)
             round_.carried = snapshot.call_ids[is_carried].tolist()
             behind = np.flatnonzero(table.reasons)
+            # The position counts only generated tokens that the receipt holds.
             generated = snapshot.progress[behind, LENGTH] - snapshot.progress[behind, CONTEXT]
             unsaved = int((generated - table.tokens[behind] + table.context[behind]).clip(0).sum())
             round_.position = CapturePosition(table.mark, self._passes, max(0, snapshot.generated - unsaved))

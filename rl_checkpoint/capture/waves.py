@@ -24,9 +24,11 @@ Serial = int
 """A call's serial number, which unlike its id is never reused."""
 
 _FAILURES_BEFORE_ISOLATING = 3
+"""A call that has been in this many failed puts is a *suspect*, and is sent apart from the others."""
 _FAILED_PROBES = 3
 """A *probe* is a wave of one record. If this many fail in a row, the sink is assumed to be down."""
 _GOLDEN_RATIO = 0.618_033_988_75
+"""Multiples of this number spread evenly between 0 and 1, with no random state."""
 
 
 class PutFailures:
@@ -111,7 +113,7 @@ class Waves:
             if self._oldest_first and sequence % 2:
                 groups.reverse()
         self.more = sum(map(len, groups)) < len(rows)
-        self._size = 2 * self._size
+        self._size *= 2
         return [unsaved.take(group) for group in groups]
 
     def landed(self) -> None:

@@ -230,7 +230,7 @@ def encode(
     prompt[firsts] = prompt_indices + 1
     sampling[firsts], first_metadata[firsts] = map_indices[: 2 * len(firsts)].reshape(2, -1)
     metadata[changed] = map_indices[2 * len(firsts) :]
-    # These are in the order of `_VECTORS`.
+    # The arrays are in the order of their names in `_VECTORS`.
     vectors = (
         *(parents, records.starts, records.counts, records.contexts + 1, spans, finishes, metadata),
         *(prompt, heads.limits + 1, sampling, first_metadata),

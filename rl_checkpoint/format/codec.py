@@ -51,6 +51,7 @@ class Frame(NamedTuple):
     digest: int
 
     def to_bytes(self) -> bytes:
+        """Joins the pieces."""
         return b"".join(self.parts)
 
 

@@ -36,8 +36,7 @@ class Fingerprint(NamedTuple):
     probe: Probe
     logprobs: list[float]
     noise: float
-    """The mean gap between the log-probs that the server gave while decoding the probe and when scoring it.
-    """
+    """The mean gap between the log-probs from decoding the probe and those from scoring it."""
 
     def distance(self, other: "Fingerprint") -> float:
         """Returns the mean absolute difference of the log-probs in nats, or infinity if the probes differ."""

@@ -96,12 +96,11 @@ class ForwardState:
     """The calls that a capture held but the save left out. They have been trained on, and must not return."""
     suspicions: list[SuspectedHolder] = field(default_factory=list)
     later: ReceiptTable = field(default_factory=ReceiptTable)
-    """Calls that began after an earlier checkpoint. Their `versions` give that checkpoint's policy version.
-    """
+    """Calls that began after an earlier checkpoint. Their `versions` give its policy version."""
     gains: dict[str, int] = field(default_factory=dict)
     """The generated tokens that rolling forward has already added to each call of the save."""
     retirements: list[Retirement] = field(default_factory=list)
-    """One for each recovery since the checkpoint, oldest first. Their sources are `CLOSED` in `positions`."""
+    """The recoveries since the checkpoint, oldest first. Their sources are `CLOSED` in `positions`."""
     steps: StepLog = field(default_factory=StepLog)
     """What the trainer has reported since the save, for catching up."""
     ends: dict[str, int] | None = None

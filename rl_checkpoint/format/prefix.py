@@ -158,8 +158,7 @@ class PrefixInternals(NamedTuple):
     """A prefix's private fields: how its call began, and where it was read from."""
 
     spans: list[int]
-    """A flat list of (start, policy version, loss mask) for each run of tokens that share a version and mask.
-    """
+    """A flat list of (start, policy version, loss mask) for each run of tokens that share the last two."""
     first_metadata: bytes
     """The metadata that `begin` was given, as msgpack."""
     first_rows: tuple[tuple[str, int], ...]

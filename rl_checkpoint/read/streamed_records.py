@@ -84,8 +84,7 @@ class _FoundChain(NamedTuple):
 
 
 _Ancestors = dict[str, LoadedBatch | Damage]
-"""The batches that a record's parents lead to, by key and newest first. They are not yet checked as a chain.
-"""
+"""The batches that a record's parents lead to, by key and newest first, not yet checked as a chain."""
 
 
 def find_streamed(fetcher: Fetcher, query: StreamedQuery) -> StreamedCalls:
@@ -127,9 +126,9 @@ class _SourceSearch:
         """Adds the source's results to `found`. `batch_keys` is oldest first."""
         found = self._found
         # The batches before index `at` are those of the versions that have been searched.
-        at = (
-            len(batch_keys) if self._version is None else self._count_up_to_version(batch_keys, self._version)
-        )
+        at = len(batch_keys)
+        if self._version is not None:
+            at = self._count_up_to_version(batch_keys, self._version)
         if at < len(batch_keys):
             found.first_left_out[source] = batch_keys[at]
             self._load(batch_keys[-1:])

@@ -226,7 +226,6 @@ def sweep(sink: Sink, keep: Iterable[Receipt], *, others: bool = False, dry_run:
 
     Raises:
         StorageError: The sink cannot be listed, or a batch cannot be deleted.
-        DamagedError: The file in which a copy of a store lists the batches that it needs is damaged.
         TypeError: `sink` is not a sink, or `keep` is not a collection of receipts.
     """
     receipts = list(keep) if isinstance(keep, Iterable) else [keep]

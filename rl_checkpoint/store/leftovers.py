@@ -67,6 +67,7 @@ def _find(reader: StoreReader, kept: KeptSteps) -> LeftoverFiles:
     # The numbers above `newest` were all openings only if that is still the newest checkpoint.
     if reader.steps() != kept.steps or top < newest:
         raise ReplacedError
+    # A restart may roll forward from the newest step, and from the earlier ones whose step logs it keeps.
     logged = [kept.newest.step, *kept.newest.forward.steps.earlier] if kept.newest else []
     criteria = GarbageCriteria(
         NeededFiles.union(map(NeededFiles.of, manifests)),
@@ -89,7 +90,8 @@ def _find(reader: StoreReader, kept: KeptSteps) -> LeftoverFiles:
             *filter(certain.is_garbage, candidates.names),
             *filter(certain.is_abandoned or certain.is_garbage, candidates.unfinished),
         }
-        deletable = deletable if can_judge else set()
+        if not can_judge:
+            deletable.clear()
         found.append(candidates.only(deletable))
         unjudged.append(candidates.only({*candidates.names, *candidates.unfinished} - deletable))
     unseen_sink = reader.outside is None and any(manifest.external for manifest in manifests)

@@ -28,18 +28,15 @@ class Retention:
         self.keep = keep
         self._clock = clock
         self.steps: dict[int, int] | None = None
-        """The manifest number of each kept step, oldest first. It is None until the run has read or set it.
-        """
+        """The manifest number of each kept step, oldest first, or None until the run has set it."""
         self._needs: dict[int, NeededFiles] = {}
         """By manifest number, the files that each checkpoint needs. It is filled as manifests are read."""
         self._forward_of: dict[int, ForwardState] = {}
-        """For the same manifests, which later batches a restart may add to them."""
+        """By manifest number, which later batches a restart may add to each checkpoint."""
         self._unconfirmed = NeededFiles()
-        """The files of the commits that have raised since the last success, and may have been written anyway.
-        """
+        """The files of the commits that raised since the last success, but may have been written."""
         self._newest_forwards: list[ForwardState] | None = None
-        """The `forward` of the newest checkpoint and of those commits. It is None until that has been read.
-        """
+        """The `forward` of the newest checkpoint and of those commits, or None until it has been read."""
 
     def kept_beside(self, step: int) -> dict[int, int]:
         """Returns the other steps that a commit of this step will keep, with their manifest numbers.

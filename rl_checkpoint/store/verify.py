@@ -15,8 +15,7 @@ from rl_checkpoint.store import state
 from rl_checkpoint.store.reader import KeptSteps, ReplacedError, StoreReader
 
 _ExtraCheck = Callable[[Manifest], Iterable[Damage]]
-"""Checks further files that a step needs and that its manifest does not list, such as `generate`'s samples.
-"""
+"""Checks further files that a step needs and its manifest does not list, such as `generate`'s samples."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What long calls write, in bytes and batches."""
+"""Long calls must write a bounded number of bytes and batches."""
 
 from workload import lengths, tokens_of
 
@@ -7,7 +7,7 @@ from rl_checkpoint.testing import FaultySink
 
 TOKEN_BYTES = 8
 BATCH_BYTES = 400
-"""More than a batch takes beside its tokens and metadata."""
+"""An upper bound on a batch's bytes beyond its tokens and metadata."""
 
 
 def cut_each_turn(turns, tokens, metadata=lambda turn: None):

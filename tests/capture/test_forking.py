@@ -1,4 +1,4 @@
-"""A forked child has a copy of every capture, with the same keys ahead of it."""
+"""A forked child has a copy of every capture, and would write under the same keys as its parent."""
 
 import multiprocessing
 import sys

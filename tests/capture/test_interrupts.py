@@ -33,7 +33,7 @@ class Strike:
                 raise KeyboardInterrupt  # This also ends the profiling.
 
     def run(self, function, *arguments, **options):
-        gc.disable()  # Else the finalizers of earlier tests would take some of the strikes.
+        gc.disable()  # Otherwise earlier tests' finalizers would absorb some of the interrupts.
         try:
             sys.setprofile(self._profile)
             function(*arguments, **options)
@@ -45,7 +45,7 @@ class Strike:
 
 
 def at_every_point(trial, stride=1):
-    """Run `trial(strike)` with the strike `stride` points later each time, until it comes too late."""
+    """Runs `trial` with the interrupt `stride` points later each time, until it comes after the end."""
     raised = misses = 0
     for nth in itertools.count(0, stride):
         strike = Strike(nth)

@@ -77,7 +77,7 @@ def test_the_longest_times_that_a_float_holds_work(timeout):
 
 
 HUGE = 10**5_000
-"""Python refuses to print it, so a message that quotes it raises an error of its own."""
+"""Python refuses to print a huge integer, so a message that quotes one could itself raise."""
 COUNTED = {
     "max_new_tokens": lambda capture: capture.begin("b", [1], max_new_tokens=HUGE),
     "prompt": lambda capture: capture.begin("b", [HUGE]),

@@ -1,4 +1,4 @@
-"""The pool of pages against plain byte strings, one for each plane of each tape."""
+"""Checks the page pool against a model of plain byte strings, one for each plane of each buffer."""
 
 import random
 
@@ -54,7 +54,7 @@ class Model:
             self.commit(buffer, 1, [data[at * width : (at + 1) * width] for data in planes])
 
     def restore(self, lengths):
-        """New tapes, whose bases of these lengths lie in one block."""
+        """Opens buffers whose bases have these lengths, and lie in one block."""
         buffers, bounds = self.pool.open_many(len(lengths)), np.cumsum([0, *lengths])
         planes = self._new(sum(lengths))
         self.pool.set_bases(buffers, [np.frombuffer(data, np.uint8) for data in planes], bounds)
@@ -182,7 +182,7 @@ def test_growth_leaves_a_readers_view_whole():
     model = Model(4)
     model.write(buffer := model.open(), 6_400)
     for _ in range(5):
-        view = model.pool._planes[0].reshape(-1, 4)  # As `read` holds it while it copies.
+        view = model.pool._planes[0].reshape(-1, 4)  # `read` holds such a view while it copies.
         before = model.held[buffer][0]
         while len(model.pool._planes[0]) == view.size:
             model.write(buffer, 64)

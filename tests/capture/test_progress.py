@@ -14,7 +14,7 @@ from rl_checkpoint.testing import FaultySink, ManualClock
 
 TOKENS, TIMEOUT = 2_000, 30
 ONE_CALL_A_BATCH = SaveConfig(batch_size=1)
-# Eight batches that share it need 4/3 of the timeout, though one alone would need a sixth.
+# Eight batches at once need 4/3 of the timeout, though one alone would need a sixth.
 BANDWIDTH = 8 * 8 * TOKENS / (4 / 3 * TIMEOUT)
 
 
@@ -37,7 +37,7 @@ def backlog(capture, calls, tokens=TOKENS):
 
 
 def durable(sink, receipt):
-    """What the receipt acknowledges, once that is seen to be there."""
+    """Returns what the receipt acknowledges, after checking that it can be restored."""
     found = lengths(restore(sink, receipt).prefixes)
     assert found == {call_id: ack.tokens for call_id, ack in receipt.acks.items() if ack.status != "failed"}
     return found
@@ -55,7 +55,7 @@ def cut_until_whole(sink, capture, at_most):
 
 
 def stream_until(condition, capture, clock):
-    """While puts are under way, only they move the clock."""
+    """While puts are under way, only those puts advance the clock."""
     until(condition, lambda: capture.metrics()["puts_running"] or clock.advance(1))
 
 
@@ -222,7 +222,7 @@ def test_streaming_whose_puts_all_hang_warns_once_and_counts_it(clock, caplog, c
             clock.advance(1)
             until(lambda: sink.fired)
             time.sleep(0.005)  # The more rounds streaming gets, the more chances it has to err.
-            if cuts and second % 6 in (3, 4):  # They end both long rounds and short ones.
+            if cuts and second % 6 in (3, 4):  # Cuts end both long rounds and short ones.
                 cutting = spawn(capture.cut, 0.1)
                 until(lambda task=cutting: task.done, lambda: clock.advance(0.02))
                 assert not cutting.result().complete

@@ -57,7 +57,7 @@ def test_a_key_is_waited_for_late_in_a_long_read_but_not_after_many_are_lost():
         def get(self, key):
             if key not in self.gets:
                 clock.advance(0.3)
-            elif key == last:  # It shows only after a pause.
+            elif key == last:  # The batch becomes visible only after a pause.
                 self.lost -= {last} if 0.05 in pauses else set()
             return super().get(key)
 

@@ -1,4 +1,4 @@
-"""Restored calls keep their tokens in shared blocks, and add to them in pages. The seam must not show."""
+"""A restored call has its old tokens in a block and its new ones in pages, and must behave like any other."""
 
 import gc
 import random
@@ -48,7 +48,7 @@ def outcome(capture, method, arguments):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("batch_size", [1, 3, 4_096])
 def test_a_capture_that_is_restarted_again_and_again_equals_one_that_never_is(seed, batch_size, tmp_path):
-    """The other is given arrays, so it also takes none of the short ways that lists do."""
+    """The reference capture is given arrays, so it also takes none of the fast paths for lists."""
     draw, other, begun = random.Random(seed), Capture(open_sink("memory://")), 0
     for life in range(5):
         with Checkpointer(tmp_path, keep=1, config=SaveConfig(batch_size=batch_size)) as run:

@@ -167,7 +167,7 @@ def test_an_interrupt_on_any_line_leaves_the_call_before_or_after(method):
             pass
         finally:
             sys.setprofile(None)
-        assert capture.cut().complete  # It refuses if this thread has kept the lock.
+        assert capture.cut().complete  # A cut raises if this thread still holds the lock.
         assert carried_on(capture) in allowed
     assert nth > (5 if method == "append" else 20)
 

@@ -1,4 +1,4 @@
-"""Cases where holding calls in pooled pages must not show."""
+"""Cases in which keeping calls in a shared pool of pages could change what a user sees."""
 
 import gc
 import tracemalloc

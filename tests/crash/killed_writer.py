@@ -30,11 +30,11 @@ SIZE = 2_000
 LIVE_BYTES = 8 * sum(lengths(0, SIZE).values())
 CONFIG = SaveConfig(batch_size=2, stream_every=0.002)
 PHASES = {"streaming": 30, "saving": 60, "retention": 30, "rewriting": 8, "opening": 30}
-"""With the most system calls that a writer makes in each before it is killed."""
+"""For each phase, the most system calls that a writer makes in it before it is killed."""
 
 
 class Writer:
-    """The child's side. It reports through a pipe, whose short writes are atomic."""
+    """Runs in the child, and reports through a pipe, since short writes to one are atomic."""
 
     def __init__(self, pipe, target, calls):
         self._pipe, self._target, self._calls = pipe, target, itertools.count(calls, -1)
@@ -89,7 +89,7 @@ def kill_one(store, allowed, target, rng):
     """Where the kill landed, and which checkpoints the store may hold now."""
     calls, delay = rng.randrange(PHASES.get(target, 1)), rng.uniform(0, 0.25)
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
-        thread.join()  # A child would inherit the locks that it holds.
+        thread.join()  # A child would inherit another thread's locks.
     reading, writing = os.pipe()
     pid = os.fork()
     if not pid:

@@ -1,4 +1,4 @@
-"""Standing between the directory sink and its file system."""
+"""Intercepts the directory sink's system calls, so that a test can watch, fail or delay them."""
 
 import os
 import threading

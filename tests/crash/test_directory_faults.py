@@ -17,7 +17,7 @@ _CAPABILITY_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1
 
 @contextmanager
 def bound_by_permissions():
-    """Root ignores file modes, unless this thread (and so those that it starts) lays that power aside."""
+    """Root ignores file modes, unless this thread (and so those that it starts) drops that privilege."""
     if os.geteuid():
         yield
         return

@@ -15,7 +15,7 @@ STORE = "/runs/a"
 
 
 class Hiding:
-    """It ends only once the client has paused for `seconds`. The server still refuses a taken name."""
+    """Hides files until the client has paused for `seconds`. The server still refuses a taken name."""
 
     def __init__(self, paths, ways, clock, seconds):
         self._paths, self._ways, self._clock, self._seconds = set(paths), ways, clock, seconds

@@ -19,7 +19,7 @@ def test_sigkill_loses_no_committed_token_and_the_store_stays_bounded(tmp_path, 
     print(tally)
     assert tally["aimed"] == dict.fromkeys(killed_writer.PHASES, kills // 10)
     assert sum(tally["timed"].values()) == kills // 2
-    # Sizes count in one checkpoint's tokens. Writers that die before a sweep add their leavings to the peak.
+    # Sizes count in one checkpoint's tokens. Writers that die before a sweep add their garbage to the peak.
     assert tally["last size"] < 4 * KEEP and tally["peak size"] < 10 * KEEP
     assert not [name for name in tally["last files"] if name.endswith(".tmp")]
     assert sum(name.startswith("manifests/") for name in tally["last files"]) <= KEEP + 1

@@ -1,4 +1,4 @@
-"""Every listing of a used store comes back empty."""
+"""A used store must not be taken for a new one when every listing of it comes back empty."""
 
 import pytest
 from system_calls import mounted

@@ -23,7 +23,7 @@ FINGERPRINT = {"probe": [[1, 2]], "logprobs": [-0.5, -1.5], "noise": 0.25}
 
 
 class Worker(ScriptedWorker):
-    """It notes in `expected` each fingerprint that the pool says its engine must have."""
+    """A worker that notes in `expected` each fingerprint that the pool says its engine must have."""
 
     def __init__(self, spec, expected):
         super().__init__(spec)
@@ -59,7 +59,7 @@ def make(store):
         pool.take(1)
         pool.update_weights(1, 1)
         pool.save(1, {"model": 1})
-        pool.take(1)  # It adds the fingerprint to that checkpoint.
+        pool.take(1)  # This adds the fingerprint to that checkpoint.
 
 
 def stored(store):

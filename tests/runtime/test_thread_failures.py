@@ -25,7 +25,7 @@ NO_THREAD = "can't start new thread"
 
 @pytest.fixture
 def refuse_threads(monkeypatch):
-    """After a call of it, no thread starts. The test fails unless one was refused."""
+    """Yields a function that stops threads from starting. The test fails unless a start was refused."""
     refused = []
 
     def refuse(*_):
