@@ -65,8 +65,8 @@ class Writer:
         send = SaveLoop._send
 
         def send_and_tell(loop, put):
-            turn = loop._protocol._turn
-            is_rewrite = turn is not None and turn.rewriting and put in turn.puts
+            active = loop._protocol._active
+            is_rewrite = active is not None and active.rewriting and put in active.puts
             return (self.within("rewriting")(send) if is_rewrite else send)(loop, put)
 
         SaveLoop._send = send_and_tell
