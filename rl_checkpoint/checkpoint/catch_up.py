@@ -1,7 +1,10 @@
-"""`Checkpointer.serving`: logging a trainer's step, and rolling forward through it if it was a lost one.
+"""Implements `Checkpointer.serving`, by which a trainer reports each step between two checkpoints.
 
-The log is a part of the newest manifest, which is committed again after each report. So it is fenced, kept
-and swept as a checkpoint is, and it never speaks of another checkpoint than its own.
+Each report goes into the step log. After a restart, `lost_steps.py` compares it with the report that was made
+before the kill. If they match, the tokens that were generated at that step are used again.
+
+The step log is a part of the newest manifest, which is committed again after each report. So the log is
+fenced, kept and swept as a checkpoint is, and can never be paired with the wrong checkpoint.
 """
 
 import logging
@@ -9,9 +12,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from rl_checkpoint.capture.capture import capture_over
-from rl_checkpoint.checkpoint.handles import Handle, LocalHandle, SilentError
-from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.checkpoint.handles import CaptureHandle, LocalHandle, SilentError
+from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format import keys
@@ -26,56 +31,64 @@ log = logging.getLogger("rl_checkpoint")
 
 
 def report(
-    run: Run,
+    run: WritableRun,
     entry: Entry,
     trained: Collection[str],
     max_staleness: int,
-    handles: list[Handle],
+    handles: list[CaptureHandle],
     deadline: Deadline,
 ) -> Table:
-    """Returns the calls that have rolled forward by this report. They are in `run.later` too."""
-    catch_up, is_new = run.catch_up, entry.version > run.catch_up.version
+    """Logs a report. If it matches a lost step, returns the calls that grew in that step.
+
+    The returned calls are added to `run.later` too. `trained` has the ids of the calls that were trained
+    since the last report.
+    """
+    catch_up = run.catch_up
+    is_new = entry.version > run.catch_up.version
     if not (run.checkpoint and run.checkpoint.forward.rolls):
-        if not (run.log_is_behind or run.copies):
+        if not (run.log_is_behind or run.copies_batches):
             log.warning("a restart can catch up only from a save that was given a policy_version")
         run.log_is_behind = True
         return Table()
-    run.spent = run.spent.union(trained) if catch_up.is_active else set()
+    run.consumed = run.consumed.union(trained) if catch_up.is_active else set()
     grown = Table()
     if matched := catch_up.report(entry, max_staleness):
-        grown = matched.calls.without(run.spent)
-        grown = replace(grown, versions=0 * grown.versions + matched.version)
+        grown = matched.calls.without(run.consumed)
+        grown = replace(grown, versions=np.full_like(grown.versions, matched.version))
     if run.later.call_ids or grown.call_ids:
         run.later = run.later.without(trained).overlaid(grown)
-    # A trainer that takes its batch group by group gets a commit for the first, and then one now and then:
-    # the longer the log, the less often.
+    # A trainer that takes its batch group by group reports many times under one version. The first of these
+    # reports is committed at once, and the others at intervals that grow with the log's length.
     reached = catch_up.steps.entries[max(0, catch_up.steps.reached - 2) : catch_up.steps.reached]
-    is_further = trained and len(reached) == 2 and not any(one.is_update for one in reached)
+    is_another_group = trained and len(reached) == 2 and not any(logged.is_update for logged in reached)
     pause = STREAM_EVERY * (1 + len(catch_up.steps.entries) / 1_000)
-    if is_new or not is_further or run.clock.unix_time() >= run.checkpoint.time + pause:
+    if is_new or not is_another_group or run.clock.unix_time() >= run.checkpoint.time + pause:
         commit(run, deadline)
     if is_new:
-        if catch_up.is_full:  # Only a capture's answer shows which of its batches are garbage.
-            _hear(
-                run, handles or [LocalHandle(capture_over(local)) for local in run.local_captures], deadline
-            )
+        # Steps are no longer logged, so their batches can be deleted. Only a capture's receipt shows which of
+        # its batches it still needs.
+        if catch_up.is_full:
+            handles = handles or [LocalHandle(capture_over(local)) for local in run.local_captures]
+            _refresh_receipts(run, handles, deadline)
         with suppress(DamagedError, StorageError):
             run.sweep()
     return grown
 
 
-def commit(run: Run, deadline: Deadline) -> None:
-    """Commits the log if it has changed. If the store fails, the next commit makes up for it."""
-    checkpoint, steps = run.checkpoint, run.catch_up.steps
+def commit(run: WritableRun, deadline: Deadline) -> None:
+    """Commits the step log if it has changed. A store that fails only warns, and the next commit retries."""
+    checkpoint = run.checkpoint
+    steps = run.catch_up.steps
     if checkpoint is None or not checkpoint.forward.rolls:
         return
     forward = checkpoint.forward
-    is_unsaved = run.catch_up.version > (forward.policy_version or 0)  # The saved weights' tokens all count.
+    # The saved weights' own tokens roll forward without a log entry, so a full log does not limit them.
+    is_unsaved = run.catch_up.version > (forward.policy_version or 0)
     is_newly_full = run.catch_up.is_full and is_unsaved and forward.ends is None
     if steps is forward.steps and not is_newly_full:
         return
     try:
-        ends = _ends(forward, Fetcher(run.sink, deadline)) if is_newly_full else forward.ends
+        ends = _end_sequences(forward, Fetcher(run.sink, deadline)) if is_newly_full else forward.ends
         forward = replace(forward, steps=steps, ends=ends)
         kept = run.retention.kept_beside(checkpoint.step)
         run.checkpoint = run.retention.commit(replace(checkpoint, forward=forward, kept=kept))
@@ -87,14 +100,15 @@ def commit(run: Run, deadline: Deadline) -> None:
         run.log_is_behind = False
 
 
-def _ends(forward: Forward, fetcher: Fetcher) -> dict[str, int]:
+def _end_sequences(forward: Forward, fetcher: Fetcher) -> dict[str, int]:
+    """Returns, for each capture, the sequence number after its last batch. Later batches are not kept."""
     listed = sorted(key for key in map(keys.parse, fetcher.listing()) if key and forward.precedes(key))
     return {key.source: key.sequence + 1 for key in listed}
 
 
-def _hear(run: Run, handles: list[Handle], deadline: Deadline) -> None:
+def _refresh_receipts(run: WritableRun, handles: list[CaptureHandle], deadline: Deadline) -> None:
     reports = []
     for answer in [spawn(handle.status, deadline) for handle in handles]:
         with suppress(SilentError):
             reports.append(answer.result())
-    run.incarnations.hear(reports)
+    run.incarnations.record_reports(reports)

@@ -1,7 +1,10 @@
-"""`Checkpointer`: the trainer's view of a run. It checks arguments, and runs one operation at a time.
+"""`Checkpointer`, through which a trainer saves and restores its rollouts and its own state.
 
-Each operation runs in a thread of its own while the caller waits. Ctrl-C therefore never strikes in the
-middle of one: it cancels the operation's deadline, and what the operation has changed is taken back.
+The class checks arguments and runs one operation at a time. The work is done in `save.py`, `restore.py`,
+`recover.py` and `catch_up.py`. The functions at the end give other parts of the library access to the run.
+
+Each operation runs in a thread of its own while the caller waits. So Ctrl-C never strikes in the middle of an
+operation: it cancels the operation's deadline, and the operation's changes are undone.
 """
 
 import logging
@@ -15,18 +18,17 @@ from typing import Any, Self, TypeVar
 
 from rl_checkpoint.capture.capture import Capture, interface_of
 from rl_checkpoint.checkpoint import catch_up as catching_up
-from rl_checkpoint.checkpoint.handles import Handle, handles_of
+from rl_checkpoint.checkpoint.handles import CaptureHandle, CaptureSpec, handles_of
 from rl_checkpoint.checkpoint.handover import GroupBy
 from rl_checkpoint.checkpoint.identity import parts_of, with_sources_of
-from rl_checkpoint.checkpoint.load import Wanted
-from rl_checkpoint.checkpoint.lost_steps import METRICS, digest_of
+from rl_checkpoint.checkpoint.load import RestoreOptions
+from rl_checkpoint.checkpoint.lost_steps import CATCH_UP_METRICS, digest_of
 from rl_checkpoint.checkpoint.metrics import SaveCounts, totals
 from rl_checkpoint.checkpoint.recover import recover
-from rl_checkpoint.checkpoint.restore import look, restore
+from rl_checkpoint.checkpoint.restore import restore, restore_read_only
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
-from rl_checkpoint.checkpoint.run import Run
+from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.checkpoint.save import save
-from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.config import (
     CATCH_UP_STEPS,
     CLOSE_TIMEOUT,
@@ -72,12 +74,28 @@ def _config_of(config: SaveConfig | None, profile: ProfileChoice) -> SaveConfig:
 
 
 class Checkpointer:
-    """Commits the calls of all captures and the trainer's state as one, and brings them back.
+    """Saves the calls of all captures together with the trainer's state, and restores them.
 
-    Opening for writing fences every earlier writer of the store. `keep` counts distinct steps.
-    Batches go to the store, or to `sink`; from a sink that is not durable, `save` copies them.
-    Without `config`, a writer takes that of the site's `profile`. A reader loads no profile.
-    The tokens of at most `catch_up_steps` steps after a save are kept for catching up.
+    A call is one generation, finished or not, and a capture holds the calls of one engine. A `Checkpointer`
+    is a context manager. Its `save`, `restore`, `serving`, `recover`, `capture` and `steps` run one at a
+    time. Opening a store for writing makes every earlier writer of that store raise `FencedError`.
+
+    Args:
+        store: The directory or bucket URL that holds the checkpoints. A writer creates it if it is absent.
+        keep: How many distinct steps are kept. Older ones are deleted in the background.
+        catch_up_steps: For how many steps after a save the generated tokens are kept, so that a restarted job
+            can train on them again. See `serving`.
+        sink: Where captures write their tokens. By default that is inside the store. If the sink is not
+            durable, `save` copies the tokens into the store.
+        config: How captures batch, retry and stream their writes. By default a writer uses the profile's.
+        profile: The site profile, or its name or path. By default it is chosen for this machine. It is not
+            used with `config` or `read_only`.
+        read_only: Opens the store only to read it, which does not disturb a running job.
+        clock: The source of time, which a test can replace.
+
+    Raises:
+        ValueError: An argument or the profile is invalid.
+        StorageError: The store cannot be reached or written, or with `read_only` does not exist.
     """
 
     def __init__(
@@ -96,21 +114,23 @@ class Checkpointer:
         limit = checks.whole_number("catch_up_steps", catch_up_steps, minimum=1)
         self._config = config_or_default(config) if read_only else _config_of(config, profile)
         self._sink = None if sink is None else checked_sink(sink)
-        self._clock, self._store, self._pid = clock or Clock(), Store(store), os.getpid()
+        self._clock = clock or Clock()
+        self._store = Store(store)
+        self._pid = os.getpid()
         if read_only and not self._store.root.exists():
             raise StorageError(f"there is no store at {self._store.location}")
-        self._run = None if read_only else Run(self._store, self._sink, keep, limit, self._clock)
+        self._run = None if read_only else WritableRun(self._store, self._sink, keep, limit, self._clock)
         self._lock = threading.Lock()
         self._saves = SaveCounts()
         self._closed = False
         self._is_stuck = False
-        """Whether an interrupted operation hangs in the store, and still holds the lock."""
+        """Whether an interrupted operation hangs in the store, and so still holds the lock."""
 
     def _check_open(self) -> None:
         if self._closed:
             raise InvalidValueError("the Checkpointer is closed")
 
-    def _writing(self) -> Run:
+    def _writable_run(self) -> WritableRun:
         self._check_open()
         if self._run is None:
             raise InvalidValueError(f"{self._store.location} was opened read-only")
@@ -124,15 +144,19 @@ class Checkpointer:
 
     def _operate(
         self,
-        operation: Callable[[Run, ExitStack], T],
-        handles: list[Handle],
+        operation: Callable[[WritableRun, ExitStack], T],
+        handles: list[CaptureHandle],
         deadline: Deadline,
         meanwhile: Callable[[], None] = lambda: None,
         *,
-        checks_the_fence: bool = False,
+        checks_fence_itself: bool = False,
     ) -> T:
-        """Run an operation, and `meanwhile` in the caller's thread. If either raises, undo the operation."""
-        self._writing()
+        """Runs `operation` in a new thread, and `meanwhile` in the caller's. If either raises, undoes both.
+
+        The operation puts the callbacks that undo its changes on the `ExitStack` that it is given. Unless it
+        `checks_fence_itself`, the store is first checked for a newer writer.
+        """
+        self._writable_run()
         checks.same_process("the Checkpointer", self._pid)
         undo = ExitStack()
 
@@ -140,11 +164,11 @@ class Checkpointer:
             with self._lock:
                 self._is_stuck = False
                 deadline.check_not_cancelled()
-                run = self._writing()
-                run.on_close |= {handle.host: handle.forget for handle in handles}
+                run = self._writable_run()
+                run.on_close |= {handle.host: handle.remove_address for handle in handles}
                 try:
                     with run.log.unfenced():
-                        if not checks_the_fence:
+                        if not checks_fence_itself:
                             run.log.check_fence()
                         return operation(run, undo)
                 except BaseException:
@@ -152,7 +176,7 @@ class Checkpointer:
                     undo.close()
                     raise
 
-        def take_back() -> None:
+        def roll_back() -> None:
             with self._lock:
                 undo.close()
 
@@ -163,28 +187,61 @@ class Checkpointer:
             return task.result()
         except BaseException as error:
             deadline.cancel()
-            if not (task and task.done and isinstance(error, Exception)):  # Else it has undone itself.
-                self._is_stuck = not spawn(take_back).wait(Deadline(self._clock, CLOSE_TIMEOUT))
+            # An operation that has raised by itself has already undone its changes.
+            if not (task and task.done and isinstance(error, Exception)):
+                self._is_stuck = not spawn(roll_back).wait(Deadline(self._clock, CLOSE_TIMEOUT))
             raise
 
     def capture_spec(self, name: str) -> CaptureSpec:
-        """What another process needs to open a capture of this run."""
-        run, name = self._writing(), checks.name("a capture's name", name)
+        """Returns a picklable recipe for a capture of this run, to be opened in any process.
+
+        Args:
+            name: The capture's name, such as "worker-0". A replacement worker may use the same name again.
+
+        Returns:
+            A `CaptureSpec`. Call its `open`, or pass it to a `CaptureActor`.
+
+        Raises:
+            ValueError: The name is not a non-empty string, or this `Checkpointer` is closed or read-only.
+        """
+        run = self._writable_run()
+        name = checks.name("a capture's name", name)
         run.names.add(name)
         count = run.incarnations.recovery_count
         return CaptureSpec(name, self._config, run.sink, run.ids.own[0], run.log.epoch, self._clock, count)
 
     def capture(self, name: str) -> Capture:
-        """A new capture in this process. It is closed with the `Checkpointer`."""
+        """Opens a capture of this run in this process.
+
+        Args:
+            name: The capture's name, such as "worker-0".
+
+        Returns:
+            A new, empty `Capture`. It is closed when the `Checkpointer` is.
+
+        Raises:
+            ValueError: The name is not a non-empty string, or this `Checkpointer` is closed or read-only.
+        """
         capture = self.capture_spec(name).open()
         with self._lock:
-            run, interface = self._writing(), interface_of(capture)
+            run = self._writable_run()
+            interface = interface_of(capture)
             run.local_captures.append(interface)
             run.incarnations.of(interface.source)
         return capture
 
     def steps(self) -> list[int]:
-        """The steps that are kept, in the order they were saved."""
+        """Lists the checkpoints that can be restored.
+
+        Returns:
+            Their steps, in the order in which they were saved.
+
+        Raises:
+            ValueError: This `Checkpointer` is closed.
+            StorageError: The store cannot be read.
+            DamagedError: The newest manifest is damaged.
+            FormatVersionError: A newer release wrote the newest manifest.
+        """
         with self._lock:
             return list(self._reader(Deadline(self._clock, DEFAULT_TIMEOUT)).steps())
 
@@ -198,28 +255,52 @@ class Checkpointer:
         policy_version: int | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Saved:
-        """Cut every capture within `timeout` seconds, then commit their calls and `state` as one.
+        """Commits the calls of all captures and the trainer's state as one checkpoint.
 
-        `calls` names all that the trainer has drawn and not yet trained into the saved weights.
-        Without it, begin and release nothing meanwhile; a silent capture, or a call with nothing
-        durable, then raises `SaveError`. If this raises, an earlier checkpoint is never harmed.
+        The engines can keep decoding meanwhile. If this raises, the earlier checkpoints are unharmed.
 
-        `policy_version` is that of the saved weights. With it, a restore also gets what these weights
-        generate after the save, as far as it has been streamed or cut.
+        Args:
+            step: The checkpoint's number. It replaces an earlier checkpoint of the same step.
+            captures: `Capture` objects, or handles of `CaptureActor` actors.
+            state: Named entries of plain data, arrays and tensors. Do not change them until this returns. An
+                entry that is `UNCHANGED` stays as it was last saved or restored.
+            calls: The ids of all calls that the trainer has drawn and not yet trained into the saved weights.
+                Exactly these are saved, as far as they are durable, even if a capture does not answer. By
+                default every call of every capture is saved; then begin and release no call meanwhile.
+            policy_version: The version of the saved weights. With it, a restore also gets the tokens that
+                these weights generate after the save, as far as they were streamed or cut.
+            timeout: How many seconds the captures get to write their tokens, or None for no limit. It does
+                not bound the writing of `state` or the commit.
+
+        Returns:
+            A `Saved`, which says how much was committed and which calls need attention.
+
+        Raises:
+            SaveError: Nothing was committed, because two captures hold the same call, a call has tokens newer
+                than `policy_version`, or a sink that is not durable has lost batches. Without `calls`, it is
+                also raised if a capture does not answer, was restarted or retired with calls that were never
+                recovered, or holds a call of which nothing is durable.
+            FencedError: A newer `Checkpointer` has opened the store.
+            StorageError: The store is down or full.
+            DamagedError: The store's newest manifest is damaged, and no older step has been restored.
+            ValueError: An argument is invalid, `state` holds something that cannot be stored, a capture
+                belongs to another `Checkpointer`, or this one is closed or read-only.
         """
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
-        step, handles = checks.whole_number("step", step), handles_of(captures)
+        step = checks.whole_number("step", step)
+        handles = handles_of(captures)
         inventory = None if calls is None else checks.inventory(calls)
         version = None if policy_version is None else checks.whole_number("policy_version", policy_version)
         with self._saves.attempt():
-            entries, frozen = state_files.checked(state), Promise[dict[str, Frozen]]()
+            entries = state_files.checked(state)
+            frozen = Promise[dict[str, Frozen]]()
             saved = self._operate(
                 lambda run, _: save(run, step, handles, entries, frozen, inventory, version, deadline),
                 handles,
                 deadline,
-                # The caller's thread knows the CUDA stream that the tensors were made on.
+                # The tensors are read in the caller's thread, which has the CUDA stream that made them.
                 lambda: frozen.give(state_files.freeze_changed(entries)),
-                checks_the_fence=True,
+                checks_fence_itself=True,
             )
             return self._saves.count(saved)
 
@@ -235,28 +316,54 @@ class Checkpointer:
         group_by: GroupBy = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Checkpoint | None:
-        """Resume every call of the newest checkpoint, or of `step`, on one of the captures.
+        """Loads a checkpoint, and resumes each of its calls on one of the captures.
 
-        None means that nothing was ever saved. The newest checkpoint rolls forward if it was saved with a
-        `policy_version`. An older step is committed as the newest. It raises if a capture or the sink makes
-        no progress for `timeout` seconds, and no capture then has any call of it.
+        If the newest checkpoint was saved with a `policy_version`, it *rolls forward*: its calls also get the
+        tokens that the saved weights generated after the save. If this raises, no capture has been given a
+        call. A damaged batch of tokens raises nothing; its calls are named in the result's `problems`.
 
-        A job that calls `serving` catches up with the steps that it lost, if its `identity` is the same. That
-        is plain data, in which a function or class stands for its source files. From an older step it catches
-        up only with `catch_up=True`, and with False it never does.
+        Args:
+            captures: `Capture` objects, or handles of `CaptureActor` actors. The calls are balanced over them
+                by the tokens that remain. A read-only `Checkpointer` takes none.
+            step: The step to restore. By default it is the newest. An older step is committed as the newest,
+                so that a crash afterwards does not undo the rollback.
+            policy_version: The version of the trainer's weights. A call that has tokens of a newer version
+                goes back to its prompt, and is named in `problems`.
+            max_staleness: The same happens to a call with tokens that are more than this many versions older
+                than `policy_version`.
+            identity: What must be unchanged for the job to catch up with its lost steps; see `serving`. It is
+                plain data, such as hyperparameters, in which a function or class stands for its source files.
+            catch_up: By default the job catches up only from the newest checkpoint. With True it does so from
+                an older `step` too, and with False never.
+            group_by: A function of a call's id. Calls for which it gives the same value go to one capture.
+            timeout: How many seconds a capture or the sink may make no progress, or None for no limit.
+
+        Returns:
+            The `Checkpoint`, or None if nothing was ever saved.
+
+        Raises:
+            ValueError: An argument is invalid, `step` is not kept, there are calls and no capture for them, a
+                capture already holds one of the calls or belongs to another `Checkpointer`, or this one is
+                closed.
+            StorageError: The store or the sink is down, full, or made no progress within `timeout`.
+            DamagedError: The checkpoint's manifest or one of its state files is damaged.
+            FormatVersionError: A newer release wrote the checkpoint.
+            FencedError: A newer `Checkpointer` has opened the store.
+            CheckpointError: A capture is dead or closed, or did not answer within `timeout`.
         """
-        freshness, handles = Freshness.checked(policy_version, max_staleness), handles_of(captures)
+        freshness = Freshness.checked(policy_version, max_staleness)
+        handles = handles_of(captures)
         step = None if step is None else checks.whole_number("step", step)
         deadline = reading_deadline(self._clock, timeout)
         if not isinstance(catch_up, bool | None):
             raise InvalidTypeError(f"catch_up must be True, False or None, not {checks.shown(catch_up)}")
         parts = partial(with_sources_of, parts_of(identity))
-        wanted = Wanted(step, freshness.policy_version, catch_up, identity=parts)
+        options = RestoreOptions(step, freshness.policy_version, catch_up, identity=parts)
         if self._run is None and not handles:
-            return look(self._reader(deadline), wanted, freshness)
-        self._writing().keeps_earlier_logs |= bool(catch_up)
+            return restore_read_only(self._reader(deadline), options, freshness)
+        self._writable_run().keeps_earlier_logs |= bool(catch_up)
         return self._operate(
-            lambda run, undo: restore(run, handles, wanted, freshness, group_by, deadline, undo),
+            lambda run, undo: restore(run, handles, options, freshness, group_by, deadline, undo),
             handles,
             deadline,
         )
@@ -270,36 +377,62 @@ class Checkpointer:
         fingerprint: Mapping[str, Any] | TakeFingerprint | None = None,
         max_staleness: int | None = 0,
     ) -> Mapping[str, Prefix]:
-        """Report that the engines have the weights of `policy_version`, before they generate with them.
+        """Reports that the engines have new weights. Call it after each step, before they generate.
 
-        `trained` is what these weights were trained on since the last report: prefixes, in order, or ids. Ids
-        may differ from those before a restart by `max_staleness` steps' worth. `fingerprint` is an
-        engine's, or a function that takes one on the probe of the fingerprint that it is given.
+        A kill loses the weights of the steps since the last save. A restarted trainer that is given the same
+        batches trains its way back to them, which is called *catching up*. These reports show whether it has
+        done so. If it has, the rollouts of each lost step are returned, and need not be generated again.
 
-        If these weights had been served before a restart and never saved, and are found to be the same, it
-        returns the calls that grew under them. Resume each in place of drawing it, or of its older copy in a
-        capture. Otherwise it returns none. A store that fails is a warning.
+        A store that cannot be written only logs a warning here.
+
+        Args:
+            policy_version: The version of the new weights, usually the training step.
+            captures: The run's captures. They are asked which batches can be deleted once more than
+                `catch_up_steps` steps have passed since the last save. By default they are those from
+                `capture`.
+            trained: What the weights were trained on since the last report: prefixes, in order, or call ids.
+            fingerprint: An engine's fingerprint of the weights, or a function that takes one. The function is
+                given an earlier fingerprint whose probe tokens it must score, or None.
+            max_staleness: By how many steps' worth of calls the ids in `trained` may differ from those that
+                were reported before the restart. An asynchronous trainer needs this, since its batches shift.
+
+        Returns:
+            The calls that grew under this version before the restart, by id. Resume each in place of drawing
+                it again, or in place of its older copy in a capture. It is empty unless the step was lost and
+                its weights are found to be the same.
+
+        Raises:
+            ValueError: An argument is invalid, or this `Checkpointer` is closed or read-only.
+            FencedError: A newer `Checkpointer` has opened the store.
         """
-        self._writing().keeps_earlier_logs = True
+        self._writable_run().keeps_earlier_logs = True
         grown = report_step(
             self, policy_version, captures, trained, fingerprint, max_staleness=max_staleness or 0
         )
-        return self._writing().prefixes(grown)
+        return self._writable_run().prefixes(grown)
 
     @property
     def catching_up(self) -> bool:
-        """Whether steps that were lost in a restart are still ahead."""
+        """Whether the trainer has yet to repeat steps that were lost in a restart. See `serving`."""
         return self._run is not None and self._run.catch_up.is_active
 
     def stop_catching_up(self, reason: str) -> None:
-        """Drop the lost steps that are still ahead, for a reason that goes into the log and the history."""
+        """Drops the lost steps that the trainer has not reached yet. Their tokens must be generated again.
 
-        def stop(run: Run, _: ExitStack) -> None:
+        Args:
+            reason: Why they are dropped. It goes into the log and the store's history.
+
+        Raises:
+            ValueError: This `Checkpointer` is closed or read-only.
+            FencedError: A newer `Checkpointer` has opened the store.
+        """
+
+        def stop(run: WritableRun, _: ExitStack) -> None:
             run.catch_up.end(str(reason))
             catching_up.commit(run, deadline)
 
         deadline = Deadline(self._clock, DEFAULT_TIMEOUT)
-        self._operate(stop, [], deadline, checks_the_fence=True)
+        self._operate(stop, [], deadline, checks_fence_itself=True)
 
     def recover(
         self,
@@ -310,13 +443,34 @@ class Checkpointer:
         group_by: GroupBy = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> Recovered:
-        """Hand the last durable prefixes of a dead capture's `calls` to the survivors, and retire it.
+        """Resumes a dead worker's calls on the surviving captures, from their last durable tokens.
 
-        Ids in `problems` and not in `prefixes` have nothing durable: draw them again. If this raises,
-        nothing has moved, and it can be called again.
+        The dead capture is retired: if it was only frozen and wakes up, its answers are ignored. If this
+        raises, no call has moved, and it can be called again.
+
+        Args:
+            name: The name of the dead capture.
+            survivors: The captures, or actor handles, that take the calls.
+            calls: The ids of the calls that the dead capture held.
+            group_by: A function of a call's id. Calls for which it gives the same value go to one capture.
+            timeout: How many seconds a survivor or the sink may make no progress, or None for no limit.
+
+        Returns:
+            A `Recovered`. Ids that are in its `problems` and not in its `prefixes` have nothing durable, and
+                must be drawn again.
+
+        Raises:
+            ValueError: An argument is invalid, no capture of that name was opened, there are calls and no
+                survivor, a survivor already holds one of the calls, an earlier recovery has moved one of
+                them, or this `Checkpointer` is closed or read-only.
+            StorageError: The store or the sink is down, full, or made no progress within `timeout`.
+            FencedError: A newer `Checkpointer` has opened the store.
+            CheckpointError: A survivor is dead or closed, or did not answer within `timeout`.
         """
-        name, handles = checks.name("a capture's name", name), handles_of(survivors)
-        call_ids, deadline = checks.inventory(calls), reading_deadline(self._clock, timeout)
+        name = checks.name("a capture's name", name)
+        handles = handles_of(survivors)
+        call_ids = checks.inventory(calls)
+        deadline = reading_deadline(self._clock, timeout)
         return self._operate(
             lambda run, undo: recover(run, name, handles, call_ids, group_by, deadline, undo),
             handles,
@@ -326,15 +480,30 @@ class Checkpointer:
     def metrics(
         self, captures: Iterable[object] = (), timeout: float | None = METRICS_TIMEOUT
     ) -> dict[str, float]:
-        """A flat dict about the saves so far, with the totals of the captures that answer in time."""
+        """Returns the run's metrics: those of its saves and its catch-up, and the totals of the captures.
+
+        Args:
+            captures: The captures, or actor handles, whose metrics are added up.
+            timeout: How many seconds they get to answer, or None for no limit. Those that do not answer are
+                counted in `silent_captures`.
+
+        Returns:
+            A flat dict from each metric's name to its value.
+
+        Raises:
+            ValueError: An argument is invalid.
+        """
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
         checkpoint = self._run and self._run.checkpoint
         forward = checkpoint.forward if checkpoint else Forward()
-        catch_up = self._run.catch_up.metrics() if self._run else dict.fromkeys(METRICS, 0)
+        catch_up = self._run.catch_up.metrics() if self._run else dict.fromkeys(CATCH_UP_METRICS, 0)
         return self._saves.values | catch_up | totals(handles_of(captures), forward, deadline)
 
     def close(self) -> None:
-        """Close the captures that `capture` opened, and let the last sweep end. It saves nothing."""
+        """Closes the captures that `capture` opened. It saves nothing.
+
+        It waits a few seconds for the background deletion of old files to end. Closing twice does no harm.
+        """
         run = self._run
         if run is None or os.getpid() != self._pid:  # A forked child leaves the run to its parent.
             self._closed = True
@@ -343,8 +512,10 @@ class Checkpointer:
             self._closed = True
         for capture in run.local_captures:
             capture.close()
-        deadline, forgetting, run.on_close = Deadline(self._clock, CLOSE_TIMEOUT), run.on_close.values(), {}
-        spawn(lambda: [forget() for forget in forgetting]).wait(deadline)
+        deadline = Deadline(self._clock, CLOSE_TIMEOUT)
+        callbacks = run.on_close.values()
+        run.on_close = {}
+        spawn(lambda: [callback() for callback in callbacks]).wait(deadline)
         if not run.sweeper.wait(deadline):
             run.sweeper.stop()
 
@@ -366,15 +537,19 @@ def report_step(
     note: object = None,
     sources: Mapping[str, str] | None = None,
 ) -> Table:
-    """`serving` for a pool, which keeps a `note` with a report, and finds `sources` as it runs."""
-    version, handles = checks.whole_number("policy_version", version), handles_of(captures)
-    leeway = checks.whole_number("max_staleness", max_staleness)
-    given = list(trained) if isinstance(trained, Iterable) and not isinstance(trained, str) else [None]
-    ids, prefixes = (
-        [one for one in given if isinstance(one, str)],
-        [one for one in given if isinstance(one, Prefix)],
-    )
-    if max(len(ids), len(prefixes)) < len(given):
+    """Works like `Checkpointer.serving`, for the rollout pool and the verl adapter. It returns a table.
+
+    `note` is plain data that is stored with the report, and found in the lost step after a restart. `sources`
+    adds parts to the job's identity, for source files that were found in use only while the job ran.
+    """
+    version = checks.whole_number("policy_version", version)
+    handles = handles_of(captures)
+    staleness_limit = checks.whole_number("max_staleness", max_staleness)
+    is_collection = isinstance(trained, Iterable) and not isinstance(trained, str)
+    given = list(trained) if is_collection else []
+    ids = [item for item in given if isinstance(item, str)]
+    prefixes = [item for item in given if isinstance(item, Prefix)]
+    if not is_collection or max(len(ids), len(prefixes)) < len(given):
         raise InvalidTypeError(
             f"trained must be a list of prefixes or of call ids, not {checks.shown(trained)}"
         )
@@ -390,33 +565,33 @@ def report_step(
     entry = Entry(version, True, ids, digest_of(prefixes), known, note)
     deadline = Deadline(checkpointer._clock, DEFAULT_TIMEOUT)  # noqa: SLF001
 
-    def report(run: Run, _: ExitStack) -> Table:
+    def report(run: WritableRun, _: ExitStack) -> Table:
         steps = run.catch_up.steps
         if sources and sources.keys() - steps.identity.keys():
             run.catch_up.steps = replace(steps, identity={**sources, **steps.identity})
         call_ids = ids or [prefix.call_id for prefix in prefixes]
-        return catching_up.report(run, entry, call_ids, leeway, handles, deadline)
+        return catching_up.report(run, entry, call_ids, staleness_limit, handles, deadline)
 
-    return checkpointer._operate(report, handles, deadline, checks_the_fence=True)  # noqa: SLF001
+    return checkpointer._operate(report, handles, deadline, checks_fence_itself=True)  # noqa: SLF001
 
 
-def run_of(checkpointer: Checkpointer) -> Run:
-    """It is for `hooks`, whose functions are used between two operations."""
-    return checkpointer._writing()  # noqa: SLF001
+def run_of(checkpointer: Checkpointer) -> WritableRun:
+    """Returns a writer's internal state. No lock is taken, so use it only between two operations."""
+    return checkpointer._writable_run()  # noqa: SLF001
 
 
 def add_to_history(checkpointer: Checkpointer, kind: str, **fields: object) -> None:
-    """It is for the gateway, whose catch-up is not that of its store."""
+    """Adds an event to the store's history. The gateway records its own catch-up in this way."""
     with checkpointer._lock:  # noqa: SLF001
-        checkpointer._writing().history.add(kind, **fields)  # noqa: SLF001
+        checkpointer._writable_run().history.add(kind, **fields)  # noqa: SLF001
 
 
 def use_as_cache(checkpointer: Checkpointer) -> None:
-    """It is for the gateway, which must serve whatever becomes of its store. See `Run.is_cache`."""
-    checkpointer._writing().is_cache = True  # noqa: SLF001
+    """Puts going on above the last checkpoint, as the gateway must. See `WritableRun.is_cache`."""
+    checkpointer._writable_run().is_cache = True  # noqa: SLF001
 
 
 def wait_for_sweep(checkpointer: Checkpointer) -> None:
-    """Return once the background sweep has ended. It is for tests that look at the files after a save."""
+    """Returns once the background sweep has ended. Tests call it before they look at a store's files."""
     if run := checkpointer._run:  # noqa: SLF001
         run.sweeper.wait(Deadline(run.clock))

@@ -1,6 +1,8 @@
-"""What makes a restarted job the same job: its settings, and the source files of its functions.
+"""Hashes a job's *identity*: the settings and source files that must be unchanged for it to catch up.
 
-An identity is a digest for each *part*, so that a message can say which part has changed.
+A restarted job reuses the rollouts of its unsaved steps only if it will train the same weights again. So the
+user's `identity=` argument is stored with each checkpoint, and compared after a restart. It is stored as one
+digest for each *part* (a setting or a module), so that a message can say which part has changed.
 """
 
 import dataclasses
@@ -18,24 +20,35 @@ from rl_checkpoint.checkpoint.sources import file_to_import, source_files, text_
 from rl_checkpoint.errors import InvalidTypeError
 
 SOURCE = "the source of "
-"""The name of a part that is a source file begins with this, and ends with its module's name."""
+"""The prefix of a part that is a source file. The module's name follows it."""
 _PATH = "the path of "
-"""Such an entry is no part. It says where a module lay, in case a restart cannot find it by its name."""
+"""The prefix of an entry that holds a module's path, in case a restart cannot find the module by name.
+
+Such an entry is stored among the parts, and is never compared.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class SourcesOf:
-    """In an identity, it stands for a function's source files, and not for the arguments bound to it."""
+    """In an identity, this stands for a function's source files, but not for the arguments bound to it."""
 
     function: object
 
 
 def parts_of(identity: object) -> dict[str, str]:
-    """Each entry of a dict is a part. A function or class in it adds the source files that it uses."""
+    """Returns the digest of each part of an identity.
+
+    Each entry of a dict is a part. Each function or class in the identity adds a part for every source file
+    that it uses. A value that is neither plain data nor code raises `InvalidTypeError`.
+    """
     code: list[object] = []
 
     def plain(value: Any, is_strict: bool = True) -> object:
-        """What a function has bound may be any object, and is then known by its type."""
+        """Converts a value to JSON data, and collects the functions and classes in it in `code`.
+
+        A callable's bound arguments may be any objects, so they are converted without `is_strict`: an unknown
+        object then stands for its type.
+        """
         if isinstance(value, SourcesOf):
             code.append(value.function)
             return None
@@ -66,13 +79,17 @@ def parts_of(identity: object) -> dict[str, str]:
             f"classes: it holds a value of type {type(value).__name__}"
         )
 
-    named = identity if isinstance(identity, Mapping) else {} if identity is None else {"identity": identity}
-    parts = {str(name): _digest(json.dumps(plain(value), sort_keys=True)) for name, value in named.items()}
+    if not isinstance(identity, Mapping):
+        identity = {} if identity is None else {"identity": identity}
+    parts = {str(name): _digest(json.dumps(plain(value), sort_keys=True)) for name, value in identity.items()}
     return parts | {SOURCE + module: _files_digest(files) for module, files in source_files(code).items()}
 
 
 def as_plain_data(settings: object) -> Any:
-    """An object among them is named by its type, since its `repr` may hold an address that changes."""
+    """Converts a trainer's settings to JSON data.
+
+    Any other object becomes the name of its type, since its `repr` may hold an address that changes.
+    """
 
     def named(unknown: object) -> str:
         return str(unknown) if isinstance(unknown, Enum) else type(unknown).__name__
@@ -81,7 +98,7 @@ def as_plain_data(settings: object) -> Any:
 
 
 def parts_of_modules(paths: Mapping[str, str]) -> dict[str, str]:
-    """The parts for modules that were met elsewhere, each with the path that it had there."""
+    """Returns the parts for modules that a worker has used, given each module's path on that worker."""
     parts = {_PATH + module: path for module, path in paths.items()}
     return parts | {
         SOURCE + module: _files_digest([file_to_import(module) or path]) for module, path in paths.items()
@@ -89,13 +106,19 @@ def parts_of_modules(paths: Mapping[str, str]) -> dict[str, str]:
 
 
 def with_sources_of(parts: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
-    """Adds the files that an earlier start found in use while it ran, as they are now."""
+    """Adds to `parts` the source files that only the `earlier` identity has, hashed as they are now.
+
+    The earlier job found those files in use while it ran, so the restarted job has not met them yet.
+    """
     modules = (part.removeprefix(SOURCE) for part in earlier.keys() - parts.keys() if part.startswith(SOURCE))
     return {**parts, **parts_of_modules({module: earlier.get(_PATH + module, "") for module in modules})}
 
 
 def changed_parts(earlier: Mapping[str, str], parts: Mapping[str, str]) -> list[str]:
-    """A file that only the new identity has is no change: it may merely have been found earlier this time."""
+    """Returns the names of the parts that differ between two identities.
+
+    A source file that only the new identity has is no change: it may merely have been found sooner this time.
+    """
     names = {*earlier, *(part for part in parts if not part.startswith(SOURCE))}
     return sorted(
         part for part in names if earlier.get(part) != parts.get(part) and not part.startswith(_PATH)

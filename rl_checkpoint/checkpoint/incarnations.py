@@ -1,19 +1,27 @@
-"""Who holds which call: what a `Checkpointer` knows of the captures of its epoch.
+"""Tracks which capture holds which call, and what is durable of it, while workers die and are replaced.
 
-An *incarnation* is one opening of a capture. Several may have the same name, such as a dead worker and its
-replacement. They are told apart by the calls that they hold, and by whether they were opened after a
-recovery, but never by a clock.
+`save` and `recover` use this to account for the calls of a capture that does not answer, and the sweep uses
+it to tell which batches are still needed.
 
-An incarnation ends in one of three ways. A recovery that moves calls of it *retires* it. One that was closed
-or let go is *presumed dead*, and retired some saves later unless it answers. A retired one is forgotten at
-the first commit that holds no call of it. And a restore *supersedes* those that it was not given.
+An *incarnation* is one opening of a capture. Its *source* is its unique id, with which the keys of its
+batches begin, and its *tag* is the hash of its name. Several incarnations may have the same name, such as a
+dead worker and its replacement. They are told apart by the calls that they hold, and by whether they were
+opened after a recovery, but never by a clock.
+
+An incarnation ends in one of three ways:
+
+- A recovery that moves any of its calls *retires* it. It is forgotten at the first commit that holds none of
+  its calls.
+- If it is closed, or named in `recover(name, calls=[])`, it is *presumed dead*. It is retired some saves
+  later, unless it answers.
+- A restore *supersedes* the incarnations that it was not given.
 
 Invariants:
 
-1. Whatever an incarnation's calls need, now or later, is in its last receipt, or was handed to it since,
-   or has a sequence number from that receipt's mark on.
-2. What is known to be durable of a call is replaced only by a newer record. So no save or recovery holds
-   less than an earlier one, even if the sink cannot be searched this time.
+1. Every batch that an incarnation's calls need, now or later, is in its last receipt, or was handed to it
+   since, or has a sequence number of at least that receipt's `mark`. So all its other batches can be swept.
+2. What is known to be durable of a call is replaced only by a newer record. So no save or recovery holds less
+   than an earlier one, even if the sink cannot be searched this time.
 """
 
 import math
@@ -23,7 +31,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rl_checkpoint.capture.interface import Report
-from rl_checkpoint.checkpoint.spec import RecoveryCount
+from rl_checkpoint.checkpoint.handles import RecoveryCount
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.manifest import CLOSED, NEVER, Position, Suspicion
@@ -35,80 +43,88 @@ from rl_checkpoint.runtime.undo import set_undoably
 
 @dataclass(eq=False)
 class Incarnation:
-    """What is known of one opening of a capture."""
+    """What the driver knows of one opening of a capture."""
 
     source: str
     tag: str
     receipt: Table = field(default_factory=Table)
-    """Its last answer."""
-    heard: int = 0
-    """Which answer that was, counted over the whole run."""
+    """The table in its last report."""
+    report_number: int = 0
+    """The number of its last report, counted over all captures. It is 0 if it has never answered."""
     position: Position = field(default_factory=Position)
-    """Where it stood at that answer."""
+    """How far it had written at its last report."""
     has_written: bool = False
     streamed: Table = field(default_factory=Table)
-    """The chains that were found in the sink, and are newer than those in the receipt."""
+    """The chains that a search found in the sink, and that are newer than those in the receipt."""
     handed: set[str] = field(default_factory=set)
-    """The batches of calls that were sent to it, and that it has not confirmed."""
+    """The batches of calls that were sent to it, and whose adoption it has not confirmed."""
     retired: bool = False
-    """A recovery has moved calls of it, so its answers count no more."""
+    """Whether a recovery has moved any of its calls. Its reports are then ignored."""
     moved: frozenset[str] = frozenset()
-    """The calls that have gone on elsewhere. Its others can still be saved or recovered."""
+    """The calls that recoveries have moved away. Its other calls can still be saved or recovered."""
     superseded: bool = False
-    """A restore has begun another history. It counts again if it answers."""
+    """Whether a restore was made without it. If it answers again, it is no longer superseded."""
     presumed_dead: bool = False
-    """It was closed, or `recover(name, calls=[])` named it, and it has not answered since."""
+    """Whether it was closed or named in `recover(name, calls=[])`, and has not answered since."""
     missed_step: int | None = None
     """The first step that was saved without it while it was presumed dead."""
 
     @property
     def durable(self) -> Table:
+        """The newest known chain of each of its calls."""
         return self.receipt.overlaid(self.streamed)
 
-    def learn(self, found: Table) -> None:
+    def add_streamed(self, found: Table) -> None:
+        """Remembers those chains from a search that are newer than the known ones."""
         self.streamed = self.streamed.overlaid(self.newer(found, self.durable))
 
-    def newer(self, these: Table, those: Table) -> Table:
-        """The rows of `these` whose last record this incarnation wrote after that of the call in `those`."""
+    def newer(self, candidates: Table, others: Table) -> Table:
+        """Returns the `candidates` whose last record this incarnation wrote after the one in `others`."""
 
         def sequence(table: Table, call_id: str) -> int:
             key = keys.parse(table.last_key(table.rows[call_id]) or "") if call_id in table.rows else None
             return key.sequence if key and key.source == self.source else -1
 
-        return these.only({one for one in these.call_ids if sequence(these, one) > sequence(those, one)})
+        newer = {call for call in candidates.call_ids if sequence(candidates, call) > sequence(others, call)}
+        return candidates.only(newer)
 
     def holds(self, call_ids: Iterable[str]) -> set[str]:
-        return {one for one in call_ids if one in self.receipt.rows or one in self.streamed.rows} - self.moved
+        """Returns those of these calls that it is known to hold, and that no recovery has moved."""
+        known = {call for call in call_ids if call in self.receipt.rows or call in self.streamed.rows}
+        return known - self.moved
 
 
-class Search(NamedTuple):
-    """What a search of the sink has found."""
+class SilentCaptureSearch(NamedTuple):
+    """What a search of the sink has found for captures that did not answer."""
 
     streamed: Streamed
-    heard: dict[Incarnation, int]
-    """Whose batches were searched, and each one's last answer at that time."""
+    report_numbers: dict[Incarnation, int]
+    """The incarnations that were searched for, each with the number of its last report at that time."""
 
     def apply(self) -> None:
-        for one, heard in self.heard.items():
-            if one.heard == heard:  # After a newer answer, what was found may have been swept.
-                one.learn(self.streamed.tables[one.source])
+        """Adds the chains that were found to their incarnations."""
+        for incarnation, report_number in self.report_numbers.items():
+            # If the capture has reported since, the batches that were found may have been swept.
+            if incarnation.report_number == report_number:
+                incarnation.add_streamed(self.streamed.tables[incarnation.source])
 
 
 @dataclass(eq=False)
-class _Recovery:
-    """A recovery, as far as it matters for captures that answer later."""
+class _PastRecovery:
+    """A recovery, remembered in case the capture that was taken for dead answers again."""
 
     tag: str
     recoveries_before: int
     call_ids: set[str]
     unclaimed: set[str]
-    """The calls whose holder was not known. If it was only frozen, it will show itself by holding them."""
-    taken: set[str]
-    """Those of them that another capture has held since."""
+    """The calls whose holder was not known. If the holder was only frozen, it will report them later."""
+    held_elsewhere: set[str]
+    """The unclaimed calls that another capture has held since."""
     cleared: set[str]
     """The incarnations of that name that are known not to be the holder."""
 
     def suspects(self, report: Report) -> bool:
+        """Whether this report may come from the capture that the recovery took for dead."""
         return (
             keys.tag_of(report.table.name) == self.tag
             and report.recoveries_before <= self.recoveries_before
@@ -117,38 +133,44 @@ class _Recovery:
 
 
 class Incarnations:
-    """The incarnations that have answered, or written to the sink."""
+    """All incarnations of this epoch that have answered, or have written to the sink."""
 
     def __init__(self, run_id: str, epoch: int) -> None:
-        self._run_id, self._epoch = run_id, epoch
+        self._run_id = run_id
+        self._epoch = epoch
         self.recovery_count = RecoveryCount()
         self.committed = Table()
         """The calls of the checkpoint that was last saved or restored."""
         self._fallback = Table()
-        """Those, with what recoveries have found since. It stands in for a call that has no records."""
+        """The committed calls, and what recoveries have found since. It serves calls with no new record."""
         self._known: dict[str, Incarnation] = {}
-        self._gone: set[str] = set()
-        """The sources that are retired for good, and of which nothing else is remembered."""
-        self._recoveries: list[_Recovery] = []
-        self._hosted: dict[str, Incarnation] = {}
+        self._forgotten: set[str] = set()
+        """The sources that are retired for good. Nothing else is remembered of them."""
+        self._recoveries: list[_PastRecovery] = []
+        self._first_on_host: dict[str, Incarnation] = {}
         """For each host, the incarnation that was first met there."""
-        self._answers = 0
+        self._report_count = 0
 
     def of(self, source: str) -> Incarnation:
+        """Returns the incarnation with this source, and registers it if it is new."""
         if source not in self._known:
             key = keys.parse_source(source)
             assert key is not None
-            self._known[source] = Incarnation(source, key.tag, retired=source in self._gone)
+            self._known[source] = Incarnation(source, key.tag, retired=source in self._forgotten)
         return self._known[source]
 
-    def go_on_from(self, checkpoint: Table, undo: ExitStack) -> None:
+    def set_checkpoint(self, checkpoint: Table, undo: ExitStack) -> None:
+        """Records the calls of the checkpoint that has just been saved or restored."""
         set_undoably(self, "committed", checkpoint, undo)
         set_undoably(self, "_fallback", checkpoint, undo)
 
-    # Answers.
+    # Captures that answer.
 
-    def hear(self, reports: list[Report]) -> list[Table | None]:
-        """Note captures' answers. For each, give what is durable of its calls, or None if it is retired."""
+    def record_reports(self, reports: list[Report]) -> list[Table | None]:
+        """Records captures' reports. Returns for each what is durable of its calls, or None if it is retired.
+
+        It raises `InvalidValueError` for a capture that another `Checkpointer` has opened.
+        """
         for report in reports:
             key = keys.parse_source(report.table.source)
             if key is None or not self._is_ours(key):
@@ -159,64 +181,78 @@ class Incarnations:
         for recovery in self._recoveries:
             if recovery.unclaimed:
                 self._find_holder(recovery, reports)
-        return list(map(self._hear, reports))
+        return list(map(self._record_report, reports))
 
-    def _hear(self, report: Report) -> Table | None:
-        table, one = report.table, self.of(report.table.source)
-        if one.retired:
+    def _record_report(self, report: Report) -> Table | None:
+        table = report.table
+        incarnation = self.of(report.table.source)
+        if incarnation.retired:
             return None
-        self._answers += 1
-        one.heard, one.superseded, one.presumed_dead, one.missed_step = self._answers, False, False, None
-        one.position = report.position
-        one.receipt = (
+        self._report_count += 1
+        incarnation.report_number = self._report_count
+        incarnation.superseded = False
+        incarnation.presumed_dead = False
+        incarnation.missed_step = None
+        incarnation.position = report.position
+        # A carried call has no record in this capture yet, so it keeps its chain from the last checkpoint.
+        incarnation.receipt = (
             table.overlaid(self._fallback.only(set(report.carried)).behind()) if report.carried else table
         )
-        # A capture may not know that a put has landed, which an earlier save has already committed.
+        # A capture may not know that one of its puts has landed, though a search has found that batch and a
+        # save has committed it. So what was found is kept for the calls that the capture reports as unsaved.
         unsaved = {
-            call for call in one.streamed.call_ids if call in table.rows and table.reasons[table.rows[call]]
+            call
+            for call in incarnation.streamed.call_ids
+            if call in table.rows and table.reasons[table.rows[call]]
         }
-        one.streamed = one.newer(one.streamed.only(unsaved), one.receipt)
-        return one.durable
+        incarnation.streamed = incarnation.newer(incarnation.streamed.only(unsaved), incarnation.receipt)
+        return incarnation.durable
 
-    def _find_holder(self, recovery: _Recovery, reports: list[Report]) -> None:
-        """Retire a suspect that holds a recovered call which has since gone on elsewhere."""
+    def _find_holder(self, recovery: _PastRecovery, reports: list[Report]) -> None:
+        """Retires a suspected capture if it holds a recovered call that another capture has held since."""
         counted = [report for report in reports if not self.of(report.table.source).retired]
+        # The suspects come last, so that `held_elsewhere` is complete when they are judged.
         for report in sorted(counted, key=recovery.suspects):
             held = report.table.rows.keys() & recovery.unclaimed
             if not recovery.suspects(report):
-                recovery.taken |= held
-            elif held & recovery.taken:
+                recovery.held_elsewhere |= held
+            elif held & recovery.held_elsewhere:
                 holder = self.of(report.table.source)
-                holder.retired, holder.moved = True, holder.moved | recovery.call_ids
+                holder.retired = True
+                holder.moved |= recovery.call_ids
             elif not held:
                 recovery.cleared.add(report.table.source)
 
     def note_host(self, host: str, source: str) -> str:
-        """Remember the first capture met on a host since the last recovery or restore, and return it."""
-        return self._hosted.setdefault(host, self.of(source)).source
+        """Returns the source of the first capture met on this host since the last recovery or restore.
+
+        If that is not `source`, the host has been restarted.
+        """
+        return self._first_on_host.setdefault(host, self.of(source)).source
 
     def name_on(self, host: str) -> str | None:
-        return self._hosted[host].receipt.name if host in self._hosted else None
+        """Returns the name of the capture that was met on this host, if any."""
+        return self._first_on_host[host].receipt.name if host in self._first_on_host else None
 
     def orphans(self, table: Table) -> list[str]:
-        """The calls of a retired capture that no recovery has answered for."""
+        """Returns the calls in a retired capture's table that no recovery was given."""
         moved = self._moved_from(keys.tag_of(table.name))
         return [call_id for call_id in table.call_ids if call_id not in moved]
 
     def check_not_recovered(self, name: str, call_ids: Collection[str]) -> None:
-        """Refuse to recover calls a second time while the capture that they went to still has them."""
+        """Raises `InvalidValueError` if a call was recovered before, and its new capture holds it."""
         tag = keys.tag_of(name)
         again = self._moved_from(tag).intersection(call_ids)
-        for one in self.select(lambda one: one.tag == tag):
-            again -= one.holds(again)
-        for one in self.select(lambda one: not one.retired):
-            if held := one.holds(again):
+        for incarnation in self.select(lambda incarnation: incarnation.tag == tag):
+            again -= incarnation.holds(again)
+        for holder in self.select(lambda incarnation: not incarnation.retired):
+            if held := holder.holds(again):
                 raise InvalidValueError(
-                    f"an earlier recovery has moved {checks.some(sorted(held))} to {one.receipt.name!r}"
+                    f"an earlier recovery has moved {checks.some(sorted(held))} to {holder.receipt.name!r}"
                 )
 
     def _moved_from(self, tag: str) -> set[str]:
-        return set[str]().union(*(one.call_ids for one in self._recoveries if one.tag == tag))
+        return set[str]().union(*(recovery.call_ids for recovery in self._recoveries if recovery.tag == tag))
 
     # Captures that do not answer.
 
@@ -224,22 +260,22 @@ class Incarnations:
         return (key.run, key.epoch) == (self._run_id, self._epoch)
 
     def select(self, wanted: Callable[[Incarnation], bool]) -> list[Incarnation]:
-        """Those that are wanted and whose records still count, the most recently heard first."""
+        """Returns the wanted incarnations that are neither superseded nor forgotten, latest report first."""
         found = [
-            one
-            for one in self._known.values()
-            if not (one.superseded or one.source in self._gone) and wanted(one)
+            incarnation
+            for incarnation in self._known.values()
+            if not (incarnation.superseded or incarnation.source in self._forgotten) and wanted(incarnation)
         ]
-        return sorted(found, key=lambda one: (-one.heard, one.source))
+        return sorted(found, key=lambda incarnation: (-incarnation.report_number, incarnation.source))
 
     def note_writers(self, listing: Iterable[str]) -> None:
-        """Get to know the incarnations that have written to the sink, and may never have answered."""
+        """Registers the incarnations whose batches are in a listing of the sink. Some may never answer."""
         for key in filter(None, map(keys.parse, listing)):
             if self._is_ours(key):
                 self.of(key.source).has_written = True
 
     def unreported(self, listing: Iterable[str]) -> dict[str, list[str]]:
-        """For each source, the batches in a listing that its last receipt does not cover, oldest first."""
+        """Returns, by source, the listed batches that its last receipt does not cover, oldest first."""
         ours = [key for key in map(keys.parse, listing) if key and self._is_ours(key)]
         for source in {key.source for key in ours}:
             self.of(source).has_written = True
@@ -248,16 +284,17 @@ class Incarnations:
     def last_durable(
         self, holders: list[Incarnation], call_ids: Collection[str], *, fall_back: bool
     ) -> Table:
-        """What is durable of these calls in incarnations from `select`. Calls with nothing are left out.
+        """Returns the newest durable chains of these calls. A call that has none is left out.
 
-        Of two that both answered for a call, the later answer counts. Otherwise the longer chain does.
-        With `fall_back`, a call that none of them knows is as it was last committed or recovered.
+        `holders` must be in the order that `select` gives. If two of them have both reported a call, the
+        later report counts. Otherwise the longer chain does. With `fall_back`, a call that no holder knows is
+        returned as it was last committed or recovered.
         """
-        best: dict[str, Table] = {}
+        best: dict[str, Table] = {}  # For each call, the table that has its longest chain so far.
         answered: set[str] = set()
-        for one in holders:
-            listed = (one.receipt.rows.keys() & call_ids) - one.moved
-            table = one.durable.only(one.holds(call_ids) - (listed & answered)).behind()
+        for incarnation in holders:
+            listed = (incarnation.receipt.rows.keys() & call_ids) - incarnation.moved
+            table = incarnation.durable.only(incarnation.holds(call_ids) - (listed & answered)).behind()
             answered |= listed
             for call_id, row in table.rows.items():
                 other = best.get(call_id)
@@ -271,13 +308,13 @@ class Incarnations:
             tables.append(self._fallback.only(set(call_ids) - answered - best.keys()).behind())
         return Table.join(tables)
 
-    # The ends of incarnations. `undo` gets what takes each change back.
+    # How incarnations end. Each change puts the callback that reverses it on `undo`.
 
     def supersede(self, others: list[Incarnation], undo: ExitStack) -> None:
-        """After a restore, what the other captures hold belongs to another history."""
-        for one in others:
-            set_undoably(one, "superseded", True, undo)
-        set_undoably(self, "_hosted", {}, undo)
+        """Marks the captures that a restore was not given. Their calls belong to an abandoned history."""
+        for incarnation in others:
+            set_undoably(incarnation, "superseded", True, undo)
+        set_undoably(self, "_first_on_host", {}, undo)
 
     def recovered(
         self,
@@ -287,87 +324,112 @@ class Incarnations:
         moved: Table,
         undo: ExitStack,
     ) -> None:
-        """Retire the incarnations of a name that held these calls. Its others may be replacements."""
+        """Records a recovery of `call_ids`, of which the table `moved` has those that were read whole.
+
+        The incarnations with this tag that held any of the calls are retired. The others are left alone,
+        since they may be replacements. With no `call_ids`, they are all presumed dead.
+        """
         unclaimed = set(call_ids)
-        for one in self.select(lambda one: one.tag == tag and one.source not in survivors):
-            held = one.holds(call_ids)
+        for incarnation in self.select(lambda known: known.tag == tag and known.source not in survivors):
+            held = incarnation.holds(call_ids)
             unclaimed -= held
             if held:
-                set_undoably(one, "retired", True, undo)
-                set_undoably(one, "moved", one.moved | set(call_ids), undo)
+                set_undoably(incarnation, "retired", True, undo)
+                set_undoably(incarnation, "moved", incarnation.moved | set(call_ids), undo)
             elif not call_ids:
-                set_undoably(one, "presumed_dead", True, undo)
-        taken, cleared = unclaimed.intersection(moved.call_ids), set(survivors)
-        recovery = _Recovery(tag, self.recovery_count.count, set(call_ids), unclaimed, taken, cleared)
+                set_undoably(incarnation, "presumed_dead", True, undo)
+        held_elsewhere = unclaimed.intersection(moved.call_ids)
+        cleared = set(survivors)
+        recovery = _PastRecovery(
+            tag, self.recovery_count.count, set(call_ids), unclaimed, held_elsewhere, cleared
+        )
         self.recovery_count.count += 1
         set_undoably(self, "_fallback", self._fallback.overlaid(moved), undo)
         set_undoably(self, "_recoveries", [*self._recoveries, recovery], undo)
-        set_undoably(
-            self, "_hosted", {host: one for host, one in self._hosted.items() if one.tag != tag}, undo
-        )
+        other_hosts = {host: first for host, first in self._first_on_host.items() if first.tag != tag}
+        set_undoably(self, "_first_on_host", other_hosts, undo)
 
-    def let_go(self, step: int, kept_steps: Collection[int], needed: Collection[Incarnation]) -> set[str]:
-        """After a commit, forget the retired that it did not need, and return their sources.
+    def forget_retired(
+        self, step: int, kept_steps: Collection[int], needed: Collection[Incarnation]
+    ) -> set[str]:
+        """After the commit of `step`, forgets the retired incarnations that are not `needed` for its calls.
 
-        One that is presumed dead can still be recovered for as long as the first step without it is kept.
+        It returns their sources. An incarnation that is presumed dead is retired once the first step that was
+        saved without it is no longer kept. Until then, it can be recovered.
         """
-        for one in self._known.values():
-            if one in needed:
-                one.missed_step = None
-            elif one.presumed_dead:
-                one.missed_step = step if one.missed_step is None else one.missed_step
-                one.retired |= one.missed_step not in kept_steps
-        retired = {source for source, one in self._known.items() if one.retired and one not in needed}
-        self._gone |= retired
-        self._known = {source: one for source, one in self._known.items() if source not in retired}
-        self._hosted = {host: one for host, one in self._hosted.items() if host not in retired}
+        for incarnation in self._known.values():
+            if incarnation in needed:
+                incarnation.missed_step = None
+            elif incarnation.presumed_dead:
+                incarnation.missed_step = step if incarnation.missed_step is None else incarnation.missed_step
+                incarnation.retired |= incarnation.missed_step not in kept_steps
+        retired = {
+            source
+            for source, incarnation in self._known.items()
+            if incarnation.retired and incarnation not in needed
+        }
+        self._forgotten |= retired
+        self._known = {
+            source: incarnation for source, incarnation in self._known.items() if source not in retired
+        }
+        # A capture in the driver's process is its own host, so its entry here goes too.
+        self._first_on_host = {
+            host: incarnation for host, incarnation in self._first_on_host.items() if host not in retired
+        }
         return retired
 
     # Rolling forward.
 
     def positions(self, answered: Collection[str]) -> dict[str, Position]:
-        """For a commit that these sources have just answered: from where each source's batches count.
+        """Returns, for each source, the position from which its batches may be added to a new checkpoint.
 
-        One that was silent may have released calls since its last answer, and nothing says which. So only
-        the checkpoint's own calls roll forward from it.
+        `answered` has the sources that have just reported for that checkpoint. Any other capture may have
+        released calls since its last report, and nothing says which. So it may only extend the checkpoint's
+        own calls.
         """
-        positions = dict.fromkeys(self._gone, CLOSED)
-        for source, one in self._known.items():
-            is_in_use = one.heard or one.has_written
-            if one.retired or (one.superseded and is_in_use):
+        positions = dict.fromkeys(self._forgotten, CLOSED)
+        for source, incarnation in self._known.items():
+            is_in_use = incarnation.report_number or incarnation.has_written
+            if incarnation.retired or (incarnation.superseded and is_in_use):
                 positions[source] = CLOSED
             elif source in answered:
-                positions[source] = one.position
+                positions[source] = incarnation.position
             elif is_in_use:
-                positions[source] = one.position._replace(first_pass=NEVER)
+                positions[source] = incarnation.position._replace(first_pass=NEVER)
         return positions
 
     def retired(self) -> set[str]:
-        return {source for source, one in self._known.items() if one.retired}
+        """Returns the sources of the retired incarnations that are not forgotten yet."""
+        return {source for source, incarnation in self._known.items() if incarnation.retired}
 
     def suspicions(self) -> list[Suspicion]:
+        """Returns the recoveries whose dead capture was never identified, in the form for a manifest."""
         return [
-            Suspicion(one.tag, one.recoveries_before, sorted(one.unclaimed), sorted(one.cleared))
-            for one in self._recoveries
-            if one.unclaimed
+            Suspicion(
+                recovery.tag, recovery.recoveries_before, sorted(recovery.unclaimed), sorted(recovery.cleared)
+            )
+            for recovery in self._recoveries
+            if recovery.unclaimed
         ]
 
     # Sweeping.
 
     def in_use(self) -> frozenset[str]:
-        """The batches that some capture or fallback needs."""
+        """Returns the keys of the batches that a capture needs, or that a call may fall back to."""
         return self.held().union(self._fallback.keys)
 
     def held(self) -> frozenset[str]:
-        """The batches that some capture needs."""
+        """Returns the keys of the batches that a capture needs."""
         lists = (
-            keys_
-            for one in self._known.values()
-            for keys_ in (one.receipt.keys, one.streamed.keys, one.handed)
+            batch_keys
+            for incarnation in self._known.values()
+            for batch_keys in (incarnation.receipt.keys, incarnation.streamed.keys, incarnation.handed)
         )
         return frozenset[str]().union(*lists)
 
     def marks(self) -> dict[str, float]:
-        """For each source, the sequence number below which it needs no batch but those in use."""
-        marks: dict[str, float] = {source: one.receipt.mark for source, one in self._known.items()}
-        return marks | dict.fromkeys(self._gone, math.inf)
+        """Returns, for each source, the sequence number below which it needs only the batches `in_use`."""
+        marks: dict[str, float] = {
+            source: incarnation.receipt.mark for source, incarnation in self._known.items()
+        }
+        return marks | dict.fromkeys(self._forgotten, math.inf)

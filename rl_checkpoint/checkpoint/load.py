@@ -1,7 +1,10 @@
-"""What a restart gets from a checkpoint: its calls, all that rolls forward, and the lost steps after it.
+"""Works out all that a restart gets from a checkpoint. It only reads; `restore` and the CLI use it.
 
-Invariant: a batch counts for a lost version only if the job that wrote it had reported that version. Tokens
-of weights that nobody has vouched for are never kept.
+That is the checkpoint's own calls, the tokens that its weights generated after the save (`roll_forward.py`),
+and the tokens of each later step whose weights were never saved (`lost_steps.py`).
+
+Invariant: a batch counts for a lost version only if the job that wrote it had reported that version. Without
+a report, a restart could not check that it has rebuilt the same weights.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,9 +13,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rl_checkpoint.checkpoint import roll_forward
-from rl_checkpoint.checkpoint.handles import Handle
-from rl_checkpoint.checkpoint.lost_steps import Restart, restarted
-from rl_checkpoint.checkpoint.roll_forward import Extent
+from rl_checkpoint.checkpoint.handles import CaptureHandle
+from rl_checkpoint.checkpoint.lost_steps import RestartLog, log_after_restart
+from rl_checkpoint.checkpoint.roll_forward import TokensSinceSave
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.format.receipt import Table
@@ -21,12 +24,13 @@ from rl_checkpoint.read.streamed_records import Streamed
 from rl_checkpoint.store.reader import Reader
 from rl_checkpoint.store.sharing import RunIds
 
+# The reasons why nothing rolls forward. They are written into the store's history.
 NO_VERSION = "no policy_version"
 OLDER_STEP = "an older step was restored"
 COPY = "the sink is another store's"
 
 
-class Wanted(NamedTuple):
+class RestoreOptions(NamedTuple):
     """The arguments of a restore that decide what comes back."""
 
     step: int | None = None
@@ -34,21 +38,26 @@ class Wanted(NamedTuple):
     catch_up: bool | None = None
     reads_lost_steps: bool = True
     identity: Callable[[Mapping[str, str]], Mapping[str, str]] = dict
-    """Gives the job's identity, from the one in the checkpoint. By default it is the same."""
+    """Returns the parts of the job's identity, given those in the checkpoint. By default they are equal."""
 
 
-class Loaded(NamedTuple):
-    """A checkpoint, with all that rolls forward."""
+class LoadedCheckpoint(NamedTuple):
+    """A checkpoint, with all that rolls forward from it and the lost steps after it."""
 
     saved: Manifest
+    """The checkpoint as it was committed."""
     manifest: Manifest
-    restart: Restart
-    hindrance: str | None
-    """Why nothing can roll forward, if so."""
+    """The checkpoint with the tokens that roll forward."""
+    restart: RestartLog
+    """The lost steps that the job can catch up with."""
+    why_not_rolled: str | None
+    """Why nothing can roll forward, or None if it can."""
     problems: Mapping[str, str] = {}
-    extent: Extent | None = None
+    """The saved calls whose newer tokens may lie in a damaged batch, each with its problem."""
+    since_save: TokensSinceSave | None = None
+    """How many tokens were generated after the save. It is None if nothing can roll forward."""
     logged: int = 0
-    """How many of the tokens that `extent` leaves out are in the lost steps."""
+    """How many of the tokens in `since_save.left_out` belong to lost steps, and so may still be used."""
     damage: Mapping[str, str] = {}
     """What is wrong with each batch that follows the checkpoint and cannot be read."""
 
@@ -64,110 +73,146 @@ class Loaded(NamedTuple):
 def load(
     reader: Reader,
     saved: Manifest,
-    wanted: Wanted,
-    workers_for: Callable[[Manifest], list[Handle]] = lambda _: [],
-) -> Loaded:
-    """The workers share the search. They must write to the sink that the checkpoint's captures did."""
-    forward, identity = saved.forward, wanted.identity(saved.forward.steps.identity)
-    newer, earlier = _chain(reader, saved, wanted)
-    if hindrance := OLDER_STEP if newer is None else _hindrance(reader, saved):
-        return Loaded(saved, saved, Restart(StepLog(identity, drops=forward.steps.drops + 1)), hindrance)
+    options: RestoreOptions,
+    workers_for: Callable[[Manifest], list[CaptureHandle]] = lambda _: [],
+) -> LoadedCheckpoint:
+    """Searches the sink for what was written after the `saved` checkpoint, and sorts it by policy version.
+
+    `workers_for` gives the captures that can share the search for a manifest. They must use the sink that its
+    batches lie in. Without any, this process reads the batches.
+    """
+    forward = saved.forward
+    identity = options.identity(forward.steps.identity)
+    newer, earlier = _newer_checkpoints(reader, saved, options)
+    why_not_rolled = OLDER_STEP if newer is None else _why_not_rolled(reader, saved)
+    if why_not_rolled:
+        empty_log = StepLog(identity, drops=forward.steps.drops + 1)
+        return LoadedCheckpoint(saved, saved, RestartLog(empty_log), why_not_rolled)
     assert newer is not None and forward.policy_version is not None
-    version = min(one for one in (forward.policy_version, wanted.policy_version) if one is not None)
-    catches_up = wanted.reads_lost_steps and version == forward.policy_version
+    # A trainer whose weights are older than the checkpoint's gets no newer tokens, and cannot catch up.
+    version = min(known for known in (forward.policy_version, options.policy_version) if known is not None)
+    catches_up = options.reads_lost_steps and version == forward.policy_version
 
     def search(start: Manifest, version: int) -> tuple[Manifest, Streamed]:
+        """Returns the checkpoint that the search has started from, and what was written after it."""
         steps = start.forward.steps
         for entry in steps.entries[: steps.reached]:
-            if entry.version <= version:  # The saved weights were caught up with just after their save.
-                start = roll_forward.advanced(start, entry.calls)
+            # The job had caught up with the saved weights' own step only just after it saved them.
+            if entry.version <= version:
+                start = roll_forward.with_newer_calls(start, entry.calls)
         later = [reached for reached in steps.reached_versions if reached > version and catches_up]
-        return start, roll_forward.find_since(
-            start, version, reader.sink_of(start), workers_for(start), later
-        )
+        found = roll_forward.find_since(start, version, reader.sink_of(start), workers_for(start), later)
+        return start, found
 
     start, streamed = search(saved, version)
-    manifest = roll_forward.rolled(start, streamed)
-    grown, damage = roll_forward.grown(start, streamed), dict(streamed.damage)
+    manifest = roll_forward.apply_streamed(start, streamed)
+    grown = roll_forward.calls_by_version(start, streamed)
+    damage = dict(streamed.damage)
     steps = replace(forward.steps, earlier=earlier) if catches_up else StepLog(forward.steps.identity)
-    for one in newer if catches_up else ():
-        its = one.forward
-        if _hindrance(reader, one) or its.policy_version is None or its.steps.identity != steps.identity:
+
+    # A catch-up from an older step leads through the newer checkpoints. The calls of each belong to a lost
+    # step, and its step log is appended.
+    for checkpoint in newer if catches_up else ():
+        newer_version = checkpoint.forward.policy_version
+        newer_steps = checkpoint.forward.steps
+        if (
+            _why_not_rolled(reader, checkpoint)
+            or newer_version is None
+            or newer_steps.identity != steps.identity
+        ):
             break
-        for entry in its.steps.lost:  # That save came in a catch-up, just before the report of its weights.
-            if entry.version <= its.policy_version:
-                one = roll_forward.advanced(one, entry.calls)
-        start, found = search(one, its.policy_version)
-        grown += [(its.policy_version, roll_forward.rolled(start, found).all_calls.behind())]
-        grown += roll_forward.grown(start, found)
+        # If that checkpoint was saved during a catch-up, just before the report of its weights, the calls of
+        # that step are still in its log.
+        for entry in newer_steps.lost:
+            if entry.version <= newer_version:
+                checkpoint = roll_forward.with_newer_calls(checkpoint, entry.calls)
+        start, found = search(checkpoint, newer_version)
+        grown.append((newer_version, roll_forward.apply_streamed(start, found).all_calls.behind()))
+        grown += roll_forward.calls_by_version(start, found)
         damage |= found.damage
-        entries = steps.entries[: steps.reached] + its.steps.entries
         steps = replace(
-            steps, entries=entries, reached=steps.reached + its.steps.reached, deaths=its.steps.deaths
+            steps,
+            entries=steps.entries[: steps.reached] + newer_steps.entries,
+            reached=steps.reached + newer_steps.reached,
+            deaths=newer_steps.deaths,
         )
 
-    filled = _filled(steps.entries, grown, manifest.all_calls, version)
-    logged = max([version, *steps.reached_versions])
-    is_beyond_the_log = forward.ends is not None or any(
-        its.version > logged for its in streamed.passes.values()
+    # Each logged step gets its calls, and then the steps that cannot be caught up with are dropped.
+    filled = _with_grown_calls(steps.entries, grown, manifest.all_calls, version)
+    newest_logged = max([version, *steps.reached_versions])
+    has_unlogged_steps = forward.ends is not None or any(
+        found_pass.version > newest_logged for found_pass in streamed.passes.values()
     )
-    restart = restarted(
-        replace(steps, entries=filled), version, identity, is_cut=is_beyond_the_log or bool(damage)
+    restart = log_after_restart(
+        replace(steps, entries=filled), version, identity, has_dropped_work=has_unlogged_steps or bool(damage)
     )
-    if wanted.catch_up is False:
+    if options.catch_up is False:
         restart = restart.keeping(0, "catch_up is False")
     if damage:
-        since, problem = min(damage.values())
-        restart = restart.keeping(sum(entry.version <= since for entry in restart.steps.entries), problem)
-    return Loaded(
-        saved,
-        manifest,
-        restart,
-        None,
-        {call_id: why for call_id, why in streamed.problems.items() if call_id in saved.table.rows},
-        roll_forward.extent(forward, streamed),
-        sum(entry.tokens for entry in filled) - sum(entry.tokens for entry in steps.entries),
-        {key: problem for key, (_, problem) in damage.items()},
+        damaged_version, problem = min(damage.values())
+        usable = sum(entry.version <= damaged_version for entry in restart.steps.entries)
+        restart = restart.keeping(usable, problem)
+    return LoadedCheckpoint(
+        saved=saved,
+        manifest=manifest,
+        restart=restart,
+        why_not_rolled=None,
+        problems={call_id: why for call_id, why in streamed.problems.items() if call_id in saved.table.rows},
+        since_save=roll_forward.count_since_save(forward, streamed),
+        logged=sum(entry.tokens for entry in filled) - sum(entry.tokens for entry in steps.entries),
+        damage={key: problem for key, (_, problem) in damage.items()},
     )
 
 
-def _hindrance(reader: Reader, saved: Manifest) -> str | None:
+def _why_not_rolled(reader: Reader, saved: Manifest) -> str | None:
     if not saved.forward.rolls:
         return NO_VERSION
     return COPY if saved.external and saved.forward.run not in RunIds.of(reader.store).own else None
 
 
-def _chain(reader: Reader, saved: Manifest, wanted: Wanted) -> tuple[list[Manifest] | None, dict[int, int]]:
-    """The newer checkpoints to catch up through, or None for a rollback, and the log's new `earlier`."""
-    kept = None if wanted.step is None else reader.retrying(lambda kept: kept)
+def _newer_checkpoints(
+    reader: Reader, saved: Manifest, options: RestoreOptions
+) -> tuple[list[Manifest] | None, dict[int, int]]:
+    """Returns the newer checkpoints to catch up through, and the new value of the step log's `earlier`.
+
+    The list is None if the restore is a rollback, which drops all newer work.
+    """
+    # The newest step log's `earlier` lists the older checkpoints from which a catch-up can start.
+    kept = None if options.step is None else reader.retrying(lambda kept: kept)
     if kept is None or (kept.newest and kept.newest.number == saved.number):
         return [], dict(saved.forward.steps.earlier)
-    earlier = kept.newest.forward.steps.earlier if kept.newest and wanted.catch_up else {}
+    earlier = kept.newest.forward.steps.earlier if kept.newest and options.catch_up else {}
     if not kept.newest or saved.step not in earlier:
         return None, {}
-    order, newer = [*earlier, kept.newest.step], []
-    at = order.index(saved.step)
-    with suppress(DamagedError, KeyError):  # The catch-up then ends at the checkpoint before that one.
-        for step in order[at + 1 :]:
+    order = [*earlier, kept.newest.step]
+    newer = []
+    position = order.index(saved.step)
+    # If a checkpoint is damaged or no longer kept, the catch-up ends at the one before it.
+    with suppress(DamagedError, KeyError):
+        for step in order[position + 1 :]:
             newer.append(reader.manifest(kept, step))
-    return newer, {step: earlier[step] for step in order[:at]}
+    return newer, {step: earlier[step] for step in order[:position]}
 
 
-def _filled(
+def _with_grown_calls(
     entries: tuple[Entry, ...], grown: list[tuple[int, Table]], start: Table, saved_version: int
 ) -> tuple[Entry, ...]:
-    """Gives each update the calls that grew under it, on top of those that an earlier restart gave it."""
+    """Gives each logged weight update the calls that grew under it, and counts their new tokens.
+
+    An entry keeps the calls that an earlier restart gave it. `start` has the calls before the first entry.
+    """
     generated = dict(zip(start.call_ids, start.generated.tolist(), strict=True)) if entries else {}
-    filled, previous = [], saved_version
+    filled = []
+    previous = saved_version
     for entry in entries:
         if entry.is_update:
             calls = entry.calls
             for version, table in grown:
                 if previous < version <= entry.version:
                     calls = calls.overlaid(table)
-            now = dict(zip(calls.call_ids, calls.generated.tolist(), strict=True))
-            tokens = sum(max(0, count - generated.get(call_id, 0)) for call_id, count in now.items())
-            generated |= now
+            lengths = dict(zip(calls.call_ids, calls.generated.tolist(), strict=True))
+            tokens = sum(max(0, count - generated.get(call_id, 0)) for call_id, count in lengths.items())
+            generated |= lengths
             previous = max(previous, entry.version)
             entry = entry._replace(calls=calls.trimmed(), tokens=tokens)
         filled.append(entry)

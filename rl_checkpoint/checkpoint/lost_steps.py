@@ -1,15 +1,16 @@
-"""Which steps count again after a restart, of those whose weights were served and never saved.
+"""Decides whether a restarted trainer may reuse the rollouts of its *lost steps*.
 
-A trainer that restores its checkpoint, and is given the same batches, trains its way back to the lost
-weights. Its reports go in here, and each is compared with the one that it made before it died. There is no
-I/O, so the gateway, which keeps its tokens in another way, uses this too.
+A step is lost if its weights generated tokens, and the job died before it saved them. A trainer that restores
+its checkpoint and is given the same batches trains its way back to those weights, which is *catching up*. It
+reports each step, and `CatchUp` compares the report with the one in the step log from before the kill. There
+is no I/O here, so the gateway, which stores its tokens in another way, uses this file too.
 
-Invariant: a lost version counts only if all earlier ones do, and
+Invariant: the tokens of a lost step are reused only if those of all earlier ones were, and
 
-1. the trainer has been given the same calls up to it,
-2. the job has the same identity,
-3. its weights have the same fingerprint, where both are known, and
-4. the job has not died on it too often in a row.
+1. the trainer has been given the same calls up to that step,
+2. the job has the same identity (see `identity.py`),
+3. the weights have the same fingerprint, where both fingerprints are known, and
+4. the job has not died on that step too often in a row, since its batch may be what kills the job.
 """
 
 import logging
@@ -28,22 +29,23 @@ from rl_checkpoint.format.step_log import Entry, StepLog
 
 log = logging.getLogger("rl_checkpoint")
 
-DEADLY = f"the job has died {DEATHS_PER_STEP} times in a row on it"
-METRICS = ("catch_up_steps_left", "catch_up_tokens", "catch_up_tokens_dropped")
+REPEATED_CRASH = f"the job has died {DEATHS_PER_STEP} times in a row on it"
+CATCH_UP_METRICS = ("catch_up_steps_left", "catch_up_tokens", "catch_up_tokens_dropped")
 
 
-class Restart(NamedTuple):
-    """A log as a restarted job finds it: all of its entries are lost."""
+class RestartLog(NamedTuple):
+    """The step log as a restarted job finds it. The job has reached none of its entries yet."""
 
     steps: StepLog
     dropped: tuple[Entry, ...] = ()
+    """The entries that were removed from the log, because they cannot be caught up with."""
     cause: str = ""
-    """Why those were dropped."""
+    """Why those entries were dropped."""
     changed: Sequence[str] = ()
     """The parts of the identity that have changed, if the checkpoint has one."""
 
-    def keeping(self, count: int, cause: str) -> "Restart":
-        """With only the first `count` entries."""
+    def keeping(self, count: int, cause: str) -> "RestartLog":
+        """Returns a copy with only the first `count` entries. The others are dropped for `cause`."""
         entries = self.steps.entries
         if count >= len(entries):
             return self
@@ -51,44 +53,52 @@ class Restart(NamedTuple):
         return self._replace(steps=steps, dropped=entries[count:] + self.dropped, cause=cause)
 
 
-def restarted(
-    steps: StepLog, saved_version: int, identity: Mapping[str, str], *, is_cut: bool = False
-) -> Restart:
-    """Checks the conditions that need no report. `is_cut` says that work beyond the log has been dropped."""
+def log_after_restart(
+    steps: StepLog, saved_version: int, identity: Mapping[str, str], *, has_dropped_work: bool = False
+) -> RestartLog:
+    """Turns a stored step log into that of a restarted job, and checks conditions 2 and 4.
+
+    `has_dropped_work` says that stored tokens beyond the end of the log are being discarded.
+    """
     version, deaths = steps.deaths
+    # A job that died before its first report does not count as a death on any step.
     if steps.reached:
         last = max(steps.reached_versions, default=saved_version)
-        version, deaths = last, 1 + (deaths if last == version else 0)
-    is_deadly = version > saved_version and deaths >= DEATHS_PER_STEP
-    # The saved weights may have been reported after their save. They are not lost.
+        deaths = 1 + (deaths if last == version else 0)
+        version = last
+    keeps_crashing = version > saved_version and deaths >= DEATHS_PER_STEP
+    # The saved weights may have been reported after their save. That entry is not a lost step.
     entries = tuple(
         entry
-        for at, entry in enumerate(steps.entries)
-        if not (entry.is_update and entry.version <= saved_version and at < steps.reached)
+        for index, entry in enumerate(steps.entries)
+        if not (entry.is_update and entry.version <= saved_version and index < steps.reached)
     )
     changed = changed_parts(steps.identity, identity)
-    has_new_code = bool(is_cut or _updates(entries)) and any(part.startswith(SOURCE) for part in changed)
-    restart = Restart(
+    has_new_code = bool(has_dropped_work or _updates(entries)) and any(
+        part.startswith(SOURCE) for part in changed
+    )
+    restart = RestartLog(
         StepLog(
             identity,
             entries,
-            deaths=(version, 0 if is_deadly or changed else deaths),
+            deaths=(version, 0 if keeps_crashing or changed else deaths),
             earlier={} if changed else steps.earlier,
             has_new_code=steps.has_new_code or has_new_code,
-            drops=steps.drops + (is_cut or has_new_code or is_deadly),
+            drops=steps.drops + (has_dropped_work or has_new_code or keeps_crashing),
         ),
         changed=changed if steps.identity else (),
     )
     if changed:
         return restart.keeping(0, f"the job is not the same, since this has changed: {', '.join(changed)}")
-    if is_deadly:
-        return restart.keeping(sum(entry.version < version for entry in entries), DEADLY)
+    if keeps_crashing:
+        return restart.keeping(sum(entry.version < version for entry in entries), REPEATED_CRASH)
     return restart
 
 
 def digest_of(prefixes: Iterable[Prefix]) -> str:
-    """A hash of these calls' order, ids and tokens. It is empty for none."""
-    digest, count = xxhash.xxh3_128(), 0
+    """Hashes the order, ids and tokens of these calls. With no calls, it returns an empty string."""
+    digest = xxhash.xxh3_128()
+    count = 0
     for prefix in prefixes:
         parts = prefix.call_id.encode(), prefix.prompt_ids.tobytes(), prefix.token_ids.tobytes()
         digest.update(struct.pack("<3Q", *map(len, parts)) + b"".join(parts))
@@ -97,14 +107,18 @@ def digest_of(prefixes: Iterable[Prefix]) -> str:
 
 
 def _compare_ids(before: list[str], now: list[str]) -> tuple[int, int, int]:
-    first, second = set(before), set(now)
+    first = set(before)
+    second = set(now)
     return len(first), len(second), len(first & second)
 
 
 class CatchUp:
-    """A job's log of steps, and its way through the lost ones. `record` writes an event into the history.
+    """Holds a job's step log, and tracks the job's way through the lost steps in it.
 
-    `compare` says how many calls each of two `trained` lists has, and how many both have.
+    Args:
+        record: Writes the outcome of a catch-up into the store's history. It is called with keywords.
+        limit: How many weight updates after a save are logged.
+        compare: Takes two `trained` lists, and returns how many calls each has and how many both have.
     """
 
     def __init__(
@@ -120,33 +134,36 @@ class CatchUp:
         self.version = -1
         """The newest version that was reported or restored."""
         self.is_full = False
-        """Whether a step was not logged, because too many have passed since the last save."""
-        self.restart = Restart(self.steps)
+        """Whether logging has stopped until the next save, because of the limit or a full disk."""
+        self.restart = RestartLog(self.steps)
         """What the last restore found."""
-        self._given: list[Entry] = []
-        """The lost updates that have counted again in this catch-up."""
+        self._reused_steps: list[Entry] = []
+        """The lost steps whose tokens have been reused in this catch-up."""
         self._trained_again: list[str] = []
         """The ids in the reports that have matched since the checkpoint."""
         self._last_fingerprint: Fingerprint | None = None
-        self._totals = dict.fromkeys(METRICS, 0)
+        self._totals = dict.fromkeys(CATCH_UP_METRICS, 0)
 
     @property
     def is_active(self) -> bool:
+        """Whether there are lost entries that the trainer has not reached yet."""
         return self.steps.reached < len(self.steps.entries)
 
     @property
     def template(self) -> Fingerprint | None:
-        """A fingerprint on the probe that the next one must take too, if they are to be compared."""
+        """An earlier fingerprint, whose probe tokens the next one must score for the two to be comparable."""
         return next(
             (entry.fingerprint for entry in self.steps.lost if entry.fingerprint), self._last_fingerprint
         )
 
-    def begin(self, restart: Restart, saved_version: int) -> None:
-        """The job has restored the weights of `saved_version`."""
-        self.steps, self.version = restart.steps, saved_version
+    def begin(self, restart: RestartLog, saved_version: int) -> None:
+        """Starts from the log of a job that has just restored the weights of `saved_version`."""
+        self.steps = restart.steps
+        self.version = saved_version
         self.is_full = False
         self.restart = restart
-        self._given, self._trained_again = [], []
+        self._reused_steps = []
+        self._trained_again = []
         if updates := _updates(self.steps.entries):
             log.warning(
                 "catching up from step %d to step %d: %s tokens of unsaved weights can be used again",
@@ -154,15 +171,17 @@ class CatchUp:
                 updates[-1].version,
                 f"{_tokens(updates):,}",
             )
-        self._drop(restart.dropped, restart.cause)
+        self._report_dropped(restart.dropped, restart.cause)
 
     def report(self, entry: Entry, max_staleness: int = 0) -> Entry | None:
-        """Takes a report, and returns the lost entry that it has matched, if any. It sets `is_update`.
+        """Logs a trainer's report. If it matches the next lost entry, returns that entry.
 
-        Reports of ids may differ from the lost ones by `max_staleness` steps' worth of calls.
+        A report that differs from the lost one ends the catch-up. The ids in the two may differ by
+        `max_staleness` steps' worth of calls. The given `entry.is_update` is ignored, and worked out here.
         """
         expected = next(iter(self.steps.lost), None)
-        # A save may come before the report of its weights, and the kill between the two.
+        # The restored version itself can be a lost entry, if the job was killed between saving and reporting
+        # it.
         is_awaited = expected is not None and expected.is_update and expected.version == entry.version
         entry = entry._replace(is_update=entry.version > self.version or is_awaited)
         self.version = max(self.version, entry.version)
@@ -191,22 +210,25 @@ class CatchUp:
         return None
 
     def end(self, cause: str) -> None:
-        """Gives up the lost steps that have not been reached."""
+        """Ends the catch-up: drops the lost steps that have not been reached, and logs `cause`."""
         if lost := self.steps.lost:
             self.steps = _shortened(self.steps, self.steps.reached)
-            self._drop(lost, cause)
+            self._report_dropped(lost, cause)
 
     def batches_swept(self) -> None:
-        """The batches since the checkpoint are deleted to make room, but for those of lost steps."""
+        """Notes that the batches since the checkpoint were deleted to free a full disk.
+
+        The batches of lost steps are never deleted in this way, so a running catch-up goes on.
+        """
         self.steps = replace(self.steps, earlier={})
         if not self.is_active and _updates(self.steps.entries):
             self.steps = replace(self.steps, entries=(), reached=0)
             self.is_full = True
 
-    def for_a_save(self, version: int | None, previous_step: int | None = None) -> StepLog:
-        """The log of a checkpoint of that version. Pass it to `saved` once that is committed.
+    def log_for_save(self, version: int | None, previous_step: int | None = None) -> StepLog:
+        """Returns the step log to store in a checkpoint of `version`. Pass it to `saved` after the commit.
 
-        With `previous_step`, the present log is kept too, for a restart that goes back to its checkpoint.
+        With `previous_step`, the present log is kept too, for a restart that goes back to that checkpoint.
         """
         if version is None or any(entry.version < version for entry in _updates(self.steps.lost)):
             self.end("the trainer has gone past it without reporting it")
@@ -218,6 +240,7 @@ class CatchUp:
         return replace(self.steps, entries=self.steps.lost, reached=0, earlier=earlier, has_new_code=False)
 
     def saved(self, steps: StepLog, version: int | None) -> None:
+        """Continues with the log of a checkpoint of `version` that has just been committed."""
         self.steps = steps
         self.is_full = False
         # A gateway may hear of a save after later steps, which then stay in the log.
@@ -226,17 +249,19 @@ class CatchUp:
             self.version = version
 
     def metrics(self) -> dict[str, int]:
+        """Returns the values of `CATCH_UP_METRICS`."""
         return self._totals | {"catch_up_steps_left": len(_updates(self.steps.lost))}
 
     def _add_fingerprint(self, entry: Entry) -> None:
-        """A server may be asleep when it gets its weights, so their fingerprint can come later."""
+        """Adds a fingerprint to a step that was logged without one, as when the server was asleep."""
         entries = list(self.steps.entries)
-        for at, old in enumerate(entries[: self.steps.reached]):
+        for index, old in enumerate(entries[: self.steps.reached]):
             if entry.fingerprint and old.is_update and old.version == entry.version and not old.fingerprint:
-                entries[at] = old._replace(fingerprint=entry.fingerprint)
+                entries[index] = old._replace(fingerprint=entry.fingerprint)
                 self.steps = replace(self.steps, entries=tuple(entries))
 
     def _difference(self, lost: Entry, entry: Entry, max_staleness: int) -> str | None:
+        """Returns why a new report does not match the lost one, or None if it does."""
         if lost.is_update != entry.is_update or (lost.is_update and lost.version != entry.version):
             return "the trainer serves its weights at other steps than before"
         if lost.digest != entry.digest or not self._are_close(lost.trained, entry.trained, max_staleness):
@@ -249,7 +274,7 @@ class CatchUp:
         return None
 
     def _are_close(self, lost: list[str], trained: list[str], max_staleness: int) -> bool:
-        """An asynchronous trainer's batches shift a little, so all calls since the save are compared."""
+        """Compares all calls trained since the save, because an asynchronous trainer's batches shift."""
         if not (lost or trained):
             return True
         reached = self.steps.entries[: self.steps.reached]
@@ -258,11 +283,15 @@ class CatchUp:
         return max(before, now) - both <= max_staleness * before / (len(reached) + 1)
 
     def _match(self, lost: Entry, entry: Entry) -> Entry:
-        """The entry stays as it was, so a later restart too compares with the weights that drew it."""
+        """Moves past a lost entry that a report has matched.
+
+        The log keeps the old entry, so that a further restart also compares with the weights that drew the
+        tokens.
+        """
         self.steps = replace(self.steps, reached=self.steps.reached + 1)
         self._trained_again += entry.trained
         if lost.is_update:
-            self._given.append(lost)
+            self._reused_steps.append(lost)
             self._totals["catch_up_tokens"] += lost.tokens
             if left := _updates(self.steps.lost):
                 log.info("catching up: at step %d of %d", lost.version, left[-1].version)
@@ -270,12 +299,12 @@ class CatchUp:
                 log.warning(
                     "caught up to step %d: %s tokens were not generated again",
                     lost.version,
-                    f"{_tokens(self._given):,}",
+                    f"{_tokens(self._reused_steps):,}",
                 )
-                self._note([], None)
+                self._record_outcome([], None)
         return lost
 
-    def _drop(self, entries: Sequence[Entry], cause: str) -> None:
+    def _report_dropped(self, entries: Sequence[Entry], cause: str) -> None:
         if updates := _updates(entries):
             log.warning(
                 "the lost step %d and all later ones are generated again (%s tokens): %s",
@@ -284,13 +313,14 @@ class CatchUp:
                 cause,
             )
             self._totals["catch_up_tokens_dropped"] += _tokens(updates)
-            self._note(updates, cause)
+            self._record_outcome(updates, cause)
 
-    def _note(self, dropped: Sequence[Entry], cause: str | None) -> None:
-        given, self._given = self._given, []
+    def _record_outcome(self, dropped: Sequence[Entry], cause: str | None) -> None:
+        reused = self._reused_steps
+        self._reused_steps = []
         self._record(
-            steps=[entry.version for entry in given],
-            tokens=_tokens(given),
+            steps=[entry.version for entry in reused],
+            tokens=_tokens(reused),
             dropped_steps=[entry.version for entry in dropped],
             dropped_tokens=_tokens(dropped),
             cause=cause,

@@ -1,11 +1,11 @@
-"""A run's metrics: the `Checkpointer`'s own, and the totals of its captures."""
+"""Computes `Checkpointer.metrics`: the counts of the run's saves, and the totals of its captures."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rl_checkpoint.capture.counters import COUNTERS, GAUGES
 from rl_checkpoint.capture.interface import Progress
-from rl_checkpoint.checkpoint.handles import Handle, SilentError
+from rl_checkpoint.checkpoint.handles import CaptureHandle, SilentError
 from rl_checkpoint.checkpoint.results import Saved
 from rl_checkpoint.format.manifest import Forward
 from rl_checkpoint.runtime.clock import Deadline
@@ -16,12 +16,12 @@ class SaveCounts:
     """The metrics of the saves so far."""
 
     def __init__(self) -> None:
-        self.values: dict[str, float] = {"saves": 0, "save_failures": 0} | _last(
-            Saved(0, 0, 0, 0, {}, None, 0)
-        )
+        nothing = Saved(step=0, calls=0, tokens=0, behind=0, problems={}, error=None, seconds=0)
+        self.values: dict[str, float] = {"saves": 0, "save_failures": 0} | _last_save_metrics(nothing)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
+        """Wraps a save, and counts it as a failure if it raises."""
         try:
             yield
         except Exception:
@@ -29,11 +29,12 @@ class SaveCounts:
             raise
 
     def count(self, saved: Saved) -> Saved:
-        self.values |= {"saves": self.values["saves"] + 1} | _last(saved)
+        """Counts a save that has been committed, and returns its result unchanged."""
+        self.values |= {"saves": self.values["saves"] + 1} | _last_save_metrics(saved)
         return saved
 
 
-def _last(saved: Saved) -> dict[str, float]:
+def _last_save_metrics(saved: Saved) -> dict[str, float]:
     return {
         "last_save_seconds": saved.seconds,
         "last_save_tokens": saved.tokens,
@@ -42,30 +43,36 @@ def _last(saved: Saved) -> dict[str, float]:
     }
 
 
-def totals(handles: list[Handle], forward: Forward, deadline: Deadline) -> dict[str, float]:
-    heard, at_risk = [], 0
+def totals(handles: list[CaptureHandle], forward: Forward, deadline: Deadline) -> dict[str, float]:
+    """Adds up the metrics of the captures that answer in time. `forward` is the last checkpoint's."""
+    answers = []
+    at_risk = 0
     for answer in [spawn(handle.progress, deadline) for handle in handles]:
         try:
             progress = answer.result()
         except SilentError:
             continue
-        heard.append(progress.metrics)
+        answers.append(progress.metrics)
         at_risk += _at_risk(progress, forward)
-    return {name: sum(one[name] for one in heard) for name in (*COUNTERS, *GAUGES)} | {
-        "last_cut_seconds": max((one["last_cut_seconds"] for one in heard), default=0.0),
-        "silent_captures": len(handles) - len(heard),
+    return {name: sum(metrics[name] for metrics in answers) for name in (*COUNTERS, *GAUGES)} | {
+        "last_cut_seconds": max((metrics["last_cut_seconds"] for metrics in answers), default=0.0),
+        "silent_captures": len(handles) - len(answers),
         "tokens_at_risk": at_risk,
     }
 
 
 def _at_risk(progress: Progress, forward: Forward) -> int:
-    """The tokens that a capture has generated, and that a restore would not bring back."""
+    """Counts the tokens that a capture has generated, and that a restart now would not bring back.
+
+    Tokens are safe if the checkpoint has them, or if a complete pass has written them since then and holds
+    only policy versions that were saved or reported.
+    """
     position = forward.position(progress.source)
     safe = position.generated
     newest = max([forward.policy_version or 0, *forward.steps.reached_versions])
-    for one in progress.complete_passes if forward.rolls else ():
-        if one.number >= position.first_pass:
-            if one.version > newest:
+    for complete_pass in progress.complete_passes if forward.rolls else ():
+        if complete_pass.number >= position.first_pass:
+            if complete_pass.version > newest:
                 break
-            safe = one.generated
+            safe = complete_pass.generated
     return max(0, progress.generated - safe)

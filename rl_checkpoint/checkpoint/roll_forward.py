@@ -1,13 +1,17 @@
-"""Adding to a checkpoint what its captures made durable afterwards, as far as the saved weights made it.
+"""Rolling forward: adds to a checkpoint the tokens that its weights generated after the save.
+
+Captures keep streaming after a save. Each background write or cut of a capture is a *pass*, and each batch
+says which pass it belongs to and the newest policy version in that pass. `find_since` searches these batches,
+and the other functions merge what it finds into the manifest. A *source* is one opening of a capture.
 
 Invariants:
 
-1. Calls are cut by time. A capture's passes count in order, up to the first that holds a newer policy
-   version than the checkpoint's. So whether a token is kept never depends on how its answer turned out.
-2. A call that was trained into the saved weights never comes back. It was left out of the save, or
-   released before it, and then only a pass that began before the save can hold it.
-3. Of a capture that a recovery has retired, only the batches count that the sink listed at that time. They
-   come before those of any capture that was still in use, since that may have taken its calls over.
+1. Calls are cut by time. A capture's passes count in order, up to the first that holds a newer policy version
+   than the checkpoint's. So whether a token is kept never depends on how its answer turned out.
+2. A call that was trained into the saved weights never comes back. Either the save lists it as left out, or
+   it was released before the save, and then only a pass that began before the save can hold it.
+3. Of a capture that a recovery has retired, only the batches that the sink listed at that time count. They
+   are applied before those of the captures still in use, which may have taken its calls over.
 """
 
 from collections import Counter
@@ -17,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.checkpoint.handles import Handle
+from rl_checkpoint.checkpoint.handles import CaptureHandle
 from rl_checkpoint.checkpoint.search import find_through
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import Pass
@@ -27,11 +31,11 @@ from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.streamed_records import Query, Streamed
 
 NO_PASS_COUNTS = -1
-"""As a policy version: search only to see how much there is."""
+"""A policy version below all others. A search with it keeps nothing, and only finds how much there is."""
 
 
-def retiring(forward: Forward, retired: Collection[str], listed: Iterable[keys.Key]) -> Forward:
-    """With these sources closed, but for their batches in `listed` that follow the checkpoint."""
+def with_retirement(forward: Forward, retired: Collection[str], listed: Iterable[keys.Key]) -> Forward:
+    """Returns `forward` with the `retired` sources closed: only their batches in `listed` still count."""
     sequences: dict[str, list[int]] = {}
     for key in sorted(listed):
         if key.source in retired and forward.precedes(key) and key not in forward.retired_batches:
@@ -46,31 +50,39 @@ def find_since(
     manifest: Manifest,
     version: int,
     fetcher: Fetcher,
-    workers: Sequence[Handle],
+    workers: Sequence[CaptureHandle],
     later_versions: Sequence[int] = (),
 ) -> Streamed:
-    """Search the batches that were written since the checkpoint, and no others if that will do."""
+    """Searches the batches written since the checkpoint for tokens of policy versions up to `version`.
+
+    Older batches are read only where a chain needs them. The tokens of each of `later_versions` are found
+    too, and kept apart. The workers share the reading.
+    """
     forward = manifest.forward
     listed = (key for key in map(keys.parse, fetcher.listing()) if key and forward.precedes(key))
-    later = forward.retired_batches.union(listed)  # So the loss of one that a recovery has seen is noticed.
+    # The batches that a recovery has listed are searched even if they are gone, so that their loss is
+    # noticed.
+    later = forward.retired_batches.union(listed)
     known = Table() if version == NO_PASS_COUNTS else manifest.all_calls
     return find_through(workers, fetcher, Query(keys.by_source(later), None, known, version, later_versions))
 
 
-def rolled(manifest: Manifest, streamed: Streamed) -> Manifest:
-    """The checkpoint with all that was found: first what each recovery has retired, and then the rest."""
-    forward, in_use = manifest.forward, set(streamed.tables)
+def apply_streamed(manifest: Manifest, streamed: Streamed) -> Manifest:
+    """Returns the checkpoint with all that a search has found, in the order of invariant 3."""
+    forward = manifest.forward
+    in_use = set(streamed.tables)
     for sequences, positions, suspicions in forward.retirements:
-        then = replace(manifest.forward, positions=positions, suspicions=suspicions)
-        manifest = _with_sources(replace(manifest, forward=then), streamed, sequences)
+        at_recovery = replace(manifest.forward, positions=positions, suspicions=suspicions)
+        manifest = _with_sources(replace(manifest, forward=at_recovery), streamed, sequences)
         in_use -= sequences.keys()
-    now = replace(forward, later=manifest.forward.later, gains=manifest.forward.gains, retirements=[])
-    return _with_sources(replace(manifest, forward=now), streamed, in_use)
+    at_end = replace(forward, later=manifest.forward.later, gains=manifest.forward.gains, retirements=[])
+    return _with_sources(replace(manifest, forward=at_end), streamed, in_use)
 
 
-def grown(manifest: Manifest, streamed: Streamed) -> list[tuple[int, Table]]:
-    """For each later version, oldest first: the calls that its passes hold, rolled forward through it."""
-    tables, result = dict(streamed.tables), []
+def calls_by_version(manifest: Manifest, streamed: Streamed) -> list[tuple[int, Table]]:
+    """Returns, for each later version in turn, the calls written under it as they were at its end."""
+    tables = dict(streamed.tables)
+    result = []
     for version in sorted({version for found in streamed.later.values() for version, _ in found}):
         call_ids: set[str] = set()
         for source, found in streamed.later.items():
@@ -78,15 +90,16 @@ def grown(manifest: Manifest, streamed: Streamed) -> list[tuple[int, Table]]:
                 tables[source] = tables[source].overlaid(table)
                 call_ids.update(table.call_ids)
         part = streamed._replace(tables={source: table.only(call_ids) for source, table in tables.items()})
-        result.append((version, rolled(manifest, part).all_calls.only(call_ids).behind()))
+        result.append((version, apply_streamed(manifest, part).all_calls.only(call_ids).behind()))
     return result
 
 
-def advanced(manifest: Manifest, calls: Table) -> Manifest:
-    """The checkpoint with these newer chains, of its own calls and of later ones."""
+def with_newer_calls(manifest: Manifest, calls: Table) -> Manifest:
+    """Returns the checkpoint with newer chains. Calls that it does not have are added to its `later`."""
     if not calls.call_ids:
         return manifest
-    table, forward = manifest.table, manifest.forward
+    table = manifest.table
+    forward = manifest.forward
     later = calls.without(table.rows)
     later.versions[:] = forward.policy_version or 0
     forward = replace(forward, later=forward.later.overlaid(later).trimmed())
@@ -94,8 +107,9 @@ def advanced(manifest: Manifest, calls: Table) -> Manifest:
 
 
 def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[str]) -> Manifest:
-    """The checkpoint with what these sources streamed."""
-    table, forward = manifest.table, manifest.forward
+    """Returns the checkpoint with what these sources streamed, and counts each call's gain in tokens."""
+    table = manifest.table
+    forward = manifest.forward
     best: dict[str, tuple[tuple[bool, bool, int], str]] = {}
     for source in sorted(streamed.tables.keys() & sources):
         for call_id, rank in _candidates(manifest, streamed.tables[source], streamed.passes):
@@ -104,68 +118,94 @@ def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[st
     for call_id, (_, source) in best.items():
         winners.setdefault(source, []).append(streamed.tables[source].rows[call_id])
     found = Table.join([streamed.tables[source].take(rows) for source, rows in winners.items()])
-    ours, gains = found.only(table.rows), Counter(forward.gains)
-    before = table.generated[[table.rows[call_id] for call_id in ours.call_ids]]
-    gains.update(dict(zip(ours.call_ids, (ours.generated - before).tolist(), strict=True)))
-    return advanced(replace(manifest, forward=replace(forward, gains=dict(+gains))), found)
+    saved_calls = found.only(table.rows)
+    gains = Counter(forward.gains)
+    before = table.generated[[table.rows[call_id] for call_id in saved_calls.call_ids]]
+    gains.update(dict(zip(saved_calls.call_ids, (saved_calls.generated - before).tolist(), strict=True)))
+    forward = replace(forward, gains={call_id: gain for call_id, gain in gains.items() if gain > 0})
+    return with_newer_calls(replace(manifest, forward=forward), found)
 
 
 def _candidates(
     manifest: Manifest, found: Table, passes: dict[str, Pass]
 ) -> Iterator[tuple[str, tuple[bool, bool, int]]]:
-    """The calls of one source that count, each with its rank, in case another source has written it too.
+    """Yields the calls of one source that may roll forward, each with a rank.
 
-    Two hosts' clocks cannot say which wrote last. But a capture writes a first record when a call is begun
-    or resumed there, so such a chain is newer than one that merely goes on from the checkpoint.
+    If two sources have written the same call, the higher rank wins, since two hosts' clocks cannot say which
+    wrote last. The rank compares three things in turn:
+
+    1. A source wins over one that a recovery may have taken for dead.
+    2. A new chain wins over one that extends the checkpoint's, because a capture starts a new chain when a
+       call is begun or resumed there.
+    3. The longer chain wins.
     """
-    forward, known, trained = manifest.forward, manifest.all_calls, set(manifest.forward.trained)
+    forward = manifest.forward
+    known = manifest.all_calls
+    trained = set(manifest.forward.trained)
     suspected = [(suspicion, set(suspicion.call_ids)) for suspicion in forward.suspicions]
     parsed = {key: keys.parse(key) for key in found.keys}
     for row, call_id in enumerate(found.call_ids):
-        name = found.last_key(row) or ""
-        key, at = parsed[name], known.rows.get(call_id)
+        last_key = found.last_key(row) or ""
+        key = parsed[last_key]
+        saved_row = known.rows.get(call_id)
         assert key is not None
-        is_since = passes[name].number >= forward.position(key.source).first_pass
-        is_suspect = any(call_id in ids and one.covers(key, passes[name]) for one, ids in suspected)
-        last = None if at is None else known.last_key(at)
-        goes_on = at is not None and known.first_key(at) == found.first_key(row)
-        if at is None:
-            counts = is_since and call_id not in trained
+        is_after_save = passes[last_key].number >= forward.position(key.source).first_pass
+        is_suspect = any(
+            call_id in ids and suspicion.covers(key, passes[last_key]) for suspicion, ids in suspected
+        )
+        saved_key = None if saved_row is None else known.last_key(saved_row)
+        extends_saved = saved_row is not None and known.first_key(saved_row) == found.first_key(row)
+        if saved_row is None:  # The call began after the save, unless the save dropped it as trained.
+            counts = is_after_save and call_id not in trained
         else:  # The call may have moved from this source to another, before the save or by a recovery.
-            counts = (is_since and not is_suspect) or goes_on or last is None or last.startswith(key.source)
+            counts = (
+                (is_after_save and not is_suspect)
+                or extends_saved
+                or saved_key is None
+                or saved_key.startswith(key.source)
+            )
         if counts:
-            yield call_id, (not is_suspect, not goes_on, int(found.tokens[row]))
+            yield call_id, (not is_suspect, not extends_saved, int(found.tokens[row]))
 
 
-class Extent(NamedTuple):
-    """How much the captures had generated since a checkpoint, by their own counts."""
+class TokensSinceSave(NamedTuple):
+    """How many tokens the captures had generated since a checkpoint, by the counters in their batches."""
 
     counted: int
-    """The tokens up to each capture's last pass that counts."""
+    """The tokens up to each capture's last pass that rolls forward."""
     left_out: int
-    """The tokens after that, as far as they had been seen by a pass."""
+    """The tokens in the passes after that."""
     has_left_out: bool
+    """Whether any pass that began after the save does not roll forward."""
     last_time: float
     """When a capture last wrote, as Unix time."""
 
 
-def extent(forward: Forward, streamed: Streamed) -> Extent:
-    counted, seen, has_left_out = Counter[str](), Counter[str](), False
-    retired = {source: at for one in forward.retirements for source, at in one.positions.items()}
+def count_since_save(forward: Forward, streamed: Streamed) -> TokensSinceSave:
+    """Counts the tokens that a search has passed over and kept, for the history and for warnings."""
+    counted = Counter[str]()
+    seen = Counter[str]()
+    has_left_out = False
+    retired = {
+        source: position
+        for retirement in forward.retirements
+        for source, position in retirement.positions.items()
+    }
     forward = replace(forward, positions=forward.positions | retired)
-    for name, its_pass in streamed.passes.items():
+    for name, batch_pass in streamed.passes.items():
         source = keys.source_of(name)
-        position, end = forward.position(source), streamed.first_left_out.get(source)
-        tokens = its_pass.generated - position.generated
+        position = forward.position(source)
+        end = streamed.first_left_out.get(source)
+        tokens = batch_pass.generated - position.generated
         seen[source] = max(seen[source], tokens)
         if end is None or keys.sequence_of(name) < keys.sequence_of(end):
             counted[source] = max(counted[source], tokens)
         else:
-            has_left_out |= its_pass.number >= position.first_pass
-    last_time = max((one.time for one in streamed.passes.values()), default=0) / 1000
-    return Extent(counted.total(), seen.total() - counted.total(), has_left_out, last_time)
+            has_left_out |= batch_pass.number >= position.first_pass
+    last_time = max((batch_pass.time for batch_pass in streamed.passes.values()), default=0) / 1000
+    return TokensSinceSave(counted.total(), seen.total() - counted.total(), has_left_out, last_time)
 
 
 def tokens_beyond_the_save(forward: Forward, call_ids: Iterable[str]) -> int:
-    """The generated tokens that rolling forward has kept of these calls, and of all the later ones."""
+    """Counts the generated tokens that rolling forward has added to these calls and to all later ones."""
     return sum(forward.gains.get(call_id, 0) for call_id in call_ids) + int(np.sum(forward.later.generated))

@@ -1,4 +1,8 @@
-"""Finds the user's source files that a function may run. It runs none of their code, and imports nothing."""
+"""Finds the user's source files that a function may run, so that `identity.py` can hash them.
+
+It follows the globals, closures, defaults, attributes and imports that the function refers to. It runs none
+of the user's code, and imports nothing. Installed libraries are not followed.
+"""
 
 import dis
 import inspect
@@ -20,33 +24,35 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _MAX_ITEMS = 1_000
 """How many items of a list or dict are searched."""
 _MAX_VALUES = 100_000
-"""How many values that are no code are searched in all. The nearest come first."""
+"""How many values other than code are searched in all. Those nearest to the function come first."""
 
 
-class _File(NamedTuple):
-    """Where some code is defined."""
+class _SourceFile(NamedTuple):
+    """A module's name, and the path of its file."""
 
     module: str
     path: str
 
     @property
     def is_users(self) -> bool:
+        """Whether it is the user's own file, and not a part of Python, an installed library or this one."""
         is_standard = self.path.startswith((sysconfig.get_path("stdlib"), "<frozen"))
         is_installed = not _LIBRARY_FOLDERS.isdisjoint(PurePath(self.path).parts)
         return not (is_standard or is_installed or self.module.partition(".")[0] == "rl_checkpoint")
 
 
 def source_files(roots: Iterable[object], worker: object = None) -> dict[str, set[str]]:
-    """By module, the files that define the roots, and the user's own files that they hold or refer to.
+    """Returns, by module, the files that define the `roots`, and the user's files that they refer to.
 
-    Of `worker`, only the attributes that this code names are followed, since it holds the engine too.
+    `worker` is an object on which the code will run. Only those of its attributes that the code names are
+    followed, since it holds the engine too.
     """
-    search = _Search(worker)
+    search = _SourceSearch(worker)
     for root in roots:
-        while _kind(root, partial, MethodType):
+        while _has_type(root, partial, MethodType):
             search.add([root])
             root = root.func if isinstance(root, partial) else root.__func__  # type: ignore[attr-defined]
-        code = root if _kind(root, FunctionType, type, ModuleType) or not callable(root) else type(root)
+        code = root if _has_type(root, FunctionType, type, ModuleType) or not callable(root) else type(root)
         if (file := _file_of(code)) and not file.path.startswith(sysconfig.get_path("stdlib")):
             search.note(file)
         search.add([root])
@@ -54,7 +60,7 @@ def source_files(roots: Iterable[object], worker: object = None) -> dict[str, se
 
 
 def file_to_import(module: str) -> str | None:
-    """The file of a module. Unlike `find_spec` alone, it does not import the module's packages."""
+    """Returns the path of a module's file, or None. Unlike `find_spec`, it imports no parent package."""
     if file := getattr(sys.modules.get(module), "__file__", None):
         return str(file)
     top, *rest = module.split(".")
@@ -67,36 +73,36 @@ def file_to_import(module: str) -> str | None:
 
 
 def text_of(path: str) -> str:
-    """`linecache` also knows the cells of a notebook. A file that cannot be read is empty."""
+    """Returns the text of a source file or a notebook's cell. A file that cannot be read counts as empty."""
     linecache.checkcache(path)
     return "".join(linecache.getlines(path))
 
 
-class _Search:
-    """Goes from value to value, breadth first."""
+class _SourceSearch:
+    """A breadth-first search through the objects that some code refers to, which collects their files."""
 
     def __init__(self, worker: object) -> None:
         self._worker = worker
         self._found: dict[str, set[str]] = {}
-        self._waiting: deque[Any] = deque()
+        self._queue: deque[Any] = deque()
         self._seen: dict[int, object] = {id(worker): worker}
-        """It holds each value, so that no other can get its id."""
+        """The values met so far, by id. Each is kept alive, so that no other object can get its id."""
         self._imported: set[str] = set()
 
-    def note(self, file: _File) -> None:
+    def note(self, file: _SourceFile) -> None:
         self._found.setdefault(file.module, set()).add(file.path)
 
     def add(self, values: Iterable[object]) -> None:
         for value in values:
-            is_wanted = callable(value) or _kind(value, ModuleType) or len(self._seen) < _MAX_VALUES
-            if is_wanted and id(value) not in self._seen and not _kind(value, str, int, float):
+            is_wanted = callable(value) or _has_type(value, ModuleType) or len(self._seen) < _MAX_VALUES
+            if is_wanted and id(value) not in self._seen and not _has_type(value, str, int, float):
                 self._seen[id(value)] = value
-                self._waiting.append(value)
+                self._queue.append(value)
 
     def run(self) -> dict[str, set[str]]:
-        while self._waiting:
-            value = self._waiting.popleft()
-            if not _kind(value, FunctionType, type, ModuleType):
+        while self._queue:
+            value = self._queue.popleft()
+            if not _has_type(value, FunctionType, type, ModuleType):
                 self.add(_held_by(value))
             elif (file := _file_of(value)) and file.is_users:
                 self.note(file)
@@ -109,86 +115,94 @@ class _Search:
         return self._found
 
     def _follow_function(self, function: FunctionType) -> None:
-        names = sorted({name for code in _codes(function.__code__) for name in code.co_names})
+        names = sorted({name for code in _nested_code(function.__code__) for name in code.co_names})
         used = [function.__globals__.get(name) for name in names]
         used += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         used += [inspect.getattr_static(self._worker, name, None) for name in names]
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The variable has no value yet.
                 used.append(cell.cell_contents)
-        for value in used:  # It grows meanwhile, so `package.module.function` is followed to its end.
-            if _kind(value, ModuleType) and (file := _file_of(value)) and file.is_users:
+        # The list grows during the loop, so that `package.module.function` is followed to its end.
+        for value in used:
+            if _has_type(value, ModuleType) and (file := _file_of(value)) and file.is_users:
                 attributes = (vars(value).get(name) for name in names)
                 used += [attribute for attribute in attributes if not any(attribute is old for old in used)]
         self.add(used)
         self._follow_imports(function.__code__, function.__globals__.get("__package__"))
 
     def _follow_imports(self, code: CodeType, package: str | None) -> None:
-        """A module that is imported only when the code runs counts whole, with all that it imports."""
+        """Adds the user's modules that the code imports when it runs, and all that these import in turn."""
         for module in sorted(_imports(code, package) - self._imported):
             self._imported.add(module)
-            if (path := file_to_import(module)) and (file := _File(module, path)).is_users:
+            if (path := file_to_import(module)) and (file := _SourceFile(module, path)).is_users:
                 self.note(file)
                 with suppress(SyntaxError, ValueError):
                     parent = module if path.endswith("__init__.py") else module.rpartition(".")[0]
                     self._follow_imports(compile(text_of(path), path, "exec"), parent)
 
 
-def _kind(value: object, *kinds: type) -> bool:
-    """`isinstance` would ask a proxy object for its class, which may run its code."""
+def _has_type(value: object, *kinds: type) -> bool:
+    """Works like `isinstance`, which would ask a proxy object for its class and so might run its code."""
     return issubclass(type(value), kinds)
 
 
-def _file_of(value: Any) -> _File | None:
-    if _kind(value, FunctionType):
-        return _File(value.__globals__.get("__name__", ""), value.__code__.co_filename)
-    if _kind(value, ModuleType):
+def _file_of(value: Any) -> _SourceFile | None:
+    if _has_type(value, FunctionType):
+        return _SourceFile(value.__globals__.get("__name__", ""), value.__code__.co_filename)
+    if _has_type(value, ModuleType):
         path = vars(value).get("__file__")
-        return _File(value.__name__, path) if isinstance(path, str) else None
-    if not _kind(value, type):
+        return _SourceFile(value.__name__, path) if isinstance(path, str) else None
+    if not _has_type(value, type):
         return None
     with suppress(TypeError, OSError):
-        return _File(value.__module__, inspect.getfile(value))
-    # Its module is built in, or was loaded from a path and never entered in `sys.modules`.
-    return next((_file_of(method) for method in vars(value).values() if _kind(method, FunctionType)), None)
+        return _SourceFile(value.__module__, inspect.getfile(value))
+    # The class's module is built in, or was loaded from a path and never entered in `sys.modules`.
+    return next(
+        (_file_of(method) for method in vars(value).values() if _has_type(method, FunctionType)), None
+    )
 
 
 def _held_by(value: Any) -> list[object]:
-    if str(type(value).__module__).startswith("rl_checkpoint."):  # An episode or a pool leads everywhere.
+    # This library's own objects, such as an episode or a pool, refer to nearly everything in the process.
+    """Returns an object's class and the values that it holds, without calling any method of the user's."""
+    if str(type(value).__module__).startswith("rl_checkpoint."):
         return []
     held: list[object] = [type(value)]
-    if _kind(value, partial):
+    if _has_type(value, partial):
         held += [value.func, *value.args, *value.keywords.values()]
-    elif _kind(value, MethodType):
+    elif _has_type(value, MethodType):
         held += [value.__func__, value.__self__]
-    elif _kind(value, staticmethod, classmethod):
+    elif _has_type(value, staticmethod, classmethod):
         held += [value.__func__]
-    elif _kind(value, property):
+    elif _has_type(value, property):
         held += [value.fget]
     for kind in (list, tuple, set, frozenset, dict):
-        if _kind(value, kind):
+        if _has_type(value, kind):
             held += islice(dict.values(value) if kind is dict else kind.__iter__(value), _MAX_ITEMS)
     with suppress(AttributeError):
         held += list(object.__getattribute__(value, "__dict__").values())
     return held
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from _nested_code(constant)
 
 
 def _imports(code: CodeType, package: str | None) -> set[str]:
-    """The names of all that the code imports. Those of a `from` may be no modules."""
+    """Returns the names of all that the code imports. A name after `from m import` may not be a module."""
     modules = set()
-    for inner in _codes(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME":
-                level, names = steps[at - 2].argval, steps[at - 1].argval
+    for inner in _nested_code(code):
+        instructions = [
+            instruction for instruction in dis.get_instructions(inner) if instruction.opname != "EXTENDED_ARG"
+        ]
+        for index, instruction in enumerate(instructions):
+            if instruction.opname == "IMPORT_NAME":
+                level = instructions[index - 2].argval
+                names = instructions[index - 1].argval
                 with suppress(ImportError):
-                    module = resolve_name("." * level + step.argval, package)
+                    module = resolve_name("." * level + instruction.argval, package)
                     modules |= {module, *(f"{module}.{name}" for name in names or ())}
     return modules

@@ -132,14 +132,14 @@ def test_an_interrupted_recovery_moves_nothing_and_can_be_repeated(run, monkeypa
     survivor, dead = run.capture("survivor"), run.capture("w")
     grow(dead, "a", 2)
     dead.cut()
-    give = handover.Handover.give
+    distribute = handover.Handover.distribute
 
-    def give_and_interrupt(*arguments):
+    def distribute_and_interrupt(*arguments):
         monkeypatch.undo()
-        assert give(*arguments).assignment and survivor.calls() == ["a"]
+        assert distribute(*arguments).assignment and survivor.calls() == ["a"]
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(handover.Handover, "give", give_and_interrupt)
+    monkeypatch.setattr(handover.Handover, "distribute", distribute_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         run.recover("w", [survivor], calls=["a"])
     assert survivor.calls() == []
