@@ -1,6 +1,8 @@
-"""A capture inside a Ray actor, and how a `Checkpointer` finds it from the actor's handle.
+"""`CaptureActor`, which puts a capture into a Ray actor, and the code by which the driver finds it.
 
-An actor posts its channel's address in Ray's key-value store when it starts, and again when Ray restarts it.
+The driver does not call the actor's methods, which may all be busy generating. It connects to a TCP port of
+the actor (`channel.py`). The actor posts that address in Ray's key-value store under its actor id when it
+starts, and again when Ray restarts it.
 """
 
 from functools import partial
@@ -15,8 +17,7 @@ from ray.util.metrics import Counter, Gauge
 from rl_checkpoint.capture.capture import interface_of
 from rl_checkpoint.capture.counters import COUNTERS, GAUGES
 from rl_checkpoint.capture.interface import CaptureInterface
-from rl_checkpoint.checkpoint.handles import Handle, LocalHandle, SilentError, handle_of
-from rl_checkpoint.checkpoint.spec import CaptureSpec
+from rl_checkpoint.checkpoint.handles import CaptureHandle, CaptureSpec, LocalHandle, SilentError, handle_of
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.remote import RemoteHandle, respond
 from rl_checkpoint.config import CLOSE_TIMEOUT, PUBLISH_EVERY
@@ -28,15 +29,28 @@ from rl_checkpoint.runtime.pool import spawn, spawn_or_raise
 
 _NAMESPACE = b"rl_checkpoint"
 
-_last_seen: dict[str, channel.Address] = {}
-"""Each actor's address as this process last read it. It still serves once the address has been withdrawn."""
+_last_seen: dict[str, channel.ChannelAddress] = {}
+"""Each actor's address as this process last read it. It is used once the posted one has been withdrawn."""
 
 
 class CaptureActor:
-    """Derive your rollout actor from this, and pass its handle wherever a `Checkpointer` takes captures.
+    """A base class for a Ray actor that generates rollouts.
 
-    The `Checkpointer` is answered by threads of the capture's own, however busy the actor's methods are.
-    They listen on the first free port of `ports`, or without it on any free port.
+    Pass the actor's handle wherever a `Checkpointer` takes captures. The capture answers the `Checkpointer`
+    from threads of its own, however busy the actor's methods are.
+
+    Args:
+        spec: The result of `Checkpointer.capture_spec`.
+        ports: The TCP ports to try, in order. The driver must be able to reach the one that is used. By
+            default the system chooses a free port.
+
+    Attributes:
+        capture: The actor's `Capture`. Give it to the engine.
+
+    Raises:
+        TypeError: `spec` is not a `CaptureSpec`.
+        ValueError: `ports` is not a range within 1 to 65535.
+        CheckpointError: None of `ports` is free.
     """
 
     def __init__(self, spec: CaptureSpec, *, ports: range | None = None) -> None:
@@ -59,7 +73,7 @@ class CaptureActor:
 
 
 def _publish_metrics(capture: CaptureInterface) -> None:
-    """Keep giving the metrics to Ray until the capture is closed. Each node serves them to Prometheus."""
+    """Starts a thread that gives the capture's metrics to Ray, whose nodes serve them to Prometheus."""
 
     def arguments(name: str, description: str) -> tuple[str, str, tuple[str]]:
         return f"rl_checkpoint_{name.replace('/', '_')}", description, ("capture",)
@@ -72,37 +86,41 @@ def _publish_metrics(capture: CaptureInterface) -> None:
         before = dict.fromkeys(COUNTERS, 0.0)
         while not capture.closed:
             Clock().sleep(PUBLISH_EVERY)
-            now = capture.progress().metrics
+            current = capture.progress().metrics
             for name, counter in counters.items():
-                if now[name] > before[name]:
-                    counter.inc(now[name] - before[name], tags)
+                if current[name] > before[name]:
+                    counter.inc(current[name] - before[name], tags)
             for name, gauge in gauges.items():
-                gauge.set(now[name], tags)
-            before = now
+                gauge.set(current[name], tags)
+            before = current
 
     spawn_or_raise(run)
 
 
-def _posted(actor_id: str) -> channel.Address | None:
+def _posted_address(actor_id: str) -> channel.ChannelAddress | None:
     packed = internal_kv._internal_kv_get(actor_id, namespace=_NAMESPACE)  # noqa: SLF001
-    return channel.Address(*codec.unpack(packed)) if packed else None
+    return channel.ChannelAddress(*codec.unpack(packed)) if packed else None
 
 
-def _withdraw(actor_id: str, addresses: list[channel.Address]) -> None:
-    """Remove an actor's address, unless it has posted another since."""
-    if addresses and ray.is_initialized() and _posted(actor_id) in addresses:
+def _withdraw(actor_id: str, addresses: list[channel.ChannelAddress]) -> None:
+    """Removes an actor's posted address if it is one of `addresses`. A restarted actor's new one stays."""
+    if addresses and ray.is_initialized() and _posted_address(actor_id) in addresses:
         internal_kv._internal_kv_del(actor_id, namespace=_NAMESPACE)  # noqa: SLF001
 
 
-def _handle(actor: "ActorHandle[Any]") -> Handle:
+def _handle_of_actor(actor: "ActorHandle[Any]") -> CaptureHandle:
     actor_id = actor._actor_id.hex()  # noqa: SLF001
     label = f"actor {actor._ray_actor_creation_function_descriptor.class_name} {actor_id}"  # noqa: SLF001
-    located: list[channel.Address] = []
+    located: list[channel.ChannelAddress] = []
 
-    def locate(deadline: Deadline, refused: channel.Address | None) -> channel.Address:
+    def locate(deadline: Deadline, refused: channel.ChannelAddress | None) -> channel.ChannelAddress:
+        """Waits until the actor has posted an address other than `refused`, or Ray says that it is up."""
         ready: Any = None
         is_up = False
-        while (address := _posted(actor_id) or _last_seen.get(actor_id)) in (None, refused) and not is_up:
+        while (address := _posted_address(actor_id) or _last_seen.get(actor_id)) in (
+            None,
+            refused,
+        ) and not is_up:
             if deadline.expired:
                 raise SilentError(f"{label} has not started {'again' if refused else 'yet'}")
             ready = ready or actor.__ray_ready__.remote()
@@ -128,4 +146,4 @@ def _handle(actor: "ActorHandle[Any]") -> Handle:
     return RemoteHandle(label, locate, partial(_withdraw, actor_id, located))
 
 
-handle_of.register(ActorHandle, _handle)
+handle_of.register(ActorHandle, _handle_of_actor)

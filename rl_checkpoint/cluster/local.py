@@ -1,7 +1,8 @@
-"""A Ray cluster on this machine, for demos, tests and benchmarks.
+"""Starts a Ray cluster on this machine that contacts no other host, for demos, tests and benchmarks.
 
-Left alone, Ray takes the host's outward address, and asks cloud metadata addresses who hosts it even
-with usage reports off. It does not ask if it finds an autoscaler's file in HOME.
+By default, Ray listens on the host's outward address. It also queries the clouds' metadata addresses to learn
+where it runs, even with usage reports off. It skips those queries if it finds an autoscaler's config file in
+HOME, so its processes get a scratch HOME with such a file.
 """
 
 import logging
@@ -25,12 +26,23 @@ _OBJECT_STORE_BYTES = 2**30
 
 @contextmanager
 def local_cluster(nodes: int = 1, *, cpus: int = 8) -> Iterator[Cluster]:
-    """Start Ray on loopback, with no usage reports or metadata look-ups, and connect to it until the end.
+    """Starts a Ray cluster on loopback, and connects this process to it until the `with` block ends.
 
-    Each node offers `cpus` logical CPUs. Ray's own processes have a scratch folder as HOME. Meanwhile,
-    RAY_ADDRESS lets child processes join with `ray.init()`.
+    The cluster sends no usage reports and makes no cloud metadata look-ups. Its processes have a scratch
+    folder as HOME. Within the block, RAY_ADDRESS is set, so that child processes can join with `ray.init()`.
+
+    Args:
+        nodes: How many Ray nodes to start.
+        cpus: How many logical CPUs each node offers.
+
+    Yields:
+        Ray's `Cluster` object, with which nodes can be added and removed.
+
+    Raises:
+        ValueError: An argument is invalid, or this process is already connected to a Ray cluster.
     """
-    nodes, cpus = checks.whole_number("nodes", nodes, minimum=1), checks.whole_number("cpus", cpus)
+    nodes = checks.whole_number("nodes", nodes, minimum=1)
+    cpus = checks.whole_number("cpus", cpus)
     if ray.is_initialized():
         raise InvalidValueError("this process is already connected to a Ray cluster")
     own_home = os.path.expanduser("~")
@@ -44,7 +56,8 @@ def local_cluster(nodes: int = 1, *, cpus: int = 8) -> Iterator[Cluster]:
         stack.callback(ray.shutdown)
         for _ in range(nodes):
             cluster.add_node(num_cpus=cpus, object_store_memory=_OBJECT_STORE_BYTES, include_dashboard=False)
-        os.environ["HOME"] = own_home  # Else a store under ~ would go with the scratch folder.
+        # HOME is put back in this process, or a store under ~ would be deleted with the scratch folder.
+        os.environ["HOME"] = own_home
         if (token := Path(home, ".ray/auth_token")).exists():
             os.environ["RAY_AUTH_TOKEN_PATH"] = str(token)
         os.environ["RAY_ADDRESS"] = cluster.address
@@ -57,7 +70,8 @@ def _environment(home: str) -> dict[str, str]:
         "HOME": home,
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_TMPDIR": home,  # Else a plain ray.init() elsewhere on the machine could find this cluster.
+        # Without a folder of its own, a plain ray.init() elsewhere on the machine could find this cluster.
+        "RAY_TMPDIR": home,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_enable_worker_prestart": "0",

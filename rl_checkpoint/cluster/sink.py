@@ -1,4 +1,8 @@
-"""`RaySink`: storage-unit actors in front of a sink that only they need to reach."""
+"""`RaySink`, a sink for workers that have no shared file system and no credentials for a bucket.
+
+Workers send their batches to *storage units*, which are Ray actors (`unit.py`). Only the units need to reach
+the real storage, which is called the *backing*.
+"""
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,7 +14,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rl_checkpoint.cluster.unit import MARKER_PREFIX, Failure, StorageUnit, shard_of
+from rl_checkpoint.cluster.unit import MARKER_PREFIX, StorageUnit, UnitFailure, shard_of
 from rl_checkpoint.config import CLOSE_TIMEOUT, REMOTE_SINK_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError, StorageError
 from rl_checkpoint.format import keys
@@ -31,11 +35,27 @@ _UNIT_OPTIONS = {
 
 
 class RaySink(FolderSink):
-    """A sink whose batches go through `units` actors, which write them to `backing` before they answer.
+    """A sink whose batches go through Ray actors, which write them to a backing before they answer.
 
-    `backing` is a sink, or a path or URL that only the units open. All units must reach the same one.
-    They take turns over `nodes` (Ray node ids), or spread over the cluster. Each admits `buffer_bytes`
-    at a time, and further writers wait. A unit that is silent for `timeout` seconds is a `StorageError`.
+    It is a context manager, and can be pickled and sent to any worker. It is durable if its backing is. The
+    actors, called units, are restarted if they die. They end with `close`, or with the process that made
+    them.
+
+    Args:
+        backing: A path or URL that only the units open, or a sink that can be pickled. All units must reach
+            the same storage through it.
+        units: How many units to start. Any number of units can read what another number wrote.
+        nodes: The ids of the Ray nodes that can reach the backing. The units are placed on them in turn. By
+            default they are spread over the cluster.
+        buffer_bytes: How many bytes one unit accepts at a time. Further writers wait, and a larger batch goes
+            in alone.
+        timeout: After how many seconds a unit that has not answered is a `StorageError`, or None for never.
+
+    Raises:
+        ValueError: An argument is invalid, the backing is "memory://" or cannot be pickled, or this process
+            is not connected to Ray.
+        StorageError: A unit cannot reach the backing, sees other storage than the first unit, or does not
+            answer.
     """
 
     def __init__(
@@ -49,18 +69,21 @@ class RaySink(FolderSink):
     ) -> None:
         count = checks.whole_number("units", units, minimum=1)
         buffer_bytes = checks.whole_number("buffer_bytes", buffer_bytes, minimum=1)
-        timeout, pickled = checks.seconds("timeout", timeout), _pickled(backing)
+        timeout = checks.seconds("timeout", timeout)
+        pickled = _pickled(backing)
         if not ray.is_initialized():
             raise InvalidValueError("a RaySink needs a Ray cluster: call ray.init() first")
-        places, marker = _places(nodes), MARKER_PREFIX + keys.token()
-        unit: Any = ray.remote(StorageUnit)
+        strategies = _scheduling_strategies(nodes)
+        marker = MARKER_PREFIX + keys.token()
+        unit_class: Any = ray.remote(StorageUnit)
         actors = tuple(
-            unit.options(scheduling_strategy=places[at % len(places)], **_UNIT_OPTIONS).remote(
-                pickled, marker, buffer_bytes
-            )
-            for at in range(count)
+            unit_class.options(
+                scheduling_strategy=strategies[index % len(strategies)], **_UNIT_OPTIONS
+            ).remote(pickled, marker, buffer_bytes)
+            for index in range(count)
         )
-        self._units, self._owns_units = _Units(actors, marker, timeout), True
+        self._units = _UnitBlobs(actors, marker, timeout)
+        self._owns_units = True
         super().__init__(self._units)
         try:
             self._units.start()
@@ -70,11 +93,14 @@ class RaySink(FolderSink):
 
     @property
     def actors(self) -> tuple[Any, ...]:
-        """The units' actor handles."""
+        """The Ray handles of the units."""
         return self._units.actors
 
     def close(self) -> None:
-        """End the units. What they wrote stays in the backing. A pickled copy leaves them running."""
+        """Ends the units.
+
+        What they wrote stays in the backing. Closing a pickled copy leaves them running.
+        """
         if self._owns_units and ray.is_initialized():
             self._owns_units = False
             self._units.end()
@@ -93,12 +119,14 @@ class RaySink(FolderSink):
 
 
 def _pickled(backing: Sink | Location) -> bytes:
+    """Checks the user's `backing` argument, and pickles it for the units."""
     if backing == "memory://" or isinstance(getattr(backing, "folder", None), MemoryFolder):
         raise InvalidValueError("units cannot share memory://: give a RaySink a shared directory or S3")
     if isinstance(backing, str | os.PathLike):
         backing = os.fspath(backing)
         if isinstance(backing, str) and backing and ":/" not in backing:
-            backing = os.path.abspath(os.path.expanduser(backing))  # The units have folders of their own.
+            # The path is made absolute here, since the units have other working and home directories.
+            backing = os.path.abspath(os.path.expanduser(backing))
     else:
         checked_sink(backing)
     try:
@@ -107,7 +135,7 @@ def _pickled(backing: Sink | Location) -> bytes:
         raise InvalidTypeError(f"the backing cannot be sent to the units: {describe(error)}") from error
 
 
-def _places(nodes: Iterable[str] | None) -> list[object]:
+def _scheduling_strategies(nodes: Iterable[str] | None) -> list[object]:
     if nodes is None:
         return ["SPREAD"]
     if isinstance(nodes, str) or not isinstance(nodes, Iterable):
@@ -121,18 +149,25 @@ def _places(nodes: Iterable[str] | None) -> list[object]:
     return [NodeAffinitySchedulingStrategy(node, soft=True) for node in chosen]
 
 
-class _Units(Blobs):
-    """The units, as `Blobs`. Every request is safe to repeat."""
+class _UnitBlobs(Blobs):
+    """The client of the storage units, as `Blobs`. A hash of each name chooses its unit.
+
+    Ray sends a request again if its unit is restarted, so every request is safe to repeat.
+    """
 
     def __init__(self, actors: tuple[Any, ...], marker: str, timeout: float) -> None:
-        self.actors, self._timeout = actors, timeout
-        self.location, self.durable = marker, False
+        self.actors = actors
+        self._timeout = timeout
+        self.location = marker
+        self.durable = False
 
     def start(self) -> None:
+        """Has the first unit write the marker, and checks that every unit sees it."""
         self._ask(0, "mark")
         self.durable = all(self._ask_all("is_durable"))
 
     def end(self) -> None:
+        """Removes the marker, kills the units, and waits until they are dead."""
         with suppress(CheckpointError):
             self._call("ask", {0: ("unmark",)}, CLOSE_TIMEOUT)
         for actor in self.actors:
@@ -144,10 +179,10 @@ class _Units(Blobs):
                     ray.get(actor.__ray_ready__.options(max_task_retries=0).remote(), timeout=left)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        at = shard_of(name, len(self.actors))
-        # Until there is room, the bytes stay with the writer and out of Ray's object store.
-        (ticket,) = self._call("reserve", {at: (sum(map(len, parts)),)}, self._timeout)
-        self._call("put", {at: (ticket, b"".join(parts))}, self._timeout)
+        index = shard_of(name, len(self.actors))
+        # Room is reserved first, so that waiting bytes stay with their writer and out of Ray's object store.
+        (ticket,) = self._call("reserve", {index: (sum(map(len, parts)),)}, self._timeout)
+        self._call("put", {index: (ticket, b"".join(parts))}, self._timeout)
 
     def get(self, name: str) -> bytes:
         return cast(bytes, self._ask(shard_of(name, len(self.actors)), "get", name))
@@ -156,11 +191,11 @@ class _Units(Blobs):
         shards: dict[int, list[str]] = {}
         for name in names:
             shards.setdefault(shard_of(name, len(self.actors)), []).append(name)
-        self._call("ask", {at: ("delete", shard) for at, shard in shards.items()}, self._timeout)
+        self._call("ask", {index: ("delete", shard) for index, shard in shards.items()}, self._timeout)
 
     def names(self) -> list[str]:
         count = len(self.actors)
-        shards = self._call("ask", {at: ("names", at, count) for at in range(count)}, self._timeout)
+        shards = self._call("ask", {index: ("names", index, count) for index in range(count)}, self._timeout)
         return [name for shard in shards for name in shard]
 
     def sync(self) -> None:
@@ -172,31 +207,33 @@ class _Units(Blobs):
     def discard_unfinished(self, names: Collection[str]) -> None:
         self._ask(0, "discard_unfinished", names)
 
-    def _ask(self, at: int, *request: object) -> Any:
-        return self._call("ask", {at: request}, self._timeout)[0]
+    def _ask(self, index: int, *request: object) -> Any:
+        return self._call("ask", {index: request}, self._timeout)[0]
 
     def _ask_all(self, *request: object) -> list[Any]:
         return self._call("ask", dict.fromkeys(range(len(self.actors)), request), self._timeout)
 
     def _call(self, method: str, requests: Mapping[int, tuple[object, ...]], timeout: float) -> list[Any]:
+        """Calls a method on several units at once. `requests` has the arguments by each unit's index."""
         if not ray.is_initialized():  # Else Ray would start a new cluster.
             raise StorageError("this process is no longer connected to the RaySink's cluster")
-        deadline, replies = Deadline(Clock(), timeout), []
-        refs = {at: getattr(self.actors[at], method).remote(*args) for at, args in requests.items()}
-        for at, ref in refs.items():
+        deadline = Deadline(Clock(), timeout)
+        replies = []
+        refs = {index: getattr(self.actors[index], method).remote(*args) for index, args in requests.items()}
+        for index, ref in refs.items():
             try:
-                # `ray.get` would complain in the threads of an asyncio actor.
+                # `ray.get` would log a warning if this runs in a thread of an asyncio actor.
                 reply = ref.future().result(min(deadline.remaining, 1e9))
             except TimeoutError:
                 for unanswered in refs.values():
                     ray.cancel(unanswered)
-                raise StorageError(f"storage unit {at} did not answer within {timeout:.3g} s") from None
+                raise StorageError(f"storage unit {index} did not answer within {timeout:.3g} s") from None
             except RayError as error:
                 raise StorageError(
-                    f"storage unit {at} is gone, as it is once the RaySink is closed or the process that "
+                    f"storage unit {index} is gone, as it is once the RaySink is closed or the process that "
                     f"made it has ended: {describe(error)}"
                 ) from error
-            if isinstance(reply, Failure):
+            if isinstance(reply, UnitFailure):
                 raise reply.error()
             replies.append(reply)
         return replies

@@ -1,7 +1,8 @@
-"""A storage unit: the actor behind a `RaySink`.
+"""The storage unit: a Ray actor that writes a `RaySink`'s batches to the real storage, its *backing*.
 
-Invariant: a unit keeps nothing. It answers only from a backing in which it has found its sink's
-marker, so one that starts where the backing is another, or empty, never calls a batch absent.
+Invariant: a unit keeps no data, so it can be restarted on any node. When a `RaySink` starts, it writes a
+small *marker* blob to the backing, and a unit serves only after it has found that marker. So a unit on a node
+where the path is another directory raises an error, and never reports a batch as absent.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn_future
 from rl_checkpoint.sinks import open_folder
-from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, is_durable, reaching
+from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, as_storage_error, is_durable
 from rl_checkpoint.sinks.directory import DirectoryFolder
 
 MARKER_PREFIX = "ray-sink-"
@@ -29,63 +30,77 @@ _THREADS = 16
 
 
 def shard_of(key: str, units: int) -> int:
+    """Returns the index of the unit that serves this key."""
     return xxhash.xxh3_64_intdigest(key.encode("utf-8", "surrogatepass")) % units
 
 
-class Failure(NamedTuple):
-    """An error as a reply. One that is raised arrives wrapped in Ray's own, and without its errno."""
+class UnitFailure(NamedTuple):
+    """An error that a unit returns as a value.
+
+    Raising it would wrap it in Ray's error, and lose its errno.
+    """
 
     kind: type[Exception]
     message: str
     errno: int | None = None
 
     def error(self) -> Exception:
+        """Rebuilds the error, for the client to raise."""
         error = self.kind(self.message)
         if isinstance(error, OSError):
             error.errno = self.errno
         return error
 
 
-class _Room:
-    """The bytes that are on their way to a unit, or in it. Writers get room in the order they asked."""
+class _ByteBudget:
+    """Limits the bytes that are in a unit or on their way to it.
+
+    Writers are served in the order they asked.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._taken: dict[str, int] = {}
-        self._leases: dict[str, asyncio.TimerHandle] = {}
-        self._turn, self._freed = asyncio.Lock(), asyncio.Event()
+        self._reserved: dict[str, int] = {}
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
+        self._queue_lock = asyncio.Lock()
+        self._freed = asyncio.Event()
 
     async def reserve(self, size: int) -> str:
-        async with self._turn:
-            while self._taken and sum(self._taken.values()) + size > self._size:
+        """Waits until there is room, and returns a ticket. It expires, since its writer may have died."""
+        async with self._queue_lock:
+            while self._reserved and sum(self._reserved.values()) + size > self._size:
                 self._freed.clear()
                 await self._freed.wait()
             ticket = keys.token()
-            self._taken[ticket] = size
-            self._leases[ticket] = asyncio.get_running_loop().call_later(
+            self._reserved[ticket] = size
+            self._expiries[ticket] = asyncio.get_running_loop().call_later(
                 RESERVATION_TIMEOUT, self.free, ticket
             )
             return ticket
 
     def enter(self, ticket: str, size: int) -> str:
-        """The bytes have come. They count even if their lease ran out, or was a dead unit's."""
+        """Counts bytes that have arrived, and returns a ticket that does not expire.
+
+        The bytes count even if their reservation has expired, or was made before the unit was restarted.
+        """
         self.free(ticket)
         ticket = keys.token()
-        self._taken[ticket] = size
+        self._reserved[ticket] = size
         return ticket
 
     def free(self, ticket: str) -> None:
-        if lease := self._leases.pop(ticket, None):
-            lease.cancel()
-        self._taken.pop(ticket, None)
+        if expiry := self._expiries.pop(ticket, None):
+            expiry.cancel()
+        self._reserved.pop(ticket, None)
         self._freed.set()
 
 
-class _Backing:
-    """A unit's work on its backing. All of it blocks."""
+class _UnitBacking:
+    """A unit's operations on its backing. They all block, so the unit runs them in threads."""
 
     def __init__(self, pickled: bytes, marker: str) -> None:
-        self._pickled, self._marker = pickled, marker
+        self._pickled = pickled
+        self._marker = marker
 
     def _open(self) -> Sink:
         backing: str | Sink = cloudpickle.loads(self._pickled)
@@ -93,6 +108,7 @@ class _Backing:
 
     @cached_property
     def _sink(self) -> Sink:
+        """The backing, once the marker has been found in it."""
         sink = self._open()
         absent = isinstance(folder := getattr(sink, "folder", None), DirectoryFolder) and not folder.exists()
         if absent or not isinstance(Fetcher(sink, Deadline(Clock())).batch(self._marker), Batch):
@@ -100,11 +116,12 @@ class _Backing:
                 f"from {socket.gethostname()}, {sink!r} lacks what this RaySink wrote when it started. "
                 "The backing must be shared by every node that a unit runs on, and must not be emptied"
             )
-        abilities_of(sink).sync()  # This unit may have died between showing a name and syncing it.
+        # Before a restart, this unit may have died after naming a file and before syncing that name.
+        abilities_of(sink).sync()
         return sink
 
     def mark(self) -> None:
-        """Write the marker through a separate opening. A backing in this process's memory then lacks it."""
+        """Writes the marker through a separate opening, so a backing in process memory fails the check."""
         sink = self._open()
         if isinstance(folder := getattr(sink, "folder", None), DirectoryFolder):
             folder.make()
@@ -119,18 +136,18 @@ class _Backing:
     def put(self, data: bytes) -> None:
         self._sink.put(Batch.from_bytes(data))
 
-    def get(self, key: str) -> bytes | Failure:
+    def get(self, key: str) -> bytes | UnitFailure:
         sink = self._sink
         try:
             return sink.get(key).to_bytes()
         except KeyError:
-            return Failure(KeyError, key)
+            return UnitFailure(KeyError, key)
 
     def delete(self, names: list[str]) -> None:
         self._sink.delete(names)
 
     def names(self, shard: int, units: int) -> list[str]:
-        """Each unit lists its own keys, since another node may be slow to see them."""
+        """Lists only this unit's own keys, since a node may be slow to see what other nodes have written."""
         listed = self._sink.keys()
         return [key for key in listed if shard_of(key, units) == shard and not key.startswith(MARKER_PREFIX)]
 
@@ -148,22 +165,27 @@ class StorageUnit:
     """The actor. Its methods run on Ray's event loop, and hand the blocking work to threads."""
 
     def __init__(self, pickled_backing: bytes, marker: str, buffer_bytes: int) -> None:
-        self._backing = _Backing(pickled_backing, marker)
-        self._room = _Room(buffer_bytes)
+        self._backing = _UnitBacking(pickled_backing, marker)
+        self._budget = _ByteBudget(buffer_bytes)
         # Writes have slots of their own, so that a read never queues behind slow ones.
-        self._writers, self._others = asyncio.Semaphore(_THREADS), asyncio.Semaphore(_THREADS)
+        self._writers = asyncio.Semaphore(_THREADS)
+        self._others = asyncio.Semaphore(_THREADS)
 
     async def reserve(self, size: int) -> str:
-        return await self._room.reserve(size)
+        """Waits until there is room for `size` bytes, and returns the ticket to pass to `put`."""
+        return await self._budget.reserve(size)
 
     async def put(self, ticket: str, data: bytes) -> Any:
-        ticket = self._room.enter(ticket, len(data))
+        """Writes a serialized batch to the backing. Returns None, or a `UnitFailure`."""
+        ticket = self._budget.enter(ticket, len(data))
         writing = asyncio.ensure_future(_in_slot(self._writers, self._backing.put, data))
-        writing.add_done_callback(lambda _: self._room.free(ticket))
-        return await asyncio.shield(writing)  # The bytes stay in memory even if their writer gives up.
+        writing.add_done_callback(lambda _: self._budget.free(ticket))
+        # The write is shielded: its bytes stay in memory, and must stay counted, even if the writer gives up.
+        return await asyncio.shield(writing)
 
-    async def ask(self, verb: str, *args: object) -> Any:
-        return await _in_slot(self._others, getattr(self._backing, verb), *args)
+    async def ask(self, method: str, *args: object) -> Any:
+        """Calls a method of `_UnitBacking` by name. Returns its result, or a `UnitFailure`."""
+        return await _in_slot(self._others, getattr(self._backing, method), *args)
 
 
 async def _in_slot(slots: asyncio.Semaphore, work: Callable[..., object], *args: object) -> object:
@@ -173,7 +195,7 @@ async def _in_slot(slots: asyncio.Semaphore, work: Callable[..., object], *args:
 
 def _reply(work: Callable[..., object], *args: object) -> object:
     try:
-        with reaching("use a storage unit's backing"):
+        with as_storage_error("use a storage unit's backing"):
             return work(*args)
     except CheckpointError as error:
-        return Failure(type(error), str(error), getattr(error, "errno", None))
+        return UnitFailure(type(error), str(error), getattr(error, "errno", None))

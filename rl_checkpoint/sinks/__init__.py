@@ -1,4 +1,9 @@
-"""Where batches are kept."""
+"""Storage backends, and the functions that choose one from a path or a URL.
+
+A `Sink` stores batches of tokens by key, and users may write their own. A `Folder` stores named blobs, and
+can hold a whole checkpoint store. `base.py` defines both. `directory.py`, `objects.py` (buckets) and
+`memory.py` implement `Folder`, and `FolderSink` makes a sink of any of them.
+"""
 
 import os
 import re
@@ -22,7 +27,7 @@ Location = str | os.PathLike[str]
 
 
 def __getattr__(name: str) -> object:
-    """`TransferQueueSink` loads Ray and torch, so it is imported only when asked for."""
+    """Imports `TransferQueueSink` only when it is asked for, since it loads Ray and torch."""
     if name != "TransferQueueSink":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from rl_checkpoint.sinks import transferqueue
@@ -31,6 +36,7 @@ def __getattr__(name: str) -> object:
 
 
 def open_folder(location: Location) -> Folder:
+    """Returns the folder at a path or URL, without creating it. A bad location raises `ValueError`."""
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
         raise InvalidTypeError(f"a location is a path or a URL, not {checks.shown(location)}")
@@ -50,7 +56,22 @@ def open_folder(location: Location) -> Folder:
 
 
 def open_sink(location: Location) -> Sink:
-    """The sink at a path (created if absent) or a URL such as `"s3://bucket/prefix"`, or a new `"memory://"`."""
+    """Opens a built-in sink.
+
+    Args:
+        location: A directory, as a path or "file:///path", which is created if it is absent; a prefix in an
+            existing bucket, as "s3://bucket/prefix", "gs://bucket/prefix" or "az://container/prefix"; or
+            "memory://", for a new sink in this process's memory. A bucket's endpoint and credentials come
+            from the environment.
+
+    Returns:
+        The sink.
+
+    Raises:
+        ValueError: The location has none of these forms, or a cloud's environment variable is malformed.
+        StorageError: The directory cannot be created, or the bucket cannot be reached.
+        CheckpointError: The extra for that cloud is not installed.
+    """
     folder = open_folder(location)
     folder.make()
     folder.exists()  # In a bucket, this first request shows up a wrong bucket, endpoint or key.

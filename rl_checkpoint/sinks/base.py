@@ -1,4 +1,12 @@
-"""What a sink is, and the one that keeps batches in a folder of named blobs."""
+"""The storage interfaces, and the helpers that every user of storage shares.
+
+- `Sink` is the public interface: a store of token batches by key.
+- `Blobs` is a flat store of named byte strings, and `FolderSink` turns one into a `Sink`.
+- `Folder` adds what a whole checkpoint store needs: subfolders, streamed files and an atomic create.
+
+Invariant: a name is never given other bytes, and a missing blob is told apart from storage that is down.
+Otherwise a retry could damage a checkpoint, or an outage could pass for lost tokens.
+"""
 
 import errno
 import re
@@ -18,23 +26,61 @@ BLOB_NAME = re.compile(r"[0-9A-Za-z][0-9A-Za-z._-]{0,199}")
 
 
 class Sink(Protocol):
-    """A keyed store of batches, used from several threads at once.
+    """A store of token batches by key. Any object with these four methods is a sink.
 
-    A sink whose `put` returns only once the batch would survive a power cut says so with the
-    attribute `durable = True`. It declares anything else that it can do in `abilities`.
+    The methods are called from several threads at once. To be used in another process, a sink must pickle.
+    Any exception other than `get`'s `KeyError` is taken to mean that the storage is down, and never that data
+    is lost.
+
+    A sink should set the attribute `durable = True` if a batch survives a power cut once `put` has returned.
+    Without it, each `Checkpointer.save` copies the batches into the store. A sink that wraps another should
+    copy that one's `durable`, and its `abilities` if it has any.
     """
 
     def put(self, batch: Batch) -> None:
-        """Store the whole batch under `batch.key`, or raise."""
+        """Stores all of `batch.to_bytes()` under `batch.key`, or nothing.
+
+        Args:
+            batch: The batch. Its key is never used for other bytes.
+
+        Raises:
+            Exception: The batch is not known to be stored. A capture then tries again under a new key.
+        """
 
     def get(self, key: str) -> Batch:
-        """The batch. `KeyError` means that it is absent, and nothing else."""
+        """Reads a batch.
+
+        Args:
+            key: The key under which it was put.
+
+        Returns:
+            `Batch.from_bytes` of the stored bytes.
+
+        Raises:
+            KeyError: There is no such batch. Raise it for nothing else, since the tokens then count as lost.
+            DamagedError: The stored bytes are damaged. `Batch.from_bytes` raises it.
+            Exception: The storage cannot be read.
+        """
 
     def delete(self, keys: Iterable[str]) -> None:
-        """Remove these batches. An absent key is no error."""
+        """Removes batches.
+
+        Args:
+            keys: Their keys. An absent key is no error.
+
+        Raises:
+            Exception: A batch could not be removed. A later sweep tries again.
+        """
 
     def keys(self) -> Iterable[str]:
-        """The keys of all stored batches."""
+        """Lists the sink.
+
+        Returns:
+            The keys of all stored batches, in any order.
+
+        Raises:
+            Exception: The storage cannot be listed. Never return a part of the keys in that case.
+        """
 
 
 def _do_nothing(*arguments: object) -> None:
@@ -42,23 +88,26 @@ def _do_nothing(*arguments: object) -> None:
 
 
 class Abilities(NamedTuple):
-    """What a sink can do beyond its four methods. A wrapper keeps them by copying `abilities`."""
+    """The optional operations of a built-in sink, which it declares in its `abilities` attribute."""
 
     location: str | None = None
-    """Equal for two sinks only if they hold the same batches."""
+    """Where the batches lie. It is equal for two sinks only if they hold the same batches."""
     sync: Callable[[], None] = _do_nothing
-    """Make durable the batches of a writer that died after they became visible, and before it synced."""
+    """Makes durable the batches that are visible, but whose writer died before it had synced them."""
     unfinished: Callable[[], list[str]] = list
-    """The keys of puts that have left something behind without ending."""
+    """Lists the keys of puts that never ended and have left something behind, such as a temporary file."""
     discard_unfinished: Callable[[Collection[str]], None] = _do_nothing
+    """Removes what the unfinished puts of these keys have left behind."""
 
 
 def abilities_of(sink: Sink) -> Abilities:
+    """Returns the sink's abilities. For a sink that declares none, each of them does nothing."""
     declared = getattr(sink, "abilities", None)
     return declared if isinstance(declared, Abilities) else Abilities()
 
 
 def checked_sink(sink: Sink) -> Sink:
+    """Returns a user's `sink` argument, or raises `InvalidTypeError` if it lacks one of the four methods."""
     lacks = [name for name in ("put", "get", "delete", "keys") if not callable(getattr(sink, name, None))]
     if lacks:
         raise InvalidTypeError(
@@ -69,22 +118,25 @@ def checked_sink(sink: Sink) -> Sink:
 
 
 def is_durable(sink: Sink) -> bool:
+    """Whether the sink declares that a batch survives a power cut once `put` has returned."""
     return getattr(sink, "durable", False) is True
 
 
 def place_of(sink: Sink) -> object:
-    """A value that is equal for two sinks only if they hold the same batches."""
-    # The id decides, so the sink's own `__eq__` is never asked. The reference keeps the id from reuse.
+    """Returns a value that is equal for two sinks only if they hold the same batches."""
+    # The id comes first, so the sink's own `__eq__` is never called. The reference to the sink keeps its id
+    # from being reused.
     return abilities_of(sink).location or (id(sink), sink)
 
 
 def describe(error: BaseException) -> str:
+    """Returns an error's text for a message, with the name of its type unless it is one of ours."""
     return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
 
 
 @contextmanager
-def reaching(what: str) -> Iterator[None]:
-    """Turn whatever a storage client raises into `StorageError`."""
+def as_storage_error(what: str) -> Iterator[None]:
+    """Turns whatever a storage client raises into a `StorageError` that says "could not {what}"."""
     try:
         yield
     except CheckpointError:
@@ -101,84 +153,217 @@ def _storage_error(what: str, cause: Exception) -> StorageError:
 
 
 def is_out_of_space(error: BaseException) -> bool:
+    """Whether the error means a full disk or an exhausted quota."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def list_keys(sink: Sink) -> list[str]:
-    with reaching("list the sink"):
+    """Returns the keys of all batches in a sink, or raises `StorageError`."""
+    with as_storage_error("list the sink"):
         return list(sink.keys())
 
 
 class Blobs(Protocol):
-    """Named blobs, each written whole or not at all, and durable once the write returns.
+    """A store of named blobs. Each is written whole or not at all.
 
-    A backend that derives from this gets defaults for storage that never shows a partial or unsynced blob.
+    A backend that derives from this gets defaults that suit storage which never shows a partial or unsynced
+    blob.
+
+    Attributes:
+        location: Names the storage in messages. It is equal for two objects only if they hold the same blobs.
+        durable: Whether a blob survives a power cut once its write has returned.
     """
 
     location: str
     durable: bool
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        """Write a blob. If the name is taken, it raises unless the bytes are the same."""
+        """Writes a blob. Writing the same bytes again is no error, so a write can be retried.
+
+        Args:
+            name: The blob's name, which must match `BLOB_NAME`.
+            parts: Its bytes, in pieces that are stored one after the other.
+
+        Raises:
+            StorageError: The write failed, or the name is taken by other bytes.
+        """
 
     def get(self, name: str) -> bytes:
-        """`KeyError` means that the folder is there and the blob is not."""
+        """Reads a blob.
+
+        Args:
+            name: The blob's name.
+
+        Returns:
+            Its bytes.
+
+        Raises:
+            KeyError: The storage is there, and the blob is not.
+            StorageError: The storage is absent or cannot be read.
+        """
 
     def stream(self, name: str) -> Iterator[bytes]:
-        """As `get`, in pieces of about `PIECE_BYTES`."""
+        """Reads a blob without holding all of it in memory. It raises as `get` does.
+
+        Args:
+            name: The blob's name.
+
+        Yields:
+            Its bytes, in pieces of about `PIECE_BYTES`. The default yields one piece.
+        """
         yield self.get(name)
 
-    def delete(self, names: Iterable[str]) -> None: ...
+    def delete(self, names: Iterable[str]) -> None:
+        """Removes blobs.
 
-    def names(self) -> list[str]: ...
+        Args:
+            names: Their names. An absent one is no error.
+
+        Raises:
+            StorageError: A blob could not be removed.
+        """
+
+    def names(self) -> list[str]:
+        """Lists the blobs.
+
+        Returns:
+            The names of all whole blobs, in any order.
+
+        Raises:
+            StorageError: The storage cannot be listed.
+        """
 
     def sync(self) -> None:
-        """See `Abilities`, also for the next two."""
+        """Makes durable the blobs that are visible, but whose writer died before it had synced them.
+
+        Raises:
+            StorageError: The storage cannot be synced.
+        """
         return
 
     def unfinished(self) -> list[str]:
+        """Lists the writes that never ended and have left something behind, such as a temporary file.
+
+        Returns:
+            The names that those blobs were meant to get.
+
+        Raises:
+            StorageError: The storage cannot be listed.
+        """
         return []
 
     def discard_unfinished(self, names: Collection[str]) -> None:
+        """Removes what unfinished writes have left behind.
+
+        Args:
+            names: Names that `unfinished` has returned.
+
+        Raises:
+            StorageError: Something could not be removed.
+        """
         return
 
 
 class Folder(Blobs, Protocol):
-    """Blobs that can hold a whole store."""
+    """A store of blobs that also has subfolders and an atomic create, and so can hold a checkpoint store."""
 
-    def child(self, name: str) -> "Folder": ...
+    def child(self, name: str) -> "Folder":
+        """Names a subfolder, without creating it or checking that it exists.
+
+        Args:
+            name: The subfolder's name.
+
+        Returns:
+            The subfolder.
+        """
 
     def children(self) -> list[str]:
-        """The names of the folders directly inside, sorted. An object store has no empty ones."""
+        """Lists the subfolders. An object store has no empty ones.
+
+        Returns:
+            The names of the folders directly inside this one, sorted.
+
+        Raises:
+            StorageError: The folder cannot be listed.
+        """
 
     def make(self) -> None:
-        """Bring the folder into being, if it takes that."""
+        """Creates the folder and its parents, if they are absent and the backend has real folders.
+
+        Raises:
+            StorageError: The folder cannot be created.
+        """
         return
 
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        """Checks whether the folder is there.
+
+        Returns:
+            True if it is. In an object store, that means that it holds something.
+
+        Raises:
+            StorageError: The storage cannot be reached.
+        """
 
     def inode(self) -> tuple[int, int] | None:
-        """Its device and inode numbers, if it has any. A rename keeps them, and a copy does not."""
+        """Identifies the folder in a way that a rename keeps and a copy does not.
+
+        Returns:
+            Its device and inode numbers, or None if the backend has none.
+
+        Raises:
+            StorageError: The folder is absent or cannot be read.
+        """
         return None
 
     def reading(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """As `get`, through a seekable file that holds little of the blob in memory."""
+        """Opens a blob for reading, without holding all of it in memory. It raises as `get` does.
+
+        Args:
+            name: The blob's name.
+
+        Returns:
+            A context manager that gives a seekable binary file.
+        """
 
     def writing(self, name: str, size: int | None = None) -> AbstractContextManager[BinaryIO]:
-        """As `put`, through a file that cannot seek. If the block raises, nothing is stored.
+        """Opens a new blob for writing, without holding all of it in memory. It raises as `put` does.
 
-        An object store chooses the size of its parts by `size`, which may be off by a factor of two.
+        Args:
+            name: The blob's name, which must match `BLOB_NAME`.
+            size: The expected number of bytes, which may be off by a factor of two. An object store chooses
+                the size of its parts by it.
+
+        Returns:
+            A context manager that gives a binary file which cannot seek. The blob is stored when the block
+                ends. If the block raises, nothing is stored.
         """
 
     def check_can_create(self) -> None:
-        """Raise unless `create` can be trusted here. The first `create` checks it, if nobody has before."""
+        """Checks that `create` is atomic here. The first `create` calls this, if nobody has before.
+
+        Raises:
+            StorageError: The storage ignores the condition, or cannot be reached.
+        """
         return
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
-        """Write unless the name is taken. Of two that race, one gets True."""
+        """Writes a blob only if its name is free. Commits rely on this to keep two writers apart.
+
+        Args:
+            name: The blob's name, which must match `BLOB_NAME`.
+            parts: Its bytes, in pieces that are stored one after the other.
+
+        Returns:
+            Whether the blob was written. Of two calls that race for a name, at most one gets True.
+
+        Raises:
+            StorageError: The write failed, or the storage has no atomic create.
+        """
 
 
 def digest_of(pieces: Iterable[Bytes]) -> bytes:
+    """Hashes bytes that come in pieces, for `check_same`."""
     digest = xxhash.xxh3_128()
     for piece in pieces:
         digest.update(piece)
@@ -186,13 +371,16 @@ def digest_of(pieces: Iterable[Bytes]) -> bytes:
 
 
 def check_same(folder: Blobs, name: str, digest: bytes) -> None:
-    """For a put that finds its name taken. The same bytes are a retry, and others must not replace them."""
+    """Raises `StorageError` unless the stored blob has this digest. A put calls it if its name is taken.
+
+    The same bytes mean that the put is a retry. Other bytes must never replace them.
+    """
     if digest_of(folder.stream(name)) != digest:
         raise StorageError(f"{folder.location}/{name} exists with other contents, and is never replaced")
 
 
 class FolderSink:
-    """A sink with one blob for each batch."""
+    """A `Sink` that stores each batch as one blob, named by its key."""
 
     def __init__(self, folder: Blobs) -> None:
         self.folder = folder

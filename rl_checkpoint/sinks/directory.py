@@ -1,7 +1,8 @@
-"""A folder on a POSIX file system.
+"""The `Folder` for a local or shared POSIX file system.
 
-Invariant: a name appears only for a file that is whole and synced, and a write returns only once
-the name is synced too. So: write a temporary file, sync it, name it, sync the directory.
+Invariant: a file gets its name only when it is whole and synced, and a write returns only once that name is
+synced too. So a kill or a power cut never leaves a partial blob. Each write makes a temporary file, syncs it,
+gives it its name, and syncs the directory.
 """
 
 import errno
@@ -15,10 +16,11 @@ from typing import BinaryIO
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
-from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, Folder, check_same, digest_of, reaching
-from rl_checkpoint.sinks.files import Reader, Writer
+from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, Folder, as_storage_error, check_same, digest_of
+from rl_checkpoint.sinks.files import BlobReader, BlobWriter
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")
+"""Matches a temporary file, and captures the name that it was meant to get."""
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
@@ -37,11 +39,11 @@ class DirectoryFolder(Folder):
         return sorted(name for name in self._entries() if os.path.isdir(self._path(name)))
 
     def make(self) -> None:
-        with reaching(f"create {self.location}"):
+        with as_storage_error(f"create {self.location}"):
             _make(self.location)
 
     def exists(self) -> bool:
-        with reaching(f"read {self.location}"):
+        with as_storage_error(f"read {self.location}"):
             try:
                 os.stat(self.location)
             except (FileNotFoundError, NotADirectoryError):
@@ -49,7 +51,7 @@ class DirectoryFolder(Folder):
             return True
 
     def inode(self) -> tuple[int, int]:
-        with reaching(f"read {self.location}"):
+        with as_storage_error(f"read {self.location}"):
             found = os.stat(self.location)
         return found.st_dev, found.st_ino
 
@@ -59,7 +61,7 @@ class DirectoryFolder(Folder):
 
     @contextmanager
     def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
-        with self._staged(name, self._rename) as append, Writer(append).opened() as file:
+        with self._staged(name, self._rename) as append, BlobWriter(append).opened() as file:
             yield file
 
     def create(self, name: str, parts: Sequence[Bytes]) -> bool:
@@ -69,11 +71,11 @@ class DirectoryFolder(Folder):
         return created[0]
 
     def get(self, name: str) -> bytes:
-        with self._open(name) as file, reaching(f"read {self._path(name)}"):
+        with self._open(name) as file, as_storage_error(f"read {self._path(name)}"):
             return file.read()
 
     def stream(self, name: str) -> Iterator[bytes]:
-        with self._open(name) as file, reaching(f"read {self._path(name)}"):
+        with self._open(name) as file, as_storage_error(f"read {self._path(name)}"):
             yield from _pieces(file)
 
     @contextmanager
@@ -81,14 +83,14 @@ class DirectoryFolder(Folder):
         what = f"read {self._path(name)}"
 
         def read_at(position: int, target: memoryview) -> int:
-            with reaching(what):
+            with as_storage_error(what):
                 file.seek(position)
                 return file.readinto(target)
 
         with self._open(name) as file:
-            with reaching(what):
+            with as_storage_error(what):
                 size = file.seek(0, os.SEEK_END)
-            with Reader(size, read_at).opened() as reader:
+            with BlobReader(size, read_at).opened() as reader:
                 yield reader
 
     def delete(self, names: Iterable[str]) -> None:
@@ -98,7 +100,7 @@ class DirectoryFolder(Folder):
         return [name for name in self._entries() if BLOB_NAME.fullmatch(name)]
 
     def sync(self) -> None:
-        with reaching(f"sync {self.location}"):
+        with as_storage_error(f"sync {self.location}"):
             _sync(self.location)
 
     def unfinished(self) -> list[str]:
@@ -108,48 +110,52 @@ class DirectoryFolder(Folder):
         self._unlink(file for file, name in self._partial_files().items() if name in names)
 
     def _partial_files(self) -> dict[str, str]:
-        """Each temporary file, with the name that it was meant to get."""
+        """Returns each temporary file, with the name that it was meant to get."""
         return {found[0]: found[1] for found in map(_PARTIAL.fullmatch, self._entries()) if found}
 
     def _path(self, name: str) -> str:
         return f"{self.location}/{name}"
 
     def _entries(self) -> list[str]:
-        with reaching(f"list {self.location}"):
+        with as_storage_error(f"list {self.location}"):
             return os.listdir(self.location)
 
     def _unlink(self, names: Iterable[str]) -> None:
-        """A file that cannot be deleted raises only after the others have gone."""
-        stuck = []
+        """Deletes files. If one cannot be deleted, this raises only after it has tried all the others."""
+        failures = []
         for name in names:
             try:
                 os.unlink(self._path(name))
             except FileNotFoundError:
                 pass
             except OSError as error:
-                stuck.append((name, error))
-        if stuck:
-            with reaching(f"delete {self._path(stuck[0][0])}"):
-                raise stuck[0][1]
+                failures.append((name, error))
+        if failures:
+            name, first_error = failures[0]
+            with as_storage_error(f"delete {self._path(name)}"):
+                raise first_error
 
     def _open(self, name: str) -> BufferedReader:
-        with reaching(f"read {self._path(name)}"):
+        with as_storage_error(f"read {self._path(name)}"):
             if BLOB_NAME.fullmatch(name):
                 with suppress(FileNotFoundError):
                     return open(self._path(name), "rb")
-            os.stat(self.location)  # A lost mount is not an absent file.
+            # This raises if the directory is gone too, since a lost mount must not pass for an absent file.
+            os.stat(self.location)
         raise KeyError(name)
 
     def _rename(self, temporary: str, name: str) -> None:
-        """A check and a rename also work on mounts that have no hard links."""
+        """Publishes a file by a check and a rename, which work also on mounts that have no hard links."""
         if os.access(self._path(name), os.F_OK):
-            with open(temporary, "rb") as file, suppress(KeyError):  # It may just have been deleted.
+            # The existing file may be deleted just now, which raises `KeyError` and frees the name.
+            with open(temporary, "rb") as file, suppress(KeyError):
                 check_same(self, name, digest_of(_pieces(file)))
         os.rename(temporary, self._path(name))
 
     def _link(self, temporary: str, name: str) -> bool:
-        # The caller chose this name by those that it saw, which their writer may not have synced.
-        # A power cut must not keep this one and lose them.
+        """Publishes a file by a hard link, which fails if the name is taken. Returns whether it was free."""
+        # The caller chose this name as the next after the files that it saw, whose writer may not have synced
+        # them. The directory is synced first, so that a power cut cannot keep this file and lose those.
         _sync(self.location)
         try:
             os.link(temporary, self._path(name))
@@ -170,32 +176,36 @@ class DirectoryFolder(Folder):
 
     @contextmanager
     def _staged(self, name: str, publish: Callable[[str, str], None]) -> Iterator[Callable[..., None]]:
-        """A function that appends to a temporary file. Once that is synced, `publish` gives it its name."""
+        """Yields a function that appends to a temporary file.
+
+        When the block ends, the file is synced, and `publish(temporary_path, name)` gives it its name.
+        """
         if not BLOB_NAME.fullmatch(name):
             raise InvalidValueError(f"{name!r} cannot be the name of a stored file")
-        temporary, what = self._path(f".{name}.{keys.token()}.tmp"), f"write {self._path(name)}"
+        temporary = self._path(f".{name}.{keys.token()}.tmp")
+        what = f"write {self._path(name)}"
 
         def append(*parts: Bytes) -> None:
-            with reaching(what):
+            with as_storage_error(what):
                 _write(descriptor, parts)
 
         try:
-            with reaching(what):
+            with as_storage_error(what):
                 descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
             try:
                 yield append
-                with reaching(what):
+                with as_storage_error(what):
                     os.fsync(descriptor)
             finally:
-                with reaching(what):
+                with as_storage_error(what):
                     os.close(descriptor)
-            with reaching(what):
+            with as_storage_error(what):
                 publish(temporary, name)
         except BaseException:
             with suppress(OSError):
                 os.unlink(temporary)
             raise
-        with reaching(what):
+        with as_storage_error(what):
             _sync(self.location)
 
 
@@ -204,6 +214,7 @@ def _pieces(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _write(descriptor: int, parts: Sequence[Bytes]) -> None:
+    """Writes all the parts, though one `writev` may write only some of their bytes."""
     rest = [memoryview(part) for part in parts]
     while rest:
         written = os.writev(descriptor, rest)
@@ -225,9 +236,11 @@ def _sync(directory: str) -> None:
 
 
 def _make(directory: str) -> None:
+    """Creates a directory and its missing parents, and syncs the name of each."""
     parent = os.path.dirname(directory)
     if os.path.isdir(directory):
-        # Whoever made it may have died before syncing. The parent need not be ours to open.
+        # The process that made the directory may have died before syncing its name. The parent may belong to
+        # another user, and then cannot be opened for that.
         with suppress(PermissionError):
             if os.access(directory, os.W_OK):
                 _sync(parent)

@@ -1,7 +1,8 @@
-"""The file objects through which a blob is written and read a piece at a time.
+"""File objects that read and write a blob a piece at a time, for states too large to copy in memory.
 
-Libraries such as torch catch a file's errors, and raise others that hide the cause. So each file keeps
-its first failure, and raises it again when its `with` block ends.
+A backend supplies one function that moves bytes, and gets a binary file that `torch.save` or NumPy can use.
+Such libraries catch a file's errors, and raise others that hide the cause. So each file keeps its first
+failure, and raises that again when the `with` block of `opened` ends.
 """
 
 import io
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
 
 
-class _File(io.RawIOBase):
-    """A position in a blob, and the first failure of its storage."""
+class _BlobFile(io.RawIOBase):
+    """What a reader and a writer share: the position in the blob, and the storage's first failure."""
 
     def __init__(self) -> None:
         self._position = 0
@@ -27,6 +28,7 @@ class _File(io.RawIOBase):
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
+        """Yields this file, and closes it. A failure of the storage replaces any error of the block."""
         try:
             with self:
                 yield cast(BinaryIO, self)
@@ -34,7 +36,8 @@ class _File(io.RawIOBase):
             if not self._failures:
                 raise
         if self._failures:
-            raise self._failures.pop()  # Keeping it would make a reference cycle through its traceback.
+            # The error is popped, since keeping it would make a reference cycle through its traceback.
+            raise self._failures.pop()
 
     @contextmanager
     def _using_storage(self) -> Iterator[None]:
@@ -49,12 +52,12 @@ class _File(io.RawIOBase):
             raise
 
 
-class Writer(_File):
-    """Hands each write to `take`, which must use all of it, and keep no reference to it."""
+class BlobWriter(_BlobFile):
+    """A file that passes each write to `consume`, which must use all of it and keep no reference to it."""
 
-    def __init__(self, take: Callable[[memoryview], object]) -> None:
+    def __init__(self, consume: Callable[[memoryview], object]) -> None:
         super().__init__()
-        self._take = take
+        self._consume = consume
 
     def writable(self) -> bool:
         return True
@@ -63,17 +66,22 @@ class Writer(_File):
         with self._using_storage():
             view = memoryview(data)
             if view.nbytes:
-                self._take(view.cast("B"))
+                self._consume(view.cast("B"))
         self._position += view.nbytes
         return view.nbytes
 
 
-class Reader(_File):
-    """`read_at(position, target)` fills the start of `target`, and returns how many bytes that took."""
+class BlobReader(_BlobFile):
+    """A seekable file of `size` bytes.
+
+    `read_at(position, target)` must copy bytes from that position into `target`, and return how many. It need
+    not fill `target`.
+    """
 
     def __init__(self, size: int, read_at: Callable[[int, memoryview], int]) -> None:
         super().__init__()
-        self._size, self._read_at = size, read_at
+        self._size = size
+        self._read_at = read_at
 
     def readable(self) -> bool:
         return True
@@ -89,8 +97,9 @@ class Reader(_File):
         return position
 
     def readinto(self, target: "WriteableBuffer", /) -> int:
-        """Unlike most raw files, it stops short only at the end."""
-        view, start = memoryview(target), self._position
+        """Fills `target`. Unlike most raw files, this one reads less only at the end of the blob."""
+        view = memoryview(target)
+        start = self._position
         rest = view.cast("B")[: max(self._size - start, 0)] if view.nbytes else None
         with self._using_storage():
             while rest and (count := self._read_at(self._position, rest)):
@@ -106,8 +115,11 @@ class Reader(_File):
         return self.read()
 
 
-def copy_start(source: "ReadableBuffer", position: int, target: memoryview) -> int:
-    """A `read_at` for bytes that are in memory."""
+def read_from_buffer(source: "ReadableBuffer", position: int, target: memoryview) -> int:
+    """Copies as much of `source`, from `position` on, as fits into `target`.
+
+    Returns how many bytes that is.
+    """
     piece = memoryview(source)[position : position + len(target)]
     target[: len(piece)] = piece
     return len(piece)

@@ -1,4 +1,4 @@
-"""A folder in this process's memory."""
+"""The `Folder` behind "memory://". It serves tests, and rollouts that need not outlive the process."""
 
 import io
 import threading
@@ -10,11 +10,11 @@ from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.sinks.base import Folder, check_same, digest_of
-from rl_checkpoint.sinks.files import Writer
+from rl_checkpoint.sinks.files import BlobWriter
 
 
 class MemoryFolder(Folder):
-    """Blobs in a dict."""
+    """Blobs in a dict. It refuses to be pickled, since another process would write to a copy."""
 
     durable = False
 
@@ -40,7 +40,7 @@ class MemoryFolder(Folder):
     @contextmanager
     def writing(self, name: str, size: int | None = None) -> Iterator[BinaryIO]:
         buffer = io.BytesIO()
-        with Writer(buffer.write).opened() as file:
+        with BlobWriter(buffer.write).opened() as file:
             yield file
         self.put(name, [buffer.getvalue()])
 

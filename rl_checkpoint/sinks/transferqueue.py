@@ -1,8 +1,11 @@
-"""A sink in a TransferQueue deployment. Needs the `transferqueue` extra.
+"""A sink in TransferQueue, the in-memory data store that trainers such as verl run on Ray.
 
-A batch is one row, which counts once it is tagged. TransferQueue turns a key into a row number first,
-moves the data afterwards, and gives a cleared row's number to the next put. So every read and write ends
-by checking that the row is still its key's, and a row is not cleared while its put may be under way.
+It needs the `transferqueue` extra. Each batch is one row, and counts as stored only once its row has been
+given a tag, which is the last step of a put.
+
+TransferQueue first turns a key into a row number, moves the data afterwards, and gives a cleared row's number
+to the next put. So every read and write ends by checking that the row still belongs to its key, and a row is
+not cleared while its put may be under way.
 """
 
 import asyncio
@@ -23,7 +26,7 @@ from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn_or_raise
-from rl_checkpoint.sinks.base import Blobs, FolderSink, check_same, digest_of, reaching
+from rl_checkpoint.sinks.base import Blobs, FolderSink, as_storage_error, check_same, digest_of
 
 with versions.importing("transfer_queue"):
     from transfer_queue import StorageKeyNotFoundError  # type: ignore[import-untyped]
@@ -37,18 +40,28 @@ _FIELD = "rl_checkpoint_batch"
 
 
 class TransferQueueSink(FolderSink):
-    """Batches in one partition of the TransferQueue that runs on this Ray cluster. It is not durable.
+    """A sink in one partition of the TransferQueue that runs on this Ray cluster.
 
-    It never starts or ends the deployment, and follows it through a restart. A request that gets no
-    answer within `timeout` seconds is a `StorageError`.
+    TransferQueue keeps its data in memory, so the sink is not durable, and `Checkpointer.save` copies its
+    batches into the store. The sink never starts or ends TransferQueue, and reconnects if that is restarted.
+    It can be pickled, and used from any thread of any process on the cluster.
+
+    Args:
+        partition: The partition's name. Nothing else may write to it.
+        timeout: After how many seconds without an answer a request raises `StorageError`, or None for never.
+
+    Raises:
+        ValueError: An argument is invalid.
+        StorageError: This process is not connected to Ray, or no TransferQueue runs there or answers.
     """
 
     def __init__(
         self, partition: str = "rl_checkpoint", *, timeout: float | None = REMOTE_SINK_TIMEOUT
     ) -> None:
-        self._rows = _Rows(checks.name("partition", partition), checks.seconds("timeout", timeout))
+        self._rows = _PartitionBlobs(checks.name("partition", partition), checks.seconds("timeout", timeout))
         super().__init__(self._rows)
-        self._rows.names()  # A missing deployment is an error here, not at the first cut.
+        # This first request makes a missing deployment raise now, and not at the first cut.
+        self._rows.names()
 
     def get(self, key: str) -> Batch:
         batch = super().get(key)
@@ -60,20 +73,21 @@ class TransferQueueSink(FolderSink):
         return f"<TransferQueueSink in partition {self._rows.partition!r}>"
 
 
-class _Rows(Blobs):
-    """A partition, as `Blobs`.
+class _PartitionBlobs(Blobs):
+    """One partition of TransferQueue, as `Blobs`.
 
-    Data goes straight to the client's storage manager: its `put` and `get_data` would change the number
-    of threads that torch uses in the engine's process.
+    Data goes straight to the client's storage manager, because the client's own `put` and `get_data` would
+    change the number of threads that torch uses in the engine's process.
     """
 
     durable = False
 
     def __init__(self, partition: str, timeout: float) -> None:
-        self.partition, self._timeout = partition, timeout
+        self.partition = partition
+        self._timeout = timeout
         self.location = f"transferqueue://{keys.token()}"
         self._unfinished: dict[str, Deadline] = {}
-        """For each row without a tag, when its put must have given up."""
+        """For each row without a tag, the time by which its put must have given up."""
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         data = TensorDict({_FIELD: NonTensorStack(b"".join(parts))}, batch_size=[1])
@@ -83,7 +97,7 @@ class _Rows(Blobs):
             if any(tag.get(_FIELD) for tag in row.get_all_custom_meta()):
                 return False
             await client.storage_manager.put_data(data, row)
-            # That returns also when the controller never heard of the data.
+            # `put_data` returns normally even if the controller never heard of the data.
             if not await self._still_holds(client, name, row):
                 raise StorageError(f"TransferQueue did not record batch {name}")
             row.update_custom_meta([{_FIELD: True}])
@@ -120,16 +134,20 @@ class _Rows(Blobs):
         return [name for name, tag in self._tags().items() if tag.get(_FIELD)]
 
     def unfinished(self) -> list[str]:
-        """The rows that have been without a tag for so long that their puts have given up."""
-        known, new = self._unfinished, Deadline(Clock(), 2 * self._timeout)
-        self._unfinished = {name: known.get(name, new) for name, tag in self._tags().items() if not tag}
+        """Returns the rows that have been without a tag for so long that their puts have given up."""
+        known = self._unfinished
+        new_deadline = Deadline(Clock(), 2 * self._timeout)
+        self._unfinished = {
+            name: known.get(name, new_deadline) for name, tag in self._tags().items() if not tag
+        }
         return [name for name, deadline in self._unfinished.items() if deadline.expired]
 
     def discard_unfinished(self, names: Collection[str]) -> None:
         self._clear(set(names))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_unfinished": {}}  # Those times mean nothing on another host.
+        # The deadlines are on this host's clock, and mean nothing on another.
+        return {**self.__dict__, "_unfinished": {}}
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         listed = self._run("list", lambda client: client.async_kv_list(self.partition))
@@ -149,11 +167,11 @@ class _Rows(Blobs):
         return row.select_fields([_FIELD]) if row.size and _FIELD in row.field_names else None
 
     async def _still_holds(self, client: Any, name: str, row: Any) -> bool:
-        now = await self._filled_row(client, name)
-        return now is not None and list(now.global_indexes) == list(row.global_indexes)
+        current = await self._filled_row(client, name)
+        return current is not None and list(current.global_indexes) == list(row.global_indexes)
 
     def _run(self, what: str, work: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
-        with reaching(f"{what} TransferQueue"):
+        with as_storage_error(f"{what} TransferQueue"):
             return _connection.run(work, Deadline(Clock(), self._timeout))
 
 
@@ -166,9 +184,11 @@ def _controller() -> Any:
         raise StorageError("no TransferQueue runs on this Ray cluster: call transfer_queue.init()") from None
 
 
-def _join(controller: Any, deadline: Deadline) -> Any:
+def _connect(controller: Any, deadline: Deadline) -> Any:
+    """Returns a new client of the deployment that this controller belongs to."""
     config = None
-    while config is None:  # The controller has none until the storage units are up.
+    # The controller has no config until the storage units are up.
+    while config is None:
         try:
             config = controller.get_config.remote().future().result(min(deadline.remaining, 1e9))
         except TimeoutError:
@@ -183,10 +203,10 @@ def _join(controller: Any, deadline: Deadline) -> Any:
     return client
 
 
-class _Connection:
-    """This process's client, on an event loop of its own. It is made anew when the deployment is restarted.
+class _QueueConnection:
+    """This process's client, on an event loop of its own. It reconnects if the deployment is restarted.
 
-    The package's own global client will not do. It is the trainer's to close, it outlives a restart of the
+    TransferQueue's own global client will not do. It is the trainer's to close, it outlives a restart of the
     deployment, two threads can make it at once, and it waits for a dead controller for ever.
     """
 
@@ -197,7 +217,7 @@ class _Connection:
         self._client: Any = None
 
     def run(self, work: Callable[[Any], Coroutine[Any, Any, T]], deadline: Deadline) -> T:
-        """Await `work(client)` against the deployment that runs now."""
+        """Runs `work(client)` on the current deployment. A timeout or a restart raises `StorageError`."""
         with self._lock:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
@@ -205,7 +225,8 @@ class _Connection:
                 self._loop = loop
             controller = _controller()
             if controller != self._controller:
-                old, self._client = self._client, _join(controller, deadline)
+                old = self._client
+                self._client = _connect(controller, deadline)
                 self._controller = controller
                 if old:
                     self._loop.call_soon_threadsafe(old.close)
@@ -223,4 +244,4 @@ class _Connection:
             future.cancel()
 
 
-_connection = _Connection()
+_connection = _QueueConnection()

@@ -152,7 +152,9 @@ def test_an_actor_that_ray_restarts_fails_the_save_until_its_calls_are_recovered
 
 def test_the_channel_answers_only_who_has_the_secret():
     asked = []
-    address = channel.serve("127.0.0.1", lambda question: channel.Answer(asked.append(question) or "hello"))
+    address = channel.serve(
+        "127.0.0.1", lambda question: channel.ChannelReply(asked.append(question) or "hello")
+    )
     with pytest.raises(ConnectionError):
         channel.ask(address._replace(secret=bytes(32)), "first", 30, Deadline(Clock()))
     with socket.create_connection(address[:2]):  # One who says nothing holds up nobody.

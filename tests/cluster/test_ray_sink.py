@@ -15,7 +15,7 @@ from unit_backings import NodeLocal, Steered
 
 from rl_checkpoint import Checkpointer, DamagedError, StorageError, open_sink, sweep
 from rl_checkpoint.cluster.sink import RaySink
-from rl_checkpoint.cluster.unit import _Room, shard_of
+from rl_checkpoint.cluster.unit import _ByteBudget, shard_of
 from rl_checkpoint.runtime.pool import spawn_future
 from rl_checkpoint.testing import SinkConformance
 from rl_checkpoint.testing.conformance import _batches
@@ -177,9 +177,9 @@ def test_room_that_a_dead_writer_asked_for_is_given_back(monkeypatch):
     monkeypatch.setattr("rl_checkpoint.cluster.unit.RESERVATION_TIMEOUT", 0.05)
 
     async def play():
-        room = _Room(10)
-        await room.reserve(10)
-        waiting = asyncio.create_task(room.reserve(50))
+        budget = _ByteBudget(10)
+        await budget.reserve(10)
+        waiting = asyncio.create_task(budget.reserve(50))
         await asyncio.sleep(0)
         assert not waiting.done()
         await asyncio.wait_for(waiting, 60)
