@@ -1,4 +1,8 @@
-"""What must stay the same for a restarted slime job to rebuild its lost weights. It does not import slime."""
+"""Hashes what must be unchanged for a restarted slime job to reuse the rollouts of its unsaved steps.
+
+That is the job's settings and code (its *identity*), the weights that it starts from, and each batch that it
+trains. This file does not import slime.
+"""
 
 import json
 import re
@@ -14,9 +18,9 @@ import xxhash
 from rl_checkpoint.checkpoint.identity import as_plain_data
 from rl_checkpoint.checkpoint.sources import file_to_import, text_of
 
-_HARMLESS = re.compile(
+_IGNORED_SETTINGS = re.compile(
     r"""
-    # Where things lie. slime sets the second line by whether it has found a checkpoint.
+    # Paths. slime itself sets those in the second line, by whether it has found a checkpoint.
     hf_checkpoint | tokenizer_model | prompt_data | ref_load | opd_teacher_load | .*_dir
     | load | ckpt_step | finetune | no_load_(optim|rng) | start_rollout_id
     # The servers, and how weights and requests get to them.
@@ -28,28 +32,36 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-"""The settings that cannot change the weights. One that is not known here counts, as a newer slime's does."""
-_LENGTH = ("num_rollout", "num_epoch")
+"""The settings that cannot change the weights, and so are left out of the job's identity.
+
+Any other setting counts, including one that a newer slime adds.
+"""
+_RUN_LENGTH_SETTINGS = ("num_rollout", "num_epoch")
+"""These change the weights only if the learning rate follows a schedule over the run's length."""
 _ROLLOUT_CODE = re.compile(
     r"(data_source|rollout_(function|sample_.*|all_samples_.*)|.*_filter"
     r"|custom_(generate_function|rm|reward_post_process|convert_samples_to_train_data))_path"
 )
-"""These name functions that run beside the data source. The others may import only in a training process."""
-_PLACES, _BYTES = 8, 4_096
-"""How much of each file of a checkpoint is read to name it."""
+"""The settings that name functions which run in this process, and so can be imported here.
+
+Other functions may import only in a training process, so their files are read as text.
+"""
+_SAMPLES_PER_FILE = 8
+_SAMPLE_BYTES = 4_096
+"""`weights_name` reads this many samples, of this size, from each file of a checkpoint."""
 
 
 def identity_of(args: Namespace, load_function: Callable[[str], object]) -> dict[str, Any]:
-    """The hyperparameters of a job, its user's functions, and the models that its loss compares with."""
+    """Returns a job's hyperparameters, its user's functions, and the models that its loss compares with."""
     settings = vars(args)
     has_fixed_rate = settings.get("lr_decay_style") == "constant" and not settings.get("lr_warmup_fraction")
     identity: dict[str, Any] = {}
     for name, value in settings.items():
-        if _HARMLESS.fullmatch(name) or (has_fixed_rate and name in _LENGTH):
+        if _IGNORED_SETTINGS.fullmatch(name) or (has_fixed_rate and name in _RUN_LENGTH_SETTINGS):
             continue
         paths = [value] if isinstance(value, str) else value
         if name.endswith("_path") and isinstance(paths, list):
-            read = load_function if _ROLLOUT_CODE.fullmatch(name) else _content
+            read = load_function if _ROLLOUT_CODE.fullmatch(name) else _file_text
             identity[name] = [read(str(path)) for path in paths]
         else:
             identity[name] = as_plain_data(value)
@@ -61,25 +73,26 @@ def identity_of(args: Namespace, load_function: Callable[[str], object]) -> dict
 
 
 def weights_name(folder: str | Path) -> str:
-    """Names a checkpoint by its files' names and sizes and samples of their bytes, wherever it lies.
+    """Names a checkpoint by its files' names, sizes and sampled bytes, so the name survives a move.
 
-    A folder that this process cannot see gets a name that nothing else has.
+    A folder that this process cannot see gets a random name, which matches nothing that is stored.
     """
-    root, digest = Path(folder), xxhash.xxh3_128()
+    root = Path(folder)
+    digest = xxhash.xxh3_128()
     files = [path for path in sorted(root.rglob("*")) if path.is_file()]
     files = [path for path in files if not any(part[0] == "." for part in path.relative_to(root).parts)]
     for path in files:
         size = path.stat().st_size
         digest.update(repr((str(path.relative_to(root)), size)).encode())
         with path.open("rb") as file:
-            for place in range(_PLACES):
-                file.seek(size * place // _PLACES)
-                digest.update(file.read(_BYTES))
+            for sample in range(_SAMPLES_PER_FILE):
+                file.seek(size * sample // _SAMPLES_PER_FILE)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest() if files else uuid.uuid4().hex
 
 
 def batch_digest(samples: object) -> str:
-    """Hashes the tokens and labels of a rollout. Replay may give a group's answers in another order."""
+    """Hashes the tokens and labels of a rollout's samples, in any order, since a replay may reorder them."""
     digests = (
         xxhash.xxh3_128_digest(
             np.asarray(sample.tokens, np.int64).tobytes() + json.dumps(as_plain_data(sample.label)).encode()
@@ -90,7 +103,7 @@ def batch_digest(samples: object) -> str:
 
 
 def flattened(samples: Any) -> Iterator[Any]:
-    """The samples in lists of any depth."""
+    """Yields the samples in nested lists of any depth."""
     if isinstance(samples, list | tuple):
         for item in samples:
             yield from flattened(item)
@@ -98,8 +111,8 @@ def flattened(samples: Any) -> Iterator[Any]:
         yield samples
 
 
-def _content(path: str) -> object:
-    """The text of a file of settings, or a function's name with the text of its module."""
+def _file_text(path: str) -> object:
+    """Returns the text of a settings file, or a function's dotted name with the text of its module."""
     if Path(path).suffix in (".yaml", ".yml", ".json"):
         return text_of(path)
     module = path.rpartition(".")[0]

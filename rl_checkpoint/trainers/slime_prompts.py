@@ -1,10 +1,15 @@
-"""Gives a restarted slime job the groups of prompts that it trained before. It does not import slime.
+"""Gives a restarted slime job the same groups of prompts that it trained before the kill.
 
-Two things would otherwise change its batches. The asynchronous loop saves its data source after the next
-rollout has taken its prompts, so a restart skips those. And a rollout that asks for more groups than it
-needs trains the first to be scored, which is a race.
+A *group* is the samples of one prompt. Stored rollouts can be reused only if the batches are the same, and
+two things would change them:
 
-Invariant: the data source is asked for as many groups as in the lost run, so it ends in the same state.
+1. slime's asynchronous loop saves its data source after the next rollout has taken its prompts, so a restart
+   would skip those. They are stored with the checkpoint, and given out first.
+2. A rollout that asks for more groups than it needs trains the first to be scored, which is a race. The
+   winners are recorded in a file, and a restart is given only those.
+
+Invariant: the data source is asked for as many groups as before the kill, so it ends in the same state. This
+file does not import slime.
 """
 
 import json
@@ -25,77 +30,97 @@ Groups = list[list[Any]]
 _KEPT_CHOICES = 256
 
 
-class _Choice(NamedTuple):
-    """How many groups a rollout asked for each time, and the places among them of those that it trained."""
+class _GroupChoice(NamedTuple):
+    """Which groups a rollout trained."""
 
     counts: list[int]
-    places: list[int]
+    """How many groups it asked for in each call of `get_samples`."""
+    positions: list[int]
+    """The positions, among all those groups, of the ones that it trained."""
 
 
-class Prompts:
-    """`choices_file` keeps which groups each rollout has trained. With None, that is left to the race."""
+class PromptReplay:
+    """Stands between slime's rollouts and its data source. Call `begin` and `end` around each rollout.
+
+    `choices_file` records which groups each rollout has trained. With None, a restart races again.
+    """
 
     def __init__(self, choices_file: Path | None) -> None:
         self._file = choices_file
-        self._choices: dict[str, _Choice] = {}
+        self._choices: dict[str, _GroupChoice] = {}
         self._untrained: Groups = []
-        """Groups from the restored checkpoint, which the data source's own state is already past."""
+        """The groups from the restored checkpoint that the data source's own cursor has already passed."""
         self.begin("", may_run_ahead=False)
 
     def load(self, untrained: list[bytes]) -> None:
+        """Takes the groups that `untrained` returned for the restored checkpoint."""
         self._untrained = [pickle.loads(group) for group in untrained]
 
     def catch_up(self) -> None:
-        """The gateway has lost steps to give back, so each rollout gets only the groups that it trained."""
+        """Reads the recorded choices, so that each lost rollout gets only the groups that it trained."""
         if self._file:
             with suppress(OSError, ValueError, TypeError):
                 stored = dict(json.loads(self._file.read_bytes()))
-                self._choices = {name: _Choice(*choice) for name, choice in stored.items()}
+                self._choices = {name: _GroupChoice(*choice) for name, choice in stored.items()}
 
     def begin(self, name: str, *, may_run_ahead: bool) -> None:
-        """`name` tells the rollout from any that follows other batches."""
-        self._name, self._lost_choice = name, self._choices.get(name)
+        """Starts a rollout.
+
+        `name` is the key of its choice, and must differ for a rollout that follows other batches. With
+        `may_run_ahead`, its groups are copied, in case a save comes before they are trained.
+        """
+        self._name = name
+        self._lost_choice = self._choices.get(name)
         self._counts: list[int] = []
         self._indices: list[int | None] = []
-        """That of the first sample of each group that was taken."""
-        self._taken: list[bytes] | None = [] if may_run_ahead else None
-        self._has_returns = False
+        """The index of the first sample of each group that this rollout has taken."""
+        self._pickled_groups: list[bytes] | None = [] if may_run_ahead else None
+        self._has_returned_groups = False
 
     def get(self, count: int, draw: Callable[[int], Groups]) -> Groups:
-        """`draw` is the data source's own `get_samples`."""
-        choice, self._lost_choice = self._lost_choice, None
+        """Returns the groups for one call of `get_samples`. `draw` is the data source's own method."""
+        choice = self._lost_choice
+        self._lost_choice = None
         if choice is None:
             return self._take(count, draw)
         groups = [group for asked in choice.counts for group in self._take(asked, draw)]
-        return [groups[place] for place in choice.places if place < len(groups)]
+        return [groups[position] for position in choice.positions if position < len(groups)]
 
     def _take(self, count: int, draw: Callable[[int], Groups]) -> Groups:
-        groups, self._untrained = self._untrained[:count], self._untrained[count:]
+        groups = self._untrained[:count]
+        self._untrained = self._untrained[count:]
         if len(groups) < count:
             groups += draw(count - len(groups))
         self._counts.append(count)
         self._indices += map(_first_index, groups)
-        if self._taken is not None:
+        if self._pickled_groups is not None:
             try:
-                self._taken += [pickle.dumps(group) for group in groups]
+                self._pickled_groups += [pickle.dumps(group) for group in groups]
             except (pickle.PickleError, TypeError, AttributeError) as error:
                 log.warning("a restart will skip this rollout's prompts, which cannot be pickled: %s", error)
-                self._taken = None
+                self._pickled_groups = None
         return groups
 
     def returned(self) -> None:
-        """The data source has got groups back. It may save them, and a restart must not have them twice."""
-        self._has_returns = True
+        """Notes that the rollout has given groups back to the data source.
+
+        The data source may save those itself, so they are not stored here, or a restart would have them
+        twice.
+        """
+        self._has_returned_groups = True
 
     def end(self, batch: Groups) -> None:
-        if self._file is None or self._has_returns or len(batch) >= len(self._indices):
+        """Ends a rollout. If it trains fewer groups than it took, this records which ones `batch` has."""
+        if self._file is None or self._has_returned_groups or len(batch) >= len(self._indices):
             return
-        place_of = {index: place for place, index in enumerate(self._indices)}
+        position_of = {index: position for position, index in enumerate(self._indices)}
         trained = set(map(_first_index, batch))
-        if len(place_of) < len(self._indices) or len(trained & place_of.keys()) < len(batch):
+        if len(position_of) < len(self._indices) or len(trained & position_of.keys()) < len(batch):
             return  # The samples' indices do not say which groups they are.
         self._choices.pop(self._name, None)
-        self._choices[self._name] = _Choice(list(self._counts), sorted(map(place_of.__getitem__, trained)))
+        self._choices[self._name] = _GroupChoice(
+            list(self._counts), sorted(map(position_of.__getitem__, trained))
+        )
         self._choices = dict(list(self._choices.items())[-_KEPT_CHOICES:])
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -105,8 +130,12 @@ class Prompts:
             log.warning("a resume may not catch up with this step: %s", error)
 
     def untrained(self, *, is_ahead: bool) -> list[bytes]:
-        """What a checkpoint needs for `load`. `is_ahead` says that it has not trained the last rollout."""
-        taken = self._taken if is_ahead and not self._has_returns else None
+        """Returns the pickled groups to store with a checkpoint, for `load`.
+
+        `is_ahead` says that the last rollout has taken its prompts, and the checkpoint has not been trained
+        on them.
+        """
+        taken = self._pickled_groups if is_ahead and not self._has_returned_groups else None
         return [*(taken or ()), *map(pickle.dumps, self._untrained)]
 
 

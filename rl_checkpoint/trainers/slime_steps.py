@@ -1,9 +1,14 @@
 """Turns slime's rollouts, evaluations and saves into reports for the gateway. It does not import slime.
 
-Step n is the weights that rollouts 0 to n - 1 have trained, so slime's checkpoint n is step n + 1.
+The gateway counts steps, and slime counts rollouts. Step n is the weights that rollouts 0 to n - 1 have
+trained, so slime's checkpoint n is step n + 1. A step is *served* once the servers hold its weights.
 
-Invariant: weights are never reported as an earlier step than they are, and a checkpoint is reported only
-once slime could restore it. Each has a name of its own, so a missed report never brings a wrong call back.
+Invariants:
+
+1. Weights are never reported as an earlier step than they are, so a restart never gets tokens of weights that
+   it has not rebuilt.
+2. A checkpoint is reported only once slime could restore it. Each has a unique name, so a missed report never
+   brings a wrong call back.
 """
 
 import logging
@@ -18,107 +23,128 @@ from rl_checkpoint.trainers.reporter import Reporter
 log = logging.getLogger("rl_checkpoint")
 
 
-class Checkpoint(NamedTuple):
-    """`batches` is a digest of all batches that went into it."""
+class SlimeCheckpoint(NamedTuple):
+    """One of slime's checkpoints, as the gateway knows it."""
 
     step: int
     name: str
     batches: str = ""
+    """A digest of all the batches that were trained into it, if that is known."""
 
 
-class Steps:
-    """Call `restore`, and then `begin` and `end` around each rollout and evaluation.
+class SlimeStepReporter:
+    """Follows slime's loop. Call `restore`, and then `begin` and `end` around each rollout and evaluation.
 
-    A step is reported with a digest of the batches that led to it, in place of their call ids. Which of
-    the calls that slime drops have finished is a matter of timing, and must not end a catch-up.
+    A step is reported with a digest of the batches that led to it, in place of their call ids. slime drops
+    some calls, and timing decides which of those have finished. Such a difference must not end a catch-up.
     """
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._served = 0
+        self._served_step = 0
         self._label: str | None = None
+        """The servers' `weight_version` when it was last read."""
         self._batches: dict[int, str] = {}
         """For each step from the served one on, the digest of the batches that lead to it."""
         self._calls: dict[int, list[str]] = {}
-        """For each step, the calls that a restart from it would no longer ask for."""
-        self._unfinished: Checkpoint | None = None
-        """One that is still being written in the background."""
-        self._unserved: Checkpoint | None = None
-        """One that was reported before the servers had come to its step."""
+        """For each step, the ids of the calls that a restart from that step would no longer ask for."""
+        self._unfinished_save: SlimeCheckpoint | None = None
+        """The checkpoint that slime is still writing in the background."""
+        self._unserved_save: SlimeCheckpoint | None = None
+        """A checkpoint that was reported before its step was served. It is reported again after that."""
         self._has_rollout = False
         self.runs_ahead: bool | None = None
-        """Whether each rollout starts before the last is trained. It is known once one follows another."""
+        """Whether each rollout starts before the previous one is trained. It is None until that shows."""
         self._has_given_up = False
 
-    def restore(self, checkpoint: Checkpoint, label: str | None, identity: object) -> bool:
-        """The servers hold this checkpoint, under this label. Returns whether there are steps to catch up."""
-        self._served, self._label = checkpoint.step, label
+    def restore(self, checkpoint: SlimeCheckpoint, label: str | None, identity: object) -> bool:
+        """Reports the checkpoint that the servers hold. Returns whether there may be steps to catch up with.
+
+        `label` is the servers' `weight_version`, if it is known.
+        """
+        self._served_step = checkpoint.step
+        self._label = label
         self._batches = {checkpoint.step: checkpoint.batches or checkpoint.name}
         return self._reporter.restored(checkpoint.step, checkpoint.name, identity=identity)
 
     def begin(self, rollout_id: int, label: str | None, *, evaluation: bool) -> str:
-        """Returns a name for its requests, which is the same when a restart repeats it.
+        """Starts a rollout or an evaluation, and reports a new step if the servers have new weights.
 
-        slime tells no hook of a push of weights, so the servers' `label` must show it. If that is unknown,
-        a push is assumed, which can only make a step too late.
+        It returns the scope for the requests, which is the same when a restart repeats them. slime tells no
+        hook when it pushes weights, so a change in the servers' `label` must show it. If the label is
+        unknown, a push is assumed, which can only report the weights as a later step than they are.
         """
         was_pushed = self._has_rollout and (label is None or label != self._label)
         self._label = label or self._label
         if self._has_rollout and self.runs_ahead is None:
             self.runs_ahead = not was_pushed
         step = rollout_id + 1 if evaluation else rollout_id - bool(self.runs_ahead)
-        if was_pushed and step > self._served:
-            self._served = step
-            self._batches = {at: digest for at, digest in self._batches.items() if at >= step}
+        if was_pushed and step > self._served_step:
+            self._served_step = step
+            self._batches = {
+                known_step: digest for known_step, digest in self._batches.items() if known_step >= step
+            }
             if not self._has_given_up:
                 self._reporter.used([self.batches_of(step)])
                 self._reporter.serving(step)
-                if self._unserved:
-                    self._report_finished(self._unserved)
-        return f"evaluation {rollout_id} of step {self._served}" if evaluation else f"rollout {rollout_id}"
+                if self._unserved_save:
+                    self._report_finished(self._unserved_save)
+        return (
+            f"evaluation {rollout_id} of step {self._served_step}" if evaluation else f"rollout {rollout_id}"
+        )
 
     def end(self, rollout_id: int, call_ids: Iterable[str], batch: str | None) -> None:
-        """`batch` is the digest of what will be trained, or None for an evaluation."""
+        """Ends a rollout or an evaluation.
+
+        `batch` is the digest of what will be trained, or None if nothing.
+        """
         self._calls.setdefault(rollout_id + 1, []).extend(call_ids)
         if batch is not None:
             self._has_rollout = True
             digest = xxhash.xxh3_128_hexdigest((self.batches_of(rollout_id) + batch).encode())
             self._batches[rollout_id + 1] = digest
         if self._has_given_up:
-            self._forget_everything()
+            self._invalidate_stored_calls()
 
-    def checkpoint(self, rollout_id: int) -> Checkpoint:
-        """A new name for what slime has just saved. Store it with that, and then pass it to `saved`."""
-        return Checkpoint(rollout_id + 1, uuid.uuid4().hex, self.batches_of(rollout_id + 1))
+    def checkpoint(self, rollout_id: int) -> SlimeCheckpoint:
+        """Gives a new name to the checkpoint that slime has just saved. Store it, and pass it to `saved`."""
+        return SlimeCheckpoint(rollout_id + 1, uuid.uuid4().hex, self.batches_of(rollout_id + 1))
 
-    def saved(self, checkpoint: Checkpoint, *, is_finished: bool) -> None:
-        """slime finishes a save in the background only when it begins the next one."""
-        finished = checkpoint if is_finished else self._unfinished
-        self._unfinished = None if is_finished else checkpoint
+    def saved(self, checkpoint: SlimeCheckpoint, *, is_finished: bool) -> None:
+        """Reports the newest save that is complete.
+
+        slime finishes a background save only when it begins the next, so that may be the previous checkpoint.
+        """
+        finished = checkpoint if is_finished else self._unfinished_save
+        self._unfinished_save = None if is_finished else checkpoint
         if finished and not self._has_given_up:
             self._report_finished(finished)
 
     def give_up(self, cause: str) -> None:
-        """From the next `end` on, a restart gets no stored call."""
+        """Stops reporting steps, and warns once. From the next `end` on, a restart gets no stored call."""
         if not self._has_given_up:
             log.warning("a restart of this job will generate its rollouts anew: %s", cause)
         self._has_given_up = True
 
-    def _report_finished(self, checkpoint: Checkpoint) -> None:
-        """It lists its calls only once its step is served, or the gateway would add them to its batch."""
-        is_served = checkpoint.step <= self._served
-        self._unserved = None if is_served else checkpoint
-        self._report_save(checkpoint, [at for at in self._calls if is_served and at <= checkpoint.step])
+    def _report_finished(self, checkpoint: SlimeCheckpoint) -> None:
+        """Reports a complete checkpoint.
 
-    def _forget_everything(self) -> None:
-        """No checkpoint has this name, so any restore is a rollback."""
-        self._report_save(Checkpoint(self._served, uuid.uuid4().hex), list(self._calls))
+        Its calls are listed only once its step is served. Before that, the gateway would count them as a part
+        of that step's batch.
+        """
+        is_served = checkpoint.step <= self._served_step
+        self._unserved_save = None if is_served else checkpoint
+        self._report_save(checkpoint, [step for step in self._calls if is_served and step <= checkpoint.step])
 
-    def _report_save(self, checkpoint: Checkpoint, steps: list[int]) -> None:
+    def _invalidate_stored_calls(self) -> None:
+        """Reports a save under a name that no checkpoint has, so that any restore counts as a rollback."""
+        self._report_save(SlimeCheckpoint(self._served_step, uuid.uuid4().hex), list(self._calls))
+
+    def _report_save(self, checkpoint: SlimeCheckpoint, steps: list[int]) -> None:
         for step in steps:
             self._reporter.used(self._calls.pop(step), is_trained=False)
         self._reporter.saved(checkpoint.step, checkpoint.name)
 
     def batches_of(self, step: int) -> str:
-        """The digest of all that leads to a step. After a skipped rollout, no other run has it."""
+        """Returns the digest of all batches that lead to a step. If one is unknown, the digest is random."""
         return self._batches.setdefault(step, uuid.uuid4().hex)

@@ -1,10 +1,14 @@
-"""Checkpointed rollouts for TRL's `GRPOTrainer`.
+"""The adapter for TRL's `GRPOTrainer` when it generates in its own processes.
+
+`CheckpointedRollouts` decodes the rollouts itself, and streams their tokens to a store. For trainers that use
+a vLLM server, see `trl_gateway.py`.
 
 TRL assumes that every rollout was sampled from its current weights, and applies no off-policy correction.
 
 Invariant: a stored call is reused only at the same step, batch and row, and for the same prompt and settings.
 At the step that TRL resumes from, the weights must have the digest that was saved with it, because after a
-rollback training can reach the same step with other weights. Later steps count as the run catches up.
+rollback training can reach the same step with other weights. The calls of later steps are reused as far as
+the run catches up, which means that it is given the same batches and rebuilds the same weights.
 """
 
 import logging
@@ -37,7 +41,7 @@ __all__ = ["CheckpointedRollouts", "GatewayCallback"]
 
 log = logging.getLogger("rl_checkpoint")
 
-_OUR_NAMES = {
+_SAMPLING_NAMES = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -45,19 +49,30 @@ _OUR_NAMES = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
+"""The field of `Sampling` for each argument of transformers' `generate` that is supported."""
 _VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _NO_EFFECT_ON_SAMPLES = {"pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
 _SHORTEST_INTERVAL = 0.01
 
 
 class CheckpointedRollouts(TrainerCallback):
-    """Generates and checkpoints rollouts. Pass it to `GRPOTrainer` as `rollout_func` and in `callbacks`.
+    """Generates and checkpoints the rollouts of TRL's `GRPOTrainer`.
+
+    Pass the same object as `rollout_func` and in `callbacks`. After a kill, TRL trains its unsaved steps
+    again on their stored rollouts, and the interrupted batch continues from its last streamed token.
 
     Args:
         store: A directory or a bucket's URL. Each process streams its tokens to `rank-N` in it.
         every: Tokens are streamed at least this often, in seconds, whatever the site's profile says.
-        keep: For how many steps after TRL's newest checkpoint the rollouts are kept. By default that
-            is `save_steps`, and at least 100.
+        keep: For how many steps after TRL's newest checkpoint the rollouts are kept. By default that is
+            `save_steps`, and at least 100.
+
+    Attributes:
+        tokens_generated: How many tokens this object has generated.
+        tokens_reused: How many tokens it has taken from the store.
+
+    Raises:
+        ValueError: `every` or `keep` is invalid.
     """
 
     def __init__(
@@ -68,7 +83,9 @@ class CheckpointedRollouts(TrainerCallback):
         self._keep = None if keep is None else checks.whole_number("keep", keep, minimum=1)
         self._exits = ExitStack()
         self._trainer: Any = None
+        """The trainer, from the first training rollout on. Until then the store is not open."""
         self._batches_drawn: Counter[tuple[str, int]] = Counter()
+        """How many batches have been generated, by mode ("train" or "eval") and step."""
         self._trained: list[Prefix] = []
         """The rollouts that TRL has been given in this step."""
         self.tokens_generated = 0
@@ -81,18 +98,20 @@ class CheckpointedRollouts(TrainerCallback):
         self._trainer = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Reports the new weights. The processes share a gradient, so all must come to the same verdict."""
+        """Reports the new weights. The processes share a gradient, so all catch up or none does."""
         if self._trainer is None:
             return
-        trained, self._trained = self._trained, []
+        trained = self._trained
+        self._trained = []
         processes = gather_object([(digest_of(trained), self._run.catching_up)])
         if self._run.catching_up and not all(is_catching_up for _, is_catching_up in processes):
             self._run.stop_catching_up("another process cannot catch up with it")
-        # The digests go as ids, so each process compares the rollouts of all.
+        # The digests of all processes are reported as if they were ids, so each compares everyone's rollouts.
         ids = [prefix.call_id for prefix in trained] + [digest for digest, _ in processes if digest]
         self._run.serving(state.global_step, [self._capture], trained=ids, fingerprint=self._fingerprint)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Saves the rollouts to go with the checkpoint that TRL has just written."""
         try:
             if self._trainer is not None:
                 self._save(state.global_step, _digest(self._trainer))
@@ -103,8 +122,25 @@ class CheckpointedRollouts(TrainerCallback):
         self._exits.close()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        """Generates one completion for each prompt, and reuses the stored tokens that match. TRL calls this.
+
+        Args:
+            prompts: This process's share of the batch.
+            trainer: The `GRPOTrainer`.
+
+        Returns:
+            The lists `prompt_ids`, `completion_ids` and `logprobs`, with one item for each prompt.
+
+        Raises:
+            ValueError: The trainer has a setting that is not supported, this object is not among its
+                callbacks, or a prompt fills the model's context.
+            StorageError: The store cannot be opened or written at the first rollout.
+            DamagedError: The store's manifest or state is damaged.
+            FencedError: Another job has opened the store while this one was restoring it.
+        """
         _check_trainer(trainer)
-        max_new_tokens, sampling = (_vllm_settings if trainer.use_vllm else _settings)(trainer)
+        settings_of = _vllm_settings if trainer.use_vllm else _transformers_settings
+        max_new_tokens, sampling = settings_of(trainer)
         prompt_ids = trainer._tokenize_prompts(prompts)[0]  # noqa: SLF001
         step = trainer.state.global_step
         mode = "train" if trainer.model.training else "eval"
@@ -115,6 +151,7 @@ class CheckpointedRollouts(TrainerCallback):
 
         if mode == "train" and self._trainer is None:
             self._open(trainer)
+        # Evaluations are decoded in the same way, but are not saved.
         capture = self._capture if mode == "train" else Capture(open_sink("memory://"))
         finder = CallFinder(capture, read_later(later_calls(self._run), rows) if mode == "train" else {})
         for call_id, ids in rows.items():
@@ -122,7 +159,7 @@ class CheckpointedRollouts(TrainerCallback):
                 self.tokens_reused += len(stored.token_ids)
         if finder.replaced:
             log.warning("%d saved rollouts start again: their prompts or settings differ", finder.replaced)
-        decode = _decode_on_vllm if trainer.use_vllm else _decode
+        decode = _decode_on_vllm if trainer.use_vllm else _decode_on_transformers
         try:
             self.tokens_generated += decode(trainer, capture, list(rows), step)
         finally:
@@ -142,7 +179,7 @@ class CheckpointedRollouts(TrainerCallback):
         }
 
     def _open(self, trainer: Any) -> None:
-        """Restores the store. This waits for the first rollout, since callbacks are not given the trainer."""
+        """Opens and restores the store. This waits for the first rollout, since callbacks get no trainer."""
         if self not in trainer.callback_handler.callbacks:
             raise InvalidValueError("pass the CheckpointedRollouts in callbacks= as well as in rollout_func=")
         config = load_profile().config
@@ -152,31 +189,37 @@ class CheckpointedRollouts(TrainerCallback):
         run = Checkpointer(folder, keep=1, catch_up_steps=steps, config=config)
         self._run = self._exits.enter_context(run)
         self._capture = run.capture("trl")
-        step, digest, identity = trainer.state.global_step, _digest(trainer), identity_of(trainer)
+        step = trainer.state.global_step
+        digest = _digest(trainer)
+        identity = identity_of(trainer)
         last = run.restore([self._capture], identity=identity)
         if not last or (last.step, last.state.get("weights")) != (step, digest):
-            # Earlier releases saved each batch, with the digest in its calls.
+            # TRL's weights are not those of the store's checkpoint, so the restored calls are dropped. The
+            # exception is a store of an earlier release, which kept the weights' digest in each call.
             for call_id in self._capture.calls():
                 is_this_step = call_id.startswith(f"train/{step}/")
                 if not is_this_step or self._capture.prefix(call_id).metadata.get("weights") != digest:
                     self._capture.release(call_id)
             start_over(run, step, identity)
-            self._save(step, digest)  # If this fails, our tokens must not follow the other weights' save.
+            # A failure here must raise, or the new tokens would roll forward from the other weights' save.
+            self._save(step, digest)
         self._trainer = trainer
 
     def _save(self, step: int, digest: str) -> None:
         self._run.save(step, [self._capture], state={"weights": digest}, policy_version=step)
 
     def _fingerprint(self, like: Any) -> Any:
-        """The first process takes it for all. vLLM has a copy of the same weights."""
+        """Takes the fingerprint on the main process, for all. A colocated vLLM has the same weights."""
         fingerprint = None
         if self._trainer.accelerator.is_main_process:
-            with suppress(InvalidValueError):  # It is a model that only vLLM can decode.
+            # A model that only vLLM can decode has no fingerprint.
+            with suppress(InvalidValueError):
                 fingerprint = fingerprint_of(_policy(self._trainer), like)
         return gather_object([fingerprint])[0]
 
 
 def _check_trainer(trainer: Any) -> None:
+    """Raises `InvalidValueError` if the trainer has a setting that these rollouts cannot honour."""
     args = trainer.args
     deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
     parallelism = trainer.accelerator.parallelism_config
@@ -205,37 +248,40 @@ def _check_trainer(trainer: Any) -> None:
         "off_policy_mask_threshold with generation_kwargs that change the temperature": (
             args.off_policy_mask_threshold is not None
             and not vllm
-            and (_temperature(_given(trainer)) or 1) != args.temperature
+            and (_temperature(_generation_kwargs(trainer)) or 1) != args.temperature
         ),
     }
     if names := [name for name, used in refused.items() if used]:
         raise InvalidValueError(f"CheckpointedRollouts does not support {', '.join(names)}")
 
 
-def _settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
-    """The token limit and the sampling settings that TRL would have passed to `generate`."""
-    given = _given(trainer)
+def _transformers_settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
+    """Returns the token limit and the sampling settings that TRL would have passed to `generate`."""
+    given = _generation_kwargs(trainer)
     max_new_tokens = given.pop("max_new_tokens", None)
-    ends = given.pop("eos_token_id", [])
+    end_tokens = given.pop("eos_token_id", [])
     given["temperature"] = _temperature(given)
     given.pop("do_sample", None)
     if given.get("min_p") == 0:
         del given["min_p"]
-    if unknown := sorted(given.keys() - _OUR_NAMES.keys() - _NO_EFFECT_ON_SAMPLES):
+    if unknown := sorted(given.keys() - _SAMPLING_NAMES.keys() - _NO_EFFECT_ON_SAMPLES):
         raise InvalidValueError(f"CheckpointedRollouts cannot sample with {', '.join(unknown)}")
     sampling = Sampling(
         seed=trainer.args.seed,
         ignore_eos=True,  # TRL's end tokens replace the model's.
-        stop_token_ids=[ends] if isinstance(ends, int) else ends,
+        stop_token_ids=[end_tokens] if isinstance(end_tokens, int) else end_tokens,
         # TRL divides its own logits by the temperature, and compares the result with these log-probs.
         logprobs_mode=None if given["temperature"] in (0, 1) else "tempered",
-        **{_OUR_NAMES[name]: value for name, value in given.items() if name in _OUR_NAMES},
+        **{_SAMPLING_NAMES[name]: value for name, value in given.items() if name in _SAMPLING_NAMES},
     )
     return max_new_tokens, sampling.to_dict()
 
 
 def _vllm_settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
-    """The same for a colocated vLLM. TRL starts it with processed log-probs."""
+    """Returns the token limit and the sampling settings that TRL would have passed to its colocated vLLM.
+
+    TRL starts that vLLM with processed log-probs.
+    """
     vllm = trainer.vllm_generation
     given = {name: getattr(vllm, name) for name in _VLLM_FIELDS} | {"max_tokens": vllm.max_completion_length}
     given = {name: value for name, value in (given | vllm.generation_kwargs).items() if value is not None}
@@ -244,7 +290,7 @@ def _vllm_settings(trainer: Any) -> tuple[int | None, dict[str, Any]]:
     return max_new_tokens, sampling.to_dict()
 
 
-def _decode(trainer: Any, capture: Capture, call_ids: list[str], step: int) -> int:
+def _decode_on_transformers(trainer: Any, capture: Capture, call_ids: list[str], step: int) -> int:
     """Generates the calls to their ends, and returns how many tokens that took."""
     engine = TransformersEngine(
         _policy(trainer), trainer.processing_class, capture, batch_size=len(call_ids), policy_version=step
@@ -256,7 +302,7 @@ def _decode(trainer: Any, capture: Capture, call_ids: list[str], step: int) -> i
 
 
 def _decode_on_vllm(trainer: Any, capture: Capture, call_ids: list[str], step: int) -> int:
-    """In sleep mode, vLLM is woken and put back to sleep as TRL's own generation does it."""
+    """Works like `_decode_on_transformers`. In sleep mode, it wakes vLLM and puts it back, as TRL does."""
     from rl_checkpoint.engines.vllm import VLLMEngine
 
     vllm = trainer.vllm_generation
@@ -272,7 +318,7 @@ def _decode_on_vllm(trainer: Any, capture: Capture, call_ids: list[str], step: i
     return engine.tokens_generated
 
 
-def _given(trainer: Any) -> dict[str, Any]:
+def _generation_kwargs(trainer: Any) -> dict[str, Any]:
     return {name: value for name, value in trainer.generation_kwargs.items() if value is not None}
 
 
@@ -281,10 +327,11 @@ def _temperature(given: dict[str, Any]) -> float:
 
 
 def _policy(trainer: Any) -> Any:
-    """The unwrapped transformers model. PEFT's layers are inside it, so PEFT's wrapper is not needed."""
+    """Returns the bare transformers model. PEFT's layers are inside it, so PEFT's wrapper is not needed."""
     model = trainer.accelerator.unwrap_model(trainer.model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _digest(trainer: Any) -> str:
+    """Hashes every tensor of the model, to tell whether TRL has resumed from the weights that were saved."""
     return tensors_digest(_policy(trainer).state_dict().values())

@@ -1,13 +1,17 @@
-"""Checkpointed rollouts for verl's asynchronous trainers.
+"""The adapter for verl's asynchronous trainers.
 
-verl saves the prompts that are in flight, and generates them from scratch on resume. Here each agent-loop
-worker is a capture actor that streams into a store beside verl's checkpoints, and is saved with each of them.
+By itself, verl saves the prompts that are in flight, and generates their answers from scratch on resume. Here
+each agent-loop worker records its tokens (`verl_worker.py`, `verl_client.py`) and streams them into a store
+beside verl's checkpoints. `RolloutCallback` commits that store whenever verl saves, and `RolloutManager`
+restores it and sends each prompt to the worker that has its tokens.
 
-Invariant: saved tokens come back only with the verl checkpoint that they follow. Those of later weights come
-back as the run catches up, and until then their prompt is not sent to a worker.
+The calls of one prompt are a *group*. verl gives a prompt a random uid each time it draws it, so a group's
+name begins with a hash of the prompt. By that hash, a prompt that was drawn after the checkpoint finds its
+calls when it is drawn again.
 
-verl gives a prompt a random uid each time it draws it, so the name of a prompt's group begins with a hash of
-the prompt. By that, a prompt that was drawn after the checkpoint finds its calls when it is drawn again.
+Invariant: saved tokens come back only with the verl checkpoint that they follow. Tokens of later weights,
+which the kill has lost, come back only once verl has trained its way to those weights again (*catching up*).
+Until then their prompt is not sent to a worker.
 """
 
 import asyncio
@@ -40,7 +44,7 @@ from rl_checkpoint.runtime import versions
 from rl_checkpoint.site import load_profile
 from rl_checkpoint.trainers import verl_job
 from rl_checkpoint.trainers.verl_client import CheckpointedClient, chunk_tokens
-from rl_checkpoint.trainers.verl_worker import CaptureWorker, group_of
+from rl_checkpoint.trainers.verl_worker import VerlCaptureWorker, group_of
 
 with versions.importing("verl"):
     from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
@@ -52,15 +56,31 @@ __all__ = ["CheckpointedClient", "RolloutCallback", "RolloutManager"]
 
 log = logging.getLogger("rl_checkpoint")
 
-_FOLDER, _TOKENS = "rollouts", "rollout_tokens"
+_STORE_FOLDER = "rollouts"
+_TOKENS_FOLDER = "rollout_tokens"
 _KEEP = 100
 """How many steps the store keeps if verl keeps all its checkpoints."""
 
 
 class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
-    """The class to set as `rollout.agent.agent_loop_manager_class`.
+    """verl's agent-loop manager, extended to checkpoint the rollouts in flight. verl constructs it.
 
-    On resume, it sends each prompt to the worker that holds its saved calls.
+    Name it in `actor_rollout_ref.rollout.agent.agent_loop_manager_class`, and name `RolloutCallback` in
+    `trainer.checkpoint_callback_class`. The tokens are stored in `rollouts` under
+    `trainer.default_local_dir`. On resume, each prompt goes to the worker that holds its saved calls.
+
+    Args:
+        config: verl's config. Its optional section `rl_checkpoint` may set `chunk_tokens`, `catch_up` and
+            `catch_up_wait`.
+        llm_client: verl's `FullyAsyncLLMServerClient`, which each worker replaces with a
+            `CheckpointedClient`.
+        *args: Passed on to verl's manager.
+        **kwargs: Passed on to verl's manager.
+
+    Raises:
+        ValueError: The trainer is not asynchronous, no checkpoint callback is set, or a setting under
+            `rl_checkpoint` is invalid.
+        StorageError: When the workers start, if the store cannot be read or written.
     """
 
     def __init__(self, config: Any, llm_client: Any, *args: Any, **kwargs: Any) -> None:
@@ -74,33 +94,35 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
                 "nothing would save the rollouts: "
                 f"set trainer.checkpoint_callback_class={__name__}.RolloutCallback"
             )
+        # This checks the setting now, in the driver. Each worker reads it again.
         chunk_tokens(config)
         self._catches_up = verl_job.catches_up(config)
         self._catch_up_wait = verl_job.catch_up_wait(config)
         super().__init__(config, llm_client, *args, **kwargs)
-        self.agent_loop_workers_class = ray.remote(CaptureWorker)
-        self._store = Path(config.trainer.default_local_dir, _FOLDER).absolute()
+        self.agent_loop_workers_class = ray.remote(VerlCaptureWorker)
+        self._store = Path(config.trainer.default_local_dir, _STORE_FOLDER).absolute()
         self._lineage = uuid.uuid4().hex
-        """It goes into each prompt's hash, so a run that starts over finds no group of an earlier one."""
+        """A random id that goes into each prompt's hash, so a run that starts over finds no earlier group."""
         self._groups: dict[str, str] = {}
         """The group of each untrained prompt, by uid."""
-        self._holders: dict[str, int] = {}
-        """Which worker a restored group is on, until its prompt is sent there."""
-        self._foreign: Mapping[str, Prefix] = {}
-        """The calls that were restored from another store than ours."""
-        self._stored: defaultdict[str, set[str]] = defaultdict(set)
-        """By group, the ids of the calls that are read from a store when its prompt is sent."""
+        self._worker_of_group: dict[str, int] = {}
+        """The index of the worker that holds each restored group, until its prompt is sent there."""
+        self._other_store_calls: Mapping[str, Prefix] = {}
+        """The calls that were restored from another run's store, or from one inside verl's checkpoint."""
+        self._stored_calls: defaultdict[str, set[str]] = defaultdict(set)
+        """By group, the ids of the calls that no worker holds. They are read when their prompt is sent."""
         self._last_growth: dict[str, int] = {}
-        """By group, the last lost version under which its calls grew."""
+        """By group, the last lost version under which its calls grew. Its prompt waits for that version."""
         self._unsent: list[Any] = []
-        """Batches of prompts that wait for a lost version."""
+        """The batches of prompts that wait until verl has reached a lost version again."""
         self._trained: list[str] = []
         """The calls that were trained or evicted since the last report."""
-        self._reported = -1
+        self._reported_version = -1
         self._reported_at = time.monotonic()
         self._timer: threading.Timer | None = None
+        """Ends the catch-up if verl does not reach the next lost step in time."""
         self._lock = threading.Lock()
-        """The timer holds it too."""
+        """Guards this object's state between verl's thread and the timer's."""
 
     async def _init_agent_loop_workers(self) -> None:
         await super()._init_agent_loop_workers()
@@ -118,7 +140,7 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             config=replace(site, stream_every=site.stream_every or STREAM_EVERY),
         )
         workers = enumerate(self.agent_loop_workers)
-        ray.get([worker.start.remote(self._run.capture_spec(f"worker-{at}")) for at, worker in workers])
+        ray.get([worker.start.remote(self._run.capture_spec(f"worker-{index}")) for index, worker in workers])
         folder = verl_job.resumed_checkpoint(self.config.trainer)
         step = int(folder.name.split("global_step_")[-1]) if folder else 0
         model = self.config.actor_rollout_ref.model
@@ -129,14 +151,20 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         if self._catches_up and verl_job.saves_in_background(self.config):
             keep_earlier_logs(self._run)
         self._trained.clear()
-        self._reported = step - 1  # A save in the middle of a catch-up comes before the report of its step.
+        # The restored step is reported too, since a save during a catch-up comes before that step's report.
+        self._reported_version = step - 1
 
     def _sink(self) -> RaySink | None:
-        """None if every worker can write to the store. Otherwise an actor on this node writes for them."""
-        tokens = self._store.with_name(_TOKENS)
+        """Returns None if every worker can write to the store, or else a sink that writes on this node.
+
+        A run that has used such a sink keeps it, since its tokens lie there.
+        """
+        tokens = self._store.with_name(_TOKENS_FOLDER)
         self._store.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=self._store.parent) as probe:
-            is_shared = all(ray.get([worker.sees.remote(probe.name) for worker in self.agent_loop_workers]))
+            is_shared = all(
+                ray.get([worker.can_see_path.remote(probe.name) for worker in self.agent_loop_workers])
+            )
         if not is_shared:
             log.warning("not all workers can reach %s, so their tokens pass through this node", self._store)
         elif not tokens.exists():
@@ -144,45 +172,68 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         return RaySink(tokens, units=1, nodes=[ray.get_runtime_context().get_node_id()])
 
     def _restore(self, folder: Path | None, step: int, digest: str) -> bool:
-        """Takes up the calls that follow verl's checkpoint in `folder`. Returns whether it found them."""
+        """Restores the calls that belong to verl's checkpoint in `folder`. Returns whether it found them.
+
+        `folder` is None if verl starts from its first model. `digest` identifies the checkpoint or that
+        model.
+        """
         identity = verl_job.identity_of(self.config)
         is_automatic = self.config.trainer.resume_mode == "auto"
-        # Release 0.1.0 kept a store in each checkpoint. The other lies beside them, perhaps in another run.
-        stores = [folder / _FOLDER, folder.parent / _FOLDER] if folder else [self._store] * is_automatic
+        if folder:
+            # Release 0.1.0 kept a store inside each checkpoint. The present one lies beside the checkpoints,
+            # which may be those of another run.
+            stores = [folder / _STORE_FOLDER, folder.parent / _STORE_FOLDER]
+        else:
+            stores = [self._store] if is_automatic else []
         for store in stores:
-            is_ours = store.resolve() == self._store.resolve()
-            last = self._restore_ours(step, identity, is_automatic) if is_ours else _look(store, step)
+            is_own_store = store.resolve() == self._store.resolve()
+            if is_own_store:
+                last = self._restore_own_store(step, identity, is_automatic)
+            else:
+                last = _read_other_store(store, step)
             if last and last.state["queue"] == digest:
                 break
         else:
             start_over(self._run, step, identity)
             return False
-        if not is_ours:
+        if not is_own_store:
             start_over(self._run, step, identity)
-            self._foreign = {**last.prefixes, **last.later}
+            self._other_store_calls = {**last.prefixes, **last.later}
         for call_id, problem in last.problems.items():
             log.warning("part of rollout %s will be generated again: %s", call_id, problem)
         saved = {group_of(call_id) for call_id in last.prefixes}
         self._lineage = last.state.get("lineage", self._lineage)
         self._groups = last.state.get("groups", {uid: uid for uid in saved})
-        self._holders = {group_of(call): int(name.split("-")[1]) for call, name in last.assignment.items()}
-        evicted, lost = saved - set(self._groups.values()), lost_calls(self._run)
-        for call_id in (*(self._foreign or last.later), *lost):
+        self._worker_of_group = {  # The captures are named "worker-N".
+            group_of(call): int(name.split("-")[1]) for call, name in last.assignment.items()
+        }
+        evicted = saved - set(self._groups.values())
+        lost = lost_calls(self._run)
+        for call_id in (*(self._other_store_calls or last.later), *lost):
             if (group := group_of(call_id)) not in evicted:
-                self._stored[group].add(call_id)
+                self._stored_calls[group].add(call_id)
                 self._last_growth[group] = max(lost.get(call_id, -1), self._last_growth.get(group, -1))
         return True
 
-    def _restore_ours(self, step: int, identity: object, is_automatic: bool) -> Checkpoint | None:
-        """An older step than the newest is a rollback, unless verl falls back to it of its own accord."""
+    def _restore_own_store(self, step: int, identity: object, is_automatic: bool) -> Checkpoint | None:
+        """Restores `step` from this run's store, or returns None if the store does not have it.
+
+        A step older than the newest is a rollback, which drops the later work, unless verl has fallen back to
+        it because a background save never finished.
+        """
         if step not in self._run.steps():
             return None
         may_lag = is_automatic and verl_job.saves_in_background(self.config)
-        catch_up = (may_lag or None) if self._catches_up else False
+        catch_up: bool | None = None  # The job catches up only if `step` is the newest.
+        if not self._catches_up:
+            catch_up = False
+        elif may_lag:
+            catch_up = True
         workers = self.agent_loop_workers
         return self._run.restore(workers, step, identity=identity, catch_up=catch_up, group_by=group_of)
 
     def generate_sequences(self, prompts: Any) -> None:
+        """Sends a batch of prompts to the workers, and first reports the step if the weights are new."""
         if prompts.get("validate"):
             super().generate_sequences(prompts)
             return
@@ -191,36 +242,44 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             self._name_groups(prompts)
             self._release_trained()
             version = prompts["global_steps"] - 1  # Step n samples from the weights of version n - 1.
-            if self._catches_up and version > self._reported:
+            if self._catches_up and version > self._reported_version:
                 self._report(version)
             self._unsent.append(prompts)
             self._send_ready()
 
     def _forget_trained(self) -> None:
+        """Forgets the groups whose prompts have left verl's queue."""
         for uid in self._groups.keys() - _untrained_uids():
             group = self._groups.pop(uid)
-            self._stored.pop(group, None)
-            self._holders.pop(group, None)
+            self._stored_calls.pop(group, None)
+            self._worker_of_group.pop(group, None)
 
     def _name_groups(self, prompts: Any) -> None:
-        """Gives each new prompt a stored group, or else a new one. Equal prompts get the oldest first."""
-        free = defaultdict(list)
-        for group in sorted(self._stored.keys() - set(self._groups.values()), reverse=True):
-            free[group.partition("-")[0]].append(group)
+        """Gives each new prompt a stored group with the same hash, oldest first, or else a new group."""
+        unclaimed = defaultdict(list)
+        for group in sorted(self._stored_calls.keys() - set(self._groups.values()), reverse=True):
+            unclaimed[group.partition("-")[0]].append(group)
         for uid, prompt in zip(prompts["uid"], prompts["raw_prompt"], strict=True):
             if uid not in self._groups:
                 text = json.dumps([self._lineage, prompt], default=_hash_of)
                 digest = xxhash.xxh3_128_hexdigest(text.encode())
                 new = f"{digest}-{prompts['global_steps']:09}-{uid}"
-                self._groups[uid] = free[digest].pop() if free[digest] else new
+                self._groups[uid] = unclaimed[digest].pop() if unclaimed[digest] else new
 
     def _release_trained(self) -> None:
-        released = ray.get([worker.keep_only.remote(self._groups) for worker in self.agent_loop_workers])
+        """Has the workers release the calls of forgotten groups, and notes their ids for the next report."""
+        released = ray.get(
+            [worker.release_other_groups.remote(self._groups) for worker in self.agent_loop_workers]
+        )
         if self._catches_up:
             self._trained += [call_id for call_ids in released for call_id in call_ids]
 
     def _report(self, version: int) -> None:
-        """Logs the servers' new version, and how long its step took. If it was lost, its calls come back."""
+        """Reports the servers' new version, and how long its step took.
+
+        If that step was lost in a restart, the calls that grew in it become available. A timer then limits
+        the wait for the next lost step.
+        """
         workers = self.agent_loop_workers
         grown = report_step(
             self._run,
@@ -232,36 +291,42 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             note=time.monotonic() - self._reported_at,
         )
         self._trained = []
-        self._reported = version
+        self._reported_version = version
         self._reported_at = time.monotonic()
-        # A save takes a worker's copy of a call, so that must not be the older one.
+        # A save takes the worker's copy of a call, so a worker that holds an older copy gets the new one now.
         prefixes: list[list[Prefix]] = [[] for _ in workers]
-        for prefix in self._read(call_id for call_id in grown.call_ids if group_of(call_id) in self._holders):
-            prefixes[self._holders[group_of(prefix.call_id)]].append(prefix)
-        ray.get([worker.take_up.remote(some) for worker, some in zip(workers, prefixes, strict=True) if some])
+        held = [call_id for call_id in grown.call_ids if group_of(call_id) in self._worker_of_group]
+        for prefix in self._read(held):
+            prefixes[self._worker_of_group[group_of(prefix.call_id)]].append(prefix)
+        shares = zip(workers, prefixes, strict=True)
+        ray.get([worker.resume_calls.remote(share) for worker, share in shares if share])
         if self._timer:
             self._timer.cancel()
         if lost := catch_up_of(self._run).steps.lost:
+            # The note is the number of seconds that the step took before the restart.
             seconds = min(self._catch_up_wait + 2 * lost[0].note, threading.TIMEOUT_MAX)
             self._timer = threading.Timer(seconds, self._stop_waiting, (version, seconds))
             self._timer.daemon = True
             self._timer.start()
 
     def _stop_waiting(self, version: int, seconds: float) -> None:
-        """verl may need the prompts that wait in order to fill its batch, and would then wait for ever.
+        """Ends a catch-up that has stalled, and sends the prompts that wait. The timer calls it.
 
-        All of them go on from the same version, so what is dropped does not depend on how they turned out.
+        verl may need those prompts to fill its batch, and would then wait for ever. All of them go on from
+        the same version, so which tokens are dropped does not depend on how the answers turned out.
         """
         with self._lock:
-            if self._reported == version:
-                with suppress(FencedError):  # The next report raises it in verl's own thread.
+            if self._reported_version == version:
+                # If another job has taken the store, the next report raises that in verl's own thread.
+                with suppress(FencedError):
                     self._run.stop_catching_up(f"verl has not reached it within {seconds:.0f} s")
                 self._send_ready()
 
     def _send_ready(self) -> None:
         """Sends the prompts whose calls have no tokens in the lost steps that are still ahead."""
         lost = catch_up_of(self._run).steps.lost
-        batches, self._unsent = self._unsent, []
+        batches = self._unsent
+        self._unsent = []
         for prompts in batches:
             ready: list[int] = []
             waiting: list[int] = []
@@ -275,33 +340,41 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
                 self._send(prompts, ready)
 
     def _send(self, prompts: Any, rows: list[int]) -> None:
-        """Sends these rows to the workers that hold their calls, and shares the others out."""
-        workers, uids = self.agent_loop_workers, list(prompts["uid"])
+        """Sends these rows to the workers that hold their calls, and spreads the others evenly."""
+        workers = self.agent_loop_workers
+        uids = list(prompts["uid"])
         shares: defaultdict[int, list[int]] = defaultdict(list)
-        for place, row in enumerate(rows):
-            shares[self._holders.get(self._groups[uids[row]], place * len(workers) // len(rows))].append(row)
+        for position, row in enumerate(rows):
+            even_share = position * len(workers) // len(rows)
+            shares[self._worker_of_group.get(self._groups[uids[row]], even_share)].append(row)
         answers = []
-        for at, share in shares.items():
+        for index, share in shares.items():
             groups = {self._groups[uids[row]] for row in share}
-            if restored := {group for group in groups if group in self._holders or group in self._stored}:
-                call_ids = [call_id for group in restored for call_id in self._stored.pop(group, ())]
-                answers.append(workers[at].take_up.remote(self._read(call_ids), restored))
+            if restored := {
+                group for group in groups if group in self._worker_of_group or group in self._stored_calls
+            }:
+                call_ids = [call_id for group in restored for call_id in self._stored_calls.pop(group, ())]
+                answers.append(workers[index].resume_calls.remote(self._read(call_ids), restored))
             for group in restored:
-                self._holders.pop(group, None)
+                self._worker_of_group.pop(group, None)
         oldest = {group: version for found in ray.get(answers) for group, version in found.items()}
         for uid in (uids[row] for row in rows):
-            # verl takes a reissued prompt for new, which would hide its old tokens from the staleness limit.
+            # verl dates a reissued prompt as new, which would hide its old tokens from the staleness limit.
             if (version := oldest.get(self._groups[uid])) is not None:
                 tag = {"global_steps": min(version + 1, prompts["global_steps"])}
                 transfer_queue.kv_put(key=uid, partition_id="train", tag=tag)
-        batches = {at: index_select_tensor_dict(prompts, share) for at, share in shares.items()}
-        ray.get([workers[at].generate_sequences.remote(batch) for at, batch in batches.items()])
+        batches = {index: index_select_tensor_dict(prompts, share) for index, share in shares.items()}
+        ray.get([workers[index].generate_sequences.remote(batch) for index, batch in batches.items()])
 
     def _read(self, call_ids: Iterable[str]) -> list[Prefix]:
-        return list(read_later(self._foreign or later_calls(self._run), call_ids).values())
+        return list(read_later(self._other_store_calls or later_calls(self._run), call_ids).values())
 
     def save_rollouts(self, step: int, folder: Path) -> None:
-        """Saves the calls of all untrained prompts, to go with verl's checkpoint in `folder`."""
+        """Saves the calls of all untrained prompts, to go with verl's checkpoint in `folder`.
+
+        A failure is only a warning, so that training goes on. It raises `FencedError` if another job has
+        opened the store.
+        """
         with self._lock:
             self._forget_trained()
             try:
@@ -320,12 +393,25 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
 
 
 class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
-    """The class to set as `trainer.checkpoint_callback_class`.
+    """Saves the rollouts in flight with each of verl's checkpoints. verl constructs it.
 
-    It adds the rollouts in flight to each of verl's checkpoints.
+    Name it in `trainer.checkpoint_callback_class`. If you have a checkpoint callback already, derive that
+    from this class, and call its `on_save`.
     """
 
     def on_save(self, trainer: Any, global_step: int, checkpoint_dir: str, **_: Any) -> None:
+        """Saves the calls of all untrained prompts. A store that fails only logs a warning.
+
+        Args:
+            trainer: verl's trainer.
+            global_step: The step that verl has just saved.
+            checkpoint_dir: The folder of that checkpoint.
+            **_: Any further arguments from verl, which are ignored.
+
+        Raises:
+            ValueError: The trainer's agent-loop manager is not a `RolloutManager`.
+            FencedError: Another job has opened the store.
+        """
         if not isinstance(trainer.agent_loop_manager, RolloutManager):
             raise InvalidValueError(
                 "nothing has recorded the rollouts: set "
@@ -334,17 +420,17 @@ class RolloutCallback(CheckpointCallback):  # type: ignore[misc]
         trainer.agent_loop_manager.save_rollouts(global_step, Path(checkpoint_dir))
 
 
-def _look(store: Path, step: int) -> Checkpoint | None:
-    """That step of a store which is not this run's own."""
+def _read_other_store(store: Path, step: int) -> Checkpoint | None:
+    """Reads a step from a store that is not this run's own. Returns None if it has no such step."""
     if not store.exists():
         return None
-    tokens = store.with_name(_TOKENS)
+    tokens = store.with_name(_TOKENS_FOLDER)
     with Checkpointer(store, sink=open_sink(tokens) if tokens.exists() else None, read_only=True) as run:
         return run.restore(step=step) if step in run.steps() else None
 
 
 def _untrained_uids() -> set[str]:
-    """The ids of the prompts in verl's queue.
+    """Returns the uids of the prompts in verl's queue.
 
     verl removes a prompt from the queue when it samples the prompt's group for training, or evicts it.
     """
@@ -353,5 +439,5 @@ def _untrained_uids() -> set[str]:
 
 
 def _hash_of(value: object) -> str:
-    """Stands for a part of a prompt that is not JSON, such as an image."""
+    """Hashes a part of a prompt that is not JSON, such as an image."""
     return xxhash.xxh3_128_hexdigest(pickle.dumps(value))

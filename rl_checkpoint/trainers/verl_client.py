@@ -1,4 +1,9 @@
-"""verl's LLM client, on a capture: it records each request, and continues one that has saved tokens."""
+"""`CheckpointedClient`, through which verl's agent loops send their requests to the inference servers.
+
+It records each request as a call in the worker's capture, and continues a call that has saved tokens. The
+rules for continuing are those of every engine, so they come from `engines/`: `_ServerDriver` only translates
+between that package and verl's servers.
+"""
 
 import asyncio
 import itertools
@@ -43,16 +48,31 @@ _PLAIN_SAMPLING = {
     "repetition_penalty": 1.0,
     "ignore_eos": True,
 }
+"""The settings under which a fingerprint is taken: the model's own distribution, with no early end."""
 _MEDIA = ("image_data", "video_data", "audio_data")
-_KNOWN = {field.name for field in fields(Sampling) if field.name not in RECORDING} | {*_LIMITS, "logprobs"}
+_SUPPORTED_SETTINGS = {field.name for field in fields(Sampling) if field.name not in RECORDING} | {
+    *_LIMITS,
+    "logprobs",
+}
 
 _session: ContextVar[tuple[str, Iterator[int]] | None] = ContextVar("session", default=None)
+"""The prefix of the current task's call ids, and the counter of its turns."""
 
 
 class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
-    """verl's LLM client, extended to record in `capture` each request that is made in a `session`.
+    """verl's LLM client, extended to record each request that is made within a `session`.
 
-    If the capture already holds tokens of a request, generation continues from them.
+    `RolloutManager` gives one to each agent-loop worker.
+
+    Args:
+        config: verl's config.
+        load_balancer_handle: The handle of verl's load balancer.
+        capture: Where the calls are recorded.
+        model: The model's end tokens, context length and the like.
+        **kwargs: Passed on to verl's client.
+
+    Raises:
+        ValueError: `rl_checkpoint.chunk_tokens` is not a whole number of at least 0.
     """
 
     def __init__(
@@ -65,11 +85,16 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         self._rollout = config.actor_rollout_ref.rollout
         self._unknown_settings: set[str] = set()
         self._chunk_tokens = chunk_tokens(config)
-        self._continues = config.get("async_training", {}).get("partial_rollout", True)
+        self._continues_after_abort = config.get("async_training", {}).get("partial_rollout", True)
 
     @contextmanager
     def session(self, uid: str, session_id: int) -> Iterator[None]:
-        """Gives this task's requests the call ids `uid/session_id/turn`, as verl's own ids are random."""
+        """Gives this task's requests the call ids `uid/session_id/turn`, since verl's own ids are random.
+
+        Args:
+            uid: The name of the prompt's group.
+            session_id: The number of the sample within its group.
+        """
         token = _session.set((f"{uid}/{session_id}", itertools.count()))
         try:
             yield
@@ -79,25 +104,54 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
     async def generate(
         self, request_id: str, *, prompt_ids: list[int], sampling_params: dict[str, Any], **kwargs: Any
     ) -> Any:
+        """Generates one turn, and continues from its saved tokens if the capture has any.
+
+        A saved call is used only if its prompt and settings are the same. A request is left to verl's own
+        client, and not recorded, if it is made outside a `session`, has a sampling setting that `Sampling`
+        lacks, or is a later turn with images, video or audio.
+
+        Args:
+            request_id: verl's id for the request, by which it chooses the server.
+            prompt_ids: The prompt's token ids.
+            sampling_params: The sampling settings, as verl's server takes them.
+            **kwargs: Passed on to the server, such as `image_data`.
+
+        Returns:
+            verl's `TokenOutput` for the whole turn, including the tokens that were saved.
+
+        Raises:
+            ValueError: A sampling setting has an invalid value.
+            EngineError: The call cannot be generated, or the server's reply does not fit the request.
+        """
         call_id = self._call_id(sampling_params, kwargs)
         if call_id is None:
             return await super().generate(
                 request_id, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs
             )
         self._find_or_begin(call_id, normalize_token_ids(prompt_ids), sampling_params)
-        # Asking in chunks is slow with media or without a prefix cache.
-        is_cheap = self._rollout.get("enable_prefix_caching") and not _has_media(kwargs)
-        chunk = self._chunk_tokens if is_cheap and self._continues else 0
+        # Each chunk sends the whole prefix again, which is slow with media or without a prefix cache.
+        chunks_are_cheap = self._rollout.get("enable_prefix_caching") and not _has_media(kwargs)
+        chunk = self._chunk_tokens if chunks_are_cheap and self._continues_after_abort else 0
         send = partial(LLMServerClient.generate, self, request_id, **kwargs)
         driver = _ServerDriver(send, sampling_params, chunk, self._capture, self._model, self._rollout)
-        while await _Engine(self._capture, call_id, driver).generate(call_id) == ABORT and self._continues:
+        while True:
+            finish_reason = await _SingleCallEngine(self._capture, call_id, driver).generate(call_id)
+            if finish_reason != ABORT or not self._continues_after_abort:
+                break
+            # verl aborts all requests to update the weights, so the call goes on after a pause.
             await asyncio.sleep(_PAUSE_AFTER_ABORT)
         return _output(self._capture.prefix(call_id), driver.replies, bool(sampling_params.get("logprobs")))
 
     async def fingerprint(self, version: int, like: Mapping[str, Any] | None) -> dict[str, Any] | None:
-        """The fingerprint of the servers' weights, on the probe of `like` or else on a new one.
+        """Takes a fingerprint of the servers' weights: the log-probs that they give to some probe tokens.
 
-        It is None, with a warning, if they do not answer in time or under that version.
+        Args:
+            version: The policy version that the servers should have.
+            like: An earlier fingerprint whose probe tokens are scored, or None to draw new ones.
+
+        Returns:
+            The fingerprint as plain data. It is None if the servers cannot score a prompt, and also, with a
+                warning, if they fail, do not answer in time or have another version.
         """
         if self._rollout.name not in ("vllm", "sglang"):  # verl's other servers cannot score a prompt.
             return None
@@ -128,12 +182,12 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
             return None
 
     def _call_id(self, params: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
-        """The request's call id, or None if it is not checkpointed and goes to verl's own client."""
+        """Returns the request's call id, or None if it is not checkpointed and goes to verl's own client."""
         if (session := _session.get()) is None:
             return None
         name, turns = session
         turn = next(turns)
-        if unknown := params.keys() - _KNOWN:
+        if unknown := params.keys() - _SUPPORTED_SETTINGS:
             for setting in unknown - self._unknown_settings:
                 log.warning("requests with the sampling setting %r are not checkpointed", setting)
             self._unknown_settings |= unknown
@@ -143,6 +197,7 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
         return None if turn and _has_media(kwargs) else f"{name}/{turn}"
 
     def _find_or_begin(self, call_id: str, prompt_ids: list[int], params: dict[str, Any]) -> None:
+        """Keeps the capture's call of this id if its prompt and settings match, or else begins it anew."""
         limits = (params[name] for name in _LIMITS if params.get(name) is not None)
         limit = next(limits, self._rollout.response_length)
         given = {name: value for name, value in params.items() if name not in (*_LIMITS, "logprobs")}
@@ -154,11 +209,11 @@ class CheckpointedClient(FullyAsyncLLMServerClient):  # type: ignore[misc]
             log.warning("call %r starts again: its prompt or settings differ from the saved ones", call_id)
 
 
-class _Engine(StreamingEngine):
-    """Generates a call until it ends or is aborted."""
+class _SingleCallEngine(StreamingEngine):
+    """An engine for one attempt at one call, which lasts until the call ends or is aborted."""
 
     def __init__(self, capture: Capture, call_id: str, driver: Driver) -> None:
-        # The server's version is known only from its reply.
+        # The server's version is known only from its reply, so the engine starts with the call's newest.
         super().__init__(capture, policy_version=_newest_version(capture, call_id))
         self._driver = driver
 
@@ -167,7 +222,7 @@ class _Engine(StreamingEngine):
 
 
 class _ServerDriver(Driver):
-    """Sends one call's requests. They keep the caller's `params`, since vLLM and SGLang take different ones.
+    """Sends one call's requests, with the caller's own `params`, since vLLM and SGLang take different ones.
 
     A verl server replies only when a request is over. So it is asked for `chunk` tokens at a time, which
     bounds what a kill can cost. With 0, it is asked for all at once.
@@ -204,7 +259,8 @@ class _ServerDriver(Driver):
                 yield Delta(finish_reason=ABORT, policy_version=version)
                 return
             reason = ABORT if reply.stop_reason in _ABORTED else reply.stop_reason or "stop"
-            # verl calls a stop and a limit "completed" alike. An end token is noticed when it is recorded.
+            # verl reports "completed" both for a stop and for a token limit. So a full chunk is taken as
+            # unfinished. If it ends in an end token, the engine notices that when it records the chunk.
             is_partial = len(reply.token_ids) == asked < left and reason in ("completed", "length")
             ending = None if is_partial else reason
             yield Delta(reply.token_ids, reply.log_probs or (), ending, reply.routed_experts, version)
@@ -223,7 +279,8 @@ class _ServerDriver(Driver):
     def _begin_again(self, call_id: str) -> None:
         """Rewinds the call to its prompt.
 
-        Unlike a restart of the turn, this drops the prompt's routes, which came from the newer weights too.
+        Unlike a restart of the turn, this also drops the prompt's expert routes, which came from the newer
+        weights too.
         """
         log.warning("call %r starts again: it has tokens of newer weights than the server's", call_id)
         has_routes = ROUTES in self._capture.prefix(call_id).columns
@@ -231,7 +288,7 @@ class _ServerDriver(Driver):
 
 
 def chunk_tokens(config: Any) -> int:
-    """The setting `rl_checkpoint.chunk_tokens`."""
+    """Returns the setting `rl_checkpoint.chunk_tokens`: the tokens to ask for at a time, or 0 for all."""
     given = config.get("rl_checkpoint", {}).get("chunk_tokens", _CHUNK_TOKENS)
     return checks.whole_number("rl_checkpoint.chunk_tokens", given)
 
@@ -245,12 +302,14 @@ def _newest_version(capture: Capture, call_id: str) -> int:
 
 
 def _output(prefix: Prefix, replies: list[Any], with_logprobs: bool) -> Any:
-    """The call as verl's `TokenOutput`.
+    """Converts a call to verl's `TokenOutput`.
 
     It reports the tokens' own policy versions, so verl's metrics show how stale a restored prefix is.
     """
     versions = (
-        prefix.policy_versions.tolist() or [r.extra_fields.get("global_steps") for r in replies] or [None]
+        prefix.policy_versions.tolist()
+        or [reply.extra_fields.get("global_steps") for reply in replies]
+        or [None]
     )
     reason = prefix.finish_reason or "aborted"
     return TokenOutput(

@@ -1,4 +1,8 @@
-"""What verl's config and checkpoints say about a job: where it resumes, and whether it is the same job."""
+"""Reads what the verl adapter needs from verl's config and checkpoints.
+
+That is the adapter's own settings, the checkpoint that verl resumes from, and the job's *identity*: the
+settings and code that must be unchanged for a restart to reuse the rollouts of its unsaved steps.
+"""
 
 import math
 import re
@@ -19,7 +23,7 @@ with versions.importing("verl"):
 
 _CATCH_UP_WAIT = 300.0
 _SAMPLED_BYTES = 2**20
-_HARMLESS = re.compile(
+_IGNORED_SETTINGS = re.compile(
     r"""
     transfer_queue | ray_kwargs | rl_checkpoint | (global_)?profiler | trace | prometheus | disable_log_stats
     | checkpoint(_engine|_callback_class)? | save_freq | resume_.* | .*ckpt.* | .*_dir | esi_redundant_time
@@ -30,29 +34,40 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-"""The settings and sections that cannot change the weights. One that is not known here counts."""
+"""The settings and sections that cannot change the weights, and so are left out of the job's identity.
+
+Any other setting counts, including one that a newer verl adds.
+"""
 
 
 def identity_of(config: Any) -> dict[str, Any]:
-    """verl's hyperparameters, and the files that they name, such as its reward function's."""
+    """Returns verl's hyperparameters, and the files that they name, such as the reward function's."""
     return dict(_settings(OmegaConf.to_container(config, resolve=True), ""))
 
 
 def _settings(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted name and the value of each setting that counts."""
     for key, value in section.items():
         name = f"{prefix}{key}"
-        if _HARMLESS.fullmatch(str(key)):
+        if _IGNORED_SETTINGS.fullmatch(str(key)):
             continue
-        if isinstance(value, dict) and key != "reward_kwargs":  # Those have names of the user's choice.
+        # The user chooses the names in `reward_kwargs`, so it counts whole, and none of them is ignored.
+        if isinstance(value, dict) and key != "reward_kwargs":
             yield from _settings(value, f"{name}.")
         elif name.endswith(("path", "_file", "_files")):
-            yield name, [_file(str(path)) for path in (value if isinstance(value, list) else [value])]
+            yield (
+                name,
+                [_file_identity(str(path)) for path in (value if isinstance(value, list) else [value])],
+            )
         else:
             yield name, value
 
 
-def _file(location: str) -> object:
-    """Code and settings count by their text, and models and data by their name, wherever they lie."""
+def _file_identity(location: str) -> object:
+    """Returns what stands for a path in the identity: the text of code or settings, or else the file's name.
+
+    So models and data can move without changing the identity.
+    """
     if location.startswith("pkg://"):
         spec = find_spec(location.removeprefix("pkg://").replace("/", "."))
         location = (spec and spec.origin) or location
@@ -61,12 +76,13 @@ def _file(location: str) -> object:
         return path.name
     if path.suffix != ".py":
         return path.read_bytes()
-    # As a function, the file stands for itself and for the user's modules that it imports. It is never run.
+    # The file is wrapped in a function, which is never run. In an identity, a function stands for its file
+    # and for the user's modules that it imports.
     return FunctionType(compile(path.read_bytes(), path, "exec"), {"__name__": path.stem})
 
 
 def catches_up(config: Any) -> bool:
-    """The setting `rl_checkpoint.catch_up`."""
+    """Returns the setting `rl_checkpoint.catch_up`: whether the rollouts of unsaved steps are reused."""
     given = config.get("rl_checkpoint", {}).get("catch_up", True)
     if not isinstance(given, bool):
         raise InvalidTypeError(f"rl_checkpoint.catch_up must be True or False, not {checks.shown(given)}")
@@ -74,23 +90,27 @@ def catches_up(config: Any) -> bool:
 
 
 def catch_up_wait(config: Any) -> float:
-    """The setting `rl_checkpoint.catch_up_wait`."""
+    """Returns the setting `rl_checkpoint.catch_up_wait`: the extra seconds for repeating a lost step."""
     given = config.get("rl_checkpoint", {}).get("catch_up_wait", _CATCH_UP_WAIT)
     return checks.seconds("rl_checkpoint.catch_up_wait", given)
 
 
 def max_staleness(config: Any) -> int:
-    """By how many steps a group's turn can shift. Without a limit, it is the number of batches in flight."""
+    """Returns by how many steps a group can be trained sooner or later than it was before a restart.
+
+    That is verl's staleness limit, or without one the number of batches in flight.
+    """
     v1 = config.trainer.v1
     return int(v1.sampler.max_off_policy_threshold or math.ceil(v1[v1.trainer_mode].num_warmup_batches) + 1)
 
 
 def saves_in_background(config: Any) -> bool:
+    """Whether verl writes its checkpoints asynchronously, so that a kill can leave the newest unfinished."""
     return bool(config.actor_rollout_ref.actor.get("checkpoint", {}).get("async_save"))
 
 
 def resumed_checkpoint(trainer: Any) -> Path | None:
-    """The folder of the checkpoint that verl resumes from."""
+    """Returns the folder of the checkpoint that verl resumes from, or None. `trainer` is a config section."""
     found = None
     if trainer.resume_mode == "auto":
         found = find_latest_ckpt_path(trainer.default_local_dir)
@@ -100,9 +120,9 @@ def resumed_checkpoint(trainer: Any) -> Path | None:
 
 
 def queue_digest(folder: Path) -> str:
-    """A hash of the checkpoint's TransferQueue snapshot.
+    """Hashes the snapshot of TransferQueue in a checkpoint.
 
-    It tells this checkpoint from one that the run wrote to the same folder before a restart.
+    The hash tells this checkpoint from one that the run wrote to the same folder before a restart.
     """
     digest = xxhash.xxh3_128()
     for path in sorted(filter(Path.is_file, (folder / "transfer_queue").rglob("*"))):

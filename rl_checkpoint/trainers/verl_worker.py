@@ -1,4 +1,4 @@
-"""verl's agent-loop worker, as a capture actor.
+"""verl's agent-loop worker, extended to record its rollouts in a capture. `RolloutManager` starts these.
 
 The calls of one prompt are a *group*, and their ids are `group/session_id/turn`.
 """
@@ -20,21 +20,27 @@ with versions.importing("verl"):
 
 
 def group_of(call_id: str) -> str:
+    """Returns the name of the group that a call belongs to."""
     return call_id.rsplit("/", 2)[0]
 
 
-class CaptureWorker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # type: ignore[misc]
-    """Once it is started, it has a `CheckpointedClient` in place of verl's."""
+class VerlCaptureWorker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # type: ignore[misc]
+    """An agent-loop worker that, once `start` has run, has a `CheckpointedClient` in place of verl's."""
 
     def __init__(self, *args: Any) -> None:
-        super().__init__(*args)  # Ray would pickle an inherited constructor by value, and break its `super`.
+        # This constructor must exist: Ray would pickle an inherited one by value, and so break its `super`.
+        super().__init__(*args)
         self._groups: dict[str, str] = {}
+        """The group of each untrained prompt, by uid."""
         self._running: dict[tuple[str, int], str] = {}
+        """The group of each running agent loop, by its prompt's uid and its session id."""
 
-    async def sees(self, path: str) -> bool:
+    async def can_see_path(self, path: str) -> bool:
+        """Whether this path exists on the worker's node. It shows whether the driver's folder is shared."""
         return os.path.exists(path)
 
     async def start(self, spec: CaptureSpec) -> None:
+        """Opens the capture, and replaces the client. verl's constructor has no place for the spec."""
         CaptureActor.__init__(self, spec)
         model = model_facts(self.model_config.hf_config, self.tokenizer, self.model_config.generation_config)
         self.llm_client: Any = CheckpointedClient(
@@ -51,14 +57,15 @@ class CaptureWorker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # typ
         session_id = kwargs["session_id"]
         if trajectory["validate"] or uid not in self._groups:
             return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
-        group = self._running[uid, session_id] = self._groups[uid]
+        group = self._groups[uid]
+        self._running[uid, session_id] = group
         try:
             with self.llm_client.session(group, session_id):
                 return await super()._run_agent_loop(sampling_params, trajectory, **kwargs)
         finally:
             del self._running[uid, session_id]
 
-    async def keep_only(self, groups: dict[str, str]) -> list[str]:
+    async def release_other_groups(self, groups: dict[str, str]) -> list[str]:
         """Releases the calls that are neither running nor in one of `groups`, and returns their ids.
 
         `groups` names the group of each untrained prompt, by uid.
@@ -66,16 +73,19 @@ class CaptureWorker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # typ
         self._groups = groups
         needed = {*groups.values(), *self._running.values()}
         released = [call_id for call_id in self.capture.calls() if group_of(call_id) not in needed]
-        if released:  # A restart that catches up trains on them again.
+        # The calls are made durable first, because a restart that catches up trains on them again.
+        if released:
             await self.capture.acut(UPDATE_CUT_TIMEOUT)
         for call_id in released:
             self.capture.release(call_id)
         return released
 
-    async def take_up(self, prefixes: Collection[Prefix], groups: Collection[str] = ()) -> dict[str, int]:
-        """Resumes `prefixes`, which are not running, in place of any older copies.
+    async def resume_calls(
+        self, prefixes: Collection[Prefix], groups: Collection[str] = ()
+    ) -> dict[str, int]:
+        """Resumes `prefixes`, none of which may be running, in place of any older copies.
 
-        It returns the oldest policy version of each of `groups` that has a token.
+        It returns the oldest policy version in each of `groups` that has a token.
         """
         live = set(self.capture.calls())
         for prefix in prefixes:
@@ -90,4 +100,5 @@ class CaptureWorker(AgentLoopWorkerTQ.__ray_actor_class__, CaptureActor):  # typ
         return oldest
 
     async def fingerprint(self, version: int, like: Mapping[str, Any] | None) -> Any:
+        """Returns the result of `CheckpointedClient.fingerprint` to the driver."""
         return await self.llm_client.fingerprint(version, like)

@@ -13,7 +13,7 @@ from skyrl_gym.envs.registration import EnvSpec, registry
 from rl_checkpoint.checkpoint.identity import changed_parts, parts_of
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import GatewayClient
-from rl_checkpoint.trainers.skyrl import GatewayCallback, identity_of
+from rl_checkpoint.trainers.skyrl import SkyRLCallback, identity_of
 
 ROOT = "http://127.0.0.1:8100"
 
@@ -24,7 +24,7 @@ class Trainer:
     def __init__(self, folder, step=0, addresses=(ROOT,), *, is_async=False, **settings):
         self.cfg = skyrl_job.config("m", ROOT, addresses, **{"trainer.ckpt_path": str(folder)} | settings)
         self.inference_engine_client, _ = build_new_inference_client(self.cfg, None)
-        self.global_step, self.callback = step, GatewayCallback()
+        self.global_step, self.callback = step, SkyRLCallback()
         if is_async:
             self.async_train_dataloader = SimpleNamespace(
                 get_next_non_consumed_data=asyncio.sleep, get_consumed_uids_list=list

@@ -9,8 +9,8 @@ import pytest
 
 from rl_checkpoint.checkpoint.identity import changed_parts, parts_of
 from rl_checkpoint.trainers.slime_identity import batch_digest, identity_of, weights_name
-from rl_checkpoint.trainers.slime_prompts import Prompts
-from rl_checkpoint.trainers.slime_steps import Checkpoint, Steps
+from rl_checkpoint.trainers.slime_prompts import PromptReplay
+from rl_checkpoint.trainers.slime_steps import SlimeCheckpoint, SlimeStepReporter
 
 
 class Reports(list):
@@ -33,8 +33,8 @@ class Reports(list):
 
 def reported(events, *, saves_at_once=True):
     """Each event is a push (p), or a rollout (r), an evaluation (e) or a save (s) with slime's id."""
-    steps, pushes = Steps(reports := Reports()), 0
-    steps.restore(Checkpoint(0, "first"), "0", None)
+    steps, pushes = SlimeStepReporter(reports := Reports()), 0
+    steps.restore(SlimeCheckpoint(0, "first"), "0", None)
     for event in events.split():
         if event == "p":
             pushes += 1
@@ -69,8 +69,8 @@ def test_a_save_in_the_background_is_reported_at_the_next_one():
 
 
 def test_a_label_that_cannot_be_read_never_makes_a_step_too_early():
-    steps = Steps(reports := Reports())
-    steps.restore(Checkpoint(0, "first"), "1", None)
+    steps = SlimeStepReporter(reports := Reports())
+    steps.restore(SlimeCheckpoint(0, "first"), "1", None)
     for rollout_id in range(3):
         steps.begin(rollout_id, None, evaluation=False)
         steps.end(rollout_id, [], "batch")
@@ -126,12 +126,12 @@ def source(first=0):
 
 
 def test_a_lost_rollout_gets_the_groups_that_it_trained_and_takes_as_many_as_before(tmp_path):
-    prompts, draw = Prompts(tmp_path / "choices"), source()
+    prompts, draw = PromptReplay(tmp_path / "choices"), source()
     prompts.begin("lost", may_run_ahead=False)
     groups = prompts.get(3, draw) + prompts.get(3, draw)
     prompts.end([groups[4], groups[1]])
     for catches_up, given, following in [(True, [1, 4], 6), (False, [0, 1, 2], 3)]:
-        prompts, draw = Prompts(tmp_path / "choices"), source()
+        prompts, draw = PromptReplay(tmp_path / "choices"), source()
         if catches_up:
             prompts.catch_up()
         prompts.begin("lost", may_run_ahead=False)
@@ -141,12 +141,12 @@ def test_a_lost_rollout_gets_the_groups_that_it_trained_and_takes_as_many_as_bef
 
 @pytest.mark.parametrize("has_returns", [False, True])
 def test_prompts_that_were_taken_ahead_come_first_after_a_restart(has_returns):
-    prompts = Prompts(None)
+    prompts = PromptReplay(None)
     prompts.begin("ahead", may_run_ahead=True)
     prompts.get(2, source())[0][0].index = "changed by the rollout"
     if has_returns:
         prompts.returned()
-    (restarted := Prompts(None)).load(prompts.untrained(is_ahead=True))
+    (restarted := PromptReplay(None)).load(prompts.untrained(is_ahead=True))
     assert [group[0].index for group in restarted.get(3, source(2))] == (
         [2, 3, 4] if has_returns else [0, 1, 2]
     )
