@@ -1,6 +1,8 @@
-"""Adapters that record an inference engine's tokens in a capture.
+"""Adapters that generate a capture's calls on an inference engine, and record the tokens as they come.
 
-An adapter's library needs to be installed only if that adapter is used.
+A *call* is one generation, and a `Capture` holds the calls of one engine. An adapter continues a call from
+whatever the capture holds, so new and restored calls are handled alike. Each adapter has a module of its own
+(`transformers`, `vllm`, `openai`, `sglang`), and needs its library only when it is imported.
 """
 
 from rl_checkpoint.engines.sampling import Sampling

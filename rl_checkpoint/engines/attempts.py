@@ -1,4 +1,8 @@
-"""Sends a call's requests one after another, until one of them ends the call."""
+"""The retry loop for a call's requests, which `StreamingEngine` and the gateway share.
+
+A call may need several requests, because one fails or a weight update interrupts it. Each *attempt* sends one
+request, which continues from the tokens that the earlier ones brought.
+"""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -11,13 +15,13 @@ T = TypeVar("T")
 
 
 class Attempts:
-    """Runs each request as a task of its own, so that `interrupt` can end it while its call goes on."""
+    """Runs each attempt as a task of its own, so that `interrupt` can end it while its call goes on."""
 
     def __init__(self, retries: int) -> None:
         self._retries = retries
         self._running: set[asyncio.Task[Any]] = set()
         self.may_start = asyncio.Event()
-        """While it is clear, calls wait between two requests."""
+        """Clear this event to make calls wait before their next attempt."""
         self.may_start.set()
 
     async def run(
@@ -26,9 +30,19 @@ class Attempts:
         length: Callable[[], int],
         warn: Callable[[str], None],
     ) -> T:
-        """Returns the result of the first attempt that is not interrupted, and raises no `TransientError`.
+        """Repeats `attempt` until it returns, and returns its result.
 
-        A failure counts against `retries` only if the response's `length` is no more than it has been before.
+        An interrupted attempt is always repeated. One that raises `TransientError` is repeated after a
+        back-off.
+
+        Args:
+            attempt: Sends one request.
+            length: Returns the call's number of tokens. A failure counts against the retries only if this has
+                not reached a new high, so a call that makes progress is never given up.
+            warn: Gets a message for each failure that is retried.
+
+        Raises:
+            EngineError: The retries are used up.
         """
         failures = 0
         furthest = length()
@@ -41,6 +55,7 @@ class Attempts:
             try:
                 return await task
             except asyncio.CancelledError:
+                # If only the attempt was cancelled, by `interrupt`, the loop goes on.
                 if (caller := asyncio.current_task()) and caller.cancelling():
                     raise
             except TransientError as error:
@@ -52,11 +67,12 @@ class Attempts:
                 await asyncio.sleep(config.ENGINE_BACKOFF.pause(failures))
 
     def cancel(self) -> None:
+        """Cancels the running attempts without waiting for them. Their calls go on with new attempts."""
         for task in self._running:
             task.cancel()
 
     async def interrupt(self) -> None:
-        """Cancels the requests, and waits until they have ended."""
+        """Cancels the running attempts, and waits until they have ended."""
         self.cancel()
         if self._running:
             await asyncio.wait(self._running)

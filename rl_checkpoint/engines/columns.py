@@ -1,4 +1,9 @@
-"""The columns that the engines record beside a call's tokens."""
+"""Builds the columns that engines record beside a call's tokens.
+
+A *column* is an array that grows with a call. Engines record three kinds: top log-probs, sampling masks, and
+the expert routes of a mixture-of-experts model. This file converts an engine's output into their rows, and
+keeps the rows in step with the tokens when a call is resumed or rewound.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,20 +16,25 @@ from rl_checkpoint.engines.sampling import Sampling
 from rl_checkpoint.errors import EngineError, InvalidValueError
 
 ROUTES = "routes"
-"""Expert routes. Row i belongs to token i, counted from the start of the prompt."""
-TOP_IDS, TOP_LOGPROBS = "top_token_ids", "top_logprobs"
-"""A row for each generated token: the likeliest tokens at its position, best first, and their log-probs."""
-MASK_SIZES, MASK_IDS = "sampling_mask_sizes", "sampling_mask_ids"
-"""How many tokens truncation left at each generated token's position, and all those tokens end to end."""
+"""The experts chosen for each token. Row i belongs to token i, counted from the start of the prompt."""
+TOP_IDS = "top_token_ids"
+"""A row for each generated token: the likeliest tokens at its position, best first."""
+TOP_LOGPROBS = "top_logprobs"
+"""The log-probs of those tokens."""
+MASK_SIZES = "sampling_mask_sizes"
+"""For each generated token, how many tokens min-p, top-k and top-p left to draw from."""
+MASK_IDS = "sampling_mask_ids"
+"""The ids of those tokens, one mask after another."""
 
 
 def top_columns(ids: Any, logprobs: Any) -> dict[str, np.ndarray]:
-    """A token that cannot be drawn gets the id -1, because engines list any of them."""
+    """Returns rows of top log-probs. A token of log-prob -inf gets the id -1, as engines list any."""
     values = np.asarray(logprobs, dtype=np.float32)
     return {TOP_IDS: np.where(values == -math.inf, -1, ids).astype(np.int32), TOP_LOGPROBS: values}
 
 
 def mask_columns(masks: Sequence[Any]) -> dict[str, np.ndarray]:
+    """Returns the rows for these sampling masks, each of which lists token ids."""
     return {
         MASK_SIZES: np.array([len(mask) for mask in masks], dtype=np.int32),
         MASK_IDS: np.concatenate([np.sort(mask) for mask in masks]).astype(np.int32),
@@ -34,14 +44,18 @@ def mask_columns(masks: Sequence[Any]) -> dict[str, np.ndarray]:
 def token_columns(
     sampling: Sampling, count: int, top: Sequence[Mapping[int, float]], masks: Sequence[Sequence[int]]
 ) -> dict[str, np.ndarray]:
-    """The rows that `sampling` asks for, for the first `count` tokens of an engine's reply."""
+    """Returns the rows that `sampling` asks for, for the first `count` tokens of an engine's reply.
+
+    Raises `EngineError` if the reply lacks them.
+    """
     columns: dict[str, np.ndarray] = {}
     if count and (width := sampling.top_logprobs):
         if len(top) < count or not all(top):
             raise EngineError("the engine gives no top log-probs, which top_logprobs asks for")
         padding = [(-1, -math.inf)] * width
-        rows = [[*sorted(one.items(), key=lambda pair: -pair[1]), *padding][:width] for one in top[:count]]
-        columns |= top_columns(*np.moveaxis(np.array(rows), -1, 0))
+        best_first = (sorted(by_id.items(), key=lambda pair: -pair[1]) for by_id in top[:count])
+        table = np.array([[*pairs, *padding][:width] for pairs in best_first])
+        columns |= top_columns(table[..., 0], table[..., 1])
     if count and sampling.sampling_mask:
         if len(masks) < count or not all(masks):
             raise EngineError("the engine gives no sampling masks, which sampling_mask asks for")
@@ -50,7 +64,10 @@ def token_columns(
 
 
 def check_rows(prefix: Prefix, sampling: Sampling) -> None:
-    """Refuses a call to which new rows would be added out of step with their tokens."""
+    """Raises `ValueError` unless the call has a row of top log-probs or masks for each generated token.
+
+    Otherwise new rows would be out of step with their tokens.
+    """
     for name, is_recorded in ((TOP_IDS, sampling.top_logprobs), (MASK_SIZES, sampling.sampling_mask)):
         if is_recorded and (rows := len(prefix.columns.get(name, ()))) != prefix.loss_mask.sum():
             raise InvalidValueError(
@@ -60,7 +77,7 @@ def check_rows(prefix: Prefix, sampling: Sampling) -> None:
 
 
 def rows_to_keep(prefix: Prefix, sampling: Sampling, tokens: int) -> dict[str, int]:
-    """How many rows of each of the engines' columns belong to the first `tokens` of the response."""
+    """Returns how many rows of each of these columns belong to the first `tokens` of the response."""
     generated = int(prefix.loss_mask[:tokens].sum())
     rows = {ROUTES: max(0, len(prefix.prompt_ids) + tokens - 1)}
     if sampling.top_logprobs:
@@ -70,28 +87,42 @@ def rows_to_keep(prefix: Prefix, sampling: Sampling, tokens: int) -> dict[str, i
     return {name: count for name, count in rows.items() if name in prefix.columns}
 
 
-class Routes:
-    """Picks the rows that a call lacks from an engine's routes. A stored row is never replaced."""
+class RouteCollector:
+    """Picks from an engine's expert routes the rows that a call still lacks.
+
+    A resumed request gives routes for its whole prompt again, perhaps under newer weights. A stored row is
+    never replaced, since it is the one under which the next token was drawn.
+    """
 
     def __init__(self, prefix: Prefix) -> None:
         stored = prefix.columns.get(ROUTES)
         self.rows = 0 if stored is None else len(stored)
-        self._like = None if stored is None else stored[:0].copy()
+        """How many rows the call has."""
+        self._empty_rows = None if stored is None else stored[:0].copy()
+        """An empty array with the dtype and row shape of the stored routes."""
 
     def take(self, routes: Any, first: int, tokens: int) -> dict[str, np.ndarray]:
-        """The new rows of `routes`, which begin at row `first`, for a call of `tokens` tokens in all.
+        """Returns the new rows as a column. `routes` begin at row `first`, and the call has `tokens` in all.
 
-        The last token has no row, since it has not been through the model.
+        The last token has no row, since it has not been through the model. Raises `EngineError` if the rows
+        do not fit the stored ones.
         """
-        if routes is None or not len(new := np.asarray(routes)[self.rows - first : tokens - 1 - first]):
+        if routes is None:
             return {}
-        if self._like is not None:
-            if new.shape[1:] != self._like.shape[1:]:
-                raise EngineError(f"its routes have rows of {self._like.shape[1:]}, not {new.shape[1:]}")
+        new = np.asarray(routes)[self.rows - first : tokens - 1 - first]
+        if not len(new):
+            return {}
+        if self._empty_rows is not None:
+            if new.shape[1:] != self._empty_rows.shape[1:]:
+                raise EngineError(
+                    f"its routes have rows of {self._empty_rows.shape[1:]}, not {new.shape[1:]}"
+                )
             # Engines and their versions differ in the integer type that they use.
-            if not np.array_equal(fitted := new.astype(self._like.dtype), new):
-                raise EngineError(f"its routes are {self._like.dtype}, which the new {new.dtype} do not fit")
+            if not np.array_equal(fitted := new.astype(self._empty_rows.dtype), new):
+                raise EngineError(
+                    f"its routes are {self._empty_rows.dtype}, which the new {new.dtype} do not fit"
+                )
             new = fitted
-        self._like = new[:0].copy()
+        self._empty_rows = new[:0].copy()
         self.rows += len(new)
         return {ROUTES: new}

@@ -1,11 +1,14 @@
 """Stateless sampling of a whole batch: the next token is the argmax of the logits plus Gumbel noise.
 
+This is the Gumbel-max trick, which draws exactly from the softmax. `TransformersEngine` samples through
+`sample_step`, and `KeyedSampler` runs the same stages inside vLLM.
+
 Invariant: the noise depends only on the seed, the call id, the position and the token id. So there is no
 random generator state to checkpoint, and neither the batch nor earlier draws affect it. Changing the noise
 would change how every stored call continues.
 
-Logits are float32, with a row for each call. `sample_step` runs the stages in their order: `add_bias`,
-`penalise`, `hold_back_ends`, `temper`, `truncate`, `pick`. Each changes its logits in place. It runs the
+Logits are float32, with a row for each call. The stages run in this order: `add_bias`, `penalise`,
+`hold_back_ends`, `temper`, `truncate`, `pick`. All but the last change the logits in place. Each runs the
 same number of tensor operations for any number of rows, and none makes the host wait for a GPU.
 """
 
@@ -18,7 +21,7 @@ import torch
 import xxhash
 
 from rl_checkpoint.engines.columns import mask_columns, top_columns
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.engines.sampling import PROCESSED, TEMPERED, Sampling, has_penalty
 from rl_checkpoint.runtime import versions
 
@@ -27,12 +30,12 @@ versions.check("torch")
 # SplitMix64's constants, converted to signed integers because the arithmetic is in torch's int64.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
-# The top-p set usually fits in this many tokens, which spares a CPU sorting the whole vocabulary.
+# The top-p set usually fits in this many tokens, which saves a CPU from sorting the whole vocabulary.
 _LIKELY_NUCLEUS = 512
 
 
-class Draw(NamedTuple):
-    """What the sampler needs to know about a call. A `Request` has the same fields, and documents them."""
+class DrawInputs(NamedTuple):
+    """What the stages need to know about one row's call. `TurnRequest` documents these fields."""
 
     call_id: str
     sampling: Sampling
@@ -41,28 +44,31 @@ class Draw(NamedTuple):
     end_token_ids: Collection[int]
 
 
-class Step(NamedTuple):
-    """A token and its log-prob for each row, and the columns of those rows that record any."""
+class SampledTokens(NamedTuple):
+    """A token and its log-prob for each row, and the new column rows of each call that records any."""
 
     token_ids: list[int]
     logprobs: list[float]
     columns: dict[int, dict[str, np.ndarray]]
 
 
-def sample_step(logits: torch.Tensor, requests: Sequence[Request]) -> Step:
+def sample_step(logits: torch.Tensor, requests: Sequence[TurnRequest]) -> SampledTokens:
     """Samples one token for each request, with the log-probs and columns that it asks for."""
     samplings = [request.sampling for request in requests]
-    scores, recorded = logits.clone(), logits
+    scores = logits.clone()
+    recorded = logits  # Each row's logits at the stage whose log-probs its call records.
     add_bias(scores, requests)
     if any(map(has_penalty, samplings)):
         ids = padded([request.ids for request in requests], logits.device)
-        starts, lengths = [r.turn_start for r in requests], [len(r.ids) for r in requests]
+        starts = [request.turn_start for request in requests]
+        lengths = [len(request.ids) for request in requests]
         penalise(scores, samplings, ids, starts, lengths)
     hold_back_ends(scores, requests)
     for stage, mode in ((temper, TEMPERED), (truncate, PROCESSED)):
         stage(scores, requests)
-        if any(here := [sampling.logprobs_mode == mode for sampling in samplings]):
-            recorded = scores.where(to_device(here, bool, logits.device)[:, None], recorded)
+        wants_stage = [sampling.logprobs_mode == mode for sampling in samplings]
+        if any(wants_stage):
+            recorded = scores.where(to_device(wants_stage, bool, logits.device)[:, None], recorded)
     tokens = pick(scores, requests)
     logprobs = recorded.log_softmax(1)
 
@@ -78,27 +84,29 @@ def sample_step(logits: torch.Tensor, requests: Sequence[Request]) -> Step:
         masks = np.split(kept_ids, np.searchsorted(owners, range(1, len(masked))))
         for row, mask in zip(masked, masks, strict=True):
             columns[row] = columns.get(row, {}) | mask_columns([mask])
-    return Step(tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), columns)
+    return SampledTokens(tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist(), columns)
 
 
 def to_device(values: Any, dtype: type, device: torch.device) -> torch.Tensor:
+    """Copies host values to a tensor on `device`, without waiting for the device."""
     return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
 
 
 def padded(sequences: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
-    """Token ids as one tensor, with zeros after each sequence's end."""
+    """Returns token ids as one tensor, with zeros after each sequence's end."""
     table = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
     for row, ids in zip(table, sequences, strict=True):
         row[: len(ids)] = ids
     return to_device(table, np.int64, device)
 
 
-def add_bias(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
+def add_bias(logits: torch.Tensor, draws: Sequence[DrawInputs | TurnRequest]) -> None:
+    """Adds each call's `logit_bias` to its row."""
     biases = (draw.sampling.logit_bias or {} for draw in draws)
     _add_at(logits, [(row, token, value) for row, bias in enumerate(biases) for token, value in bias.items()])
 
 
-def hold_back_ends(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
+def hold_back_ends(logits: torch.Tensor, draws: Sequence[DrawInputs | TurnRequest]) -> None:
     """Bars the tokens that would end a turn before its `min_tokens`."""
     early = [(row, draw) for row, draw in enumerate(draws) if draw.min_tokens]
     _add_at(logits, [(row, token, -math.inf) for row, draw in early for token in draw.end_token_ids])
@@ -111,7 +119,11 @@ def penalise(
     turn_starts: Sequence[int],
     lengths: Sequence[int],
 ) -> None:
-    """Row i has the tokens `ids[i, : lengths[i]]`, and what lies beyond them is ignored."""
+    """Applies the repetition penalty to all of a row's tokens, and the other two to its current turn.
+
+    Row i has the tokens `ids[i, : lengths[i]]`, and its turn begins at `turn_starts[i]`. The rest of `ids` is
+    padding.
+    """
     index = torch.arange(ids.shape[1], device=logits.device)
     present = index < _column(lengths, logits, np.int64)
     ids = ids.long().where(present, 0)
@@ -132,30 +144,33 @@ def penalise(
         logits.scatter_(1, ids, logits.gather(1, ids) - (frequency * times + presence * (times > 0)))
 
 
-def temper(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
+def temper(logits: torch.Tensor, draws: Sequence[DrawInputs | TurnRequest]) -> None:
     """Divides by the temperature, and makes each row's best score 0. A greedy row is not divided."""
     smallest = torch.finfo(torch.float32).tiny
     temperatures = [max(draw.sampling.temperature or 1.0, smallest) for draw in draws]
     logits.sub_(logits.amax(1, keepdim=True)).div_(_column(temperatures, logits))
 
 
-def truncate(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> None:
+def truncate(logits: torch.Tensor, draws: Sequence[DrawInputs | TurnRequest]) -> None:
     """Applies min-p, top-k and top-p in this order, as vLLM does. It needs the scores that `temper` left."""
-    size, off = logits.shape[1], Sampling()
-    samplings = [draw.sampling if draw.sampling.truncates else off for draw in draws]
+    size = logits.shape[1]
+    untruncated = Sampling()
+    samplings = [draw.sampling if draw.sampling.truncates else untruncated for draw in draws]
     if any(sampling.min_p for sampling in samplings):
         _drop_below(logits, _column([sampling.min_p for sampling in samplings], logits).log())
-    if any(top_k := [sampling.top_k if sampling.top_k < size else 0 for sampling in samplings]):
+    top_k = [sampling.top_k if sampling.top_k < size else 0 for sampling in samplings]
+    if any(top_k):
         k = _column(top_k, logits, np.int64)
         floor = logits.topk(max(top_k)).values.gather(1, (k - 1).clamp(min=0))
         _drop_below(logits, floor.where(k > 0, -math.inf))
-    if nuclei := [k or size for k, sampling in zip(top_k, samplings, strict=True) if sampling.top_p < 1]:
+    bounds = [k or size for k, sampling in zip(top_k, samplings, strict=True) if sampling.top_p < 1]
+    if bounds:
         top_p = _column([sampling.top_p for sampling in samplings], logits)
-        _drop_below(logits, _nucleus_floor(logits, top_p, max(nuclei)).where(top_p < 1, -math.inf))
+        _drop_below(logits, _nucleus_floor(logits, top_p, max(bounds)).where(top_p < 1, -math.inf))
 
 
-def pick(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> torch.Tensor:
-    """Draws each row's token. This one leaves `logits` as they are."""
+def pick(logits: torch.Tensor, draws: Sequence[DrawInputs | TurnRequest]) -> torch.Tensor:
+    """Draws each row's token, without changing `logits`. A greedy row gets no noise."""
     if not any(draw.sampling.temperature for draw in draws):
         return logits.argmax(1)
     noise = gumbel_noise(draws, logits.shape[1], logits.device)
@@ -163,7 +178,7 @@ def pick(logits: torch.Tensor, draws: Sequence[Draw | Request]) -> torch.Tensor:
     return noise.mul_(sampled).add_(logits).argmax(1)
 
 
-def gumbel_noise(draws: Sequence[Draw | Request], size: int, device: torch.device) -> torch.Tensor:
+def gumbel_noise(draws: Sequence[DrawInputs | TurnRequest], size: int, device: torch.device) -> torch.Tensor:
     """Standard Gumbel noise for each draw and token id below `size`. Its bits are the same on any device."""
     keys = to_device([_key(draw) for draw in draws], np.int64, device)
     bits = torch.arange(size, dtype=torch.int64, device=device).mul_(_INCREMENT) + keys[:, None]
@@ -172,10 +187,11 @@ def gumbel_noise(draws: Sequence[Draw | Request], size: int, device: torch.devic
         bits.bitwise_xor_(_shift_right(bits, shift, shifted)).mul_(multiplier)
     # The large noise that lets an unlikely token win comes from uniforms near 0, where float32 is precise.
     uniform = _shift_right(bits, 1, shifted).to(torch.float32).mul_(2.0**-63).clamp_(2.0**-64, 1 - 2.0**-24)
+    # This computes -log(-log(1 - uniform)) in place.
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _key(draw: Draw | Request) -> int:
+def _key(draw: DrawInputs | TurnRequest) -> int:
     name = draw.position.to_bytes(8, "little") + draw.call_id.encode("utf-8", "surrogatepass")
     return int.from_bytes(xxhash.xxh3_64_digest(name, draw.sampling.seed), signed=True)
 
@@ -186,11 +202,13 @@ def _shift_right(bits: torch.Tensor, shift: int, out: torch.Tensor) -> torch.Ten
 
 
 def _column(values: Sequence[Any], logits: torch.Tensor, dtype: type = np.float32) -> torch.Tensor:
+    """Returns one value for each row, in a shape that broadcasts over `logits`."""
     with np.errstate(over="ignore"):
         return to_device(values, dtype, logits.device)[:, None]
 
 
 def _add_at(logits: torch.Tensor, entries: Sequence[tuple[int, int, float]]) -> None:
+    """Adds to single logits. Each entry is a row, a token id and the value to add."""
     if entries:
         rows, tokens, values = zip(*entries, strict=True)
         index = to_device([rows, tokens], np.int64, logits.device)
@@ -202,7 +220,7 @@ def _drop_below(logits: torch.Tensor, floor: torch.Tensor) -> None:
 
 
 def _nucleus_floor(logits: torch.Tensor, top_p: torch.Tensor, bound: int) -> torch.Tensor:
-    """The lowest score in each row's smallest set of best tokens that holds `top_p` of the probability.
+    """Returns the lowest score in each row's smallest set of best tokens with `top_p` of the probability.
 
     No row needs more than its `bound` best tokens.
     """

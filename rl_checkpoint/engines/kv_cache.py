@@ -1,9 +1,9 @@
-"""Keeps the KV caches of the calls that are being decoded, and gives each step's logits.
+"""The KV caches of `TransformersEngine`: calls join and leave a batch, and each step gives their logits.
 
 Most models need one batch. With LongRoPE, transformers encodes all positions of a batch differently once its
 longest row passes a certain length. So calls on either side of that length are kept in separate batches, and
 a call that crosses it is prefilled again. Each token then has the logits of a plain forward pass over the
-tokens before it, wherever the call was cut and whatever ran beside it.
+tokens before it, wherever the call was interrupted and whatever ran beside it.
 """
 
 import inspect
@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import pad
 
 from rl_checkpoint.engines.model_facts import rope_switches
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.runtime import versions
 
@@ -31,7 +31,7 @@ _CHEAP_PADDING = 256
 
 
 class KVGroups:
-    """The batches of one model. If `next_logits` raises, call `clear`."""
+    """The batches of one model, one for each range of lengths. If `next_logits` raises, call `clear`."""
 
     def __init__(self, model: Any) -> None:
         self._batches = [KVBatch(model)]
@@ -42,21 +42,24 @@ class KVGroups:
         self.clear()
 
     def clear(self) -> None:
-        self._rows: list[list[Request]] = [[] for _ in self._batches]
+        """Drops all caches, so that every request is prefilled again."""
+        self._rows: list[list[TurnRequest]] = [[] for _ in self._batches]
         for batch in self._batches:
             batch.clear()
 
-    def next_logits(self, requests: Sequence[Request]) -> tuple[list[Request], torch.Tensor]:
-        """The requests in a new order, and their next-token logits in that order.
+    def next_logits(self, requests: Sequence[TurnRequest]) -> tuple[list[TurnRequest], torch.Tensor]:
+        """Runs one step, and returns the requests in a new order, with their next-token logits in that order.
 
-        A request that was in the previous step must have grown by one token since.
+        A request that was in the previous step must have grown by one token since. Any other is prefilled.
         """
         parts = []
         for group, batch in enumerate(self._batches):
-            wanted = dict.fromkeys(r for r in requests if bisect_left(self._switches, len(r.ids)) == group)
+            wanted = dict.fromkeys(
+                request for request in requests if bisect_left(self._switches, len(request.ids)) == group
+            )
             rows = [row for row, request in enumerate(self._rows[group]) if request in wanted]
             if len(rows) < len(wanted) and not self.paddable:
-                rows = []
+                rows = []  # No row can join a running batch of this model, so all are prefilled again.
             staying = dict.fromkeys(self._rows[group][row] for row in rows)
             joining = [request for request in wanted if request not in staying]
             batch.keep(rows)
@@ -90,10 +93,12 @@ class KVBatch:
         kinds = set(getattr(self.inner.config, "layer_types", None) or ())
         is_hybrid = getattr(self.inner, "_is_stateful", False) or kinds - {"full_attention"}
         self.paddable = not is_hybrid and all(type(layer) is DynamicLayer for layer in layers)
-        """Sliding windows and recurrent state cannot be padded later, so such rows must start together."""
+        """Whether rows can join a running batch. Sliding windows and recurrent state cannot be padded later.
+        """
         self.clear()
 
     def clear(self) -> None:
+        """Removes all rows."""
         self._cache: Any = None
         self._mask = torch.empty(0, 0)
 
@@ -101,14 +106,16 @@ class KVBatch:
         """Adds a row for each sequence, and returns their next-token logits. Equal ones share a prefill."""
         keys = [tuple(ids) for ids in sequences]
         distinct = sorted(dict.fromkeys(keys), key=len, reverse=True)
-        filled = [self._prefill(group) for group in (_similar(distinct) if self.paddable else [distinct])]
-        logits = torch.cat([part[0] for part in filled])
-        cache, mask = _merged([part[1:] for part in filled])
+        groups = _prefill_groups(distinct) if self.paddable else [distinct]
+        prefilled = [self._prefill(group) for group in groups]
+        logits = torch.cat([group_logits for group_logits, _, _ in prefilled])
+        cache, mask = _merged([(group_cache, group_mask) for _, group_cache, group_mask in prefilled])
         if keys != distinct:
             rows = {key: row for row, key in enumerate(distinct)}
             index = torch.tensor([rows[key] for key in keys], device=mask.device)
             cache.reorder_cache(index)
-            logits, mask = logits[index], mask[index]
+            logits = logits[index]
+            mask = mask[index]
         present = [] if self._cache is None else [(self._cache, self._mask)]
         self._cache, self._mask = _merged([*present, (cache, mask)])
         return logits
@@ -132,12 +139,15 @@ class KVBatch:
                 width = int(self._mask.sum(1).max())
                 self._mask = self._mask[:, -width:]
                 for layer in self._cache.layers:
-                    layer.keys, layer.values = layer.keys[:, :, -width:], layer.values[:, :, -width:]
+                    layer.keys = layer.keys[:, :, -width:]
+                    layer.values = layer.values[:, :, -width:]
 
     def _prefill(self, sequences: Sequence[Sequence[int]]) -> tuple[torch.Tensor, Any, torch.Tensor]:
+        """Runs sequences through the model, left-padded. Returns the next-token logits, cache and mask."""
         table = np.zeros((2, len(sequences), max(map(len, sequences))), np.int64)
         for row, sequence in enumerate(sequences):
-            table[0, row, -len(sequence) :], table[1, row, -len(sequence) :] = sequence, 1
+            table[0, row, -len(sequence) :] = sequence
+            table[1, row, -len(sequence) :] = 1
         ids, mask = torch.from_numpy(table).to(self.inner.device)
         return *self._forward(ids, mask, None), mask
 
@@ -149,13 +159,14 @@ class KVBatch:
         return output.logits[:, -1].float(), output[self._cache_name]
 
 
-def _similar(sequences: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:
-    """Splits sequences, longest first, into groups that are worth prefilling together."""
+def _prefill_groups(sequences: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:
+    """Splits sequences, which come longest first, into groups that are worth prefilling together."""
     groups: list[list[Sequence[int]]] = []
     padding = 0
     for ids in sequences:
         width = len(groups[-1][0]) if groups else 0
-        size, padding = width * (len(groups[-1]) + 1) if groups else 0, padding + width - len(ids)
+        size = width * (len(groups[-1]) + 1) if groups else 0
+        padding += width - len(ids)
         if not groups or size > _PREFILL_TOKENS or padding > max(_CHEAP_PADDING, size // 8):
             groups.append([])
             padding = 0

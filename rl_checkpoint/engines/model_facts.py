@@ -1,4 +1,4 @@
-"""What the engines need to know about a model, and how to read it from its config and tokenizer."""
+"""`ModelFacts`: what the engines need to know about a model, read from its config and tokenizer."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,8 @@ Decode = Callable[[list[int]], str]
 _MEDIA = ("image", "video", "audio")
 _MEDIA_TOKENS = ("<image>", "<video>", "<audio>", "<|image|>", "<|image_pad|>", "<|video_pad|>", "[IMG]")
 _LENGTH_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
-# This many tokens of context are enough to hold a whole character, even after a few special tokens.
+# How many earlier tokens to decode along with new ones. This many hold a whole character, even after a few
+# special tokens.
 DECODING_CONTEXT = 8
 
 
@@ -32,16 +33,22 @@ class ModelFacts:
     """The tokens that stand in a prompt for an image, a video or a sound."""
 
     def check_ids(self, ids: Sequence[int]) -> None:
+        """Raises `ValueError` if an id is outside the vocabulary."""
         if self.vocab_size is not None and (highest := int(np.max(ids, initial=0))) >= self.vocab_size:
             raise InvalidValueError(f"token id {highest} is outside the model's {self.vocab_size:,} tokens")
 
     def check_sampling(self, sampling: Sampling) -> None:
+        """Raises `ValueError` if the settings name a token, or ask for more, than the vocabulary has."""
         self.check_ids([*sampling.stop_token_ids, *(sampling.logit_bias or ())])
         if self.vocab_size is not None and sampling.top_logprobs > self.vocab_size:
             raise InvalidValueError(f"top_logprobs is above the model's {self.vocab_size:,} tokens")
 
     def check_no_media(self, ids: np.ndarray) -> None:
-        """An engine would take a placeholder without its image for a plain token, and generate blind."""
+        """Raises `ValueError` for the placeholder of an image, a video or a sound.
+
+        The engines send only token ids, so the model would take the placeholder for a plain token, and answer
+        without having seen the image.
+        """
         if self.media_token_ids and len(found := ids[np.isin(ids, list(self.media_token_ids))]):
             raise InvalidValueError(
                 f"token {found[0]} stands for an image, a video or a sound, and the engines carry only text"
@@ -49,7 +56,7 @@ class ModelFacts:
 
 
 def model_facts(config: Any, tokenizer: Any, generation_config: Any = None) -> ModelFacts:
-    """Reads a transformers model's facts. Its sampling defaults are not used."""
+    """Reads the facts of a transformers model. Of `generation_config`, only the end tokens are used."""
     text = config.get_text_config()
     ends = token_ids(getattr(generation_config or text, "eos_token_id", None))
     ends |= token_ids(getattr(tokenizer, "eos_token_id", None))
@@ -63,17 +70,21 @@ def model_facts(config: Any, tokenizer: Any, generation_config: Any = None) -> M
 
 
 def token_ids(value: int | Sequence[int] | None) -> frozenset[int]:
-    """A config gives one token id, several or none under the same name."""
+    """Makes a set of a config's value, which may be one token id, several or None."""
     return frozenset([value] if isinstance(value, int) else value or ())
 
 
 def media_of_config(config: Any) -> frozenset[int]:
+    """Returns the media placeholders that a config names, in attributes such as `image_token_id`."""
     names = (f"{kind}_token_{suffix}" for kind in _MEDIA for suffix in ("id", "index"))
     return frozenset().union(*(token_ids(getattr(config, name, None)) for name in names))
 
 
 def media_of_tokenizer(tokenizer: Any) -> frozenset[int]:
-    """For a server, whose config we cannot read. It knows the placeholders of common models by their text."""
+    """Returns the media placeholders of a served model, whose config we cannot read.
+
+    They are those that the tokenizer names, and those whose text is that of a common model's placeholder.
+    """
     added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
     return media_of_config(tokenizer) | {added[text] for text in _MEDIA_TOKENS if text in added}
 
@@ -86,13 +97,14 @@ def decoder(tokenizer: Any) -> Decode | None:
 
 
 def text_after(decode: Decode, before: Sequence[int], ids: Sequence[int]) -> str:
-    """The text that `ids` add to the tokens `before` them.
+    """Returns the text that `ids` add to the tokens `before` them.
 
-    SentencePiece drops the leading space of whatever it decodes, so `ids` alone would lose theirs.
+    SentencePiece drops the leading space of whatever it decodes, so decoding `ids` alone could lose a space.
     """
     if context := list(before[-DECODING_CONTEXT:]):
-        head, whole = decode(context), decode([*context, *ids])
-        if whole.startswith(head):  # It does not if `before` ends inside a character.
+        head = decode(context)
+        whole = decode([*context, *ids])
+        if whole.startswith(head):  # This fails if `before` ends inside a character.
             return whole[len(head) :]
     return decode(list(ids))
 
@@ -102,12 +114,12 @@ def rope_switches(config: Any) -> list[int]:
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, Mapping)]
-    switching = [one for one in by_layer_type or [rope] if one.get("rope_type") == "longrope"]
-    return sorted({_original_length(text, one) for one in switching})
+    longrope = [params for params in by_layer_type or [rope] if params.get("rope_type") == "longrope"]
+    return sorted({_original_length(text, params) for params in longrope})
 
 
 def _context_length(config: Any) -> int | None:
-    """Many configs keep the length of pre-training, and say in their RoPE parameters how far it stretches."""
+    """Many configs state the pre-training length, and their RoPE parameters say how far it stretches."""
     length = next((getattr(config, name) for name in _LENGTH_NAMES if getattr(config, name, None)), None)
     if length is None or length < 0:
         return None

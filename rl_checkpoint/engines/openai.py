@@ -1,4 +1,8 @@
-"""Generates a capture's calls on an OpenAI-compatible completions server, using token ids."""
+"""`OpenAIEngine`: generates a capture's calls on an OpenAI-compatible completions server, by token ids.
+
+The engine finds out what kind of server it has, and picks a driver: `VLLMServerDriver`, `SGLangDriver`, or
+`CompletionsDriver` for any other.
+"""
 
 import asyncio
 import dataclasses
@@ -12,12 +16,12 @@ from typing import Any
 
 from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_CONCURRENCY, DEFAULT_RETRIES
-from rl_checkpoint.engines.driver import ABORT, Delta, Driver, Options, Submission
+from rl_checkpoint.engines.driver import ABORT, Delta, Driver, EngineOptions, Submission
 from rl_checkpoint.engines.model_facts import ModelFacts
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.engines.sampling import PROCESSED, RAW, Sampling
 from rl_checkpoint.engines.server import RouteShape, ServerEngine, check_adapter_name, delta_of
-from rl_checkpoint.engines.sglang import SGLangServer
+from rl_checkpoint.engines.sglang import SGLangDriver
 from rl_checkpoint.engines.vllm_request import (
     PROBE,
     PROBE_ANSWER,
@@ -29,21 +33,40 @@ from rl_checkpoint.engines.vllm_request import (
 from rl_checkpoint.errors import EngineError
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.wire import probes, vllm
-from rl_checkpoint.wire.client import Client, Headers, RefusedError, checked_url
-from rl_checkpoint.wire.monitor import MODELS, Listing
+from rl_checkpoint.wire.client import Headers, RefusedError, ServerClient, checked_url
+from rl_checkpoint.wire.monitor import MODELS, ModelListing
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Piece, Stream, joined, parsing
 
 __all__ = ["OpenAIEngine"]
+
 _FINISH_DELAY = 0.002
 """An event that only ends an answer follows its last token within this many seconds."""
+
 log = logging.getLogger("rl_checkpoint")
 
 
 class OpenAIEngine(ServerEngine):
-    """Generates the calls of `capture` on a server. Use it in `async with`.
+    """Generates the calls of a capture on vLLM's server, SGLang's, or any other with `/v1/completions`.
 
-    `url` ends in /v1. Only stop strings need a `tokenizer`. A request that receives no data for `timeout`
-    seconds is retried.
+    Use it in `async with`, from one event loop. The API key is read from `OPENAI_API_KEY`.
+
+    Args:
+        url: The server's URL, ending in /v1.
+        model: The name under which the server serves the model, or one of its LoRA adapters.
+        capture: Holds the calls, and gets their tokens.
+        tokenizer: The model's Hugging Face tokenizer. Stop strings need it, and it lets the engine recognise
+            end tokens and media placeholders.
+        policy_version: The version of the weights that the server has now.
+        lora: The name of the LoRA adapter for calls that name none.
+        routes: Whether to record expert routes. For SGLang, pass `(layers, experts per token)`.
+        concurrency: The most calls to keep on the server at once.
+        retries: How often a failed request is retried while that brings no new token.
+        timeout: After how many seconds without data a request is retried.
+
+    Raises:
+        ValueError: The URL or the API key is malformed, or a number is out of range.
+        TypeError: An argument has the wrong type.
+        EngineError: On entering the block, if `routes` is set and the server is known not to give any.
     """
 
     def __init__(
@@ -74,38 +97,38 @@ class OpenAIEngine(ServerEngine):
         self._name = checks.name("the model's name", model)
 
     async def _identify(self) -> Driver:
-        """The list of models says what kind of server this is, and how long the context is."""
-        listing = Listing.of(await self._client.page(MODELS), self._name)
+        """Picks the driver by the list of models, which gives the kind of server and the context's length."""
+        listing = ModelListing.of(await self._client.page(MODELS), self._name)
         facts = dataclasses.replace(self._facts, context_length=listing.context_length)
         if self._name in (listing.adapters or ()):
             self._adapter = self._name
         if listing.kind == SGLANG:
-            if self._name != listing.base and ":" in self._name:  # It is of the form `base:adapter`.
+            if self._name != listing.base and ":" in self._name:  # The name has the form `base:adapter`.
                 self._adapter = self._adapter or self._name.rpartition(":")[2]
             self._lora = self._lora or self._adapter
-            return await SGLangServer.at(self._client, facts, self._routes, server_versions=False)
+            return await SGLangDriver.at(self._client, facts, self._routes, server_versions=False)
         if listing.kind == VLLM:
-            driver = VLLMServer(self._client, self._name, facts)
+            driver = VLLMServerDriver(self._client, self._name, facts)
             driver.gives_routes = bool(self._routes)
             return driver
         if self._routes:
             raise EngineError(f"routes need vLLM or SGLang, and {self._root}{MODELS} names neither as owner")
-        return Completions(self._client, self._name, facts)
+        return CompletionsDriver(self._client, self._name, facts)
 
 
-class Completions(Driver):
-    """A server that takes vLLM's fields on `/v1/completions`. It may well be vLLM behind a proxy."""
+class CompletionsDriver(Driver):
+    """Drives any server that takes vLLM's fields on `/v1/completions`, such as vLLM behind a proxy."""
 
     _ends_with_a_token = False
     """Whether the server is known to say that an answer ends in the same event as its last token."""
 
-    def __init__(self, client: Client, model: str, facts: ModelFacts) -> None:
+    def __init__(self, client: ServerClient, model: str, facts: ModelFacts) -> None:
         self._client = client
         self._model = model
         self.facts = facts
-        self._findings = probes.Findings()
+        self._probe_cache = probes.ProbeCache()
 
-    def check(self, request: Request, options: Options) -> None:
+    def check(self, request: TurnRequest, options: EngineOptions) -> None:
         check_limits(request)
         check_adapter_name(options.lora)
         if request.max_tokens is None:
@@ -115,32 +138,38 @@ class Completions(Driver):
         """Sends a request that only our logits processor answers correctly."""
 
         async def probe() -> bool:
-            asked = {"max_tokens": len(PROBE_ANSWER), "top_k": 1, "vllm_xargs": {PROCESSOR_KEY: PROBE}}
-            answer = await probes.complete(self._client, self._model, probes.START, asked)
+            params = {"max_tokens": len(PROBE_ANSWER), "top_k": 1, "vllm_xargs": {PROCESSOR_KEY: PROBE}}
+            answer = await probes.complete(self._client, self._model, probes.START, params)
             return tuple(answer.ids) == PROBE_ANSWER
 
-        return await self._findings.get("processor", probe)
+        return await self._probe_cache.get("processor", probe)
 
     def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
         request = submission.request
-        body = self._common(submission.options) | vllm.Completions.IDS_ONLY | settings(submission)
+        body = (
+            self._shared_fields(submission.options) | vllm.CompletionsStream.IDS_ONLY | settings(submission)
+        )
         body |= {"prompt": request.ids.tolist(), "vllm_xargs": ProcessorArgument.of(request).extra_args()}
-        return self._deltas(vllm.Completions(body, request.max_tokens), submission.options)
+        return self._deltas(vllm.CompletionsStream(body, request.max_tokens), submission.options)
 
-    def _common(self, options: Options) -> Json:
+    def _shared_fields(self, options: EngineOptions) -> Json:
         fields = {"priority": options.priority, "cache_salt": options.cache_salt}
         given = {name: value for name, value in fields.items() if value is not None}
         return given | {"model": options.lora or self._model}
 
-    def _headers(self, options: Options) -> Headers:
+    def _headers(self, options: EngineOptions) -> Headers:
         rank = options.data_parallel_rank
         return [] if rank is None else [("X-data-parallel-rank", str(rank))]
 
-    async def _deltas(self, stream: Stream, options: Options) -> AsyncGenerator[Delta, None]:
-        """Some servers say only in a later event that a token has ended the answer. On those the newest
-        token is held back, so that no call goes on past an end token that we do not know.
+    async def _deltas(self, stream: Stream, options: EngineOptions) -> AsyncGenerator[Delta, None]:
+        """Sends the request, and yields its tokens.
+
+        Some servers say only in a later event that a token has ended the answer. On those, the newest token
+        is held back until the next event. Otherwise a checkpoint could hold an end token that we do not know
+        as one, and the call would be continued past it.
         """
-        held, arrived = Piece([], None, []), 0.0
+        held = Piece([], None, [])
+        arrived = 0.0
         try:
             async with aclosing(self._client.pieces(stream, self._headers(options))) as pieces:
                 async for piece in pieces:
@@ -149,11 +178,13 @@ class Completions(Driver):
                     delta = delta_of(stream, piece)
                     held = Piece([], None, [])
                     if piece.ids and not (self._ends_with_a_token or piece.ends):
-                        delta = delta_of(stream, _part(piece, slice(-1)))
-                        held, arrived = _part(piece, slice(-1, None)), time.monotonic()
+                        delta = delta_of(stream, _slice_of(piece, slice(-1)))
+                        held = _slice_of(piece, slice(-1, None))
+                        arrived = time.monotonic()
                     yield delta
         except asyncio.CancelledError as cancellation:
-            # If a weight update dropped the held token, it would keep only those that end their answers.
+            # If a weight update dropped the held token, that would bias the sample: an end token is kept,
+            # since its finish event follows at once, while any other token would be drawn again.
             if held.ids and time.monotonic() - arrived > _FINISH_DELAY:
                 try:
                     yield delta_of(stream, held)
@@ -162,15 +193,16 @@ class Completions(Driver):
             raise
 
 
-def _part(piece: Piece, tokens: slice) -> Piece:
+def _slice_of(piece: Piece, tokens: slice) -> Piece:
+    """Returns a slice of the piece's tokens, without its text and fields."""
     return Piece(piece.ids[tokens], None, [row[tokens] for row in piece.rows])
 
 
-class VLLMServer(Completions):
-    """A server that says it is vLLM.
+class VLLMServerDriver(CompletionsDriver):
+    """Drives a server that says it is vLLM.
 
-    Outside its development mode, vLLM does not tell which model runner or `logprobs_mode` it uses. So we find
-    out from how it answers small requests of our own.
+    Outside its development mode, vLLM does not tell which model runner or `logprobs_mode` it uses. So the
+    driver finds out from how it answers small probe requests.
     """
 
     logprobs_advice = "start vLLM with --logprobs-mode raw_logprobs or processed_logprobs to match"
@@ -178,18 +210,18 @@ class VLLMServer(Completions):
 
     async def keys_noise(self) -> bool:
         probe = partial(probes.keys_noise, self._client, self._model, self.facts.context_length)
-        return await self._findings.get("keys_noise", probe)
+        return await self._probe_cache.get("keys_noise", probe)
 
     async def logprobs_stages(self, sampling: Sampling) -> Sequence[str]:
-        return [await self._findings.get("stage", self._logprobs_stage)]
+        return [await self._probe_cache.get("stage", self._logprobs_stage)]
 
     async def _logprobs_stage(self) -> str:
-        """Under top-k 1, only processed log-probs rule out the second best token."""
+        """Probes with top-k 1, under which only processed log-probs give the second best token -inf."""
         answer = await probes.complete(
             self._client, self._model, probes.START, vllm.ONE_TOKEN | {"logprobs": 2}
         )
         with parsing():
-            rows = vllm.Completions.top_logprobs(answer)
+            rows = vllm.CompletionsStream.top_logprobs(answer)
         return PROCESSED if any(-math.inf in row.values() for row in rows) else RAW
 
     def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
@@ -198,13 +230,13 @@ class VLLMServer(Completions):
         return super().stream(submission)
 
     async def _stream_with_masks(self, submission: Submission) -> AsyncGenerator[Delta, None]:
-        """Only vLLM's own route gives masks. An engine that gives them cannot have our logits processor."""
-        asked = settings(submission) | {"detokenize": False}
-        if asked["logprobs"]:  # On this route the sampled token takes up one of the places.
-            asked["logprobs"] += 1
-        body = self._common(submission.options)
-        body |= {"token_ids": submission.request.ids.tolist(), "sampling_params": asked}
-        stream = vllm.Tokens(body, asked["max_tokens"])
+        """Uses vLLM's token route, the only one that gives masks. Such a server cannot run `KeyedSampler`."""
+        params = settings(submission) | {"detokenize": False}
+        if params["logprobs"]:  # On this route the sampled token takes up one of the places.
+            params["logprobs"] += 1
+        body = self._shared_fields(submission.options)
+        body |= {"token_ids": submission.request.ids.tolist(), "sampling_params": params}
+        stream = vllm.TokenIdStream(body, params["max_tokens"])
         try:
             async with aclosing(self._deltas(stream, submission.options)) as deltas:
                 async for delta in deltas:
@@ -214,15 +246,15 @@ class VLLMServer(Completions):
                 f"{error}; sampling_mask needs a server with --return-sampling-mask and --enable-scale-out"
             ) from None
 
-    async def fetch_routes(self, ids: list[int], first: int, options: Options) -> Delta:
-        body = self._common(options) | vllm.routes_request(ids, first)
-        reply = await self._client.json(vllm.Completions.path, body, self._headers(options))
+    async def fetch_routes(self, ids: list[int], first: int, options: EngineOptions) -> Delta:
+        body = self._shared_fields(options) | vllm.routes_request(ids, first)
+        reply = await self._client.json(vllm.CompletionsStream.path, body, self._headers(options))
         with parsing():
             encoded, reason = vllm.routes_of(reply)
             routes = None if encoded is None else vllm.decoded_routes(encoded)
         if routes is None and reason != ABORT:
             raise EngineError("the server gives no routes: start it with --enable-return-routed-experts")
-        if routes is not None and len(routes) == len(ids):  # Older releases ignore the start.
+        if routes is not None and len(routes) == len(ids):  # Older releases always start at row 0.
             first = 0
         return Delta(finish_reason=reason, routes=routes, first_route=first)
 

@@ -1,12 +1,15 @@
-"""Turns a call's prefix into a request for an engine, or finds that its turn has already ended.
+"""Turns a call's saved tokens into a request for an engine, or finds that its turn has already ended.
+
+Every engine builds a `TurnRequest` here, for a new call and for a restored one alike.
+
+A *turn* is the run of generated tokens since the prompt or the last context token, such as a tool's output.
+`max_new_tokens` counts the whole call. `min_tokens`, stop strings and the presence and frequency penalties
+concern the current turn. A turn may have a token limit and sampling settings of its own, which are kept in
+the call's metadata. So a restored turn goes on under the settings that it began with, and a trainer can tell
+which settings drew which tokens.
 
 Invariant: whether a token ends its turn depends only on the tokens up to it, and the same code decides that
 for newly sampled and for restored tokens. So a call ends at the same token wherever it was checkpointed.
-
-A *turn* is the run of generated tokens since the prompt or the last context token. `max_new_tokens` counts
-the whole call; `min_tokens`, stop strings and the presence and frequency penalties concern the current turn.
-A turn may have a token limit and sampling settings of its own, which are kept in the call's metadata. So a
-restored turn goes on under the settings that it began with, and a trainer can tell which drew which tokens.
 """
 
 from array import array
@@ -26,45 +29,43 @@ from rl_checkpoint.runtime import checks
 
 TURN_END = "engine_turn_end"
 """The metadata key for `[response length, reason]`, set when the tokens do not show why a turn ended."""
+TURNS = "engine_turns"
+"""The metadata key that lists the turns with settings of their own, as dicts of `TurnSettings`."""
+LORA = "engine_lora"
+"""The metadata key that names the LoRA adapter of a call's newest tokens."""
+OLD_LOGPROBS = "engine_logprobs"
+"""The metadata key in which release 0.1.0 named the stage of a call's log-probs. It is only read."""
 
 _CHARACTER_BYTES = 4
 
-TURNS = "engine_turns"
-"""The metadata entry that lists the turns with settings of their own, each with the fields of `Turn`."""
-
-
-LORA = "engine_lora"
-"""The metadata entry that names the LoRA adapter of a call's newest tokens."""
-
-OLD_LOGPROBS = "engine_logprobs"
-"""A call that release 0.1.0 stored may name the stage of its log-probs only in this metadata entry."""
-
 
 def read_call(capture: Capture, call_id: str) -> Prefix:
-    """The call as of now, with only the metadata that engines read."""
+    """Returns the call as it is now, with only the metadata that engines read."""
     return partial_prefix(capture, call_id, (TURNS, TURN_END, LORA, OLD_LOGPROBS))
 
 
-class Turn(NamedTuple):
-    """A turn that begins at index `start` of the response. Its `sampling` overrides keys of the call's."""
+class TurnSettings(NamedTuple):
+    """The settings of the turn that begins at index `start` of the response."""
 
     start: int
     max_tokens: int | None = None
     sampling: Mapping[str, Any] | None = None
 
     def sampling_of(self, prefix: Prefix) -> Sampling:
+        """Returns the call's sampling settings, with this turn's keys in place of the call's."""
         return Sampling.from_dict({**(prefix.sampling or {}), **(self.sampling or {})})
 
 
-def current_turn(prefix: Prefix) -> Turn:
+def current_turn(prefix: Prefix) -> TurnSettings:
+    """Returns the settings of the call's last turn, which are empty unless it was given its own."""
     context = np.flatnonzero(~prefix.loss_mask)
     start = int(context[-1]) + 1 if len(context) else 0
-    stored = (Turn(**turn) for turn in prefix.metadata.get(TURNS, ()) if turn["start"] == start)
-    return next(stored, Turn(start))
+    stored = (TurnSettings(**turn) for turn in prefix.metadata.get(TURNS, ()) if turn["start"] == start)
+    return next(stored, TurnSettings(start))
 
 
 def _with_turn(prefix: Prefix, max_tokens: int | None, sampling: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The metadata that gives the current turn these settings, or {} if nothing would change.
+    """Returns the metadata that gives the current turn these settings, or {} if nothing would change.
 
     An argument that is None keeps what the turn has.
     """
@@ -74,7 +75,8 @@ def _with_turn(prefix: Prefix, max_tokens: int | None, sampling: Mapping[str, An
     if sampling is not None:
         if not isinstance(sampling, Mapping):
             raise InvalidTypeError(f"a turn's sampling must be a dict, not {checks.shown(sampling)}")
-        before, after = old.sampling_of(prefix), new._replace(sampling=sampling).sampling_of(prefix)
+        before = old.sampling_of(prefix)
+        after = new._replace(sampling=sampling).sampling_of(prefix)
         if fixed := [name for name in RECORDING if getattr(before, name) != getattr(after, name)]:
             raise InvalidValueError(f"{fixed[0]} holds for the whole call, so a turn cannot change it")
         if before != after and len(prefix.token_ids) > old.start:
@@ -90,9 +92,10 @@ def _with_turn(prefix: Prefix, max_tokens: int | None, sampling: Mapping[str, An
 def turn_settings(
     capture: Capture, call_id: str, max_tokens: int | None, sampling: Mapping[str, Any] | None
 ) -> Iterator[None]:
-    """Gives the call's current turn these settings. An argument that is None keeps what the turn has.
+    """Stores these settings for the call's current turn. An argument that is None keeps what the turn has.
 
-    If the block refuses the call before it has a new token, the turn gets its old settings back.
+    If the `with` block refuses the call before it has a new token, the turn gets its old settings back.
+    Raises `ValueError` if `sampling` would change in mid-turn, or would change what the call records.
     """
     if max_tokens is None and sampling is None:
         yield
@@ -107,17 +110,18 @@ def turn_settings(
     try:
         yield
     except CheckpointError:
-        with suppress(InvalidValueError):  # It may have been released.
+        with suppress(InvalidValueError):  # The call may have been released.
             if metadata and np.array_equal(read_call(capture, call_id).token_ids, prefix.token_ids):
                 capture.update(call_id, metadata={TURNS: prefix.metadata.get(TURNS, [])})
         raise
 
 
-class Request:
+class TurnRequest:
     """The generation that remains to be done in a call's current turn.
 
     If `finish_reason` is set, the turn is over, and nothing must be sent to the engine. Otherwise the engine
-    continues `ids`, and passes each new token to `advance` until that returns a finish reason.
+    continues `ids`, and passes each new token to `advance` until that returns a finish reason. The
+    constructor raises `ValueError` or `TypeError` if the call's tokens or settings do not suit the model.
     """
 
     def __init__(self, prefix: Prefix, model: ModelFacts) -> None:
@@ -144,9 +148,11 @@ class Request:
             raise type(error)(f"call {self.call_id!r}: {error}") from None
         eos = frozenset() if self.sampling.ignore_eos else model.eos_token_ids
         self.end_token_ids: frozenset[int] = eos | frozenset(self.sampling.stop_token_ids)
+        """The tokens that end the turn."""
         length, reason = prefix.metadata.get(TURN_END) or (None, None)
-        told = prefix.finish_reason or (reason if length == self.position and self.in_mid_turn else None)
-        self.finish_reason: str | None = told or self._earlier_stop() or self._ending()
+        is_recorded_end = length == self.position and self.in_mid_turn
+        recorded = prefix.finish_reason or (reason if is_recorded_end else None)
+        self.finish_reason: str | None = recorded or self._earlier_stop() or self._ending()
 
     @property
     def position(self) -> int:
@@ -155,6 +161,7 @@ class Request:
 
     @property
     def in_mid_turn(self) -> bool:
+        """Whether the current turn has any tokens yet."""
         return len(self.ids) > self.turn_start
 
     @property
@@ -185,13 +192,14 @@ class Request:
         self._model.check_no_media(np.concatenate([prefix.prompt_ids, prefix.token_ids[~prefix.loss_mask]]))
 
     def _ending(self) -> str | None:
+        """Returns the finish reason if the last token ends the turn."""
         end = len(self.ids)
         if end > self.turn_start and (self.ids[-1] in self.end_token_ids or self._completes_stop(end)):
             return "stop"
         return "length" if self.max_tokens == 0 else None
 
     def _earlier_stop(self) -> str | None:
-        """Finds a stop string that ends before the last token.
+        """Returns "stop" if a stop string ends before the last token.
 
         An engine that delivers several tokens at once may have been recorded past a stop string.
         """

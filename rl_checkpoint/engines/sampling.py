@@ -1,4 +1,4 @@
-"""A call's sampling parameters: their validation, and their form in the call's `sampling` dict."""
+"""`Sampling`: a call's sampling settings, their validation, and their form in the call's `sampling` dict."""
 
 import dataclasses
 import difflib
@@ -12,6 +12,7 @@ from rl_checkpoint.errors import InvalidTypeError, InvalidValueError
 from rl_checkpoint.runtime import checks
 
 _Rule = tuple[type, Callable[[Any], bool], str]
+"""A number's type, the test that it must pass, and how an error message describes that test."""
 
 _PENALTY: _Rule = (float, lambda x: abs(x) <= 1e30, "finite, and small enough for float32")
 _NUMBERS: dict[str, _Rule] = {
@@ -54,7 +55,36 @@ LOGPROBS_MODES = (RAW, TEMPERED, PROCESSED)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """What decides a call's next token, where its turn ends, and what is recorded. The names are vLLM's."""
+    """The settings that decide a call's next token, where its turn ends, and what is recorded with it.
+
+    Pass `Sampling(...).to_dict()` as a call's `sampling`, to have the keys checked early. The names are
+    vLLM's. A *turn* is the run of generated tokens since the prompt or the last context token.
+
+    Args:
+        seed: Keys the sampling noise together with the call id, so calls differ even under one seed.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps only this many of the likeliest tokens. 0 or -1 is off.
+        top_p: Keeps the smallest set of likeliest tokens that has this much probability. 1 is off.
+        repetition_penalty: Penalises every token of the prompt and the response. 1 is off.
+        presence_penalty: Is subtracted from the logit of each token that the current turn has.
+        frequency_penalty: Is subtracted once for each time that the current turn has the token.
+        min_tokens: No end token or stop string ends a turn within this many tokens.
+        stop: Strings that end a turn when its text holds one. The token that completes it is kept.
+        stop_token_ids: Tokens that end a turn, as the model's end token does. They are kept.
+        ignore_eos: Whether to go on past the model's end token.
+        structured_outputs: A grammar in vLLM's form, such as `{"json": schema}` or `{"regex": pattern}`.
+        min_p: Keeps the tokens that are at least this share as likely as the best. 0 is off.
+        logit_bias: Maps at most 1,024 token ids to a number from -100 to 100, which is added to their logits.
+        logprobs_mode: Which log-probs are stored. "raw", the default, is those of the model's logits.
+            "tempered" is after the bias, the penalties and temperature. "processed" is after min-p, top-k and
+            top-p too.
+        top_logprobs: How many of the likeliest tokens to record at each position, with their log-probs.
+        sampling_mask: Whether to record which tokens min-p, top-k and top-p left at each position.
+
+    Raises:
+        TypeError: A setting has the wrong type.
+        ValueError: A setting is out of range, or `sampling_mask` is set though no token can be ruled out.
+    """
 
     seed: int = 0
     temperature: float = 1.0
@@ -114,9 +144,18 @@ class Sampling:
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any] | None) -> Self:
-        """Reads a call's `sampling`. A key that is absent or None takes its default.
+        """Reads and checks a call's `sampling` dict.
 
-        An unknown key is an error, because ignoring it would silently change the distribution.
+        Args:
+            settings: The dict, or None. A key that is absent or None takes its default.
+
+        Returns:
+            The checked settings.
+
+        Raises:
+            ValueError: A value is out of range, or a key is unknown. Ignoring such a key would silently
+                change the distribution.
+            TypeError: A value has the wrong type.
         """
         known = [field.name for field in dataclasses.fields(cls)]
         given = {name: value for name, value in (settings or {}).items() if value is not None}
@@ -128,7 +167,11 @@ class Sampling:
         return cls(**given)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings in the form that `Capture.begin(sampling=...)` stores."""
+        """Converts the settings to plain data.
+
+        Returns:
+            The dict to pass as `sampling` to `Capture.begin` or a `RolloutPool`.
+        """
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in vars(self).items()
@@ -137,19 +180,21 @@ class Sampling:
 
 
 def has_penalty(sampling: Sampling) -> bool:
+    """Whether a repetition, presence or frequency penalty is on."""
     return sampling.repetition_penalty != 1 or sampling.penalises_turn
 
 
 def equal_stages(sampling: Sampling, stage: str) -> list[str]:
-    """The stages that give the same log-probs as `stage` under these settings, `stage` included.
+    """Returns the stages that give the same log-probs as `stage` under these settings, itself included.
 
     An engine reports log-probs at one stage, which is usually fixed when it starts. A call that asks for
     another stage can still run on it if the call's settings do nothing between the two.
     """
     adjusts = bool(sampling.logit_bias or sampling.min_tokens or has_penalty(sampling))
-    steps = (adjusts, sampling.temperature not in (0, 1), sampling.truncates)
-    changes = {name: sum(steps[:index]) for index, name in enumerate(STAGES)}
-    return [name for name in STAGES if changes[name] == changes[stage]]
+    # Whether the logits change on the way from each stage to the next.
+    transitions = (adjusts, sampling.temperature not in (0, 1), sampling.truncates)
+    changes_before = {name: sum(transitions[:index]) for index, name in enumerate(STAGES)}
+    return [name for name in STAGES if changes_before[name] == changes_before[stage]]
 
 
 def _number(name: str, value: Any, rule: _Rule) -> object:
@@ -158,7 +203,7 @@ def _number(name: str, value: Any, rule: _Rule) -> object:
         raise InvalidTypeError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
     try:
         number = kind(value)
-    except OverflowError:  # It is too large for a float, and every rule refuses infinity.
+    except OverflowError:  # The value is too large for a float, and every rule refuses infinity.
         number = math.inf
     if not allowed(number):
         raise InvalidValueError(f"{name} must be {expected}, not {checks.shown(value)}")

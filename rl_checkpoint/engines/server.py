@@ -1,4 +1,12 @@
-"""What the engines on a server share: the connection's lifetime, and knowing which weights the server has."""
+"""`ServerEngine`: the base of `OpenAIEngine` and `SGLangEngine`, which generate on an HTTP server.
+
+A server can restart, or be given other weights, without the engine being told. So the engine watches it with
+the `weights` package. A `Watcher` polls the server and a `Tracker` judges its reports. Each request holds a
+`Lease`, which says how many of its tokens are known to come from the weights of `policy_version`. Other
+tokens are never recorded, or are taken back.
+
+A *label* is the server's own name for its weights, its `weight_version`.
+"""
 
 import asyncio
 import os
@@ -26,13 +34,14 @@ from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
 from rl_checkpoint.weights.view import AGREES, RESTARTED, View
 from rl_checkpoint.weights.watcher import Watcher
-from rl_checkpoint.wire.client import Client, RefusedError
+from rl_checkpoint.wire.client import RefusedError, ServerClient
 from rl_checkpoint.wire.streams import Piece, Stream, parsing
 
 RouteShape = bool | tuple[int, int]
 """Whether to record expert routes. `(layers, experts per token)` also gives the shape, which SGLang omits."""
 
 _ROUNDING = 1e-3
+"""How far above 0 rounding may put a log-prob."""
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _HINTS = {
     401: f"check {_KEY_VARIABLE}",
@@ -42,10 +51,13 @@ _HINTS = {
 
 
 class ServerEngine(StreamingEngine):
-    """The base class of the engines on the server at `root`. Use it in `async with`."""
+    """An engine on the server at the URL `root`. Use it in `async with`.
+
+    The subclasses document the arguments.
+    """
 
     _follows_labels = False
-    """Whether the server's own label is the policy version, so that updates may go around the engine."""
+    """Whether the server's label is the policy version, so that a trainer may update the server directly."""
     _adapter: str | None = None
     """The LoRA adapter that the model's name selects, for calls that name none."""
 
@@ -75,7 +87,9 @@ class ServerEngine(StreamingEngine):
         self._credential = key and f"Bearer {key}"
         self._routes = routes
         self._timeout = timeout
-        self._is_open = self._are_loaded = False
+        self._is_open = False
+        self._has_loaded_weights = False
+        """Whether `weights_loaded` has been called in the present update."""
         self._last_driver: Driver | None = None
         self._facts = ModelFacts(
             eos_token_ids=token_ids(getattr(tokenizer, "eos_token_id", None)),
@@ -84,13 +98,15 @@ class ServerEngine(StreamingEngine):
         )
 
     async def __aenter__(self) -> Self:
+        """Connects to the server, and starts to watch its weights. The server need not be up yet."""
         versions = Versions(was_updated=self.policy_version > 0)
         self._tracker = Tracker([self._root], versions, is_pinned=True)
         self._server = self._tracker.servers[self._root]
         self._watcher = Watcher(self._tracker, self._show, self._credential)
         self._leases = Leases(Evidence(self._watcher.check, self._watcher.compare))
-        self._client = Client(self._watcher.session, self._root, self._credential, self._timeout)
-        self._surprises = 0
+        self._client = ServerClient(self._watcher.session, self._root, self._credential, self._timeout)
+        self._known_surprises = 0
+        """The server's count of unannounced weight changes as of our last update."""
         self._adapters: dict[str, str] = {}
         """The path of each adapter that has drawn tokens since the last update."""
         self._is_open = True
@@ -119,13 +135,25 @@ class ServerEngine(StreamingEngine):
 
     @abstractmethod
     async def _identify(self) -> Driver:
-        """Asks the server what it is."""
+        """Asks the server what it is, and returns the driver for it. This is repeated after a restart."""
 
     async def fingerprint(self, expected: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
-        """The fingerprint of the server's weights as plain data, or None if the server cannot score.
+        """Takes the fingerprint of the server's weights: the log-probs that they give to a short probe.
 
-        Keep it with a checkpoint. Passed as `expected` after a restart, it raises `WeightsError` if the
-        weights differ. Call it only while the server is awake.
+        Keep it in your checkpoint's state, and pass it as `expected` after a restart. Call it only while the
+        server is awake.
+
+        Args:
+            expected: A fingerprint that the weights must match.
+
+        Returns:
+            The fingerprint as plain data, or None if the server cannot score a prompt.
+
+        Raises:
+            WeightsError: The weights differ from `expected`, the server may not have those of
+                `policy_version`, or the last weight update failed.
+            EngineError: The server cannot be reached within the retries.
+            ValueError: The engine is used outside `async with`.
         """
 
         async def take() -> dict[str, Any] | None:
@@ -145,13 +173,13 @@ class ServerEngine(StreamingEngine):
         async with self._updating:
             if not self._attempts.may_start.is_set():
                 raise WeightsError("the last weight update failed, so the server's weights are unknown")
-            return await self._asking.run(take, lambda: 0, self._warn)
+            return await self._query_attempts.run(take, lambda: 0, self._warn)
 
     @property
     def weights_problem(self) -> WeightsError | None:
-        """Why the server's tokens could not be stamped with `policy_version`, if that is so."""
+        """The error that says why the server may not have the weights of `policy_version`, or None."""
         problem = self._server.problem
-        was_updated = self._server.surprises > self._surprises and not self._follows_labels
+        was_updated = self._server.surprises > self._known_surprises and not self._follows_labels
         was_updated |= any(
             self._server.adapters.get(name, path) != path for name, path in self._adapters.items()
         )
@@ -166,6 +194,7 @@ class ServerEngine(StreamingEngine):
         return error
 
     async def _until_serving(self, model: str | None) -> None:
+        """Waits until the server may take a request for this adapter. Raises if it is down or has changed."""
         if not self._server.is_up and not await self._leases.check(self._root):
             raise TransientError(self._watcher.why_down[self._root])
         with suppress(WeightsError):
@@ -175,6 +204,7 @@ class ServerEngine(StreamingEngine):
 
     @asynccontextmanager
     async def _streaming(self, driver: Driver, submission: Submission) -> AsyncIterator[AsyncIterator[Delta]]:
+        """Sends one request under a lease, and takes back any tokens that the lease cannot vouch for."""
         await self._until_serving(model := submission.options.lora or self._adapter)
         lease = Lease(self._leases, self._root, model, is_labelled=driver.labels_tokens)
         if model and model in self._server.adapters:
@@ -188,15 +218,18 @@ class ServerEngine(StreamingEngine):
                         await lease.admit(len(delta.token_ids))
                     yield delta
 
+        # If the stream has no labels, only a later poll shows that the weights were still the same.
         waits_for_checks = lease.needs_checks and not self._follows_labels
+        checked = _after_weights_check(admitted(), lease) if waits_for_checks else admitted()
         try:
-            async with aclosing(_once_sure(admitted(), lease) if waits_for_checks else admitted()) as deltas:
+            async with aclosing(checked) as deltas:
                 yield deltas
             if not (self._follows_labels or waits_for_checks):
                 await lease.confirm()
         except TransientError as error:
-            if isinstance(error, WeightsChangedError) and not lease.is_void:  # The stream's own label has.
-                self._server.surprises += not self._follows_labels
+            # The stream's own label has changed before any poll noticed, so this is an unannounced update.
+            if isinstance(error, WeightsChangedError) and not lease.is_void and not self._follows_labels:
+                self._server.surprises += 1
             await self._leases.check(self._root)
             raise
         finally:
@@ -212,61 +245,72 @@ class ServerEngine(StreamingEngine):
                 error.args = (f"{error} ({_HINTS[error.status]})",)
             raise
 
-    async def _end_requests(self) -> None:
+    async def _begin_update(self) -> None:
         if not self._is_open:
             return
-        await self._watcher.check_all()  # After this, a new label would pass for this update's.
+        # The server is checked first, because from here on a changed label would be put down to this update.
+        await self._watcher.check_all()
         self._tracker.begin_update()
-        await asyncio.gather(super()._end_requests(), self._watcher.publish(), self._watcher.stop_probing())
+        await asyncio.gather(super()._begin_update(), self._watcher.publish(), self._watcher.stop_probing())
+        # SGLang takes a while to notice requests that we could end only by hanging up.
         await asyncio.sleep(self._client.hang_ups_noticed_at - asyncio.get_running_loop().time())
-        self._are_loaded = False
+        self._has_loaded_weights = False
 
     async def weights_loaded(self) -> None:
-        """Says, inside `weight_update`, that the server has the new weights. The block's end does so too.
+        """Tells the engine, inside `weight_update`, that the server now has the new weights.
 
-        Up to here the server may be replaced by another process. After it, that is a restart.
+        Until this call, the server's process may be replaced as part of the update. After it, a new process
+        counts as a restart that has lost the weights. Without this call, the end of the block has the same
+        effect.
         """
-        took = [self._root] if await self._leases.check(self._root) else []
-        self._tracker.updated(took)
-        self._tracker.forget_misses(took)
-        self._are_loaded = True
+        updated = [self._root] if await self._leases.check(self._root) else []
+        self._tracker.updated(updated)
+        self._tracker.forget_misses(updated)
+        self._has_loaded_weights = True
 
-    async def _take_up_weights(self) -> None:
-        """If the server cannot say what it is just now, it is taken to be of the kind that it was."""
+    async def _finish_update(self) -> None:
+        """Ends the update. If the server cannot be identified just now, its last driver flushes the cache."""
         if not (self._is_open and self._tracker.is_updating):
             return
-        await (self._leases.check(self._root) if self._are_loaded else self.weights_loaded())
+        if self._has_loaded_weights:
+            await self._leases.check(self._root)
+        else:
+            await self.weights_loaded()
         with suppress(TransientError):
             await self.driver()
         if self._last_driver:
             await self._last_driver.flush_cache()
         self._tracker.end_update()
-        self._surprises = self._server.surprises
+        self._known_surprises = self._server.surprises
         self._adapters = {}
         await self._watcher.publish()
 
 
-async def _once_sure(deltas: AsyncGenerator[Delta, None], lease: Lease) -> AsyncGenerator[Delta, None]:
-    """Holds each delta back until the server's next report.
+async def _after_weights_check(
+    deltas: AsyncGenerator[Delta, None], lease: Lease
+) -> AsyncGenerator[Delta, None]:
+    """Holds each delta back until the server's next report shows that it still has the same weights.
 
-    To record it at once and take it back later would not do: a kill in between would make it last.
+    Recording a delta at once and taking it back later would not do, because a kill in between would leave it
+    in a checkpoint.
     """
     held: list[Delta] = []
-    has_news = asyncio.Event()
+    has_arrived = asyncio.Event()
 
     async def read() -> None:
         async with aclosing(deltas):
             async for delta in deltas:
                 held.append(delta)
-                has_news.set()
+                has_arrived.set()
 
     reading = asyncio.create_task(read())
-    reading.add_done_callback(lambda _: has_news.set())
+    reading.add_done_callback(lambda _: has_arrived.set())
     try:
         while held or not reading.done():
-            await has_news.wait()
-            has_news.clear()
-            arrived, held = held, []
+            await has_arrived.wait()
+            has_arrived.clear()
+            arrived = held
+            held = []
             await lease.confirm()
             for delta in arrived:
                 yield delta
@@ -277,12 +321,16 @@ async def _once_sure(deltas: AsyncGenerator[Delta, None], lease: Lease) -> Async
 
 
 def delta_of(stream: Stream, piece: Piece, logprobs: Sequence[float] | None = None) -> Delta:
-    """The piece's tokens, with the stream's own log-probs unless others are given."""
+    """Converts a piece of a server's stream to a delta, with the stream's log-probs unless given others.
+
+    Raises `EngineError` if an id or a log-prob is missing or not valid.
+    """
     with parsing():
         logprobs = stream.logprobs(piece) if logprobs is None else logprobs
-        top, masks = stream.top_logprobs(piece), stream.masks(piece)
-    sound = len(piece.ids) == len(logprobs) and all(type(value) in (int, float) for value in logprobs)
-    if not (sound and all(type(token) is int and 0 <= token < 2**32 for token in piece.ids)):
+        top = stream.top_logprobs(piece)
+        masks = stream.masks(piece)
+    has_numbers = len(piece.ids) == len(logprobs) and all(type(value) in (int, float) for value in logprobs)
+    if not (has_numbers and all(type(token) is int and 0 <= token < 2**32 for token in piece.ids)):
         raise EngineError("the server must give a valid id and a log-prob for each token")
     if not all(value <= _ROUNDING for value in logprobs):
         raise EngineError("the server gives log-probs that are NaN or above 0: does it report logits?")
@@ -290,6 +338,7 @@ def delta_of(stream: Stream, piece: Piece, logprobs: Sequence[float] | None = No
 
 
 def check_adapter_name(lora: object) -> None:
+    """Raises unless `lora` is None or a name. A server takes no `LoRARequest`."""
     if lora is not None and not isinstance(lora, str):
         raise InvalidTypeError(f"on a server, lora must be an adapter's name, not {checks.shown(lora)}")
     if lora is not None:

@@ -1,4 +1,7 @@
-"""Generates a capture's calls on an SGLang server."""
+"""`SGLangEngine`, and the driver that speaks SGLang's own `/generate` route.
+
+`OpenAIEngine` uses the same driver when its server turns out to be SGLang.
+"""
 
 import dataclasses
 import json
@@ -10,26 +13,47 @@ from typing import Any, Self
 
 from rl_checkpoint import Capture, config
 from rl_checkpoint.engines import DEFAULT_CONCURRENCY, DEFAULT_RETRIES
-from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
+from rl_checkpoint.engines.driver import Delta, Driver, EngineOptions, Submission
 from rl_checkpoint.engines.model_facts import ModelFacts
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.engines.sampling import ADJUSTED, PROCESSED, TEMPERED, Sampling
 from rl_checkpoint.engines.server import RouteShape, ServerEngine, check_adapter_name, delta_of
 from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.wire import probes
-from rl_checkpoint.wire.client import Client, checked_url
-from rl_checkpoint.wire.sglang import ONE_TOKEN, SERVER_INFO, Generate, ServerInfo
+from rl_checkpoint.wire.client import ServerClient, checked_url
+from rl_checkpoint.wire.sglang import ONE_TOKEN, SERVER_INFO, GenerateStream, ServerInfo
 from rl_checkpoint.wire.streams import UNLABELLED, Piece, parsing
 
 __all__ = ["SGLangEngine"]
+
 _SAME_NAME = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+"""The sampling settings for which SGLang has the same name as vLLM."""
 
 
 class SGLangEngine(ServerEngine):
-    """Generates the calls of `capture` through the server's own `/generate`. Use it in `async with`.
+    """Generates the calls of a capture on an SGLang server, through its own `/generate` route.
 
-    `url` is the server's root. Only stop strings need a `tokenizer`. With `server_versions`, each token gets
-    the server's weight version, so a trainer may update the weights without `weight_update`.
+    Use it in `async with`, from one event loop. The API key is read from `OPENAI_API_KEY`.
+
+    Args:
+        url: The server's root, such as http://localhost:30000.
+        capture: Holds the calls, and gets their tokens.
+        tokenizer: The model's Hugging Face tokenizer. Stop strings need it, and it lets the engine recognise
+            end tokens and media placeholders.
+        policy_version: The version of the weights that the server has now.
+        server_versions: Whether each token gets the server's `weight_version`, which must be a whole number.
+            A trainer may then update the server without `weight_update`.
+        lora: The name of the LoRA adapter for calls that name none.
+        routes: `(layers, experts per token)` to record expert routes, whose shape SGLang omits.
+        concurrency: The most calls to keep on the server at once.
+        retries: How often a failed request is retried while that brings no new token.
+        timeout: After how many seconds without data a request is retried.
+
+    Raises:
+        ValueError: The URL or the API key is malformed, or a number is out of range. On entering the block,
+            if `routes` is True and so gives no shape.
+        TypeError: An argument has the wrong type.
+        EngineError: On entering the block, if `routes` is set and the server was started without them.
     """
 
     def __init__(
@@ -60,11 +84,11 @@ class SGLangEngine(ServerEngine):
         self._follows_labels = server_versions
 
     async def _identify(self) -> Driver:
-        return await SGLangServer.at(self._client, self._facts, self._routes, self._follows_labels)
+        return await SGLangDriver.at(self._client, self._facts, self._routes, self._follows_labels)
 
 
-class SGLangServer(Driver):
-    """An SGLang server. With `server_versions`, its weight version is the policy version."""
+class SGLangDriver(Driver):
+    """Drives an SGLang server. With `server_versions`, its `weight_version` is the policy version."""
 
     labels_tokens = True
     penalises_prompt = False
@@ -72,30 +96,38 @@ class SGLangServer(Driver):
         "start SGLang with SGLANG_RETURN_ORIGINAL_LOGPROB=1 for raw ones; processed ones need a top_k"
     )
 
-    def __init__(self, client: Client, facts: ModelFacts, routes: RouteShape, server_versions: bool) -> None:
+    def __init__(
+        self, client: ServerClient, facts: ModelFacts, routes: RouteShape, server_versions: bool
+    ) -> None:
         if routes is True:
             raise InvalidValueError(
                 "SGLang omits the shape of routes: pass routes=(layers, experts per token)"
             )
         self._client = client
         self._route_shape = routes or ()
-        self._findings = probes.Findings()
+        self._probe_cache = probes.ProbeCache()
         self.facts = facts
         self.gives_routes = bool(routes)
         self.reports_versions = server_versions
 
     @classmethod
-    async def at(cls, client: Client, facts: ModelFacts, routes: RouteShape, server_versions: bool) -> Self:
-        """Reads the server's limits. Our calls end with the longest prompt that it takes."""
+    async def at(
+        cls, client: ServerClient, facts: ModelFacts, routes: RouteShape, server_versions: bool
+    ) -> Self:
+        """Reads the server's settings, and returns a driver for it.
+
+        The context length is taken to be the longest prompt that the server accepts, so that a call can be
+        resumed from any of its tokens.
+        """
         info = ServerInfo.of(await client.page(SERVER_INFO))
         if routes and info.lacks_routes:
             raise EngineError("the server gives no routes: start it with --enable-return-routed-experts")
         facts = dataclasses.replace(facts, context_length=info.longest_prompt or facts.context_length)
         return cls(client, facts, routes, server_versions)
 
-    def check(self, request: Request, options: Options) -> None:
+    def check(self, request: TurnRequest, options: EngineOptions) -> None:
         check_adapter_name(options.lora)
-        _grammar(request.sampling)
+        _grammar(request.sampling)  # This raises for a grammar that SGLang cannot take.
         if request.sampling.sampling_mask and not request.sampling.top_k:
             raise EngineError("on SGLang, sampling_mask needs a top_k")
 
@@ -103,27 +135,33 @@ class SGLangServer(Driver):
         return True
 
     async def logprobs_stages(self, sampling: Sampling) -> Sequence[str]:
-        """A server reports one stage by default. It adds the processed one to a request that gets masks."""
+        """A server reports one stage by default. A request that gets masks also gets processed log-probs."""
         usual = ADJUSTED if _is_greedy(sampling) else await self._usual_stage()
         return [usual, PROCESSED] if sampling.top_k else [usual]
 
     async def _usual_stage(self) -> str:
-        """No page of the server says whether it leaves the temperature out, so we try two."""
+        """Finds out whether the server's log-probs come after temperature, which none of its pages says.
+
+        If they do, the spread of the top log-probs halves from temperature 1 to temperature 2.
+        """
 
         async def spread(temperature: float) -> float:
-            body = _body(probes.START, ONE_TOKEN | {"temperature": temperature}, Options())
-            answer = await self._client.whole(Generate(body | {"top_logprobs_num": 8}))
+            body = _body(probes.START, ONE_TOKEN | {"temperature": temperature}, EngineOptions())
+            answer = await self._client.whole(GenerateStream(body | {"top_logprobs_num": 8}))
             with parsing():
-                values = [value for value in Generate.top_logprobs(answer)[0].values() if value > -math.inf]
+                values = [
+                    value for value in GenerateStream.top_logprobs(answer)[0].values() if value > -math.inf
+                ]
                 return max(values) - min(values)
 
         async def probe() -> str:
             return TEMPERED if 0.75 * await spread(1.0) > await spread(2.0) else ADJUSTED
 
-        return await self._findings.get("stage", probe)
+        return await self._probe_cache.get("stage", probe)
 
     def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
-        request, sampling = submission.request, submission.request.sampling
+        request = submission.request
+        sampling = submission.request.sampling
         params = {name: getattr(sampling, name) for name in _SAME_NAME} | _grammar(sampling)
         params |= {
             "sampling_seed": submission.seed,
@@ -144,8 +182,8 @@ class SGLangServer(Driver):
             body["return_sampling_mask"] = True
         return self._deltas(body, processed_at=sampling.temperature if processed else None)
 
-    async def fetch_routes(self, ids: list[int], first: int, options: Options) -> Delta:
-        stream = Generate(_body(ids, ONE_TOKEN, options) | self._routes_from(first))
+    async def fetch_routes(self, ids: list[int], first: int, options: EngineOptions) -> Delta:
+        stream = GenerateStream(_body(ids, ONE_TOKEN, options) | self._routes_from(first))
         *_, last = [piece async for piece in self._client.pieces(stream)]
         return self._with_routes(Delta(finish_reason=stream.ending(last.fields)[0]), stream, last)
 
@@ -155,11 +193,12 @@ class SGLangServer(Driver):
     async def _deltas(
         self, body: dict[str, Any], processed_at: float | None = None
     ) -> AsyncGenerator[Delta, None]:
+        """Sends the request. `processed_at` is the call's temperature, if it wants processed log-probs."""
         scale = 1.0
         if processed_at and body["top_logprobs_num"]:
             # The top log-probs come at the usual stage, so their differences may lack the temperature.
             scale = 1.0 if await self._usual_stage() == TEMPERED else 1 / processed_at
-        stream = Generate(body)
+        stream = GenerateStream(body)
         async with aclosing(self._client.pieces(stream)) as pieces:
             async for piece in pieces:
                 delta = delta_of(stream, piece) if processed_at is None else _processed(stream, piece, scale)
@@ -173,7 +212,8 @@ class SGLangServer(Driver):
             raise EngineError(f"with server_versions, the weight version must be a number, not {label!r}")
         return int(str(label))
 
-    def _with_routes(self, delta: Delta, stream: Generate, piece: Piece) -> Delta:
+    def _with_routes(self, delta: Delta, stream: GenerateStream, piece: Piece) -> Delta:
+        """Adds the expert routes to the delta, if the piece is the one that has them."""
         with parsing():
             values = stream.routes(piece) if self.gives_routes else None
         if values is None:
@@ -187,28 +227,36 @@ class SGLangServer(Driver):
         return dataclasses.replace(delta, routes=values.reshape(shape), first_route=first)
 
 
-def _processed(stream: Generate, piece: Piece, scale: float) -> Delta:
-    """With the log-probs after truncation. `scale` is what temperature does to the usual ones."""
+def _processed(stream: GenerateStream, piece: Piece, scale: float) -> Delta:
+    """Returns the piece's delta with processed log-probs, those after truncation.
+
+    SGLang gives the processed log-prob only of the sampled token. Those of the other top tokens follow from
+    their distance to it at the usual stage, times `scale`, which applies any temperature that is missing
+    there.
+    """
     delta = delta_of(stream, piece, stream.processed_logprobs(piece))
     rows = zip(
         delta.top_logprobs, map(set, delta.masks), stream.logprobs(piece), delta.logprobs, strict=False
     )
     top = [
         {
-            token: final + (value - usual) * scale if token in kept else -math.inf
+            token: processed + (value - usual) * scale if token in kept else -math.inf
             for token, value in row.items()
         }
-        for row, kept, usual, final in rows
+        for row, kept, usual, processed in rows
     ]
     return dataclasses.replace(delta, top_logprobs=top)
 
 
 def _is_greedy(sampling: Sampling) -> bool:
-    """SGLang would temper such a call's log-probs only in a batch where others sample."""
+    """Whether a call is sent at temperature 0.
+
+    Otherwise SGLang would temper its log-probs or not, depending on whether others in its batch sample.
+    """
     return sampling.top_k == 1 or sampling.temperature < 1e-6
 
 
-def _body(ids: list[int], params: dict[str, Any], options: Options) -> dict[str, Any]:
+def _body(ids: list[int], params: dict[str, Any], options: EngineOptions) -> dict[str, Any]:
     optional = {
         "lora_path": options.lora,
         "priority": options.priority,
@@ -220,7 +268,7 @@ def _body(ids: list[int], params: dict[str, Any], options: Options) -> dict[str,
 
 
 def _grammar(sampling: Sampling) -> dict[str, str]:
-    """`structured_outputs` under SGLang's names."""
+    """Returns `structured_outputs` under SGLang's names. Raises `EngineError` if it has further options."""
     given = {name: value for name, value in (sampling.structured_outputs or {}).items() if value}
     match list(given.items()):
         case []:

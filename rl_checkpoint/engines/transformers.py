@@ -1,4 +1,6 @@
-"""A batched decoding loop on a transformers model, which records its tokens in a capture.
+"""`TransformersEngine`: a batched decoding loop on a transformers model, which records in a capture.
+
+`fingerprint_of` is here too, since it runs the same model code.
 
 Invariant: the capture is the only record of a call. The engine's state can always be rebuilt from it, and is
 rebuilt after a weight update or a failed step. So resuming after a restart needs no special code.
@@ -19,7 +21,7 @@ from rl_checkpoint.engines import DEFAULT_BATCH_SIZE
 from rl_checkpoint.engines.gumbel import sample_step
 from rl_checkpoint.engines.kv_cache import KVBatch, KVGroups
 from rl_checkpoint.engines.model_facts import model_facts
-from rl_checkpoint.engines.resume import Request, check_version, read_call, turn_settings
+from rl_checkpoint.engines.resume import TurnRequest, check_version, read_call, turn_settings
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import fingerprint
 from rl_checkpoint.format.fingerprint import Fingerprint
@@ -31,15 +33,17 @@ T = TypeVar("T")
 
 
 class _Stepper:
-    """Runs `step` in a worker thread while any task waits for a call, so that the event loop stays free.
+    """Makes the engine awaitable: runs `step` in a worker thread for as long as any task awaits a call.
 
-    `step` returns the calls that ended, each with its reason. The engine is touched only between two steps.
+    `step` returns the calls that ended, each with its reason. All other access to the engine happens between
+    two steps. `serving` is false if the engine is paused by an update that failed.
     """
 
     def __init__(
         self, step: Callable[[], dict[str, str]], abort: Callable[[str], None], *, serving: bool
     ) -> None:
-        self._step, self._abort = step, abort
+        self._step = step
+        self._abort = abort
         self.loop = asyncio.get_running_loop()
         self._between_steps = asyncio.Lock()
         self._pausing = asyncio.Lock()
@@ -50,6 +54,7 @@ class _Stepper:
         self._stepping: asyncio.Task[None] | None = None
 
     async def generate(self, call_id: str, submit: Callable[[], None]) -> str:
+        """Submits a call between two steps, and returns its finish reason once it has one."""
         async with self._between_steps:
             submit()
             self._waiting[call_id] = self.loop.create_future()
@@ -58,11 +63,15 @@ class _Stepper:
         try:
             return await self._waiting[call_id]
         except asyncio.CancelledError:
-            await self._let_go()
+            await self._wait_until_aborted()
             raise
 
-    async def _let_go(self) -> None:
-        """After this, a cancelled call gets no more tokens. So it ignores a second cancellation."""
+    async def _wait_until_aborted(self) -> None:
+        """Waits for the running step to end, and then aborts the cancelled calls.
+
+        The caller may rely on a cancelled call getting no more tokens, so a second cancellation does not end
+        the wait.
+        """
         while True:
             with suppress(asyncio.CancelledError):
                 async with self._between_steps:
@@ -81,6 +90,7 @@ class _Stepper:
             self._serving.set()
 
     async def between_steps(self, work: Callable[[], T]) -> T:
+        """Runs `work` in a worker thread while no step is running."""
         async with self._between_steps:
             return await self.loop.run_in_executor(None, work)
 
@@ -98,7 +108,7 @@ class _Stepper:
                         self._deliver(step)
 
     def _deliver(self, step: asyncio.Future[dict[str, str]]) -> None:
-        """An error of a step fails every call that is awaited. Each stays open, with its tokens."""
+        """Wakes the tasks whose calls have ended. A step's error fails all, and their calls stay open."""
         error = step.exception()
         for call_id in list(self._waiting) if error else step.result().keys() & self._waiting.keys():
             self._abort(call_id)
@@ -115,10 +125,24 @@ class _Stepper:
 
 
 class TransformersEngine:
-    """Decodes new and restored calls of `capture`, at most `batch_size` at a time.
+    """Generates the new and restored calls of a capture on a transformers model in this process.
 
-    Either submit calls and step it, from one thread at a time, or await `generate` from one event loop. The
-    capture may be cut from any thread meanwhile. `tokenizer` may be None if no call has stop strings.
+    Either `submit` calls and `step` the engine, from one thread at a time, or await `generate` from one event
+    loop. The capture may be cut from any thread meanwhile.
+
+    Args:
+        model: A decoder-only model. It may be compiled, and may be shared with a trainer.
+        tokenizer: The model's tokenizer. It may be None if no call has stop strings.
+        capture: Holds the calls, and gets their tokens.
+        batch_size: The most calls to decode at once.
+        policy_version: The version of the weights that the model has now.
+
+    Attributes:
+        tokens_generated: How many tokens this engine has appended.
+
+    Raises:
+        ValueError: The model is not a decoder-only model with a KV cache, or a number is out of range.
+        TypeError: `batch_size` or `policy_version` is not an integer.
     """
 
     def __init__(
@@ -140,16 +164,19 @@ class TransformersEngine:
         inner = self._caches.model
         self._facts = model_facts(inner.config, tokenizer, getattr(inner, "generation_config", None))
         self._stepper: _Stepper | None = None
-        self._is_updating = False  # It stays true after an update that failed, in any later event loop too.
-        self._running: list[Request] = []
+        self._is_updating = False
+        """Stays true after an update that failed, so that calls stay paused in any later event loop too."""
+        self._running: list[TurnRequest] = []
         self._waiting: OrderedDict[str, None] = OrderedDict()
-        self._keep_open: dict[str, bool] = {}  # Its keys are all running and waiting calls.
-        # Ended calls stay here until a step returns them, even if one raises.
+        self._keep_open: dict[str, bool] = {}
+        """The `keep_open` of every running and waiting call."""
         self._ended: dict[str, str] = {}
+        """The finish reasons that `step` has yet to return. They survive a step that raises."""
         self.tokens_generated = 0
 
     @property
     def policy_version(self) -> int:
+        """The version that new tokens are stamped with."""
         return self._policy_version
 
     @property
@@ -165,37 +192,67 @@ class TransformersEngine:
         max_tokens: int | None = None,
         sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        """Queues a call of the capture, to be continued from its last token.
+        """Queues a call, which `step` will continue from its last token.
 
-        With `keep_open`, the end of the turn is reported but the call is not finished, so that the caller can
-        append context and submit it again. `max_tokens` and `sampling` hold for this turn, and are stored
-        with it.
+        Args:
+            call_id: A call that has been begun or resumed in the capture.
+            keep_open: Whether to leave the call unfinished at the end of its turn, so that you can append
+                context and submit it again.
+            max_tokens: The most tokens in this turn. It is stored, so it still holds after a restart.
+            sampling: Settings that override keys of the call's `sampling` in this turn. They are stored too.
+
+        Raises:
+            ValueError: The call is unknown or already submitted, has tokens of a newer policy version, has a
+                grammar, or has tokens or settings that are not valid for the model.
+            TypeError: An argument or a sampling setting has the wrong type.
         """
         if call_id in self._keep_open or call_id in self._ended:
             raise InvalidValueError(f"call {call_id!r} is already submitted")
         with turn_settings(self.capture, call_id, max_tokens, sampling):
-            self._request(call_id)  # Validate it now, so that it does not fail a step of the whole batch.
+            # The call is validated now, so that it cannot fail a step of the whole batch.
+            self._request(call_id)
         self._keep_open[call_id] = keep_open
         self._waiting[call_id] = None
 
     def abort(self, call_id: str) -> None:
-        """Stops decoding a call, if it is pending. It stays open in the capture, with every token so far."""
+        """Stops decoding a call. It stays open in the capture, with every token so far.
+
+        Args:
+            call_id: The call. Nothing happens if it is not pending.
+        """
         self._keep_open.pop(call_id, None)
         self._waiting.pop(call_id, None)
         self._ended.pop(call_id, None)
         self._drop_rows()
 
     def weights_updated(self, policy_version: int) -> None:
-        """Tells the engine that the weights have changed in place. Later tokens get this version.
+        """Tells the engine, between two steps, that the model's weights have changed in place.
 
-        The KV cache is dropped, as it is by a restart, so no token or log-prob mixes two sets of weights.
+        The KV cache is rebuilt, as it is after a restart, so no token or log-prob mixes two sets of weights.
+
+        Args:
+            policy_version: The version that later tokens get.
+
+        Raises:
+            ValueError: `policy_version` is below the present one.
         """
         self._check_next_version(policy_version)
-        self._policy_version, self._is_updating = policy_version, False
+        self._policy_version = policy_version
+        self._is_updating = False
         self._requeue()
 
     def step(self) -> dict[str, str]:
-        """Appends one token to each running call. Returns the calls that ended, each with its reason."""
+        """Fills the batch with waiting calls, and appends one token to each call in it.
+
+        A step that raises or is interrupted loses nothing: the next one rebuilds the batch from the capture.
+
+        Returns:
+            The finish reason of each call that has ended, by call id.
+
+        Raises:
+            ValueError: The model's logits are NaN, or a waiting call was released or became invalid after
+                `submit`. That call is no longer pending.
+        """
         try:
             self._admit()
             if self._running:
@@ -203,18 +260,30 @@ class TransformersEngine:
         except BaseException:
             self._requeue()
             raise
-        ended, self._ended = self._ended, {}
+        ended = self._ended
+        self._ended = {}
         return ended
 
     def run(self) -> dict[str, str]:
-        """Steps until nothing is pending. Returns the calls that ended, each with its reason."""
+        """Steps until nothing is pending.
+
+        Returns:
+            The finish reason of each call that has ended, by call id.
+
+        Raises:
+            ValueError: A step has failed, as described at `step`.
+        """
         ended: dict[str, str] = {}
         while self.pending:
             ended |= self.step()
         return ended
 
     async def context_length(self) -> int | None:
-        """How many tokens a call can hold, its prompt included. None if the model does not say."""
+        """Gives the size of the model's context.
+
+        Returns:
+            How many tokens a call can hold, its prompt included, or None if the model's config does not say.
+        """
         return self._facts.context_length
 
     async def generate(
@@ -225,26 +294,56 @@ class TransformersEngine:
         max_tokens: int | None = None,
         sampling: Mapping[str, Any] | None = None,
     ) -> str:
-        """Submits a call, and returns why its turn ended. The steps run in a worker thread meanwhile.
+        """Continues a call from its last token to the end of its turn. The steps run in a worker thread.
 
-        After an error or a cancellation the call is open, and can be generated again.
+        To stop a call, cancel the task. After a cancellation or an error, the call is open with its tokens so
+        far, and can be generated again.
+
+        Args:
+            call_id: A call that has been begun or resumed in the capture.
+            keep_open: Whether to leave the call unfinished, so that you can append context for another turn.
+            max_tokens: The most tokens in this turn. It is stored, so it still holds after a restart.
+            sampling: Settings that override keys of the call's `sampling` in this turn. They are stored too.
+
+        Returns:
+            Why the turn ended: "stop" or "length", or the call's own reason if it had already finished.
+
+        Raises:
+            ValueError: `submit` refuses the call, or a step fails. A step's error is raised for every call
+                that is awaited.
+            TypeError: An argument or a sampling setting has the wrong type.
         """
         submit = partial(self.submit, call_id, keep_open=keep_open, max_tokens=max_tokens, sampling=sampling)
         return await self._stepper_of_this_loop().generate(call_id, submit)
 
     @asynccontextmanager
     async def weight_update(self, policy_version: int) -> AsyncIterator[None]:
-        """Change the weights inside this block. Awaited calls pause, and then continue under the new version.
+        """Pauses the awaited calls while you change the weights in an `async with` block.
 
-        If the block raises, the weights may be half updated, so calls stay paused until an update succeeds.
+        After the block, they continue under the new version, with a new KV cache. If the block raises, the
+        weights may be half updated, so calls stay paused until an update succeeds.
+
+        Args:
+            policy_version: The version of the new weights.
+
+        Raises:
+            ValueError: `policy_version` is below the present one.
         """
-        check, resume = (partial(f, policy_version) for f in (self._check_next_version, self.weights_updated))
+        check = partial(self._check_next_version, policy_version)
+        resume = partial(self.weights_updated, policy_version)
         async with self._stepper_of_this_loop().paused(check, resume):
             self._is_updating = True
             yield
 
     async def take_fingerprint(self, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """`fingerprint_of` its model, taken between two steps."""
+        """Takes `fingerprint_of` the model, between two steps.
+
+        Args:
+            like: An earlier fingerprint, whose probe is scored. By default a new probe is drawn.
+
+        Returns:
+            The fingerprint as plain data.
+        """
         return await self._stepper_of_this_loop().between_steps(partial(fingerprint_of, self._model, like))
 
     def _stepper_of_this_loop(self) -> _Stepper:
@@ -255,9 +354,9 @@ class TransformersEngine:
     def _check_next_version(self, policy_version: int) -> None:
         checks.whole_number("policy_version", policy_version, minimum=self._policy_version)
 
-    def _request(self, call_id: str) -> Request:
+    def _request(self, call_id: str) -> TurnRequest:
         prefix = read_call(self.capture, call_id)
-        request = Request(prefix, self._facts)
+        request = TurnRequest(prefix, self._facts)
         if request.finish_reason is None:
             check_version(prefix, self._policy_version)
             if request.sampling.structured_outputs:
@@ -272,7 +371,8 @@ class TransformersEngine:
             call_id = next(iter(self._waiting))
             try:
                 request = self._request(call_id)
-            except ValueError:  # It was released or changed since `submit`, and must not block the queue.
+            # The call was released or changed after `submit`, and must not block the queue.
+            except ValueError:
                 del self._waiting[call_id], self._keep_open[call_id]
                 raise
             if request.finish_reason is None:
@@ -282,10 +382,12 @@ class TransformersEngine:
             del self._waiting[call_id]
 
     def _decode(self) -> None:
+        """Samples one token for each running call, appends it, and ends the calls whose turn it ends."""
         with _inference(self._model):
             requests, logits = self._caches.next_logits(self._running)
         tokens, logprobs, columns = sample_step(logits, requests)
-        call_ids, version = [request.call_id for request in requests], self._policy_version
+        call_ids = [request.call_id for request in requests]
+        version = self._policy_version
         for call_id, logprob in zip(call_ids, logprobs, strict=True):
             if math.isnan(logprob):
                 raise InvalidValueError(
@@ -314,6 +416,7 @@ class TransformersEngine:
         del self._keep_open[call_id]
 
     def _drop_rows(self) -> None:
+        """Removes the calls that have ended or been aborted from the batch."""
         self._running = [request for request in self._running if request.call_id in self._keep_open]
         if not self._running:
             self._caches.clear()
@@ -326,22 +429,39 @@ class TransformersEngine:
 
 
 def fingerprint_of(model: Any, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The fingerprint of a model's weights as plain data, on the probe of `like` or else on a new one."""
+    """Takes the fingerprint of a model's weights: the log-probs that they give to a short probe.
+
+    Two fingerprints can be compared only if they are on the same probe.
+
+    Args:
+        model: A decoder-only transformers model.
+        like: An earlier fingerprint, whose probe is scored. Without one, or if its tokens are outside the
+            model's vocabulary, the model writes a new probe.
+
+    Returns:
+        The fingerprint as plain data.
+
+    Raises:
+        ValueError: The model is not a decoder-only model with a KV cache.
+    """
     batch = KVBatch(model)
     facts = model_facts(batch.inner.config, None, None)
     known = None if like is None else Fingerprint.from_stored(like)
     with _inference(model):
         if known is None or max(map(max, known.probe)) >= (facts.vocab_size or math.inf):
             tokens = min(fingerprint.TOKENS, (facts.context_length or 2**32) - 1)
-            decoded = _drawn(batch, tokens)
-            scored = _scored(model, batch.inner.device, decoded)
+            decoded = _draw_probe(batch, tokens)
+            scored = _score_probe(model, batch.inner.device, decoded)
+            # How far decoding and scoring disagree on the same weights is the noise that a comparison allows.
             return scored._replace(noise=scored.distance(decoded)).to_stored()
-        return _scored(model, batch.inner.device, known).to_stored()
+        return _score_probe(model, batch.inner.device, known).to_stored()
 
 
-def _drawn(batch: KVBatch, tokens: int) -> Fingerprint:
-    """It has a generator of its own, so the trainer's random numbers stay as they were."""
-    generator, ids, logprobs = torch.Generator().manual_seed(1), list[list[int]](), []
+def _draw_probe(batch: KVBatch, tokens: int) -> Fingerprint:
+    """Has the model write a probe. A generator of its own leaves the trainer's random state alone."""
+    generator = torch.Generator().manual_seed(1)
+    ids = list[list[int]]()
+    logprobs = []
     for _ in range(tokens):
         logits = batch.extend(ids[-1]) if ids else batch.join([fingerprint.START] * fingerprint.ANSWERS)
         rows = logits.float().log_softmax(-1).cpu()
@@ -351,7 +471,8 @@ def _drawn(batch: KVBatch, tokens: int) -> Fingerprint:
     return Fingerprint(torch.tensor(ids).T.tolist(), torch.cat(logprobs, 1).flatten().tolist(), 0.0)
 
 
-def _scored(model: Any, device: torch.device, like: Fingerprint) -> Fingerprint:
+def _score_probe(model: Any, device: torch.device, like: Fingerprint) -> Fingerprint:
+    """Returns `like` with the log-probs that one forward pass of this model gives to its probe."""
     ids = torch.tensor([fingerprint.START + answer for answer in like.probe], device=device)
     logits = model(input_ids=ids[:, :-1], attention_mask=torch.ones_like(ids[:, :-1])).logits
     logprobs = logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None].to(logits.device))
@@ -360,10 +481,7 @@ def _scored(model: Any, device: torch.device, like: Fingerprint) -> Fingerprint:
 
 @contextmanager
 def _inference(model: Any) -> Iterator[None]:
-    """Turns off dropout and gradients, and restores training mode afterwards.
-
-    A trainer may be sharing the model.
-    """
+    """Turns off dropout and gradients, and restores training mode, since a trainer may share the model."""
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:

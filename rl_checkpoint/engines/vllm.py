@@ -1,4 +1,7 @@
-"""Generates a capture's calls on vLLM in this process: on an `AsyncLLM`, or on the synchronous `LLM`."""
+"""`VLLMEngine`: generates a capture's calls on vLLM in this process, with `AsyncLLM` or `LLM`.
+
+`_AsyncLLMDriver` drives an `AsyncLLM`, and `_OfflineLLM` makes the synchronous `LLM` look like one.
+"""
 
 import asyncio
 import logging
@@ -10,10 +13,10 @@ from typing import Any
 
 from rl_checkpoint import Capture
 from rl_checkpoint.engines.async_engine import StreamingEngine
-from rl_checkpoint.engines.driver import Delta, Driver, Options, Submission
+from rl_checkpoint.engines.driver import Delta, Driver, EngineOptions, Submission
 from rl_checkpoint.engines.keyed_sampler import KeyedSampler
 from rl_checkpoint.engines.model_facts import ModelFacts, decoder, media_of_config, token_ids
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.engines.sampling import PROCESSED, RAW, Sampling
 from rl_checkpoint.engines.vllm_request import ProcessorArgument, check_limits, settings
 from rl_checkpoint.errors import EngineError, InvalidTypeError, InvalidValueError
@@ -32,7 +35,7 @@ __all__ = ["KeyedSampler", "VLLMEngine"]
 log = logging.getLogger("rl_checkpoint")
 
 _STAGES = {"raw_logprobs": RAW, "processed_logprobs": PROCESSED}
-# When our logits processor draws the token, these settings spare vLLM its own sampling and penalties.
+# When `KeyedSampler` draws the token, these settings turn off vLLM's own sampling and penalties.
 _GREEDY = {
     "temperature": 0.0,
     "seed": None,
@@ -43,23 +46,41 @@ _GREEDY = {
 
 
 class VLLMEngine(StreamingEngine):
-    """Generates the calls of `capture` on an `AsyncLLM` or an `LLM`, which the caller must still shut down.
+    """Generates the new and restored calls of a capture on vLLM in this process.
 
-    `lora` is the `LoRARequest` of calls that name none.
+    Await `generate` from one event loop. With the synchronous `LLM`, a caller without an event loop can use
+    `run` and `weights_updated` instead.
+
+    Args:
+        llm: An `AsyncLLM` or an `LLM`, which you must still shut down yourself. An `LLM` must have no other
+            requests while the engine uses it.
+        capture: Holds the calls, and gets their tokens.
+        policy_version: The version of the weights that vLLM has now.
+        lora: The `LoRARequest` for calls that name none.
+
+    Raises:
+        ValueError: vLLM's `logprobs_mode` is neither "raw_logprobs" nor "processed_logprobs", or
+            `policy_version` is negative.
     """
 
     def __init__(self, llm: Any, capture: Capture, *, policy_version: int = 0, lora: Any = None) -> None:
         super().__init__(capture, policy_version=policy_version, lora=lora)
         self._offline = hasattr(llm, "llm_engine")
-        self._driver = _InProcess(_OfflineLLM(llm) if self._offline else llm)
+        self._driver = _AsyncLLMDriver(_OfflineLLM(llm) if self._offline else llm)
 
     async def driver(self) -> Driver:
         return self._driver
 
     async def take_fingerprint(self, like: Mapping[str, Any] | None = None) -> dict[str, Any] | None:
-        """The fingerprint of its weights as plain data, on the probe of `like` or else on a new one.
+        """Takes the fingerprint of vLLM's weights: the log-probs that they give to a short probe.
 
-        It is None if vLLM cannot score. Call it only while vLLM is awake.
+        Call it only while vLLM is awake.
+
+        Args:
+            like: An earlier fingerprint, whose probe is scored. By default a new probe is drawn.
+
+        Returns:
+            The fingerprint as plain data. It is None if vLLM has LoRA enabled, or fails to score the probe.
         """
         driver = self._driver
         if not driver.can_score:
@@ -73,10 +94,20 @@ class VLLMEngine(StreamingEngine):
             return None
 
     def run(self, call_ids: Iterable[str], *, timeout: float | None = None, **options: Any) -> dict[str, str]:
-        """Generates these calls on an `LLM` together, for a caller without an event loop.
+        """Generates calls together on the synchronous `LLM`, for a caller without an event loop.
 
-        It returns the calls that ended, each with its reason. After `timeout` seconds the others are
-        stopped, and stay open. `options` are those of `generate`.
+        Args:
+            call_ids: Calls that have been begun or resumed in the capture.
+            timeout: After how many seconds the unfinished calls are stopped. They stay open. None is no
+                limit.
+            **options: Keywords of `generate`, which apply to every call.
+
+        Returns:
+            The finish reason of each call that has ended, by call id.
+
+        Raises:
+            ValueError: The engine has an `AsyncLLM`, or `generate` refuses a call.
+            EngineError: The last weight update failed, or vLLM fails on a call. The other calls are stopped.
         """
         self._need_offline("run", "await generate")
         if not self._attempts.may_start.is_set():
@@ -85,7 +116,16 @@ class VLLMEngine(StreamingEngine):
         return asyncio.run(self._run(checks.inventory(call_ids), seconds, options))
 
     def weights_updated(self, policy_version: int, *, lora: Any = None) -> None:
-        """Tells the engine, between two runs, that the weights of its `LLM` have changed."""
+        """Tells the engine, between two runs, that the weights of its synchronous `LLM` have changed.
+
+        Args:
+            policy_version: The version that later tokens get.
+            lora: The new `LoRARequest` for calls that name none. By default the adapter stays.
+
+        Raises:
+            ValueError: The engine has an `AsyncLLM`, or `policy_version` is below the present one.
+            EngineError: vLLM could not drop the KV cache of the old weights.
+        """
 
         async def update() -> None:
             async with self.weight_update(policy_version, lora=lora):
@@ -101,25 +141,27 @@ class VLLMEngine(StreamingEngine):
     async def _run(
         self, call_ids: list[str], timeout: float | None, options: dict[str, Any]
     ) -> dict[str, str]:
-        """`asyncio.run` cancels the tasks that are left, which aborts their requests."""
+        """Returns at the timeout or the first error. `asyncio.run` then cancels the unfinished requests."""
         tasks = {call_id: asyncio.create_task(self.generate(call_id, **options)) for call_id in call_ids}
         if tasks:
             await asyncio.wait(tasks.values(), timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
         done = {call_id: task for call_id, task in tasks.items() if task.done()}
+        # Every exception is retrieved before the first is raised, or asyncio would log the others.
         for error in [task.exception() for task in done.values()]:
             if error is not None:
                 raise error
         return {call_id: task.result() for call_id, task in done.items()}
 
 
-class _InProcess(Driver):
+class _AsyncLLMDriver(Driver):
     """Drives an `AsyncLLM`, whose config says what it can do."""
 
     logprobs_advice = "start vLLM with logprobs_mode 'raw_logprobs' or 'processed_logprobs' to match"
 
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        config, model = llm.vllm_config, llm.vllm_config.model_config
+        config = llm.vllm_config
+        model = config.model_config
         if model.logprobs_mode not in _STAGES:
             raise InvalidValueError(
                 f"logprobs_mode must be 'raw_logprobs' or 'processed_logprobs', not {model.logprobs_mode!r}"
@@ -131,7 +173,7 @@ class _InProcess(Driver):
         self._keyed = getattr(config, "use_v2_model_runner", True) and config.speculative_config is None
         self._masks = getattr(model, "return_sampling_mask", False)
         self.can_score = config.lora_config is None
-        """With LoRA enabled, scoring a prompt crashes vLLM's CPU build."""
+        """Whether vLLM is asked to score a prompt. With LoRA enabled, that crashes its CPU build."""
         self.gives_routes = getattr(config, "aux_output_config", model).enable_return_routed_experts
         ends = token_ids(model.try_get_generation_config().get("eos_token_id"))
         self.facts = ModelFacts(
@@ -142,7 +184,7 @@ class _InProcess(Driver):
             media_token_ids=media_of_config(model.hf_config),
         )
 
-    def check(self, request: Request, options: Options) -> None:
+    def check(self, request: TurnRequest, options: EngineOptions) -> None:
         check_limits(request)
         if options.lora is not None and not isinstance(options.lora, LoRARequest):
             raise InvalidTypeError(f"lora must be a LoRARequest, not {checks.shown(options.lora)}")
@@ -164,11 +206,12 @@ class _InProcess(Driver):
             raise EngineError("vLLM could not drop the KV cache of the old weights")
 
     async def stream(self, submission: Submission) -> AsyncGenerator[Delta, None]:
-        asked, first = settings(submission), submission.first_route
+        params = settings(submission)
+        first = submission.first_route
         if self._processor:
-            asked["extra_args"] = ProcessorArgument.of(submission.request).extra_args()
-            asked |= _GREEDY if self._stage == RAW else {}
-        outputs = self._outputs(submission.request.ids.tolist(), asked, first, submission.options)
+            params["extra_args"] = ProcessorArgument.of(submission.request).extra_args()
+            params |= _GREEDY if self._stage == RAW else {}
+        outputs = self._outputs(submission.request.ids.tolist(), params, first, submission.options)
         async with aclosing(outputs):
             async for output in outputs:
                 ids = list(output.token_ids)
@@ -186,14 +229,15 @@ class _InProcess(Driver):
                     masks=() if mask is None else mask.token_ids,
                 )
 
-    async def fetch_routes(self, ids: list[int], first: int, options: Options) -> Delta:
+    async def fetch_routes(self, ids: list[int], first: int, options: EngineOptions) -> Delta:
         *_, last = [output async for output in self._outputs(ids, ONE_TOKEN, first, options)]
         return Delta(finish_reason=last.finish_reason, routes=last.routed_experts, first_route=first)
 
     async def draw(self, tokens: int, seed: int) -> tuple[list[int], list[float]]:
+        """Has the model write a fingerprint's probe. Returns its tokens and their log-probs."""
         tokens = min(tokens, (self.facts.context_length or 2**32) - 2)
-        asked = self._probing | {"max_tokens": tokens, "seed": seed, "logprobs": 0, "ignore_eos": True}
-        outputs = [output async for output in self._outputs(START, asked, 0, Options())]
+        params = self._probing | {"max_tokens": tokens, "seed": seed, "logprobs": 0, "ignore_eos": True}
+        outputs = [output async for output in self._outputs(START, params, 0, EngineOptions())]
         drawn = [
             pair for output in outputs for pair in zip(output.token_ids, output.logprobs or (), strict=False)
         ]
@@ -202,8 +246,9 @@ class _InProcess(Driver):
         return [token for token, _ in drawn], [row[token].logprob for token, row in drawn]
 
     async def score(self, ids: list[int]) -> list[float]:
-        asked = self._probing | {"max_tokens": 1, "prompt_logprobs": 0}
-        results = [result async for result in self._results(START + ids, asked, 0, Options())]
+        """Returns the log-probs that the model gives to the tokens of a probe."""
+        params = self._probing | {"max_tokens": 1, "prompt_logprobs": 0}
+        results = [result async for result in self._results(START + ids, params, 0, EngineOptions())]
         rows = [row for result in results for row in result.prompt_logprobs or () if row]
         if len(rows) != len(ids):
             raise EngineError("vLLM has not scored the probe")
@@ -211,18 +256,18 @@ class _InProcess(Driver):
 
     @property
     def _probing(self) -> dict[str, Any]:
-        """A vLLM with `return_sampling_mask` needs some top-k."""
+        """The sampling settings of a probe. A vLLM with `return_sampling_mask` needs some top-k."""
         return {"temperature": 1.0} | ({"top_k": 1000} if self._masks else {})
 
     async def _outputs(
-        self, ids: list[int], asked: dict[str, Any], first_route: int, options: Options
+        self, ids: list[int], params: dict[str, Any], first_route: int, options: EngineOptions
     ) -> AsyncGenerator[Any, None]:
-        async with aclosing(self._results(ids, asked, first_route, options)) as results:
+        async with aclosing(self._results(ids, params, first_route, options)) as results:
             async for result in results:
                 yield result.outputs[0]
 
     async def _results(
-        self, ids: list[int], asked: dict[str, Any], first_route: int, options: Options
+        self, ids: list[int], params: dict[str, Any], first_route: int, options: EngineOptions
     ) -> AsyncGenerator[Any, None]:
         keywords = {
             "lora_request": options.lora,
@@ -230,13 +275,13 @@ class _InProcess(Driver):
             "data_parallel_rank": options.data_parallel_rank,
         }
         try:
-            if grammar := asked.get("structured_outputs"):
-                asked = asked | {"structured_outputs": StructuredOutputsParams(**grammar)}
+            if grammar := params.get("structured_outputs"):
+                params = params | {"structured_outputs": StructuredOutputsParams(**grammar)}
             if self.gives_routes:
-                asked = asked | {"routed_experts_prompt_start": first_route}
+                params = params | {"routed_experts_prompt_start": first_route}
             results = self._llm.generate(
                 tokens_input(ids, cache_salt=options.cache_salt),
-                SamplingParams(**asked, detokenize=False, output_kind=RequestOutputKind.DELTA),
+                SamplingParams(**params, detokenize=False, output_kind=RequestOutputKind.DELTA),
                 uuid.uuid4().hex,
                 **{name: value for name, value in keywords.items() if value is not None},
             )
@@ -250,12 +295,14 @@ class _InProcess(Driver):
 class _OfflineLLM:
     """Gives the synchronous `LLM` the two methods of `AsyncLLM` that we use, and steps it for our requests.
 
-    The steps run on the event loop's own thread, since a trainer has chosen the GPU for that thread.
+    The steps run on the event loop's own thread, because that is the thread on which a trainer has selected
+    its GPU.
     """
 
     def __init__(self, llm: Any) -> None:
         self._engine = llm.llm_engine
-        self.vllm_config, self.tokenizer = self._engine.vllm_config, self._engine.tokenizer
+        self.vllm_config = self._engine.vllm_config
+        self.tokenizer = self._engine.tokenizer
         self._results: dict[str, asyncio.Queue[Any]] = {}
         self._stepping: asyncio.Task[None] | None = None
 

@@ -1,32 +1,38 @@
-"""A request in vLLM's terms, for the engine in this process and for its server. It does not import vLLM."""
+"""Translates a turn into vLLM's sampling parameters, both for `VLLMEngine` and for vLLM's server.
+
+It also defines the extra argument through which a request tells `KeyedSampler` about its call. This module
+does not import vLLM, so that a client of the server need not have it installed.
+"""
 
 import dataclasses
 import json
 from typing import Any, NamedTuple, Self
 
 from rl_checkpoint.engines.driver import Submission
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.engines.sampling import RECORDING, Sampling
 from rl_checkpoint.errors import EngineError, InvalidValueError
 from rl_checkpoint.runtime import checks
 
 PROCESSOR_KEY = "rl_checkpoint"
 """The extra argument of a vLLM request that our logits processor reads."""
-PROBE, PROBE_ANSWER = "probe", (17, 11, 29, 13)
-"""To detect the processor, a request sets that argument to `PROBE`. It then generates `PROBE_ANSWER`."""
+PROBE = "probe"
+"""A request sets that argument to this value to test whether the server runs the processor."""
+PROBE_ANSWER = (17, 11, 29, 13)
+"""The tokens that the processor makes such a request generate."""
 
 _MAX_END_TOKENS = 128
 
 
 def settings(submission: Submission) -> dict[str, Any]:
-    """The request's sampling parameters, under vLLM's names. They are right with or without our processor.
+    """Returns the request's sampling parameters under vLLM's names. They hold with or without our processor.
 
     Every parameter is sent, because a server fills in missing ones from the model's generation config. Stop
-    strings are the exception: the engine would miss one that begins in the prefix, so `Request.advance`
+    strings are the exception: vLLM would miss one that begins in the saved tokens, so `TurnRequest.advance`
     matches them instead.
     """
     request = submission.request
-    asked = request.sampling.to_dict() | {
+    params = request.sampling.to_dict() | {
         "seed": submission.seed,
         "top_k": request.sampling.top_k or -1,
         "min_p": request.sampling.min_p,
@@ -35,12 +41,14 @@ def settings(submission: Submission) -> dict[str, Any]:
         "logprobs": request.sampling.top_logprobs,
     }
     return {
-        name: value for name, value in asked.items() if name not in ("stop", *RECORDING) and value is not None
+        name: value
+        for name, value in params.items()
+        if name not in ("stop", *RECORDING) and value is not None
     }
 
 
-def check_limits(request: Request) -> None:
-    """vLLM's V2 model runner finds this out in its worker, and dies with every request that it holds."""
+def check_limits(request: TurnRequest) -> None:
+    """Raises `EngineError` for settings that would crash vLLM's V2 runner, and every request on it."""
     if request.min_tokens and len(request.end_token_ids) >= _MAX_END_TOKENS:
         raise EngineError(f"with min_tokens, vLLM takes fewer than {_MAX_END_TOKENS} stop_token_ids")
 
@@ -53,11 +61,12 @@ class ProcessorArgument(NamedTuple):
     prompt_length: int
     turn_start: int
     min_length: int
+    """No end token is allowed until the call has this length."""
     end_token_ids: list[int]
 
     @classmethod
-    def of(cls, request: Request) -> Self:
-        """It leaves out the settings that vLLM or our own side takes care of."""
+    def of(cls, request: TurnRequest) -> Self:
+        """Describes a request, without the settings that vLLM or `TurnRequest` take care of."""
         needless = {name: getattr(Sampling(), name) for name in ("stop", "structured_outputs", "logit_bias")}
         needless |= {name: getattr(Sampling(), name) for name in RECORDING}
         return cls(
@@ -70,18 +79,22 @@ class ProcessorArgument(NamedTuple):
         )
 
     def extra_args(self) -> dict[str, str]:
+        """Returns the request's `extra_args`, which the server calls `vllm_xargs`."""
         return {PROCESSOR_KEY: json.dumps(self._asdict() | {"sampling": self.sampling.to_dict()})}
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Reads what `extra_args` has written. Any client can send it, so it is checked in full."""
         try:
-            told = json.loads(text)
+            argument = json.loads(text)
             lengths = ("prompt_length", "turn_start", "min_length")
             return cls(
-                call_id=checks.name("call_id", told["call_id"]),
-                sampling=Sampling.from_dict(told["sampling"]),
-                end_token_ids=[checks.whole_number("an end token", token) for token in told["end_token_ids"]],
-                **{name: checks.whole_number(name, told[name]) for name in lengths},
+                call_id=checks.name("call_id", argument["call_id"]),
+                sampling=Sampling.from_dict(argument["sampling"]),
+                end_token_ids=[
+                    checks.whole_number("an end token", token) for token in argument["end_token_ids"]
+                ],
+                **{name: checks.whole_number(name, argument[name]) for name in lengths},
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InvalidValueError(f"bad {PROCESSOR_KEY} argument: {error!r}") from None

@@ -1,4 +1,9 @@
-"""Episodes and groups: write a multi-turn episode as straight code, and take finished groups from a pool."""
+"""Multi-turn rollouts that survive a restart.
+
+Write an episode as an ordinary async function, `play(episode, task)`, and take finished groups of episodes
+from a `RolloutPool`. The pool (`pool.py`) runs in the trainer. Each worker (`worker.py`) has an inference
+engine and plays episodes (`episode.py`) on it.
+"""
 
 from rl_checkpoint.errors import (
     EpisodeError,

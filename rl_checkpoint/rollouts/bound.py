@@ -1,7 +1,12 @@
-"""What a step's function is bound to: a `partial`'s arguments, a method's object and a closure's variables.
+"""Inspects the values that a step's function carries with it, which this file calls its *bound* values.
 
-A replay needs this twice. It tells equal steps apart by it. And it must not skip a step that changed an
-object which `play` makes anew each time, and then run another step on that object as it was made.
+They are the arguments of a `partial`, the object of a method, and the defaults and closure variables of a
+function. When `episode.py` replays an episode after a restart, it needs them for two things:
+
+1. To tell apart steps that have the same name and arguments, such as `a.run("ls")` and `b.run("ls")`.
+2. To detect a replay that would give a wrong result. Suppose that `play` creates an object, and a step
+   changes it. The replay creates the object again but skips the step, so a later step would get the object
+   without the change.
 """
 
 import dataclasses
@@ -21,20 +26,20 @@ from rl_checkpoint.errors import ReplayError
 from rl_checkpoint.rollouts import plain_data
 
 Values = dict[str, object]
-"""Values by their paths. The path "0.2" is that of the third part of the first root."""
+"""Values by their paths. The path "0.2" names the third item that the first root value holds."""
 
 _TEXTS = (str, bytes, PurePath)
 _SCALARS = (*_TEXTS, int, float, type(None))
 _CONTAINERS = (list, tuple, set, frozenset, deque)
 _IGNORED_PACKAGES = ("rl_checkpoint", "asyncio", "_asyncio", "threading", "_thread", "logging")
 _MAX_VALUES = 256
-"""How many values are looked at. The nearest come first."""
+"""How many values are inspected. The search is breadth-first, so the least nested values come first."""
 _MAX_HASHES = 64
 _HASH_BYTES = 4
 
 
 def bound_data(function: Callable[..., Any]) -> list[object]:
-    """What `partial` has bound. A value that is not plain data stands there as None."""
+    """Returns a digest of each argument that a `partial` has bound, or None if it is not plain data."""
     if not isinstance(function, partial):
         return []
     keywords = {name: plain_data.digest_if_plain(value) for name, value in function.keywords.items()}
@@ -42,9 +47,10 @@ def bound_data(function: Callable[..., Any]) -> list[object]:
 
 
 def values_of(*roots: object) -> Values:
-    """The values that these are or hold. A function is none, but what it has bound is."""
+    """Returns the roots and the values nested in them. A function is replaced by its bound values."""
     found: Values = {}
-    waiting, seen = deque((str(at), root) for at, root in enumerate(roots)), set()
+    waiting = deque((str(index), root) for index, root in enumerate(roots))
+    seen = set()
     while waiting and len(found) < _MAX_VALUES:
         path, value = waiting.popleft()
         if isinstance(value, _SCALARS):
@@ -54,12 +60,12 @@ def values_of(*roots: object) -> Values:
             if (parts := variables_of(value)) is None:
                 found[path] = value
                 parts = _contents(value)
-            waiting += ((f"{path}.{at}", part) for at, part in enumerate(parts))
+            waiting += ((f"{path}.{index}", part) for index, part in enumerate(parts))
     return found
 
 
 def variables_of(function: Any) -> list[object] | None:
-    """The values that a function has bound itself. It is None for what is no function."""
+    """Returns the values that a function has bound directly, or None if the argument is not a function."""
     if isinstance(function, partial):
         return [function.func, *function.args, *function.keywords.values()]
     if isinstance(function, MethodType | BuiltinMethodType):
@@ -74,29 +80,39 @@ def variables_of(function: Any) -> list[object] | None:
 
 
 def hashes_of(values: Values) -> bytes:
-    """A short hash for each of the first scalars, end to end. They are the same in every process."""
+    """Returns the short hashes of the first scalars, concatenated. They are the same in every process."""
     scalars = ((path, value) for path, value in values.items() if isinstance(value, _SCALARS))
     return b"".join(
         xxhash.xxh32_digest(path.encode() + _bytes(value)) for path, value in islice(scalars, _MAX_HASHES)
     )
 
 
-def likeness(hashes: bytes, others: bytes) -> int:
-    """How many scalars two steps share. Not all are the same in a replay: a client may count its calls."""
-    ours, theirs = (
-        {some[at : at + _HASH_BYTES] for at in range(0, len(some), _HASH_BYTES)} for some in (hashes, others)
-    )
-    return len(ours & theirs)
+def shared_hashes(hashes: bytes, others: bytes) -> int:
+    """Counts the hashes that two results of `hashes_of` have in common.
+
+    A replay looks for the best match and not for an equal one, because some bound values differ between runs.
+    For example, a client may count its calls.
+    """
+    return len(_split_hashes(hashes) & _split_hashes(others))
+
+
+def _split_hashes(hashes: bytes) -> set[bytes]:
+    return {hashes[start : start + _HASH_BYTES] for start in range(0, len(hashes), _HASH_BYTES)}
 
 
 def states_of(values: Values) -> dict[str, int]:
-    """For each value that is no scalar, a hash that changes with its length and its first and last parts."""
+    """Returns a cheap hash of each non-scalar value, by path, to detect whether a step has mutated it.
+
+    The hash covers the value's length and its first and last items.
+    """
     states = {}
     for path, value in values.items():
         if not isinstance(value, _SCALARS):
             parts = [*_contents(value), *(value[-8:] if isinstance(value, list) else ())]
-            parts += [len(value)] if isinstance(value, (dict, *_CONTAINERS)) else []
-            parts += [value.flat[: 2**16].tobytes()] if isinstance(value, np.ndarray) else []
+            if isinstance(value, (dict, *_CONTAINERS)):
+                parts.append(len(value))
+            if isinstance(value, np.ndarray):
+                parts.append(value.flat[: 2**16].tobytes())
             states[path] = hash(tuple(part if isinstance(part, _SCALARS) else id(part) for part in parts))
     return states
 
@@ -112,11 +128,12 @@ def _is_ignored(value: object) -> bool:
 
 
 def _is_data(value: object) -> bool:
-    """Whether a copy of it is as good as itself. A class says so by defining `==`."""
+    """Whether a copy of the value is as good as the original. A class shows this by defining `==`."""
     return dataclasses.is_dataclass(value) or type(value).__eq__ is not object.__eq__
 
 
 def _contents(value: Any) -> list[object]:
+    """Returns the first items of a container, or the first attributes of any other object."""
     if isinstance(value, _CONTAINERS):
         return list(islice(value, _MAX_VALUES))
     with suppress(AttributeError, TypeError):
@@ -125,8 +142,12 @@ def _contents(value: Any) -> list[object]:
     return []
 
 
-class _Made(NamedTuple):
-    """An object that `play` has made and a skipped step has worked on, or the new part of such a path."""
+class _RecreatedValue(NamedTuple):
+    """A value that `play` creates anew on each run, and that the skipped step `step` had worked on.
+
+    `value` is an object, or the component of a file path that differs between runs, as the name of a
+    temporary directory does.
+    """
 
     step: str
     value: object
@@ -138,52 +159,71 @@ class _Made(NamedTuple):
 
 
 class SkippedSteps:
-    """Finds out whether steps that a replay has skipped had worked on something that `play` itself makes.
+    """Detects that a replay has skipped a step which worked on an object or path that `play` itself creates.
 
-    Such a value is another one each time that `play` runs. So where there is doubt, the episode is replayed
-    twice, and the two replays' values are compared.
+    Such a value differs each time that `play` runs, whereas a global or an attribute of the worker stays the
+    same. One replay cannot tell the two apart. So if a skipped step has a suspect value, the episode is
+    replayed a second time, and the values of the two replays are compared.
     """
 
     def __init__(
-        self, lasting: Iterable[object], copied: Iterable[object], first: "SkippedSteps | None"
+        self, lasting: Iterable[object], copied: Iterable[object], first_replay: "SkippedSteps | None"
     ) -> None:
-        """`lasting` are values that were there before `play`, and `copied` are the parts of its task."""
+        """Starts with no skipped steps.
+
+        Args:
+            lasting: Values that existed before `play` ran, such as the worker's attributes.
+            copied: The objects of the episode's own copy of its task.
+            first_replay: What the first replay found, if this is the second.
+        """
         self._lasting = {id(value): value for value in lasting}
         self._copied = {id(value): value for value in copied}
-        self._in_first = first.doubtful if first else None
-        self.doubtful: dict[str, Values] = {}
-        """The values of each skipped step that may have worked on such a thing."""
-        self._made: list[_Made] = []
+        self._first_suspects = first_replay.suspects if first_replay else None
+        self.suspects: dict[str, Values] = {}
+        """The values of each skipped step that may have worked on something that `play` creates, by entry id.
+        """
+        self._recreated: list[_RecreatedValue] = []
 
     @property
     def needs_second_replay(self) -> bool:
-        return self._in_first is None and bool(self.doubtful)
+        return self._first_suspects is None and bool(self.suspects)
 
-    def skip(self, place: str, entry: Mapping[str, Any], values: Values, hashes: bytes) -> None:
-        """Notes a recorded step with side effects. `hashes` are those of its function's values now."""
-        first = (self._in_first or {}).get(place, {})
-        lasting: tuple[str, ...] = ()
+    def skip(self, entry_id: str, entry: Mapping[str, Any], values: Values, hashes: bytes) -> None:
+        """Notes that the replay has skipped a recorded step with side effects.
+
+        `values` are the step's bound values and arguments in this replay, and `hashes` is `hashes_of` its
+        bound values.
+        """
+        first_values = (self._first_suspects or {}).get(entry_id, {})
+        lasting_paths: tuple[str, ...] = ()
         for path, value in values.items():
-            if path.startswith(lasting):
+            if path.startswith(lasting_paths):  # What a lasting object holds is lasting too.
                 continue
-            if id(value) in self._lasting or first.get(path) is value:
-                lasting += () if isinstance(value, _SCALARS) else (f"{path}.",)
+            if id(value) in self._lasting or first_values.get(path) is value:
+                if not isinstance(value, _SCALARS):
+                    lasting_paths += (f"{path}.",)
             elif isinstance(value, _SCALARS):
+                # A text that has changed since the step was recorded may be a temporary path.
                 if isinstance(value, _TEXTS) and entry["bound"] != hashes:
-                    self.doubtful[place] = values
-                    old, new = (str(text).split("/") for text in (first.get(path, value), value))
-                    self._made += [_Made(entry["name"], part) for part in new if part and part not in old]
+                    self.suspects[entry_id] = values
+                    old = str(first_values.get(path, value)).split("/")
+                    new = str(value).split("/")
+                    self._recreated += [
+                        _RecreatedValue(entry["name"], part) for part in new if part and part not in old
+                    ]
             elif path in entry.get("changed", ()) or not (_is_data(value) or id(value) in self._copied):
-                self.doubtful[place] = values
-                self._made += [_Made(entry["name"], value)] if path in first else []
+                self.suspects[entry_id] = values
+                if path in first_values:  # The first replay had another object here.
+                    self._recreated.append(_RecreatedValue(entry["name"], value))
 
     def check(self, name: str, values: Values) -> None:
-        """Raises if a new step is about to work on such a value."""
-        for made in self._made:
-            if made.is_in(values):
-                what = repr(made.value) if isinstance(made.value, str) else f"a {type(made.value).__name__}"
+        """Raises `ReplayError` if the new step `name` would get a value without a skipped step's work."""
+        for recreated in self._recreated:
+            if recreated.is_in(values):
+                step, value = recreated
+                what = repr(value) if isinstance(value, str) else f"a {type(value).__name__}"
                 raise ReplayError(
                     f"{name} would work on {what} that play has made anew, and which lacks what the recorded "
-                    f"step {made.step} did to the old one. Make a sandbox with episode.environment, which "
+                    f"step {step} did to the old one. Make a sandbox with episode.environment, which "
                     "rebuilds it. Keep a client or settings on the worker"
                 )

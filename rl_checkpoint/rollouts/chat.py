@@ -1,7 +1,9 @@
-"""Chat turns on an episode. A renderer of the `renderers` library has the template and the tool parser.
+"""`Chat`: lets an episode exchange chat messages with the policy in place of token ids.
 
-Invariant: the tokens that the policy generated are never encoded again from their text, which could give
-other ids. Each message only adds tokens after them.
+A renderer from the `renderers` library supplies the chat template and the tool-call parser.
+
+Invariant: tokens that the policy generated are never encoded again from their text, because that could give
+other ids. Each new message only appends tokens.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,16 +14,28 @@ from rl_checkpoint.rollouts.episode import Episode, Turn
 
 
 class Chat:
-    """A conversation that makes up all the turns of `episode`. `tools` are in OpenAI's form."""
+    """A conversation with the policy. It must make all the turns of its episode.
+
+    Args:
+        episode: The episode that `play` was given.
+        renderer: A renderer for the model's family, such as `renderers.create_renderer(tokenizer)` returns.
+        tools: The tools that the policy may call, in OpenAI's format.
+
+    Attributes:
+        turns: The turns generated so far.
+        malformed_calls: The last reply's tool calls that could not be parsed, each with its `status` and
+            `raw` text.
+    """
 
     def __init__(
         self, episode: Episode, renderer: Any, *, tools: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
-        self._episode, self._renderer, self._tools = episode, renderer, None if tools is None else list(tools)
+        self._episode = episode
+        self._renderer = renderer
+        self._tools = None if tools is None else list(tools)
         self._prompt: list[int] = []
         self.turns: list[Turn] = []
         self.malformed_calls: list[Any] = []
-        """The last reply's tool calls that could not be parsed, each with its `status` and `raw` text."""
 
     async def send(
         self,
@@ -30,10 +44,20 @@ class Chat:
         sampling: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
-        """Adds these new messages, and returns the policy's reply as the renderer parses it.
+        """Appends messages to the conversation, and generates the policy's reply.
 
-        The reply has `content`, `reasoning_content` and the well-formed `tool_calls`. `options` are those of
-        `Episode.generate`.
+        Args:
+            messages: Only the messages that are new since the last reply, such as tool results.
+            sampling: Sampling settings for this turn. `stop_token_ids` defaults to the renderer's.
+            **options: Further keywords of `Episode.generate`, such as `max_tokens`.
+
+        Returns:
+            The reply as the renderer parses it, with `content`, `reasoning_content` and `tool_calls`. Tool
+            calls that could not be parsed are in `malformed_calls` instead.
+
+        Raises:
+            ValueError: The renderer cannot add the messages without changing earlier tokens, or
+                `Episode.generate` refuses the turn.
         """
         before = self._prompt + self.turns[-1].token_ids if self.turns else []
         prompt = self._render(list(messages))
@@ -53,6 +77,7 @@ class Chat:
         return reply
 
     def _render(self, messages: list[Mapping[str, Any]]) -> list[int] | None:
+        """Returns the conversation's ids with these messages, or None if they cannot be appended."""
         if not self.turns:
             return list(self._renderer.render_ids(messages, tools=self._tools, add_generation_prompt=True))
         last = self.turns[-1].token_ids

@@ -1,12 +1,19 @@
-"""One episode: user code that runs straight through, and is run again from the top after a restart.
+"""`Episode`: the handle through which a user's `play` function generates turns and calls tools.
+
+All turns of an episode are one *call* in the worker's capture. A *step* is a recorded call of a user's
+function, such as a tool. Turns and steps each get an entry in the episode's journal (`journal.py`). After a
+restart, `play` is *replayed*: it runs again from the top, and the journal answers the turns and steps that
+had ended. `EpisodeRun` is how a worker plays an episode.
 
 Invariants:
 
-1. A turn or step that is recorded returns with what it gave the first time.
-2. A step with side effects starts only when all that came before it is in the sink. So if it is run again,
-   it has the same arguments and key. If durable work was dropped instead, the episode does not go on.
-3. Waiting for that starts no save. A save that finished turns triggered would favour short answers.
-4. A failure of the infrastructure cancels the episode's code, so that no `except` can make a reward of it.
+1. A recorded turn or step returns what it returned the first time.
+2. A step with side effects starts only when everything before it is durable. So if it has to run again, it
+   has the same arguments and idempotency key. If a restart has dropped durable work, the episode starts over
+   instead.
+3. A step that waits for durability never triggers a save. Saves triggered by finished turns would keep short
+   answers more often than long ones, and so bias training.
+4. A failure of the infrastructure cancels `play`, so that no `except` clause can turn it into a reward.
 """
 
 import asyncio
@@ -36,83 +43,98 @@ from rl_checkpoint.errors import (
     WeightsError,
 )
 from rl_checkpoint.rollouts import bound, plain_data, user_code
-from rl_checkpoint.rollouts.environment import Call, Environment, Leftovers, class_of
-from rl_checkpoint.rollouts.journal import HAS_EFFECTS, RESULT, Entry, Journal, has_ended
-from rl_checkpoint.rollouts.processes import Processes
+from rl_checkpoint.rollouts.environment import Environment, EnvironmentTracker, MethodCall, class_of
+from rl_checkpoint.rollouts.journal import HAS_EFFECTS, RESULT, Journal, JournalEntry, has_ended
+from rl_checkpoint.rollouts.user_code import StepProcesses
 from rl_checkpoint.runtime import checks
 
 Play = Callable[["Episode", Any], Awaitable[Any]]
 
-TURN, WEIGHTS, SAVE, STEP, ENVIRONMENT, CODE = "turn", "weights", "save", "step", "environment", "code"
-"""What an episode can wait for."""
+# What an episode can be waiting for. These names appear in the pool's `longest_wait` metrics.
+TURN = "turn"
+WEIGHTS = "weights"
+SAVE = "save"
+STEP = "step"
+ENVIRONMENT = "environment"
+CODE = "code"
 
-_FULL = "context"
-_KINDS = {kind.__name__: kind for kind in (StepError, InvalidValueError, InvalidTypeError)}
-"""The errors that a replay raises as they were. Any other came from the engine."""
+_CONTEXT_FULL = "context"
+_REPLAYED_ERRORS = {kind.__name__: kind for kind in (StepError, InvalidValueError, InvalidTypeError)}
+"""The recorded errors that a replay raises with their own type. Any other becomes an `EngineError`."""
 
 
-class SpentError(EpisodeError):
-    """The episode has failed by a failure that is recorded, so every replay would fail too."""
+class RecordedFailureError(EpisodeError):
+    """The episode has failed because of an error that is in its journal, so every replay would fail too."""
 
 
 class DroppedWorkError(EpisodeError):
-    """The episode has steps with side effects, and some that had run may have been dropped from its call."""
+    """The episode has steps with side effects, and a restart may have dropped the record of some that ran."""
 
 
 class _SecondReplayError(Exception):
-    """See `SkippedSteps`."""
+    """Ends a first replay so that a second can be compared with it. `bound.SkippedSteps` explains why."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """What the policy generated in one turn."""
+    """What the policy generated in one turn of an episode.
+
+    Attributes:
+        token_ids: The generated tokens, the end token included.
+        text: Their text without special tokens, or None if the worker has no `tokenizer`.
+        finish_reason: The engine's reason, such as "stop" or "length", or "context" if the model's context is
+            full.
+        start: The index of the turn's first token in the response of the episode's call.
+    """
 
     token_ids: list[int]
-    """Its end token included."""
     text: str | None
-    """Without special tokens. It is None if the worker has no `tokenizer`."""
     finish_reason: str
-    """As the engine gives it, or "context" if the model's context is full."""
     start: int
-    """The index of its first token in the call's response."""
 
 
-class Assignment(NamedTuple):
-    """An episode to play. Its call may be in the capture already, or in `earlier`, or nowhere yet."""
+class EpisodeAssignment(NamedTuple):
+    """An episode that the pool asks a worker to play."""
 
     call_id: str
     sample: int
     task: Any
     earlier: Prefix | None
+    """The stored call to resume. It is None if the call is new, or is already in the worker's capture."""
     sampling: Mapping[str, Any]
     run_id: str
+    """The run's random id, which keeps the idempotency keys of different runs apart."""
     follows_dropped_work: bool
+    """Whether a restart has dropped work that this episode may have done."""
     play: Play | None = None
-    """If it is not the pool's own."""
+    """The function to play, if it is not the pool's own. An evaluation may have another."""
 
 
-class Host(NamedTuple):
-    """What a worker gives all its episodes."""
+class WorkerServices(NamedTuple):
+    """What a worker provides to all its episodes."""
 
     worker: Any
     ask_for_weights: Callable[[], None]
+    """Tells the pool that the worker's server has the wrong weights."""
     note_code: Callable[[Any], None]
-    leftovers: Leftovers
-    processes: Processes
+    """Reports a function or class that an episode uses, so that its source joins the job's identity."""
+    environments: EnvironmentTracker
+    processes: StepProcesses
 
 
-class Wait(NamedTuple):
-    """What an episode is waiting for."""
+class OngoingWait(NamedTuple):
+    """Something that an episode is waiting for now, which the pool reports when episodes hang."""
 
     since: float
-    """By the clock of the worker's event loop."""
+    """When the wait began, by the clock of the worker's event loop."""
     kind: str
     name: str = ""
+    """The name of the step or environment, if the wait is for one."""
 
 
 @dataclass(frozen=True)
-class _Method:
-    """A method of an environment, as the episode's code sees it."""
+class _EnvironmentMethod:
+    """A method of an environment as `play` sees it. Calling it runs a step."""
 
     episode: "Episode"
     environment: Environment
@@ -122,22 +144,24 @@ class _Method:
         return self.episode.step(partial(self, **keywords), *arguments)
 
 
-class _Methods:
-    """What `episode.environment` gives: each attribute is a method whose calls are steps."""
+class _EnvironmentProxy:
+    """The object that `episode.environment` yields. Each attribute is a method whose calls are steps."""
 
     def __init__(self, episode: "Episode", environment: Environment) -> None:
-        self.__episode, self.__environment = episode, environment
+        self.__episode = episode
+        self.__environment = environment
 
-    def __getattr__(self, name: str) -> _Method:
+    def __getattr__(self, name: str) -> _EnvironmentMethod:
         kind = self.__environment.kind
         if name.startswith("__") or (isinstance(kind, type) and not callable(getattr(kind, name, None))):
             raise AttributeError(
                 f"{self.__environment.name} has no method {name!r}, and only calls are recorded"
             )
-        return _Method(self.__episode, self.__environment, name)
+        return _EnvironmentMethod(self.__episode, self.__environment, name)
 
 
 def _cancel_again(task: asyncio.Task[Any]) -> None:
+    """Delivers a cancellation that `Episode._until_prepared` has put off."""
     if task.cancelling():  # Otherwise the task has left the `asyncio.timeout` block that cancelled it.
         task.uncancel()
         task.cancel()
@@ -148,26 +172,48 @@ def _copy_if_plain(value: Any) -> Any:
 
 
 class Episode:
-    """The handle that an episode's code gets. All its turns are one call, whose id is `id`."""
+    """The handle that `play(episode, task)` gets, to generate turns and to call tools.
+
+    After a restart or a worker's death, `play` runs again from the top. Turns and steps that had ended return
+    at once with their recorded results, and an interrupted turn continues from its last durable token. So
+    `play` must depend only on its task and on what these methods return. Put randomness, clocks and I/O into
+    steps.
+
+    The pool creates episodes. A failure of the engine or of a sandbox is not raised in `play`: it cancels
+    `play`, and `RolloutPool.take` raises an `EpisodeError`.
+
+    Attributes:
+        id: The id of the call that holds all the episode's turns.
+        sample: The episode's index in its group.
+        worker: The `RolloutWorker` that plays it, for its tokenizer or a client that it holds.
+    """
 
     _journal: Journal
     _skipped: bound.SkippedSteps
 
-    def __init__(self, host: Host, assignment: Assignment) -> None:
-        self.id, self.sample = assignment.call_id, assignment.sample
-        self.worker = host.worker
-        """The `RolloutWorker` that plays it."""
-        self._host, self._assignment = host, assignment
-        self._capture: Capture = host.worker.capture
-        self._is_generating = self._is_over = self._has_gone_on = False
-        self._turns, self._finish_reason = 0, "stop"
+    def __init__(self, services: WorkerServices, assignment: EpisodeAssignment) -> None:
+        self.id = assignment.call_id
+        self.sample = assignment.sample
+        self.worker = services.worker
+        self._services = services
+        self._assignment = assignment
+        self._capture: Capture = services.worker.capture
+        self._is_generating = False
+        self._is_over = False
+        self._has_run_new_entry = False
+        """Whether the replay is over, so that a turn or step has really run."""
+        self._turns = 0
+        self._finish_reason = "stop"
         self._turn_settings: list[Any] = []
+        """Each turn's own limit and sampling settings, which are written as one list at the episode's end."""
         self._environments: list[Environment] = []
         self._replayed_errors: list[BaseException] = []
         self._busy: set[asyncio.Task[Any]] = set()
+        """The tasks that are inside a turn or a step."""
         self._loop = asyncio.get_running_loop()
         self._fatal: asyncio.Future[BaseException] = self._loop.create_future()
-        self._waits: list[Wait] = []
+        """Gets the error that ends the episode whatever `play` catches."""
+        self._waits: list[OngoingWait] = []
         self._idle_since = self._loop.time()
 
     async def generate(
@@ -178,19 +224,34 @@ class Episode:
         sampling: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Turn:
-        """Adds tokens that the policy did not generate, and has it generate a turn.
+        """Appends tokens that the policy did not generate, and has the policy generate a turn after them.
 
-        The first turn's `token_ids` are the prompt. A later turn's are only what is new, such as a tool's
-        output. `options` go to the engine's `generate`. If the engine fails, so does the episode.
+        Args:
+            token_ids: At least one token id. For the first turn, they are the prompt. For a later turn, they
+                are only what is new, such as a tool's output, and get a loss mask of 0.
+            max_tokens: The most tokens to generate in this turn. By default only the context limits it.
+            sampling: Settings that override keys of the pool's `sampling` for this turn.
+            **options: Further keywords of the engine's `generate`, such as `priority`.
+
+        Returns:
+            The turn. If `token_ids` leave no room for an answer, they are not appended, and this turn and all
+            later ones are empty, with the finish reason "context".
+
+        Raises:
+            ValueError: `token_ids` is empty or a string, another turn of this episode is under way, or the
+                first turn's prompt fills the context.
+            ReplayError: A replay has taken another path than the recorded one. Catching it does not help.
+            TimeoutError: This is the replay of a turn that was cancelled, and nothing has cancelled it again.
         """
         if isinstance(token_ids, str) or not (ids := np.asarray(token_ids).tolist()):
             raise InvalidValueError("a turn needs a list of token ids to follow, and it must not be empty")
         if self._is_generating:
             raise InvalidValueError("an episode has one turn at a time")
-        self._is_generating, self._turns = True, self._turns + 1
+        self._is_generating = True
+        self._turns += 1
         play = partial(self._play_turn, ids, max_tokens=max_tokens, sampling=sampling, **options)
         try:
-            _, entry = await self._once("generate", [[self._turns, ids]], play, self._note_turn)
+            _, entry = await self._run_or_replay("generate", [[self._turns, ids]], play, self._note_turn)
         finally:
             self._is_generating = False
         self._finish_reason = entry["finish_reason"]
@@ -207,174 +268,237 @@ class Episode:
         process: bool = False,
         **keywords: Any,
     ) -> Any:
-        """Calls `function(*arguments, **keywords)` and records the result. All must be plain data.
+        """Calls a function, such as a tool, and records its result so that a replay need not call it again.
 
-        A function that is not `async` runs in a thread, or with `process` in a process that a timeout kills.
-        One with a parameter `idempotency_key` gets a key that is the same whenever this step is repeated.
-        Unless it is `pure`, it first waits for the next timed save. `timeout` covers only the function, and
-        ends in a `StepError` as any failure does.
+        The step runs again only if a kill or a failure came before its result was durable. If the function
+        has a parameter `idempotency_key`, it gets a key that is the same on such a repeat.
+
+        Args:
+            function: The function to call. One that is not `async` runs in a thread of its own. Bind any
+                argument that is not plain data with `functools.partial`.
+            *arguments: Its positional arguments. They must be plain data: None, booleans, numbers, strings,
+                bytes, and lists and dicts of those.
+            pure: Whether the function has no side effects. Any other step first waits until all that came
+                before it is durable, which takes up to one streaming interval.
+            timeout: The most seconds that the function may take, not counting that wait. None is no limit. A
+                thread cannot be stopped, and runs on after the timeout.
+            process: Whether to run the function on the main thread of another process, which a timeout kills.
+            **keywords: Its keyword arguments, which must be plain data too.
+
+        Returns:
+            A copy of the function's result, which must be plain data. Tuples, arrays and tensors become
+            lists.
+
+        Raises:
+            StepError: The function has raised an error or timed out. If it raises `InfrastructureError`, the
+                whole episode fails instead.
+            TypeError: `function` is not callable, or an argument or the result is not plain data.
+            ValueError: `timeout` is negative, the episode's results are too large to store, or `process` is
+                set for a method of an environment or without the extra `process`.
+            ReplayError: A replay has taken another path than the recorded one. Catching it does not help.
+            TimeoutError: This is the replay of a step that was cancelled, and nothing has cancelled it again.
         """
         if not callable(function):
             raise InvalidTypeError(
                 f"a step takes a function, and then its arguments, not {checks.shown(function)}"
             )
-        seconds, call = checks.seconds("timeout", timeout), partial(function, *arguments, **keywords)
-        if isinstance(call.func, _Method):
+        seconds = checks.seconds("timeout", timeout)
+        call = partial(function, *arguments, **keywords)
+        if isinstance(call.func, _EnvironmentMethod):
             if process:
                 raise InvalidValueError("a method of an environment cannot run in another process")
-            return await self._step_in(call.func, call.args, call.keywords, seconds)
-        name, values = user_code.name_of(function), bound.values_of(function, arguments, keywords)
+            return await self._step_in_environment(call.func, call.args, call.keywords, seconds)
+        name = user_code.name_of(function)
+        values = bound.values_of(function, arguments, keywords)
         hashes = bound.hashes_of(bound.values_of(function))
-        self._host.note_code(function)
+        self._services.note_code(function)
         if not pure:
             self._check_for_dropped_work()
             self._journal.note(HAS_EFFECTS, True)
 
-        def skip(place: str, entry: Entry) -> None:
+        def skip(entry_id: str, entry: JournalEntry) -> None:
             if not pure:
-                self._skipped.skip(place, entry, values, hashes)
+                self._skipped.skip(entry_id, entry, values, hashes)
 
-        async def run(place: str, entry: Entry) -> None:
+        async def run(entry_id: str, entry: JournalEntry) -> None:
             self._skipped.check(name, values)
             if self._journal.is_begun and not pure:
                 self._journal.write()
                 with self._waiting(SAVE, name):
                     await self._capture.until_saved(self.id)
-            keyed = user_code.with_keyword(call, "idempotency_key", partial(self._key, place))
+            keyed = user_code.with_keyword(call, "idempotency_key", partial(self._idempotency_key, entry_id))
             before = {} if pure else bound.states_of(values)
             with self._waiting(STEP, name):
                 if process:
-                    outcome = await self._host.processes.run(keyed, seconds)
+                    outcome = await self._services.processes.run(keyed, seconds)
                 else:
-                    outcome = await user_code.within(seconds, user_code.anywhere(keyed))
+                    outcome = await user_code.with_timeout(seconds, user_code.run_without_blocking(keyed))
+            # A replay that skips this step must know which objects it has mutated.
             if before and (after := bound.states_of(values)) != before:
                 entry["changed"] = [path for path in before if before[path] != after[path]]
-            self._end_step(place, entry, outcome)
+            self._end_step(entry_id, entry, outcome)
 
+        # Format 1 of the journal did not count a partial's arguments as part of a step's identity.
         data = bound.bound_data(function) if self._journal.format > 1 else []
         identity = [arguments, keywords, data] if keywords or data else [arguments]
-        _, entry = await self._once(name, identity, run, skip, hashes)
+        _, entry = await self._run_or_replay(name, identity, run, skip, hashes)
         return plain_data.loaded(entry["result"])
 
     @asynccontextmanager
     async def environment(
         self, kind: Callable[..., Any], /, *arguments: Any, **keywords: Any
     ) -> AsyncIterator[Any]:
-        """Gives a sandbox, `kind(*arguments, **keywords)`, on which each call of a method is a step.
+        """Opens a sandbox that is rebuilt after a restart. Use it in `async with`.
 
-        After a restart it is made again only once a new call needs it. It is then restored from its last
-        `snapshot`, if it has that method, and the later calls are run again. `close` is called at the end.
+        A replay creates the sandbox only when a new method call needs it. It restores the last snapshot, if
+        the class has `snapshot` and `restore`, and runs the later recorded calls again. The sandbox's
+        `close`, if it has one, is called when the block ends.
+
+        Args:
+            kind: The sandbox's class, or a function or class method that returns the sandbox. It may be
+                `async`.
+            *arguments: Positional arguments for `kind`. Those that are plain data must be the same in a
+                replay.
+            **keywords: Keyword arguments for `kind`, under the same rule.
+
+        Yields:
+            A proxy for the sandbox. `await proxy.method(...)` calls that method as a step.
+
+        Raises:
+            TypeError: `kind` is not callable, or the class has only one of `snapshot` and `restore`.
+            ReplayError: A replay has taken another path than the recorded one. Catching it does not help.
         """
         if not callable(kind):
             raise InvalidTypeError(
                 f"environment takes a class, and then its arguments, not {checks.shown(kind)}"
             )
-        # A replay may make it much later, when the episode has changed its own lists.
+        # The arguments are copied, because a replay may create the sandbox after `play` has mutated them.
         keywords = {name: _copy_if_plain(value) for name, value in keywords.items()}
-        make, is_new = partial(kind, *map(_copy_if_plain, arguments), **keywords), False
+        make = partial(kind, *map(_copy_if_plain, arguments), **keywords)
+        is_new = False
         if isinstance(cls := class_of(make), type) and hasattr(cls, "snapshot") != hasattr(cls, "restore"):
             raise InvalidTypeError(f"{cls.__name__} needs both of snapshot and restore, or neither")
-        self._host.note_code(kind)
-        self._host.note_code(cls)
+        self._services.note_code(kind)
+        self._services.note_code(cls)
 
-        async def enter(place: str, entry: Entry) -> None:
+        async def enter(entry_id: str, entry: JournalEntry) -> None:
             nonlocal is_new
-            is_new, entry["result"] = True, None
-            self._journal.end(place, entry, is_urgent=False)  # So the first turn's ids are still the prompt.
+            is_new = True
+            entry["result"] = None
+            # The write is deferred, because it would begin the call, and the first turn's ids could then no
+            # longer be its prompt.
+            self._journal.end(entry_id, entry, is_urgent=False)
 
-        place, _ = await self._once(user_code.name_of(kind), [ENVIRONMENT, bound.bound_data(make)], enter)
-        environment = Environment(make, place, self._journal, self._host.leftovers)
+        entry_id, _ = await self._run_or_replay(
+            user_code.name_of(kind), [ENVIRONMENT, bound.bound_data(make)], enter
+        )
+        environment = Environment(make, entry_id, self._journal, self._services.environments)
         self._environments.append(environment)
-        if is_new:  # It starts up while the first turn is generated.
+        if is_new:  # The sandbox starts up while the first turn is generated.
             environment.prepare()
         try:
-            yield _Methods(self, environment)
+            yield _EnvironmentProxy(self, environment)
             environment.drop_snapshot()
         finally:
             with self._waiting(ENVIRONMENT, f"{environment.name}.close"):
                 await asyncio.shield(environment.close())
 
-    async def _once(
+    async def _run_or_replay(
         self,
         name: str,
         identity: Sequence[object],
-        run: Callable[[str, Entry], Awaitable[None]],
-        skip: Callable[[str, Entry], None] = lambda place, entry: None,
+        run: Callable[[str, JournalEntry], Awaitable[None]],
+        skip: Callable[[str, JournalEntry], None] = lambda entry_id, entry: None,
         hashes: bytes = b"",
-    ) -> tuple[str, Entry]:
-        """What turns and steps share. It calls `run` for an entry that has not ended, or else `skip`."""
+    ) -> tuple[str, JournalEntry]:
+        """Runs a turn or step, or replays it from the journal, and returns its entry's id and the entry.
+
+        `name` and `identity` find the entry, and `hashes` decide between equal ones. `run` is called if the
+        entry has no outcome yet. Otherwise `skip` is called, and a recorded error or cancellation is raised
+        again.
+        """
         task = asyncio.current_task()
         assert task is not None
-        if self._is_over:  # So a `finally` block has no side effect that the next replay knows nothing of.
+        # A step in a `finally` block must not have side effects that the next replay knows nothing of.
+        if self._is_over:
             raise asyncio.CancelledError
         self._busy.add(task)
         try:
-            place, entry = await self._journal.claim(name, identity, hashes)
+            entry_id, entry = await self._journal.claim(name, identity, hashes)
             if not has_ended(entry):
-                await self._run_entry(place, entry, run)
-                return place, entry
-            skip(place, entry)
+                await self._run_entry(entry_id, entry, run)
+                return entry_id, entry
+            skip(entry_id, entry)
             try:
                 if "cancelled" in entry:
-                    await self._journal.until_cancelled(place, entry)
+                    await self._journal.until_cancelled(entry_id, entry)
                 if "error" in entry:
-                    raise _KINDS.get(entry["kind"], EngineError)(entry["error"])
+                    raise _REPLAYED_ERRORS.get(entry["kind"], EngineError)(entry["error"])
             except (Exception, asyncio.CancelledError) as error:
                 self._replayed_errors.append(error)
                 raise
-            return place, entry
+            return entry_id, entry
         finally:
             self._busy.discard(task)
 
     async def _run_entry(
-        self, place: str, entry: Entry, run: Callable[[str, Entry], Awaitable[None]]
+        self, entry_id: str, entry: JournalEntry, run: Callable[[str, JournalEntry], Awaitable[None]]
     ) -> None:
-        if not self._has_gone_on and self._skipped.needs_second_replay:
+        """Runs a turn or step that has no recorded outcome, and notes an error or a cancellation of it."""
+        if not self._has_run_new_entry and self._skipped.needs_second_replay:
             self._abort(_SecondReplayError())
-        self._has_gone_on = True
+        self._has_run_new_entry = True
         self._journal.keep_failures()
         began = self._loop.time()
         try:
-            await run(place, entry)
+            await run(entry_id, entry)
         except (EngineError, InfrastructureError, ReplayError) as error:
             self._abort(error)
         except asyncio.CancelledError:
-            self._journal.fail(place, entry | {"cancelled": self._loop.time() - began})
+            self._journal.fail(entry_id, entry | {"cancelled": self._loop.time() - began})
             raise
         except Exception as error:
             entry.pop("result", None)
-            self._journal.fail(place, entry | {"error": str(error), "kind": type(error).__name__})
+            self._journal.fail(entry_id, entry | {"error": str(error), "kind": type(error).__name__})
             raise
 
-    async def _step_in(
-        self, method: _Method, arguments: Any, keywords: dict[str, Any], seconds: float
+    async def _step_in_environment(
+        self, method: _EnvironmentMethod, arguments: Any, keywords: dict[str, Any], seconds: float
     ) -> Any:
-        """The environment dies with the job, so its calls need not wait for a save."""
+        """Calls a method of an environment as a step.
+
+        The step does not wait for durability, because the sandbox dies with the job, and so do its effects.
+        """
         environment = method.environment
         name = f"{environment.name}.{method.name}"
         copies = _copy_if_plain(arguments), _copy_if_plain(keywords)
 
-        def call_at(place: str) -> Call:
-            return Call(method.name, *copies, partial(self._key, place))
+        def call_at(entry_id: str) -> MethodCall:
+            return MethodCall(method.name, *copies, partial(self._idempotency_key, entry_id))
 
-        async def run(place: str, entry: Entry) -> None:
+        async def run(entry_id: str, entry: JournalEntry) -> None:
             await self._until_prepared(environment)
             with self._waiting(STEP, name):
-                outcome = await environment.run(call_at(place), entry, seconds)
-            self._end_step(place, entry, outcome)
+                outcome = await environment.run(call_at(entry_id), entry, seconds)
+            self._end_step(entry_id, entry, outcome)
 
-        identity = [environment.place, arguments, keywords]
-        _, entry = await self._once(
-            name, identity, run, lambda at, entry: environment.skip(call_at(at), entry)
-        )
+        def skip(entry_id: str, entry: JournalEntry) -> None:
+            environment.skip(call_at(entry_id), entry)
+
+        identity = [environment.entry_id, arguments, keywords]
+        _, entry = await self._run_or_replay(name, identity, run, skip)
         return plain_data.loaded(entry["result"])
 
     async def _until_prepared(self, environment: Environment) -> None:
-        """A cancellation that comes meanwhile is put off by as long as this takes.
+        """Waits until the sandbox is created and rebuilt, without using up a timeout of the caller's.
 
-        The caller's timeout is for its calls. To let a slow start or rebuild use it up would blame the model.
+        Such a timeout is meant for the method call. If a slow start or rebuild used it up, the policy would
+        be blamed. So a cancellation that arrives during the wait is delivered later, when the call itself has
+        had as much time.
         """
-        preparing, began, allowed = environment.prepare(), self._loop.time(), math.inf
+        preparing = environment.prepare()
+        began = self._loop.time()
+        allowed = math.inf
         with self._waiting(ENVIRONMENT, environment.name):
             while not preparing.done():
                 try:
@@ -386,25 +510,29 @@ class Episode:
         if math.isfinite(allowed) and (task := asyncio.current_task()):
             self._loop.call_later(allowed, _cancel_again, task)
 
-    def _end_step(self, place: str, entry: Entry, outcome: user_code.Outcome) -> None:
+    def _end_step(self, entry_id: str, entry: JournalEntry, outcome: user_code.Outcome) -> None:
+        """Records a step's result, or raises its error."""
         result, error = outcome
         if isinstance(error, InfrastructureError):
             raise error
         if error is not None:
             raise StepError(f"{entry['name']} raised {type(error).__name__}: {error}") from error
         entry["result"] = plain_data.stored(f"the result of {entry['name']}", result)
-        self._journal.end(place, entry)
+        self._journal.end(entry_id, entry)
 
     def _check_for_dropped_work(self) -> None:
-        """Call it for an episode with side effects."""
+        """Aborts an episode with side effects if a restart has dropped work that it may have done."""
         if self._assignment.follows_dropped_work:
             self._abort(DroppedWorkError())
 
-    def _key(self, place: str) -> str:
-        return plain_data.digest("a key", [self._assignment.run_id, self.id, place])
+    def _idempotency_key(self, entry_id: str) -> str:
+        return plain_data.digest("a key", [self._assignment.run_id, self.id, entry_id])
 
-    async def _play_turn(self, ids: list[int], place: str, entry: Entry, /, **options: Any) -> None:
-        """Ids that leave no room for an answer are not added, so a call always fits the model."""
+    async def _play_turn(self, ids: list[int], entry_id: str, entry: JournalEntry, /, **options: Any) -> None:
+        """Appends `ids` unless a restart has already, and generates the turn to its end.
+
+        Ids that leave no room for an answer are not appended, so a call always fits the model's context.
+        """
         with self._waiting(TURN):
             limit = await self.worker.engine.context_length() or math.inf
         if "start" not in entry:
@@ -412,26 +540,31 @@ class Episode:
                 with self._waiting(ENVIRONMENT, f"{environment.name}.snapshot"):
                     await environment.take_snapshot()
             prefix = partial_prefix(self._capture, self.id) if self._journal.is_begun else None
-            prompt, response = (len(prefix.prompt_ids), len(prefix.token_ids)) if prefix else (0, 0)
-            if self._finish_reason == _FULL or prompt + response + len(ids) >= limit:
-                if not prompt + response:
+            response_length = len(prefix.token_ids) if prefix else 0
+            length = len(prefix.prompt_ids) + response_length if prefix else 0
+            if self._finish_reason == _CONTEXT_FULL or length + len(ids) >= limit:
+                if not length:
                     raise InvalidValueError(
                         f"its prompt of {len(ids):,} tokens fills the context of {limit:,}"
                     )
-                entry |= {"start": response, "end": response, "finish_reason": _FULL}
-                return self._journal.end(place, entry)
-            start = response + len(ids) if prefix else 0
-            # The engine writes its whole list of turns for each one. So the entries keep them until the end.
+                entry |= {"start": response_length, "end": response_length, "finish_reason": _CONTEXT_FULL}
+                return self._journal.end(entry_id, entry)
+            start = response_length + len(ids) if prefix else 0
+            # The engine rewrites its whole list of turn settings on every turn, which would take quadratic
+            # space. So the list is emptied here, and each entry keeps its own settings until the episode
+            # ends.
             emptied: dict[str, Any] = {TURNS: []} if self._turn_settings else {}
-            self._journal.write({place: entry | {"start": start}} | emptied, ids)
+            self._journal.write({entry_id: entry | {"start": start}} | emptied, ids)
             entry["start"] = start
-        began, tokens = self._loop.time(), self.worker.engine.tokens_generated
+        began = self._loop.time()
+        tokens = self.worker.engine.tokens_generated
         try:
             while (reason := await self._generate_once(**options)) == "abort":
                 with self._waiting(WEIGHTS):
                     await asyncio.sleep(config.ENGINE_BACKOFF.first)
         except asyncio.CancelledError:
             waited = self._loop.time() - began
+            # A timeout while the engine was stalled is not the policy's fault, and must not become a reward.
             if waited > config.GRACE and self.worker.engine.tokens_generated == tokens:
                 self._abort(EngineError(f"a turn timed out, and the engine gave no token for {waited:.1f} s"))
             raise
@@ -439,22 +572,27 @@ class Episode:
             prefix = partial_prefix(self._capture, self.id, [TURNS])
             if self._journal.format > 1 and prefix.metadata.get(TURNS):
                 entry["settings"] = prefix.metadata[TURNS][-1]
-                self._note_turn(place, entry)
+                self._note_turn(entry_id, entry)
         is_full = reason == "length" and len(prefix.prompt_ids) + len(prefix.token_ids) >= limit
-        entry |= {"end": len(prefix.token_ids), "finish_reason": _FULL if is_full else reason}
-        self._journal.end(place, entry)
+        entry |= {"end": len(prefix.token_ids), "finish_reason": _CONTEXT_FULL if is_full else reason}
+        self._journal.end(entry_id, entry)
 
-    def _note_turn(self, place: str, entry: Entry) -> None:
+    def _note_turn(self, entry_id: str, entry: JournalEntry) -> None:
+        """Collects the settings of a turn that was played or replayed."""
         if "settings" in entry:
             self._turn_settings.append(entry["settings"])
 
     async def _generate_once(self, **options: Any) -> str:
-        """A server with the wrong weights is the pool's to mend or report. The episode never sees it."""
+        """Asks the engine to continue the turn, and returns the finish reason.
+
+        A server with the wrong weights counts as an abort, which the caller retries. The pool reloads the
+        weights or reports the problem, and `play` never sees it.
+        """
         try:
             with self._waiting(TURN):
                 return str(await self.worker.engine.generate(self.id, keep_open=True, **options))
         except WeightsError:
-            self._host.ask_for_weights()
+            self._services.ask_for_weights()
             return "abort"
         except Exception as error:
             self._abort(error)
@@ -465,7 +603,7 @@ class Episode:
 
     @contextmanager
     def _waiting(self, kind: str, name: str = "") -> Iterator[None]:
-        self._waits.append(wait := Wait(self._loop.time(), kind, name))
+        self._waits.append(wait := OngoingWait(self._loop.time(), kind, name))
         try:
             yield
         finally:
@@ -473,15 +611,22 @@ class Episode:
             self._idle_since = self._loop.time()
 
     def _abort(self, error: BaseException) -> NoReturn:
-        """Ends the episode with an error that its code cannot catch."""
+        """Ends the episode with an error that `play` cannot catch."""
         if not self._is_over:
             self._fatal.set_result(error)
             self._is_over = True
         raise asyncio.CancelledError
 
-    async def _run(self, play: Play, prefix: Prefix | None, first: "Episode | None") -> BaseException | None:
-        """Plays it until it ends or fails, and closes its environments. It returns the error, if any."""
-        playing = asyncio.ensure_future(user_code.on_the_loop(partial(self._play, play, prefix, first)))
+    async def _run(
+        self, play: Play, prefix: Prefix | None, first_replay: "Episode | None"
+    ) -> BaseException | None:
+        """Plays the episode until it ends or fails, closes its environments, and returns the error, if any.
+
+        `prefix` is what the capture holds of the call. `first_replay` is given in a second replay.
+        """
+        playing = asyncio.ensure_future(
+            user_code.run_on_loop(partial(self._play, play, prefix, first_replay))
+        )
         try:
             endings: list[asyncio.Future[Any]] = [playing, self._fatal]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -490,31 +635,36 @@ class Episode:
             await asyncio.gather(*(asyncio.shield(environment.close()) for environment in self._environments))
         return self._fatal.result() if self._fatal.done() else playing.result()[1]
 
-    async def _play(self, play: Play, prefix: Prefix | None, first: "Episode | None") -> None:
-        task, copies = self._assignment.task, dict[int, Any]()
+    async def _play(self, play: Play, prefix: Prefix | None, first_replay: "Episode | None") -> None:
+        """Runs `play` on a copy of the task, and finishes the call with its result."""
+        task = self._assignment.task
         self._journal = Journal(self._capture, self.id, self._assignment.sampling, task, prefix)
         if HAS_EFFECTS in self._journal.recorded:
             self._check_for_dropped_work()
         if prefix is not None and prefix.finish_reason is not None:
             return
+        copies: dict[int, Any] = {}
         task = deepcopy(task, copies)
         lasting = (
             [self.worker, *vars(self.worker).values(), *bound.values_of(play).values()] if prefix else []
         )
-        self._skipped = bound.SkippedSteps(lasting, list(copies.values()), first._skipped if first else None)
+        self._skipped = bound.SkippedSteps(
+            lasting, list(copies.values()), first_replay._skipped if first_replay else None
+        )
         result = plain_data.stored("an episode's result", await play(self, task))
-        if self._is_over:  # It has caught its cancellation.
+        if self._is_over:  # `play` has caught the cancellation that was meant to end it.
             return
         self._journal.check_all_replayed()
         await self._end()
         self._journal.keep_failures()
         self._journal.write({TURNS: self._turn_settings} if self._turn_settings else {})
-        reason = "length" if self._finish_reason == _FULL else self._finish_reason
+        reason = "length" if self._finish_reason == _CONTEXT_FULL else self._finish_reason
         self._capture.append(self.id, [], [], finish_reason=reason, metadata={RESULT: result})
 
     async def _end(self, *others: asyncio.Future[Any]) -> None:
         """Cancels the turn and the steps that are under way, and lets no other start."""
-        self._is_over, tasks = True, {*self._busy, *others}
+        self._is_over = True
+        tasks = {*self._busy, *others}
         for task in tasks:
             task.cancel()
         if tasks:
@@ -522,30 +672,45 @@ class Episode:
 
 
 class EpisodeRun:
-    """Plays an assignment on a worker. It keeps from `Episode` what is not for the episode's own code."""
+    """Plays one episode for a worker.
+
+    This class holds the worker's side of an `Episode`, so that `Episode` has no public members but those
+    meant for `play`.
+    """
 
     # ruff: noqa: SLF001
 
-    def __init__(self, host: Host, assignment: Assignment) -> None:
-        self._host, self._assignment = host, assignment
-        self._episode = Episode(host, assignment)
+    def __init__(self, services: WorkerServices, assignment: EpisodeAssignment) -> None:
+        self._services = services
+        self._assignment = assignment
+        self._episode = Episode(services, assignment)
 
     @property
-    def waits(self) -> list[Wait]:
-        return self._episode._waits or [Wait(self._episode._idle_since, CODE)]
+    def waits(self) -> list[OngoingWait]:
+        """What the episode is waiting for. If it is in no turn or step, it is waiting for its own code."""
+        return self._episode._waits or [OngoingWait(self._episode._idle_since, CODE)]
 
     async def play(self, play: Play, prefix: Prefix | None) -> Prefix | EpisodeError:
-        """Gives the finished call, or the error. `prefix` is what the capture holds of it."""
-        capture, call_id = self._host.worker.capture, self._assignment.call_id
+        """Plays the episode, and returns its finished call or the error that failed it.
+
+        `prefix` is what the capture holds of the call, or None for a new episode.
+        """
+        capture = self._services.worker.capture
+        call_id = self._assignment.call_id
         error = await self._episode._run(play, prefix, None)
         if isinstance(error, _SecondReplayError):
-            first, self._episode = self._episode, Episode(self._host, self._assignment)
-            error = await self._episode._run(play, capture.prefix(call_id), first)
+            first_replay = self._episode
+            self._episode = Episode(self._services, self._assignment)
+            error = await self._episode._run(play, capture.prefix(call_id), first_replay)
         if error is None or isinstance(error, DroppedWorkError):
             return error or capture.prefix(call_id)
-        kind = SpentError if user_code.stems_from(error, self._episode._replayed_errors) else EpisodeError
-        # The text has the traceback, since the error itself may not survive a trip between processes.
+        kind = EpisodeError
+        if isinstance(error, ReplayError):
+            kind = ReplayError
+        elif user_code.stems_from(error, self._episode._replayed_errors):
+            kind = RecordedFailureError
+        # The message includes the traceback, because the original error may not survive pickling.
         message = f"episode {call_id!r} failed: {error}\n\n{''.join(traceback.format_exception(error))}"
-        failure = (ReplayError if isinstance(error, ReplayError) else kind)(message)
+        failure = kind(message)
         failure.__cause__ = error
         return failure

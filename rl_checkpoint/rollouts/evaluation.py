@@ -1,4 +1,9 @@
-"""What makes two evaluations the same, so that a restart may go on with the stored calls of the first."""
+"""Decides whether two calls of `RolloutPool.evaluate` are the same evaluation.
+
+The pool puts the key computed here into the ids of an evaluation's calls. So after a restart, only an
+evaluation with the same tasks, code, settings and weights finds the stored calls and continues them. Any
+doubt gives another key, which costs only a repeated evaluation.
+"""
 
 import pickle
 import secrets
@@ -11,21 +16,25 @@ import numpy as np
 from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.rollouts import bound, plain_data
 from rl_checkpoint.rollouts.episode import Play
-from rl_checkpoint.rollouts.position import Tasks
+from rl_checkpoint.rollouts.position import TaskSource
 
 _THIS_PROCESS = secrets.token_hex(8)
 
 
-def evaluation_key(tasks: Tasks, play: Play, samples: int, others: object) -> str:
-    """A digest of the tasks, the code, the settings, and plain `others`."""
-    every_task = [_task_digest(tasks.dataset[at]) for at in range(len(tasks.dataset))]
+def evaluation_key(tasks: TaskSource, play: Play, samples: int, others: object) -> str:
+    """Returns a digest of all tasks, the code of `play`, the settings, and the plain data `others`."""
+    every_task = [_task_digest(tasks.dataset[index]) for index in range(len(tasks.dataset))]
     variables = [value for value in bound.variables_of(play) or () if isinstance(value, str | int | float)]
     parts = [every_task, parts_of({"play": play}), variables, samples, dict(tasks.sampling), others]
     return plain_data.digest("an evaluation", parts)[:16]
 
 
 def _task_digest(task: object) -> str | None:
-    """A pickle may differ between two processes, but then the evaluation is only played again."""
+    """Returns a digest of any task.
+
+    A pickle may differ between two processes, and a task that cannot be pickled never matches after a
+    restart. In both cases the evaluation is played again.
+    """
     try:
         return plain_data.digest_if_plain(task) or plain_data.digest("a task", pickle.dumps(task))
     except (pickle.PicklingError, TypeError, AttributeError):
@@ -33,10 +42,11 @@ def _task_digest(task: object) -> str | None:
 
 
 def weights_digest(weights: Any) -> str | None:
-    """It is None unless the weights are all tensors, arrays and numbers. A path does not say what it holds.
+    """Returns a digest of the weights' bytes, or None unless they are all tensors, arrays and numbers.
 
-    A catch-up takes rebuilt weights for the lost ones if they are close. An evaluation must name its weights
-    exactly, so their bytes are in its key wherever the pool has them.
+    A path has no digest, because it does not say what the file holds. Catching up accepts retrained weights
+    whose fingerprint is close to that of the lost ones. An evaluation needs exactly the same weights, so
+    their bytes go into its key whenever the pool has them.
     """
     torch = sys.modules.get("torch")
     if torch and isinstance(weights, torch.nn.Module):

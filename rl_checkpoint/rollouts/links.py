@@ -1,4 +1,4 @@
-"""How a pool reaches a worker: on an event loop in this process, or as a Ray actor."""
+"""How a pool sends requests to a worker, which runs either in this process or as a Ray actor."""
 
 import asyncio
 from concurrent.futures import Future
@@ -10,43 +10,70 @@ from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.pool import spawn_or_raise
 
 
-class Link(Protocol):
-    """One worker. `capture` is what a `Checkpointer` takes for it."""
+class WorkerLink(Protocol):
+    """The pool's connection to one worker."""
 
     capture: object
+    """What to pass to a `Checkpointer` for the worker's capture."""
 
     def ask(self, request: str, *arguments: Any) -> Future[Any]:
-        """Calls a method of the worker's `EpisodeRunner`."""
+        """Calls a method of the worker's `EpisodeRunner`, without waiting for it.
+
+        Args:
+            request: The method's name.
+            *arguments: Its arguments.
+
+        Returns:
+            A future for its result or error.
+        """
 
     def has_died(self, error: BaseException | None) -> bool:
-        """Whether this error of a request means that the worker is gone."""
+        """Tells a dead worker from a failed request.
 
-    def frozen(self, weights: Any) -> Any:
-        """The weights in a form that can be sent to many workers, now or later."""
+        Args:
+            error: The exception of a future that `ask` has returned, or None.
 
-    def end(self) -> None: ...
+        Returns:
+            Whether the error means that the worker is gone.
+        """
+
+    def shareable(self, weights: Any) -> Any:
+        """Prepares weights so that they can be sent to many workers, now or later.
+
+        Args:
+            weights: What the trainer passed to `update_weights`.
+
+        Returns:
+            The value to send in a "load" request.
+        """
+
+    def end(self) -> None:
+        """Ends the worker at once, without saving anything."""
 
 
-def link_to(worker: object) -> Link:
+def link_to(worker: object) -> WorkerLink:
+    """Returns the link for a `RolloutWorker` or a Ray actor's handle, and raises `TypeError` otherwise."""
     if isinstance(worker, RolloutWorker):
-        return _InProcess(worker)
+        return _LocalLink(worker)
     if hasattr(getattr(worker, "answer_pool", None), "remote"):
-        return _OnRay(worker)
+        return _RayLink(worker)
     raise InvalidTypeError(
         f"a worker must be a RolloutWorker, or the handle of an actor that is one, not {checks.shown(worker)}"
     )
 
 
-class _InProcess:
-    """The worker runs on an event loop of its own, so that it goes on while the trainer computes."""
+class _LocalLink:
+    """Runs the worker on an event loop in a thread of its own, so it decodes while the trainer trains."""
 
     def __init__(self, worker: RolloutWorker) -> None:
-        self._worker, self._loop = worker, asyncio.new_event_loop()
+        self._worker = worker
+        self._loop = asyncio.new_event_loop()
         self.capture: object = worker.capture
         spawn_or_raise(self._serve)
 
     def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # It cancels the tasks that are left.
+        # On exit, the runner cancels the tasks that are left.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()
 
     def ask(self, request: str, *arguments: Any) -> Future[Any]:
@@ -55,7 +82,7 @@ class _InProcess:
     def has_died(self, error: BaseException | None) -> bool:
         return False
 
-    def frozen(self, weights: Any) -> Any:
+    def shareable(self, weights: Any) -> Any:
         return weights  # The trainer keeps them unchanged until its next update.
 
     def end(self) -> None:
@@ -63,15 +90,17 @@ class _InProcess:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
 
-class _OnRay:
-    """The worker is an actor. Ray is imported only here, as a pool in one process does not need it."""
+class _RayLink:
+    """Reaches a worker that is a Ray actor. Ray is imported only here, since local workers do not need it."""
 
     def __init__(self, actor: Any) -> None:
         import ray
 
-        import rl_checkpoint.cluster  # noqa: F401  It teaches the `Checkpointer` to reach actors.
+        # This import teaches the `Checkpointer` to reach actors.
+        import rl_checkpoint.cluster  # noqa: F401
 
-        self._ray, self._actor = ray, actor
+        self._ray = ray
+        self._actor = actor
         self.capture: object = actor
 
     def ask(self, request: str, *arguments: Any) -> Future[Any]:
@@ -79,10 +108,10 @@ class _OnRay:
         return answer
 
     def has_died(self, error: BaseException | None) -> bool:
-        """An episode's own errors come back as values, so this is never about an actor that a tool calls."""
+        """An episode's errors are returned as values, so an actor error is never that of a tool's actor."""
         return isinstance(error, self._ray.exceptions.RayActorError)
 
-    def frozen(self, weights: Any) -> Any:
+    def shareable(self, weights: Any) -> Any:
         return weights if isinstance(weights, self._ray.ObjectRef) else self._ray.put(weights)
 
     def end(self) -> None:

@@ -1,4 +1,8 @@
-"""Plain data: the values that an episode may record, and digests of them that every process agrees on."""
+"""Plain data: the values that an episode may record, and digests of them that all processes agree on.
+
+Plain data is what msgpack holds: None, booleans, numbers, strings, bytes, and lists and dicts of those.
+Tuples, arrays and tensors become lists. The digests are stored in checkpoints, so they must never change.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -17,12 +21,15 @@ _LONG_INTEGER = 1
 
 
 def stored(what: str, value: object) -> Any:
-    """The value as a call's metadata holds it. A tuple or an array becomes a list."""
+    """Converts a value to the form in which a call's metadata holds it.
+
+    Raises `InvalidTypeError` or `InvalidValueError` if it is not plain data. The message calls it `what`.
+    """
     return _converted(what, value, _storable)
 
 
 def loaded(value: object) -> Any:
-    """A new copy of a `stored` value, as the user's code gets it the first time and on every replay."""
+    """Returns a new copy of a `stored` value. `play` gets this form the first time and in every replay."""
     return msgpack.unpackb(
         codec.pack(value),
         strict_map_key=False,
@@ -32,18 +39,22 @@ def loaded(value: object) -> Any:
 
 
 def digest(what: str, value: object) -> str:
+    """Returns a digest of plain data, and raises for any other value as `stored` does."""
     return _digest_of_stored(stored(what, value))
 
 
 def digest_if_plain(value: object) -> str | None:
-    """A path counts as its text."""
+    """Returns the value's digest, or None if it is not plain data. A path counts as its text."""
     with suppress(InvalidTypeError, InvalidValueError):
         return digest("a value", str(value) if isinstance(value, PurePath) else value)
     return None
 
 
 def task_digest(task: object) -> str | None:
-    """It is None for what is not plain data. Stored digests fix that a long integer is not, in a task."""
+    """Returns a task's digest, or None if it is not plain data.
+
+    Here an integer of over 64 bits does not count as plain, because stored digests were computed that way.
+    """
     try:
         return _digest_of_stored(_converted("a task", task, _as_list))
     except (InvalidTypeError, InvalidValueError):
@@ -51,13 +62,16 @@ def task_digest(task: object) -> str | None:
 
 
 def dataset_digest(dataset: Any, tasks: int) -> str:
-    """Covers that many tasks from all over the dataset. They show another order, and cost little to read."""
+    """Returns a digest of `tasks` evenly spaced tasks. They reveal a changed order, and are cheap to read."""
     count = min(tasks, len(dataset))
-    return digest("a dataset", [outline(dataset[len(dataset) * at // count]) for at in range(count)])
+    return digest("a dataset", [outline(dataset[len(dataset) * index // count]) for index in range(count)])
 
 
 def outline(value: object) -> object:
-    """What of a task is the same in every process: its plain data, also inside dataclasses."""
+    """Returns the part of a task that is the same in every process.
+
+    That is its plain data, also inside dataclasses and containers, and the type name of anything else.
+    """
     if (plain := task_digest(value)) is not None:
         return plain
     if dataclasses.is_dataclass(value):
@@ -93,7 +107,7 @@ def _digest_of_stored(value: object) -> str:
 
 
 def _in_order(value: object) -> object:
-    """The order of a dict's keys may differ between two processes, and must not change the digest."""
+    """Sorts the keys of all dicts, because their order may differ between two processes."""
     if isinstance(value, dict):
         return {key: _in_order(value[key]) for key in sorted(value, key=codec.pack)}
     return list(map(_in_order, value)) if isinstance(value, list) else value

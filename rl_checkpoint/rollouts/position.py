@@ -1,7 +1,12 @@
-"""Where a pool stands in its tasks: which groups it has drawn, and how far each of their episodes is.
+"""A pool's position in its dataset: which groups it has drawn, and how far each of their episodes is.
+
+Groups are numbered in the order they are drawn, across epochs. An episode's call id is
+"NUMBER-GENERATION.ATTEMPT/SAMPLE". The attempt rises when that episode is redrawn, and the generation when
+all groups start over. Either is left out while it is 0. So an episode that starts over never finds the stored
+call of its earlier try.
 
 Invariant: each group below the cursor is in `drawn`, or was taken or skipped. A save commits the position
-and the trainer's state as one. So over any number of restarts, each task is trained exactly once.
+together with the trainer's state. So over any number of restarts, each task is trained on exactly once.
 """
 
 import math
@@ -16,21 +21,23 @@ import numpy as np
 from rl_checkpoint import Prefix
 from rl_checkpoint.errors import EpisodeError
 from rl_checkpoint.rollouts.episode import Play
-from rl_checkpoint.rollouts.worker_set import Member
+from rl_checkpoint.rollouts.worker_set import PoolWorker
 
 
-class Tasks(NamedTuple):
-    """What there is to play."""
+class TaskSource(NamedTuple):
+    """A dataset, with the order and the settings in which its tasks are played."""
 
     dataset: Sequence[Any]
     sampling: Mapping[str, Any]
     end: float = math.inf
     """How many groups there are in all epochs."""
     shuffle: int | None = None
+    """The seed of each epoch's order, or None for the dataset's own order."""
     play: Play | None = None
-    """If it is not the pool's own."""
+    """The function to play, if it is not the pool's own."""
 
     def of_group(self, number: int) -> Any:
+        """Returns the task of the group with this number."""
         epoch, index = divmod(number, len(self.dataset))
         if self.shuffle is not None:
             index = int(_permutation(self.shuffle, epoch, len(self.dataset))[index])
@@ -39,40 +46,45 @@ class Tasks(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _permutation(seed: int, epoch: int, length: int) -> Any:
-    """NumPy keeps the stream of `RandomState` the same in all its releases, unlike that of `Generator`."""
+    """Uses `RandomState`, because NumPy keeps its stream the same in all releases, unlike `Generator`'s."""
     return np.random.RandomState([*divmod(seed, 2**32), epoch]).permutation(length)
 
 
 @dataclass(eq=False)
-class Sample:
-    """One episode of a drawn group."""
+class DrawnEpisode:
+    """The state of one episode of a drawn group."""
 
     attempt: int = 0
-    """How often it has been drawn again."""
+    """How often the episode has been redrawn."""
     is_held: bool = False
-    """Whether the group's holder has been given its call."""
+    """Whether the group's worker has been given the episode's call."""
     is_playing: bool = False
     finished: Prefix | None = field(default=None, repr=False)
+    """The episode's call, once it has ended."""
     earlier: Prefix | None = field(default=None, repr=False)
-    """Its call, if no worker holds that, for the group's next holder to resume."""
+    """The call of an episode that ended on a worker which has since died, for the next worker to resume."""
     failure: EpisodeError | None = None
-    """One that the trainer has yet to be told of."""
+    """An error that `take` has yet to raise."""
     retries: int = 0
 
     @property
     def is_idle(self) -> bool:
+        """Whether the episode is waiting to be given to a worker."""
         return not (self.is_playing or self.finished or self.failure)
 
 
 @dataclass(eq=False)
-class Drawn:
+class DrawnGroup:
     """A group that has been drawn and not yet taken."""
 
     number: int
     name: str
-    samples: list[Sample]
-    holder: Member | None = None
+    """The part of its call ids that all its episodes share."""
+    samples: list[DrawnEpisode]
+    worker: PoolWorker | None = None
+    """The worker that holds all its calls, once it has one."""
     deaths: int = 0
+    """How many workers have died or stalled while they played it."""
 
     @property
     def attempts(self) -> list[int]:
@@ -84,9 +96,11 @@ class Drawn:
 
     @property
     def held_call_ids(self) -> list[str]:
-        """The calls that a save must commit. The run itself carries any others, as later calls."""
+        """The calls that a save must commit. The run keeps any others as `Checkpoint.later`."""
         return [
-            self.call_id(at) for at, sample in enumerate(self.samples) if sample.is_held or sample.earlier
+            self.call_id(index)
+            for index, sample in enumerate(self.samples)
+            if sample.is_held or sample.earlier
         ]
 
     @property
@@ -98,47 +112,61 @@ class Drawn:
         return all(sample.finished for sample in self.samples)
 
     def call_id(self, sample: int) -> str:
+        """Returns the call id of the present attempt at this sample."""
         attempt = self.samples[sample].attempt
         return f"{self.name}.{attempt}/{sample}" if attempt else f"{self.name}/{sample}"
 
 
 def group_name(call_id: str) -> str:
+    """Returns the `name` of the group that a call belongs to."""
     return call_id.partition("/")[0].partition(".")[0]
 
 
-def call_ids_of(groups: Iterable[Drawn]) -> list[str]:
+def call_ids_of(groups: Iterable[DrawnGroup]) -> list[str]:
+    """Returns the call ids of all episodes of these groups."""
     return [call_id for group in groups for call_id in group.call_ids]
 
 
-class Position:
-    """The position in the training tasks, or in those of an evaluation, whose ids begin with `label`.
+class DatasetPosition:
+    """The position in the training tasks, or in the tasks of an evaluation.
 
-    `release(holder, call_ids)` is called for the calls that are no longer wanted.
+    `samples` is the size of a group. `release(worker, call_ids)` is called for calls that are no longer
+    wanted. All call ids begin with `label`, which is empty for training.
     """
 
     def __init__(
-        self, tasks: Tasks, samples: int, release: Callable[[Member, list[str]], None], label: str = ""
+        self,
+        tasks: TaskSource,
+        samples: int,
+        release: Callable[[PoolWorker, list[str]], None],
+        label: str = "",
     ) -> None:
-        self.tasks, self.samples, self._release, self.label = tasks, samples, release, label
+        self.tasks = tasks
+        self.samples = samples
+        self._release = release
+        self.label = label
         self.cursor = 0
-        self.drawn: dict[int, Drawn] = {}
+        """The number of the next group to draw."""
+        self.drawn: dict[int, DrawnGroup] = {}
         self.generation = 0
-        """It is in all calls' ids. It rises when all groups start over, those lost in a kill included."""
+        """Part of every call id. It rises when all groups start over, even those whose draw a kill has lost.
+        """
         self.changed: dict[int, list[int] | None] = {}
-        """The groups that were drawn again, with their attempts, or skipped, since the last take or save."""
+        """The changes since the last take or save: a redrawn group's attempts, or None for a skipped group.
+        """
 
-    def next_groups(self, count: int) -> list[Drawn]:
-        """The first groups that are waiting to be taken. It draws until there are that many."""
+    def next_groups(self, count: int) -> list[DrawnGroup]:
+        """Returns the first `count` groups that are not yet taken, drawing more if the dataset has any."""
         self._draw_up_to(int(min(self.cursor + count - len(self.drawn), self.tasks.end)))
         return [group for group in islice(self.drawn.values(), count) if group.number < self.tasks.end]
 
-    def find(self, call_id: str) -> tuple[Drawn, int] | None:
-        """The group and sample of a call, unless that is no longer wanted."""
+    def find(self, call_id: str) -> tuple[DrawnGroup, int] | None:
+        """Returns the group and the sample index of a call, or None if the call is no longer wanted."""
         group = self.drawn.get(self._number_of(call_id))
         return (group, int(call_id.partition("/")[2])) if group and call_id in group.call_ids else None
 
     def may_want(self, call_id: str) -> bool:
-        """Whether a call is of a group that is drawn, or will be."""
+        """Whether a call belongs to a group that is drawn, or that will be."""
         number = self._number_of(call_id)
         is_ahead = number >= self.cursor and self.new_group(number).name == group_name(call_id)
         return is_ahead or self.find(call_id) is not None
@@ -147,35 +175,43 @@ class Position:
         number = group_name(call_id).removeprefix(self.label).partition("-")[0]
         return int(number) if number.isdecimal() else -1
 
-    def new_group(self, number: int, attempts: Sequence[int] = (), generation: int | None = None) -> Drawn:
+    def new_group(
+        self, number: int, attempts: Sequence[int] = (), generation: int | None = None
+    ) -> DrawnGroup:
+        """Makes a group without adding it to `drawn`. By default it is a first attempt in this generation."""
         generation = self.generation if generation is None else generation
         name = f"{self.label}{number}-{generation}" if generation else f"{self.label}{number}"
-        return Drawn(number, name, list(map(Sample, attempts or [0] * self.samples)))
+        return DrawnGroup(number, name, list(map(DrawnEpisode, attempts or [0] * self.samples)))
 
-    def redraw(self, group: Drawn, samples: Iterable[int]) -> None:
-        """Drops what these episodes have done."""
+    def redraw(self, group: DrawnGroup, samples: Iterable[int]) -> None:
+        """Drops what these episodes have done, and gives them new call ids."""
         chosen = set(samples)
-        self._change(group, [attempt + (at in chosen) for at, attempt in enumerate(group.attempts)])
+        attempts = [
+            attempt + 1 if index in chosen else attempt for index, attempt in enumerate(group.attempts)
+        ]
+        self._change(group, attempts)
 
-    def skip(self, group: Drawn) -> None:
+    def skip(self, group: DrawnGroup) -> None:
+        """Drops a group for good."""
         self._change(group, None)
 
     def start_over(self, generation: int) -> None:
-        """Drops what all groups have done. They, and all later ones, get ids that no call has had."""
+        """Drops what all drawn groups have done. They and later groups get ids of the new `generation`."""
         numbers = list(self.drawn)
         self.remove(list(self.drawn.values()))
         self.generation = generation
         self.drawn = {number: self.new_group(number) for number in numbers}
         self.changed = {number: None for number, attempts in self.changed.items() if attempts is None}
 
-    def remove(self, groups: Sequence[Drawn]) -> None:
-        for holder in {group.holder for group in groups if group.holder}:
-            self._release(holder, call_ids_of(group for group in groups if group.holder is holder))
+    def remove(self, groups: Sequence[DrawnGroup]) -> None:
+        """Forgets groups that are taken or dropped, and has their workers release their calls."""
+        for worker in {group.worker for group in groups if group.worker}:
+            self._release(worker, call_ids_of(group for group in groups if group.worker is worker))
         for group in groups:
             del self.drawn[group.number]
 
-    def note(self, taken: Iterable[Drawn]) -> dict[str, Any]:
-        """What the log of steps needs in order to give a batch again."""
+    def note(self, taken: Iterable[DrawnGroup]) -> dict[str, Any]:
+        """Returns what the log of steps must keep to give the batch `taken` again after a restart."""
         return {
             "cursor": self.cursor,
             "generation": self.generation,
@@ -184,7 +220,7 @@ class Position:
         }
 
     def follow(self, note: Mapping[str, Any]) -> None:
-        """Goes to where the pool stood just before it gave that batch."""
+        """Moves to where the pool stood just before it gave the batch that `note` describes."""
         if note["generation"] != self.generation:
             self.start_over(note["generation"])
         self._draw_up_to(note["cursor"])
@@ -193,25 +229,29 @@ class Position:
                 self._change(self.drawn[number], attempts)
 
     def to_stored(self) -> dict[str, Any]:
+        """Returns the position as plain data, for a checkpoint."""
         drawn = {number: group.attempts for number, group in self.drawn.items()}
         return {"samples": self.samples, "cursor": self.cursor, "generation": self.generation, "drawn": drawn}
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        self.cursor, self.generation = stored["cursor"], stored.get("generation", 0)
+        """Takes up the position that `to_stored` has returned."""
+        self.cursor = stored["cursor"]
+        self.generation = stored.get("generation", 0)
         for number, attempts in stored["drawn"].items():  # Format 1 has one attempt for a whole group.
-            each = [attempts] * self.samples if isinstance(attempts, int) else attempts
-            self.drawn[number] = self.new_group(number, each)
+            by_sample = [attempts] * self.samples if isinstance(attempts, int) else attempts
+            self.drawn[number] = self.new_group(number, by_sample)
 
     def _draw_up_to(self, cursor: int) -> None:
         self.drawn |= {number: self.new_group(number) for number in range(self.cursor, cursor)}
         self.cursor = max(self.cursor, cursor)
 
-    def _change(self, group: Drawn, attempts: list[int] | None) -> None:
+    def _change(self, group: DrawnGroup, attempts: list[int] | None) -> None:
+        """Redraws each episode whose attempt differs from that in `attempts`. None skips the group."""
         self.changed[group.number] = attempts
         if attempts is None:
             return self.remove([group])
-        others = [at for at, attempt in enumerate(attempts) if attempt != group.samples[at].attempt]
-        if group.holder:
-            self._release(group.holder, list(map(group.call_id, others)))
-        for at in others:
-            group.samples[at] = Sample(attempts[at], retries=group.samples[at].retries)
+        redrawn = [index for index, attempt in enumerate(attempts) if attempt != group.samples[index].attempt]
+        if group.worker:
+            self._release(group.worker, list(map(group.call_id, redrawn)))
+        for index in redrawn:
+            group.samples[index] = DrawnEpisode(attempts[index], retries=group.samples[index].retries)

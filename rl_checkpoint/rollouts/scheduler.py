@@ -1,6 +1,6 @@
-"""Puts drawn groups on workers, hears how their episodes end, and moves them when a worker is lost.
+"""Assigns a pool's groups to workers, collects the episodes' outcomes, and moves a dead worker's groups.
 
-Invariant: a failure costs only its own episode. The others of its group are neither stopped nor drawn again.
+Invariant: a failure costs only its own episode. The others of its group are neither stopped nor redrawn.
 """
 
 import logging
@@ -12,10 +12,10 @@ from rl_checkpoint.checkpoint.hooks import catch_up_of, later_calls
 from rl_checkpoint.errors import CheckpointError, EpisodeError, EpisodeTimeoutError, ReplayError
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.rollouts import episode
-from rl_checkpoint.rollouts.episode import Assignment, DroppedWorkError, SpentError
-from rl_checkpoint.rollouts.position import Drawn, Position, call_ids_of, group_name
-from rl_checkpoint.rollouts.worker import LONGEST_WAITS, Waiting
-from rl_checkpoint.rollouts.worker_set import Member, WorkerSet
+from rl_checkpoint.rollouts.episode import DroppedWorkError, EpisodeAssignment, RecordedFailureError
+from rl_checkpoint.rollouts.position import DatasetPosition, DrawnGroup, call_ids_of, group_name
+from rl_checkpoint.rollouts.worker import LONGEST_WAITS, WaitingEpisode
+from rl_checkpoint.rollouts.worker_set import PoolWorker, WorkerSet
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -27,93 +27,111 @@ _WAITS = {
     episode.ENVIRONMENT: "the environment {}",
     episode.CODE: "its own code",
 }
+"""How a message names each kind of wait."""
 
 
-class Scheduler:
-    """`positions` are the training's, and after it that of an evaluation which is under way."""
+class GroupScheduler:
+    """Runs the drawn groups of a pool on its workers.
+
+    `retries` is how often a failed episode is tried again. `has_new_tasks` says that the dataset may have
+    changed, so that a replay which takes another path starts over and does not fail.
+    """
 
     def __init__(self, run: Checkpointer, workers: WorkerSet, retries: int, *, has_new_tasks: bool) -> None:
-        self._run, self._workers, self._retries, self._has_new_tasks = run, workers, retries, has_new_tasks
-        self.positions: list[Position] = []
+        self._run = run
+        self._workers = workers
+        self._retries = retries
+        self._has_new_tasks = has_new_tasks
+        self.positions: list[DatasetPosition] = []
+        """The training's position, followed by that of an evaluation if one is under way."""
 
     @property
-    def groups(self) -> Iterator[Drawn]:
+    def groups(self) -> Iterator[DrawnGroup]:
+        """All drawn groups, of training and of an evaluation."""
         return (group for position in self.positions for group in position.drawn.values())
 
     @property
     def drops(self) -> int:
+        """How many times a restart has dropped stored work of this run. It serves as the next generation."""
         return catch_up_of(self._run).steps.drops
 
-    def release(self, holder: Member, call_ids: list[str]) -> None:
-        self._workers.ask([holder], "release", call_ids)
+    def release(self, worker: PoolWorker, call_ids: list[str]) -> None:
+        """Has a worker stop and forget these calls."""
+        self._workers.ask([worker], "release", call_ids)
 
-    def place(self, groups: Sequence[Drawn], assignment: Mapping[str, str]) -> None:
-        """Notes where a restore or a recovery has put these groups' calls."""
-        members = {member.name: member for member in self._workers.ready}
-        holders = {group_name(call_id): members[name] for call_id, name in assignment.items()}
+    def place(self, groups: Sequence[DrawnGroup], assignment: Mapping[str, str]) -> None:
+        """Notes which worker holds each group, from the `assignment` of a restore or a recovery."""
+        workers = {worker.name: worker for worker in self._workers.ready}
+        workers_by_group = {group_name(call_id): workers[name] for call_id, name in assignment.items()}
         for group in groups:
-            group.holder = holders.get(group.name)
+            group.worker = workers_by_group.get(group.name)
             for sample, call_id in zip(group.samples, group.call_ids, strict=True):
                 sample.is_held = call_id in assignment
 
-    def hand_out(self, position: Position, groups: Sequence[Drawn], run_id: str) -> None:
-        """Starts each episode of these groups that is waiting for a worker."""
+    def hand_out(self, position: DatasetPosition, groups: Sequence[DrawnGroup], run_id: str) -> None:
+        """Starts each idle episode of these groups. A group with no worker goes to the least loaded one."""
         self.recover()
         groups = [group for group in groups if any(sample.is_idle for sample in group.samples)]
         if not (groups and self._workers.ready):
             return
-        loads = Counter(group.holder for group in self.groups if not group.is_finished)
+        loads = Counter(group.worker for group in self.groups if not group.is_finished)
         idle = (
-            group.call_id(at) for group in groups for at, sample in enumerate(group.samples) if sample.is_idle
+            group.call_id(index)
+            for group in groups
+            for index, sample in enumerate(group.samples)
+            if sample.is_idle
         )
         later = read_later(later_calls(self._run), idle)
-        tasks, assigned = position.tasks, dict[Member, list[Assignment]]()
-        # An evaluation has the count of drops in its label, so no dropped work can be of its calls.
+        tasks = position.tasks
+        assigned: dict[PoolWorker, list[EpisodeAssignment]] = {}
+        # An evaluation's label depends on the count of drops, so none of its calls can have lost any work.
         follows_dropped_work = not position.label and position.generation < self.drops
         for group in groups:
-            if group.holder is None:
-                group.holder = min(self._workers.ready, key=loads.__getitem__)
-                loads[group.holder] += 1
+            if group.worker is None:
+                group.worker = min(self._workers.ready, key=loads.__getitem__)
+                loads[group.worker] += 1
             task = tasks.of_group(group.number)
-            assigned.setdefault(group.holder, []).extend(
-                Assignment(
-                    call_id,
-                    at,
-                    task,
-                    sample.earlier or later.get(call_id),
-                    tasks.sampling,
-                    run_id,
-                    follows_dropped_work,
-                    tasks.play,
-                )
-                for at, (sample, call_id) in enumerate(zip(group.samples, group.call_ids, strict=True))
-                if sample.is_idle
-            )
-        for member, assignments in assigned.items():
-            self._workers.ask([member], "play", assignments, self._workers.dead_ids)
+            assignments = assigned.setdefault(group.worker, [])
+            for index, (sample, call_id) in enumerate(zip(group.samples, group.call_ids, strict=True)):
+                if sample.is_idle:
+                    assignments.append(
+                        EpisodeAssignment(
+                            call_id=call_id,
+                            sample=index,
+                            task=task,
+                            earlier=sample.earlier or later.get(call_id),
+                            sampling=tasks.sampling,
+                            run_id=run_id,
+                            follows_dropped_work=follows_dropped_work,
+                            play=tasks.play,
+                        )
+                    )
+        for worker, assignments in assigned.items():
+            self._workers.ask([worker], "play", assignments, self._workers.dead_ids)
             for assignment in assignments:
                 if found := position.find(assignment.call_id):
                     sample = found[0].samples[assignment.sample]
-                    sample.is_held = sample.is_playing = True
+                    sample.is_held = True
+                    sample.is_playing = True
 
     def roll_forward(self, call_ids: Collection[str]) -> None:
-        """Replaces the workers' older copies of these calls, which a catch-up has brought back."""
+        """Replaces the workers' copies of these calls by the longer ones that catching up has found."""
         while self._workers.dead:
-            self._workers.wait_for_one()
+            self._workers.wait_for_worker()
             self.recover()
-        for member in {group.holder for group in self.groups if group.holder}:
+        for worker in {group.worker for group in self.groups if group.worker}:
             held = {
-                call_id for group in self.groups if group.holder is member for call_id in group.held_call_ids
+                call_id for group in self.groups if group.worker is worker for call_id in group.held_call_ids
             }
             if prefixes := read_later(later_calls(self._run), held.intersection(call_ids)):
-                self._workers.ask([member], "replace", list(prefixes.values()))
+                self._workers.ask([worker], "replace", list(prefixes.values()))
 
     def recover(self) -> None:
-        """Moves the dead workers' groups to the others, if there are any."""
+        """Moves the groups of dead workers to the living ones, if there are any."""
         while self._workers.dead and self._workers.ready:
             dead = self._workers.dead[0]
-            groups = [group for group in self.groups if group.holder is dead]
-            # An episode that has ended goes on from our own copy, which may be newer than the sink's.
+            groups = [group for group in self.groups if group.worker is dead]
+            # A finished episode is resumed from the pool's own copy, which may be newer than the sink's.
             finished = {prefix.call_id for group in groups for prefix in group.prefixes}
             calls = [call_id for call_id in call_ids_of(groups) if call_id not in finished]
             try:
@@ -129,79 +147,98 @@ class Scheduler:
             for group in groups:
                 self._note_death(group)
 
-    def _note_death(self, group: Drawn) -> None:
+    def _note_death(self, group: DrawnGroup) -> None:
+        """Makes a dead worker's group idle again, or fails it if too many workers have died playing it."""
         group.deaths += any(sample.is_playing for sample in group.samples)
         for sample in group.samples:
             if sample.is_playing and group.deaths >= config.POOL_DEATHS_PER_GROUP:
                 sample.failure = EpisodeError(
                     f"{group.deaths} workers have died or stalled while they played it"
                 )
-            sample.earlier, sample.finished = sample.finished or sample.earlier, None
+            sample.earlier = sample.finished or sample.earlier
+            sample.finished = None
             sample.is_playing = False
         group.deaths %= config.POOL_DEATHS_PER_GROUP
 
-    def hear(self, timeout: float) -> None:
-        """Waits a while for episodes to end."""
+    def collect_outcomes(self, timeout: float) -> None:
+        """Waits up to `timeout` seconds for episodes to end, and notes their outcomes."""
         for call_id, outcome in self._workers.poll(timeout):
             for position in self.positions:
                 if found := position.find(call_id):
                     self._note_outcome(position, *found, outcome)
 
     def _note_outcome(
-        self, position: Position, group: Drawn, at: int, outcome: Prefix | EpisodeError
+        self, position: DatasetPosition, group: DrawnGroup, index: int, outcome: Prefix | EpisodeError
     ) -> None:
-        sample = group.samples[at]
+        """Keeps a finished episode. A failed one is replayed, redrawn, or left for `take` to raise."""
+        sample = group.samples[index]
         sample.is_playing = False
         if isinstance(outcome, Prefix):
             sample.finished = outcome
         elif isinstance(outcome, DroppedWorkError):
-            # To keep the episodes that have ended, and not the others, would favour short ones.
+            # The finished episodes start over too, because keeping only those would favour short ones.
             log.warning(
                 "all groups that are not yet trained start over with new ids and keys, since steps with side "
                 "effects may have run in the work that was dropped"
             )
             position.start_over(self.drops)
-        elif isinstance(outcome, SpentError) or (self._has_new_tasks and isinstance(outcome, ReplayError)):
+        elif isinstance(outcome, RecordedFailureError) or (
+            self._has_new_tasks and isinstance(outcome, ReplayError)
+        ):
             log.warning("a replay would fail as before, so the episode is drawn again: %s", outcome)
-            position.redraw(group, [at])
+            position.redraw(group, [index])
         elif sample.retries < self._retries:
             sample.retries += 1
             log.warning("retry %d of %d, since %s", sample.retries, self._retries, outcome)
             if sample.retries > 1 or isinstance(outcome, ReplayError):
-                position.redraw(group, [at])
+                position.redraw(group, [index])
         else:
             sample.failure = outcome
 
-    def raise_failure(self, groups: Sequence[Drawn]) -> None:
-        """Raises for the first group with failures whose other episodes have ended, and clears them."""
+    def raise_failure(self, groups: Sequence[DrawnGroup]) -> None:
+        """Raises the error of the first group that has failed episodes and none still playing.
+
+        The failures are cleared, so that the next `take` replays those episodes.
+        """
         for group in groups:
-            failures = {at: sample.failure for at, sample in enumerate(group.samples) if sample.failure}
+            failures = {index: sample.failure for index, sample in enumerate(group.samples) if sample.failure}
             if failures and all(sample.failure or sample.finished for sample in group.samples):
                 for sample in group.samples:
-                    sample.failure, sample.retries = None, 0
+                    sample.failure = None
+                    sample.retries = 0
+                # A `ReplayError` comes first, because it needs a redraw and another `take` would not help.
                 first = min(failures.values(), key=lambda failure: not isinstance(failure, ReplayError))
                 error = type(first)(f"samples {list(failures)} of group {group.number} have failed: {first}")
-                error.group, error.samples = group.number, list(failures)
+                error.group = group.number
+                error.samples = list(failures)
                 raise error from first.__cause__
 
-    def timeout_error(self, groups: Sequence[Drawn], seconds: float) -> EpisodeTimeoutError:
-        """It is about the one of these groups that has the longest wait."""
+    def timeout_error(self, groups: Sequence[DrawnGroup], seconds: float) -> EpisodeTimeoutError:
+        """Returns the error for a timeout. It names the unfinished group whose episode has waited longest."""
         unfinished = {group.name: group for group in groups if not group.is_finished}
         waiting = [wait for wait in self._workers.waiting() if group_name(wait.call_id) in unfinished]
-        group = unfinished.get(group_name(waiting[0].call_id) if waiting else next(iter(unfinished), ""))
-        samples = [at for at, sample in enumerate(group.samples) if not sample.finished] if group else []
-        what = f"samples {samples} of group {group.number} have not ended" if group else "nothing was played"
-        error = EpisodeTimeoutError(f"{what} within {seconds:g} s: {self._told(waiting)}")
-        error.group, error.samples = group.number if group else -1, samples
+        first_name = group_name(waiting[0].call_id) if waiting else next(iter(unfinished), "")
+        if group := unfinished.get(first_name):
+            samples = [index for index, sample in enumerate(group.samples) if not sample.finished]
+            what = f"samples {samples} of group {group.number} have not ended"
+        else:
+            samples = []
+            what = "nothing was played"
+        error = EpisodeTimeoutError(f"{what} within {seconds:g} s: {self._describe_waits(waiting)}")
+        error.group = group.number if group else -1
+        error.samples = samples
         return error
 
     def warn_of_waits(self, seconds: float) -> None:
+        """Logs which episodes have waited longest, after the pool has waited `seconds` for its groups."""
         log.warning(
-            "the pool has waited %.0f s for its groups: %s", seconds, self._told(self._workers.waiting())
+            "the pool has waited %.0f s for its groups: %s",
+            seconds,
+            self._describe_waits(self._workers.waiting()),
         )
 
     def wait_metrics(self) -> dict[str, float]:
-        """For each kind of wait, the training episode that has waited longest, or else the group -1."""
+        """For each kind of wait, names the training episode that has waited longest. Group -1 means none."""
         longest = dict.fromkeys(_WAITS, (0.0, -1, -1))
         for wait in reversed(self._workers.waiting()):
             if found := self.positions[0].find(wait.call_id):
@@ -212,7 +249,7 @@ class Scheduler:
             for name, value in zip(("seconds", "group", "sample"), values, strict=True)
         }
 
-    def _told(self, waiting: Sequence[Waiting]) -> str:
+    def _describe_waits(self, waiting: Sequence[WaitingEpisode]) -> str:
         sentences = [
             f"episode {wait.call_id!r} has waited {wait.seconds:.1f} s for "
             + _WAITS[wait.kind].format(wait.name)

@@ -1,4 +1,8 @@
-"""`RolloutWorker`, the user's base class, and the runner that plays a pool's episodes on its event loop."""
+"""The worker's side of a pool: `RolloutWorker`, which users derive from, and its `EpisodeRunner`.
+
+The runner plays episodes as tasks on the worker's event loop, and answers the requests that the pool sends
+through `worker_set.py`.
+"""
 
 import asyncio
 import heapq
@@ -12,25 +16,34 @@ from rl_checkpoint.checkpoint.sources import source_files
 from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError, WeightsError
 from rl_checkpoint.jobs.calls import CallFinder
-from rl_checkpoint.rollouts.environment import Leftovers, Owner
-from rl_checkpoint.rollouts.episode import TURN, Assignment, EpisodeRun, Host, Play
-from rl_checkpoint.rollouts.processes import Processes
-from rl_checkpoint.rollouts.user_code import code_of, result_of
+from rl_checkpoint.rollouts.environment import EnvironmentOwner, EnvironmentTracker
+from rl_checkpoint.rollouts.episode import TURN, EpisodeAssignment, EpisodeRun, Play, WorkerServices
+from rl_checkpoint.rollouts.user_code import StepProcesses, code_of, result_of
 
 LONGEST_WAITS = 5
-"""How many waiting episodes a report names."""
+"""How many waiting episodes a warning or an error names."""
 
 
 class RolloutWorker:
-    """Derive from this, and write `open_engine` and `load_weights`. The class may also be a Ray actor's."""
+    """The base class of a pool's workers. Each worker has an inference engine, and plays episodes on it.
+
+    Derive from it, and define `open_engine` and `load_weights`. Either may be `async` or not. The subclass
+    may be made a Ray actor. An `__init__` of your own takes the spec first, and passes it on.
+
+    Args:
+        spec: The spec of the worker's capture, which the pool passes.
+
+    Attributes:
+        capture: The `Capture` that holds the calls of the worker's episodes.
+        engine: The engine that `open_engine` has returned.
+        tokenizer: Set it to the model's tokenizer, and each `Turn` gets its `text`.
+    """
 
     tokenizer: Any = None
-    """Set it, and turns get their text."""
     engine: Any = None
-    """What `open_engine` returned."""
 
     def __init__(self, spec: CaptureSpec) -> None:
-        if "ray" in sys.modules:  # It may be an actor, whose capture must answer the driver.
+        if "ray" in sys.modules:  # The worker may be an actor, whose capture must answer the trainer.
             from rl_checkpoint.cluster import CaptureActor
 
             self.capture = CaptureActor(spec).capture
@@ -39,15 +52,32 @@ class RolloutWorker:
         self.__runner = EpisodeRunner(self)
 
     async def open_engine(self) -> Any:
-        """Returns an engine on `self.capture` with the weights of step 0, or a context that gives one."""
+        """Creates the worker's engine, with the weights of step 0. The pool calls it once, at the start.
+
+        Returns:
+            An engine that was made with `self.capture`, or an async context manager that yields one. The pool
+            enters the context, and leaves it when the pool closes.
+
+        Raises:
+            NotImplementedError: The subclass has not defined this method.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define open_engine")
 
     async def load_weights(self, weights: Any) -> None:
-        """Gives the engine what was passed to `RolloutPool.update_weights`. Its calls wait meanwhile."""
+        """Gives the engine new weights. The engine's calls are paused meanwhile.
+
+        Args:
+            weights: What the trainer passed to `RolloutPool.update_weights`, such as a state dict or a path.
+
+        Raises:
+            NotImplementedError: The subclass has not defined this method.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define load_weights")
 
     async def answer_pool(self, request: str, *arguments: Any) -> Any:
-        """How the pool reaches this worker. It is not for users."""
+        """Calls the `EpisodeRunner` method named `request`. This is the pool's entry point, and not for
+        users.
+        """
         try:
             runner = self.__runner
         except AttributeError:
@@ -55,19 +85,19 @@ class RolloutWorker:
         return await getattr(runner, request)(*arguments)
 
 
-class News(NamedTuple):
-    """What a worker has to tell its pool."""
+class WorkerEvents(NamedTuple):
+    """What has happened on a worker since the pool last asked."""
 
     outcomes: list[tuple[str, Prefix | EpisodeError]]
-    """The episodes that have ended, by their calls' ids."""
+    """The episodes that have ended: each call's id, and the finished call or the error."""
     needs_weights: bool
     """Whether its episodes are waiting for the right weights."""
     modules: dict[str, str]
-    """The user's modules that it has newly found its episodes to use, each with its path."""
+    """The user's modules that episodes have newly been found to use, each with its path."""
 
 
-class Waiting(NamedTuple):
-    """An episode, and what it has been waiting for."""
+class WaitingEpisode(NamedTuple):
+    """An episode, with what it is waiting for and for how many seconds. It sorts by the seconds."""
 
     seconds: float
     call_id: str
@@ -75,39 +105,47 @@ class Waiting(NamedTuple):
     name: str
 
 
-class Status(NamedTuple):
-    """A worker's answer to the question whether it makes progress."""
+class WorkerStatus(NamedTuple):
+    """A worker's answer to the pool's health check."""
 
     stalled_for: float
     """How long its engine has given no token while turns were waiting."""
-    waiting: list[Waiting]
+    waiting: list[WaitingEpisode]
     """For each kind of wait, the episodes that have waited longest."""
 
 
 class EpisodeRunner:
-    """Each public method is a request of the pool's."""
+    """Plays a pool's episodes on a worker. Each public method is a request that the pool can send."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._capture: Capture = worker.capture
         self._tasks: set[asyncio.Task[None]] = set()
         self._playing: dict[str, tuple[EpisodeRun, asyncio.Task[None]]] = {}
-        self._news = News([], False, {})
-        self._has_news = asyncio.Event()
-        self._code_met: set[int] = set()
+        self._events = WorkerEvents([], False, {})
+        self._has_events = asyncio.Event()
+        self._reported_code: set[int] = set()
+        """The ids of the functions and classes whose source files have been reported."""
         self._engine = AsyncExitStack()
         self._pause = AsyncExitStack()
+        """Holds the engine's `weight_update` block open from `pause` until `resume`."""
         self._has_asked_for_weights = False
         self._tokens_seen = 0
         self._seen_at = 0.0
-        """When the engine's count of tokens was last looked at, or it was let go on after a pause."""
+        """When the engine's count of tokens was last read, or when the engine last resumed after a pause."""
         self._stalled_for = 0.0
         self._is_paused = False
 
-    async def start(self, play: Play, owner: Owner, probe: Mapping[str, Any] | None) -> None:
-        """With the sampling settings `probe`, it returns only once the engine has given a token."""
+    async def start(self, play: Play, owner: EnvironmentOwner, probe: Mapping[str, Any] | None) -> None:
+        """Opens the engine.
+
+        If `probe` gives sampling settings, it returns only once the engine has generated a token with them.
+        The pool asks this of the replacement for a stalled worker.
+        """
         self._play_episode = play
-        self._host = Host(self._worker, self._ask_for_weights, self._note_code, Leftovers(owner), Processes())
+        self._services = WorkerServices(
+            self._worker, self._ask_for_weights, self._note_code, EnvironmentTracker(owner), StepProcesses()
+        )
         engine = await result_of(self._worker.open_engine())
         if isinstance(engine, AbstractAsyncContextManager):
             engine = await self._engine.enter_async_context(engine)
@@ -118,28 +156,35 @@ class EpisodeRunner:
         if probe is not None:
             call_id = f"probe-{owner.worker}"
             self._capture.begin(call_id, [1], max_new_tokens=1, sampling=probe)
-            with suppress(WeightsError, InvalidValueError):  # A refusal is an answer too.
+            with suppress(WeightsError, InvalidValueError):  # A refusal also shows that the engine is alive.
                 await engine.generate(call_id)
             self._capture.release(call_id)
 
-    async def status(self) -> Status:
+    async def status(self) -> WorkerStatus:
+        """Reports for how long the engine has been stalled, and which episodes have waited longest."""
         now = asyncio.get_running_loop().time()
-        by_kind: dict[str, list[Waiting]] = {}
+        by_kind: dict[str, list[WaitingEpisode]] = {}
         for call_id, (run, _) in self._playing.items():
             for wait in run.waits:
-                by_kind.setdefault(wait.kind, []).append(Waiting(now - wait.since, call_id, *wait[1:]))
+                waiting = WaitingEpisode(now - wait.since, call_id, wait.kind, wait.name)
+                by_kind.setdefault(wait.kind, []).append(waiting)
         longest = {kind: heapq.nlargest(LONGEST_WAITS, waits) for kind, waits in by_kind.items()}
         tokens = self._worker.engine.tokens_generated
         if tokens != self._tokens_seen:
             self._stalled_for = 0
         elif TURN in longest and not self._is_paused:
-            # It is added up, since turns with a short timeout take each other's place.
+            # The stall is summed over checks, because turns with a short timeout keep replacing each other.
             self._stalled_for += min(longest[TURN][0].seconds, now - self._seen_at)
-        self._tokens_seen, self._seen_at = tokens, now
-        return Status(self._stalled_for, [wait for waits in longest.values() for wait in waits])
+        self._tokens_seen = tokens
+        self._seen_at = now
+        return WorkerStatus(self._stalled_for, [wait for waits in longest.values() for wait in waits])
 
     async def fingerprint(self, expected: Mapping[str, Any] | None) -> Mapping[str, Any] | EngineError | None:
-        """Checks a server's weights. An error is a value, so that it keeps its fields on Ray."""
+        """Returns the fingerprint of a server's weights, checked against `expected`. None means no server.
+
+        An `EngineError` is returned and not raised, so that it keeps its type and fields on Ray. A server
+        that cannot score gives None too.
+        """
         self._has_asked_for_weights = False
         try:
             take = getattr(self._worker.engine, "fingerprint", None)
@@ -148,38 +193,45 @@ class EpisodeRunner:
             return error
 
     async def take_fingerprint(self, like: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-        """That of an engine in this process, whose weights need no check but for catching up."""
+        """Returns the fingerprint of an engine in this process, on the probe of `like`, if it can give one.
+
+        Such an engine's weights cannot change unnoticed, so only catching up needs this.
+        """
         take = getattr(self._worker.engine, "take_fingerprint", None)
         return await take(like) if take else None
 
     async def replace(self, prefixes: Iterable[Prefix]) -> None:
-        """Holds these calls, which are not being played, in place of any older copies."""
+        """Resumes these calls in the capture, in place of any older copies. None of them may be playing."""
         live = set(self._capture.calls())
         for prefix in prefixes:
             if prefix.call_id in live:
                 self._capture.release(prefix.call_id)
             self._capture.resume(prefix)
 
-    async def play(self, assignments: Sequence[Assignment], dead_workers: Collection[str]) -> None:
-        self._host.leftovers.note_dead(dead_workers)
+    async def play(self, assignments: Sequence[EpisodeAssignment], dead_workers: Collection[str]) -> None:
+        """Starts these episodes. `dead_workers` are the ids of workers whose sandboxes should be removed."""
+        self._services.environments.note_dead(dead_workers)
         for assignment in assignments:
-            call_id, earlier = assignment.call_id, assignment.earlier
+            call_id = assignment.call_id
+            earlier = assignment.earlier
             self._note_code(assignment.task)
             prefix = CallFinder(self._capture, {call_id: earlier} if earlier else None).find(call_id)
-            run = EpisodeRun(self._host, assignment)
+            run = EpisodeRun(self._services, assignment)
             self._playing[call_id] = run, self._spawn(self._play(run, assignment, prefix))
 
-    async def news(self) -> News:
-        """Waits until there is some."""
-        await self._has_news.wait()
-        self._has_news.clear()
-        news, self._news = self._news, News([], False, {})
-        return news
+    async def next_events(self) -> WorkerEvents:
+        """Waits until something has happened, and returns all that has since the last time."""
+        await self._has_events.wait()
+        self._has_events.clear()
+        events = self._events
+        self._events = WorkerEvents([], False, {})
+        return events
 
     async def release(self, call_ids: Sequence[str]) -> None:
-        """Releases calls once they are in the sink, so that they roll forward whole if this step is lost.
+        """Stops any of these episodes that is still playing, and releases their calls in the background.
 
-        An episode that is still being played is stopped first.
+        Each call is released only once it is durable, so that a restart which has lost this training step
+        finds the whole call.
         """
         stopping = [self._playing.pop(call_id)[1] for call_id in call_ids if call_id in self._playing]
         for task in stopping:
@@ -188,30 +240,38 @@ class EpisodeRunner:
         async def release() -> None:
             await asyncio.gather(*stopping, return_exceptions=True)
             for call_id in call_ids:
-                with suppress(InvalidValueError):  # It had not begun, or the capture has been closed.
+                with suppress(InvalidValueError):  # The call never began, or the capture has been closed.
                     await self._capture.until_saved(call_id)
                     self._capture.release(call_id)
 
         self._spawn(release())
 
     async def pause(self, version: int) -> None:
+        """Pauses the engine for an update to `version`. `load` and `resume` follow."""
         self._is_paused = True
-        # After an update that failed on another worker, this one is still paused, and must stay so.
+        # After an update that failed on another worker, this worker is still paused. Leaving the old block
+        # with an error keeps it so.
         await self._pause.__aexit__(EpisodeError, EpisodeError("the weight update failed"), None)
         await self._pause.enter_async_context(self._worker.engine.weight_update(version))
 
     async def load(self, weights: Any) -> None:
-        """Meanwhile it saves the old weights' last tokens. In a pass with newer ones, they would be lost."""
+        """Calls the user's `load_weights`, and meanwhile saves the last tokens of the old weights.
+
+        A restart drops any save that holds tokens of weights which were lost. So the old tokens must not
+        share a save with the new ones.
+        """
         saving = asyncio.ensure_future(self._capture.acut(config.UPDATE_CUT_TIMEOUT))
         await asyncio.sleep(0)
         try:
             await result_of(self._worker.load_weights(weights))
-            if hasattr(self._worker.engine, "weights_loaded"):  # Its server may die while others still load.
+            # The engine is told now, because its server may die while other workers are still loading.
+            if hasattr(self._worker.engine, "weights_loaded"):
                 await self._worker.engine.weights_loaded()
         finally:
             await saving
 
-    async def go_on(self) -> None:
+    async def resume(self) -> None:
+        """Ends the weight update, and lets the episodes continue."""
         await self._pause.aclose()
         self._is_paused = False
         self._seen_at = asyncio.get_running_loop().time()
@@ -227,7 +287,7 @@ class EpisodeRunner:
         await self._capture.acut(timeout)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout / 2)
-        self._host.processes.close()
+        self._services.processes.close()
         await self._engine.aclose()
         self._capture.close()
 
@@ -240,19 +300,19 @@ class EpisodeRunner:
     def _ask_for_weights(self) -> None:
         if not self._has_asked_for_weights:
             self._has_asked_for_weights = True
-            self._news = self._news._replace(needs_weights=True)
-            self._has_news.set()
+            self._events = self._events._replace(needs_weights=True)
+            self._has_events.set()
 
     def _note_code(self, value: Any) -> None:
-        """Tells the pool which files a function, an environment or a kind of task runs."""
-        if (code := code_of(value)) not in self._code_met:
-            self._code_met.add(code)
+        """Reports the source files of a function, an environment or a task's type to the pool, once each."""
+        if (code := code_of(value)) not in self._reported_code:
+            self._reported_code.add(code)
             files = source_files([value], self._worker)
-            self._news.modules.update({module: min(paths) for module, paths in files.items()})
-            self._has_news.set()
+            self._events.modules.update({module: min(paths) for module, paths in files.items()})
+            self._has_events.set()
 
-    async def _play(self, run: EpisodeRun, assignment: Assignment, prefix: Prefix | None) -> None:
+    async def _play(self, run: EpisodeRun, assignment: EpisodeAssignment, prefix: Prefix | None) -> None:
         outcome = await run.play(assignment.play or self._play_episode, prefix)
         self._playing.pop(assignment.call_id, None)
-        self._news.outcomes.append((assignment.call_id, outcome))
-        self._has_news.set()
+        self._events.outcomes.append((assignment.call_id, outcome))
+        self._has_events.set()

@@ -1,38 +1,53 @@
-"""The admin routes of vLLM, SGLang and the trainers that extend them, and what each does to a server."""
+"""The admin routes of vLLM, SGLang and the trainers that extend them, and what each does to a server.
+
+A trainer sends its weight updates, pauses and sleeps through the gateway. The gateway looks each request up
+here, to learn whether it changes the weights and which servers must get it.
+"""
 
 import re
 from typing import NamedTuple
 
 from yarl import URL
 
-from rl_checkpoint.wire.client import Answer, Message, json_object
+from rl_checkpoint.wire.client import HttpReply, HttpRequest, json_object
 from rl_checkpoint.wire.streams import Json
 
-BASE, ADAPTER, LABEL = "base", "adapter", "label"
-PAUSE, SLEEP, TRANSFER = "pause", "sleep", "transfer"
+# What a route can change: the base model's weights, a LoRA adapter, or only the server's `weight_version`.
+BASE = "base"
+ADAPTER = "adapter"
+LABEL = "label"
+# The states that one route begins and another ends.
+PAUSE = "pause"
+SLEEP = "sleep"
+TRANSFER = "transfer"
 
 
 class Route(NamedTuple):
-    """What an admin route does. One with no field set changes no weights, and goes to every server."""
+    """What an admin route does. A route with no field set changes no weights, and goes to every server."""
 
     changes: str | None = None
+    """`BASE`, `ADAPTER` or `LABEL`."""
     opens: str | None = None
+    """The state that it begins: `PAUSE`, `SLEEP` or `TRANSFER`."""
     closes: str | None = None
+    """The state that it ends."""
     names_one_server: bool = False
+    """Whether its body is meant for one server, as the rank in a weight transfer is."""
     lets_requests_end: bool = False
-    """Unless it is paused, SGLang ends its running requests under the old weights first."""
+    """Whether running requests first end under the old weights, as on an SGLang that is not paused."""
     is_whole: bool = True
     """Whether it replaces all weights, whatever they were before."""
     spoils: bool = False
-    """Whether it leaves weights that are of no version."""
+    """Whether it leaves weights that belong to no policy version, as resetting them to random values does."""
 
 
-UPDATE, BROADCAST = Route(BASE), Route()
+UPDATE = Route(BASE)
+BROADCAST = Route()
 _PARTIAL = Route(BASE, is_whole=False)
 _TRANSFER = Route(names_one_server=True)
 _SGLANG_TRANSFER = Route(BASE, names_one_server=True, lets_requests_end=True)
 ABORTS = {"/abort_request": "rid", "/abort_requests": "request_ids"}
-"""The routes that abort requests, and their field that names which."""
+"""The routes that abort requests, each with the field of its body that names them."""
 UNLOADS = ("/v1/unload_lora_adapter", "/unload_lora_adapter")
 _CHECKERS = ("/weight_checker", "/weights_checker")
 
@@ -103,48 +118,49 @@ _METHODS = {
     "skyrl_set_lora_receive_target": BROADCAST,
     "skyrl_discard_in_memory_lora": BROADCAST,
 }
-"""The known methods of `/collective_rpc`. Any other may change a part of the weights."""
+"""The known methods of `/collective_rpc`. Any other is assumed to change a part of the weights."""
 
 TEXT_ROUTES = re.compile(
     r".*/(tokenize|detokenize|render|derender|count_tokens|parse_function_call|separate_reasoning)"
     r"|/ping|/api/show|/v1/responses/[^/]+/cancel"
 )
-"""The POSTs that change nothing, and that do not run the model."""
+"""The POST routes that change nothing, and that do not run the model."""
 MODEL_ROUTES = re.compile(
     r"(/v\d)?/(embeddings|embed|encode|pooling|classify|score|generative_scoring|rerank|decisions|systemone)"
     r"|/v1/audio/\w+"
 )
-"""The POSTs that run the model, and that are not recorded."""
+"""The POST routes that run the model without generating, and so are not recorded."""
 
 
-def route_of(path: str, message: Message) -> Route | None:
-    """What the request does, if it is to a known admin route. For a few, that depends on the body."""
+def route_of(path: str, message: HttpRequest) -> Route | None:
+    """Returns what a request does, or None if it is not to a known admin route. The body may matter."""
     if path not in ROUTES:
         return None
     body = json_object(message.body) or {}
     if path == "/collective_rpc":
         return _METHODS.get(str(body.get("method")), _PARTIAL)
-    if path == "/update_weights" and "weight_dir" in body:  # prime-rl's is the same for every server.
+    # prime-rl's form of this route names a folder, so its body is the same for every server.
+    if path == "/update_weights" and "weight_dir" in body:
         return UPDATE
     if path in _CHECKERS and str(body.get("action")).startswith("reset"):
         return _PARTIAL._replace(spoils=True)
     return ROUTES[path]
 
 
-def aborts_all(path: str, message: Message) -> bool:
-    """Whether the request ends all that are running. A pause and a sleep do, unless they name a mode."""
+def aborts_all(path: str, message: HttpRequest) -> bool:
+    """Whether the request aborts every running generation. A pause and a sleep do in their default mode."""
     body = json_object(message.body) or {}
     if path in ("/pause", "/sleep", "/pause_generation", "/areal_pause_generation"):
         return bool((URL(message.target).query.get("mode") or body.get("mode") or "abort") == "abort")
     return bool(body.get("abort_all_requests")) or (path in ABORTS and not body.get(ABORTS[path]))
 
 
-def has_succeeded(answer: Answer) -> bool:
-    """A server may report a failure in the body of a 200."""
+def has_succeeded(answer: HttpReply) -> bool:
+    """Whether an admin request has succeeded. A server may report a failure in the body of a 200."""
     return answer.status == 200 and (json_object(answer.body) or {}).get("success") is not False
 
 
-def was_already_loaded(answer: Answer) -> bool:
+def was_already_loaded(answer: HttpReply) -> bool:
     """Whether a server has refused an adapter because it has one of that name."""
     return b"already" in answer.body
 

@@ -1,4 +1,8 @@
-"""The one HTTP client for inference servers: whole messages, streams, and which errors a retry may fix."""
+"""The HTTP client for inference servers: whole replies, streams, and which errors a retry may fix.
+
+The functions send a request exactly as it is given, which the gateway needs to forward its clients' requests.
+`ServerClient` builds on them for requests of our own.
+"""
 
 import asyncio
 import json
@@ -21,8 +25,9 @@ versions.check("aiohttp")
 Headers = Sequence[tuple[str, str]]
 
 BROKEN = (aiohttp.ClientError, TimeoutError)
+"""What aiohttp raises when a connection fails or goes silent."""
 JSON_TYPE = [("Content-Type", "application/json")]
-# These describe one connection, or a body's encoding, which aiohttp has undone.
+# These headers describe one connection, or a body's encoding, which aiohttp has already undone.
 _NOT_PASSED_ON = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"),
     *("proxy-authenticate", "proxy-authorization", "content-length", "content-encoding", "accept-encoding"),
@@ -33,27 +38,30 @@ _SHOWN_CHARACTERS = 400
 _MAX_URL_CHARACTERS = 1_024
 
 
-class Message(NamedTuple):
-    """A request. `target` is its path and query, as they were sent."""
+class HttpRequest(NamedTuple):
+    """An HTTP request. `target` is its path and query, as they were sent."""
 
     method: str
     target: str
     headers: Headers
     body: bytes
     value: Json | None = None
-    """It is sent in the place of `body`. It may hold arrays, and is encoded anew for each try, so that a
-    running request keeps no second copy of its prompt."""
+    """A JSON value to send in place of `body`.
+
+    It may hold NumPy arrays. It is encoded anew for each try, so that a running request keeps no second copy
+    of its prompt.
+    """
 
     @classmethod
     def of(cls, path: str, body: Json | None, headers: Headers) -> Self:
-        """A POST of the body as JSON, or a GET if there is none."""
+        """Makes a POST of `body` as JSON, or a GET if there is no body."""
         if body is None:
             return cls("GET", path, headers, b"")
         return cls("POST", path, [*headers, *JSON_TYPE], b"", body)
 
 
-class Answer(NamedTuple):
-    """A whole reply. It is a plain value, so that it can pass between processes."""
+class HttpReply(NamedTuple):
+    """A whole HTTP reply. It is a plain value, so that it can pass between processes."""
 
     status: int
     headers: Headers
@@ -61,11 +69,13 @@ class Answer(NamedTuple):
 
     @classmethod
     async def read(cls, response: aiohttp.ClientResponse) -> Self:
+        """Reads a response to its end, and drops the headers that belong to its connection."""
         async with response:
             return cls(response.status, passed_on(response.headers.items()), await response.read())
 
     @classmethod
     def of(cls, value: Any, status: int = 200) -> Self:
+        """Makes a reply whose body is `value` as JSON."""
         return cls(status, JSON_TYPE, encoded(value))
 
 
@@ -78,7 +88,10 @@ class RefusedError(EngineError):
 
 
 def open_session(keepalive: float = config.UPSTREAM_KEEPALIVE) -> aiohttp.ClientSession:
-    """It keeps no cookies, since it may serve many clients. It uses no proxy, and limits no connections."""
+    """Opens a session with no limit on connections and no proxy.
+
+    The session keeps no cookies, because the gateway uses one session for all its clients.
+    """
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=keepalive),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -87,13 +100,19 @@ def open_session(keepalive: float = config.UPSTREAM_KEEPALIVE) -> aiohttp.Client
 
 
 async def send(
-    session: aiohttp.ClientSession, root: str, message: Message, silence: float | None = None
+    session: aiohttp.ClientSession, root: str, message: HttpRequest, silence: float | None = None
 ) -> aiohttp.ClientResponse:
-    """It fails after `silence` seconds without data. No redirect is followed, so it talks to `root` alone."""
+    """Sends a request to the server at `root`, and returns the response once its headers have come.
+
+    Reading fails after `silence` seconds without data. Redirects are not followed, so no other host is
+    contacted.
+    """
     data: bytes | AsyncIterator[bytes] = message.body if message.value is None else encoded(message.value)
     headers = message.headers
-    if isinstance(data, bytes) and len(data) > _LARGE_BODY_BYTES:  # aiohttp would keep it until the response.
-        headers, data = [*headers, ("Content-Length", str(len(data)))], _given_once([data])
+    # aiohttp keeps a plain body until the response ends. A generator lets a large one be freed once sent.
+    if isinstance(data, bytes) and len(data) > _LARGE_BODY_BYTES:
+        headers = [*headers, ("Content-Length", str(len(data)))]
+        data = _given_once([data])
     return await session.request(
         message.method,
         URL(root + message.target, encoded=True),
@@ -109,10 +128,15 @@ async def _given_once(bodies: list[bytes]) -> AsyncIterator[bytes]:
 
 
 async def read_pieces(response: aiohttp.ClientResponse, stream: Stream) -> AsyncGenerator[Piece, None]:
-    """Yields a piece for all events of one read, so a busy reader spends less on each token.
+    """Parses a response of server-sent events, and yields its tokens.
 
-    The last piece waits for the end of the stream, which has the final count and frees the connection. So
-    does one that reaches the limit, since a later event may say that its last token is an end token.
+    All events of one socket read become one piece, so a reader that falls behind spends less on each token.
+    The last piece waits for the end of the stream, which has the final token count and frees the connection.
+    So does a piece that reaches the token limit, because a later event may say that its last token is an end
+    token.
+
+    Raises `EngineError` for a malformed stream or an error event, and one of `BROKEN` if the stream breaks
+    off.
     """
     if response.content_type in ("application/json", "text/html"):
         raise EngineError(f"the server answered with {response.content_type}, not with a stream")
@@ -128,22 +152,26 @@ async def read_pieces(response: aiohttp.ClientResponse, stream: Stream) -> Async
                     with parsing():
                         pieces.append(stream.read(_event(line[5:])))
             if pieces and not (stream.is_over or stream.count == stream.limit):
-                piece, pieces = joined(pieces), []
+                piece = joined(pieces)
+                pieces = []
                 yield piece
         if not stream.is_over:
             raise aiohttp.ClientPayloadError("the stream ended before the call did")
     except (EngineError, *BROKEN) as error:
+        # A connection that breaks after the answer has ended is no failure.
         has_ended = any(piece.ends for piece in pieces)
         if isinstance(error, EngineError) or not has_ended:
-            if pieces and not has_ended:  # The tokens before the fault stand.
+            if pieces and not has_ended:  # The tokens that came before the fault are valid.
                 yield joined(pieces)
             raise
     yield joined(pieces)
 
 
 def _event(payload: bytes) -> Json:
+    """Parses the data of one event, and raises if it reports an error."""
     if (event := json_object(payload)) is None:
-        with suppress(ValueError, RecursionError):  # Python's own writer puts NaN and Infinity into JSON.
+        # Python's `json` writes NaN and Infinity, which msgspec refuses.
+        with suppress(ValueError, RecursionError):
             event = json.loads(payload)
     if not isinstance(event, dict):
         raise TransientError("the server sent an event that is not a JSON object")
@@ -153,13 +181,16 @@ def _event(payload: bytes) -> Json:
 
 
 def is_error(event: Json) -> bool:
+    """Whether an event or a body reports an error, in vLLM's or SGLang's form."""
     return bool(event.get("error")) or event.get("object") == "error"
 
 
-class Client:
-    """Our own requests to the server at `root`. `credential` is the value of their Authorization header.
+class ServerClient:
+    """Sends requests of our own to the server at `root`.
 
-    Its methods raise `TransientError` where a retry may help, and otherwise another `EngineError`.
+    `credential` is the value of their Authorization header. A request fails after `silence` seconds without
+    data. Except for `send`, the methods raise `TransientError` where a retry may help, and otherwise another
+    `EngineError`.
     """
 
     def __init__(
@@ -174,39 +205,44 @@ class Client:
         self._credential = credential
         self._silence = silence
         self.hang_ups_noticed_at = 0.0
-        """When the server will have noticed the end of the requests that we could not abort, in loop time."""
+        """The loop time by which the server will have noticed the requests that we hung up on without
+        aborting.
+        """
 
     async def send(self, path: str, body: Json | None, headers: Headers = ()) -> aiohttp.ClientResponse:
+        """Sends a POST, or a GET if `body` is None. Call it inside `failing`, for our own errors."""
         headers = [*headers, ("Authorization", self._credential)] if self._credential else headers
-        return await send(self.session, self.root, Message.of(path, body, headers), self._silence)
+        return await send(self.session, self.root, HttpRequest.of(path, body, headers), self._silence)
 
-    async def answer(self, path: str, body: Json | None = None, headers: Headers = ()) -> Answer:
+    async def answer(self, path: str, body: Json | None = None, headers: Headers = ()) -> HttpReply:
+        """Returns the whole reply to a request, whatever its status."""
         with self.failing(path):
-            return await Answer.read(await self.send(path, body, headers))
+            return await HttpReply.read(await self.send(path, body, headers))
 
     async def json(self, path: str, body: Json, headers: Headers = ()) -> Json:
-        """The reply to a POST. It is empty if it is no JSON object."""
+        """Sends a POST, and returns its reply, or {} if that is no JSON object. Raises unless it is a 200."""
         if (answer := await self.answer(path, body, headers)).status != 200:
             raise self.failure(path, answer)
         return json_object(answer.body) or {}
 
     async def page(self, path: str) -> Json:
-        """A page that describes the server. It is empty if the server has no such page."""
+        """Gets a JSON page that describes the server, or {} if the server has no such page."""
         return self.page_of(path, await self.answer(path))
 
-    def page_of(self, path: str, answer: Answer) -> Json:
+    def page_of(self, path: str, answer: HttpReply) -> Json:
+        """Reads a reply as `page` does. Raises only if the server, or a proxy before it, is busy or down."""
         if answer.status in (429, 502, 503, 504):
             raise self.failure(path, answer)
         return (answer.status == 200 and json_object(answer.body)) or {}
 
     async def pieces(self, stream: Stream, headers: Headers = ()) -> AsyncGenerator[Piece, None]:
-        """Sends a streamed request. If the caller stops early, the request ends on the server too."""
+        """Sends a streamed request, and yields its tokens. Closing the generator aborts the request."""
         response = None
         with self.failing(stream.path):
             try:
                 response = await self.send(stream.path, stream.body, headers)
                 if response.status != 200:
-                    raise self.failure(stream.path, await Answer.read(response))
+                    raise self.failure(stream.path, await HttpReply.read(response))
                 async with aclosing(read_pieces(response, stream)) as pieces:
                     async for piece in pieces:
                         yield piece
@@ -218,7 +254,7 @@ class Client:
                     response.release()
 
     async def whole(self, stream: Stream) -> Piece:
-        """The whole answer to a streamed request."""
+        """Returns the whole answer to a streamed probe. Raises `TransientError` if the server aborts it."""
         async with aclosing(self.pieces(stream)) as pieces:
             whole = joined([piece async for piece in pieces])
         if stream.ending(whole.fields)[0] not in ("stop", "length"):
@@ -226,7 +262,11 @@ class Client:
         return whole
 
     async def abort(self, stream: Stream, response: aiohttp.ClientResponse | None = None) -> None:
-        """Hanging up ends a request on vLLM at once. SGLang would go on for seconds, so it is told."""
+        """Asks SGLang to abort the request, and waits for the end of its response.
+
+        vLLM needs none of this, since it ends a request as soon as we hang up. SGLang would go on for
+        seconds.
+        """
         if stream.abort and not stream.is_over and not self.session.closed:
             try:
                 async with asyncio.timeout(config.SERVER_CONNECT_TIMEOUT):
@@ -242,13 +282,15 @@ class Client:
         try:
             yield
         except ErrorEventError as error:
-            raise self.failure(path, Answer.of(error.event, error.status)) from None
+            raise self.failure(path, HttpReply.of(error.event, error.status)) from None
         except BROKEN as error:
             cause = self._shown(str(error) or type(error).__name__)
             raise TransientError(f"{self.root}{path}: {cause}") from None
 
-    def failure(self, path: str, answer: Answer) -> EngineError:
-        error = (body := json_object(answer.body) or {}).get("error") or body
+    def failure(self, path: str, answer: HttpReply) -> EngineError:
+        """Makes the error for a failed reply: a `TransientError` if a retry may help, or a `RefusedError`."""
+        body = json_object(answer.body) or {}
+        error = body.get("error") or body
         text = error.get("message") if isinstance(error, dict) else error
         cause = self._shown(str(text or answer.body.decode(errors="replace")))
         message = f"{self.root}{path} answered {answer.status}: {cause}"
@@ -263,7 +305,7 @@ class Client:
 
 
 def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
-    """The headers without those of one connection, which include any that `Connection` names."""
+    """Returns the headers that a proxy forwards. It drops those of one connection, and any they name."""
     pairs = [(str(name), value) for name, value in headers]
     named = ",".join(value for name, value in pairs if name.lower() == "connection")
     dropped = _NOT_PASSED_ON | {name.strip() for name in named.lower().split(",")}
@@ -271,21 +313,22 @@ def passed_on(headers: Iterable[tuple[str, str]]) -> Headers:
 
 
 def header(headers: Headers, name: str) -> str:
-    """The value of the header whose lower-case name is `name`. It is empty if there is none."""
+    """Returns the value of the header whose lower-case name is `name`, or "" if there is none."""
     return next((value for given, value in headers if given.lower() == name), "")
 
 
 def for_any_client(headers: Headers) -> Headers:
-    """A reply's headers, without those that are meant only for the client that got it."""
+    """Drops the cookies and CORS headers of a reply, so that it can be replayed to another client."""
     return [pair for pair in headers if not pair[0].lower().startswith(("set-cookie", "access-control-"))]
 
 
 def encoded(value: Any, order: Literal["sorted"] | None = None) -> bytes:
-    """As JSON. The value may hold NumPy arrays."""
+    """Encodes a value as JSON. The value may hold NumPy arrays."""
     return msgspec.json.encode(value, enc_hook=lambda array: array.tolist(), order=order)
 
 
 def json_object(data: bytes) -> Json | None:
+    """Decodes JSON, or returns None if the data is not a valid JSON object."""
     try:
         value = msgspec.json.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError):
@@ -296,6 +339,12 @@ def json_object(data: bytes) -> Json | None:
 def checked_url(
     url: str, example: str = "http://localhost:8000/v1", key: str = "OPENAI_API_KEY", *, is_root: bool = False
 ) -> str:
+    """Returns a server's URL without a final slash, or raises `ValueError` if it is not a plain HTTP URL.
+
+    A URL with a user or a query is refused, since it may hold a secret that would reach the logs. The message
+    shows `example`, and says that an API key goes in the variable `key`. With `is_root`, a URL that ends in
+    /v1 is refused too.
+    """
     try:
         parts = urlsplit(checks.name("the server's URL", url))
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

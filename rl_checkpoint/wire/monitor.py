@@ -1,4 +1,10 @@
-"""Asks a server which process it is, and what it calls its weights."""
+"""Polls one inference server for signs that it has restarted, or that its weights have changed.
+
+The `Watcher` in `weights/` has a `Monitor` for each server, and judges its reports. Neither vLLM nor SGLang
+has a process id to ask for. So the monitor keeps one connection open: while that lasts, the process is the
+same. When it has broken, the monitor reads the server's start time. A *label* is the server's own name for
+its weights, its `weight_version`.
+"""
 
 import asyncio
 import re
@@ -9,7 +15,7 @@ import aiohttp
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import TransientError
-from rl_checkpoint.wire.client import Answer, Client, json_object, open_session
+from rl_checkpoint.wire.client import HttpReply, ServerClient, json_object, open_session
 from rl_checkpoint.wire.sglang import SERVER_INFO, ServerInfo
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
 
@@ -21,15 +27,19 @@ _WORK = {
     ),
     SGLANG: ("/v1/loads", re.compile(rb'"(?:num_used_tokens|total_prefill_uncached_tokens)": ?\d+')),
 }
-"""Each server's page of counts, and those of them that change with every step, a part of a prefill too."""
+"""For each kind of server, its page of counters, and those that change with every step of its engine.
+
+They change during a chunked prefill too, when no token is generated.
+"""
 
 
-class Listing(NamedTuple):
-    """What `/v1/models` says. All of it is None on a server that does not have that page."""
+class ModelListing(NamedTuple):
+    """What `/v1/models` says. Every field is None for a server that does not have that page."""
 
     kind: str | None = None
     """The models' owner, which tells vLLM from SGLang."""
     base: str | None = None
+    """The base model's name."""
     path: str | None = None
     """Where the base model came from."""
     context_length: int | None = None
@@ -37,13 +47,14 @@ class Listing(NamedTuple):
     """The path of each LoRA adapter, by its name."""
 
     @classmethod
-    def of(cls, page: Json | None, model: str | None = None) -> "Listing":
-        """Where the server has several base models, it describes that of `model`."""
+    def of(cls, page: Json | None, model: str | None = None) -> "ModelListing":
+        """Parses the page. If the server has several base models, it describes the base of `model`."""
         with suppress(AttributeError, LookupError, TypeError):
             cards = {card["id"]: card for card in (page or {})["data"]}
             bases = [card for card in cards.values() if not card.get("parent")]
             named = cards.get(model, {})
             base = cards.get(named.get("parent") or model) or bases[0]
+            # The context length of an unknown kind of server counts only if it lists the model by name.
             is_known = bool(named) or base.get("owned_by") in (VLLM, SGLANG)
             length = base.get("max_model_len") if is_known else None
             adapters = {name: str(card.get("root")) for name, card in cards.items() if card.get("parent")}
@@ -52,43 +63,54 @@ class Listing(NamedTuple):
         return cls()
 
 
-class Report(NamedTuple):
-    """What a server says of itself. A field is None if the server has not said."""
+class PollReport(NamedTuple):
+    """What a server says of itself in one poll. A field is None if the server has not said."""
 
     is_same_connection: bool = False
     """Whether the connection of the last report has stayed open, so that this is the same process."""
     started: str | None = None
-    """A value that differs between any two starts."""
+    """A value that differs between any two starts of the server."""
     label: str | None = None
-    """The `weight_version`."""
+    """The server's `weight_version`."""
     path: str | None = None
+    """Where its base model came from."""
     adapters: dict[str, str] | None = None
+    """The path of each LoRA adapter, by its name."""
     is_complete: bool = True
-    """It is false if the server was too busy to give its label."""
+    """False if the server was too busy to give its label."""
     is_locked: bool = False
     """Whether the server wants a key that we do not have, and so has said nothing."""
 
 
 class Monitor:
-    """Keeps one connection to the server at `root` open. Ask for one report at a time, every few seconds."""
+    """Polls the server at `root` over a connection that it keeps open.
+
+    Ask for one report at a time, every few seconds, so that the connection does not time out. Each method
+    takes the `credential` to send as the Authorization header.
+    """
 
     def __init__(self, session: aiohttp.ClientSession, root: str) -> None:
         self._session = session
         self._root = root
         self._watching = open_session(keepalive=config.CLIENT_KEEPALIVE)
+        """A session of its own, so that every poll uses the same connection."""
         self._connection: object = None
-        """That of the last report. It is None if the server said that it would close it."""
-        self._was_closed_in_order = False
+        """The connection of the last poll, or None if the server said that it would close it."""
+        self._was_close_announced = False
         self._has_failed = False
         self._started: str | None = None
         self._is_locked = False
         self._has_lora = False
         self._lacks_label_page = False
-        """Whether this process has answered 404 for it, as a vLLM outside development mode does."""
-        self.listing = Listing()
+        """Whether the server's process has answered 404 for its label, as vLLM does outside development mode.
+        """
+        self.listing = ModelListing()
 
     def why_not_scored(self) -> str | None:
-        """With LoRA, vLLM leaves an adapter's head out of a prompt's log-probs, and on a CPU it crashes."""
+        """Returns why the server is not asked to score a fingerprint's probe, or None if it can be.
+
+        With LoRA, vLLM leaves an adapter's head out of a prompt's log-probs, and on a CPU it crashes.
+        """
         if self.listing.kind == VLLM:
             return (
                 "vLLM is not asked to when it has LoRA" if self._has_lora or self.listing.adapters else None
@@ -96,11 +118,15 @@ class Monitor:
         return None if self.listing.kind == SGLANG else "only vLLM and SGLang can"
 
     async def close(self) -> None:
+        """Closes the monitor's own connection."""
         await self._watching.close()
 
-    async def report(self, credential: str, *, after_a_fault: bool = False) -> Report:
-        """Raises `TransientError` if the server is down."""
-        client = Client(self._session, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
+    async def report(self, credential: str, *, after_a_fault: bool = False) -> PollReport:
+        """Polls the server. Raises `TransientError` if it is down.
+
+        `after_a_fault` says that a request to it has failed, so that its health is checked too.
+        """
+        client = ServerClient(self._session, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
         try:
             # SGLang generates a token to answer `/health`, so a server is asked that only after a fault.
             health = await client.answer("/health") if after_a_fault or self._has_failed else None
@@ -114,70 +140,81 @@ class Monitor:
         return report
 
     async def work_done(self, credential: str) -> list[bytes] | None:
-        """A value that changes while the server computes for anybody, or None if it gives none."""
+        """Returns a value that changes while the server computes for any client, or None if it gives none."""
         if self.listing.kind not in _WORK:
             return None
         path, counts = _WORK[self.listing.kind]
         with suppress(TransientError):
-            return counts.findall((await self._hurried(credential).answer(path)).body) or None
+            return counts.findall((await self._short_timeout_client(credential).answer(path)).body) or None
         return None
 
     async def is_paused(self, credential: str) -> bool | None:
-        """None if the server does not say. Its scheduler answers, so one that hangs never says yes."""
-        client = self._hurried(credential)
+        """Whether the server is paused, or None if it does not answer.
+
+        The answer needs the server's scheduler, so a server that hangs is never taken for a paused one.
+        """
+        client = self._short_timeout_client(credential)
         with suppress(TransientError):
             if self.listing.kind == VLLM:
                 return bool((await client.page("/is_paused")).get("is_paused"))
-            # SGLang is not ready in a pause, nor after a health check that it has failed.
+            # SGLang is unready in a pause, but also after a failed health check. Only in a pause does its
+            # scheduler still answer for the page of settings.
             is_unready = self.listing.kind == SGLANG and (await client.answer("/ready")).status == 503
             return is_unready and bool(await client.page(SERVER_INFO))
         return None
 
-    def _hurried(self, credential: str) -> Client:
-        return Client(self._session, self._root, credential, config.GRACE)
+    def _short_timeout_client(self, credential: str) -> ServerClient:
+        return ServerClient(self._session, self._root, credential, config.GRACE)
 
-    async def _report(self, client: Client, credential: str) -> Report:
+    async def _report(self, client: ServerClient, credential: str) -> PollReport:
         was_locked = self._is_locked
         asking = asyncio.create_task(self._weight_info(client))
         try:
             is_same = await self._list_models(credential)
-            # vLLM gives its label between two steps. The connection would be closed if it sat idle that long.
+            # vLLM gives its label only between two steps, which can take long. The watched connection is kept
+            # busy meanwhile, or the server would close it as idle.
             while not (await asyncio.wait([asking], timeout=config.UPSTREAM_POLL_UP))[0]:
                 is_same &= await self._list_models(credential)
         finally:
             asking.cancel()
         if self._is_locked:
-            return Report(is_same, is_locked=True)
+            return PollReport(is_same, is_locked=True)
         info = asking.result()
+        # The process may be another one, so its start time is read, and then its label again.
         if was_locked or self._has_failed or not is_same or self._connection is None:
-            self._started, self._lacks_label_page = await self._start(client), False
+            self._started = await self._start_time(client)
+            self._lacks_label_page = False
             info = await self._weight_info(client)
         label = (info or {}).get("weight_version")
         path = (info or {}).get("model_path") if self.listing.kind == SGLANG else self.listing.path
         label = None if label is None else str(label)
-        return Report(is_same, self._started, label, path, self.listing.adapters, info is not None)
+        return PollReport(is_same, self._started, label, path, self.listing.adapters, info is not None)
 
     async def _list_models(self, credential: str) -> bool:
-        """Returns whether nothing but the server's own word has ended the connection since the last time."""
-        client = Client(self._watching, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
+        """Reads `/v1/models` on the watched connection. Returns whether that shows the same process.
+
+        It does if the connection is still that of the last poll, or if the server had announced that it would
+        close it.
+        """
+        client = ServerClient(self._watching, self._root, credential, config.UPSTREAM_POLL_TIMEOUT)
         with client.failing(MODELS):
             response = await client.send(MODELS, None)
             connection = response._protocol  # noqa: SLF001  `response.connection` is None once it is read.
-            answer = await Answer.read(response)
+            answer = await HttpReply.read(response)
         if answer.status in (502, 503, 504):
             raise client.failure(MODELS, answer)
         if answer.status == 200:
-            self.listing = Listing.of(json_object(answer.body))
+            self.listing = ModelListing.of(json_object(answer.body))
         self._is_locked = answer.status == 401
-        is_same = connection is self._connection or (self._was_closed_in_order and not self._has_failed)
-        self._was_closed_in_order = (
+        is_same = connection is self._connection or (self._was_close_announced and not self._has_failed)
+        self._was_close_announced = (
             response.headers.get("Connection") == "close" or response.version == aiohttp.HttpVersion10
         )
-        self._connection = None if self._was_closed_in_order else connection
+        self._connection = None if self._was_close_announced else connection
         return is_same
 
-    async def _weight_info(self, client: Client) -> Json | None:
-        """None if the server does not answer."""
+    async def _weight_info(self, client: ServerClient) -> Json | None:
+        """Returns the page with the server's label, {} if it has none, or None if it does not answer."""
         path = {VLLM: "/weight_info", SGLANG: "/model_info"}.get(self.listing.kind or "")
         if not path or self._lacks_label_page:
             return {}
@@ -186,10 +223,11 @@ class Monitor:
             return client.page_of(path, answer)
         return None
 
-    async def _start(self, client: Client) -> str | None:
+    async def _start_time(self, client: ServerClient) -> str | None:
+        """Returns a value that differs between any two starts of the server, if it gives one."""
         if self.listing.kind == SGLANG:
             return ServerInfo.of(await client.page(SERVER_INFO)).started
-        if self.listing.kind == VLLM:  # It lacks this metric if it has several API servers.
+        if self.listing.kind == VLLM:  # vLLM lacks the start time if it has several API servers.
             metrics = (await client.answer("/metrics")).body
             self._has_lora = b"vllm:lora_requests_info" in metrics
             if found := re.search(rb"^process_start_time_seconds (\S+)", metrics, re.MULTILINE):

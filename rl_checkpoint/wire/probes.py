@@ -1,4 +1,8 @@
-"""Small requests of our own, for what no page of a server says: how it seeds, and what its weights are."""
+"""Probes: small generation requests that find out what no page of a server says.
+
+They show how the server seeds its sampling, whether it can stream in chunks, and what log-probs its weights
+give, for a fingerprint. The engines, the gateway and the weight watcher use them.
+"""
 
 import asyncio
 import math
@@ -11,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from rl_checkpoint.errors import TransientError
 from rl_checkpoint.format import fingerprint
 from rl_checkpoint.wire import sglang, vllm
-from rl_checkpoint.wire.client import Client, RefusedError
+from rl_checkpoint.wire.client import RefusedError, ServerClient
 from rl_checkpoint.wire.streams import SGLANG, Json, Piece, parsing
 
 T = TypeVar("T")
@@ -30,21 +34,27 @@ _LEAST_PACE = 1e-4
 
 
 class Chunking(NamedTuple):
-    """How a vLLM that sends chunks is made to flush one, and its seconds for each token of the probe."""
+    """What a probe has found out about a vLLM that can stream several tokens in each event."""
 
     abort_path: str
+    """The route that aborts a request, which makes vLLM send the tokens that it has held back."""
     pace: float
+    """The seconds that each token of the probe took."""
 
 
-class Findings:
-    """A cache of what probes have found. Callers that ask at the same time share one probe."""
+class ProbeCache:
+    """A cache of probe results. Callers that ask for the same result at the same time share one probe."""
 
     def __init__(self) -> None:
         self._found: dict[Hashable, Any] = {}
         self._probing: dict[Hashable, asyncio.Lock] = {}
 
     async def get(self, name: Hashable, probe: Callable[[], Awaitable[T]]) -> T:
-        """A probe that fails leaves nothing behind, since the fault may be its caller's."""
+        """Returns the result under `name`, and runs `probe` if there is none.
+
+        A failure is not cached, since it may be the caller's own, such as a wrong API key.
+        """
+        # If `clear` is called during the probe, its result goes into the old dict and is forgotten.
         found = self._found
         if name not in found:
             async with self._probing.setdefault(name, asyncio.Lock()):
@@ -54,23 +64,25 @@ class Findings:
         return result
 
     def clear(self) -> None:
+        """Forgets all results, because the servers have changed."""
         self._found = {}
 
 
-async def complete(client: Client, model: str | None, ids: list[int], settings: Json) -> Piece:
-    """The whole answer of `/v1/completions`, with its log-probs."""
-    body = _PLAIN | vllm.Completions.IDS_ONLY | {"model": model, "prompt": ids, "logprobs": 0}
+async def complete(client: ServerClient, model: str | None, ids: list[int], settings: Json) -> Piece:
+    """Returns the whole answer of `/v1/completions` for these ids. `settings` must have `max_tokens`."""
+    body = _PLAIN | vllm.CompletionsStream.IDS_ONLY | {"model": model, "prompt": ids, "logprobs": 0}
     return await client.whole(
-        vllm.Completions(body | settings | {"ignore_eos": True}, settings["max_tokens"])
+        vllm.CompletionsStream(body | settings | {"ignore_eos": True}, settings["max_tokens"])
     )
 
 
-async def keys_noise(client: Client, model: str | None, context_length: int | None = None) -> bool:
-    """Whether vLLM continues a sample, from its first token and with the same seed, as it first drew it.
+async def keys_noise(client: ServerClient, model: str | None, context_length: int | None = None) -> bool:
+    """Whether vLLM's sampling noise depends only on the seed and the position, so a call can keep its seed.
 
-    The V2 runner does. The V1 runner starts its generator over, and could only match by chance. At
-    temperature 2 that chance is at most the square root of the probability that the matching tokens'
-    log-probs add up to, so a match that counts happens by chance less than once in a million.
+    The probe draws a sample, and then continues it from its first token with the same seed. The V2 runner
+    gives the same tokens again. The V1 runner starts its generator over, and could match only by chance. At
+    temperature 2 that chance is at most the square root of the matching tokens' probability. A match counts
+    only if that probability is so low that the chance is under one in a million.
     """
     tokens = min(_SEED_PROBE_TOKENS, (context_length or 2**32) - 2)
     hot = _WITH_MASKS | {"temperature": 2.0, "seed": 1}
@@ -79,59 +91,68 @@ async def keys_noise(client: Client, model: str | None, context_length: int | No
     pairs = zip(first.ids[1:], again.ids, strict=False)
     matching = next((at for at, (old, new) in enumerate(pairs) if old != new), len(again.ids))
     with parsing():
-        return sum(vllm.Completions.logprobs(again)[:matching]) < _CONVINCING_LOGPROB
+        return sum(vllm.CompletionsStream.logprobs(again)[:matching]) < _CONVINCING_LOGPROB
 
 
-async def chunking(client: Client, context_length: int | None = None) -> Chunking | None:
-    """None unless vLLM takes `stream_interval` in a request, and has a route that aborts one."""
+async def chunking(client: ServerClient, context_length: int | None = None) -> Chunking | None:
+    """Probes whether vLLM can stream in chunks.
+
+    Returns None unless it takes `stream_interval` in a request, and has a route that aborts a request.
+    """
     tokens = min(_CHUNK_PROBE_TOKENS, (context_length or 2**32) - len(START))
     body = _PLAIN | _WITH_MASKS | {"prompt": START, "max_tokens": tokens, "ignore_eos": True}
-    stream = vllm.Completions(body | vllm.Completions.IDS_ONLY, tokens)
+    stream = vllm.CompletionsStream(body | vllm.CompletionsStream.IDS_ONLY, tokens)
     stream.set_chunk_size(tokens)
     async with aclosing(client.pieces(stream)) as pieces:
         times = [time.monotonic() async for _ in pieces]
     if stream.count < tokens:
         raise TransientError("the server has aborted a probe")
+    # With chunks, the first token comes in one event and all others in a second.
     if not (stream.events <= 2 < tokens and stream.request_id):
         return None
     for path in vllm.ABORT_PATHS:
         answer = await client.answer(path, {"request_ids": [uuid.uuid4().hex]})
         if answer.status == 200:
             return Chunking(path, max((times[-1] - times[0]) / (tokens - 1), _LEAST_PACE))
-        if answer.status in (401, 429, 502, 503, 504):  # Another try, or another client, may do better.
+        if answer.status in (401, 429, 502, 503, 504):  # Another try, or another client's key, may succeed.
             raise client.failure(path, answer)
     return None
 
 
 async def draw(
-    client: Client, kind: str, model: str | None, tokens: int, seed: int
+    client: ServerClient, kind: str, model: str | None, tokens: int, seed: int
 ) -> tuple[list[int], Sequence[float]]:
-    """Has the model write at temperature 1. Returns the tokens, and their log-probs as they were decoded."""
+    """Has the model write a fingerprint's probe at temperature 1. Returns its tokens and their log-probs.
+
+    `kind` is the kind of server, and `model` names the model or LoRA adapter.
+    """
     if kind == SGLANG:
         params = _PLAIN | {"max_new_tokens": tokens, "sampling_seed": seed, "ignore_eos": True}
         body = {"input_ids": START, "sampling_params": params, "return_logprob": True, "lora_path": model}
-        answer = await client.whole(sglang.Generate(body))
+        answer = await client.whole(sglang.GenerateStream(body))
         with parsing():
-            return answer.ids, sglang.Generate.logprobs(answer)
+            return answer.ids, sglang.GenerateStream.logprobs(answer)
     settings = {"max_tokens": tokens, "seed": seed}
     try:
         answer = await complete(client, model, START, settings)
     except RefusedError:
         answer = await complete(client, model, START, settings | _WITH_MASKS)
-    return answer.ids, vllm.Completions.logprobs(answer)
+    return answer.ids, vllm.CompletionsStream.logprobs(answer)
 
 
-async def score(client: Client, kind: str, model: str | None, tokens: list[int]) -> list[float]:
-    """The log-probs that the model gives to tokens that `draw` has returned, on this server or another."""
+async def score(client: ServerClient, kind: str, model: str | None, tokens: list[int]) -> list[float]:
+    """Returns the log-probs that the model gives to tokens that `draw` has returned, on any server."""
     ids = START + tokens
     with parsing():
         if kind == SGLANG:
             reply = await client.json(
-                sglang.Generate.path, sglang.scoring_request(ids) | {"lora_path": model}
+                sglang.GenerateStream.path, sglang.scoring_request(ids) | {"lora_path": model}
             )
             scores = sglang.scores_of(reply, ids)
         else:
-            reply = await client.json(vllm.Completions.path, vllm.scoring_request(ids) | {"model": model})
+            reply = await client.json(
+                vllm.CompletionsStream.path, vllm.scoring_request(ids) | {"model": model}
+            )
             scores = vllm.scores_of(reply, ids)
         if not all(map(math.isfinite, scores)):
             raise ValueError("a log-prob is not finite")

@@ -1,6 +1,7 @@
-"""The fields of a generation request that we read, with their types. All others are passed on as they came.
+"""The typed fields of a generation request that the gateway reads. All others are passed on as they came.
 
-`msgspec.convert(body, kind)` raises a `ValidationError` that names the field, and never quotes a prompt.
+The gateway checks a client's body with `msgspec.convert(body, kind)`. That raises a `ValidationError` which
+names the field, and never quotes a prompt.
 """
 
 from typing import Annotated
@@ -13,8 +14,8 @@ Positive = Annotated[int, Meta(ge=1, le=2**62)]
 StopString = Annotated[str, Meta(min_length=1)]
 
 
-class Sampling(Struct, frozen=True):
-    """Sampling settings under vLLM's names. On `/v1/completions` they lie in the request itself."""
+class SamplingFields(Struct, frozen=True):
+    """Sampling settings under vLLM's names. On `/v1/completions` they lie in the request's body itself."""
 
     n: Positive | None = None
     seed: Seed | None = None
@@ -26,10 +27,11 @@ class Sampling(Struct, frozen=True):
 
     @property
     def stops(self) -> tuple[str, ...]:
+        """The stop strings, whether the request gave one, several or none."""
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
 
-class SGLangSampling(Sampling, frozen=True):
+class SGLangSamplingFields(SamplingFields, frozen=True):
     """The same settings, read from SGLang's names for them."""
 
     seed: Seed | None = field(default=None, name="sampling_seed")
@@ -39,14 +41,14 @@ class SGLangSampling(Sampling, frozen=True):
 
 
 class StreamOptions(Struct):
-    """Which of vLLM's events have the usage."""
+    """Says which events of a vLLM stream carry the token counts."""
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Request(Struct):
-    """A request to any of vLLM's routes."""
+class RequestFields(Struct):
+    """The fields that a request to any of vLLM's generation routes has."""
 
     model: str | None = None
     request_id: str | None = None
@@ -54,8 +56,8 @@ class Request(Struct):
     stream_options: StreamOptions | None = None
 
 
-class SGLangRequest(Request):
-    """A request to SGLang for one prompt. It names a model only to choose a LoRA adapter."""
+class SGLangRequestFields(RequestFields):
+    """The same fields under SGLang's names. A request there names a model only to choose a LoRA adapter."""
 
     model: str | None = field(default=None, name="lora_path")
     request_id: str | None = field(default=None, name="rid")

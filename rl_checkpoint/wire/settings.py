@@ -1,12 +1,21 @@
-"""The settings under which a request can go on from its tokens, by the servers' names for them.
+"""Says which request settings allow an interrupted generation to be continued from its tokens.
 
-A setting that is not listed here may remember the answer so far, or add to the reply. So it is an obstacle.
+A generation is continued by a new request that has the tokens so far in its prompt. That gives the same
+distribution unless a setting depends on the answer so far, as a grammar does. Such a setting is an
+*obstacle*. The gateway and the engines both ask here.
+
+The lists below name the settings of vLLM and SGLang that are known to be safe. Any other counts as an
+obstacle, because it might depend on the answer so far, or add to the reply.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-GRAMMAR, PENALTY, REPETITION, SETTING = "grammar", "penalty", "repetition", "setting"
+# The kinds of obstacle. `SETTING` is any that is not of another kind.
+GRAMMAR = "grammar"
+PENALTY = "penalty"
+REPETITION = "repetition"
+SETTING = "setting"
 
 _SAMPLING = (
     *("n", "seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "length_penalty"),
@@ -35,7 +44,7 @@ LABELS = (
     *("rid", "extra_key", "routed_dp_rank", "routing_key", "conversation_id", "custom_labels"),
     *("external_trace_header", "metadata", "prompt_cache_key", "safety_identifier"),
 )
-"""These name a request, or say where and when to run it. They do not change its answer."""
+"""The fields that name a request, or say where and when to run it. They do not change its answer."""
 _IGNORED = ("store", "service_tier", "verbosity", "prompt_cache_retention", "log_metrics", "no_logs")
 _KNOWN = {*_SAMPLING, *_PROMPT, *_REPLY, *LABELS, *_IGNORED}
 
@@ -45,30 +54,32 @@ _KINDS = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), PENALTY),
 }
 _EVEN_IF_ZERO = ("prompt_logprobs", "thinking_token_budget", "max_thinking_tokens")
+"""The settings that are on whenever they are given. Any other is off if its value is false or empty."""
 
 STATEFUL = ("background", "session_params", "kv_transfer_params", "ec_transfer_params", "bootstrap_host")
-"""These use or leave something on the server, so that the request can be neither sent again nor replayed."""
+"""The fields that use or leave state on the server, so that a request can be neither resent nor replayed."""
 
 
 def only_scores(body: Mapping[str, Any]) -> bool:
     """Whether a request is for the log-probs of its prompt, and generates at most one token."""
-    given = {**body, **params} if isinstance(params := body.get("sampling_params"), dict) else body
-    scores = given.get("prompt_logprobs") is not None or given.get("echo")
-    scores = scores or given.get("logprob_start_len") not in (None, -1)
-    return (
-        bool(scores)
-        and not body.get("stream")
-        and given.get("max_tokens", given.get("max_new_tokens")) in (0, 1)
+    params = body.get("sampling_params")
+    given = {**body, **params} if isinstance(params, dict) else body
+    scores_prompt = (
+        given.get("prompt_logprobs") is not None
+        or bool(given.get("echo"))
+        or given.get("logprob_start_len") not in (None, -1)
     )
+    max_tokens = given.get("max_tokens", given.get("max_new_tokens"))
+    return scores_prompt and not body.get("stream") and max_tokens in (0, 1)
 
 
 def obstacles(settings: Mapping[str, Any], *, penalises_prompt: bool) -> dict[str, str]:
-    """The settings among these that a continued request could not honour: a name for each kind.
+    """Returns the obstacles among these settings: for each kind, the name of one setting of that kind.
 
-    A continued request has the tokens so far in its prompt. vLLM's repetition penalty counts the prompt, and
-    SGLang's does not. Presence and frequency penalties never do.
+    `penalises_prompt` says whether the server's repetition penalty counts the prompt, and so the tokens so
+    far. vLLM's does, and SGLang's does not. Presence and frequency penalties never do.
     """
-    # vLLM's render may show private fields, which follow from the others.
+    # vLLM's render route may show private fields, which start with "_" and follow from the others.
     found = {
         _KINDS.get(name, SETTING): name
         for name, value in settings.items()

@@ -1,4 +1,12 @@
-"""What the servers' streams of tokens have in common. A server's reply is untrusted input."""
+"""What the token streams of vLLM and SGLang have in common.
+
+A `Stream` is one streamed request, with the parser of its events. It turns each event into a `Piece`: some
+tokens, with what the server said about them. A call that is interrupted has pieces from several requests,
+which the gateway joins into one reply. A *label* is the server's own name for its weights, its
+`weight_version`, whereas a *version* is our number for them.
+
+A server's reply is untrusted input, so parse it inside `parsing()`.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,8 +19,9 @@ from rl_checkpoint.errors import BadStreamError, EngineError
 
 Json = dict[str, Any]
 
-VLLM, SGLANG = "vllm", "sglang"
-"""What each server gives as the owner of its models."""
+# What each server gives as the owner of its models. These also serve as our names for the kinds of server.
+VLLM = "vllm"
+SGLANG = "sglang"
 UNLABELLED = "default"
 """The `weight_version` of weights that nobody has named, on both servers."""
 BROKEN_CHARACTER = "\ufffd"
@@ -23,15 +32,19 @@ _FLOOR = -9999
 
 
 class Piece(NamedTuple):
-    """Some tokens that arrived together, with the server's own text and fields. The gateway stores these."""
+    """Tokens that arrived together, with the server's own text and fields. The gateway stores these."""
 
     ids: list[int]
     text: str | None
     """None where the server gives no text."""
     rows: list[list[Any]]
-    """The route's lists that have an entry for each token, such as log-probs. They are empty if not given."""
+    """One list for each name in the stream's `ROWS`, with an entry for each token, such as its log-prob.
+
+    A list is empty if the server has not given it.
+    """
     fields: Json | None = None
-    """The reply's other fields, in a call's first and last pieces. The last has `finish_reason`."""
+    """The reply's other fields. A call's first and last pieces have them, and the last has `finish_reason`.
+    """
     version: int | None = None
     """Our number for the weights that drew the tokens, if it is known."""
     label: str | None = None
@@ -39,16 +52,17 @@ class Piece(NamedTuple):
 
     @property
     def ends(self) -> bool:
+        """Whether this is the last piece of its answer."""
         return bool(self.fields and self.fields.get("finish_reason"))
 
 
 def fields_of(pieces: Iterable[Piece]) -> Json:
-    """Later fields override earlier ones."""
+    """Merges the pieces' fields. Later ones override earlier ones."""
     return {name: value for piece in pieces if piece.fields for name, value in piece.fields.items()}
 
 
 def joined(pieces: Sequence[Piece]) -> Piece:
-    """One piece for all, with the label of the first."""
+    """Concatenates pieces into one, which has the label of the first."""
     if len(pieces) == 1:
         return pieces[0]
     texts = [piece.text for piece in pieces if piece.text is not None]
@@ -63,7 +77,7 @@ def joined(pieces: Sequence[Piece]) -> Piece:
 
 
 def unfinished_match(text: str, strings: Iterable[str]) -> int:
-    """How many of the text's last characters could be the beginning of one of the strings."""
+    """Returns how many of the text's last characters could be the beginning of one of the strings."""
     lengths = (
         length for string in strings for length in range(1, len(string)) if text.endswith(string[:length])
     )
@@ -71,7 +85,10 @@ def unfinished_match(text: str, strings: Iterable[str]) -> int:
 
 
 def spans(runs: Iterable[tuple[object, int]]) -> list[Json]:
-    """Joins neighbouring runs of tokens that have the same version. Each run is a version and a length."""
+    """Turns runs of tokens, each a version and a length, into spans with `version`, `start` and `end`.
+
+    Neighbouring runs with the same version become one span.
+    """
     found: list[Json] = []
     for version, group in groupby(runs, lambda run: run[0]):
         start = found[-1]["end"] if found else 0
@@ -80,7 +97,12 @@ def spans(runs: Iterable[tuple[object, int]]) -> list[Json]:
 
 
 def labelled_spans(pieces: Sequence[Piece], fields: Json, newest_version: int) -> list[Json] | None:
-    """The `weight_versions` of all pieces. Those in `fields` cover only the last request's tokens."""
+    """Returns the `weight_versions` field for a call of several requests, or None if the server gives none.
+
+    The spans in `fields` are exact, but cover only the last request's tokens. Each earlier token gets the
+    label of its piece. A piece with no label gets the last request's first label if it is of
+    `newest_version`.
+    """
     if not (own := fields.get("weight_versions")):
         return None if own is None else []
     labels = [
@@ -94,7 +116,7 @@ def labelled_spans(pieces: Sequence[Piece], fields: Json, newest_version: int) -
 
 
 def relabelled(piece: Piece, labels: Mapping[str, str]) -> Piece:
-    """The piece, with the new label for each old one wherever the server has named its weights."""
+    """Returns the piece with each label in it replaced as `labels` says, from old to new."""
     fields = dict(piece.fields or {})
     if fields.get("weight_version") in labels:
         fields["weight_version"] = labels[fields["weight_version"]]
@@ -107,7 +129,7 @@ def relabelled(piece: Piece, labels: Mapping[str, str]) -> Piece:
 
 
 class ErrorEventError(EngineError):
-    """A stream has ended with an error. The error's code stands in for the HTTP status."""
+    """A stream has ended with an error event. `status` is the error's code, or else 500."""
 
     def __init__(self, event: Json) -> None:
         super().__init__(event)
@@ -122,12 +144,18 @@ class NoTokenIdsError(EngineError):
 
 
 class Stream(ABC):
-    """One streamed request for one sample: its `body`, and a parser of its events. It does no I/O.
+    """One streamed request for one sample, and the parser of its events. It does no I/O.
 
-    `limit` is the number of tokens that the body asks for. `is_first` says that the sample has no tokens yet.
+    Each route that streams tokens has a subclass. `client.read_pieces` feeds it the events.
+
+    Args:
+        body: The request's JSON body.
+        limit: The number of tokens that the body asks for, if it has a limit.
+        is_first: Whether the sample has no tokens yet, so that this is its first request.
     """
 
     path: ClassVar[str]
+    """The route that the request goes to."""
     PROMPT: ClassVar[str]
     """The field of the body that has the prompt's ids."""
     SETTINGS: ClassVar[str | None] = "sampling_params"
@@ -148,24 +176,40 @@ class Stream(ABC):
         self.count = 0
         """How many tokens have come."""
         self.counted = 0
-        """How many of them the server's own count has confirmed."""
+        """How many of those the server's own count has confirmed."""
         self.is_over = False
+        """Whether the server has said that the request has ended."""
         self.has_ended_with_a_token = False
+        """Whether the reason "stop" came in the same event as a token. Some servers send it later."""
 
     def set_chunk_size(self, tokens: int) -> None:
         """Asks for that many tokens in each event but the first and the last, whatever the body asked for."""
         settings = self.body if self.SETTINGS is None else self.body[self.SETTINGS]
         given = settings.get("stream_interval")
-        # A size that is not valid is left for the server to refuse.
-        if tokens > 1 if given is None else type(given) is int and given > 0:
+        is_valid = type(given) is int and given > 0  # An invalid value is left for the server to refuse.
+        if is_valid or (given is None and tokens > 1):
             settings["stream_interval"] = tokens
 
     @abstractmethod
     def read(self, event: Json) -> Piece:
-        """What the event adds. It raises `TransientError` if another request may do better."""
+        """Parses the next event.
+
+        Args:
+            event: The event's JSON data.
+
+        Returns:
+            What the event adds to the answer.
+
+        Raises:
+            TransientError: The stream has gone wrong, and another request may do better.
+            EngineError: The event reports an error, or shows that the server cannot serve the request.
+        """
 
     def _add(self, tokens: int, counted: int | None) -> None:
-        """Checks the tokens so far against the server's own count, where the event has one."""
+        """Counts new tokens. Raises `BadStreamError` if that exceeds the limit or differs from `counted`.
+
+        `counted` is the server's own count so far, if the event has one.
+        """
         self.count += tokens
         if counted not in (None, self.count):
             problem = f"the server counts {counted}"
@@ -179,32 +223,68 @@ class Stream(ABC):
     @staticmethod
     @abstractmethod
     def logprobs(piece: Piece) -> Sequence[float]:
-        """The log-probs of the piece's tokens. They are empty if the request has not asked for them."""
+        """Reads the log-probs of the sampled tokens.
+
+        Args:
+            piece: A piece of this kind of stream.
+
+        Returns:
+            One log-prob for each token, or none if the request has not asked for them.
+        """
 
     @staticmethod
     @abstractmethod
     def top_logprobs(piece: Piece) -> list[dict[int, float]]:
-        """For each token, the log-probs of the likeliest tokens by id."""
+        """Reads the log-probs of the likeliest tokens.
+
+        Args:
+            piece: A piece of this kind of stream.
+
+        Returns:
+            For each token, those log-probs by token id.
+        """
 
     @staticmethod
     def masks(piece: Piece) -> Sequence[Sequence[int]]:
-        """For each token, the ids that truncation left."""
+        """Reads the sampling masks.
+
+        Args:
+            piece: A piece of this kind of stream.
+
+        Returns:
+            For each token, the ids that min-p, top-k and top-p left. It is empty if the route gives no masks.
+        """
         return ()
 
     @staticmethod
     @abstractmethod
     def ending(fields: Json | None) -> tuple[str | None, str | int | None]:
-        """Why a reply with these fields has ended, and at which stop string or token."""
+        """Reads how an answer has ended.
+
+        Args:
+            fields: The `fields` of its last piece.
+
+        Returns:
+            The finish reason, and the stop string or token that matched. Either may be None.
+        """
 
     @staticmethod
     @abstractmethod
     def ended(reason: str, stop: str | None = None) -> Json:
-        """The fields of a reply that we have ended ourselves."""
+        """Writes an ending in the server's form, for an answer that we have ended ourselves.
+
+        Args:
+            reason: The finish reason.
+            stop: The stop string that matched, if any.
+
+        Returns:
+            The `fields` for the answer's last piece.
+        """
 
 
 @contextmanager
 def parsing() -> Iterator[None]:
-    """Turns what a reply of the wrong shape raises into an `EngineError`."""
+    """Turns the errors that parsing a reply of the wrong shape raises into an `EngineError`."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -212,4 +292,5 @@ def parsing() -> Iterator[None]:
 
 
 def logprob(value: float | None) -> float:
+    """Reads a log-prob from JSON, in which the servers have stand-ins for -inf."""
     return -math.inf if value is None or value <= _FLOOR else float(value)

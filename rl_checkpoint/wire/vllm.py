@@ -1,4 +1,8 @@
-"""vLLM's two streams of tokens, the choices that a client gets for them, and its way to score a prompt."""
+"""vLLM's protocol: its two routes that stream tokens, and its requests for expert routes and scores.
+
+This module only builds requests and parses replies. `streams.py` explains pieces, and `vllm_chat.py` has the
+chat route.
+"""
 
 import base64
 import io
@@ -14,9 +18,9 @@ from rl_checkpoint.wire.streams import ErrorEventError, Json, NoTokenIdsError, P
 ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0, "top_k": 1}
 """Greedy settings, in the form that an engine with `return_sampling_mask` accepts too."""
 RESET_CACHE = "/reset_prefix_cache?reset_running_requests=true&reset_external=true"
-"""`reset_external` also drops the KV that was offloaded to the CPU or to disk."""
+"""The route that resets the prefix cache. `reset_external` also drops KV that was offloaded."""
 ABORT_PATHS = ("/inference/v1/abort_requests", "/abort_requests")
-"""A server has the first with `--enable-scale-out`, and the second in development mode."""
+"""The routes that abort requests. The first needs `--enable-scale-out`, and the second development mode."""
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 """Asks for a stream with the server's own count of the tokens so far in every event."""
@@ -25,7 +29,7 @@ _DETAILS = ("prompt_tokens_details", "completion_tokens_details")
 
 
 class Fields(NamedTuple):
-    """What the `fields` of a piece say, on either stream. The first piece has only the model."""
+    """A typed view of the `fields` of a vLLM piece. A call's first piece has only the model."""
 
     model: str | None
     finish_reason: str | None
@@ -41,8 +45,8 @@ class Fields(NamedTuple):
         return cls._make(map((fields or {}).get, cls._fields))
 
 
-class _Choices(Stream):
-    """Each event has one choice, or only the usage."""
+class _ChoicesStream(Stream):
+    """A stream in OpenAI's form, in which each event has one choice, or only the token counts."""
 
     def __init__(self, body: Json, limit: int | None, *, is_first: bool = True) -> None:
         super().__init__(body | _STREAM, limit, is_first=is_first)
@@ -53,7 +57,8 @@ class _Choices(Stream):
         return event.get("request_id") or event.get("id")
 
     @abstractmethod
-    def _rows(self, choice: Json) -> list[Any]: ...
+    def _rows(self, choice: Json) -> list[Any]:
+        """Returns the choice's per-token lists, in the order of `ROWS`."""
 
     def _has_rows(self, choice: Json) -> bool:
         return bool(choice.get("logprobs") or choice.get("sampling_mask"))
@@ -93,18 +98,18 @@ class _Choices(Stream):
         return {"finish_reason": reason, "stop_reason": stop}
 
 
-class Completions(_Choices):
-    """`/v1/completions`, which other servers offer too."""
+class CompletionsStream(_ChoicesStream):
+    """A streamed request to `/v1/completions`, which other servers offer too."""
 
     path = "/v1/completions"
     PROMPT = "prompt"
     SETTINGS = None
     ROWS = ("token_logprobs", "tokens", "top_logprobs")
     IDS_ONLY = {"return_token_ids": True, "return_tokens_as_token_ids": True}  # noqa: RUF012
-    """Asks for ids in the place of text, which `top_logprobs` needs."""
+    """Fields that ask for token ids, also in place of the tokens' text, which `top_logprobs` needs."""
 
     def _request_id(self, event: Json) -> str | None:
-        """The engine has a request for each prompt, and numbers them."""
+        """vLLM's engine has a request for each prompt of a completion, and appends its index to the id."""
         return f"{event['id']}-0" if event.get("id") else None
 
     def _rows(self, choice: Json) -> list[Any]:
@@ -127,14 +132,16 @@ class Completions(_Choices):
 
     @classmethod
     def logprobs_object(cls, piece: Piece, offset: int) -> tuple[Json, int]:
-        """A choice's `logprobs` for a piece whose text begins at `offset`, and the offset of the next."""
+        """Builds a choice's `logprobs` for a piece whose text begins at `offset`. Also returns the next
+        offset.
+        """
         rows = dict(zip(cls.ROWS, piece.rows or ([], [], []), strict=True))
         *offsets, end = accumulate(map(len, rows["tokens"]), initial=offset)
         return rows | {"text_offset": offsets}, end
 
 
-class Tokens(_Choices):
-    """vLLM's own route from token ids to token ids. Only it gives sampling masks."""
+class TokenIdStream(_ChoicesStream):
+    """A streamed request to vLLM's *token route*, which takes and gives ids. Only it has sampling masks."""
 
     path = "/inference/v1/generate"
     PROMPT = "token_ids"
@@ -160,31 +167,36 @@ class Tokens(_Choices):
 
 
 def routes_request(ids: Any, first: int) -> Json:
-    """Asks `/v1/completions` for the expert routes of `ids` from row `first` on, which no stream has."""
+    """Returns the body that asks `/v1/completions` for the expert routes of `ids` from row `first` on.
+
+    vLLM gives routes only in a reply that is not streamed.
+    """
     return ONE_TOKEN | {"prompt": ids, "routed_experts_prompt_start": first}
 
 
 def routes_of(reply: Json) -> tuple[str | None, str | None]:
-    """The encoded routes in the reply to that request, and why the request ended."""
+    """Returns the encoded routes in the reply to `routes_request`, and the request's finish reason."""
     (choice,) = reply["choices"]
     return choice.get("routed_experts"), choice.get("finish_reason")
 
 
 def decoded_routes(encoded: str) -> np.ndarray:
+    """Decodes expert routes, which vLLM sends as a NumPy file in base64."""
     routes: np.ndarray = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
     return routes
 
 
 def was_reset(reply: Json) -> bool:
-    """Reads the reply to `RESET_CACHE`. One that is empty counts as a success."""
+    """Whether the reply to `RESET_CACHE` reports success. An empty reply does."""
     return reply != {"success": False}
 
 
 def scoring_request(ids: list[int]) -> Json:
+    """Returns the body that asks `/v1/completions` for the log-probs of `ids`."""
     return ONE_TOKEN | {"prompt": ids, "prompt_logprobs": 0}
 
 
 def scores_of(reply: Json, ids: list[int]) -> list[float]:
-    """The log-prob of each of `ids` but the first, from the reply to that request."""
+    """Returns the log-prob of each of `ids` but the first, from the reply to `scoring_request`."""
     rows = reply["choices"][0]["prompt_logprobs"]
     return [logprob(row[str(token)]["logprob"]) for token, row in zip(ids[1:], rows[1:], strict=True)]

@@ -1,6 +1,10 @@
-"""The little that we read of a reply that is recorded whole, on any route: its events, end and length.
+"""Reads and patches replies that the gateway records whole, as bytes, because it cannot continue them.
 
-A *frame* is the bytes of one server-sent event, with the blank line that ends it.
+The gateway needs little from such a reply: whether it has ended or was aborted, and how many tokens it has.
+These functions find that in the formats of completions, chats, SGLang, OpenAI's responses and Anthropic's
+messages.
+
+A *frame* is the bytes of one server-sent event, with the blank line that ends it, or else a whole body.
 """
 
 import re
@@ -16,19 +20,22 @@ _COUNT = re.compile(rb'(?<!\\)"(?:completion|output)_tokens": ?(\d{1,7})\b')
 
 
 def event_of(frame: bytes) -> Json | None:
+    """Returns the JSON data of a server-sent event, or None if the frame has none."""
     return json_object(found[1]) if (found := _DATA.search(frame)) else None
 
 
 def with_event(frame: bytes, event: Json) -> bytes:
+    """Returns the frame with `event` in place of its data."""
     return _DATA.sub(lambda _: b"data: " + encoded(event), frame, count=1)
 
 
 def error_in(event: Json) -> bool:
+    """Whether an event reports an error, in any of the formats."""
     return is_error(event) or event.get("type") == "response.failed"
 
 
 def has_tokens(event: Json) -> bool:
-    """Whether the model has run for the event. A server sends others as soon as it has the request."""
+    """Whether the event shows that the model has run. A server sends others as soon as it has the request."""
     return bool(event.get("choices") or event.get("meta_info")) or str(event.get("type")).endswith("delta")
 
 
@@ -42,14 +49,18 @@ def may_be_last(event: Json) -> bool:
 def was_aborted(frames: Iterable[bytes]) -> bool:
     """Whether a body, or one of a stream's events, says that the server has aborted the request."""
     for frame in frames:
-        if any(word in frame for word in (b'"abort"', b'"cancelled"')) or _is_of_messages(frame):
-            value = event_of(frame) or json_object(b'{"choices":%b}' % frame if frame[:1] == b"[" else frame)
+        # Parsing every frame would be slow, so those without any telling word are skipped.
+        if b'"abort"' in frame or b'"cancelled"' in frame or _is_of_messages(frame):
+            # SGLang answers a batch with a list, which is wrapped to look like a reply with choices.
+            body = b'{"choices":%b}' % frame if frame[:1] == b"[" else frame
+            value = event_of(frame) or json_object(body)
             if value and _says_aborted(value):
                 return True
     return False
 
 
 def _is_of_messages(frame: bytes) -> bool:
+    """Whether a frame may be in the format of `/v1/messages`, where only a missing reason shows an abort."""
     return b'"message"' in frame or b'"message_delta"' in frame
 
 
@@ -67,12 +78,18 @@ def _statuses(value: Json) -> list[Any]:
 
 
 def token_count(frames: list[bytes]) -> int:
-    """The server's own count, or 0 if the reply has none."""
-    return next((sum(map(int, found)) for found in map(_COUNT.findall, reversed(frames)) if found), 0)
+    """Returns the server's own count of generated tokens, from the last frame that has one, or else 0."""
+    for frame in reversed(frames):
+        if counts := _COUNT.findall(frame):
+            return sum(map(int, counts))
+    return 0
 
 
 def with_fields(body: bytes, fields: bytes) -> bytes:
-    """Adds the fields of one JSON object to another, or to the last of a list."""
+    """Adds the fields of the JSON object `fields` to the object `body`, or to the last of a list.
+
+    The bytes are spliced, so that the rest of the body stays exactly as the server sent it.
+    """
     end = re.search(rb"(?<=[^{\s])\s*\}\s*\]?\s*$", body[-64:])
     if not (end and body.lstrip()[:1] in (b"{", b"[")):
         return body
@@ -81,7 +98,7 @@ def with_fields(body: bytes, fields: bytes) -> bytes:
 
 
 def with_last_fields(frames: list[bytes], fields: bytes) -> list[bytes]:
-    """Adds fields to the last event that ends an answer."""
+    """Adds fields to a stream's last event, not counting one that has only the token counts."""
     for at in reversed(range(len(frames))):
         if (found := _DATA.search(frames[at])) and b'"choices":[]' not in found[1]:
             marked = frames[at].replace(found[1], with_fields(found[1], fields))
@@ -90,8 +107,13 @@ def with_last_fields(frames: list[bytes], fields: bytes) -> list[bytes]:
 
 
 def with_labels(frame: bytes, labels: Json) -> bytes:
-    """A response repeats its request's labels, such as `metadata`. A replay must repeat the new ones."""
-    value = (event := event_of(frame)) or json_object(frame) or {}
+    """Puts a new request's labels, such as `metadata`, into a stored frame of `/v1/responses`.
+
+    A response repeats the labels of its request, so a replayed one must repeat those of the request that it
+    now answers.
+    """
+    event = event_of(frame)
+    value = event or json_object(frame) or {}
     response = value.get("response") if event else value
     if not response or all(response.get(name, label) == label for name, label in labels.items()):
         return frame
@@ -100,7 +122,7 @@ def with_labels(frame: bytes, labels: Json) -> bytes:
 
 
 def empty_chunk(frames: list[bytes]) -> Json | None:
-    """A chunk that adds nothing, if these begin a chat's stream."""
+    """Returns a chunk that adds nothing to the answer, or None unless the frames begin a chat's stream."""
     event = next(filter(None, map(event_of, frames)), {})
     if event.get("object") != "chat.completion.chunk":
         return None

@@ -6,7 +6,7 @@ from tiny_llama import A, B, sentencepiece_tokenizer
 
 from rl_checkpoint import Capture, open_sink
 from rl_checkpoint.engines.model_facts import ModelFacts, decoder, text_after
-from rl_checkpoint.engines.resume import Request
+from rl_checkpoint.engines.resume import TurnRequest
 from rl_checkpoint.errors import CheckpointError
 
 EOS = 256
@@ -31,7 +31,7 @@ def request(*parts, prompt=b"Q:", limit=None, finish=None, facts=BYTES, **sampli
             capture.append("c", list(part), [-1.0] * len(part))
     if finish:
         capture.finish("c", finish)
-    return Request(capture.prefix("c"), facts)
+    return TurnRequest(capture.prefix("c"), facts)
 
 
 def ends(script, **options):

@@ -10,7 +10,7 @@ from scripted import WORDS, ScriptedWorker
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.capture.loop import SaveLoop
 from rl_checkpoint.rollouts import RolloutPool
-from rl_checkpoint.rollouts.position import Position
+from rl_checkpoint.rollouts.position import DatasetPosition
 
 SAMPLES, BATCH = 2, 2
 
@@ -30,13 +30,13 @@ def log_passes(log):
 
 
 def log_starting_over(log):
-    start_over = Position.start_over
+    start_over = DatasetPosition.start_over
 
     def logged(position, generation):
         log("start over", generation)
         start_over(position, generation)
 
-    Position.start_over = logged
+    DatasetPosition.start_over = logged
 
 
 def trainer(store, log, life, steps=None):

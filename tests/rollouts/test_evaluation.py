@@ -11,7 +11,7 @@ from test_pool_catch_up import Trainer
 
 from rl_checkpoint.rollouts import EpisodeError, EpisodeTimeoutError
 from rl_checkpoint.rollouts.evaluation import evaluation_key, weights_digest
-from rl_checkpoint.rollouts.position import Tasks
+from rl_checkpoint.rollouts.position import TaskSource
 
 HELD_OUT = [5_001, 5_002, 5_003]
 stuck = set()
@@ -111,7 +111,7 @@ class Question:
 def test_the_key_covers_every_tensor_task_and_bound_value():
     def key(weight=1.0, task="a", limit=5, top_k=1):
         weights = weights_digest({"model": {"layer": torch.tensor([0.5, weight], dtype=torch.bfloat16)}})
-        tasks = Tasks([*range(999), Question(task)], {"top_k": top_k})
+        tasks = TaskSource([*range(999), Question(task)], {"top_k": top_k})
         return evaluation_key(tasks, partial(max, limit), 1, weights)
 
     keys = [key(), key(weight=1.01), key(task="b"), key(limit=6), key(top_k=2)]
