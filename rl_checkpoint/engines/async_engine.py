@@ -260,7 +260,7 @@ class StreamingEngine(ABC):
         if must_restart := await why_restart(request, driver):
             prefix = as_restarted(prefix, request.sampling, turn_start)
             request = TurnRequest(prefix, driver.facts)
-        if prefix.metadata.get(TURN_END):  # That record is of an earlier turn, so it is cleared.
+        if prefix.metadata.get(TURN_END):  # The recorded end is of an earlier turn, so it is cleared.
             notes[TURN_END] = None
         routes = RouteCollector(prefix)
         submission = Submission(request, options, await seed_for(request, driver), stage, routes.rows)

@@ -6,8 +6,10 @@ The engine finds out what kind of server it has, and picks a driver: `VLLMServer
 
 import asyncio
 import dataclasses
+import hashlib
 import logging
 import math
+import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -108,12 +110,16 @@ class OpenAIEngine(ServerEngine):
             self._lora = self._lora or self._adapter
             return await SGLangDriver.at(self._client, facts, self._routes, server_versions=False)
         if listing.kind == VLLM:
-            driver = VLLMServerDriver(self._client, self._name, facts)
+            driver: CompletionsDriver = VLLMServerDriver(self._client, self._name, facts)
             driver.gives_routes = bool(self._routes)
-            return driver
-        if self._routes:
+        elif self._routes:
             raise EngineError(f"routes need vLLM or SGLang, and {self._root}{MODELS} names neither as owner")
-        return CompletionsDriver(self._client, self._name, facts)
+        else:
+            driver = CompletionsDriver(self._client, self._name, facts)
+        # What looked like a restart may have been a broken connection, which leaves the old cache in place.
+        if isinstance(self._last_driver, CompletionsDriver):
+            driver.weights_salt = self._last_driver.weights_salt
+        return driver
 
 
 class CompletionsDriver(Driver):
@@ -127,6 +133,8 @@ class CompletionsDriver(Driver):
         self._model = model
         self.facts = facts
         self._probe_cache = probes.ProbeCache()
+        self.weights_salt = ""
+        """Keeps requests from the prefix cache of older weights, if that could not be reset."""
 
     def check(self, request: TurnRequest, options: EngineOptions) -> None:
         check_limits(request)
@@ -152,8 +160,17 @@ class CompletionsDriver(Driver):
         body |= {"prompt": request.ids.tolist(), "vllm_xargs": ProcessorArgument.of(request).extra_args()}
         return self._deltas(vllm.CompletionsStream(body, request.max_tokens), submission.options)
 
+    async def flush_cache(self) -> None:
+        """Gives later requests a new `cache_salt`, so that nothing in the prefix cache matches them."""
+        self.weights_salt = secrets.token_hex(16)
+
     def _shared_fields(self, options: EngineOptions) -> Json:
-        fields = {"priority": options.priority, "cache_salt": options.cache_salt}
+        salt = options.cache_salt
+        if self.weights_salt:  # The two salts are hashed together, because vLLM limits a salt's length.
+            salt = hashlib.sha256(
+                f"{self.weights_salt}{salt or ''}".encode(errors="surrogatepass")
+            ).hexdigest()
+        fields = {"priority": options.priority, "cache_salt": salt}
         given = {name: value for name, value in fields.items() if value is not None}
         return given | {"model": options.lora or self._model}
 
@@ -259,8 +276,10 @@ class VLLMServerDriver(CompletionsDriver):
         return Delta(finish_reason=reason, routes=routes, first_route=first)
 
     async def flush_cache(self) -> None:
+        """Resets the prefix cache. Only a vLLM in development mode can, so any other gets a new salt."""
         try:
             if not vllm.was_reset(await self._client.json(vllm.RESET_CACHE, {})):
                 raise EngineError("vLLM could not drop it")
         except EngineError as error:
-            log.warning("reset the server's prefix cache yourself when its weights change: %s", error)
+            log.info("the prefix cache was not reset, so later requests get a new cache_salt: %s", error)
+            await super().flush_cache()

@@ -14,6 +14,8 @@ from rl_checkpoint import Capture, config, restore
 from rl_checkpoint.engines import EngineError
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.vllm_request import PROBE_ANSWER
+from rl_checkpoint.wire.client import ServerClient
+from rl_checkpoint.wire.vllm import RESET_CACHE
 
 
 @pytest.fixture
@@ -312,6 +314,48 @@ def test_an_update_resets_the_cache_though_the_list_of_models_fails(server, capt
     server.listing = 200, json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]})
     asyncio.run(scenario())
     assert server.paths == ["/reset_prefix_cache?reset_running_requests=true&reset_external=true"]
+
+
+def salts_of_three_versions(server, capture):
+    """For each policy version, the `cache_salt` sent for two plain calls and one with a salt of its own."""
+
+    async def scenario():
+        async with OpenAIEngine(server.url, "m", capture) as engine:
+            for version in range(3):
+                if version:
+                    async with engine.weight_update(version):
+                        pass
+                for index, salt in enumerate([None, None, "tenant"]):
+                    capture.begin(call_id := f"{version}/{index}", [0], max_new_tokens=2)
+                    await engine.generate(call_id, cache_salt=salt)
+                    engine._leases.findings.clear()  # As if the server had restarted.
+
+    asyncio.run(scenario())
+    salts = [body.get("cache_salt") for body in server.requests if "vllm_xargs" in body]  # Not the probes.
+    assert len(salts) == 9
+    return salts[:3], salts[3:6], salts[6:]
+
+
+@pytest.mark.parametrize("owner", ["vllm", "proxy"])
+def test_new_weights_never_use_an_old_prefix_cache_that_cannot_be_reset(server, capture, owner):
+    server.listing = 200, json.dumps({"data": [{"id": "m", "owned_by": owner}]})
+    versions = salts_of_three_versions(server, capture)
+    refused_resets = [path for path in server.paths if path.startswith("/reset_prefix_cache")]
+    assert len(refused_resets) == (2 if owner == "vllm" else 0)
+    assert versions[0] == [None, None, "tenant"]
+    assert all(first == second != tenant for first, second, tenant in versions)
+    assert len({salt for salts in versions for salt in salts}) == 6
+
+
+def test_salts_stay_as_they_are_where_the_prefix_cache_is_reset(server, capture, monkeypatch):
+    send = ServerClient.json
+
+    async def with_a_reset_route(client, path, *arguments):
+        return {} if path == RESET_CACHE else await send(client, path, *arguments)
+
+    monkeypatch.setattr(ServerClient, "json", with_a_reset_route)
+    server.listing = 200, json.dumps({"data": [{"id": "m", "owned_by": "vllm"}]})
+    assert salts_of_three_versions(server, capture) == ([None, None, "tenant"],) * 3
 
 
 @pytest.mark.parametrize("logprob", [7.5, float("nan")])
