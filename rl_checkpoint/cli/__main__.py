@@ -1,3 +1,5 @@
+"""Runs the command as `python -m rl_checkpoint.cli`."""
+
 import sys
 
 from rl_checkpoint.cli.main import main

@@ -1,4 +1,4 @@
-"""The flags of `rl-checkpoint generate`."""
+"""`rl-checkpoint generate`: turns its flags into settings for the job in `rl_checkpoint.generate`."""
 
 import argparse
 import io
@@ -9,30 +9,30 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from rl_checkpoint.cli.report import Report
-from rl_checkpoint.cli.terminal import require
+from rl_checkpoint.cli.terminal import EventPrinter, require
 from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.engines import DEFAULT_BATCH_SIZE, DEFAULT_RETRIES, Sampling
 from rl_checkpoint.engines.sampling import LOGPROBS_MODES
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.generate.identity import Settings
+from rl_checkpoint.generate.identity import GenerateSettings
 from rl_checkpoint.generate.prompts.rows import ReadOptions
 from rl_checkpoint.generate.run import generate
 from rl_checkpoint.generate.samples import OUTPUT_KEYS
 
 _DEFAULT_DTYPE = "float32"
 _SAMPLING_FLAGS = {
-    "temperature": "0 is greedy",
-    "top_k": "sample among this many best tokens; 0 is off",
-    "top_p": "sample among the best tokens that hold this much probability",
-    "repetition_penalty": "weakens tokens seen in the prompt or the response; 1 is off",
-    "presence_penalty": "taken off the logit of a token already generated",
-    "frequency_penalty": "the same, for each time that it was generated",
-    "min_tokens": "tokens that must come before a sample may stop",
+    "temperature": "divides the logits before sampling; 0 is greedy",
+    "top_k": "sample only among this many likeliest tokens; 0 is off",
+    "top_p": "sample only among the likeliest tokens that hold this much probability; 1 is off",
+    "repetition_penalty": "above 1, makes tokens of the prompt or the response less likely; 1 is off",
+    "presence_penalty": "subtracted from the logit of each token that the response already has",
+    "frequency_penalty": "subtracted from a token's logit for each time that the response has it",
+    "min_tokens": "how many tokens a sample must have before it may stop",
 }
 
 
 def register(commands: "argparse._SubParsersAction[Any]") -> None:
+    """Adds the command and its flags to the parser."""
     parser = commands.add_parser(
         "generate",
         help="generate for a file of prompts; run it again after a kill, and it continues",
@@ -45,60 +45,96 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
         "--model",
         required=True,
         metavar="NAME",
-        help="a Hugging Face model's name or folder, or its name on --server",
+        help="a Hugging Face model's name or folder, or the model's name on --server (required)",
     )
-    parser.add_argument("--store", required=True, metavar="DIR", help="where this run's checkpoints go")
+    parser.add_argument(
+        "--store",
+        required=True,
+        metavar="DIR",
+        help="where this run's checkpoints go: a directory, or a URL such as s3://bucket/prefix (required)",
+    )
     parser.add_argument(
         "--out",
         required=True,
         type=Path,
         metavar="FILE",
-        help="JSON lines, written at the end; FILE.partial grows meanwhile",
+        help="gets one JSON line for each sample, at the end; FILE.partial grows until then (required)",
     )
-    _option(parser, "--samples", 1, "samples for each prompt", _positive(int))
-    _option(parser, "--max-new-tokens", 256, "for prompts that set none", _positive(int))
-    _option(parser, "--save-every", 5.0, "time between checkpoints", _positive(float), "SECONDS")
-    streaming = "time between writes of new tokens, which is all that a kill costs"
+    _option(parser, "--samples", 1, "how many samples to generate for each prompt", _positive(int))
+    _option(
+        parser, "--max-new-tokens", 256, "the most tokens in a sample, unless its row says", _positive(int)
+    )
+    _option(parser, "--save-every", 5.0, "the time between checkpoints", _positive(float), "SECONDS")
+    streaming = "the time between saves of new tokens; a kill loses only the tokens since the last"
     _option(parser, "--stream-every", STREAM_EVERY, streaming, _positive(float), "SECONDS")
     parser.add_argument(
         "--profile",
         metavar="NAME",
-        help="a site profile's name or file (default: $RL_CHECKPOINT_PROFILE, else this host's)",
+        help="the name or file of a site profile, which holds a cluster's scheduler and thread settings "
+        "(default: $RL_CHECKPOINT_PROFILE, else this host's)",
     )
-    parser.add_argument("--json", action="store_true", help="report progress as JSON lines on stdout")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="report progress as JSON lines on stdout (default: a bar on stderr)",
+    )
     _add_sampling(parser.add_argument_group("sampling"))
     engine = parser.add_argument_group("engine")
-    _option(engine, "--batch-size", DEFAULT_BATCH_SIZE, "samples decoding at once", _positive(int))
-    engine.add_argument("--device", help="a torch device (default: cuda if there is one, else cpu)")
+    _option(
+        engine, "--batch-size", DEFAULT_BATCH_SIZE, "how many samples are decoded at once", _positive(int)
+    )
+    engine.add_argument(
+        "--device", help="the torch device of a local model (default: cuda if there is one, else cpu)"
+    )
     engine.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help=f"in 16 bits, a resumed sample may go on differently (default: {_DEFAULT_DTYPE})",
+        help="the precision of a local model; in 16 bits, rounding can make a resumed sample differ from an "
+        f"uninterrupted one (default: {_DEFAULT_DTYPE})",
     )
     _add_server(parser.add_argument_group("server"))
 
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
-    kinds = "JSON lines, JSON or CSV, compressed or not; Parquet; or a saved Hugging Face dataset"
-    parser.add_argument("prompts", type=Path, metavar="PROMPTS", help=kinds)
-    group = parser.add_argument_group("prompts")
+    """Adds the prompts file, and the flags that `read_options` reads."""
+    kinds = "JSON lines, JSON, CSV or TSV, compressed or not; Parquet; Arrow; or a saved Hugging Face dataset"
+    parser.add_argument("prompts", type=Path, metavar="PROMPTS", help=f"the file of prompts: {kinds}")
+    group = parser.add_argument_group(
+        "prompts", "A KEY is a row's key or column, or a path with dots such as extra_info.index or turns.0."
+    )
     add = group.add_argument
     add(
         "--prompt-key",
         action="append",
         default=[],
         metavar="KEY",
-        help="holds the prompt; if repeated, the texts are joined (default: prompt, messages or prompt_ids)",
+        help="the key that holds the prompt; if repeated, a blank line joins the texts (default: prompt, "
+        "messages, prompt_ids or conversations)",
     )
-    add("--id-key", metavar="KEY", help="holds the id (default: id, else the row's index)")
+    add("--id-key", metavar="KEY", help="the key that holds the row's id (default: id, else the row's index)")
+    add(
+        "--rows-key",
+        metavar="KEY",
+        help="the key that holds the list of rows, if the file is one object around them (default: none)",
+    )
     add(
         "--carry",
         action="append",
         default=[],
         metavar="KEY[=NAME]",
-        help="is copied into the output, under NAME if given; may be repeated",
+        help="copy this key into the output, under NAME if given; may be repeated (default: none)",
     )
-    add("--chat", action="store_true", help="put plain text through the chat template, as a user's message")
+    add(
+        "--chat",
+        action="store_true",
+        help="put plain text through the chat template, as a user's message (default: send it as it is)",
+    )
+    add(
+        "--template-again",
+        action="store_true",
+        help="apply the chat template even to a user's message that looks like a whole templated prompt "
+        "(default: refuse such a row)",
+    )
     final = group.add_mutually_exclusive_group()
     for choice, text in [("continue", "continue it"), ("drop", "generate in its place")]:
         final.add_argument(
@@ -106,45 +142,81 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
             action="store_const",
             const=choice,
             dest="final_message",
-            help=f"if the last message is the assistant's, {text}",
+            help=f"if the last message is the assistant's, {text} (default: write another after it)",
         )
-    add("--encoding", type=_encoding, metavar="NAME", help="such as cp1252 or utf-16 (default: UTF-8)")
-    add("--no-quotes", action="store_true", help="double quotes in a CSV or TSV file are part of the text")
+    add(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="the encoding of a JSON or CSV file, such as cp1252 or utf-16 (default: UTF-8)",
+    )
+    add(
+        "--no-header",
+        action="store_true",
+        help="a CSV or TSV file has no header, so its columns are named 0, 1 and so on (default: it has one)",
+    )
+    add(
+        "--no-quotes",
+        action="store_true",
+        help="double quotes in a CSV or TSV file are part of the text (default: they may enclose a cell)",
+    )
 
 
 def _add_server(group: Any) -> None:
     group.add_argument(
         "--server",
         metavar="URL",
-        help="an OpenAI-compatible server, such as http://localhost:8000/v1; its key is $OPENAI_API_KEY",
+        help="generate on this OpenAI-compatible server, such as http://localhost:8000/v1, with the key in "
+        "$OPENAI_API_KEY (default: load the model in this process)",
     )
     group.add_argument(
-        "--tokenizer", metavar="NAME", help="for text in and out (default: --model's, if the input needs one)"
+        "--tokenizer",
+        metavar="NAME",
+        help="the Hugging Face name or folder of the served model's tokenizer (default: --model, if a prompt "
+        "is text or --stop is given)",
     )
     group.add_argument(
         "--retries",
         type=_positive(int),
         metavar="N",
-        help=f"of a request, while that brings no new token (default: {DEFAULT_RETRIES})",
+        help=f"how often in a row a request is retried without a new token (default: {DEFAULT_RETRIES})",
     )
 
 
 def _add_sampling(group: Any) -> None:
     group.add_argument(
-        "--seed", type=int, metavar="N", help="keys the sampling noise (default: the store's, else a new one)"
+        "--seed", type=int, metavar="N", help="the seed for sampling (default: the store's, else a new one)"
     )
     for name, text in _SAMPLING_FLAGS.items():
         default = getattr(Sampling(), name)
         _option(group, f"--{name.replace('_', '-')}", default, text, type(default))
-    group.add_argument("--stop", action="append", metavar="TEXT", help="ends a sample; may be repeated")
     group.add_argument(
-        "--stop-token-ids", action="extend", nargs="+", type=int, metavar="ID", help="end a sample"
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end a sample at this text; may be repeated (default: none)",
     )
-    group.add_argument("--logprobs-mode", choices=LOGPROBS_MODES, help="which log-probs (default: raw)")
-    group.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
+    group.add_argument(
+        "--stop-token-ids",
+        action="extend",
+        nargs="+",
+        type=int,
+        metavar="ID",
+        help="end a sample at any of these tokens (default: only at the model's end token)",
+    )
+    group.add_argument(
+        "--logprobs-mode",
+        choices=LOGPROBS_MODES,
+        help="which log-probs to record: raw are the model's own, tempered come after penalties and "
+        "temperature, and processed after top-k and top-p too (default: raw)",
+    )
+    group.add_argument(
+        "--ignore-eos", action="store_true", help="go on past the model's end token (default: stop)"
+    )
 
 
 def _option(group: Any, flag: str, default: float, text: str, parse: Any, metavar: str | None = None) -> None:
+    """Adds a flag that takes a number, with its default at the end of its help."""
     metavar = metavar or ("N" if isinstance(default, int) else "X")
     group.add_argument(
         flag, type=parse, default=default, metavar=metavar, help=f"{text} (default: %(default)s)"
@@ -152,6 +224,8 @@ def _option(group: Any, flag: str, default: float, text: str, parse: Any, metava
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """Returns a parser of a flag's value that accepts only a positive number of this kind."""
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -174,19 +248,29 @@ def _encoding(name: str) -> str:
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:
+    """Returns what the flags say about the prompts file. Raises if two output keys would share a name."""
     carry: dict[str, str] = {}
     for flag in args.carry:
         key, _, name = flag.partition("=")
         name = name or key
         if name in OUTPUT_KEYS or carry.setdefault(name, key) != key:
             raise InvalidValueError(f"the output already has a key {name!r}: use --carry {key}=NAME")
-    quotes = not args.no_quotes
     return ReadOptions(
-        args.prompt_key, args.id_key, carry, args.chat, quotes, args.final_message, args.encoding
+        prompt_keys=args.prompt_key,
+        id_key=args.id_key,
+        rows_key=args.rows_key,
+        carry=carry,
+        chat=args.chat,
+        template_again=args.template_again,
+        final_message=args.final_message,
+        header=not args.no_header,
+        quotes=not args.no_quotes,
+        encoding=args.encoding,
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    """Runs the job, and returns the exit status."""
     if args.server is None:
         _refuse_flags(args, ["tokenizer", "retries"], "needs --server")
         require("transformers", "torch", "transformers")
@@ -196,8 +280,10 @@ def run(args: argparse.Namespace) -> int:
         require("openai", "aiohttp", "msgspec")
     args.sampling = Sampling.from_dict({field.name: vars(args).get(field.name) for field in fields(Sampling)})
     args.reading = read_options(args)
-    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
-    with closing(Report(as_json=args.json)) as report:
+    settings = GenerateSettings(
+        **{field.name: getattr(args, field.name) for field in fields(GenerateSettings)}
+    )
+    with closing(EventPrinter(as_json=args.json)) as report:
         return generate(settings, report)
 
 

@@ -1,4 +1,8 @@
-"""The entry point. Each command's module has `register`, and imports nothing heavy until it runs."""
+"""The entry point of `rl-checkpoint`: parses the command line, and turns errors into one line and a status.
+
+Each command's module has a function `register`, which adds its parser. Those modules import nothing heavy,
+such as torch or Ray, until their command runs.
+"""
 
 import argparse
 import io
@@ -22,7 +26,7 @@ _EXTRAS = {"pyarrow": "[parquet]", "transformers": "[transformers]", "jinja2": "
 """The extras of the modules that `generate` needs only for some prompts files."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _OneLineParser(argparse.ArgumentParser):
     """Reports bad usage in one line, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
@@ -30,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
+    parser = _OneLineParser(
         prog="rl-checkpoint",
         description="Checkpoint generations while they decode, and continue them token for token.",
     )
@@ -42,9 +46,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status.
+    """Runs a command.
 
-    The status after an error is 1, unless the command sets another with `set_defaults(failure=...)`.
+    Args:
+        argv: The arguments after the program's name. The default is those of this process.
+
+    Returns:
+        The exit status. After an error it is 1, unless the command's parser has set another as the default
+        of `failure`. It is 2 where there is no store, 130 after Ctrl-C, and 141 after a closed pipe.
+
+    Raises:
+        SystemExit: After `--help` or `--version`, and with status 2 on bad usage.
     """
     args = argparse.Namespace(failure=1)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -59,17 +71,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader closed the pipe, as `head` does, which needs no message. Shells report SIGPIPE as 141.
         return 141
     except KeyboardInterrupt:
-        _say("interrupted")
+        _print_error("interrupted")
         return 130
     except Exception as error:
         if os.environ.get("RL_CHECKPOINT_TRACEBACK"):
             raise
-        _say(f"error: {_explain(error)}")
+        _print_error(f"error: {_explain(error)}")
         return 2 if isinstance(error, NoStoreError) else int(args.failure)
 
 
 def _flush() -> None:
-    """Flushes stdout. On failure it discards the rest, or Python would retry at exit and print the error."""
+    """Flushes stdout. If that fails, the rest is discarded, or Python would fail again at exit."""
     try:
         print(end="", flush=True)
     except OSError:
@@ -78,7 +90,7 @@ def _flush() -> None:
         raise
 
 
-def _say(text: str) -> None:
+def _print_error(text: str) -> None:
     with suppress(OSError):
         print(f"rl-checkpoint: {one_line(text)}", file=sys.stderr)
 

@@ -1,4 +1,8 @@
-"""What a user asks of a `generate` run, and what its store records so that no other run can continue it."""
+"""The settings of a `generate` run, and the check that a store is continued only by the run that began it.
+
+Each checkpoint's state records the run's identity: its prompts, its model, and every flag that changes the
+output. Continuing with another identity would mix samples of two different jobs in one output file.
+"""
 
 import secrets
 from collections.abc import Iterator, Mapping
@@ -13,17 +17,24 @@ from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.prompts.rows import ReadOptions
 from rl_checkpoint.generate.samples import FileCounts, FinishedSamples
 
-Fingerprint = dict[str, Any] | None
-"""What `OpenAIEngine.fingerprint` gives. It is None for a local model, and for a server that cannot score."""
+ServerFingerprint = dict[str, Any] | None
+"""A server's log-probs for a fixed probe, which identify its weights. See `OpenAIEngine.fingerprint`.
+
+The value is None for a local model, and for a server that cannot score text.
+"""
 STATE_KEY = "rl-checkpoint generate"
+"""The entry of a checkpoint's state that holds the run's identity."""
 PROMPT_DIGEST = "prompt"
+"""The key in a call's metadata that holds the digest of the call's prompt."""
 REFUSED = "refused"
-"""This and `PROMPT_DIGEST` are keys in a call's metadata."""
+"""The key in a call's metadata that marks a call which the server refused."""
+_NEWER_RULES = "newer reading rules"
+"""The key in the identity that says by which rules the run reads its prompts. Older stores lack it."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Each field is the flag of the same name in docs/commands.md, or a group of flags."""
+class GenerateSettings:
+    """The flags of `rl-checkpoint generate`. `reading` and `sampling` each hold a group of flags."""
 
     prompts: Path
     reading: ReadOptions
@@ -34,7 +45,7 @@ class Settings:
     max_new_tokens: int
     sampling: Sampling
     seed: int | None
-    """If it is None, the run keeps its stored seed or else draws one, in place of `sampling.seed`."""
+    """None if `--seed` was not given. The run then keeps the store's seed, or else draws a new one."""
     save_every: float
     stream_every: float
     profile: str | None
@@ -46,14 +57,30 @@ class Settings:
     retries: int | None
 
 
-def files_in(state: Mapping[str, Any]) -> FileCounts:
+def sample_file_counts(state: Mapping[str, Any]) -> FileCounts:
+    """Returns which files of finished samples belong to the checkpoint that has this state."""
     return dict(state[STATE_KEY].get("files", {}))
 
 
-class RunIdentity:
-    """The prompts, the model and every flag that changes the output. A run may grow, and not change."""
+def began_under_older_rules(last: Checkpoint | None) -> bool:
+    """Whether the store has tokens of a run that an earlier release began.
 
-    def __init__(self, settings: Settings, prompts: PromptFile, finished: FinishedSamples) -> None:
+    That release read some rows differently. For example, it left out the tools beside a nested prompt. Such a
+    run goes on reading them that way, or else its own prompts file would count as changed.
+    """
+    if last is None or STATE_KEY not in last.state or last.state[STATE_KEY].get(_NEWER_RULES):
+        return False
+    calls = [*last.prefixes.values(), *last.later.values()]
+    return bool(sample_file_counts(last.state)) or any(len(call.token_ids) for call in calls)
+
+
+class RunIdentity:
+    """The prompts, the model and every flag that changes the output.
+
+    A later run on the same store may add prompts or samples, and may change nothing else.
+    """
+
+    def __init__(self, settings: GenerateSettings, prompts: PromptFile, finished: FinishedSamples) -> None:
         self._settings = settings
         self._prompts = prompts
         self._finished = finished
@@ -61,8 +88,8 @@ class RunIdentity:
         if settings.seed is None:
             self.sampling["seed"] = secrets.randbits(48)  # JSON readers that use floats keep up to 53 bits.
         self.model: dict[str, Any] = {}
-        """The result of `Model.identity`. It is empty at first, so `check` can run before the model loads."""
-        self.server_weights: Fingerprint = None
+        """The result of `Model.identity`. While this is empty, `check` compares all but the model."""
+        self.server_weights: ServerFingerprint = None
         self.is_complete = False
         """Whether the checkpoint that `check` last saw has every sample finished."""
         self.has_same_prompts = False
@@ -73,6 +100,7 @@ class RunIdentity:
         return flags | {"server": self._settings.server is not None, "logprobs_mode": None} | self.sampling
 
     def to_state(self) -> dict[str, Any]:
+        """Returns the state to save with each checkpoint."""
         return {
             STATE_KEY: {
                 "prompts digest": self._prompts.digest,
@@ -80,14 +108,18 @@ class RunIdentity:
                 "flags": self._flags(),
                 "model": self._settings.model,
                 "server weights": self.server_weights,
+                _NEWER_RULES: not self._settings.reading.older_rules,
                 **self.model,
             }
         }
 
     def check(self, last: Checkpoint | None) -> None:
-        """Takes the checkpoint's finished samples, its server's fingerprint, and its seed if none is given.
+        """Compares this run with the store's last checkpoint, and takes over what the run continues from.
 
-        Raises, naming each difference, if the checkpoint is of a run with other inputs.
+        That is the finished samples, the server's fingerprint, and the seed if none was given.
+
+        Raises:
+            InvalidValueError: The checkpoint is of a run with other inputs. The message names them.
         """
         if last is None:
             return
@@ -99,11 +131,12 @@ class RunIdentity:
         saved = last.state[STATE_KEY]
         if self._settings.seed is None:
             self.sampling["seed"] = saved["flags"]["seed"]
-        self._finished.load(files_in(last.state))
+        self._finished.load(sample_file_counts(last.state))
         calls = [*last.prefixes.values(), *last.later.values()]
         if not len(self._finished) and not any(len(call.token_ids) for call in calls):
             return  # There is nothing to continue, as after a wrong --model, so any run may have the store.
         self.server_weights = saved.get("server weights") or self.server_weights
+        # A call that has ended counts too, though its sample is in no file yet.
         ended = sum(call.finish_reason is not None and not self._finished.get(call.call_id) for call in calls)
         self.is_complete = len(self._finished) + ended >= self._settings.samples * len(self._prompts)
         flags = self._flags()
@@ -132,7 +165,7 @@ class RunIdentity:
             yield "the vocabulary or the chat template of --tokenizer has changed"
 
     def _prompt_differences(self, saved: Mapping[str, Any], calls: list[Prefix]) -> list[str]:
-        """Names the first prompt with samples that is gone, and the first that has changed."""
+        """Names the first prompt that has samples and is gone, and the first such prompt that changed."""
         found: dict[str, str] = {}
         for call_id, digest in self._stored_digests(saved, calls):
             prompt = self._prompts.find(call_id)
@@ -151,10 +184,11 @@ class RunIdentity:
     def _stored_digests(
         self, saved: Mapping[str, Any], calls: list[Prefix]
     ) -> Iterator[tuple[str, str | None]]:
-        """The call id and the prompt's digest of each sample that a changed prompt would make worthless."""
+        """Yields the call id and the stored prompt digest of each sample whose prompt must not change."""
         for sample in self._finished.between(0, len(self._finished)):
             yield sample.call_id, sample.prompt_digest
-        # Release 0.1.0 kept the digests in the state, and none in a call. A digest covers its prompt's id.
+        # Release 0.1.0 listed the digests in the state, and kept none in a call. A digest covers its
+        # prompt's id, so a prompt is unchanged if its digest is anywhere in that list.
         listed = set(saved.get("prompts", "").split())
         for call in calls:
             if call.finish_reason is None and (not len(call.token_ids) or call.metadata.get(REFUSED)):

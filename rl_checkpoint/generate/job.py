@@ -2,7 +2,7 @@
 
 Invariant: each sample is one call with a fixed id, and the store keeps it when it is finished. So no
 position in the prompts file is saved: a sample that the store lacks has not begun, and the output is
-built from the samples alone.
+built from the samples alone. A *call* is the library's word for one generation.
 """
 
 import asyncio
@@ -19,11 +19,11 @@ from typing import Any, Protocol
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved
 from rl_checkpoint.config import DEFAULT_TIMEOUT
 from rl_checkpoint.errors import EngineError, SaveError
-from rl_checkpoint.generate.identity import PROMPT_DIGEST, REFUSED, RunIdentity, Settings
-from rl_checkpoint.generate.models import Engine, Model
+from rl_checkpoint.generate.identity import PROMPT_DIGEST, REFUSED, GenerateSettings, RunIdentity
+from rl_checkpoint.generate.models import JobEngine, Model
 from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.prompts.rows import Prompt
-from rl_checkpoint.generate.samples import FinishedSamples, Sample
+from rl_checkpoint.generate.samples import FinishedSamples, StoredSample
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.output import whole_file
@@ -31,42 +31,56 @@ from rl_checkpoint.runtime.pool import spawn
 from rl_checkpoint.site.preemption import Preemption
 
 _STEP = 0
-"""The weights never change, so this is every checkpoint's step and policy version. Each replaces the last."""
+"""The weights never change, so every checkpoint has this step and policy version, and replaces the last."""
 _POLL_SECONDS = 0.1
 _PARTIAL_OUTPUT_SECONDS = 1.0
-"""How long the rows that the partial output still lacks may hold up an exit."""
+"""How long an exit may wait for `OUT.partial` to get the rows that it still lacks."""
 _ROW_STATUSES = (400, 413, 422)
 """The HTTP statuses that refuse one row. Others, such as that of a wrong key, would meet every request."""
 _MOST_REFUSALS = 1_000
 """If this many requests are refused before any has finished, the cause is not in their rows."""
 
 
-class Report(Protocol):
-    """Takes the events that docs/commands.md lists, from any thread."""
+class EventReporter(Protocol):
+    """Tells the user what a run is doing. Any thread may call it."""
 
-    def __call__(self, event: str, **fields: Any) -> None: ...
+    def __call__(self, event: str, **fields: Any) -> None:
+        """Reports an event.
+
+        Args:
+            event: "started", "recovered", "progress", "saved", "warning", "stopped" or "done".
+            **fields: The event's fields, under the names that `--json` prints.
+
+        Raises:
+            OSError: The output cannot be written, as when its reader has closed the pipe.
+        """
 
     def warn(self, message: str) -> None:
-        """Never raises, so that a background thread can call it."""
+        """Reports a warning. It never raises, so that a background thread can call it.
+
+        Args:
+            message: The warning's text.
+        """
 
 
 def partial_path(out: Path) -> Path:
+    """Returns the file that gets each finished sample while the run goes on."""
     return Path(f"{out}.partial")
 
 
-class Job:
+class GenerateJob:
     """Generates every sample that is not finished yet. Call `restore`, and then `run`."""
 
     def __init__(
         self,
-        settings: Settings,
+        settings: GenerateSettings,
         model: Model,
         prompts: PromptFile,
         finished: FinishedSamples,
         identity: RunIdentity,
         checkpointer: Checkpointer,
         preemption: Preemption,
-        report: Report,
+        report: EventReporter,
     ) -> None:
         self._settings = settings
         self._model = model
@@ -79,19 +93,20 @@ class Job:
         self._warn_once = lru_cache(report.warn)
         self._capture = checkpointer.capture("generate")
         self._calls = settings.samples * len(prompts)
-        self._engine: Engine | None = None
+        self._engine: JobEngine | None = None
         self._refused = 0
         self._refused_requests = 0
         self._first_refusal = ""
         self.saver = Saver(self._save, settings.save_every, report.warn)
         self._saved_state: dict[str, Any] = {}
-        # Both count from the start of `finished`: the samples that a checkpoint holds, in its calls or its
-        # files, and those whose calls the capture no longer holds.
+        # `finished` is in the order of finishing. A checkpoint holds its first `_durable` samples, as calls
+        # or in files. The calls of its first `_released` samples have been removed from the capture.
         self._durable = 0
         self._released = 0
         self._released_tokens = 0
 
     def restore(self) -> None:
+        """Resumes the calls of the store's last checkpoint, and reports what was recovered."""
         last = self._checkpointer.restore([self._capture])
         if last is None:
             self._report("started", calls=self._calls, seed=self._identity.sampling["seed"])
@@ -108,14 +123,14 @@ class Job:
         for call_id in [*last.prefixes, *last.later]:
             if (prefix := finder.find(call_id, self._is_needed)) is None:
                 continue
-            if PROMPT_DIGEST not in prefix.metadata:  # Release 0.1.0 wrote it.
+            if PROMPT_DIGEST not in prefix.metadata:  # Release 0.1.0 kept no digest in a call.
                 self._capture.update(
                     call_id, metadata={PROMPT_DIGEST: self._prompts.of_call(call_id).digest()}
                 )
             if prefix.finish_reason is None:
                 partial_lengths.append(len(prefix.token_ids))
             else:
-                self._finished.add(Sample.of(prefix, self._prompts.of_call(call_id)))
+                self._finished.add(StoredSample.of(prefix, self._prompts.of_call(call_id)))
         self._report(
             "recovered",
             calls=self._calls,
@@ -126,7 +141,7 @@ class Job:
         )
 
     def _is_needed(self, stored: Prefix) -> bool:
-        """False for a restored call that is empty, is already in a file, or whose prompt has changed.
+        """Whether to resume a stored call: not if it is empty, is in a file, or has a changed prompt.
 
         The identity check lets a prompt change only if the server refused it.
         """
@@ -137,7 +152,12 @@ class Job:
         return stored.metadata.get(PROMPT_DIGEST) in (None, prompt.digest())
 
     def run(self) -> None:
-        """Generates, and writes the output. On a pre-emption, it saves and writes no output."""
+        """Generates, and writes the output. On a pre-emption, it saves and writes no output.
+
+        Raises:
+            SaveError: The store cannot be written at the start.
+            EngineError: The server failed, or refused some samples. Refusals still leave an output.
+        """
         began = time.monotonic()
         if len(self._finished) < self._calls and not self._preemption.requested:
             if behind := self._save().behind:  # A store that cannot be written fails before the first token.
@@ -149,10 +169,10 @@ class Job:
         seconds = time.monotonic() - began
         out = self._settings.out
         with whole_file(out) as file:
-            file.writelines(f"{json.dumps(row)}\n".encode() for row in self._rows())
+            file.writelines(f"{json.dumps(row)}\n".encode() for row in self._output_rows())
         partial_path(out).unlink(missing_ok=True)
         self._report(
-            "done", calls=len(self._finished), generated=self._generated, seconds=seconds, out=str(out)
+            "done", calls=len(self._finished), generated=self._tokens_generated, seconds=seconds, out=str(out)
         )
         if self._refused:
             raise EngineError(
@@ -161,7 +181,7 @@ class Job:
             )
 
     @property
-    def _generated(self) -> int:
+    def _tokens_generated(self) -> int:
         return self._engine.tokens_generated if self._engine else 0
 
     async def _generate_until_stopped(self) -> None:
@@ -185,8 +205,8 @@ class Job:
             "progress",
             calls=self._calls,
             finished=len(self._finished),
-            generated=self._generated,
-            tokens_per_second=self._generated / max(time.monotonic() - began, 1e-9),
+            generated=self._tokens_generated,
+            tokens_per_second=self._tokens_generated / max(time.monotonic() - began, 1e-9),
         )
 
     async def _generate_all(self) -> None:
@@ -201,7 +221,10 @@ class Job:
                 raise errors.exceptions[0] from None
 
     def _begin_unfinished(self) -> Iterator[tuple[Prompt, str]]:
-        """Yields each call that is left. It begins only then, so waiting samples add nothing to a save."""
+        """Yields the prompt and id of each call that is not finished.
+
+        A call is begun in the capture only when a task takes it, so waiting samples add nothing to a save.
+        """
         restored = set(self._capture.calls())
         for prompt in self._prompts:
             request = None
@@ -218,7 +241,8 @@ class Job:
                     )
                 yield prompt, call_id
 
-    async def _generate(self, engine: Engine, calls: Iterator[tuple[Prompt, str]]) -> None:
+    async def _generate(self, engine: JobEngine, calls: Iterator[tuple[Prompt, str]]) -> None:
+        """Generates one call after another, until the iterator that all tasks share is empty."""
         for prompt, call_id in calls:
             length = len(self._capture.prefix(call_id).prompt_ids)
             context = await engine.context_length()
@@ -235,10 +259,10 @@ class Job:
                 self._refused_requests += 1
                 self._leave_out(prompt, call_id, str(error).removeprefix(f"call {call_id!r}: "))
             else:
-                self._finished.add(Sample.of(self._capture.prefix(call_id), prompt))
+                self._finished.add(StoredSample.of(self._capture.prefix(call_id), prompt))
 
     def _leave_out(self, prompt: Prompt, call_id: str, cause: str) -> None:
-        """Gives up a sample that the server cannot take. Any tokens that it has stay, for the next run."""
+        """Gives up a sample that the server cannot take. Its tokens, if any, are kept for the next run."""
         refusal = f"{prompt.where}: {cause}"
         self._refused += 1
         self._first_refusal = self._first_refusal or refusal
@@ -251,12 +275,12 @@ class Job:
             self._capture.release(call_id)
 
     def _save(self) -> Saved:
-        """Saves a checkpoint, and then releases the calls that are in the files of samples that it names."""
+        """Saves a checkpoint, and then releases the calls whose samples it now has in files."""
         began = time.monotonic()
         finished_before = len(self._finished)
         self._finished.write_files()
         state = self._identity.to_state()
-        # It gets no list of `calls`: a call that began after the list was made would be dropped as trained.
+        # `save` gets no list of `calls`, because it would drop a call that began after the list was made.
         saved = self._checkpointer.save(
             _STEP,
             [self._capture],
@@ -279,7 +303,7 @@ class Job:
             self._released_tokens += sample.tokens
         return saved
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def _output_rows(self) -> Iterator[dict[str, Any]]:
         for prompt in self._prompts:
             for call_id in prompt.call_ids(self._settings.samples):
                 if sample := self._finished.get(call_id):

@@ -1,6 +1,7 @@
 """The model of a `generate` run, in this process or on a server.
 
-Each kind imports its libraries on first use: a server needs no torch, and a local model needs no aiohttp.
+Each kind of model imports its libraries on first use, because a run on a server needs no torch, and a local
+run needs no aiohttp.
 """
 
 import asyncio
@@ -24,21 +25,23 @@ from rl_checkpoint.errors import (
     WeightsError,
 )
 from rl_checkpoint.generate import pretrained
-from rl_checkpoint.generate.identity import Fingerprint, Settings
+from rl_checkpoint.generate.identity import GenerateSettings, ServerFingerprint
 from rl_checkpoint.generate.prompts.rows import Prompt
 
 if TYPE_CHECKING:
     from rl_checkpoint.engines.openai import OpenAIEngine
 
 
-class Engine(Protocol):
+class JobEngine(Protocol):
     """What the job uses of `TransformersEngine` and `OpenAIEngine`."""
 
     tokens_generated: int
 
-    async def context_length(self) -> int | None: ...
+    async def context_length(self) -> int | None:
+        """Returns the most tokens that a prompt and its response may have, or None if that is unknown."""
 
-    async def generate(self, call_id: str) -> str: ...
+    async def generate(self, call_id: str) -> str:
+        """Generates a call of the engine's capture to its end, and returns the finish reason."""
 
 
 class Model(ABC):
@@ -46,27 +49,46 @@ class Model(ABC):
 
     tokenizer: Any = None
     facts = ModelFacts()
-    """The limits that prompts are checked against before the run. Those of a server are not known then."""
+    """The limits that prompts are checked against before the run. A server's limits are unknown then."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: GenerateSettings, warn: Callable[[str], None]) -> None:
         self._settings = settings
         self._warn = warn
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """The entries of the run's state by which a later run tells that it has the same model."""
+        """Identifies the model.
+
+        Returns:
+            Entries for the run's state, by which a later run tells whether it has the same model.
+        """
 
     @abstractmethod
-    def engine(self, capture: Capture, fingerprint: Fingerprint) -> AbstractAsyncContextManager[Engine]:
-        """An engine that generates the calls of `capture`. One on a server holds it to `fingerprint`."""
+    def engine(
+        self, capture: Capture, fingerprint: ServerFingerprint
+    ) -> AbstractAsyncContextManager[JobEngine]:
+        """Opens an engine on the model.
+
+        Args:
+            capture: Holds the calls that the engine generates.
+            fingerprint: The weights that a server must have, or None not to compare them.
+
+        Returns:
+            A context manager that gives the engine, and closes it on exit.
+        """
 
     def check_sampling(self, sampling: Sampling) -> None:
+        """Raises InvalidValueError if the model cannot sample with these settings."""
         self.facts.check_sampling(sampling)
         if sampling.structured_outputs is not None and self._settings.server is None:
             raise InvalidValueError("a response_format or structured_outputs needs --server")
 
     def request(self, prompt: Prompt, sampling: dict[str, Any]) -> tuple[Sequence[int], dict[str, Any]]:
-        """The prompt's token ids, and `sampling` with the row's own settings. Raises for a bad row."""
+        """Returns the prompt's token ids, and `sampling` overridden by the row's own settings.
+
+        Raises:
+            InvalidValueError: The model cannot take the row. The message names the row's line.
+        """
         try:
             if prompt.sampling:
                 merged = Sampling.from_dict(sampling | prompt.sampling)
@@ -87,7 +109,7 @@ class Model(ABC):
 class LocalModel(Model):
     """A transformers model from a folder or the Hugging Face Hub."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: GenerateSettings, warn: Callable[[str], None]) -> None:
         import torch
 
         super().__init__(settings, warn)
@@ -103,7 +125,7 @@ class LocalModel(Model):
 
     @cached_property
     def _weights(self) -> Any:
-        """They load on first use, so that bad prompts are refused without waiting for them."""
+        """The model. It loads on first use, so that a bad prompt is refused before that long wait."""
         import torch
 
         name = self._settings.model
@@ -114,18 +136,19 @@ class LocalModel(Model):
             raise CheckpointError(f"{name} does not fit on {self._device} as {dtype}") from None
 
     def identity(self) -> dict[str, Any]:
-        """A hash of the weights and the vocabulary, but of no path: a model that moved is the same model."""
+        """Hashes the weights and the vocabulary, but no path, so a model that moved is the same model."""
         from rl_checkpoint.weights.digest import model_digest
 
         return {"fingerprint": model_digest(self._weights, pretrained.vocabulary_bytes(self.tokenizer))}
 
     @asynccontextmanager
-    async def engine(self, capture: Capture, fingerprint: Fingerprint) -> AsyncIterator[Engine]:
+    async def engine(self, capture: Capture, fingerprint: ServerFingerprint) -> AsyncIterator[JobEngine]:
         import torch
 
         from rl_checkpoint.engines.transformers import TransformersEngine
 
-        # The engine steps in the default executor. Each of its threads would start an OpenMP pool.
+        # The engine decodes in the loop's default executor. Each thread there would start an OpenMP pool
+        # of its own, so the executor gets only one.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         try:
             yield TransformersEngine(
@@ -138,7 +161,9 @@ class LocalModel(Model):
 class ServedModel(Model):
     """A model on an OpenAI-compatible server. It has a tokenizer only if one is named or needed."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None], *, needs_tokenizer: bool) -> None:
+    def __init__(
+        self, settings: GenerateSettings, warn: Callable[[str], None], *, needs_tokenizer: bool
+    ) -> None:
         from rl_checkpoint.wire.client import checked_url
 
         super().__init__(settings, warn)
@@ -157,8 +182,17 @@ class ServedModel(Model):
             entries["vocabulary"] = xxhash.xxh3_64_hexdigest(pretrained.vocabulary_bytes(self.tokenizer))
         return entries
 
-    async def fingerprint(self, stored: Fingerprint, *, is_complete: bool) -> Fingerprint:
-        """The fingerprint for the run to keep. Raises if the server's weights differ from `stored`."""
+    async def fingerprint(self, stored: ServerFingerprint, *, is_complete: bool) -> ServerFingerprint:
+        """Compares the server's weights with those of the run, and returns the fingerprint to store.
+
+        Args:
+            stored: The fingerprint in the run's last checkpoint, if any.
+            is_complete: Whether every sample is finished. The server may then be down.
+
+        Raises:
+            InvalidValueError: The server has other weights than `stored` describes.
+            EngineError: The server cannot be reached, and samples are left to generate.
+        """
         try:
             async with self._new_engine(Capture(open_sink("memory://")), retry=not is_complete) as engine:
                 found = await engine.fingerprint(stored)
@@ -176,7 +210,7 @@ class ServedModel(Model):
         return stored or found
 
     @asynccontextmanager
-    async def engine(self, capture: Capture, fingerprint: Fingerprint) -> AsyncIterator[Engine]:
+    async def engine(self, capture: Capture, fingerprint: ServerFingerprint) -> AsyncIterator[JobEngine]:
         async with self._new_engine(capture, retry=True) as engine:
             if fingerprint:  # The server may have been replaced while the store was read.
                 await engine.fingerprint(fingerprint)

@@ -1,6 +1,7 @@
-"""Loads from a folder or the Hugging Face Hub, and converts between text and token ids. It needs no torch.
+"""Loads Hugging Face models and tokenizers, and converts between prompts, token ids and text.
 
-transformers and jinja2 are imported on first use, since a run on token ids alone needs neither.
+transformers and jinja2 are imported on first use, since a run on token ids alone needs neither. Only loading
+a model's weights needs torch.
 """
 
 import json
@@ -17,11 +18,15 @@ from rl_checkpoint.generate.prompts.chat import Messages
 from rl_checkpoint.generate.prompts.rows import Prompt
 
 _STANDARD_KEYS = {"role", "content", "add_generation_prompt", "continue_final_message", "chat_template"}
-"""These take effect even if a chat template's source does not name them."""
+"""Keys of messages and template options that take effect even if the template's source never names them."""
 
 
 def load(auto_class: str, name: str, **options: Any) -> Any:
-    """Tries the local cache first, so that a restart needs no network and gets the same revision."""
+    """Calls `from_pretrained` of a class of transformers, such as "AutoTokenizer", with `options`.
+
+    The local cache is tried first, so that a restart needs no network and gets the same revision. Every
+    failure is raised as InvalidValueError.
+    """
     import transformers
 
     if name.startswith(("/", ".")) and not Path(name).is_dir():
@@ -39,18 +44,21 @@ def load(auto_class: str, name: str, **options: Any) -> Any:
 
 
 def vocabulary_bytes(tokenizer: Any) -> bytes:
-    """The vocabulary and the chat template, for hashing."""
+    """Returns the vocabulary and the chat template, for hashing."""
     return json.dumps([tokenizer.get_vocab(), tokenizer.chat_template], sort_keys=True).encode()
 
 
 def decode(tokenizer: Any, prompt_ids: list[int], token_ids: list[int]) -> str:
-    """The text that a response adds to its prompt."""
+    """Returns the text that a response adds to its prompt."""
     plain = partial(tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return text_after(plain, prompt_ids, token_ids)
 
 
 def encode(tokenizer: Any, prompt: Prompt, warn: Callable[[str], None]) -> Sequence[int]:
-    """The prompt's token ids. `tokenizer` may be None if the row gave them."""
+    """Returns the prompt's token ids. `tokenizer` may be None if the row gave them.
+
+    Raises InvalidValueError if the chat template refuses the messages, or leaves one out.
+    """
     content = prompt.content
     if isinstance(content, array):
         return content

@@ -1,4 +1,7 @@
-"""The start and the end of a `generate` run: the checks before any work, and the stop on a pre-emption."""
+"""The entry point of a `generate` run: the checks before any work, and the stop on a pre-emption.
+
+A pre-emption is a scheduler's signal or an approaching time limit. The generating itself is in `job.py`.
+"""
 
 import asyncio
 import os
@@ -13,8 +16,8 @@ from typing import Self
 
 from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.generate.identity import RunIdentity, Settings
-from rl_checkpoint.generate.job import Job, Report, partial_path
+from rl_checkpoint.generate.identity import GenerateSettings, RunIdentity, began_under_older_rules
+from rl_checkpoint.generate.job import EventReporter, GenerateJob, partial_path
 from rl_checkpoint.generate.models import LocalModel, Model, ServedModel
 from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.samples import FinishedSamples
@@ -26,7 +29,7 @@ from rl_checkpoint.site.preemption import Preemption
 from rl_checkpoint.site.profile import load_profile
 
 
-def generate(settings: Settings, report: Report) -> int:
+def generate(settings: GenerateSettings, report: EventReporter) -> int:
     """Runs the job to its end or to a pre-emption, and returns the exit status."""
     profile = load_profile(settings.profile)
     # Every library falls back on OMP_NUM_THREADS. If the user set it, the profile's more specific
@@ -42,7 +45,7 @@ def generate(settings: Settings, report: Report) -> int:
             report("stopped", reason=preemption.reason, status=preemption.exit_status)
 
     try:
-        with preemption, _Watchdog(preemption, report_stop) as watchdog:
+        with preemption, _ExitWatchdog(preemption, report_stop) as watchdog:
             _check_and_run(settings, config, preemption, watchdog, report)
     except SystemExit:
         if preemption.reason is None:
@@ -53,24 +56,30 @@ def generate(settings: Settings, report: Report) -> int:
 
 
 def _check_and_run(
-    settings: Settings, config: SaveConfig, preemption: Preemption, watchdog: "_Watchdog", report: Report
+    settings: GenerateSettings,
+    config: SaveConfig,
+    preemption: Preemption,
+    watchdog: "_ExitWatchdog",
+    report: EventReporter,
 ) -> None:
-    """Runs the checks, fastest first, and opens the store for writing only when all have passed."""
+    """Runs every check, and opens the store for writing only when all have passed."""
     for written in (settings.out, partial_path(settings.out)):
         if written.exists() and settings.prompts.exists() and written.samefile(settings.prompts):
             raise InvalidValueError(f"--out {settings.out} would overwrite the prompts")
     if settings.out.resolve() == Path(settings.store).resolve():
         raise InvalidValueError("--out and --store must be different paths")
+    store = open_folder(settings.store)
+    last = None
+    if store.exists():
+        # Opening the store for writing would stop a run that is still using it.
+        with Checkpointer(settings.store, read_only=True) as reader:
+            last = reader.restore()
+    settings = replace(settings, reading=replace(settings.reading, older_rules=began_under_older_rules(last)))
     warn_once = lru_cache(report.warn)  # Many rows may have the same fault.
     prompts = PromptFile(settings.prompts, settings.reading, warn_once)
     check_writable(settings.out)
-    store = open_folder(settings.store)
     finished = FinishedSamples(store, report.warn)
     identity = RunIdentity(settings, prompts, finished)
-    last = None
-    if store.exists():
-        with Checkpointer(settings.store, read_only=True) as reader:  # A run that is using it goes on.
-            last = reader.restore()
     identity.check(last)
 
     model: Model
@@ -85,20 +94,20 @@ def _check_and_run(
         for prompt in prompts:
             model.request(prompt, identity.sampling)
     identity.model = model.identity()
-    identity.check(last)
-    del last
+    identity.check(last)  # The first check could not compare the model, which was not loaded yet.
+    del last  # The job restores the calls itself, so this copy would only take up memory.
     if isinstance(model, ServedModel):
         comparing = model.fingerprint(identity.server_weights, is_complete=identity.is_complete)
         identity.server_weights = asyncio.run(comparing)
 
     with Checkpointer(settings.store, config=config) as checkpointer:
-        job = Job(settings, model, prompts, finished, identity, checkpointer, preemption, report)
+        job = GenerateJob(settings, model, prompts, finished, identity, checkpointer, preemption, report)
         job.restore()
         watchdog.save = job.saver.request
         job.run()
 
 
-class _Watchdog:
+class _ExitWatchdog:
     """Ends a process that is asked to stop while its main thread is too busy to notice.
 
     Loading a model, a long decoding step and a store that hangs cannot be interrupted safely. The store
@@ -108,9 +117,9 @@ class _Watchdog:
 
     def __init__(self, preemption: Preemption, report_stop: Callable[[], None]) -> None:
         self.save: Callable[[], futures.Future[bool]] | None = None
-        """Starts a save. While it is None, a pre-emption ends the process at once.
+        """Starts a save. While this is None, a pre-emption ends the process at once, with nothing saved.
 
-        So set it first, then check `Preemption.requested`, and only then generate the first token.
+        So the caller sets it first, then checks `Preemption.requested`, and only then generates a token.
         """
         self._preemption = preemption
         self._report_stop = report_stop

@@ -1,4 +1,7 @@
-"""The finished samples of a `generate` run, which move from its checkpoints to files in `samples/`.
+"""The finished samples of a `generate` run, and the files in the store's `samples/` that hold them.
+
+A sample is first a call in the checkpoint. Once enough are finished, they move into a file, so that
+checkpoints do not grow with the job.
 
 Invariant: a sample's call is released only after a checkpoint has named the file that holds it. So a kill at
 any moment leaves the sample in one place or both, and a file that no checkpoint names is never read.
@@ -24,6 +27,7 @@ from rl_checkpoint.sinks.base import Folder
 
 FILE_SAMPLES = 1_000
 FILE_TOKENS = 2**20
+"""A file is written as soon as it would hold `FILE_SAMPLES` samples, or this many tokens."""
 OUTPUT_KEYS = ("id", "sample", "token_ids", "logprobs", "text", "finish_reason")
 _SAMPLES = codec.Kind("file of samples", b"RLCG")
 _READS_AT_ONCE = 4
@@ -32,7 +36,7 @@ FileCounts = Mapping[str, int]
 """How many files of samples each process has written. A file is named `<process>-<number>`."""
 
 
-class Sample(NamedTuple):
+class StoredSample(NamedTuple):
     """A finished sample. Its fields, in this order, are part of the stored format."""
 
     call_id: str
@@ -45,6 +49,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, prefix: Prefix, prompt: Prompt) -> Self:
+        """Returns the sample that a finished call of `prompt` holds."""
         return cls(
             prefix.call_id,
             prompt.digest(),
@@ -59,7 +64,7 @@ class Sample(NamedTuple):
         return len(self.token_ids) // 4
 
     def row(self, prompt: Prompt, tokenizer: Any) -> dict[str, Any]:
-        """The sample's line in the output. It has no text if `tokenizer` is None."""
+        """Returns the sample's line in the output. Its text is None if `tokenizer` is None."""
         number = int(self.call_id.rpartition("/")[2])
         token_ids = np.frombuffer(self.token_ids, "<u4").tolist()
         logprobs = np.frombuffer(self.logprobs, "<f4").tolist()
@@ -69,7 +74,7 @@ class Sample(NamedTuple):
 
 
 class FinishedSamples:
-    """Every finished sample, in a table on this machine's disk. Those in a file come first."""
+    """Every finished sample, in a temporary table. Those that are in a file of the store come first."""
 
     def __init__(self, store: Folder, warn: Callable[[str], None]) -> None:
         self._store = store
@@ -84,19 +89,22 @@ class FinishedSamples:
     def __len__(self) -> int:
         return len(self._table)
 
-    def get(self, call_id: str) -> Sample | None:
+    def get(self, call_id: str) -> StoredSample | None:
+        """Returns the call's sample, or None if the call is not finished."""
         stored = self._table.get(call_id)
-        return None if stored is None else Sample(*codec.unpack(stored))
+        return None if stored is None else StoredSample(*codec.unpack(stored))
 
-    def between(self, start: int, stop: int) -> Iterator[Sample]:
-        return (Sample(*codec.unpack(stored)) for stored in self._table.values(start, stop))
+    def between(self, start: int, stop: int) -> Iterator[StoredSample]:
+        """Yields the samples from position `start` up to `stop`, in the order in which they were added."""
+        return (StoredSample(*codec.unpack(stored)) for stored in self._table.values(start, stop))
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: StoredSample) -> None:
+        """Adds a sample, unless its call already has one."""
         if self._table.add(sample.call_id, codec.pack(sample)):
             self.tokens += sample.tokens
 
     def load(self, files: FileCounts) -> None:
-        """Reads those of a checkpoint's files that it has not read yet. Call it before any `add`."""
+        """Adds the samples of a checkpoint's files, but for files already read. Call this before `add`."""
         for found in read_files(self._store, files, skip=self.files):
             if isinstance(found, Damage):
                 self._warn(f"the {found}, so its samples are generated again unless they already were")
@@ -113,7 +121,7 @@ class FinishedSamples:
             len(self) - self.samples_in_files >= FILE_SAMPLES
             or self.tokens - self.tokens_in_files >= FILE_TOKENS
         ):
-            samples: list[Sample] = []
+            samples: list[StoredSample] = []
             tokens = 0
             for sample in self.between(self.samples_in_files, len(self)):
                 samples.append(sample)
@@ -123,14 +131,14 @@ class FinishedSamples:
             number = self.files.get(self._writer, 0)
             folder = self._store.child("samples")
             folder.make()
-            # If this fails and yet lands, the next try writes the same bytes, which a folder allows.
+            # A put may raise and yet be stored. The retry then writes the same bytes, which is allowed.
             folder.put(f"{self._writer}-{number}", codec.seal(_SAMPLES, {"samples": samples}).parts)
             self.files[self._writer] = number + 1
             self.samples_in_files += len(samples)
             self.tokens_in_files += tokens
 
 
-def read_files(store: Folder, files: FileCounts, skip: FileCounts) -> Iterator[list[Sample] | Damage]:
+def read_files(store: Folder, files: FileCounts, skip: FileCounts) -> Iterator[list[StoredSample] | Damage]:
     """Yields the samples of each file that is in `files` and not in `skip`, or what is wrong with it."""
     folder = store.child("samples")
     names = [f"{writer}-{n}" for writer in files for n in range(skip.get(writer, 0), files[writer])]
@@ -140,12 +148,12 @@ def read_files(store: Folder, files: FileCounts, skip: FileCounts) -> Iterator[l
         yield from map_ahead(partial(_read_file, folder), names, _READS_AT_ONCE, Deadline(Clock()))
 
 
-def _read_file(folder: Folder, name: str) -> list[Sample] | Damage:
+def _read_file(folder: Folder, name: str) -> list[StoredSample] | Damage:
     path = f"{folder.location}/{name}"
     try:
         header = codec.unseal(_SAMPLES, folder.get(name)).header
         with codec.decoding(_SAMPLES):
-            return [Sample(*fields) for fields in codec.unpack(header)["samples"]]
+            return [StoredSample(*fields) for fields in codec.unpack(header)["samples"]]
     except KeyError:
         return Damage("file of samples", path)
     except DamagedError as error:

@@ -1,4 +1,8 @@
-"""A table in a temporary file, for what would otherwise fill the memory of a long job."""
+"""A key-value table in a temporary SQLite file.
+
+`generate` keeps its prompts and its finished samples in such tables, so that its memory does not grow with
+the length of the job. Nothing here is durable: a restart fills the tables again.
+"""
 
 import sqlite3
 import threading
@@ -12,10 +16,10 @@ _ROWS_AT_ONCE = 64
 
 
 class ScratchTable:
-    """Values by key, in the order in which they were added. Any thread may use it."""
+    """Values by key, in the order in which they were added. Any thread may use the table."""
 
     def __init__(self) -> None:
-        # With no name, SQLite unlinks its file at once, so that not even a kill leaves it behind.
+        # SQLite unlinks the file of a nameless database at once, so not even a kill leaves it behind.
         self._database = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._database.close).atexit = False
         self._lock = threading.RLock()
@@ -27,7 +31,7 @@ class ScratchTable:
         return self._count
 
     def add(self, key: str, value: bytes) -> bool:
-        """Returns False, and changes nothing, if the key is taken."""
+        """Adds a value and returns True. Returns False, and changes nothing, if the key is taken."""
         with self._lock:
             self._execute("INSERT OR IGNORE INTO items VALUES (?, ?)", key, value)
             before = self._count
@@ -35,10 +39,12 @@ class ScratchTable:
             return self._count > before
 
     def get(self, key: str) -> bytes | None:
+        """Returns the key's value, or None if the table lacks the key."""
         found = self._execute("SELECT value FROM items WHERE key = ?", key)
         return found[0][0] if found else None
 
     def values(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+        """Yields the values from position `start` up to `stop`, which by default is the end."""
         stop = self._count if stop is None else stop
         for first in range(start, stop, _ROWS_AT_ONCE):
             query = "SELECT value FROM items WHERE rowid > ? AND rowid <= ? ORDER BY rowid"

@@ -8,6 +8,8 @@ from completions_server import END, Server, after, chunk
 
 from rl_checkpoint import config
 from rl_checkpoint.cli.main import main
+from rl_checkpoint.generate import run
+from rl_checkpoint.generate.identity import STATE_KEY, RunIdentity
 
 FILES = ["generate", "p.jsonl", "--store", "store", "--out", "out.jsonl"]
 
@@ -85,3 +87,55 @@ def test_log_probs_of_another_stage_are_refused_and_the_mode_cannot_change(serve
     assert main(server.command) == 0
     assert main([*server.command, "--logprobs-mode", "tempered"]) == 1
     assert "--logprobs-mode was None and is now 'tempered'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "said"),
+    [
+        ({"prompt": [{"role": "user", "content": "<|im_start|>user\nHi"}]}, [], "goes on as it began"),
+        (
+            {"responses_create_params": {"input": [{"role": "user", "content": "Hi"}], "temperature": 0.5}},
+            ["--prompt-key=responses_create_params.input"],
+            "responses_create_params.temperature",
+        ),
+    ],
+)
+def test_a_store_of_an_earlier_release_keeps_the_meaning_of_its_rows(
+    server, tiny_model, monkeypatch, capsys, row, flags, said
+):
+    Path("p.jsonl").write_text(json.dumps(row))
+    command = [*server.command, *flags, f"--tokenizer={tiny_model}", "--max-new-tokens=3"]
+    to_state = RunIdentity.to_state
+
+    def as_released(identity):
+        state = to_state(identity)
+        del state[STATE_KEY]["newer reading rules"]
+        return state
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(run, "began_under_older_rules", lambda last: True)
+        earlier.setattr(RunIdentity, "to_state", as_released)
+        assert main(command) == 0
+    for samples in (2, 3):  # The second of these reads a state that this release wrote.
+        capsys.readouterr()
+        assert main([*command, f"--samples={samples}"]) == 0
+        assert said in capsys.readouterr().err
+        assert len(rows()) == samples and server.prompts == [server.prompts[0]] * samples
+
+
+def test_a_new_store_keeps_the_newer_rules(server, tiny_model, capsys):
+    Path("p.jsonl").write_text(
+        json.dumps({"responses_create_params": {"input": "Hi", "max_output_tokens": 2}})
+    )
+    for samples in (1, 2):
+        assert main([*server.command, f"--tokenizer={tiny_model}", f"--samples={samples}"]) == 0
+        assert [len(row["token_ids"]) for row in rows()] == [2] * samples
+    with Path("p.jsonl").open("a") as file:
+        print(
+            "",
+            json.dumps({"prompt": [{"role": "user", "content": "[INST] Hi [/INST]"}]}),
+            sep="\n",
+            file=file,
+        )
+    assert main([*server.command, f"--tokenizer={tiny_model}", "--samples=2"]) == 1
+    assert "line 2: a user's message is already a templated prompt" in capsys.readouterr().err

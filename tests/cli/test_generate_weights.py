@@ -11,7 +11,7 @@ from scripted_server import ScriptedServer, weights_of
 from rl_checkpoint import Checkpointer, config
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.generate.identity import STATE_KEY
-from rl_checkpoint.generate.job import Job
+from rl_checkpoint.generate.job import GenerateJob
 
 
 @pytest.fixture(params=["vllm", "sglang"])
@@ -80,8 +80,8 @@ def test_every_save_holds_the_fingerprint(server, monkeypatch):
 
 def test_a_server_that_is_replaced_after_the_check_gives_no_token(server, monkeypatch):
     assert generate(server, 1) == 0
-    restore = Job.restore
-    monkeypatch.setattr(Job, "restore", lambda job: (server.restart(5), restore(job)))
+    restore = GenerateJob.restore
+    monkeypatch.setattr(GenerateJob, "restore", lambda job: (server.restart(5), restore(job)))
     server.requests.clear()
     assert generate(server, 2) == 1 and not server.requests
 

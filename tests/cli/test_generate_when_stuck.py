@@ -21,19 +21,19 @@ COMMAND = ["generate", "p.jsonl", "--store=store", "--out=out.jsonl", "--model=m
 HANG = """
 import os, signal, sys, time
 from rl_checkpoint import Checkpointer
-from rl_checkpoint.cli import main, report
+from rl_checkpoint.cli import main, terminal
 from rl_checkpoint.generate import run
 
 def hang(*_, **__):
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(3600)
 
-def at_three_tokens(action, tell=report.Report.__call__):
+def at_three_tokens(action, tell=terminal.EventPrinter.__call__):
     def told(self, event, **fields):
         tell(self, event, **fields)
         if fields.get("generated") == 3:
             action()
-    report.Report.__call__ = told
+    terminal.EventPrinter.__call__ = told
 
 def jam_the_store():
     Checkpointer.save = hang

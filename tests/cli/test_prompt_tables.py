@@ -108,6 +108,8 @@ def test_a_code_page_is_named_and_never_guessed(tmp_path):
     ("text", "cause"),
     [
         ("prompt\nHello, world\n", "line 2: 2 cells under a header of 1"),
+        ("prompt\nHello,\n", "line 2: 2 cells under a header of 1.*double quotes"),
+        ("prompt,answer\nHello, world,\n", "line 2: 3 cells under a header of 2"),
         ('prompt,id\n"a,1\nb,2\n', "line 2: not valid CSV"),
         ("prompt,prompt\na,b\n", "the column 'prompt' twice"),
         ("prompt,id\n,1\n", "line 2: prompt is empty"),
@@ -176,10 +178,16 @@ def test_a_wrong_key_is_refused(tmp_path, flag, cause):
     [
         ("p.csv", 'id,prompt,"a, b","a, b"\n1,  return x,a,b\n', [], ["  return x"], "ignoring these keys"),
         ("p.csv", 'id, prompt\n1, "a, b"\n', [], ["a, b"], ""),
-        ("p.csv", "prompt\nHello,\n", [], ["Hello"], "must be in double quotes"),
         ("p.tsv", 'id\tprompt\n1\t"To be"\n', [], ["To be"], "--no-quotes"),
         ("p.tsv", 'id\tprompt\n1\t"To be\n2\t5"\n', ["--no-quotes"], ['"To be', '5"'], ""),
-        ("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)}), [], [json.dumps(CHAT)], "is sent as it is"),
+        ("p.jsonl", json.dumps({"prompt": json.dumps(CHAT)}), [], [CHAT], ""),
+        (
+            "p.jsonl",
+            json.dumps({"prompt": f"{json.dumps(CHAT)} or [1]"}),
+            [],
+            [f"{json.dumps(CHAT)} or [1]"],
+            "",
+        ),
         ("p.csv.json", '[\n{"prompt": "a", "id": NaN}]', [], ["a"], ""),
         ("p.jsonl", '{"conversations": {"from": ["human"], "value": ["Hi"]}}', [], [CHAT], ""),
     ],

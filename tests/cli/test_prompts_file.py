@@ -7,6 +7,7 @@ import pytest
 from prompt_files import read_file
 
 from rl_checkpoint.errors import CheckpointError
+from rl_checkpoint.generate.prompts.json_rows import json_rows
 from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -72,7 +73,7 @@ def test_every_form_gives_the_same_prompts(tmp_path, form):
     ("line", "cause"),
     [
         (b'{"prompt": "a"', "not valid JSON"),
-        (b"just text", "not valid JSON"),
+        (b"just text", "not valid JSON: Expecting value at 'just text"),
         (b'"a"', "expected an object"),
         (b'{"text": "a"}', r'exactly one of .* it has \["text"\]'),
         (b'{"prompt": "a", "prompt_ids": [1]}', "exactly one of"),
@@ -105,7 +106,7 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         (b"", "holds no prompts"),
         (b" [ ]\n", "holds no prompts"),
         (b'[{"prompt": "a"}, {}]', r"line 1 \(item 2\)"),
-        (b'[{"prompt": "a"}', "not valid JSON: Incomplete"),
+        (b'[{"prompt": "a"}', "not valid JSON: cut short"),
         (b'[\n{"prompt": "a"},\n{"prompt": "\\ud83d"}]', r"line 3 \(item 2\): .*half of a character"),
         (b'[{"prompt": "a", "prompt": "b"}]', "appears twice"),
         (b'[{"prompt": "a"},\n{"prompt" "b"}]', r"line 2 \(item 2\): not valid JSON"),
@@ -115,7 +116,7 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PAR1\xff\x00", "damaged or cut short"),
         (b"prompt,id\na,b\n", "must end in .csv"),
-        (b'[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: not valid JSON: Additional data"),
+        (b'[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: not valid JSON: more follows"),
     ],
 )
 def test_a_bad_file_is_refused(tmp_path, data, cause):
@@ -139,3 +140,27 @@ def test_an_array_keeps_large_integers_and_text_that_says_nan(tmp_path):
         tmp_path, json.dumps([{"id": 2**64 - 1, "prompt": 'a " NaN \\', "x": 10**30}]).encode()
     )
     assert (prompt.id, prompt.content) == (2**64 - 1, 'a " NaN \\')
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_row_is_read_wherever_the_text_is_cut(indent):
+    rows = [{"prompt": 'é😀 " ]', "x": [-float("inf"), 1.5e-7, True, None]}] * 3
+    text = json.dumps(rows, indent=indent)
+    whole = list(json_rows(iter([text])))
+    assert [row for _, row in whole] == rows
+    for cut in range(1, len(text)):
+        assert list(json_rows(iter([text[:cut], text[cut:]]))) == whole
+        with pytest.raises(CheckpointError, match="not valid JSON"):
+            list(json_rows(iter([text[:cut]])))
+
+
+def test_an_array_is_read_as_its_rows_are_needed():
+    lines = iter(json.dumps([{"prompt": "a"}] * 1_000, indent=1).splitlines(keepends=True))
+    assert next(json_rows(lines)) == ("line 2 (item 1)", {"prompt": "a"})
+    assert len(list(lines)) > 2_990
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_a_bad_byte_far_into_the_file_is_named_by_its_line(tmp_path, end):
+    with pytest.raises(CheckpointError, match="line 3001: not UTF-8"):
+        read(tmp_path, (b'{"prompt": "a"}' + end) * 3_000 + b'{"prompt": "\xe9"}')

@@ -16,8 +16,8 @@ from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.cli.tune import sweeps
 from rl_checkpoint.cli.tune.sweeps import Point, Sweep
-from rl_checkpoint.cli.tune.trial import Trial
-from rl_checkpoint.cli.tune.writers import Writers
+from rl_checkpoint.cli.tune.trial import SaveTrial
+from rl_checkpoint.cli.tune.writers import WriterProcesses
 from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.sinks import open_folder
@@ -96,7 +96,7 @@ def test_rounds_are_interleaved_and_no_trial_starts_after_the_budget(budget, mea
 
     writers = SimpleNamespace(start=lambda trial: None, run=run)
     found = list(
-        sweeps.sweeps(writers, Trial(64, 1, 256, 4), Deadline(clock, budget), cores=2, max_writers=4)
+        sweeps.sweeps(writers, SaveTrial(64, 1, 256, 4), Deadline(clock, budget), cores=2, max_writers=4)
     )
     assert len(tried) <= budget
     assert [sweep.chosen.value for sweep in found if sweep.points] == [16, 4, 1, None][:measured]
@@ -107,7 +107,7 @@ def test_rounds_are_interleaved_and_no_trial_starts_after_the_budget(budget, mea
 def test_cuts_are_sized_to_the_budget(budget, calls):
     clock = ManualClock()  # A call takes a millisecond.
     writers = SimpleNamespace(run=lambda trial, timeout: clock.advance(trial.calls / 1000))
-    assert sweeps.fitting_calls(writers, Trial(1, 1, 256, 4), Deadline(clock, budget)) == calls
+    assert sweeps.fitting_calls(writers, SaveTrial(1, 1, 256, 4), Deadline(clock, budget)) == calls
 
 
 def start(*flags, **options):
@@ -145,7 +145,7 @@ def test_the_writers_end_when_tune_is_killed():
 
 @pytest.fixture
 def writers(tmp_path):
-    with closing(Writers(open_folder(tmp_path), SaveConfig(), check=lambda: None)) as writers:
+    with closing(WriterProcesses(open_folder(tmp_path), SaveConfig(), check=lambda: None)) as writers:
         yield writers
     assert not multiprocessing.active_children()
 
@@ -155,7 +155,7 @@ def writers(tmp_path):
 def test_a_writer_is_pinned_from_its_start(writers, monkeypatch, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     before = dict(os.environ)
-    (pool,) = writers.start(Trial(1, 1, 1, 1, threads=threads))
+    (pool,) = writers.start(SaveTrial(1, 1, 1, 1, threads=threads))
     at_start = pool.submit(Path("/proc/self/environ").read_text).result().split("\0")
     pinned = {entry for entry in at_start if entry.startswith(THREAD_VARIABLES)}
     assert pinned == {f"{name}={threads}" for name in THREAD_VARIABLES if threads}
@@ -164,12 +164,12 @@ def test_a_writer_is_pinned_from_its_start(writers, monkeypatch, threads):
 
 def test_a_writer_imports_nothing_from_the_working_directory(writers):
     Path("random.py").write_text("raise SystemExit(1)")
-    assert writers.run(Trial(1, 1, 1, 1), timeout=60) > 0
+    assert writers.run(SaveTrial(1, 1, 1, 1), timeout=60) > 0
 
 
 @pytest.mark.parametrize(("number", "said"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "did not answer")])
 def test_a_writer_that_dies_or_hangs_is_an_error(writers, monkeypatch, number, said):
-    trial = Trial(1, 1, 1, 1)
+    trial = SaveTrial(1, 1, 1, 1)
     (pool,) = writers.start(trial)
     os.kill(pool.submit(os.getpid).result(), number)
     if number == signal.SIGSTOP:

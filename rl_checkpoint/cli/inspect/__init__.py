@@ -1,1 +1,1 @@
-"""The commands that look inside a store: `ls`, `show`, `verify`, `export` and `gc`."""
+"""The commands that look inside a store: `ls`, `show`, `history`, `verify`, `export` and `gc`."""

@@ -1,4 +1,4 @@
-"""`rl-checkpoint export`: a checkpoint's calls in a file that appears whole or not at all."""
+"""`rl-checkpoint export`: writes a checkpoint's calls to a file, which appears whole or not at all."""
 
 import argparse
 import os
@@ -11,10 +11,8 @@ from typing import BinaryIO
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.packed_calls import PackedCalls
-from rl_checkpoint.cli.inspect.restart import as_restored
-from rl_checkpoint.cli.inspect.samples import warn_of_samples
-from rl_checkpoint.cli.inspect.steps import read_step
-from rl_checkpoint.cli.inspect.values import dumps, inert, plain
+from rl_checkpoint.cli.inspect.steps import as_restored, read_step, warn_of_samples
+from rl_checkpoint.cli.inspect.values import dumps, escaped, jsonable
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
@@ -28,17 +26,27 @@ _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq":
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that only `export` has."""
     parser.add_argument(
-        "--out", required=True, metavar="FILE", help="a local file; one that exists is replaced"
+        "--out",
+        required=True,
+        metavar="FILE",
+        help="the local file to write; one that exists is replaced (required)",
     )
-    parser.add_argument("--format", choices=["jsonl", "parquet"], help="(default: by the suffix of --out)")
     parser.add_argument(
-        "--salvage", action="store_true", help="export what remains of damaged calls, marked as damaged"
+        "--format", choices=["jsonl", "parquet"], help="the file's format (default: by the suffix of --out)"
+    )
+    parser.add_argument(
+        "--salvage",
+        action="store_true",
+        help="export what remains of damaged calls, marked as damaged (default: write nothing)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    reader, out = open_reader(args.store, args.sink), Path(args.out).expanduser()
+    """Writes the file, and returns the exit status."""
+    reader = open_reader(args.store, args.sink)
+    out = Path(args.out).expanduser()
     kind = args.format or _FORMATS.get(out.suffix.lower())
     if kind is None:
         raise InvalidValueError(
@@ -64,13 +72,14 @@ def run(args: argparse.Namespace) -> int:
         print(f"rl-checkpoint: warning: calls marked as damaged: {statuses['damaged']:,}", file=sys.stderr)
     if args.json:
         fields = {"step": step, "out": str(out), "format": kind, "calls": statuses.total()}
-        print(dumps(plain({"store": reader.store.location, **fields, "statuses": dict(statuses)})))
+        print(dumps(jsonable({"store": reader.store.location, **fields, "statuses": dict(statuses)})))
     else:
-        print(inert(f"Wrote {statuses.total():,} calls of step {step} to {out}."))
+        print(escaped(f"Wrote {statuses.total():,} calls of step {step} to {out}."))
     return 0
 
 
 def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[StoredCall]:
+    """Yields the calls to export, and counts them in `statuses`. Damage raises, unless `salvage` is set."""
     manifest = as_restored(reader, manifest)
     packed = PackedCalls(reader, manifest, skips_damage=salvage)
     for call in chain(calls_in(reader.checked_tokens_of(manifest), manifest.table), packed.read()):
@@ -81,18 +90,21 @@ def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[
             )
         statuses[call.status] += 1
         yield call
-    if statuses["damaged"]:
+    if statuses["damaged"]:  # What looks like damage may be a running job that has deleted this checkpoint.
         reader.check_still_kept(manifest.number)
 
 
 def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[StoredCall]) -> None:
     for call in calls:
-        file.write(f"{dumps({'step': step} | values.facts(call) | values.contents(call))}\n".encode())
+        file.write(
+            f"{dumps({'step': step} | values.summary_fields(call) | values.content_fields(call))}\n".encode()
+        )
 
 
 def _check_target(reader: Reader, out: Path) -> None:
-    """The store's folders may be links, and so may the target."""
-    store, target = reader.store, Path(os.path.realpath(out))
+    """Refuses an `--out` inside the store or its sink. Links are followed, since any path may be one."""
+    store = reader.store
+    target = Path(os.path.realpath(out))
     if not target.parent.is_dir():
         raise InvalidValueError(f"cannot write {out}: --out takes a local file in a folder that exists")
     folders = [
@@ -101,8 +113,8 @@ def _check_target(reader: Reader, out: Path) -> None:
     ]
     outside = reader.outside and abilities_of(reader.outside).location
     guarded = [folder for folder in (*folders, outside) if folder and os.path.isdir(folder)]
-    named_in = Path(os.path.realpath(out.parent))
-    for parent in {*target.parents, named_in, *named_in.parents}:
+    named_folder = Path(os.path.realpath(out.parent))
+    for parent in {*target.parents, named_folder, *named_folder.parents}:
         if any(os.path.samefile(parent, folder) for folder in guarded):
             raise InvalidValueError(f"cannot write {out}: it lies inside the store or its sink")
     check_writable(out)

@@ -1,10 +1,15 @@
-"""`rl-checkpoint history`: what has happened to a store, and what each restart kept and lost."""
+"""`rl-checkpoint history`: lists a store's starts and saves, and what each restart kept and lost.
+
+A restart keeps tokens in three ways. It *restores* those of the last save, and *rolls forward* those that
+the same weights drew after it. Those of later steps, whose weights were not saved, count again as the trainer
+*catches up* by training those steps again.
+"""
 
 import argparse
 from itertools import groupby
 from pathlib import Path
 
-from rl_checkpoint.cli.inspect.values import date, dumps, inert, plain
+from rl_checkpoint.cli.inspect.values import date, dumps, escaped, jsonable
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format.event import CATCH_UP, RECOVERY, SAVE, START, Event
@@ -16,12 +21,17 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that only `history` has."""
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help=f"draw the restarts: {', '.join(_PLOT_FORMATS)}"
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help=f"also draw the restarts in a file that ends in {', '.join(_PLOT_FORMATS)} (default: no plot)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    """Prints the history, draws it if asked, and returns the exit status."""
     if args.plot is not None:
         if args.plot.suffix.lower() not in _PLOT_FORMATS:
             raise InvalidValueError(f"--plot must end in one of {', '.join(_PLOT_FORMATS)}")
@@ -30,48 +40,52 @@ def run(args: argparse.Namespace) -> int:
     store = open_reader(args.store, args.sink).store
     events = read_history(store)
     if args.json:
-        print(dumps(plain({"store": store.location, "events": events})))
+        print(dumps(jsonable({"store": store.location, "events": events})))
     else:
-        print(*map(inert, _lines(events) or ["The store has no history yet."]), sep="\n")
+        print(*map(escaped, _lines(events) or ["The store has no history yet."]), sep="\n")
     if args.plot is not None:
         _plot([event for event in events if event["event"] == START and event["step"] is not None], args.plot)
     return 0
 
 
 def _lines(events: list[Event]) -> list[str]:
-    """A line for each event, but one for all the saves in a row."""
+    """Returns a line for each event. Saves that follow one another share one line."""
     lines = []
     for kind, group in groupby(events, lambda event: event["event"]):
-        alike = list(group)
+        same_kind = list(group)
         if kind == SAVE:
-            steps = f"{len(alike)} saves, the last of step" if len(alike) > 1 else "saved step"
-            lines.append(f"{date(alike[-1]['time'])}  {steps} {alike[-1]['step']}: {_held(alike[-1])}")
+            steps = f"{len(same_kind)} saves, the last of step" if len(same_kind) > 1 else "saved step"
+            last = same_kind[-1]
+            lines.append(f"{date(last['time'])}  {steps} {last['step']}: {_calls_and_tokens(last)}")
         else:
-            lines += [f"{date(event['time'])}  {_told(event)}" for event in alike]
+            lines += [f"{date(event['time'])}  {_describe(event)}" for event in same_kind]
     return lines
 
 
-def _held(event: Event) -> str:
+def _calls_and_tokens(event: Event) -> str:
     calls = "1 call" if event["calls"] == 1 else f"{event['calls']:,} calls"
     return f"{calls} with {event['tokens']:,} generated tokens"
 
 
-def _steps(steps: list[int]) -> str:
+def _step_range(steps: list[int]) -> str:
     return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
 
 
-def _told(event: Event) -> str:
+def _describe(event: Event) -> str:
+    """Returns the words for a recovery, a catch-up or a start."""
     if event["event"] == RECOVERY:
-        return f"recovered {event['capture']}: {_held(event)}"
+        return f"recovered {event['capture']}: {_calls_and_tokens(event)}"
     if event["event"] == CATCH_UP:
-        told = []
+        parts = []
         if event["steps"]:
-            told.append(f"caught up with {_steps(event['steps'])} and gave back {event['tokens']:,} tokens")
-        if dropped := event["dropped_steps"]:
-            told.append(
-                f"dropped {_steps(dropped)} with {event['dropped_tokens']:,} tokens: {event['cause']}"
+            parts.append(
+                f"caught up with {_step_range(event['steps'])} and gave back {event['tokens']:,} tokens"
             )
-        return ", and ".join(told)
+        if dropped := event["dropped_steps"]:
+            parts.append(
+                f"dropped {_step_range(dropped)} with {event['dropped_tokens']:,} tokens: {event['cause']}"
+            )
+        return ", and ".join(parts)
     if event["step"] is None:
         return "started"
     discarded = sum(event["discarded"].values())
@@ -86,11 +100,13 @@ def _told(event: Event) -> str:
 
 
 def _plot(restarts: list[Event], path: Path) -> None:
+    """Draws a stacked bar of tokens for each restart, above a bar of its downtime."""
     from matplotlib.figure import Figure
 
     figure = Figure((8, 5), layout="constrained")
     tokens, downtime = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    places, heights = range(1, len(restarts) + 1), [0] * len(restarts)
+    places = range(1, len(restarts) + 1)
+    heights = [0] * len(restarts)
     parts = {
         name.replace("_", " "): [start.get(name, 0) for start in restarts]
         for name in ("restored", "rolled_forward", "to_catch_up")

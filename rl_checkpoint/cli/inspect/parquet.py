@@ -1,4 +1,4 @@
-"""Calls as a Parquet file. Arrays keep their bits."""
+"""Writes the Parquet form of `rl-checkpoint export`. Arrays are stored bit for bit."""
 
 from collections.abc import Iterable
 from typing import Any, BinaryIO
@@ -7,16 +7,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rl_checkpoint.cli.inspect import values
-from rl_checkpoint.cli.inspect.values import dumps, plain
+from rl_checkpoint.cli.inspect.values import dumps, jsonable
 from rl_checkpoint.read.windows import StoredCall
 from rl_checkpoint.runtime import versions
 
 versions.check("pyarrow")
 
 _GROUP_BYTES = 32 << 20
-_ROW_BYTES = 2_000  # Python's objects for one row.
+_ROW_BYTES = 2_000  # Roughly what Python's objects for one row take, beside its arrays.
 
-# Calls may differ in their columns' names and types, and a file has one schema. So the rows are bytes.
+# A call's columns are its extra arrays, such as expert routes. Their names and types may differ from call to
+# call, while a file has one schema. So each is stored as bytes, with its type and shape.
 _COLUMN = pa.struct(
     {"name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.large_binary()}
 )
@@ -37,28 +38,30 @@ _SCHEMA = pa.schema(
 
 
 def write(file: BinaryIO, step: int, calls: Iterable[StoredCall]) -> None:
+    """Writes a row for each call. Rows are written in groups, so memory does not grow with the calls."""
     rows: list[dict[str, Any]] = []
-    held = 0
+    held_bytes = 0
     with pq.ParquetWriter(file, _SCHEMA) as writer:
         for call in calls:
             contents, size = _contents(call)
-            rows.append({"step": step} | values.facts(call) | contents)
-            held += _ROW_BYTES + size + len(call.call_id)
-            if held >= _GROUP_BYTES:
+            rows.append({"step": step} | values.summary_fields(call) | contents)
+            held_bytes += _ROW_BYTES + size + len(call.call_id)
+            if held_bytes >= _GROUP_BYTES:
                 writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
-                rows, held = [], 0
+                rows = []
+                held_bytes = 0
         if rows:
             writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
 
 
 def _contents(call: StoredCall) -> tuple[dict[str, Any], int]:
-    """Its arrays, maps and columns, and their size in bytes."""
+    """Returns the call's arrays, maps and columns as Parquet fields, and their size in bytes."""
     if call.prefix is None:
         return {}, 0
     arrays = {name: getattr(call.prefix, name) for name in values.ARRAYS}
-    maps = {name: dumps(plain(getattr(call.prefix, name))) for name in values.MAPS}
+    maps = {name: dumps(jsonable(getattr(call.prefix, name))) for name in values.MAPS}
     columns = [
-        {"name": plain(name), "dtype": rows.dtype.name, "shape": list(rows.shape), "data": rows.tobytes()}
+        {"name": jsonable(name), "dtype": rows.dtype.name, "shape": list(rows.shape), "data": rows.tobytes()}
         for name, rows in call.prefix.columns.items()
     ]
     size = sum(array.nbytes for array in (*arrays.values(), *call.prefix.columns.values()))

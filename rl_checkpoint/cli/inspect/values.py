@@ -1,4 +1,8 @@
-"""Stored values as strict JSON, and as text that a terminal only prints. docs/inspecting.md has the rule."""
+"""Converts stored values to strict JSON, and to text that is safe to print, for the inspecting commands.
+
+Metadata may hold anything that msgpack can, such as bytes, NaN or keys that are not strings. JSON has no
+form for those, so they are written with a tag that starts with "$", from which a reader can get them back.
+"""
 
 import base64
 import json
@@ -13,16 +17,17 @@ from numpy.typing import NDArray
 
 from rl_checkpoint.read.windows import StoredCall
 
-_TEXT = "$text:"
+_TEXT_TAG = "$text:"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def inert(text: str) -> str:
-    """With an escape for each character that is not printable, so that different texts look different."""
+def escaped(text: str) -> str:
+    """Escapes backslashes and unprintable characters, so that stored text cannot control the terminal."""
     return "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in text)
 
 
 def date(seconds: float) -> str:
+    """Returns a Unix time as a date and time in UTC, or as the bare number if it is out of range."""
     try:
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
     except (OverflowError, OSError, ValueError):
@@ -30,15 +35,15 @@ def date(seconds: float) -> str:
 
 
 def dumps(value: Any) -> str:
-    """In ASCII, so it holds no control character."""
+    """Returns strict JSON in ASCII, which therefore holds no control character."""
     return json.dumps(value, allow_nan=False)
 
 
-def plain(value: Any) -> Any:
-    """Anything that msgpack holds, as a value that JSON holds and that gives it back."""
+def jsonable(value: Any) -> Any:
+    """Returns a stored value in a form that JSON can hold without loss, with tags where it needs them."""
     match value:
-        case str() if value.startswith(_TEXT) or _SURROGATE.search(value):
-            return _TEXT + _base64(value.encode("utf-8", "surrogatepass"))
+        case str() if value.startswith(_TEXT_TAG) or _SURROGATE.search(value):
+            return _TEXT_TAG + _base64(value.encode("utf-8", "surrogatepass"))
         case float() if not math.isfinite(value):
             return {"$float": json.dumps(value)}
         case bytes():
@@ -48,11 +53,11 @@ def plain(value: Any) -> Any:
         case msgpack.Timestamp():
             return {"$ext": [-1, _base64(value.to_bytes())]}
         case list():
-            return [plain(item) for item in value]
+            return [jsonable(item) for item in value]
         case dict() if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {plain(key): plain(item) for key, item in value.items()}
+            return {jsonable(key): jsonable(item) for key, item in value.items()}
         case dict():
-            return {"$map": [[plain(key), plain(item)] for key, item in value.items()]}
+            return {"$map": [[jsonable(key), jsonable(item)] for key, item in value.items()]}
     return value
 
 
@@ -60,8 +65,8 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def listed(values: NDArray[Any]) -> Any:
-    """Nested lists. A number that is not finite is a string, and a complex one a pair."""
+def _nested_lists(values: NDArray[Any]) -> Any:
+    """Returns an array as lists. A number that is not finite becomes a string, and a complex one a pair."""
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], axis=-1)
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
@@ -75,27 +80,31 @@ ARRAYS = ("prompt_ids", "token_ids", "logprobs", "loss_mask", "policy_versions")
 MAPS = ("sampling", "metadata")
 
 
-def facts(call: StoredCall) -> dict[str, Any]:
-    """All of a call but its arrays and maps."""
+def summary_fields(call: StoredCall) -> dict[str, Any]:
+    """Returns the call's id, status and other single values."""
     return {
-        "call_id": plain(call.call_id),
+        "call_id": jsonable(call.call_id),
         "status": call.status,
         "reason": call.reason,
-        "problem": plain(call.problem),
-        "finish_reason": call.prefix and plain(call.prefix.finish_reason),
+        "problem": jsonable(call.problem),
+        "finish_reason": call.prefix and jsonable(call.prefix.finish_reason),
         "max_new_tokens": call.prefix and call.prefix.max_new_tokens,
     }
 
 
-def contents(call: StoredCall) -> dict[str, Any]:
-    """The rest of it. All is null where nothing of the call can be read."""
+def content_fields(call: StoredCall) -> dict[str, Any]:
+    """Returns the call's arrays, maps and columns. They are all None if nothing of it can be read."""
     if call.prefix is None:
         return dict.fromkeys((*ARRAYS, *MAPS, "columns"))
     return {
-        **{name: listed(getattr(call.prefix, name)) for name in ARRAYS},
-        **{name: plain(getattr(call.prefix, name)) for name in MAPS},
+        **{name: _nested_lists(getattr(call.prefix, name)) for name in ARRAYS},
+        **{name: jsonable(getattr(call.prefix, name)) for name in MAPS},
         "columns": {
-            plain(name): {"dtype": rows.dtype.name, "shape": list(rows.shape), "values": listed(rows)}
+            jsonable(name): {
+                "dtype": rows.dtype.name,
+                "shape": list(rows.shape),
+                "values": _nested_lists(rows),
+            }
             for name, rows in call.prefix.columns.items()
         },
     }

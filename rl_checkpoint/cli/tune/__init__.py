@@ -1,1 +1,1 @@
-"""`rl-checkpoint tune`."""
+"""`rl-checkpoint tune`, which measures how fast the user's storage takes saves under different settings."""

@@ -1,4 +1,8 @@
-"""Sweeps one setting at a time, and chooses and shows the smallest value within noise of the best."""
+"""The search of `tune`, and the tables and JSON in which it shows the results.
+
+A *sweep* measures the throughput of saving at several values of one setting. The value chosen is the
+smallest whose throughput is within noise of the best, since larger ones cost memory and processes.
+"""
 
 import math
 import random
@@ -7,17 +11,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rl_checkpoint.cli.tune.trial import Trial
-from rl_checkpoint.cli.tune.writers import Writers
+from rl_checkpoint.cli.tune.trial import SaveTrial
+from rl_checkpoint.cli.tune.writers import WriterProcesses
 from rl_checkpoint.runtime.clock import Deadline
 
-MIN_REPEATS, MAX_REPEATS = 3, 25
+MIN_REPEATS = 3
+MAX_REPEATS = 25
 CALLS = (16, 64, 256, 512, 1024, 2048, 4096)
+"""The sizes of a trial, in calls for each writer, among which `fitting_calls` chooses."""
 IN_FLIGHT = (1, 2, 4, 8, 16, 32)
 PRODUCTS = 50
+"""How many matrix products run beside each save in the sweep of threads."""
 _TRIALS_IN_A_BUDGET = 150
 _BATCH_SIZES = (4, 16, 64, 256, 1024, 4096)
-_SHORTEST_CUT, _LONGEST_CUT = 0.25, 5.0
+_SHORTEST_TIMEOUT = 0.25
+_LONGEST_TIMEOUT = 5.0
 # For n normal samples, the median's standard error is this times their median absolute deviation / sqrt(n).
 _ERROR_OF_MEDIAN = 1.2533 * 1.4826
 _HIGH_NOISE = 0.2
@@ -41,6 +49,7 @@ class Point:
         return 2 * _ERROR_OF_MEDIAN * deviation / math.sqrt(len(self.rates))
 
     def slower_than(self, other: "Point") -> bool:
+        """Whether this point's throughput is below the other's by more than their noise."""
         return other.rate - self.rate > math.hypot(self.noise, other.noise)
 
 
@@ -51,7 +60,7 @@ class Sweep:
     setting: str
     points: Sequence[Point]
     limit: float = math.inf
-    """The highest value that a cut of this size can use. Higher values behave the same."""
+    """The highest value that a trial of this size can use. Higher values behave the same."""
 
     @property
     def best(self) -> Point:
@@ -59,11 +68,12 @@ class Sweep:
 
     @property
     def chosen(self) -> Point:
+        """The smallest value that is within noise of the best."""
         return next(point for point in self.points if point.rate and not point.slower_than(self.best))
 
     @property
     def at_limit(self) -> bool:
-        """Whether larger cuts might gain from a higher value than the chosen one."""
+        """Whether larger saves might gain from a higher value than the chosen one."""
         return (self.chosen.value or 0) >= self.limit
 
     @property
@@ -74,9 +84,10 @@ class Sweep:
         ]
 
 
-def fitting_calls(writers: Writers, start: Trial, budget: Deadline) -> int:
-    """Returns the most calls in a cut that leave time to repeat every sweep."""
-    fitting, allowed = CALLS[0], budget.remaining / _TRIALS_IN_A_BUDGET
+def fitting_calls(writers: WriterProcesses, start: SaveTrial, budget: Deadline) -> int:
+    """Returns the most calls that a trial can have, if all trials are to fit into the time budget."""
+    fitting = CALLS[0]
+    allowed = budget.remaining / _TRIALS_IN_A_BUDGET
     for calls in CALLS:
         if budget.expired:
             break
@@ -89,9 +100,12 @@ def fitting_calls(writers: Writers, start: Trial, budget: Deadline) -> int:
 
 
 def sweeps(
-    writers: Writers, trial: Trial, budget: Deadline, *, cores: int, max_writers: int
+    writers: WriterProcesses, trial: SaveTrial, budget: Deadline, *, cores: int, max_writers: int
 ) -> Iterator[Sweep]:
-    """Each sweep keeps the values that the earlier ones chose. No trial starts once the budget is spent."""
+    """Yields the sweep of each setting in turn, starting from the values in `trial`.
+
+    Each sweep keeps the values that the earlier ones chose. No trial starts once the budget is spent.
+    """
     one_per_core = min(max_writers, cores)
     plan: dict[str, Sequence[Any]] = {
         "batch_size": [size for size in _BATCH_SIZES if size < trial.calls] + [trial.calls],
@@ -99,13 +113,13 @@ def sweeps(
         "writers": sorted({2**n for n in range(max_writers.bit_length())} | {one_per_core, max_writers}),
         "threads": (None, cores // one_per_core),
     }
-    left = sum(map(len, plan.values()))
+    values_left = sum(map(len, plan.values()))
     for setting, values in plan.items():
         if setting == "threads":
             trial = replace(trial, writers=one_per_core, products=PRODUCTS)
         trials = {value: replace(trial, **{setting: value}) for value in values}
-        share = Deadline(budget.clock, budget.remaining * len(values) / left)
-        left -= len(values)
+        share = Deadline(budget.clock, budget.remaining * len(values) / values_left)
+        values_left -= len(values)
         limits = {"batch_size": trial.calls, "max_in_flight": trial.calls / trial.batch_size}
         sweep = Sweep(setting, _measure(writers, trials, share, budget), limits.get(setting, math.inf))
         if sweep.points:
@@ -114,18 +128,19 @@ def sweeps(
 
 
 def _measure(
-    writers: Writers, trials: Mapping[int | None, Trial], share: Deadline, budget: Deadline
+    writers: WriterProcesses, trials: Mapping[int | None, SaveTrial], share: Deadline, budget: Deadline
 ) -> list[Point]:
     """Runs the trials in rounds, each in a new order, so that a drift in the storage's speed favours none."""
-    # A slow setting times out, and is judged by what it had made durable by then.
-    timeout = min(max(share.seconds / (len(trials) * MIN_REPEATS), _SHORTEST_CUT), _LONGEST_CUT)
+    # A slow setting times out, and is judged by what it had saved by then.
+    timeout = min(max(share.seconds / (len(trials) * MIN_REPEATS), _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
     shuffler = random.Random(0)
     rounds: list[dict[int | None, float]] = []
     for trial in trials.values():
         if not budget.expired:
             writers.start(trial)
     while len(rounds) < MAX_REPEATS:
-        began, order = budget.clock.now(), shuffler.sample(list(trials), len(trials))
+        began = budget.clock.now()
+        order = shuffler.sample(list(trials), len(trials))
         rates = {value: writers.run(trials[value], timeout) for value in order if not budget.expired}
         if len(rates) < len(trials):
             break
@@ -137,6 +152,7 @@ def _measure(
 
 
 def as_table(sweep: Sweep) -> str:
+    """Returns the sweep as a table for the terminal, with a sentence on what it shows."""
     if not sweep.points:
         return f"\n{sweep.setting}: not measured, as {MIN_REPEATS} rounds did not fit. Raise --seconds."
     rounds = len(sweep.points[0].rates)
@@ -159,9 +175,11 @@ def as_table(sweep: Sweep) -> str:
 
 def _verdict(sweep: Sweep) -> str:
     if sweep.setting == "threads":
-        free, pinned = sweep.points
-        ratio = f"{pinned.rate / free.rate:.2f} times" if free.rate else "more than"
-        within = "" if free.slower_than(pinned) or pinned.slower_than(free) else ", which is within noise"
+        unpinned, pinned = sweep.points
+        ratio = f"{pinned.rate / unpinned.rate:.2f} times" if unpinned.rate else "more than"
+        within = (
+            "" if unpinned.slower_than(pinned) or pinned.slower_than(unpinned) else ", which is within noise"
+        )
         return f"With matrix products beside each cut, pinning gives {ratio} the throughput{within}."
     if sweep.at_limit:
         return f"Cuts this small cannot use more than {sweep.chosen.value}, so a higher setting is kept."
@@ -172,6 +190,7 @@ def _verdict(sweep: Sweep) -> str:
 
 
 def as_json(sweep: Sweep) -> dict[str, Any] | None:
+    """Returns the sweep as `--json` prints it, or None if it was not measured."""
     if not sweep.points:
         return None
     return {

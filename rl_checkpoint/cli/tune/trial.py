@@ -1,4 +1,9 @@
-"""What a writer process does in a trial. It is sent `fill`, `cut` and `settle`, and only `cut` is timed."""
+"""What runs inside a writer process of `tune`.
+
+A trial measures one *cut*, which is one save of all the generations (calls) that a worker holds. The parent
+sends each writer three steps: `fill` makes up the calls, `cut` saves them and is timed, and `settle` waits
+for writes that are still running.
+"""
 
 import logging
 import multiprocessing
@@ -26,16 +31,20 @@ _capture: Capture
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Each of `writers` processes saves `calls` calls in one cut, and does `products` matrix products."""
+class SaveTrial:
+    """The settings of one measurement."""
 
     calls: int
+    """How many calls each writer saves in its cut."""
     tokens: int
+    """How many response tokens each call has."""
     batch_size: int
     max_in_flight: int
     writers: int = 1
     threads: int | None = 1
+    """The limit on each writer's BLAS and OpenMP threads, or None for no limit."""
     products: int = 0
+    """How many matrix products each writer computes during its cut, to stand for other work on the CPU."""
 
 
 def start(location: str) -> int:
@@ -47,10 +56,12 @@ def start(location: str) -> int:
     return _peak_bytes()
 
 
-def fill(trial: Trial, base: SaveConfig) -> None:
+def fill(trial: SaveTrial, base: SaveConfig) -> None:
+    """Makes a new capture with the trial's settings, and fills it with calls of random tokens."""
     global _capture
     config = replace(base, batch_size=trial.batch_size, max_in_flight=trial.max_in_flight, stream_every=None)
-    _capture, random = Capture(_sink, config), np.random.default_rng(0)
+    _capture = Capture(_sink, config)
+    random = np.random.default_rng(0)
     ids = random.integers(_VOCABULARY, size=trial.tokens, dtype=np.uint32)
     logprobs = -random.random(trial.tokens, dtype=np.float32)
     for number in range(trial.calls):
@@ -59,27 +70,28 @@ def fill(trial: Trial, base: SaveConfig) -> None:
 
 
 def cut(products: int, timeout: float) -> tuple[int, float, float]:
-    """Multiplies matrices while the cut runs. Returns the tokens made durable, the start and the end."""
+    """Saves the calls while it multiplies matrices. Returns the tokens saved, and the start and end times."""
     matrix = np.ones(_MATRIX, dtype=np.float32)
     began = time.perf_counter()  # This clock is system-wide, so the writers' times can be compared.
     cutting = spawn(_capture.cut, timeout)
     for _ in range(products):
         np.matmul(matrix, matrix)
-    receipt, ended = cutting.result(), time.perf_counter()
+    receipt = cutting.result()
+    ended = time.perf_counter()
     if any(ack.reason == "sink_error" for ack in receipt.acks.values()):
         raise StorageError(receipt.error)
     return sum(ack.tokens for ack in receipt.acks.values()), began, ended
 
 
 def settle() -> int:
-    """Waits for puts that outlived the cut, so that none lands later. Returns the peak memory in bytes."""
+    """Waits for writes that outlived the cut, so that none lands later. Returns the peak memory in bytes."""
     while _capture.metrics()["puts_running"]:
         Clock().sleep(0.002)
     return _peak_bytes()
 
 
 def _exit_with_parent() -> None:
-    """Without this, a pool's process would wait for work forever after its parent got SIGKILL."""
+    """Ends this process when its parent dies. After a SIGKILL there, it would wait for work forever."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -1,84 +1,66 @@
-"""The rows of a CSV file, as spreadsheets save them."""
+"""Reads the rows of a CSV or TSV file, as spreadsheets save them. Every cell is text."""
 
 import csv
 import itertools
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.generate.prompts.rows import CONTENT_KEYS, MESSAGES_AS_TEXT, SETTING_KEYS, ReadOptions
-from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS, BadRowError, parse_json, show, too_long
+from rl_checkpoint.generate.prompts.rows import CONTENT_KEYS, SETTING_KEYS, ReadOptions
+from rl_checkpoint.generate.prompts.values import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError, Rows, Warn, show
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20
-_JSON_COLUMNS = ("max_new_tokens", "add_generation_prompt", "continue_final_message")
+_HEADER_WITHIN_LINES = 20
 
 
-def csv_rows(
-    lines: Iterator[tuple[int, str]], usual: str, options: ReadOptions, warn: Callable[[str], None]
-) -> Iterator[tuple[str, Any]]:
-    """`usual` is the delimiter to take if the header has one column, and so shows none."""
+def csv_rows(lines: Iterator[str], delimiter: str, options: ReadOptions, warn: Warn) -> Rows:
+    """Yields each row with its place in the file. `delimiter` applies unless the header shows another."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    prompt_keys = options.prompt_keys[:1] or CONTENT_KEYS
-    top = list(itertools.islice(lines, _HEADER_WITHIN))
-    if not top:
+    top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
+    if not (filled := [line for line in top if line.strip()]):
         return
-    at, delimiter = _find_header([line for _, line in top], prompt_keys, usual)
-    if any(line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep=") for _, line in top[:at]):
-        warn(f"skipping what stands above the header, which is line {top[at][0]}")
-    # Spaces after a delimiter belong to the cell, unless the header has them too.
-    later = next(csv.reader([top[at][1]], delimiter=delimiter))[1:]
-    spaced = bool(later) and all(cell.startswith(" ") for cell in later)
-    dialect = {
-        "delimiter": delimiter,
-        "skipinitialspace": spaced,
-        "quotechar": '"' if options.quotes else None,
-    }
-    rows = _cells(itertools.chain(top[at:], lines), dialect, warn)
-    place, header = next(rows)
-    known = [
-        *options.prompt_keys,
-        options.id_key or "id",
-        *options.carry.values(),
-        *CONTENT_KEYS,
-        *SETTING_KEYS,
-    ]
-    names = _names(header, known)
-    if repeated := [name for name in known if names.count(name) > 1]:
-        raise BadRowError(place, f"the header has the column {repeated[0]!r} twice")
-    advice = f"a cell that holds {delimiter!r} must be in double quotes"
-    for place, cells in rows:
-        if cells == header:
+    skipped = 0  # How many lines stand above the header.
+    is_spaced = False
+    if options.header:
+        skipped, delimiter = _find_header(top, options.prompt_keys[:1] or CONTENT_KEYS, delimiter)
+        if any(line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep=") for line in top[:skipped]):
+            warn(f"skipping what stands above the header, which is line {skipped + 1}")
+        # Spaces after a delimiter belong to the cell, unless the header has them too.
+        later = next(csv.reader([top[skipped]], delimiter=delimiter))[1:]
+        is_spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+    elif delimiter == "," and any(all(mark in line for line in filled) for mark in ";\t|"):
+        raise InvalidValueError("its delimiter may not be a comma: add a header, which shows the delimiter")
+    quote = '"' if options.quotes else None
+    dialect = {"delimiter": delimiter, "skipinitialspace": is_spaced, "quotechar": quote}
+    names: list[str] = []
+    header = None
+    for place, cells in _cells(itertools.chain(top[skipped:], lines), skipped, dialect, warn):
+        if not names:
+            header = cells if options.header else None
+            names = _column_names(place, header, options) if header else list(map(str, range(len(cells))))
+        elif cells == header:
             warn("skipping each row that repeats the header")
-        if cells == header or not any(map(str.strip, cells)):
-            continue
-        if any(map(str.strip, cells[len(names) :])):
-            raise BadRowError(place, f"{len(cells)} cells under a header of {len(names)}; {advice}")
-        if len(cells) > len(names):
-            warn(f"skipping empty cells past the last column; {advice}")
-        row: dict[str, Any] = dict.fromkeys(filter(None, names))
-        for column, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-            row[name or f"column {column}"] = (
-                _prompt(cell, place) if name in prompt_keys else _value(name, cell)
-            )
-        yield place, row
+        if len(cells) > len(names) and (not options.older_rules or "".join(cells[len(names) :]).strip()):
+            first = "under a header" if header else "after a first row"
+            advice = f"a cell that holds {delimiter!r} must be in double quotes"
+            raise BadRowError(f"{place}: {len(cells)} cells {first} of {len(names)}; {advice}")
+        if cells != header:
+            yield place, {name: cell or None for name, cell in itertools.zip_longest(names, cells) if name}
 
 
 def _find_header(lines: list[str], prompt_keys: Sequence[str], usual: str) -> tuple[int, str]:
-    """The header names the prompt's column, and shows the delimiter. Only a title may stand above it."""
-    wanted = {key.casefold() for key in prompt_keys}
+    """Returns the index and delimiter of the line that names the prompt's column, below a title at most."""
+    wanted = {name.casefold() for key in prompt_keys for name in (key, key.partition(".")[0])}
     filled = {mark: [_filled_cells(line, mark) for line in lines] for mark in usual + _DELIMITERS}
-    for at in range(len(lines)):
-        for mark, rows in filled.items():
-            is_below_a_title = all(len(row) < max(2, len(rows[at])) for row in rows[:at])
-            if is_below_a_title and wanted & set(map(str.casefold, rows[at])):
-                return at, mark
+    for at, (mark, rows) in itertools.product(range(len(lines)), filled.items()):
+        is_below_a_title = all(len(row) < max(2, len(rows[at])) for row in rows[:at])
+        if is_below_a_title and wanted & set(map(str.casefold, rows[at])):
+            return at, mark
     first = max((next(filter(None, rows), []) for rows in filled.values()), key=len)
     raise InvalidValueError(
-        f"no header names a column {' or '.join(prompt_keys)}; --prompt-key chooses another. "
-        f"The first row has {show(first, 400)}"
+        f"no header names a column {' or '.join(prompt_keys)}; --prompt-key chooses another, and "
+        f"--no-header numbers the columns from 0. The first row has {show(first, 400)}"
     )
 
 
@@ -89,57 +71,37 @@ def _filled_cells(line: str, delimiter: str) -> list[str]:
     return []
 
 
-def _names(header: list[str], known: list[str]) -> list[str]:
-    """A column called "Prompt" is the column "prompt", unless there is one of that very name."""
-    given = [cell.strip() for cell in header]
-    spelling = {key.casefold(): key for key in reversed(known) if key not in given}
-    return [name if name in known else spelling.get(name.casefold(), name) for name in given]
+def _column_names(place: str, header: list[str], options: ReadOptions) -> list[str]:
+    """Reads a column such as "Max new tokens" as "max_new_tokens", unless another has that very name."""
+    known = [*options.prompt_keys, options.id_key or "id", *options.carry.values()]
+    known += [*CONTENT_KEYS, *SETTING_KEYS]
+    given = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
+    spaces = {} if options.older_rules else str.maketrans(" -", "__")
+    spelling = {key.casefold().translate(spaces): key for key in reversed(known) if key not in given}
+    names = [n if n in known else spelling.get(n.casefold().translate(spaces), n) for n in given]
+    if repeated := [name for name in known if names.count(name) > 1]:
+        raise BadRowError(f"{place}: the header has the column {repeated[0]!r} twice")
+    return names
 
 
-def _cells(
-    lines: Iterator[tuple[int, str]], dialect: dict[str, Any], warn: Callable[[str], None]
-) -> Iterator[tuple[str, list[str]]]:
-    first = 0  # The line on which the current row begins.
-    length = 0
+def _cells(lines: Iterator[str], skipped: int, dialect: dict[str, Any], warn: Warn) -> Rows:
+    """Yields the cells of each row that is not blank, with the line on which the row begins."""
 
-    def counted() -> Iterator[str]:
-        nonlocal first, length
-        for number, line in lines:
-            first = first or number
-            length += len(line)
-            if length > MAX_ROW_CHARACTERS:
-                raise too_long(f"line {first}")
-            # Spreadsheets quote the cells of a TSV file, and many programs do not.
-            if dialect["delimiter"] == "\t" and dialect["quotechar"] and '\t"' in f"\t{line}":
-                warn(
-                    "double quotes around a cell are taken off; if they belong to the text, give --no-quotes"
-                )
-            yield line
+    def watched(line: str) -> str:
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise BadRowError(f"{place}: {TOO_LONG}")
+        # Spreadsheets quote the cells of a TSV file, and many programs do not.
+        if dialect["delimiter"] == "\t" and dialect["quotechar"] and '\t"' in f"\t{line}":
+            warn("double quotes around a cell are taken off; if they belong to the text, give --no-quotes")
+        return line
 
+    place = f"line {skipped + 1}"
+    reader = csv.reader(map(watched, lines), strict=True, **dialect)
     try:
-        for cells in csv.reader(counted(), strict=True, **dialect):
-            yield f"line {first}", cells
-            first = 0
-            length = 0
+        for cells in reader:
+            if "".join(cells).strip():
+                yield place, cells
+            place = f"line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         cause = "a quoted cell must end with a quote and double each one inside, or else give --no-quotes"
-        raise BadRowError(f"line {first}", f"not valid CSV ({error}): {cause}") from None
-
-
-def _prompt(cell: str, place: str) -> Any:
-    """A cell has no type, so one that is a JSON list of messages is taken for that."""
-    if cell.startswith("[{'") and MESSAGES_AS_TEXT.match(cell):
-        raise BadRowError(
-            place, "the messages are in Python's notation: write them with json.dumps, or use Parquet"
-        )
-    if MESSAGES_AS_TEXT.match(cell):
-        with suppress(ValueError, RecursionError):
-            return parse_json(cell)
-    return cell or None
-
-
-def _value(name: str, cell: str) -> Any:
-    if name in _JSON_COLUMNS:
-        with suppress(ValueError):
-            return json.loads(cell.strip().lower() or "null")
-    return cell or None
+        raise BadRowError(f"{place}: not valid CSV ({error}): {cause}") from None
