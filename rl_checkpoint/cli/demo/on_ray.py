@@ -1,76 +1,82 @@
-"""The demo with `--ray`: on a local Ray cluster, kills a worker and then the trainer, and restarts."""
+"""The demo with `--ray`: on a local Ray cluster, it kills a worker and then the trainer, and restarts.
+
+`ray_job.py` is the trainer, which kills the worker itself. This file starts that trainer twice, and compares
+its answers with those of an uninterrupted `generate`.
+"""
 
 import json
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
+from typing import Any
 
-from rl_checkpoint.cli.demo.local import SAMPLING, run_uninterrupted, saved_prefixes, verdict
+from rl_checkpoint.cli.demo.generation import CHATS, SAMPLES, SAMPLING, run_uninterrupted, saved_prefixes
+from rl_checkpoint.cli.demo.shared import child_process, events_of, print_checks, temporary_folder
 from rl_checkpoint.cluster import local_cluster
 from rl_checkpoint.errors import CheckpointError
 
+_TRAINER = "rl_checkpoint.cli.demo.ray_job"
+_SAVES_PER_RUN = 16
+_ENDED_EARLY = "the demo failed: the trainer ended before its time"
 
-def run_demo(model: str, max_new_tokens: int) -> int:
-    with tempfile.TemporaryDirectory(prefix="rl-checkpoint-demo-") as name:
-        folder = Path(name)
-        flags, whole = run_uninterrupted(folder, model, max_new_tokens)
-        expected = {f"{row['id']}/{row['sample']}": row["token_ids"] for row in whole.rows}
-        plan = {
+
+def run_demo(model: str, max_new_tokens: int) -> None:
+    """Runs the demo on this model. Raises `CheckpointError` if the trainer or a check fails."""
+    with temporary_folder() as folder:
+        _, uninterrupted = run_uninterrupted(folder, model, max_new_tokens)
+        expected = {call_id: row["token_ids"] for call_id, row in uninterrupted.samples.items()}
+        settings = {
             "model": model,
-            "prompts": flags[0],
-            "calls": list(expected),
-            "begin": {"max_new_tokens": max_new_tokens, "sampling": SAMPLING},
+            "chats": {call_id: CHATS[number // SAMPLES] for number, call_id in enumerate(expected)},
+            "max_new_tokens": max_new_tokens,
+            "sampling": SAMPLING,
             "store": str(folder / "store"),
-            "every": whole.latest["done"]["seconds"] / 16,
+            "save_every": uninterrupted.seconds / _SAVES_PER_RUN,
         }
         with local_cluster(nodes=2, cpus=1):
             print("2. The same on two Ray workers that stream their tokens...", flush=True)
-            _train(plan | {"workers": 2, "kill_worker_at": whole.generated // 4}, whole.generated // 2)
+            first_settings = settings | {"workers": 2, "kill_worker_at": uninterrupted.generated // 4}
+            _run_until_killed(folder, first_settings, kill_at=uninterrupted.generated // 2)
             saved = saved_prefixes(folder / "store")
             print("3. A new trainer, with one worker...", flush=True)
-            generated = _train(plan | {"workers": 1}, None)
+            generated = _run_to_the_end(folder, settings | {"workers": 1, "kill_worker_at": None})
         final = saved_prefixes(folder / "store")
 
     recovered = sum(len(prefix.token_ids) for prefix in saved.values())
-    partial = sum(prefix.finish_reason is None for prefix in saved.values())
-    again = generated - (sum(len(prefix.token_ids) for prefix in final.values()) - recovered)
-    same = sum(final[call_id].token_ids.tolist() == ids for call_id, ids in expected.items())
-    print(f"\ntokens recovered              {recovered} ({partial} samples were in mid-generation)")
-    print(f"saved tokens generated again  {again}")
-    print(f"identical to uninterrupted    {same} of {len(expected)} samples")
-    return verdict(killed_mid_sample=partial > 0, identical=not again and same == len(expected))
+    cut = sum(prefix.finish_reason is None for prefix in saved.values())
+    missing = sum(len(prefix.token_ids) for prefix in final.values()) - recovered
+    identical = sum(final[call_id].token_ids.tolist() == ids for call_id, ids in expected.items())
+    print(f"\ntokens recovered              {recovered} ({cut} samples were in mid-generation)")
+    print(f"saved tokens generated again  {generated - missing}")
+    print(f"identical to uninterrupted    {identical} of {len(expected)} samples")
+    print_checks(
+        {
+            "the kill came in mid-answer": cut > 0,
+            "no saved token was generated again": generated == missing,
+            "the tokens are those of the uninterrupted run": identical == len(expected),
+        }
+    )
 
 
-def _train(plan: dict[str, object], kill_at: int | None) -> int:
-    """Runs the trainer, and returns the number of tokens that it generated.
+def _run_until_killed(folder: Path, settings: dict[str, Any], kill_at: int) -> None:
+    """Runs the trainer, and kills it once it has moved a dead worker's calls and saved `kill_at` tokens."""
+    has_recovered = False
+    with child_process(folder, _TRAINER, json.dumps(settings)) as trainer:
+        for event in events_of(trainer):
+            if event["event"] == "recovered":
+                has_recovered = True
+                moved = f"{event['calls']} calls and {event['tokens']} tokens"
+                print(f"   SIGKILL to {event['source']}: {moved} move to {event['target']}", flush=True)
+            elif event["event"] == "saved" and has_recovered and event["tokens"] >= kill_at:
+                trainer.kill()
+                saved = f"{event['tokens']} tokens in {1000 * event['seconds']:.0f} ms"
+                print(f"   SIGKILL to the trainer, after it saved {saved}")
+                return
+    raise CheckpointError(_ENDED_EARLY)
 
-    With `kill_at`, kills it once it has recovered a dead worker's calls and saved that many tokens,
-    and returns 0.
-    """
-    command = [sys.executable, "-m", "rl_checkpoint.cli.demo.trainer", json.dumps(plan)]
-    has_moved = False
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-        assert child.stdout is not None
-        try:
-            for event in (json.loads(line) for line in child.stdout if line.startswith('{"event"')):
-                if event["event"] == "moved":
-                    has_moved = True
-                    print(
-                        "   SIGKILL to {source}: {calls} calls and {tokens} tokens move to {target}".format(
-                            **event
-                        ),
-                        flush=True,
-                    )
-                elif event["event"] == "done" and kill_at is None:
-                    child.wait()
-                    return int(event["generated"])
-                elif event["event"] == "saved" and has_moved and kill_at and event["tokens"] >= kill_at:
-                    took = 1000 * event["seconds"]
-                    print(
-                        f"   SIGKILL to the trainer, after it saved {event['tokens']} tokens in {took:.0f} ms"
-                    )
-                    return 0
-        finally:
-            child.kill()
-    raise CheckpointError("the demo failed: the trainer ended before its time")
+
+def _run_to_the_end(folder: Path, settings: dict[str, Any]) -> int:
+    """Runs the trainer, and returns the number of tokens that it generated."""
+    with child_process(folder, _TRAINER, json.dumps(settings)) as trainer:
+        last_events = {event["event"]: event for event in events_of(trainer)}
+    if "done" not in last_events:
+        raise CheckpointError(_ENDED_EARLY)
+    return int(last_events["done"]["generated"])

@@ -1,6 +1,8 @@
 """Stands in for vLLM in the gateway's demo: a real model on the CPU, behind greedy, streamed completions.
 
-Run it with a model's name. It takes prompts as token ids, and prints its address once it serves.
+The demo runs this module as a process of its own, with a model's name. The server takes prompts as token ids,
+and prints its address once it serves. Its capture is only the engine's working memory: the server saves
+nothing, so whatever survives the demo's kill was saved by the gateway.
 """
 
 import asyncio
@@ -24,11 +26,15 @@ async def _serve(name: str) -> None:
     engine = TransformersEngine(model, pretrained.load("AutoTokenizer", name), capture)
 
     async def complete(request: web.Request) -> web.StreamResponse:
-        body, call_id, sent = await request.json(), uuid.uuid4().hex, 0
+        """Streams the answer's new tokens every `_POLL_SECONDS`, in the events that vLLM sends."""
+        body = await request.json()
+        call_id = uuid.uuid4().hex
         capture.begin(call_id, body["prompt"], max_new_tokens=body["max_tokens"], sampling={"temperature": 0})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        generating, reason = asyncio.create_task(engine.generate(call_id)), None
+        generating = asyncio.create_task(engine.generate(call_id))
+        sent = 0
+        reason = None
         while reason is None:
             await asyncio.wait([generating], timeout=_POLL_SECONDS)
             reason = generating.result() if generating.done() else None
@@ -41,11 +47,13 @@ async def _serve(name: str) -> None:
         return response
 
     async def count(_: web.Request) -> web.Response:
+        """Tells the demo how many tokens this process has sampled."""
         return web.json_response({"generated": engine.tokens_generated})
 
     app = web.Application()
     app.add_routes([web.post("/v1/completions", complete), web.get("/count", count)])
-    await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
+    runner = web.AppRunner(app, handler_cancellation=True)
+    await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     print(f"serving on http://127.0.0.1:{runner.addresses[0][1]}", flush=True)
     await asyncio.Event().wait()
