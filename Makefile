@@ -21,9 +21,9 @@ test-slow: .venv/.model
 test-sandbox: .venv/.model
 	$(WRAP) $(BIN)/pytest tests/sandbox_env
 
-# It installs the package with its dependencies, so it needs the package index.
+# The installs need the package index, so the tests themselves put WRAP before each program that serves.
 test-install: .venv/.installed
-	$(BIN)/pytest tests/install_env
+	WRAP='$(WRAP)' $(BIN)/pytest tests/install_env
 
 soak: .venv/.installed
 	$(WRAP) $(BIN)/pytest --soak -m soak --timeout=0 -rPfE -n 2 --dist worksteal
