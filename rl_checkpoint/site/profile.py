@@ -1,4 +1,8 @@
-"""Site profiles: a cluster's settings, and the rules that choose which profile file applies."""
+"""Site profiles: a cluster's settings, and the rules that choose which profile file applies.
+
+A profile is a TOML file with no tables. `Checkpointer`, `Preemption` and the commands read it wherever they
+are given no value of their own.
+"""
 
 import difflib
 import logging
@@ -22,10 +26,11 @@ SCHEDULERS = ("auto", "none", "slurm", "flux", "lsf", "kubernetes")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 _GENERIC = "generic"
-_CHOICE = "RL_CHECKPOINT_PROFILE"
-_FOLDERS = "RL_CHECKPOINT_PROFILE_PATH"
-_SHIPPED = Path(__file__).with_name("profiles")
-_SUFFIX = re.compile(r"\.toml(\.txt)?\Z", re.IGNORECASE)  # Notepad adds ".txt", and Explorer hides it.
+_PROFILE_VARIABLE = "RL_CHECKPOINT_PROFILE"
+_PATH_VARIABLE = "RL_CHECKPOINT_PROFILE_PATH"
+_SHIPPED_FOLDER = Path(__file__).with_name("profiles")
+# Windows' Notepad adds ".txt" to a file's name, and Explorer then hides that ending.
+_SUFFIX = re.compile(r"\.toml(\.txt)?\Z", re.IGNORECASE)
 _SITE_KEYS = ("measured", "scheduler", "cores", "grace_seconds", "threads", "writers")
 _SAVE_KEYS = tuple(setting.name for setting in fields(SaveConfig))
 
@@ -33,39 +38,53 @@ _MAX_CHARACTERS = 2**20
 
 
 def usable_cores() -> int:
+    """Returns how many cores this process may run on, which a scheduler may have limited."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """The settings that differ between clusters. Creating or loading one has no side effects."""
+    """The settings that differ between clusters. Creating or loading a profile has no side effects.
+
+    Args:
+        name: The profile's name, which is its file's name without the ending.
+        measured: Whether the values come from measurements at the site.
+        scheduler: "slurm", "flux", "lsf", "kubernetes" or "none". "auto" finds it from the job's environment.
+        cores: The cores in a node. The default is the number that this process may use.
+        grace_seconds: The time from the scheduler's warning to its kill.
+        threads: The BLAS and OpenMP threads in each worker process, or None to leave them alone. They take
+            effect through `environment`.
+        writers: The number of saving processes on a node beyond which the storage got no faster. This is only
+            advice.
+        config: The settings of the save loop.
+        path: The file that the profile was read from. `load_profile` sets this and the next two.
+        reason: Why this profile applies, in words.
+        from_file: The keys that the file sets. The others have their defaults.
+
+    Raises:
+        InvalidValueError: The scheduler is unknown, a count is below 1, or `grace_seconds` is not finite and
+            above zero.
+        InvalidTypeError: A setting has the wrong type.
+    """
 
     name: str = _GENERIC
     measured: bool = False
-    """Whether the values come from measurements at the site."""
     scheduler: str = "auto"
     cores: int = field(default_factory=usable_cores)
-    """Cores in a node."""
     grace_seconds: float = 30.0
-    """Time from the scheduler's warning to its kill."""
     threads: int | None = None
-    """BLAS and OpenMP threads in each worker process, or None to leave them alone. See `environment`."""
     writers: int | None = None
-    """Advice: the number of saving processes on a node beyond which the storage got no faster."""
     config: SaveConfig = field(default_factory=SaveConfig)
     path: Path | None = field(default=None, compare=False)
-    """The file that it was read from."""
     reason: str = field(default="it was given as an argument", compare=False)
-    """Why this profile applies."""
     from_file: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """The keys that the file sets. The others have their defaults."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.measured, bool):
             raise InvalidTypeError(f"measured must be true or false, not {checks.shown(self.measured)}")
         scheduler = checks.name("scheduler", self.scheduler).strip().lower()
         if scheduler not in SCHEDULERS:
-            raise InvalidValueError(_unknown("scheduler", self.scheduler, SCHEDULERS))
+            raise InvalidValueError(_unknown_name_message("scheduler", self.scheduler, SCHEDULERS))
         grace = checks.seconds("grace_seconds", self.grace_seconds)
         if grace in (0, math.inf):
             raise InvalidValueError(f"grace_seconds must be finite and above zero, not {self.grace_seconds}")
@@ -74,7 +93,7 @@ class Profile:
             if key == "cores" or getattr(self, key) is not None:
                 checked[key] = checks.whole_number(key, getattr(self, key), minimum=1)
         for key, value in checked.items():
-            object.__setattr__(self, key, value)
+            object.__setattr__(self, key, value)  # The class is frozen.
 
     @property
     def environment(self) -> dict[str, str]:
@@ -86,61 +105,84 @@ ProfileChoice = Profile | str | os.PathLike[str] | None
 
 
 def settings_of(profile: Profile) -> dict[str, Any]:
-    """Every key that a file may set, with its value."""
+    """Returns every key that a profile's file may set, with its value in this profile."""
     return {key: getattr(profile, key) for key in _SITE_KEYS} | asdict(profile.config)
 
 
 def site_of(host: str | None = None) -> str:
-    """The host's name in lower case, without its domain and its digits."""
+    """Returns the name of a host's profile: its name in lower case, without its domain and its digits.
+
+    `host` defaults to this machine's name.
+    """
     host = socket.gethostname() if host is None else host
     return re.sub("[0-9]", "", host.strip().partition(".")[0].lower())
 
 
 def load_profile(profile: ProfileChoice = None, *, host: str | None = None) -> Profile:
-    """Loads the profile with this name or path.
+    """Loads a site's profile.
 
-    Without one, it loads the profile that `RL_CHECKPOINT_PROFILE` names, else the one named after the host,
-    else the generic one. It is an error if a profile that was asked for cannot be read.
+    A name stands for `NAME.toml` in the folders of `RL_CHECKPOINT_PROFILE_PATH`, then in
+    `~/.config/rl-checkpoint/profiles`, and then among the profiles in the package.
+
+    Args:
+        profile: A profile's name, the path of its file, or a `Profile`, which is returned as it is. None
+            chooses the profile that `RL_CHECKPOINT_PROFILE` names, else the one named after the host, else
+            the generic one.
+        host: The host name to choose by, in place of this machine's.
+
+    Returns:
+        The profile. Its `reason` says why it was chosen.
+
+    Raises:
+        InvalidValueError: No profile has that name, or the chosen file cannot be read, is not valid TOML, or
+            has an unknown key or a bad value.
+        InvalidTypeError: `profile` or `host` has the wrong type.
     """
     if isinstance(profile, Profile):
         return profile
     if profile is not None:
-        return _read(_asked_for(profile), Profile.reason)
-    if choice := os.environ.get(_CHOICE, "").strip():
+        return _read_profile(_path_of(profile), Profile.reason)
+    if choice := os.environ.get(_PROFILE_VARIABLE, "").strip():
         try:
-            return _read(_asked_for(choice), f"{_CHOICE} names it")
+            return _read_profile(_path_of(choice), f"{_PROFILE_VARIABLE} names it")
         except InvalidValueError as error:
-            raise InvalidValueError(f"{_CHOICE}: {error}") from None
+            raise InvalidValueError(f"{_PROFILE_VARIABLE}: {error}") from None
     host = socket.gethostname() if host is None else checks.name("host", host)
-    site, known = site_of(host), _known()
+    site = site_of(host)
+    known = _files_by_name()
     if site in known:
-        return _read(known[site], f"the host is {host!r}")
-    return _read(known[_GENERIC], f"none was asked for, and host {host!r} has no profile named {site!r}")
+        return _read_profile(known[site], f"the host is {host!r}")
+    return _read_profile(
+        known[_GENERIC], f"none was asked for, and host {host!r} has no profile named {site!r}"
+    )
 
 
-def _asked_for(choice: object) -> Path:
+def _path_of(choice: object) -> Path:
+    """Returns the file of a profile that the user has chosen by its name or its path."""
     text = os.fspath(choice) if isinstance(choice, os.PathLike) else choice
     if not isinstance(text, str) or "\0" in text:
         raise InvalidTypeError(f"a profile is a name or a path, not {checks.shown(choice)}")
     if isinstance(choice, os.PathLike) or os.sep in text or _SUFFIX.search(text):
         return Path(os.path.expanduser(text)).absolute()
-    known = _known()
+    known = _files_by_name()
     if (path := known.get(text.strip().lower())) is None:
         hint = f". For the file, write ./{text}" if os.path.isfile(text) else ""
-        raise InvalidValueError(_unknown("profile", text, sorted(known)) + hint)
+        raise InvalidValueError(_unknown_name_message("profile", text, sorted(known)) + hint)
     return path
 
 
-def _known() -> dict[str, Path]:
-    """The file of each profile that can be chosen by name. If two share a name, the earlier folder wins."""
-    listed = [folder for part in os.environ.get(_FOLDERS, "").split(os.pathsep) if (folder := part.strip())]
-    own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rl-checkpoint", "profiles")
+def _files_by_name() -> dict[str, Path]:
+    """Returns the file of each profile that has a name. If two share a name, the earlier folder wins."""
+    parts = os.environ.get(_PATH_VARIABLE, "").split(os.pathsep)
+    shared_folders = [part.strip() for part in parts if part.strip()]
+    user_folder = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rl-checkpoint", "profiles")
     known: dict[str, Path] = {}
-    for folder in (*listed, own, str(_SHIPPED)):
+    for folder in (*shared_folders, user_folder, str(_SHIPPED_FOLDER)):
         try:
             paths = sorted(Path(os.path.expanduser(folder)).absolute().iterdir())
         except OSError as error:
-            if folder != own or os.path.exists(os.path.expanduser(own)):
+            # Most users have no folder of their own, which deserves no warning.
+            if folder != user_folder or os.path.exists(os.path.expanduser(user_folder)):
                 log.warning("cannot look for profiles in %s: %s", folder, error.strerror)
             continue
         for path in paths:
@@ -153,7 +195,7 @@ def _name_of(path: Path) -> str:
     return _SUFFIX.sub("", path.name)
 
 
-def _read(path: Path, reason: str) -> Profile:
+def _read_profile(path: Path, reason: str) -> Profile:
     values = _read_toml(path)
     try:
         for key, value in values.items():
@@ -162,7 +204,7 @@ def _read(path: Path, reason: str) -> Profile:
                     f"{checks.shown(key)} is a table, and a profile has none: put each key at the top level"
                 )
             if key not in _SITE_KEYS + _SAVE_KEYS:
-                raise InvalidValueError(_unknown("key", key, _SITE_KEYS + _SAVE_KEYS))
+                raise InvalidValueError(_unknown_name_message("key", key, _SITE_KEYS + _SAVE_KEYS))
         config = SaveConfig(**{key: values[key] for key in _SAVE_KEYS if key in values})
         site = {key: values[key] for key in _SITE_KEYS if key in values}
         return Profile(
@@ -195,6 +237,6 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InvalidValueError(f"{path} is not valid TOML: {cause}") from None
 
 
-def _unknown(what: str, given: str, known: Sequence[str]) -> str:
+def _unknown_name_message(what: str, given: str, known: Sequence[str]) -> str:
     nearest = difflib.get_close_matches(given.lower(), known, n=1, cutoff=0)[0]
     return f"unknown {what} {checks.shown(given)}; the nearest is {nearest!r} (of {', '.join(known)})"

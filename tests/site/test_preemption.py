@@ -235,9 +235,9 @@ def test_the_grace_period_is_the_schedulers_unless_one_is_given(
     command("scontrol", "echo 'KillOnBadExit = 0'; echo 'KillWait                = 12 sec'")
     with pytest.raises(SystemExit), Preemption(grace_seconds=given) as preemption:
         if variable == "SLURM_JOB_ID":
-            until(lambda: preemption._limit.kills_after["SIGTERM"] != 30)
+            until(lambda: preemption._limit.grace_by_signal["SIGTERM"] != 30)
         monkeypatch.setattr("rl_checkpoint.site.preemption.time", SimpleNamespace(monotonic=lambda: 0.0))
-        monkeypatch.setattr("rl_checkpoint.site.preemption._pass_on", lambda *_: None)
+        monkeypatch.setattr("rl_checkpoint.site.preemption._call_earlier_handler", lambda *_: None)
         signal.raise_signal(signal.Signals[name])
         found = preemption.agree(), preemption.seconds_left
     assert found == (True, seconds)

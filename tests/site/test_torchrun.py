@@ -48,7 +48,7 @@ def reach_the_limit(preemption):
     if not is_first:
         preemption._limit.close()
         preemption._limit = TimeLimit(None)
-        preemption._limit.at = time.monotonic() + 20
+        preemption._limit.ends_at = time.monotonic() + 20
 
 fsdp.dist.init_process_group("gloo")
 is_first = fsdp.dist.get_rank() == 0
