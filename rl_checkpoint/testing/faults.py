@@ -1,4 +1,7 @@
-"""A sink that records what it is asked, and slows, hangs or fails on demand."""
+"""`FaultySink`, which slows, hangs or fails on demand, and `ManualClock`, which a test moves by hand.
+
+Together they let a test reach any timeout at once, with no real waiting.
+"""
 
 import itertools
 import threading
@@ -12,7 +15,6 @@ from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.sinks import open_sink
 from rl_checkpoint.sinks.base import Sink, abilities_of, is_durable
-from rl_checkpoint.testing.clock import ManualClock
 
 Fault = Literal["raise_before", "raise_after", "hang", "land_late", "lose", "damage"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -20,14 +22,48 @@ Method = Literal["put", "get", "keys", "delete"]
 METHODS: tuple[Method, ...] = get_args(Method)
 
 _HANG_SECONDS = 3_600.0
+"""How far an operation that blocks moves a manual clock."""
 _BLOCKING_TIMEOUT = 60.0
-_STEPS = 20
+"""The real seconds after which `wait_until_blocked` gives up."""
+_CLOCK_STEPS = 20
 """In how many steps a slow operation moves a manual clock, so that a deadline on the way is noticed."""
 _ROUNDING = 1e-6
+"""Seconds too few to wait for. Without this margin, rounding could keep an operation from ending."""
+
+
+class ManualClock(Clock):
+    """A clock that starts at zero, and moves only when it is told to.
+
+    Pass it as `clock=` to `Capture`, `Checkpointer`, `restore` or `FaultySink`. Deadlines and background
+    saves then follow `advance`, and the pauses between retries take no real time.
+    """
+
+    poll = 0.002
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._now = 0.0
+
+    def now(self) -> float:
+        """Returns the seconds by which the clock has been moved so far."""
+        return self._now
+
+    def advance(self, seconds: float) -> None:
+        """Moves the clock forward. Any thread may call this.
+
+        Args:
+            seconds: How far to move it.
+        """
+        with self._lock:
+            self._now += seconds
+
+    def sleep(self, seconds: float) -> None:
+        """Moves the clock forward by `seconds`, and returns at once."""
+        self.advance(seconds)
 
 
 @dataclass(eq=False)
-class _Operation:
+class _SinkOperation:
     """One call of a sink's method, with the time and the bytes that it still has to wait for."""
 
     delay: float
@@ -36,65 +72,79 @@ class _Operation:
     released: bool = False
 
     def __post_init__(self) -> None:
-        self.delay_left, self.bytes_left = self.delay, float(self.nbytes)
+        self.delay_left = self.delay
+        self.bytes_left = float(self.nbytes)
 
 
-class _Link:
-    """Keeps the accounts of slow operations. Each waits out its delay, and then shares the bandwidth."""
+class _SimulatedLink:
+    """Simulates a slow network link. Each operation waits out its delay, and then shares the bandwidth.
+
+    This class only keeps count of what each operation has left. `FaultySink` does the waiting.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self.bandwidth: float | None = None
-        self.waiting: list[_Operation] = []
-        self._clock, self._as_of = clock, clock.now()
+        self.waiting: list[_SinkOperation] = []
+        self._clock = clock
+        self._updated_at = clock.now()
 
-    def _share(self) -> float:
+    def _bandwidth_each(self) -> float:
         senders = sum(not operation.delay_left for operation in self.waiting)
         return (self.bandwidth or float("inf")) / max(senders, 1)
 
-    def next_step(self, steps: int = 1) -> float:
-        """Seconds until a delay or a transfer ends, but at most one of `steps` equal parts of any."""
-        share = self._share()
-        return min(
-            min(operation.delay_left, operation.delay / steps)
-            if operation.delay_left
-            else min(operation.bytes_left, operation.nbytes / steps) / share
-            for operation in self.waiting
-        )
+    def seconds_to_next_event(self, steps: int = 1) -> float:
+        """Returns the seconds until the next delay or transfer ends.
 
-    def catch_up(self) -> None:
-        """Credit the time since the last call to the waiting operations, and drop those that are done."""
+        With `steps`, each delay and transfer is cut into that many equal parts, and the end of a part counts
+        too.
+        """
+        bandwidth = self._bandwidth_each()
+
+        def seconds_for(operation: _SinkOperation) -> float:
+            if operation.delay_left:
+                return min(operation.delay_left, operation.delay / steps)
+            return min(operation.bytes_left, operation.nbytes / steps) / bandwidth
+
+        return min(map(seconds_for, self.waiting))
+
+    def update(self) -> None:
+        """Credits the time since the last call to the waiting operations, and drops those that are done."""
         now = self._clock.now()
-        elapsed, self._as_of = now - self._as_of, now
+        elapsed = now - self._updated_at
+        self._updated_at = now
         self.waiting = [operation for operation in self.waiting if not operation.released]
-        while self.waiting and (step := self.next_step()) <= elapsed + _ROUNDING:
-            self._spend(step)
+        while self.waiting and (step := self.seconds_to_next_event()) <= elapsed + _ROUNDING:
+            self._elapse(step)
             elapsed -= step
         if elapsed > 0:
-            self._spend(elapsed)
+            self._elapse(elapsed)
 
-    def _spend(self, seconds: float) -> None:
-        share = self._share()
+    def _elapse(self, seconds: float) -> None:
+        bandwidth = self._bandwidth_each()
         for operation in self.waiting:
             if operation.delay_left:
                 operation.delay_left = max(0.0, operation.delay_left - seconds)
-            elif operation.bytes_left / share <= seconds:
+            elif operation.bytes_left / bandwidth <= seconds:
                 operation.bytes_left = 0.0
             else:
-                operation.bytes_left -= seconds * share
+                operation.bytes_left -= seconds * bandwidth
         self.waiting = [
             operation for operation in self.waiting if operation.delay_left or operation.bytes_left
         ]
 
 
 class FaultySink:
-    """Wraps a sink (by default a new one in memory). What `inject` can make a method do:
+    """A sink that wraps another, records what it is asked, and fails in the ways that a test chooses.
 
-    - `raise_before`, `raise_after`: raise `OSError`, before or after doing its work;
-    - `hang`, `land_late`: block until `release`, and then raise, or do its work;
-    - `lose`, `damage` (only `put`): succeed, though the batch is absent, or reads back with a flipped bit.
+    `inject` schedules faults for the next calls of a method. The attributes `lost`, `damaged`, `refused`,
+    `delays`, `bandwidth` and `down` are faults that last until the test changes them. `fired` lists the
+    faults that have happened, so that a test can assert that its fault did.
 
-    Given a `ManualClock`, an operation that blocks moves it on by an hour, so that deadlines pass at
-    once, and a slow operation moves it on by the time that it takes.
+    Args:
+        sink: The sink that does the real work. The default is a new one in memory.
+        clock: With a `ManualClock`, an operation that blocks moves it on by an hour, so that deadlines pass
+            at once, and a slow operation moves it on by the time that it takes. Without one, delays take real
+            time.
     """
 
     def __init__(self, sink: Sink | None = None, *, clock: ManualClock | None = None) -> None:
@@ -103,28 +153,33 @@ class FaultySink:
         self.durable = is_durable(self._sink)
         self.abilities = abilities_of(self._sink)
         self.puts: list[Batch] = []
-        """Every batch that was put, whatever became of it."""
+        """Every batch that was passed to `put`, also if that failed."""
         self.gets: list[str] = []
+        """Every key that was passed to `get` while the sink was not `down`."""
         self.fired: list[str] = []
-        """The faults that were met, in order: "hang" for a put, and "get:hang" for another method."""
+        """The faults that have fired, in order: "hang" for a put, and "get:hang" for another method."""
         self.lost: set[str] = set()
-        """Keys that seem absent. Add to it and take from it freely."""
+        """The keys whose batches seem absent. A test may add and remove keys."""
         self.damaged: set[str] = set()
-        """Keys that read back damaged. Add to it and take from it freely."""
+        """The keys whose batches read back with a flipped bit. A test may add and remove keys."""
         self.refused: set[str] = set()
-        """Call ids. A put of a batch that holds one of them raises `OSError`, and fires "refused"."""
+        """A put of a batch that holds any of these call ids raises `OSError`, and fires "refused"."""
         self.delays: dict[Method, float] = {}
-        """The seconds that each call of a method waits before its work. It fires "slow"."""
+        """By method, the seconds that each call waits before its work. Each such call fires "slow"."""
         self.down = False
-        """While it is set, every method raises `ConnectionError`."""
+        """While this is true, every method raises `ConnectionError`."""
         self._changed = threading.Condition()
         self._schedules: dict[Method, Iterator[Fault | None]] = {method: iter(()) for method in METHODS}
-        self._held: list[_Operation] = []
-        self._link = _Link(clock or Clock())
+        self._waiting: list[_SinkOperation] = []
+        """The operations that were blocked or slowed, and have not ended."""
+        self._link = _SimulatedLink(clock or Clock())
 
     @property
     def bandwidth(self) -> float | None:
-        """Bytes a second, shared equally by the puts that are under way. Each of them fires "slow"."""
+        """The bytes a second that the running puts share equally, or None for no limit.
+
+        Each put under a limit fires "slow". Setting a value that is not positive raises `InvalidValueError`.
+        """
         return self._link.bandwidth
 
     @bandwidth.setter
@@ -132,14 +187,23 @@ class FaultySink:
         if bandwidth is not None and not bandwidth > 0:
             raise InvalidValueError(f"bandwidth must be positive or None, not {bandwidth!r}")
         with self._changed:
-            self._link.catch_up()
+            self._link.update()
             self._link.bandwidth = bandwidth
             self._changed.notify_all()
 
     def inject(self, *schedule: Fault | None, on: Method = "put", repeat: bool = False) -> None:
-        """Say what the next calls of one method do, one entry for each: None succeeds.
+        """Says what the next calls of one method do, in place of that method's last schedule.
 
-        It replaces that method's last schedule. With `repeat`, the schedule starts over at its end.
+        Args:
+            *schedule: An entry for each call, in order. None succeeds. "raise_before" and "raise_after" raise
+                `OSError`, before or after doing the work. "hang" and "land_late" block until `release`, and
+                then raise `OSError` or do the work, respectively. "lose" and "damage" are for `put` only,
+                which succeeds, though the batch is then absent, or reads back with a flipped bit.
+            on: The method: "put", "get", "keys" or "delete".
+            repeat: Whether the schedule starts over at its end. Otherwise later calls succeed.
+
+        Raises:
+            InvalidValueError: The method is unknown, or a fault is unknown for that method.
         """
         if on not in METHODS:
             raise InvalidValueError(f"unknown method {on!r}: choose from {', '.join(METHODS)}")
@@ -151,39 +215,48 @@ class FaultySink:
             self._schedules[on] = itertools.cycle(schedule) if repeat else iter(schedule)
 
     def wait_until_blocked(self, puts: int = 1) -> None:
-        """Return once that many operations are blocked, whether they are puts or not."""
+        """Waits until enough operations are blocked by "hang" or "land_late".
+
+        Args:
+            puts: How many operations to wait for. Those of any method count.
+
+        Raises:
+            AssertionError: Fewer are blocked after a minute of real time.
+        """
 
         def blocked() -> int:
-            return sum(operation.blocked for operation in self._held)
+            return sum(operation.blocked for operation in self._waiting)
 
         with self._changed:
             if not self._changed.wait_for(lambda: blocked() >= puts, _BLOCKING_TIMEOUT):
                 raise AssertionError(f"{blocked()} operations are blocked, not {puts}")
 
     def release(self) -> None:
-        """Let every blocked or slow operation go on at once, and wait until it has ended."""
+        """Lets every blocked or slow operation go on at once, and waits until they have ended."""
         with self._changed:
-            self._link.catch_up()
-            for operation in self._held:
+            self._link.update()
+            for operation in self._waiting:
                 operation.released = True
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not any(operation.released for operation in self._held))
+            self._changed.wait_for(lambda: not any(operation.released for operation in self._waiting))
 
     def put(self, batch: Batch) -> None:
+        """Does `Sink.put`, with the faults that are set for it."""
         self.puts.append(batch)
-        self._check_up()
+        self._raise_if_down()
         if self.refused and any(record.call_id in self.refused for record in batch.records):
-            self._fire("put", "refused")
+            self._record_fault("put", "refused")
             raise OSError("injected fault: refused")
-        with self._faults("put", batch.nbytes) as fault:
+        with self._with_faults("put", batch.nbytes) as fault:
             if fault in ("lose", "damage"):
                 (self.lost if fault == "lose" else self.damaged).add(batch.key)
             self._sink.put(batch)
 
     def get(self, key: str) -> Batch:
-        self._check_up()
+        """Does `Sink.get`, with the faults that are set for it."""
+        self._raise_if_down()
         self.gets.append(key)
-        with self._faults("get"):
+        with self._with_faults("get"):
             if key in self.lost:
                 raise KeyError(key)
             batch = self._sink.get(key)
@@ -194,36 +267,38 @@ class FaultySink:
         return batch
 
     def delete(self, keys: Iterable[str]) -> None:
-        self._check_up()
-        with self._faults("delete"):
+        """Does `Sink.delete`, with the faults that are set for it."""
+        self._raise_if_down()
+        with self._with_faults("delete"):
             self._sink.delete(keys)
 
     def keys(self) -> list[str]:
-        self._check_up()
-        with self._faults("keys"):
+        """Does `Sink.keys`, with the faults that are set for it. The keys in `lost` are left out."""
+        self._raise_if_down()
+        with self._with_faults("keys"):
             stored = self._sink.keys()
             return [key for key in stored if key not in self.lost]
 
-    def _check_up(self) -> None:
+    def _raise_if_down(self) -> None:
         if self.down:
             raise ConnectionError("injected fault: the sink is down")
 
-    def _fire(self, method: Method, fault: str) -> None:
+    def _record_fault(self, method: Method, fault: str) -> None:
         self.fired.append(fault if method == "put" else f"{method}:{fault}")
 
     @contextmanager
-    def _faults(self, method: Method, nbytes: int = 0) -> Iterator[Fault | None]:
-        """Surround a method's work with its slowness and the next fault of its schedule."""
-        operation = _Operation(self.delays.get(method, 0.0), nbytes if self.bandwidth else 0)
+    def _with_faults(self, method: Method, nbytes: int = 0) -> Iterator[Fault | None]:
+        """Surrounds a method's work with its delay and with the next fault of its schedule."""
+        operation = _SinkOperation(self.delays.get(method, 0.0), nbytes if self.bandwidth else 0)
         try:
             with self._changed:
                 fault = next(self._schedules[method], None)
                 if fault:
-                    self._fire(method, fault)
+                    self._record_fault(method, fault)
                 if fault in ("hang", "land_late"):
                     self._block(operation)
                 elif operation.delay > 0 or operation.nbytes:
-                    self._fire(method, "slow")
+                    self._record_fault(method, "slow")
                     self._slow_down(operation)
             if fault in ("raise_before", "hang"):
                 raise OSError(f"injected fault: {fault}")
@@ -232,31 +307,33 @@ class FaultySink:
                 raise OSError(f"injected fault: {fault}")
         finally:
             with self._changed:
-                if operation in self._held:
-                    self._held.remove(operation)
+                if operation in self._waiting:
+                    self._waiting.remove(operation)
                     self._changed.notify_all()
 
-    def _block(self, operation: _Operation) -> None:
+    def _block(self, operation: _SinkOperation) -> None:
         operation.blocked = True
-        self._held.append(operation)
+        self._waiting.append(operation)
         if self._clock:
             self._clock.advance(_HANG_SECONDS)
         self._changed.notify_all()
         self._changed.wait_for(lambda: operation.released)
 
-    def _slow_down(self, operation: _Operation) -> None:
+    def _slow_down(self, operation: _SinkOperation) -> None:
         link = self._link
-        link.catch_up()
+        link.update()
         link.waiting.append(operation)
-        self._held.append(operation)
+        self._waiting.append(operation)
         try:
             while operation in link.waiting:
                 # The real pause before each step of a manual clock lets other threads start their puts.
-                woken = self._changed.wait(self._clock.poll if self._clock else link.next_step())
-                link.catch_up()
+                pause = self._clock.poll if self._clock else link.seconds_to_next_event()
+                woken = self._changed.wait(pause)
+                link.update()
+                # Only the oldest operation moves the clock, or time would pass once for each of them.
                 if self._clock and not woken and link.waiting[:1] == [operation]:
-                    self._clock.advance(max(link.next_step(_STEPS), _ROUNDING))
-                    link.catch_up()
+                    self._clock.advance(max(link.seconds_to_next_event(_CLOCK_STEPS), _ROUNDING))
+                    link.update()
         finally:
             if operation in link.waiting:
                 link.waiting.remove(operation)

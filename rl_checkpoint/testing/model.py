@@ -1,4 +1,8 @@
-"""A call as plain lists: what the real thing is compared with."""
+"""A reference model of a call, in plain lists, which tests compare the library's results with.
+
+A *call* is one generation: a prompt, and the response so far. A test makes each change through a `ModelCall`,
+which applies it to a real capture and to its own lists, and later asks whether a restored prefix `matches`.
+"""
 
 import struct
 from dataclasses import dataclass, field, replace
@@ -10,7 +14,7 @@ from rl_checkpoint.capture.capture import Capture
 from rl_checkpoint.format.prefix import Prefix
 
 
-def _bits(logprobs: list[float]) -> bytes:
+def _float32_bytes(logprobs: list[float]) -> bytes:
     return struct.pack(f"<{len(logprobs)}f", *logprobs)
 
 
@@ -20,20 +24,37 @@ def _columns(routes: list[list[int]]) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Turn:
-    """What one `append` brings, or with `logprobs=None` one `append_context`."""
+    """The tokens that one `Capture.append` or `Capture.append_context` adds to a call.
+
+    Args:
+        token_ids: The new tokens.
+        logprobs: A log-prob for each token. None makes them context, such as a tool's output.
+        version_step: How far the policy version has risen since the call's last token.
+        routes: Rows of two numbers, for an int16 column named "routes", as expert routes would be stored.
+        metadata: Keys to set in the call's metadata.
+    """
 
     token_ids: list[int]
     logprobs: list[float] | None
     version_step: int = 0
-    """How far the policy version has risen since the call's last token."""
     routes: list[list[int]] = field(default_factory=list)
-    """Rows of two, for the int16 column "routes"."""
     metadata: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    """One call as of one instant. A method does its work on a capture too, and returns the next one."""
+    """The expected state of one call at one instant. It never changes.
+
+    `begin`, `append`, `finish` and `rewind` each do their work on a real capture, and return the next state.
+    `strategies.calls()` draws calls that have not begun. The fields after these are filled by those methods.
+
+    Args:
+        call_id: The call's id.
+        prompt_ids: Its prompt.
+        max_new_tokens: How many tokens it may generate, or None for no limit.
+        sampling: Its sampling settings.
+        first_metadata: The metadata that it begins with.
+    """
 
     call_id: str
     prompt_ids: list[int]
@@ -41,6 +62,7 @@ class ModelCall:
     sampling: dict[str, Any] = field(default_factory=dict)
     first_metadata: dict[str, Any] = field(default_factory=dict)
     updates: dict[str, Any] = field(default_factory=dict)
+    """The metadata that has been set since the call began."""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)
@@ -52,16 +74,37 @@ class ModelCall:
 
     @property
     def version(self) -> int:
+        """The policy version of the last token, or 0 if there is none."""
         return self.policy_versions[-1] if self.policy_versions else 0
 
     @property
     def remaining(self) -> int | None:
+        """How many more tokens the call may generate, or None for no limit."""
         return None if self.max_new_tokens is None else self.max_new_tokens - sum(self.loss_mask)
 
     def takes(self, count: int) -> bool:
+        """Tells whether a capture must accept more generated tokens for this call.
+
+        Args:
+            count: How many tokens would be appended.
+
+        Returns:
+            Whether the call is unfinished, and has room for that many.
+        """
         return self.finish_reason is None and (self.remaining is None or count <= self.remaining)
 
     def begin(self, capture: Capture) -> "ModelCall":
+        """Begins the call on a capture.
+
+        Args:
+            capture: The capture that is to hold the call.
+
+        Returns:
+            The call's state once it has begun.
+
+        Raises:
+            InvalidValueError: The capture refuses the call, as it does if it holds one with this id.
+        """
         capture.begin(
             self.call_id,
             self.prompt_ids,
@@ -73,16 +116,29 @@ class ModelCall:
         return replace(self, routes=self.first_routes) if self.first_routes else self
 
     def append(self, capture: Capture, turn: Turn) -> "ModelCall":
+        """Appends a turn to the call on a capture.
+
+        Args:
+            capture: The capture that holds the call.
+            turn: The generated tokens or the context to append.
+
+        Returns:
+            The call's state with that turn.
+
+        Raises:
+            InvalidValueError: The capture does not hold the call, or the call has no room for the turn.
+        """
         version = self.version + turn.version_step
         columns = _columns(turn.routes)
-        rest: dict[str, Any] = {"policy_version": version, "columns": columns, "metadata": turn.metadata}
+        options: dict[str, Any] = {"policy_version": version, "columns": columns, "metadata": turn.metadata}
         if turn.logprobs is None:
-            capture.append_context(self.call_id, turn.token_ids, **rest)
+            capture.append_context(self.call_id, turn.token_ids, **options)
         else:
-            capture.append(self.call_id, turn.token_ids, turn.logprobs, **rest)
+            capture.append(self.call_id, turn.token_ids, turn.logprobs, **options)
         return self.after(turn)
 
     def after(self, turn: Turn) -> "ModelCall":
+        """Returns the state that appending this turn would lead to, and touches no capture."""
         count = len(turn.token_ids)
         return replace(
             self,
@@ -95,11 +151,36 @@ class ModelCall:
         )
 
     def finish(self, capture: Capture, finish_reason: str) -> "ModelCall":
+        """Finishes the call on a capture.
+
+        Args:
+            capture: The capture that holds the call.
+            finish_reason: Why the call has ended, such as "stop".
+
+        Returns:
+            The finished call's state.
+
+        Raises:
+            InvalidValueError: The capture does not hold the call, or it has finished for another reason.
+        """
         capture.finish(self.call_id, finish_reason)
         return replace(self, finish_reason=finish_reason)
 
     def rewind(self, capture: Capture, tokens: int, rows: int | None = None) -> "ModelCall":
-        """Keep the first `tokens` of the response, and at most `rows` routes."""
+        """Takes back the end of the call's response on a capture.
+
+        Args:
+            capture: The capture that holds the call.
+            tokens: How many tokens of the response to keep.
+            rows: How many rows of the column "routes" to keep at most. None keeps them all.
+
+        Returns:
+            The shortened call's state.
+
+        Raises:
+            InvalidValueError: The capture does not hold the call, the call has finished, or it has fewer
+                tokens.
+        """
         capture.rewind(self.call_id, tokens, rows=None if rows is None else {"routes": rows})
         return replace(
             self,
@@ -111,8 +192,8 @@ class ModelCall:
             first_routes=self.first_routes[:rows],
         )
 
-    def at_its_prompt(self) -> "ModelCall":
-        """The call as it began, which is what a staleness bound leaves of it."""
+    def as_begun(self) -> "ModelCall":
+        """Returns the call as it began, which is what a restore leaves of a call that is too stale."""
         return ModelCall(
             self.call_id,
             self.prompt_ids,
@@ -124,13 +205,20 @@ class ModelCall:
         )
 
     def matches(self, prefix: Prefix) -> bool:
-        """Whether the prefix is this, bit for bit."""
+        """Compares a real prefix with this state.
+
+        Args:
+            prefix: A prefix from a capture, a restore or a checkpoint.
+
+        Returns:
+            Whether its tokens, log-probs, versions, columns, settings and metadata are these, bit for bit.
+        """
         return (
             (prefix.call_id, prefix.finish_reason) == (self.call_id, self.finish_reason)
             and len(prefix.token_ids) == len(self.token_ids)
             and prefix.token_ids.tolist() == self.token_ids
             and prefix.prompt_ids.tolist() == self.prompt_ids
-            and prefix.logprobs.tobytes() == _bits(self.logprobs)
+            and prefix.logprobs.tobytes() == _float32_bytes(self.logprobs)
             and prefix.loss_mask.tolist() == self.loss_mask
             and prefix.policy_versions.tolist() == self.policy_versions
             and {name: rows.tolist() for name, rows in prefix.columns.items()}

@@ -7,8 +7,8 @@ import pytest
 
 from rl_checkpoint import Ack, Capture, SaveConfig, open_sink
 from rl_checkpoint.testing import FaultySink, ModelCall, Turn, machine, run_state_machine
-from rl_checkpoint.testing.machine.oracle import History
-from rl_checkpoint.testing.machine.trouble import Finished, interrupt
+from rl_checkpoint.testing.machine.injection import OperationResult, interrupt
+from rl_checkpoint.testing.machine.oracle import CallHistory
 
 EVENTS = {"saves", "restarts", "recoveries", "rewinds", "interrupts", "streams", "raise_before", "hang"}
 RARE_EVENTS = {
@@ -85,14 +85,14 @@ def test_it_names_a_step_that_reaches_only_some_calls(monkeypatch):
 def history_and_prefixes():
     """A call that grows to one token and to three, and is then rewound to two."""
     capture = Capture(open_sink("memory://"))
-    history, prefixes = History(ModelCall("a", [1]).begin(capture)), []
+    history, prefixes = CallHistory(ModelCall("a", [1]).begin(capture)), []
     for change in (
         lambda call: call.append(capture, Turn([2], [-0.5])),
         lambda call: call.append(capture, Turn([3, 4], [-0.5, -0.5])),
         lambda call: call.rewind(capture, 2),
     ):
-        history.now = change(history.now)
-        history.note()
+        history.current = change(history.current)
+        history.record_state()
         prefixes.append(capture.prefix("a"))
     return history, prefixes
 
@@ -134,7 +134,7 @@ def test_an_interrupt_strikes_on_entry_and_after_each_c_call():
         (None, []),
         (None, [1]),
         (None, [1, 2]),
-        (Finished("whole"), [1, 2]),
+        (OperationResult("whole"), [1, 2]),
     ]
 
 

@@ -1,4 +1,9 @@
-"""The training job under test: a `Checkpointer`, its workers, a faulty sink and a manual clock."""
+"""The training job under test: a `Checkpointer`, its workers, a faulty sink and a manual clock.
+
+Each worker has a *capture*, which holds its calls (generations) and writes them to the sink in batches. A
+worker is *silent* when it does not answer the driver, because it is dead or frozen. To *recover* it is to
+move its calls to other workers. The *sweep* is the garbage collection that follows a save.
+"""
 
 import shutil
 import tempfile
@@ -15,15 +20,14 @@ from rl_checkpoint import Capture, CaptureSpec, Checkpointer, SaveConfig, Sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.pool import spawn
-from rl_checkpoint.testing.clock import ManualClock
-from rl_checkpoint.testing.faults import METHODS, FaultySink
-from rl_checkpoint.testing.machine.oracle import History, Oracle
+from rl_checkpoint.testing.faults import METHODS, FaultySink, ManualClock
+from rl_checkpoint.testing.machine.oracle import CallHistory, Oracle
 from rl_checkpoint.testing.model import ModelCall
 
 T = TypeVar("T")
 
 TIMEOUT = 100.0
-"""The timeout of cuts, saves and handovers, on the manual clock."""
+"""The timeout of cuts, saves, restores and recoveries, on the manual clock."""
 STUCK_TIMEOUT = 120.0
 """The real seconds after which an operation counts as stuck. No passing run waits for it."""
 
@@ -33,191 +37,235 @@ def _never() -> bool:
 
 
 @dataclass(eq=False)
-class Worker:
-    """One incarnation of a capture, with the histories of the calls that it holds."""
+class WorkerUnderTest:
+    """One opening of a capture, with the history of each call that it holds."""
 
     capture: Capture
     spec: CaptureSpec
-    calls: dict[str, History] = field(default_factory=dict)
+    calls: dict[str, CallHistory] = field(default_factory=dict)
     dead: bool = False
-    """Its capture is closed. A silent worker that is not dead is frozen, and may wake."""
+    """Whether the capture is closed. A silent worker that is not dead is frozen, and may wake."""
 
-    def note(self) -> None:
-        """A save may see each of its calls as it is now."""
+    def record_state(self) -> None:
+        """Records the present state of each of its calls, which a save is about to see."""
         for history in self.calls.values():
-            history.note()
+            history.record_state()
 
 
-class Job:
-    """Holds the real objects beside their oracle, and waits for their threads."""
+class JobUnderTest:
+    """Holds the real objects beside their oracle, and waits for their threads.
+
+    `config` is the save settings of every start, or None to use those that each start draws. `tally` counts
+    the events of all runs.
+    """
 
     def __init__(self, sink: Sink, config: SaveConfig | None, tally: Counter[str]) -> None:
-        self.clock, self.oracle, self.tally = ManualClock(), Oracle(), tally
+        self.clock = ManualClock()
+        self.oracle = Oracle()
+        self.tally = tally
         self.sink = FaultySink(sink, clock=self.clock)
-        self._strangers = set(self.sink.keys())
+        self._keys_at_start = set(self.sink.keys())
         self.store = tempfile.mkdtemp(prefix="rl-checkpoint-machine-")
-        self.workers: list[Worker] = []
-        """Those that answer. There is always one."""
-        self.silent: list[Worker] = []
-        """Those that are dead or frozen, and not yet recovered."""
-        self.zombies: list[Worker] = []
-        """Those that were recovered while frozen. Nothing that they do counts any more."""
-        self.spared: dict[str, set[str]] = {}
-        """For each capture that a recovery could not tell from a replacement, the batches stored by then."""
+        self.workers: list[WorkerUnderTest] = []
+        """The workers that answer the driver. There is always at least one."""
+        self.silent: list[WorkerUnderTest] = []
+        """The workers that are dead or frozen, and whose calls have not been recovered yet."""
+        self.retired: list[WorkerUnderTest] = []
+        """The workers that were recovered while they were frozen. No later write of theirs counts."""
+        self.protected_sources: dict[str, set[str]] = {}
+        """The captures that a recovery could not tell from their replacements, whose batches may stay.
+
+        Each is named by the prefix of its keys, and has the keys that the sink held at that recovery.
+        """
         self._fixed_config = config
         self._runs: list[Checkpointer] = []
-        self._opened: list[Capture] = []
+        """The `Checkpointer` of each start of the job, oldest first."""
+        self._all_captures: list[Capture] = []
 
     @property
     def run(self) -> Checkpointer:
+        """The `Checkpointer` of the job's latest start."""
         return self._runs[-1]
 
     @property
     def captures(self) -> list[Capture]:
+        """The captures of the workers that answer."""
         return [worker.capture for worker in self.workers]
 
     @property
-    def calls(self) -> dict[str, History]:
-        """The trainer's inventory: all that it has drawn and not released."""
+    def calls(self) -> dict[str, CallHistory]:
+        """All calls that the trainer has begun and not released, silent workers' included."""
         return {key: call for worker in self.workers + self.silent for key, call in worker.calls.items()}
 
     def open(self, config: SaveConfig, count: int) -> None:
-        """Start the job, or start it again, with `count` empty workers."""
+        """Starts the job, or starts it again, with `count` empty workers. Nothing is restored yet."""
         self.config = self._fixed_config or config
         self._runs.append(
             Checkpointer(
                 self.store, keep=self.oracle.keep, sink=self.sink, config=self.config, clock=self.clock
             )
         )
-        self.workers, self.silent, self.zombies = [], [], []
-        self.spared.clear()
+        self.workers = []
+        self.silent = []
+        self.retired = []
+        self.protected_sources.clear()
         self.oracle.used_ids.clear()
         for _ in range(count):
             self.add_worker()
 
-    def add_worker(self, replaces: Worker | None = None, *, same_spec: bool = False, skew: int = 0) -> Worker:
-        """Open a capture, on a host whose wall clock is `skew` seconds ahead of the driver's."""
-        name = replaces.capture.name if replaces else f"worker-{len(self._opened)}"
+    def add_worker(
+        self, replaces: WorkerUnderTest | None = None, *, same_spec: bool = False, skew: int = 0
+    ) -> WorkerUnderTest:
+        """Opens a capture, on a host whose wall clock is `skew` seconds ahead of the driver's.
+
+        The capture takes the name of the worker that it `replaces`, and with `same_spec` also that worker's
+        spec, as an actor that Ray restarts does.
+        """
+        name = replaces.capture.name if replaces else f"worker-{len(self._all_captures)}"
         spec = replaces.spec if replaces and same_spec else self.run.capture_spec(name)
-        is_local = not (same_spec or skew) and len(self._opened) % 2 == 0
+        # Every second capture is opened from its spec, as one in another process would be.
+        is_local = not (same_spec or skew) and len(self._all_captures) % 2 == 0
         with _wall_clock_ahead(skew):
-            self._opened.append(self.run.capture(name) if is_local else spec.open())
-        self.workers.append(Worker(self._opened[-1], spec))
+            self._all_captures.append(self.run.capture(name) if is_local else spec.open())
+        self.workers.append(WorkerUnderTest(self._all_captures[-1], spec))
         self.tally["skews"] += bool(skew)
         return self.workers[-1]
 
-    def view(self) -> FaultySink:
-        """The sink, with records and damage of its own. The reads of an abandoned operation do not show."""
+    def sink_view(self) -> FaultySink:
+        """Returns a new wrapper of the sink, with its own list of reads and its own damage.
+
+        An operation that was abandoned may still be reading the sink, and its reads do not show in the
+        wrapper.
+        """
         return FaultySink(self.sink)
 
     def reader(self, sink: Sink | None = None) -> Checkpointer:
+        """Opens the job's store read-only, on the job's sink or on the given one."""
         return Checkpointer(self.store, sink=sink or self.sink, read_only=True, clock=self.clock)
 
-    def worker(self, pick: int) -> Worker:
+    def pick_worker(self, pick: int) -> WorkerUnderTest:
+        """Returns the answering worker that a drawn number stands for."""
         return self.workers[pick % len(self.workers)]
 
-    def call(self, pick: int) -> tuple[Worker, History] | None:
-        """One of the calls of the workers that answer, if they have any."""
+    def pick_call(self, pick: int) -> tuple[WorkerUnderTest, CallHistory] | None:
+        """Returns the call that a drawn number stands for, and its worker. Only answering workers count."""
         calls = [(worker, call) for worker in self.workers for call in worker.calls.values()]
         return calls[pick % len(calls)] if calls else None
 
-    def begin(self, call: ModelCall, worker: Worker) -> None:
+    def begin(self, call: ModelCall, worker: WorkerUnderTest) -> None:
+        """Begins a call on a worker, unless the job already has a call with that id."""
         if call.call_id not in self.calls:
-            history = History(call, reused_id=call.call_id in self.oracle.used_ids)
+            history = CallHistory(call, reused_id=call.call_id in self.oracle.used_ids)
             self.oracle.used_ids.add(call.call_id)
             worker.calls[call.call_id] = history
             self.change(history, call.begin(worker.capture))
 
-    def change(self, history: History, now: ModelCall) -> None:
-        """The call has changed. A background save may see any state, and a cut only the one that it meets."""
-        history.now = now
+    def change(self, history: CallHistory, current: ModelCall) -> None:
+        """Notes a call's new state.
+
+        A background save may see any state, so with streaming each one is recorded. A cut sees only the state
+        that it meets, which is recorded just before the cut.
+        """
+        history.current = current
         if self.config.stream_every:
-            history.note()
+            history.record_state()
 
-    def stored(self) -> set[str]:
-        return set(self.sink.keys()) - self._strangers
+    def stored_keys(self) -> set[str]:
+        """Returns the keys that this job has in the sink."""
+        return set(self.sink.keys()) - self._keys_at_start
 
-    def kept_for_the_spared(self) -> set[str]:
-        """The batches that may stay for a spared capture: what it may have held, and what it writes."""
-        return {
-            key
-            for key in self.stored()
-            if any(key in earlier or key.startswith(source) for source, earlier in self.spared.items())
-        }
+    def protected_batches(self) -> set[str]:
+        """Returns the keys that a sweep may leave for `protected_sources`: the older ones, and their own."""
+        prefixes = tuple(self.protected_sources)
+        older_keys = set[str]().union(*self.protected_sources.values())
+        return {key for key in self.stored_keys() if key in older_keys or key.startswith(prefixes)}
 
     def puts_running(self) -> int:
-        return sum(int(capture.metrics()["puts_running"]) for capture in self._opened)
+        """Returns how many puts are under way, also in the captures of the job's earlier starts."""
+        return sum(int(capture.metrics()["puts_running"]) for capture in self._all_captures)
 
     def make_room_for_puts(self) -> None:
-        """At the cap on abandoned puts, even a sink that works gets no new one."""
+        """Lets blocked puts end if there are many. At its cap on those, a capture starts no new put."""
         if self.puts_running() >= min(self.config.max_abandoned / 2, 8):
-            self.settle()
+            self.finish_pending_io()
 
-    def heal(self) -> None:
-        """From now on the sink works. What is blocked in it stays blocked."""
+    def clear_faults(self) -> None:
+        """Makes the sink work from now on. Operations that are blocked in it stay blocked."""
         for method in METHODS:
             self.sink.inject(on=method)
         self.sink.refused.clear()
         self.sink.bandwidth = None
 
-    def settle(self) -> None:
-        """Let everything that is blocked land or fail, and wait for the puts and the sweep."""
-        self.heal()
+    def finish_pending_io(self) -> None:
+        """Clears the faults, lets blocked operations land or fail, and waits for all puts and the sweep."""
+        self.clear_faults()
         self.sink.release()
-        self.until(lambda: not self.puts_running(), "progress: a put never ends", self.sink.release)
+        self.wait_until(lambda: not self.puts_running(), "progress: a put never ends", self.sink.release)
         self.wait_for_sweep()
 
     def wait_for_sweep(self, hangs: Callable[[], bool] = _never) -> None:
-        self.patiently(lambda: wait_for_sweep(self.run), "the sweep", hangs)
+        """Waits for the last sweep to end. `hangs` is as in `run_with_watchdog`."""
+        self.run_with_watchdog(lambda: wait_for_sweep(self.run), "the sweep", hangs)
 
-    def until(
-        self, done: Callable[[], bool], complaint: str, meanwhile: Callable[[], object] = _never
+    def wait_until(
+        self, done: Callable[[], bool], failure: str, meanwhile: Callable[[], object] = _never
     ) -> None:
-        """Wait for background threads. How long they take in real time decides nothing."""
-        give_up = time.monotonic() + STUCK_TIMEOUT
+        """Waits for background threads to make `done` true, and calls `meanwhile` between looks.
+
+        How long they take in real time decides nothing, short of `STUCK_TIMEOUT`, which fails with the
+        message `failure`.
+        """
+        deadline = time.monotonic() + STUCK_TIMEOUT
         while not done():
-            assert time.monotonic() < give_up, complaint
+            assert time.monotonic() < deadline, failure
             meanwhile()
             time.sleep(0.001)
 
-    def patiently(self, operation: Callable[[], T], what: str, hangs: Callable[[], bool] = _never) -> T:
-        """Do what may get stuck in another thread. While the sink `hangs`, time goes by."""
+    def run_with_watchdog(
+        self, operation: Callable[[], T], what: str, hangs: Callable[[], bool] = _never
+    ) -> T:
+        """Runs an operation in another thread and returns its result, or fails the test if it is stuck.
+
+        `what` names the operation in that failure. While `hangs` says that the sink is blocked, the manual
+        clock is moved on, so that the operation's timeouts pass.
+        """
 
         def let_time_pass() -> None:
             if hangs():
                 self.clock.advance(TIMEOUT)
 
         task = spawn(operation)
-        complaint = f"progress: {what} never returns"
-        self.until(lambda: task.wait(Deadline(Clock(), Clock.poll)), complaint, let_time_pass)
+        failure = f"progress: {what} never returns"
+        self.wait_until(lambda: task.wait(Deadline(Clock(), Clock.poll)), failure, let_time_pass)
         return task.result()
 
     def close(self) -> None:
-        """End every thread, and leave the sink as it was found."""
-        self.heal()
+        """Ends every thread, removes the store, and leaves the sink as it was found."""
+        self.clear_faults()
         self.sink.release()
         try:
             if self._runs:
-                self.patiently(self._close_all, "closing")
-            self.sink.delete(self.stored())
+                self.run_with_watchdog(self._close_all, "closing")
+            self.sink.delete(self.stored_keys())
         finally:
             shutil.rmtree(self.store, ignore_errors=True)
 
     def _close_all(self) -> None:
-        for capture in self._opened:
+        for capture in self._all_captures:
             capture.close()
         for run in self._runs:
             run.close()
-        self.settle()
+        self.finish_pending_io()
         self.tally.update(self.sink.fired)
         for event, metric in (("rewrites", "calls_rewritten"), ("streams", "streams")):
-            self.tally[event] += sum(int(capture.metrics()[metric]) for capture in self._opened)
+            self.tally[event] += sum(int(capture.metrics()[metric]) for capture in self._all_captures)
 
 
 @contextmanager
 def _wall_clock_ahead(seconds: int) -> Iterator[None]:
-    """Shift the wall clock for this thread only, so that the sink's own threads see the true time."""
-    thread, time_ns = threading.get_ident(), time.time_ns
+    """Shifts the wall clock for this thread only, so that the sink's own threads see the true time."""
+    thread = threading.get_ident()
+    time_ns = time.time_ns
 
     def shifted() -> int:
         return time_ns() + seconds * 10**9 * (threading.get_ident() == thread)

@@ -1,8 +1,8 @@
-"""The steps of the state machine, by who takes them: the engine, a capture, the trainer or a worker.
+"""The steps of the state machine, which Hypothesis calls rules. Each module has those of one part of a job.
 
-Threads decide what a run holds after a fault, but Hypothesis must draw the same steps each time. So a
-rule has no precondition, and draws nothing that depends on the run. It takes a number that picks among
-whatever is there, and does nothing if nothing is.
+Threads decide what a job holds after a fault, but Hypothesis must be able to draw the same steps again. So a
+rule has no precondition, and draws nothing that depends on the job. It takes a number, `pick`, that chooses
+among whatever workers or calls there are, and it does nothing if there are none.
 """
 
 from collections.abc import Callable
@@ -16,13 +16,17 @@ from rl_checkpoint.testing import strategies
 
 PICKS = st.integers(0, 63)
 CONFIGS = st.builds(replace, strategies.configs(), stream_every=st.sampled_from([None, None, 1.0]))
+"""The save settings of a start. A third of the draws turn on background saves."""
 
 RULES: dict[str, Any] = {}
 """Each rule of the modules here, by name, as a method of Hypothesis's machine."""
 
 
 def rule(**arguments: Any) -> Callable[[Callable[..., None]], None]:
-    """Makes a rule of a function of the job, given a strategy for each of its other arguments."""
+    """Returns a decorator that adds a function to `RULES`.
+
+    The function takes the job first. `arguments` has a strategy for each of its other arguments.
+    """
 
     def register(step: Callable[..., None]) -> None:
         def method(machine: Any, **drawn: Any) -> None:

@@ -1,4 +1,4 @@
-"""What an engine does to its calls."""
+"""The rules for what an inference engine does: it begins, extends, finishes, rewinds and releases calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,15 @@ from hypothesis import strategies as st
 from rl_checkpoint import Capture, CheckpointError
 from rl_checkpoint.testing import strategies
 from rl_checkpoint.testing.machine import operations
-from rl_checkpoint.testing.machine.job import Job, Worker
+from rl_checkpoint.testing.machine.injection import (
+    FAILING_PUTS,
+    INTERRUPTS,
+    FaultSchedule,
+    InterruptSchedule,
+    interrupt,
+)
+from rl_checkpoint.testing.machine.job import JobUnderTest, WorkerUnderTest
 from rl_checkpoint.testing.machine.rules import PICKS, rule
-from rl_checkpoint.testing.machine.trouble import FAILING_PUTS, INTERRUPTS, Interrupts, Trouble, interrupt
 from rl_checkpoint.testing.model import ModelCall, Turn
 
 _BAD_REQUESTS: dict[str, Callable[[Any, str], object]] = {
@@ -23,19 +29,22 @@ _BAD_REQUESTS: dict[str, Callable[[Any, str], object]] = {
 
 
 @rule(call=strategies.calls(), pick=PICKS)
-def begin(job: Job, call: ModelCall, pick: int) -> None:
-    job.begin(call, job.worker(pick))
+def begin(job: JobUnderTest, call: ModelCall, pick: int) -> None:
+    """Begins a call on a worker."""
+    job.begin(call, job.pick_worker(pick))
 
 
 @rule(pick=PICKS, turn=strategies.turns(), empty_column=st.booleans())
-def append(job: Job, pick: int, turn: Turn, empty_column: bool) -> None:
-    if not (picked := job.call(pick)):
+def append(job: JobUnderTest, pick: int, turn: Turn, empty_column: bool) -> None:
+    """Appends a turn to a call. If the call has no room for it, the capture must refuse it."""
+    if not (picked := job.pick_call(pick)):
         return
     worker, history = picked
-    call, capture = history.now, worker.capture
+    call = history.current
+    capture = worker.capture
     if empty_column:
         capture.update(call.call_id, columns={"routes": []})
-        assert _holds(capture, call), "exact: a column with no rows changed the call"
+        assert _has_state(capture, call), "exact: a column with no rows changed the call"
     if not turn.token_ids or call.takes(0 if turn.logprobs is None else len(turn.token_ids)):
         job.change(history, call.append(capture, turn))
     else:
@@ -43,13 +52,15 @@ def append(job: Job, pick: int, turn: Turn, empty_column: bool) -> None:
 
 
 @rule(pick=PICKS, request=st.sampled_from(list(_BAD_REQUESTS)))
-def pass_a_bad_argument(job: Job, pick: int, request: str) -> None:
-    if picked := job.call(pick):
-        capture, call = picked[0].capture, picked[1].now
+def pass_a_bad_argument(job: JobUnderTest, pick: int, request: str) -> None:
+    """Checks that a bad argument raises one of our errors, and changes nothing."""
+    if picked := job.pick_call(pick):
+        capture = picked[0].capture
+        call = picked[1].current
         _check_refused(lambda: _BAD_REQUESTS[request](capture, call.call_id), request, capture, call)
 
 
-def _holds(capture: Capture, call: ModelCall) -> bool:
+def _has_state(capture: Capture, call: ModelCall) -> bool:
     return call.matches(capture.prefix(call.call_id))
 
 
@@ -58,7 +69,7 @@ def _check_refused(request: Callable[[], object], what: str, capture: Capture, c
         request()
     except Exception as error:
         assert isinstance(error, CheckpointError), f"loud: {what} raised {error!r}, not a CheckpointError"
-        assert _holds(capture, call), f"all or nothing: {what} was refused, and yet changed the call"
+        assert _has_state(capture, call), f"all or nothing: {what} was refused, and yet changed the call"
     else:
         raise AssertionError(f"loud: the capture took {what}")
 
@@ -71,25 +82,34 @@ def _check_refused(request: Callable[[], object], what: str, capture: Capture, c
     interrupts=st.none() | INTERRUPTS,
 )
 def append_step(
-    job: Job, pick: int, token: int, logprob: float, times: int, interrupts: Interrupts | None
+    job: JobUnderTest, pick: int, token: int, logprob: float, times: int, interrupts: InterruptSchedule | None
 ) -> None:
-    worker = job.worker(pick)
+    """Decodes `times` steps for all of a worker's open calls. The first and the last may be interrupted."""
+    worker = job.pick_worker(pick)
     for step in range(times):
-        _step(job, worker, token + step, logprob, interrupts if step in (0, times - 1) else None)
+        _append_one_step(job, worker, token + step, logprob, interrupts if step in (0, times - 1) else None)
 
 
-def _step(job: Job, worker: Worker, token: int, logprob: float, interrupts: Interrupts | None) -> None:
-    calls = [history for history in worker.calls.values() if history.now.takes(1)]
+def _append_one_step(
+    job: JobUnderTest,
+    worker: WorkerUnderTest,
+    token: int,
+    logprob: float,
+    interrupts: InterruptSchedule | None,
+) -> None:
+    calls = [history for history in worker.calls.values() if history.current.takes(1)]
     tokens = [(token + 7 * row) % 2**32 for row in range(len(calls))]
-    after = [history.now.after(Turn([new], [logprob])) for history, new in zip(calls, tokens, strict=True)]
+    after = [
+        history.current.after(Turn([new], [logprob])) for history, new in zip(calls, tokens, strict=True)
+    ]
 
     def step() -> None:
         worker.capture.append_step([call.call_id for call in after], tokens, [logprob] * len(calls))
 
-    def reached() -> bool:
-        if all(_holds(worker.capture, history.now) for history in calls):
+    def has_reached_all_calls() -> bool:
+        if all(_has_state(worker.capture, history.current) for history in calls):
             return False
-        assert all(_holds(worker.capture, call) for call in after), (
+        assert all(_has_state(worker.capture, call) for call in after), (
             "all or nothing: an interrupt of append_step left a part of the step"
         )
         return True
@@ -101,52 +121,71 @@ def _step(job: Job, worker: Worker, token: int, logprob: float, interrupts: Inte
             if interrupt(step, point):
                 break
             job.tally["interrupts"] += 1
-            if job.patiently(reached, "a capture after an interrupt of append_step"):
+            if job.run_with_watchdog(has_reached_all_calls, "a capture after an interrupt of append_step"):
                 break
     for history, call in zip(calls, after, strict=True):
         job.change(history, call)
 
 
 @rule(pick=PICKS)
-def finish(job: Job, pick: int) -> None:
-    if picked := job.call(pick):
+def finish(job: JobUnderTest, pick: int) -> None:
+    """Finishes a call."""
+    if picked := job.pick_call(pick):
         worker, history = picked
-        job.change(history, history.now.finish(worker.capture, "stop"))
+        job.change(history, history.current.finish(worker.capture, "stop"))
 
 
 @rule(pick=PICKS)
-def release(job: Job, pick: int) -> None:
-    if picked := job.call(pick):
+def release(job: JobUnderTest, pick: int) -> None:
+    """Releases a call, as a trainer does once it has trained on it."""
+    if picked := job.pick_call(pick):
         worker, history = picked
-        worker.capture.release(history.now.call_id)
-        del worker.calls[history.now.call_id]
+        worker.capture.release(history.current.call_id)
+        del worker.calls[history.current.call_id]
 
 
-@rule(pick=PICKS, drop=st.integers(0, 4), rows=st.none() | st.integers(1, 3), then=st.none() | FAILING_PUTS)
-def rewind(job: Job, pick: int, drop: int, rows: int | None, then: Trouble | None) -> None:
-    """With `then`, a save follows that may fail to write the call again."""
-    if not (picked := job.call(pick)) or picked[1].now.finish_reason:
+@rule(
+    pick=PICKS,
+    drop=st.integers(0, 4),
+    rows=st.none() | st.integers(1, 3),
+    save_faults=st.none() | FAILING_PUTS,
+)
+def rewind(
+    job: JobUnderTest, pick: int, drop: int, rows: int | None, save_faults: FaultSchedule | None
+) -> None:
+    """Takes back a call's last `drop` tokens.
+
+    With `save_faults`, a save follows that may fail to write the shortened call.
+    """
+    if not (picked := job.pick_call(pick)) or picked[1].current.finish_reason:
         return
     worker, history = picked
-    call = history.now
+    call = history.current
     tokens = max(0, len(call.token_ids) - drop)
     job.change(history, call.rewind(worker.capture, tokens, rows if call.routes else None))
     job.tally["rewinds"] += 1
-    if then:
-        operations.save(job, then)
+    if save_faults:
+        operations.save(job, save_faults)
 
 
-@rule(pick=PICKS, to=PICKS, then=st.none() | FAILING_PUTS)
-def move_by_hand(job: Job, pick: int, to: int, then: Trouble | None) -> None:
-    """Release a call and resume it. Until it is written again, its capture has no record of it."""
-    if not (picked := job.call(pick)):
+@rule(pick=PICKS, recipient_pick=PICKS, save_faults=st.none() | FAILING_PUTS)
+def move_by_hand(
+    job: JobUnderTest, pick: int, recipient_pick: int, save_faults: FaultSchedule | None
+) -> None:
+    """Releases a call and resumes it on any worker, with no `Checkpointer` involved.
+
+    Until the call is written again, its new capture has nothing durable of it. With `save_faults`, a save
+    follows that may fail to write it.
+    """
+    if not (picked := job.pick_call(pick)):
         return
-    (worker, history), taker = picked, job.worker(to)
-    call_id = history.now.call_id
+    (worker, history) = picked
+    recipient = job.pick_worker(recipient_pick)
+    call_id = history.current.call_id
     prefix = worker.capture.prefix(call_id)
     worker.capture.release(call_id)
-    taker.capture.resume(prefix)
-    taker.calls[call_id] = worker.calls.pop(call_id)
+    recipient.capture.resume(prefix)
+    recipient.calls[call_id] = worker.calls.pop(call_id)
     history.fall_back_to(job.oracle.fallbacks.get(call_id))
-    if then:
-        operations.save(job, then)
+    if save_faults:
+        operations.save(job, save_faults)

@@ -1,4 +1,4 @@
-"""What the trainer does: it saves, reads its checkpoints, crashes and restarts."""
+"""The rules for what a trainer does: it saves, reads its checkpoints, crashes and restarts."""
 
 import shutil
 import tempfile
@@ -8,65 +8,75 @@ from hypothesis import strategies as st
 
 from rl_checkpoint import Checkpoint, Checkpointer, DamagedError, FencedError, SaveConfig
 from rl_checkpoint.testing.machine import operations
-from rl_checkpoint.testing.machine.job import TIMEOUT, Job
-from rl_checkpoint.testing.machine.oracle import is_stale
-from rl_checkpoint.testing.machine.rules import CONFIGS, PICKS, rule
-from rl_checkpoint.testing.machine.trouble import (
-    DELETE_TROUBLE,
+from rl_checkpoint.testing.machine.injection import (
+    DELETE_FAULTS,
     FAILING_PUTS,
     INTERRUPTS,
-    NO_TROUBLE,
-    PUT_TROUBLE,
-    READ_TROUBLE,
-    Interrupts,
-    Trouble,
+    NO_FAULTS,
+    PUT_FAULTS,
+    READ_FAULTS,
+    FaultSchedule,
+    InterruptSchedule,
 )
+from rl_checkpoint.testing.machine.job import TIMEOUT, JobUnderTest
+from rl_checkpoint.testing.machine.oracle import is_stale
+from rl_checkpoint.testing.machine.rules import CONFIGS, PICKS, rule
 
 _STATES = st.sampled_from(["none", "new", "same"])
 
 
-@rule(advance=st.booleans(), trouble=PUT_TROUBLE, inventory=st.booleans(), state=_STATES)
-def save(job: Job, advance: bool, trouble: Trouble, inventory: bool, state: operations.StateChoice) -> None:
-    operations.save(job, trouble, advance=advance, inventory=inventory, state=state)
+@rule(advance=st.booleans(), faults=PUT_FAULTS, names_calls=st.booleans(), state=_STATES)
+def save(
+    job: JobUnderTest, advance: bool, faults: FaultSchedule, names_calls: bool, state: operations.StateChoice
+) -> None:
+    """Saves a checkpoint, at a new step or at the same one again."""
+    operations.save(job, faults, advance=advance, names_calls=names_calls, state=state)
 
 
-@rule(pick=PICKS, trouble=DELETE_TROUBLE | READ_TROUBLE | FAILING_PUTS, inventory=st.booleans())
-def save_into_a_fault(job: Job, pick: int, trouble: Trouble, inventory: bool) -> None:
-    worker = job.worker(pick)
-    if trouble.on == "delete":  # This leaves a batch that no receipt names, so the sweep has work.
+@rule(pick=PICKS, faults=DELETE_FAULTS | READ_FAULTS | FAILING_PUTS, names_calls=st.booleans())
+def save_into_a_fault(job: JobUnderTest, pick: int, faults: FaultSchedule, names_calls: bool) -> None:
+    """Saves with enough new work that the save, or its sweep, meets the fault."""
+    worker = job.pick_worker(pick)
+    if faults.on == "delete":  # This leaves a batch that no receipt names, so the sweep has work.
         operations.grow(job, worker)
-        operations.cut(job, worker, Trouble(["raise_after"]))
+        operations.cut(job, worker, FaultSchedule(["raise_after"]))
     operations.grow(job, worker)
-    operations.save(job, trouble, inventory=inventory)
+    operations.save(job, faults, names_calls=names_calls)
 
 
 @rule()
-def read_every_kept_step(job: Job) -> None:
+def read_every_kept_step(job: JobUnderTest) -> None:
+    """Checks that each checkpoint which the store keeps still restores as it was saved."""
     operations.read_every_kept_step(job)
 
 
-def _save_leaves_no_garbage(job: Job) -> None:
-    while job.zombies:
-        job.zombies.pop().capture.close()
+def _save_leaves_no_garbage(job: JobUnderTest) -> None:
+    """Checks that after a save with no faults, the sink holds only the batches that are needed."""
+    while job.retired:
+        job.retired.pop().capture.close()
     if job.config.stream_every:  # A background put may land after the sweep, unless nothing is left to put.
         for worker in job.workers:
             operations.cut(job, worker)
-    job.settle()
-    operations.save(job, inventory=False)
-    job.settle()
+    job.finish_pending_io()
+    operations.save(job, names_calls=False)
+    job.finish_pending_io()
     needed = operations.read_every_kept_step(job)
-    # A silent worker's batches must stay. Without a durable sink, the reader went to the store's copies.
+    # A silent worker's batches must stay. And if the sink is not durable, the reader has read the store's
+    # copies, so `needed` says nothing of the sink.
     if job.sink.durable and not job.silent:
-        assert job.stored() == needed | job.kept_for_the_spared(), (
+        assert job.stored_keys() == needed | job.protected_batches(), (
             "bounded: a batch that nobody needs is left"
         )
 
 
-def _save_in_a_copy_of_the_store(job: Job) -> None:
-    """The copy shares the sink, and keeps none of the steps. Its sweep must not harm the original."""
+def _save_in_a_copy_of_the_store(job: JobUnderTest) -> None:
+    """Checks that the sweep of a copied store does not harm the original.
+
+    The copy shares the sink, and keeps none of the original's steps.
+    """
     if not (job.sink.durable and job.oracle.kept):
         return
-    job.settle()
+    job.finish_pending_io()
     with tempfile.TemporaryDirectory(prefix="rl-checkpoint-machine-") as copy:
         shutil.copytree(job.store, copy, dirs_exist_ok=True)
         with Checkpointer(copy, keep=1, sink=job.sink, config=job.config, clock=job.clock) as run:
@@ -74,10 +84,14 @@ def _save_in_a_copy_of_the_store(job: Job) -> None:
     operations.read_every_kept_step(job)
 
 
-def _hide_the_newest_manifest(job: Job) -> None:
-    """It saves first, since after a restart the highest number is an opening, whose loss costs nothing."""
+def _hide_the_newest_manifest(job: JobUnderTest) -> None:
+    """Checks that a restore reports the loss of the newest manifest, which is a checkpoint's commit record.
+
+    This saves first. After a restart, the newest manifest only records that the store was opened, and its
+    loss costs nothing.
+    """
     operations.save(job)
-    job.settle()
+    job.finish_pending_io()
     newest = max(Path(job.store, "manifests").glob("[0-9]*"))
     data = newest.read_bytes()
     newest.unlink()
@@ -100,36 +114,43 @@ _STORE_CHECKS = {
 
 
 @rule(check=st.sampled_from(["garbage", *_STORE_CHECKS]))
-def check_the_store(job: Job, check: str) -> None:
+def check_the_store(job: JobUnderTest, check: str) -> None:
+    """Makes one of the checks of the store. The check for garbage is drawn twice as often as the others."""
     _STORE_CHECKS[check](job)
 
 
 @rule(
     config=CONFIGS,
     count=st.integers(1, 4),
-    back=st.none() | PICKS,
+    older_step=st.none() | PICKS,
     version=st.none() | st.integers(0, 4),
     staleness=st.none() | st.integers(0, 2),
-    trouble=st.just(NO_TROUBLE) | READ_TROUBLE | INTERRUPTS,
+    faults=st.just(NO_FAULTS) | READ_FAULTS | INTERRUPTS,
 )
 def crash(
-    job: Job,
+    job: JobUnderTest,
     config: SaveConfig,
     count: int,
-    back: int | None,
+    older_step: int | None,
     version: int | None,
     staleness: int | None,
-    trouble: Trouble | Interrupts,
+    faults: FaultSchedule | InterruptSchedule,
 ) -> None:
-    """The job restarts on another number of captures. The old one's puts may still land."""
-    old_run, old_captures, oracle = job.run, job.captures, job.oracle
-    others = [worker.capture for worker in job.silent + job.zombies]
+    """Restarts the job with `count` workers, and checks the restore and that the old job is fenced off.
+
+    The restore may go back to an older step, or bound the tokens' staleness. The old job's puts may still
+    land.
+    """
+    old_run = job.run
+    old_captures = job.captures
+    oracle = job.oracle
+    others = [worker.capture for worker in job.silent + job.retired]
     if not job.sink.durable:
-        job.settle()
-        job.sink.delete(job.stored())
+        job.finish_pending_io()
+        job.sink.delete(job.stored_keys())
     job.open(config, count)
-    step = None if back is None or not oracle.kept else list(oracle.kept)[back % len(oracle.kept)]
-    _restore(job, step, version, None if version is None else staleness, trouble)
+    step = None if older_step is None or not oracle.kept else list(oracle.kept)[older_step % len(oracle.kept)]
+    _restore(job, step, version, None if version is None else staleness, faults)
     try:
         old_run.save(oracle.step + 1, old_captures)
     except FencedError:
@@ -142,8 +163,13 @@ def crash(
 
 
 def _restore(
-    job: Job, step: int | None, version: int | None, staleness: int | None, trouble: Trouble | Interrupts
+    job: JobUnderTest,
+    step: int | None,
+    version: int | None,
+    staleness: int | None,
+    faults: FaultSchedule | InterruptSchedule,
 ) -> None:
+    """Restores `step`, or the newest step, and checks every call that comes back."""
     oracle = job.oracle
     committed = oracle.newest if step is None else oracle.kept[step]
     present = committed.present
@@ -153,12 +179,12 @@ def _restore(
             job.captures, step, policy_version=version, max_staleness=staleness, timeout=TIMEOUT
         )
 
-    finished = operations.hand_over(job, restore, "a restore", trouble, job.workers, present)
+    finished = operations.restore_or_recover(job, restore, "a restore", faults, job.workers, present)
     assert not finished or (finished.value is None) == (not oracle.kept), "no false start"
     if not oracle.kept:
         return
     oracle.step = list(oracle.kept)[-1] if step is None else step
-    moved = operations.arrivals(job.workers)
+    moved = operations.newly_resumed(job.workers)
     stale = {call_id for call_id, call in present.items() if is_stale(call, version, staleness)}
     oracle.commit(committed, stale)
     assert moved.keys() == present.keys(), "whole: a restore resumed other calls than were saved"
@@ -169,9 +195,9 @@ def _restore(
         )
         operations.check_assignment(moved, last.assignment, last.prefixes)
     for call_id, worker in moved.items():
-        call = present[call_id].at_its_prompt() if call_id in stale else present[call_id]
+        call = present[call_id].as_begun() if call_id in stale else present[call_id]
         prefix = worker.capture.prefix(call_id)
         assert call.matches(prefix), (
             f"exact: {prefix} is not the call as it {'began' if call_id in stale else 'was saved'}"
         )
-        operations.adopt(job, worker, call, durable=call_id not in stale)
+        operations.track_resumed(job, worker, call, durable=call_id not in stale)
