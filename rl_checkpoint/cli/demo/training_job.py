@@ -35,11 +35,13 @@ class DemoEngine(TransformersEngine):
     kill_in_step: int | None = None
 
     def submit(self, call_id: str, **options: Any) -> None:
+        """Queues an answer, and reports it if it already has tokens from before the kill."""
         if saved_tokens := len(self.capture.prefix(call_id).token_ids):
             report("continued", tokens=saved_tokens)
         super().submit(call_id, **options)
 
     def step(self) -> dict[str, str]:
+        """Adds one token to each answer in flight."""
         ended = super().step()
         report("generated", total=self.tokens_generated)
         in_flight = self.tokens_generated % (SAMPLES * ANSWER_TOKENS)
@@ -62,6 +64,7 @@ class StoryWorker(RolloutWorker):
         self.kill_in_step = kill_in_step
 
     async def open_engine(self) -> DemoEngine:
+        """Returns the engine that the pool generates with. It records each token in `self.capture`."""
         engine = DemoEngine(self.model, self.tokenizer, self.capture)
         engine.kill_in_step = self.kill_in_step
         return engine
