@@ -42,8 +42,8 @@ async def _kill_and_replay(folder: Path, model: str, max_new_tokens: int) -> Non
     prompts = tokenizer.apply_chat_template(CHATS, add_generation_prompt=True, return_dict=False)
     body = {"model": model, "max_tokens": max_new_tokens, "temperature": 0, "return_token_ids": True}
     serve = ["serve", f"--store={folder / 'store'}", f"--stream-every={_STREAM_EVERY}", "--port=0"]
-    start_server = partial(_server_process, folder, "rl_checkpoint.cli.demo.small_server", model)
-    start_gateway = partial(_server_process, folder, "rl_checkpoint.cli", *serve)
+    start_server = partial(_server_process, "rl_checkpoint.cli.demo.small_server", model)
+    start_gateway = partial(_server_process, "rl_checkpoint.cli", *serve)
 
     async with aiohttp.ClientSession() as session:
 
@@ -61,13 +61,14 @@ async def _kill_and_replay(folder: Path, model: str, max_new_tokens: int) -> Non
             print(f"   {len(uninterrupted)} answers, {total} tokens from {server}")
             print(f"2. Asking again through `rl-checkpoint serve --upstream {server}`...", flush=True)
             async with start_gateway(f"--upstream={server}") as gateway:
-                asking = asyncio.create_task(ask_all(gateway))
+                # The kill will break these requests, so their error is expected.
+                asking = asyncio.gather(ask_all(gateway), return_exceptions=True)
                 generated = 0
                 while generated < total // 2 and not asking.done():
                     await asyncio.sleep(_POLL_SECONDS)
                     status = await get_json(f"{gateway}{CONTROL}status")
                     generated = status["counts"].get("tokens", {}).get("generated", 0)
-        await asyncio.gather(asking, return_exceptions=True)  # The kill has broken these requests.
+        await asking
         print(f"   SIGKILL to the gateway and the server, after {generated} tokens from {gateway}")
 
         print("3. Starting both again, with --replay, and asking once more...", flush=True)
@@ -103,10 +104,10 @@ def _compare(
 
 
 @asynccontextmanager
-async def _server_process(folder: Path, module: str, *arguments: str) -> AsyncIterator[str]:
+async def _server_process(module: str, *arguments: str) -> AsyncIterator[str]:
     """Yields the address that a child process serves on, and ends that process with SIGKILL."""
     # The demo's client sends no key, so the gateway must not get one from the user's environment.
-    with child_process(folder, module, *arguments, **{KEY_VARIABLE: ""}) as child:
+    with child_process(module, *arguments, **{KEY_VARIABLE: ""}) as child:
         assert child.stdout is not None
         first_line = await asyncio.to_thread(child.stdout.readline)
         if not first_line:

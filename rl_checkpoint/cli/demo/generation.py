@@ -93,7 +93,7 @@ def _run_generate(flags: Sequence[str], store: Path, kill_at: int | None = None)
     output = store.with_suffix(".jsonl")
     arguments = ["generate", *flags, "--json", f"--store={store}", f"--out={output}"]
     log = GenerateLog()
-    with child_process(store.parent, "rl_checkpoint.cli", *arguments) as child:
+    with child_process("rl_checkpoint.cli", *arguments) as child:
         for event in events_of(child):
             log.last_events[event["event"]] = event
             if event["event"] == "saved" and event["tokens"]:

@@ -5,7 +5,6 @@ its answers with those of an uninterrupted `generate`.
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
 from rl_checkpoint.cli.demo.generation import CHATS, SAMPLES, SAMPLING, run_uninterrupted, saved_prefixes
@@ -34,10 +33,10 @@ def run_demo(model: str, max_new_tokens: int) -> None:
         with local_cluster(nodes=2, cpus=1):
             print("2. The same on two Ray workers that stream their tokens...", flush=True)
             first_settings = settings | {"workers": 2, "kill_worker_at": uninterrupted.generated // 4}
-            _run_until_killed(folder, first_settings, kill_at=uninterrupted.generated // 2)
+            _run_until_killed(first_settings, kill_at=uninterrupted.generated // 2)
             saved = saved_prefixes(folder / "store")
             print("3. A new trainer, with one worker...", flush=True)
-            generated = _run_to_the_end(folder, settings | {"workers": 1, "kill_worker_at": None})
+            generated = _run_to_the_end(settings | {"workers": 1, "kill_worker_at": None})
         final = saved_prefixes(folder / "store")
 
     recovered = sum(len(prefix.token_ids) for prefix in saved.values())
@@ -56,10 +55,10 @@ def run_demo(model: str, max_new_tokens: int) -> None:
     )
 
 
-def _run_until_killed(folder: Path, settings: dict[str, Any], kill_at: int) -> None:
+def _run_until_killed(settings: dict[str, Any], kill_at: int) -> None:
     """Runs the trainer, and kills it once it has moved a dead worker's calls and saved `kill_at` tokens."""
     has_recovered = False
-    with child_process(folder, _TRAINER, json.dumps(settings)) as trainer:
+    with child_process(_TRAINER, json.dumps(settings)) as trainer:
         for event in events_of(trainer):
             if event["event"] == "recovered":
                 has_recovered = True
@@ -73,9 +72,9 @@ def _run_until_killed(folder: Path, settings: dict[str, Any], kill_at: int) -> N
     raise CheckpointError(_ENDED_EARLY)
 
 
-def _run_to_the_end(folder: Path, settings: dict[str, Any]) -> int:
+def _run_to_the_end(settings: dict[str, Any]) -> int:
     """Runs the trainer, and returns the number of tokens that it generated."""
-    with child_process(folder, _TRAINER, json.dumps(settings)) as trainer:
+    with child_process(_TRAINER, json.dumps(settings)) as trainer:
         last_events = {event["event"]: event for event in events_of(trainer)}
     if "done" not in last_events:
         raise CheckpointError(_ENDED_EARLY)

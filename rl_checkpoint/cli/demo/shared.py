@@ -17,26 +17,26 @@ from typing import Any
 from rl_checkpoint.errors import CheckpointError
 
 Event = dict[str, Any]
+_TORCH_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """Yields a folder for the demo's files, and removes it afterwards."""
     with tempfile.TemporaryDirectory(prefix="rl-checkpoint-demo-") as name:
-        yield Path(name)
+        # Every process that loads a model would otherwise leave torch's cache in the system's folder.
+        os.environ[_TORCH_CACHE_VARIABLE] = os.path.join(name, "torch")
+        try:
+            yield Path(name)
+        finally:
+            del os.environ[_TORCH_CACHE_VARIABLE]
 
 
 @contextmanager
-def child_process(folder: Path, module: str, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
+def child_process(module: str, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
     """Runs `python -m module` with `env` added to its environment. SIGKILL ends it when the block ends."""
-    environment = {
-        # On a small or busy machine, more threads are slower for a model of this size.
-        "OMP_NUM_THREADS": "1",
-        **os.environ,
-        # torch would otherwise leave a cache folder in the system's temporary folder.
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "torch"),
-        **env,
-    }
+    # On a small or busy machine, more threads are slower for a model of this size.
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, **env}
     command = [sys.executable, "-m", module, *arguments]
     # In a process group of its own, the child does not get the terminal's Ctrl-C, and prints no traceback.
     with subprocess.Popen(

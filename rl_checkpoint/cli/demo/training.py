@@ -57,7 +57,7 @@ def run_trainer(folder: Path, model: str, kill_in_step: int | None) -> TrainingL
         "kill_in_step": kill_in_step,
     }
     log = TrainingLog()
-    with child_process(folder, "rl_checkpoint.cli.demo.training_job", json.dumps(arguments)) as trainer:
+    with child_process("rl_checkpoint.cli.demo.training_job", json.dumps(arguments)) as trainer:
         for event in events_of(trainer):
             match event["event"]:
                 case "generated":
