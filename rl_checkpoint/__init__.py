@@ -2,8 +2,8 @@
 
 from rl_checkpoint.capture.capture import Capture
 from rl_checkpoint.checkpoint.checkpointer import Checkpointer
+from rl_checkpoint.checkpoint.handles import CaptureSpec
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, Saved
-from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import (
     CheckpointError,

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 STUCK_TIMEOUT = 30.0
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.format.columns import Numbers
+from rl_checkpoint.format.arrays import Numbers
 from rl_checkpoint.format.receipt import NO_LIMIT
 
 _SMALL_SHARE = 1 / 16

@@ -20,24 +20,24 @@ from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.config import STREAM_EVERY
 from rl_checkpoint.errors import DamagedError, StorageError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.manifest import Forward
-from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.format.step_log import Entry
+from rl_checkpoint.format.manifest import ForwardState
+from rl_checkpoint.format.receipt import ReceiptTable
+from rl_checkpoint.format.step_log import StepLogEntry
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 log = logging.getLogger("rl_checkpoint")
 
 
 def report(
     run: WritableRun,
-    entry: Entry,
+    entry: StepLogEntry,
     trained: Collection[str],
     max_staleness: int,
     handles: list[CaptureHandle],
     deadline: Deadline,
-) -> Table:
+) -> ReceiptTable:
     """Logs a report. If it matches a lost step, returns the calls that grew in that step.
 
     The returned calls are added to `run.later` too. `trained` has the ids of the calls that were trained
@@ -49,9 +49,9 @@ def report(
         if not (run.log_is_behind or run.copies_batches):
             log.warning("a restart can catch up only from a save that was given a policy_version")
         run.log_is_behind = True
-        return Table()
+        return ReceiptTable()
     run.consumed = run.consumed.union(trained) if catch_up.is_active else set()
-    grown = Table()
+    grown = ReceiptTable()
     if matched := catch_up.report(entry, max_staleness):
         grown = matched.calls.without(run.consumed)
         grown = replace(grown, versions=np.full_like(grown.versions, matched.version))
@@ -100,7 +100,7 @@ def commit(run: WritableRun, deadline: Deadline) -> None:
         run.log_is_behind = False
 
 
-def _end_sequences(forward: Forward, fetcher: Fetcher) -> dict[str, int]:
+def _end_sequences(forward: ForwardState, fetcher: Fetcher) -> dict[str, int]:
     """Returns, for each capture, the sequence number after its last batch. Later batches are not kept."""
     listed = sorted(key for key in map(keys.parse, fetcher.listing()) if key and forward.precedes(key))
     return {key.source: key.sequence + 1 for key in listed}

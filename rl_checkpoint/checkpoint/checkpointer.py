@@ -39,23 +39,23 @@ from rl_checkpoint.config import (
 )
 from rl_checkpoint.errors import InvalidTypeError, InvalidValueError, StorageError
 from rl_checkpoint.format.fingerprint import Fingerprint
-from rl_checkpoint.format.manifest import Forward
+from rl_checkpoint.format.manifest import ForwardState
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.format.step_log import Entry
+from rl_checkpoint.format.receipt import ReceiptTable
+from rl_checkpoint.format.step_log import StepLogEntry
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.prefixes import reading_deadline
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import Promise, spawn
+from rl_checkpoint.runtime.threads import Promise, spawn
 from rl_checkpoint.sinks import Location
 from rl_checkpoint.sinks.base import Sink, checked_sink
 from rl_checkpoint.site.profile import ProfileChoice, load_profile
 from rl_checkpoint.store import state as state_files
 from rl_checkpoint.store.layout import Store
 from rl_checkpoint.store.manifest_log import ManifestLog
-from rl_checkpoint.store.reader import Reader
-from rl_checkpoint.store.state_value import Frozen
+from rl_checkpoint.store.reader import StoreReader
+from rl_checkpoint.store.state_value import PreparedEntry
 
 T = TypeVar("T")
 TakeFingerprint = Callable[[Any], Mapping[str, Any] | None]
@@ -136,11 +136,11 @@ class Checkpointer:
             raise InvalidValueError(f"{self._store.location} was opened read-only")
         return self._run
 
-    def _reader(self, deadline: Deadline) -> Reader:
+    def _reader(self, deadline: Deadline) -> StoreReader:
         self._check_open()
         if self._run:
             return self._run.reader(deadline)
-        return Reader(self._store, ManifestLog(self._store, self._clock), self._sink, deadline)
+        return StoreReader(self._store, ManifestLog(self._store, self._clock), self._sink, deadline)
 
     def _operate(
         self,
@@ -289,17 +289,17 @@ class Checkpointer:
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
         step = checks.whole_number("step", step)
         handles = handles_of(captures)
-        inventory = None if calls is None else checks.inventory(calls)
+        inventory = None if calls is None else checks.call_ids(calls)
         version = None if policy_version is None else checks.whole_number("policy_version", policy_version)
         with self._saves.attempt():
             entries = state_files.checked(state)
-            frozen = Promise[dict[str, Frozen]]()
+            frozen = Promise[dict[str, PreparedEntry]]()
             saved = self._operate(
                 lambda run, _: save(run, step, handles, entries, frozen, inventory, version, deadline),
                 handles,
                 deadline,
                 # The tensors are read in the caller's thread, which has the CUDA stream that made them.
-                lambda: frozen.give(state_files.freeze_changed(entries)),
+                lambda: frozen.give(state_files.prepare_changed(entries)),
                 checks_fence_itself=True,
             )
             return self._saves.count(saved)
@@ -469,7 +469,7 @@ class Checkpointer:
         """
         name = checks.name("a capture's name", name)
         handles = handles_of(survivors)
-        call_ids = checks.inventory(calls)
+        call_ids = checks.call_ids(calls)
         deadline = reading_deadline(self._clock, timeout)
         return self._operate(
             lambda run, undo: recover(run, name, handles, call_ids, group_by, deadline, undo),
@@ -495,7 +495,7 @@ class Checkpointer:
         """
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
         checkpoint = self._run and self._run.checkpoint
-        forward = checkpoint.forward if checkpoint else Forward()
+        forward = checkpoint.forward if checkpoint else ForwardState()
         catch_up = self._run.catch_up.metrics() if self._run else dict.fromkeys(CATCH_UP_METRICS, 0)
         return self._saves.values | catch_up | totals(handles_of(captures), forward, deadline)
 
@@ -536,7 +536,7 @@ def report_step(
     max_staleness: int = 0,
     note: object = None,
     sources: Mapping[str, str] | None = None,
-) -> Table:
+) -> ReceiptTable:
     """Works like `Checkpointer.serving`, for the rollout pool and the verl adapter. It returns a table.
 
     `note` is plain data that is stored with the report, and found in the lost step after a restart. `sources`
@@ -562,10 +562,10 @@ def report_step(
         raise InvalidTypeError(
             f"fingerprint must be what an engine gave, not {checks.shown(fingerprint)}"
         ) from None
-    entry = Entry(version, True, ids, digest_of(prefixes), known, note)
+    entry = StepLogEntry(version, True, ids, digest_of(prefixes), known, note)
     deadline = Deadline(checkpointer._clock, DEFAULT_TIMEOUT)  # noqa: SLF001
 
-    def report(run: WritableRun, _: ExitStack) -> Table:
+    def report(run: WritableRun, _: ExitStack) -> ReceiptTable:
         steps = run.catch_up.steps
         if sources and sources.keys() - steps.identity.keys():
             run.catch_up.steps = replace(steps, identity={**sources, **steps.identity})

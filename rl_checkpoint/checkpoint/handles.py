@@ -11,14 +11,14 @@ from functools import singledispatch
 from typing import Protocol
 
 from rl_checkpoint.capture.capture import Capture, capture_over, interface_of
-from rl_checkpoint.capture.interface import Adoption, CaptureInterface, Progress, Report
+from rl_checkpoint.capture.interface import Adoption, CaptureInterface, CaptureProgress, CaptureReport
 from rl_checkpoint.config import SaveConfig
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError, InvalidValueError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.streamed_records import Query, Streamed, find_streamed
+from rl_checkpoint.read.streamed_records import StreamedCalls, StreamedQuery, find_streamed
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import Sink
@@ -80,7 +80,7 @@ class CaptureHandle(Protocol):
     remove_address: Callable[[], None]
     """Removes the address that the host has published. The function does not keep the host alive."""
 
-    def status(self, deadline: Deadline, reset_releases: bool = False) -> Report:
+    def status(self, deadline: Deadline, reset_releases: bool = False) -> CaptureReport:
         """Asks what is durable now, and writes nothing. It waits for a host that is being restarted.
 
         Args:
@@ -94,7 +94,7 @@ class CaptureHandle(Protocol):
             SilentError: The capture is dead or closed, or did not answer in time.
         """
 
-    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> Report:
+    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> CaptureReport:
         """Makes the capture write its unsaved tokens.
 
         Args:
@@ -110,7 +110,7 @@ class CaptureHandle(Protocol):
         """
 
     def adopt(
-        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+        self, table: ReceiptTable, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
     ) -> Adoption:
         """Makes the capture read calls from the sink, and resume them.
 
@@ -139,7 +139,7 @@ class CaptureHandle(Protocol):
             SilentError: The capture's process is dead, or did not answer in time.
         """
 
-    def progress(self, deadline: Deadline) -> Progress:
+    def progress(self, deadline: Deadline) -> CaptureProgress:
         """Asks for the capture's metrics.
 
         Args:
@@ -152,7 +152,7 @@ class CaptureHandle(Protocol):
             SilentError: The capture's process is dead, or did not answer in time.
         """
 
-    def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
+    def find_streamed(self, query: StreamedQuery, deadline: Deadline) -> StreamedCalls:
         """Searches the sink for other captures' records, so that the driver need not read their tokens.
 
         Args:
@@ -182,26 +182,26 @@ class LocalHandle:
             raise SilentError(f"capture {self._capture.name!r} is closed")
         return self._capture
 
-    def status(self, deadline: Deadline, reset_releases: bool = False) -> Report:
+    def status(self, deadline: Deadline, reset_releases: bool = False) -> CaptureReport:
         if reset_releases:
             self._capture.calls.watch(None)
         return self._open_capture().status(deadline)
 
-    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> Report:
+    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> CaptureReport:
         return self._open_capture().cut(deadline, lost)._replace(released=self._capture.calls.watch(watched))
 
     def adopt(
-        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+        self, table: ReceiptTable, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
     ) -> Adoption:
         return self._open_capture().adopt(table, uses, freshness, deadline)
 
     def release(self, call_ids: Sequence[str], deadline: Deadline) -> None:
         self._capture.release(call_ids)
 
-    def progress(self, deadline: Deadline) -> Progress:
+    def progress(self, deadline: Deadline) -> CaptureProgress:
         return self._capture.progress()
 
-    def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
+    def find_streamed(self, query: StreamedQuery, deadline: Deadline) -> StreamedCalls:
         return find_streamed(Fetcher(self._capture.sink, deadline), query)
 
 

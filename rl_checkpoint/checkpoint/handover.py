@@ -20,13 +20,13 @@ from rl_checkpoint.config import CLOSE_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, InvalidValueError
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.receipt import Table, absences
+from rl_checkpoint.format.receipt import ReceiptTable, absences
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.prefixes import uses_of
+from rl_checkpoint.read.prefixes import batch_use_counts
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import Task, spawn
+from rl_checkpoint.runtime.threads import Task, spawn
 from rl_checkpoint.sinks.base import Sink, as_storage_error
 
 GroupBy = Callable[[str], Hashable] | None
@@ -74,9 +74,11 @@ class Handover:
             )
         for table in self.held.values():
             if table.call_ids and (held := list(filter(table.rows.__contains__, call_ids))):
-                raise InvalidValueError(f"capture {table.name!r} already holds {checks.some(held)}")
+                raise InvalidValueError(f"capture {table.name!r} already holds {checks.first_few(held)}")
 
-    def distribute(self, table: Table, freshness: Freshness, sink: Sink, group_by: GroupBy) -> Recovered:
+    def distribute(
+        self, table: ReceiptTable, freshness: Freshness, sink: Sink, group_by: GroupBy
+    ) -> Recovered:
         """Balances the table's calls over the captures, and waits until they have adopted them.
 
         The result reads its prefixes from `sink` when they are asked for.
@@ -103,18 +105,20 @@ class Handover:
         for handle, table in self.held.items():
             self._incarnations.note_host(handle.host, table.source)
 
-    def _adopt(self, table: Table, freshness: Freshness, group_by: GroupBy) -> list[tuple[Table, Adoption]]:
+    def _adopt(
+        self, table: ReceiptTable, freshness: Freshness, group_by: GroupBy
+    ) -> list[tuple[ReceiptTable, Adoption]]:
         if not table.call_ids:
             return []
         self._deadline.check_not_cancelled()
         self._deadline.renew()
         loads = [held.remaining for held in self.held.values()]
-        uses = uses_of(table)
+        uses = batch_use_counts(table)
         if group_by is None:
             rows = assign(table.remaining, loads)
         else:
             rows = assign_groups(table.remaining, list(map(group_by, table.call_ids)), loads)
-        requests: list[tuple[CaptureHandle, Incarnation, Table, Task[Adoption]]] = []
+        requests: list[tuple[CaptureHandle, Incarnation, ReceiptTable, Task[Adoption]]] = []
         self._undo.callback(self._release_all, requests)
         for (handle, held), capture_rows in zip(self.held.items(), rows, strict=True):
             if len(capture_rows):
@@ -137,12 +141,14 @@ class Handover:
             incarnation.handed.difference_update(share.keys)
         return adoptions
 
-    def _release_all(self, requests: list[tuple[CaptureHandle, Incarnation, Table, Task[Adoption]]]) -> None:
+    def _release_all(
+        self, requests: list[tuple[CaptureHandle, Incarnation, ReceiptTable, Task[Adoption]]]
+    ) -> None:
         for release in [spawn(self._release, *request) for request in requests]:
             release.result()
 
     def _release(
-        self, handle: CaptureHandle, incarnation: Incarnation, share: Table, adoption: Task[Adoption]
+        self, handle: CaptureHandle, incarnation: Incarnation, share: ReceiptTable, adoption: Task[Adoption]
     ) -> None:
         adoption.wait()  # A release that came before the adoption's end would miss some calls.
         with suppress(CheckpointError):
@@ -150,7 +156,7 @@ class Handover:
             incarnation.handed.difference_update(share.keys)
 
 
-def copy_to_sink(store: Fetcher, sink: Fetcher, table: Table) -> None:
+def copy_to_sink(store: Fetcher, sink: Fetcher, table: ReceiptTable) -> None:
     """Copies the table's batches from the store to a sink that lacks them, or holds damaged copies.
 
     Workers then adopt the calls from the sink, and need no access to the store.

@@ -15,7 +15,7 @@ from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.checkpoint.lost_steps import CatchUp, RestartLog
 from rl_checkpoint.format import keys
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.format.step_log import StepLog
 
 
@@ -27,7 +27,7 @@ def catch_up_of(checkpointer: Checkpointer) -> CatchUp:
 def later_calls(checkpointer: Checkpointer, *, with_saved: bool = False) -> Mapping[str, Prefix]:
     """Returns the later calls that are still waiting. `with_saved` adds the checkpoint's own calls."""
     run = run_of(checkpointer)
-    saved = run.checkpoint.table.behind() if run.checkpoint and with_saved else Table()
+    saved = run.checkpoint.table.behind() if run.checkpoint and with_saved else ReceiptTable()
     return run.prefixes(saved.overlaid(run.later))
 
 
@@ -38,7 +38,7 @@ def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
     compared.
     """
     run = run_of(checkpointer)
-    known = run.checkpoint.all_calls if run.checkpoint else Table()
+    known = run.checkpoint.all_calls if run.checkpoint else ReceiptTable()
     lengths = dict(zip(known.call_ids, known.generated.tolist(), strict=True))
     versions = {}
     for entry in run.catch_up.steps.lost:
@@ -72,7 +72,7 @@ def start_over(checkpointer: Checkpointer, version: int, identity: object) -> No
     run = run_of(checkpointer)
     run.catch_up.end("the trainer has started from other weights")
     run.catch_up.begin(RestartLog(StepLog(parts_of(identity))), version)
-    run.later = Table()
+    run.later = ReceiptTable()
     run.has_begun = True
 
 

@@ -30,13 +30,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rl_checkpoint.capture.interface import Report
+from rl_checkpoint.capture.interface import CaptureReport
 from rl_checkpoint.checkpoint.handles import RecoveryCount
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.manifest import CLOSED, NEVER, Position, Suspicion
-from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.read.streamed_records import Streamed
+from rl_checkpoint.format.manifest import CLOSED, NEVER, CapturePosition, SuspectedHolder
+from rl_checkpoint.format.receipt import ReceiptTable
+from rl_checkpoint.read.streamed_records import StreamedCalls
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.undo import set_undoably
 
@@ -47,14 +47,14 @@ class Incarnation:
 
     source: str
     tag: str
-    receipt: Table = field(default_factory=Table)
+    receipt: ReceiptTable = field(default_factory=ReceiptTable)
     """The table in its last report."""
     report_number: int = 0
     """The number of its last report, counted over all captures. It is 0 if it has never answered."""
-    position: Position = field(default_factory=Position)
+    position: CapturePosition = field(default_factory=CapturePosition)
     """How far it had written at its last report."""
     has_written: bool = False
-    streamed: Table = field(default_factory=Table)
+    streamed: ReceiptTable = field(default_factory=ReceiptTable)
     """The chains that a search found in the sink, and that are newer than those in the receipt."""
     handed: set[str] = field(default_factory=set)
     """The batches of calls that were sent to it, and whose adoption it has not confirmed."""
@@ -70,18 +70,18 @@ class Incarnation:
     """The first step that was saved without it while it was presumed dead."""
 
     @property
-    def durable(self) -> Table:
+    def durable(self) -> ReceiptTable:
         """The newest known chain of each of its calls."""
         return self.receipt.overlaid(self.streamed)
 
-    def add_streamed(self, found: Table) -> None:
+    def add_streamed(self, found: ReceiptTable) -> None:
         """Remembers those chains from a search that are newer than the known ones."""
         self.streamed = self.streamed.overlaid(self.newer(found, self.durable))
 
-    def newer(self, candidates: Table, others: Table) -> Table:
+    def newer(self, candidates: ReceiptTable, others: ReceiptTable) -> ReceiptTable:
         """Returns the `candidates` whose last record this incarnation wrote after the one in `others`."""
 
-        def sequence(table: Table, call_id: str) -> int:
+        def sequence(table: ReceiptTable, call_id: str) -> int:
             key = keys.parse(table.last_key(table.rows[call_id]) or "") if call_id in table.rows else None
             return key.sequence if key and key.source == self.source else -1
 
@@ -97,7 +97,7 @@ class Incarnation:
 class SilentCaptureSearch(NamedTuple):
     """What a search of the sink has found for captures that did not answer."""
 
-    streamed: Streamed
+    streamed: StreamedCalls
     report_numbers: dict[Incarnation, int]
     """The incarnations that were searched for, each with the number of its last report at that time."""
 
@@ -123,7 +123,7 @@ class _PastRecovery:
     cleared: set[str]
     """The incarnations of that name that are known not to be the holder."""
 
-    def suspects(self, report: Report) -> bool:
+    def suspects(self, report: CaptureReport) -> bool:
         """Whether this report may come from the capture that the recovery took for dead."""
         return (
             keys.tag_of(report.table.name) == self.tag
@@ -139,9 +139,9 @@ class Incarnations:
         self._run_id = run_id
         self._epoch = epoch
         self.recovery_count = RecoveryCount()
-        self.committed = Table()
+        self.committed = ReceiptTable()
         """The calls of the checkpoint that was last saved or restored."""
-        self._fallback = Table()
+        self._fallback = ReceiptTable()
         """The committed calls, and what recoveries have found since. It serves calls with no new record."""
         self._known: dict[str, Incarnation] = {}
         self._forgotten: set[str] = set()
@@ -159,14 +159,14 @@ class Incarnations:
             self._known[source] = Incarnation(source, key.tag, retired=source in self._forgotten)
         return self._known[source]
 
-    def set_checkpoint(self, checkpoint: Table, undo: ExitStack) -> None:
+    def set_checkpoint(self, checkpoint: ReceiptTable, undo: ExitStack) -> None:
         """Records the calls of the checkpoint that has just been saved or restored."""
         set_undoably(self, "committed", checkpoint, undo)
         set_undoably(self, "_fallback", checkpoint, undo)
 
     # Captures that answer.
 
-    def record_reports(self, reports: list[Report]) -> list[Table | None]:
+    def record_reports(self, reports: list[CaptureReport]) -> list[ReceiptTable | None]:
         """Records captures' reports. Returns for each what is durable of its calls, or None if it is retired.
 
         It raises `InvalidValueError` for a capture that another `Checkpointer` has opened.
@@ -183,7 +183,7 @@ class Incarnations:
                 self._find_holder(recovery, reports)
         return list(map(self._record_report, reports))
 
-    def _record_report(self, report: Report) -> Table | None:
+    def _record_report(self, report: CaptureReport) -> ReceiptTable | None:
         table = report.table
         incarnation = self.of(report.table.source)
         if incarnation.retired:
@@ -208,7 +208,7 @@ class Incarnations:
         incarnation.streamed = incarnation.newer(incarnation.streamed.only(unsaved), incarnation.receipt)
         return incarnation.durable
 
-    def _find_holder(self, recovery: _PastRecovery, reports: list[Report]) -> None:
+    def _find_holder(self, recovery: _PastRecovery, reports: list[CaptureReport]) -> None:
         """Retires a suspected capture if it holds a recovered call that another capture has held since."""
         counted = [report for report in reports if not self.of(report.table.source).retired]
         # The suspects come last, so that `held_elsewhere` is complete when they are judged.
@@ -234,7 +234,7 @@ class Incarnations:
         """Returns the name of the capture that was met on this host, if any."""
         return self._first_on_host[host].receipt.name if host in self._first_on_host else None
 
-    def orphans(self, table: Table) -> list[str]:
+    def orphans(self, table: ReceiptTable) -> list[str]:
         """Returns the calls in a retired capture's table that no recovery was given."""
         moved = self._moved_from(keys.tag_of(table.name))
         return [call_id for call_id in table.call_ids if call_id not in moved]
@@ -248,7 +248,7 @@ class Incarnations:
         for holder in self.select(lambda incarnation: not incarnation.retired):
             if held := holder.holds(again):
                 raise InvalidValueError(
-                    f"an earlier recovery has moved {checks.some(sorted(held))} to {holder.receipt.name!r}"
+                    f"an earlier recovery has moved {checks.first_few(sorted(held))} to {holder.receipt.name!r}"
                 )
 
     def _moved_from(self, tag: str) -> set[str]:
@@ -283,14 +283,14 @@ class Incarnations:
 
     def last_durable(
         self, holders: list[Incarnation], call_ids: Collection[str], *, fall_back: bool
-    ) -> Table:
+    ) -> ReceiptTable:
         """Returns the newest durable chains of these calls. A call that has none is left out.
 
         `holders` must be in the order that `select` gives. If two of them have both reported a call, the
         later report counts. Otherwise the longer chain does. With `fall_back`, a call that no holder knows is
         returned as it was last committed or recovered.
         """
-        best: dict[str, Table] = {}  # For each call, the table that has its longest chain so far.
+        best: dict[str, ReceiptTable] = {}  # For each call, the table that has its longest chain so far.
         answered: set[str] = set()
         for incarnation in holders:
             listed = (incarnation.receipt.rows.keys() & call_ids) - incarnation.moved
@@ -306,7 +306,7 @@ class Incarnations:
         ]
         if fall_back:
             tables.append(self._fallback.only(set(call_ids) - answered - best.keys()).behind())
-        return Table.join(tables)
+        return ReceiptTable.join(tables)
 
     # How incarnations end. Each change puts the callback that reverses it on `undo`.
 
@@ -321,7 +321,7 @@ class Incarnations:
         tag: str,
         call_ids: list[str],
         survivors: Collection[str],
-        moved: Table,
+        moved: ReceiptTable,
         undo: ExitStack,
     ) -> None:
         """Records a recovery of `call_ids`, of which the table `moved` has those that were read whole.
@@ -380,7 +380,7 @@ class Incarnations:
 
     # Rolling forward.
 
-    def positions(self, answered: Collection[str]) -> dict[str, Position]:
+    def positions(self, answered: Collection[str]) -> dict[str, CapturePosition]:
         """Returns, for each source, the position from which its batches may be added to a new checkpoint.
 
         `answered` has the sources that have just reported for that checkpoint. Any other capture may have
@@ -402,10 +402,10 @@ class Incarnations:
         """Returns the sources of the retired incarnations that are not forgotten yet."""
         return {source for source, incarnation in self._known.items() if incarnation.retired}
 
-    def suspicions(self) -> list[Suspicion]:
+    def suspicions(self) -> list[SuspectedHolder]:
         """Returns the recoveries whose dead capture was never identified, in the form for a manifest."""
         return [
-            Suspicion(
+            SuspectedHolder(
                 recovery.tag, recovery.recoveries_before, sorted(recovery.unclaimed), sorted(recovery.cleared)
             )
             for recovery in self._recoveries

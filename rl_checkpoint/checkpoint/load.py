@@ -18,10 +18,10 @@ from rl_checkpoint.checkpoint.lost_steps import RestartLog, log_after_restart
 from rl_checkpoint.checkpoint.roll_forward import TokensSinceSave
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.format.receipt import Table
-from rl_checkpoint.format.step_log import Entry, StepLog
-from rl_checkpoint.read.streamed_records import Streamed
-from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.format.receipt import ReceiptTable
+from rl_checkpoint.format.step_log import StepLog, StepLogEntry
+from rl_checkpoint.read.streamed_records import StreamedCalls
+from rl_checkpoint.store.reader import StoreReader
 from rl_checkpoint.store.sharing import RunIds
 
 # The reasons why nothing rolls forward. They are written into the store's history.
@@ -62,7 +62,7 @@ class LoadedCheckpoint(NamedTuple):
     """What is wrong with each batch that follows the checkpoint and cannot be read."""
 
     @property
-    def all_calls(self) -> Table:
+    def all_calls(self) -> ReceiptTable:
         """Every call as it would be once the job has caught up."""
         calls = self.manifest.all_calls
         for entry in self.restart.steps.entries:
@@ -71,7 +71,7 @@ class LoadedCheckpoint(NamedTuple):
 
 
 def load(
-    reader: Reader,
+    reader: StoreReader,
     saved: Manifest,
     options: RestoreOptions,
     workers_for: Callable[[Manifest], list[CaptureHandle]] = lambda _: [],
@@ -93,7 +93,7 @@ def load(
     version = min(known for known in (forward.policy_version, options.policy_version) if known is not None)
     catches_up = options.reads_lost_steps and version == forward.policy_version
 
-    def search(start: Manifest, version: int) -> tuple[Manifest, Streamed]:
+    def search(start: Manifest, version: int) -> tuple[Manifest, StreamedCalls]:
         """Returns the checkpoint that the search has started from, and what was written after it."""
         steps = start.forward.steps
         for entry in steps.entries[: steps.reached]:
@@ -164,14 +164,14 @@ def load(
     )
 
 
-def _why_not_rolled(reader: Reader, saved: Manifest) -> str | None:
+def _why_not_rolled(reader: StoreReader, saved: Manifest) -> str | None:
     if not saved.forward.rolls:
         return NO_VERSION
     return COPY if saved.external and saved.forward.run not in RunIds.of(reader.store).own else None
 
 
 def _newer_checkpoints(
-    reader: Reader, saved: Manifest, options: RestoreOptions
+    reader: StoreReader, saved: Manifest, options: RestoreOptions
 ) -> tuple[list[Manifest] | None, dict[int, int]]:
     """Returns the newer checkpoints to catch up through, and the new value of the step log's `earlier`.
 
@@ -195,8 +195,11 @@ def _newer_checkpoints(
 
 
 def _with_grown_calls(
-    entries: tuple[Entry, ...], grown: list[tuple[int, Table]], start: Table, saved_version: int
-) -> tuple[Entry, ...]:
+    entries: tuple[StepLogEntry, ...],
+    grown: list[tuple[int, ReceiptTable]],
+    start: ReceiptTable,
+    saved_version: int,
+) -> tuple[StepLogEntry, ...]:
     """Gives each logged weight update the calls that grew under it, and counts their new tokens.
 
     An entry keeps the calls that an earlier restart gave it. `start` has the calls before the first entry.

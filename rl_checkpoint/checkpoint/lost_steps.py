@@ -25,7 +25,7 @@ from rl_checkpoint.checkpoint.identity import SOURCE, changed_parts
 from rl_checkpoint.config import CATCH_UP_REPORTS, DEATHS_PER_STEP
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.step_log import Entry, StepLog
+from rl_checkpoint.format.step_log import StepLog, StepLogEntry
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -37,7 +37,7 @@ class RestartLog(NamedTuple):
     """The step log as a restarted job finds it. The job has reached none of its entries yet."""
 
     steps: StepLog
-    dropped: tuple[Entry, ...] = ()
+    dropped: tuple[StepLogEntry, ...] = ()
     """The entries that were removed from the log, because they cannot be caught up with."""
     cause: str = ""
     """Why those entries were dropped."""
@@ -137,7 +137,7 @@ class CatchUp:
         """Whether logging has stopped until the next save, because of the limit or a full disk."""
         self.restart = RestartLog(self.steps)
         """What the last restore found."""
-        self._reused_steps: list[Entry] = []
+        self._reused_steps: list[StepLogEntry] = []
         """The lost steps whose tokens have been reused in this catch-up."""
         self._trained_again: list[str] = []
         """The ids in the reports that have matched since the checkpoint."""
@@ -173,7 +173,7 @@ class CatchUp:
             )
         self._report_dropped(restart.dropped, restart.cause)
 
-    def report(self, entry: Entry, max_staleness: int = 0) -> Entry | None:
+    def report(self, entry: StepLogEntry, max_staleness: int = 0) -> StepLogEntry | None:
         """Logs a trainer's report. If it matches the next lost entry, returns that entry.
 
         A report that differs from the lost one ends the catch-up. The ids in the two may differ by
@@ -252,7 +252,7 @@ class CatchUp:
         """Returns the values of `CATCH_UP_METRICS`."""
         return self._totals | {"catch_up_steps_left": len(_updates(self.steps.lost))}
 
-    def _add_fingerprint(self, entry: Entry) -> None:
+    def _add_fingerprint(self, entry: StepLogEntry) -> None:
         """Adds a fingerprint to a step that was logged without one, as when the server was asleep."""
         entries = list(self.steps.entries)
         for index, old in enumerate(entries[: self.steps.reached]):
@@ -260,7 +260,7 @@ class CatchUp:
                 entries[index] = old._replace(fingerprint=entry.fingerprint)
                 self.steps = replace(self.steps, entries=tuple(entries))
 
-    def _difference(self, lost: Entry, entry: Entry, max_staleness: int) -> str | None:
+    def _difference(self, lost: StepLogEntry, entry: StepLogEntry, max_staleness: int) -> str | None:
         """Returns why a new report does not match the lost one, or None if it does."""
         if lost.is_update != entry.is_update or (lost.is_update and lost.version != entry.version):
             return "the trainer serves its weights at other steps than before"
@@ -282,7 +282,7 @@ class CatchUp:
         before, now, both = self._compare(earlier + lost, self._trained_again + trained)
         return max(before, now) - both <= max_staleness * before / (len(reached) + 1)
 
-    def _match(self, lost: Entry, entry: Entry) -> Entry:
+    def _match(self, lost: StepLogEntry, entry: StepLogEntry) -> StepLogEntry:
         """Moves past a lost entry that a report has matched.
 
         The log keeps the old entry, so that a further restart also compares with the weights that drew the
@@ -304,7 +304,7 @@ class CatchUp:
                 self._record_outcome([], None)
         return lost
 
-    def _report_dropped(self, entries: Sequence[Entry], cause: str) -> None:
+    def _report_dropped(self, entries: Sequence[StepLogEntry], cause: str) -> None:
         if updates := _updates(entries):
             log.warning(
                 "the lost step %d and all later ones are generated again (%s tokens): %s",
@@ -315,7 +315,7 @@ class CatchUp:
             self._totals["catch_up_tokens_dropped"] += _tokens(updates)
             self._record_outcome(updates, cause)
 
-    def _record_outcome(self, dropped: Sequence[Entry], cause: str | None) -> None:
+    def _record_outcome(self, dropped: Sequence[StepLogEntry], cause: str | None) -> None:
         reused = self._reused_steps
         self._reused_steps = []
         self._record(
@@ -332,9 +332,9 @@ def _shortened(steps: StepLog, count: int) -> StepLog:
     return replace(steps, entries=steps.entries[:count], drops=drops)
 
 
-def _updates(entries: Iterable[Entry]) -> list[Entry]:
+def _updates(entries: Iterable[StepLogEntry]) -> list[StepLogEntry]:
     return [entry for entry in entries if entry.is_update]
 
 
-def _tokens(entries: Iterable[Entry]) -> int:
+def _tokens(entries: Iterable[StepLogEntry]) -> int:
     return sum(entry.tokens for entry in entries)

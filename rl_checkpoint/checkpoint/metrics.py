@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rl_checkpoint.capture.counters import COUNTERS, GAUGES
-from rl_checkpoint.capture.interface import Progress
+from rl_checkpoint.capture.interface import CaptureProgress
+from rl_checkpoint.capture.protocol import COUNTERS, GAUGES
 from rl_checkpoint.checkpoint.handles import CaptureHandle, SilentError
 from rl_checkpoint.checkpoint.results import Saved
-from rl_checkpoint.format.manifest import Forward
+from rl_checkpoint.format.manifest import ForwardState
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 
 class SaveCounts:
@@ -43,7 +43,7 @@ def _last_save_metrics(saved: Saved) -> dict[str, float]:
     }
 
 
-def totals(handles: list[CaptureHandle], forward: Forward, deadline: Deadline) -> dict[str, float]:
+def totals(handles: list[CaptureHandle], forward: ForwardState, deadline: Deadline) -> dict[str, float]:
     """Adds up the metrics of the captures that answer in time. `forward` is the last checkpoint's."""
     answers = []
     at_risk = 0
@@ -61,7 +61,7 @@ def totals(handles: list[CaptureHandle], forward: Forward, deadline: Deadline) -
     }
 
 
-def _at_risk(progress: Progress, forward: Forward) -> int:
+def _at_risk(progress: CaptureProgress, forward: ForwardState) -> int:
     """Counts the tokens that a capture has generated, and that a restart now would not bring back.
 
     Tokens are safe if the checkpoint has them, or if a complete pass has written them since then and holds

@@ -16,12 +16,13 @@ from rl_checkpoint.checkpoint.results import Recovered
 from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.checkpoint.search import search
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.format import event, keys
+from rl_checkpoint.format import keys
 from rl_checkpoint.format.manifest import Manifest
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.read.streamed_records import sync
 from rl_checkpoint.runtime.clock import Deadline
+from rl_checkpoint.store import history
 
 
 def recover(
@@ -61,7 +62,7 @@ def recover(
         _commit_retired(run, rolling, listed)
     handover.note_hosts()
     run.history.add(
-        event.RECOVERY, capture=name, calls=len(recovered.assignment), tokens=int(intact.generated.sum())
+        history.RECOVERY, capture=name, calls=len(recovered.assignment), tokens=int(intact.generated.sum())
     )
     not_found = [call_id for call_id in call_ids if call_id not in found.rows]
     unsaved = dict.fromkeys(not_found, f"capture {name!r} had made nothing of it durable")

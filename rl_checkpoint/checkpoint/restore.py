@@ -24,18 +24,17 @@ from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, lazy_prefixe
 from rl_checkpoint.checkpoint.roll_forward import NO_PASS_COUNTS, TokensSinceSave
 from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.errors import CheckpointError, StorageError
-from rl_checkpoint.format import event
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.format.step_log import StepLog
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.freshness import Freshness, is_objection
+from rl_checkpoint.read.freshness import Freshness, is_version_problem
 from rl_checkpoint.read.prefixes import read_all
 from rl_checkpoint.runtime.clock import Deadline
 from rl_checkpoint.runtime.undo import set_undoably
 from rl_checkpoint.sinks.base import is_out_of_space, place_of
-from rl_checkpoint.store import state
-from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.store import history, state
+from rl_checkpoint.store.reader import StoreReader
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -80,7 +79,7 @@ def restore(
     if (found := reader.read_step(options.step, read)) is None:
         run.catch_up.begin(RestartLog(StepLog(options.identity({}))), -1)
         handover.note_hosts()
-        run.history.add(event.START, step=None)
+        run.history.add(history.START, step=None)
         return None
     loaded, state_entries, tokens = found
     newest = loaded.saved
@@ -101,7 +100,7 @@ def restore(
     incarnations.note_writers(sink.listing())
     others = incarnations.select(lambda incarnation: incarnation.source not in handover.sources)
     # An adopted call must not fall back to a chain that was known before this restore.
-    incarnations.set_checkpoint(Table(), undo)
+    incarnations.set_checkpoint(ReceiptTable(), undo)
     handed_over = handover.distribute(manifest.table, freshness, tokens.sink, group_by)
     # If a newer writer has swept batches meanwhile, raise `FencedError` and do not report them as damage.
     run.log.check_fence()
@@ -126,7 +125,7 @@ def restore(
     return checkpoint
 
 
-def _count_abandoned(reader: Reader, newest: Manifest, workers: list[CaptureHandle]) -> TokensSinceSave:
+def _count_abandoned(reader: StoreReader, newest: Manifest, workers: list[CaptureHandle]) -> TokensSinceSave:
     """Counts the tokens written after the newest save, when none of them can roll forward.
 
     The count only serves a warning, so a failure to read them is ignored.
@@ -215,7 +214,7 @@ def _record_restart(
     discarded[loaded.why_not_rolled or _NEWER_WEIGHTS] += since_save.left_out - loaded.logged
     discarded["released or rewound"] += since_save.counted - gained if loaded.since_save else 0
     run.history.add(
-        event.START,
+        history.START,
         step=manifest.step,
         policy_version=checkpoint.policy_version,
         downtime=max(0.0, run.clock.unix_time() - max(saved.time, since_save.last_time)),
@@ -235,17 +234,19 @@ def _record_restart(
         )
 
 
-def _tokens_by_problem(table: Table, problems: Mapping[str, str]) -> Counter[str]:
+def _tokens_by_problem(table: ReceiptTable, problems: Mapping[str, str]) -> Counter[str]:
     """Counts the generated tokens of the calls that have a problem, by the kind of problem."""
     lost = Counter[str]()
     generated = table.generated
     for call_id, problem in problems.items():
-        kind = "outside the accepted versions" if is_objection(problem) else "in damaged calls"
+        kind = "outside the accepted versions" if is_version_problem(problem) else "in damaged calls"
         lost[kind] += int(generated[table.rows[call_id]])
     return lost
 
 
-def restore_read_only(reader: Reader, options: RestoreOptions, freshness: Freshness) -> Checkpoint | None:
+def restore_read_only(
+    reader: StoreReader, options: RestoreOptions, freshness: Freshness
+) -> Checkpoint | None:
     """Reads a checkpoint as a writer would restore it, but resumes no call and writes nothing."""
 
     def read(saved: Manifest) -> Checkpoint:

@@ -9,9 +9,9 @@ import numpy as np
 
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.freshness import Freshness, is_objection
+from rl_checkpoint.read.freshness import Freshness, is_version_problem
 from rl_checkpoint.read.prefixes import Restored, read_all
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.sinks.base import Sink
@@ -101,9 +101,9 @@ class LazyPrefixes(Mapping[str, Prefix]):
 
     def __init__(
         self,
-        table: Table,
+        table: ReceiptTable,
         held: list[Mapping[str, Prefix]],
-        read: Callable[[Table], Restored],
+        read: Callable[[ReceiptTable], Restored],
         known_problems: Mapping[str, str],
     ) -> None:
         self._table = table
@@ -165,7 +165,7 @@ class LazyPrefixes(Mapping[str, Prefix]):
             self._table.take([row for row in rows if not self._load_if_held(self._table.call_ids[row])])
         )
         for call_id, problem in restored.problems.items():
-            if problem != self._known_problems.get(call_id) and not is_objection(problem):
+            if problem != self._known_problems.get(call_id) and not is_version_problem(problem):
                 raise DamagedError(
                     f"call {call_id!r} can no longer be read as it was restored: {problem}. "
                     "Later saves sweep its records, so read prefixes before saving, or ask the capture"
@@ -177,7 +177,7 @@ class LazyPrefixes(Mapping[str, Prefix]):
 
 
 def lazy_prefixes(
-    table: Table,
+    table: ReceiptTable,
     held: list[Mapping[str, Prefix]],
     source: Fetcher,
     freshness: Freshness,
@@ -191,6 +191,6 @@ def lazy_prefixes(
     return LazyPrefixes(table, held, read, problems) if table.call_ids else {}
 
 
-def _read(sink: Sink, freshness: Freshness, clock: Clock, timeout: float, table: Table) -> Restored:
+def _read(sink: Sink, freshness: Freshness, clock: Clock, timeout: float, table: ReceiptTable) -> Restored:
     """Reads a table's prefixes. This is not a closure, so that the result of a restore can be pickled."""
     return read_all(Fetcher(sink, Deadline(clock, timeout)), table, freshness)

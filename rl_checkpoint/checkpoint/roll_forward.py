@@ -24,17 +24,19 @@ import numpy as np
 from rl_checkpoint.checkpoint.handles import CaptureHandle
 from rl_checkpoint.checkpoint.search import find_through
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Pass
-from rl_checkpoint.format.manifest import CLOSED, Forward, Manifest, Retirement
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.batch import SavePass
+from rl_checkpoint.format.manifest import CLOSED, ForwardState, Manifest, Retirement
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.streamed_records import Query, Streamed
+from rl_checkpoint.read.streamed_records import StreamedCalls, StreamedQuery
 
 NO_PASS_COUNTS = -1
 """A policy version below all others. A search with it keeps nothing, and only finds how much there is."""
 
 
-def with_retirement(forward: Forward, retired: Collection[str], listed: Iterable[keys.Key]) -> Forward:
+def with_retirement(
+    forward: ForwardState, retired: Collection[str], listed: Iterable[keys.Key]
+) -> ForwardState:
     """Returns `forward` with the `retired` sources closed: only their batches in `listed` still count."""
     sequences: dict[str, list[int]] = {}
     for key in sorted(listed):
@@ -52,7 +54,7 @@ def find_since(
     fetcher: Fetcher,
     workers: Sequence[CaptureHandle],
     later_versions: Sequence[int] = (),
-) -> Streamed:
+) -> StreamedCalls:
     """Searches the batches written since the checkpoint for tokens of policy versions up to `version`.
 
     Older batches are read only where a chain needs them. The tokens of each of `later_versions` are found
@@ -63,11 +65,13 @@ def find_since(
     # The batches that a recovery has listed are searched even if they are gone, so that their loss is
     # noticed.
     later = forward.retired_batches.union(listed)
-    known = Table() if version == NO_PASS_COUNTS else manifest.all_calls
-    return find_through(workers, fetcher, Query(keys.by_source(later), None, known, version, later_versions))
+    known = ReceiptTable() if version == NO_PASS_COUNTS else manifest.all_calls
+    return find_through(
+        workers, fetcher, StreamedQuery(keys.by_source(later), None, known, version, later_versions)
+    )
 
 
-def apply_streamed(manifest: Manifest, streamed: Streamed) -> Manifest:
+def apply_streamed(manifest: Manifest, streamed: StreamedCalls) -> Manifest:
     """Returns the checkpoint with all that a search has found, in the order of invariant 3."""
     forward = manifest.forward
     in_use = set(streamed.tables)
@@ -79,7 +83,7 @@ def apply_streamed(manifest: Manifest, streamed: Streamed) -> Manifest:
     return _with_sources(replace(manifest, forward=at_end), streamed, in_use)
 
 
-def calls_by_version(manifest: Manifest, streamed: Streamed) -> list[tuple[int, Table]]:
+def calls_by_version(manifest: Manifest, streamed: StreamedCalls) -> list[tuple[int, ReceiptTable]]:
     """Returns, for each later version in turn, the calls written under it as they were at its end."""
     tables = dict(streamed.tables)
     result = []
@@ -94,7 +98,7 @@ def calls_by_version(manifest: Manifest, streamed: Streamed) -> list[tuple[int, 
     return result
 
 
-def with_newer_calls(manifest: Manifest, calls: Table) -> Manifest:
+def with_newer_calls(manifest: Manifest, calls: ReceiptTable) -> Manifest:
     """Returns the checkpoint with newer chains. Calls that it does not have are added to its `later`."""
     if not calls.call_ids:
         return manifest
@@ -106,7 +110,7 @@ def with_newer_calls(manifest: Manifest, calls: Table) -> Manifest:
     return replace(manifest, table=table.overlaid(calls.only(table.rows)).trimmed(), forward=forward)
 
 
-def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[str]) -> Manifest:
+def _with_sources(manifest: Manifest, streamed: StreamedCalls, sources: Collection[str]) -> Manifest:
     """Returns the checkpoint with what these sources streamed, and counts each call's gain in tokens."""
     table = manifest.table
     forward = manifest.forward
@@ -117,7 +121,7 @@ def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[st
     winners: dict[str, list[int]] = {}
     for call_id, (_, source) in best.items():
         winners.setdefault(source, []).append(streamed.tables[source].rows[call_id])
-    found = Table.join([streamed.tables[source].take(rows) for source, rows in winners.items()])
+    found = ReceiptTable.join([streamed.tables[source].take(rows) for source, rows in winners.items()])
     saved_calls = found.only(table.rows)
     gains = Counter(forward.gains)
     before = table.generated[[table.rows[call_id] for call_id in saved_calls.call_ids]]
@@ -127,7 +131,7 @@ def _with_sources(manifest: Manifest, streamed: Streamed, sources: Collection[st
 
 
 def _candidates(
-    manifest: Manifest, found: Table, passes: dict[str, Pass]
+    manifest: Manifest, found: ReceiptTable, passes: dict[str, SavePass]
 ) -> Iterator[tuple[str, tuple[bool, bool, int]]]:
     """Yields the calls of one source that may roll forward, each with a rank.
 
@@ -181,7 +185,7 @@ class TokensSinceSave(NamedTuple):
     """When a capture last wrote, as Unix time."""
 
 
-def count_since_save(forward: Forward, streamed: Streamed) -> TokensSinceSave:
+def count_since_save(forward: ForwardState, streamed: StreamedCalls) -> TokensSinceSave:
     """Counts the tokens that a search has passed over and kept, for the history and for warnings."""
     counted = Counter[str]()
     seen = Counter[str]()
@@ -206,6 +210,6 @@ def count_since_save(forward: Forward, streamed: Streamed) -> TokensSinceSave:
     return TokensSinceSave(counted.total(), seen.total() - counted.total(), has_left_out, last_time)
 
 
-def tokens_beyond_the_save(forward: Forward, call_ids: Iterable[str]) -> int:
+def tokens_beyond_the_save(forward: ForwardState, call_ids: Iterable[str]) -> int:
     """Counts the generated tokens that rolling forward has added to these calls and to all later ones."""
     return sum(forward.gains.get(call_id, 0) for call_id in call_ids) + int(np.sum(forward.later.generated))

@@ -11,21 +11,20 @@ from rl_checkpoint.checkpoint.lost_steps import CatchUp
 from rl_checkpoint.checkpoint.results import lazy_prefixes
 from rl_checkpoint.config import CLOSE_TIMEOUT, DEFAULT_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, DamagedError, StorageError
-from rl_checkpoint.format import event
-from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
+from rl_checkpoint.format.manifest import ForwardState, Manifest, StateFile
 from rl_checkpoint.format.prefix import Prefix
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import Task, finish, spawn
+from rl_checkpoint.runtime.threads import Task, spawn, wait_all
 from rl_checkpoint.sinks.base import Sink, is_durable, is_out_of_space, place_of
-from rl_checkpoint.store import sharing
-from rl_checkpoint.store.garbage import Needs
-from rl_checkpoint.store.history import History
+from rl_checkpoint.store import history, sharing
+from rl_checkpoint.store.garbage import NeededFiles
+from rl_checkpoint.store.history import HistoryWriter
 from rl_checkpoint.store.layout import Store
 from rl_checkpoint.store.manifest_log import WritableLog
-from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.store.reader import StoreReader
 from rl_checkpoint.store.retention import Retention
 from rl_checkpoint.store.state import StateWriter
 from rl_checkpoint.store.sweeper import Sweeper
@@ -56,12 +55,12 @@ class WritableRun:
         ids = spawn(sharing.claim_run_id, store, names, is_new=self.log.is_first, has_outside_sink=is_outside)
         # The reserve is a file that is deleted when the disk is full, to leave room for opening the store.
         has_reserve = spawn(lambda: not self.log.opened_on_full_disk and store.keep_reserve(names))
-        finish(ids, has_reserve)
+        wait_all(ids, has_reserve)
         self.ids = ids.result()
         self.retention = Retention(store, self.log, keep, clock)
         self.sweeper = Sweeper(store, clock)
         self.state = StateWriter(store.state, self.log.epoch)
-        self.history = History(store, self.log.epoch, clock)
+        self.history = HistoryWriter(store, self.log.epoch, clock)
         self.incarnations = Incarnations(self.ids.own[0], self.log.epoch)
 
         self.is_cache = False
@@ -79,9 +78,9 @@ class WritableRun:
         """The file of each state entry that was last saved or restored. An `UNCHANGED` entry reuses it."""
         self.checkpoint: Manifest | None = None
         """The checkpoint that was last saved or restored, with the positions of this epoch's captures."""
-        self.later = Table()
+        self.later = ReceiptTable()
         """The calls that began after the restored checkpoint, until the trainer draws them again."""
-        self.catch_up = CatchUp(partial(self.history.add, event.CATCH_UP), catch_up_steps)
+        self.catch_up = CatchUp(partial(self.history.add, history.CATCH_UP), catch_up_steps)
         self.consumed: set[str] = set()
         """The calls that were trained or released in this catch-up. No lost step brings them back."""
         self.keeps_earlier_logs = False
@@ -111,11 +110,11 @@ class WritableRun:
                 self.sweep()
                 self.sweeper.wait(Deadline(clock, CLOSE_TIMEOUT))
 
-    def reader(self, deadline: Deadline) -> Reader:
+    def reader(self, deadline: Deadline) -> StoreReader:
         """Returns a reader of this store and its sink."""
-        return Reader(self.store, self.log, self._given_sink, deadline)
+        return StoreReader(self.store, self.log, self._given_sink, deadline)
 
-    def prefixes(self, calls: Table) -> Mapping[str, Prefix]:
+    def prefixes(self, calls: ReceiptTable) -> Mapping[str, Prefix]:
         """Returns the prefixes of these calls, which are read from the sink on first use."""
         return lazy_prefixes(
             calls, [], Fetcher(self.sink, Deadline(self.clock, DEFAULT_TIMEOUT)), Freshness(), {}
@@ -129,13 +128,13 @@ class WritableRun:
         if self.retention.steps is None:
             try:
                 newest = self.log.newest()
-            # A `Reader` takes more round trips, but its error names the steps that can still be restored.
+            # A `StoreReader` takes more round trips, but its error names the steps that can still be restored.
             except DamagedError:
                 newest = None if self.is_cache else self.reader(deadline).read_step(None, lambda found: found)
             self.retention.steps = newest.steps if newest else {}
         return self.retention.steps
 
-    def forward_from(self, policy_version: int | None, answered: Collection[str]) -> Forward:
+    def forward_from(self, policy_version: int | None, answered: Collection[str]) -> ForwardState:
         """Returns the part of a new manifest that says which later batches may roll forward.
 
         `answered` has the sources of the captures that have just reported for this checkpoint.
@@ -143,7 +142,7 @@ class WritableRun:
         positions = self.incarnations.positions(answered)
         suspicions = self.incarnations.suspicions()
         epoch = 0 if self.copies_batches else self.log.epoch
-        return Forward(policy_version, self.ids.own[0], epoch, positions, suspicions=suspicions)
+        return ForwardState(policy_version, self.ids.own[0], epoch, positions, suspicions=suspicions)
 
     def commit_again(self, manifest: Manifest) -> None:
         """Commits a changed copy of a kept checkpoint as the newest.
@@ -156,20 +155,20 @@ class WritableRun:
         except StorageError as error:
             if not is_out_of_space(error):
                 raise
-            self.sweep(sparing=Needs.of(manifest))
+            self.sweep(sparing=NeededFiles.of(manifest))
             self.sweeper.wait(Deadline(self.clock, DEFAULT_TIMEOUT))
             forward = replace(manifest.forward, steps=replace(manifest.forward.steps, earlier={}))
             self.checkpoint = self.retention.commit(replace(manifest, forward=forward))
 
-    def sweep(self, *, sparing: Needs | None = None) -> None:
+    def sweep(self, *, sparing: NeededFiles | None = None) -> None:
         """Starts to delete, in the background, what nothing needs any more. The kept steps must be known.
 
         Pass `sparing` only when the disk is full. The batches that could roll forward are then deleted too,
         except those that it names.
         """
         files = frozenset(file.name for file in self.state_files.values())
-        in_use = Needs.union(
-            [Needs(self.incarnations.in_use().union(self.later.keys), files), sparing or Needs()]
+        in_use = NeededFiles.union(
+            [NeededFiles(self.incarnations.in_use().union(self.later.keys), files), sparing or NeededFiles()]
         )
         judgement = self.retention.judge(in_use, self.incarnations.marks(), self.state.written)
         if sparing is not None:

@@ -28,20 +28,18 @@ from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.checkpoint.search import search
 from rl_checkpoint.config import GRACE, GRACE_SHARE, LATER_VERSIONS
 from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
-from rl_checkpoint.format import event
 from rl_checkpoint.format.batch import Batch
-from rl_checkpoint.format.manifest import Forward, Manifest, StateFile
-from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, Table, absences, statuses, summary
+from rl_checkpoint.format.manifest import ForwardState, Manifest, StateFile
+from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, ReceiptTable, absences, statuses, summary
 from rl_checkpoint.format.step_log import StepLog
-from rl_checkpoint.read.damage import Damage
-from rl_checkpoint.read.fetch import Fetcher
+from rl_checkpoint.read.fetch import Damage, Fetcher
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import Promise, finish, spawn
+from rl_checkpoint.runtime.threads import Promise, spawn, wait_all
 from rl_checkpoint.sinks.base import Sink, is_out_of_space, list_keys
-from rl_checkpoint.store import state
-from rl_checkpoint.store.garbage import Needs
-from rl_checkpoint.store.state_value import Frozen
+from rl_checkpoint.store import history, state
+from rl_checkpoint.store.garbage import NeededFiles
+from rl_checkpoint.store.state_value import PreparedEntry
 
 log = logging.getLogger("rl_checkpoint")
 
@@ -52,8 +50,8 @@ _ADVICE = "Nothing was committed, and the last checkpoint stands. With calls=, a
 class _CallsToSave:
     """The calls that a save is about to commit, and what it has learned about them."""
 
-    table: Table = field(default_factory=Table)
-    answered: dict[CaptureHandle, Table] = field(default_factory=dict)
+    table: ReceiptTable = field(default_factory=ReceiptTable)
+    answered: dict[CaptureHandle, ReceiptTable] = field(default_factory=dict)
     """The table of each capture that answered."""
     failures: list[str] = field(default_factory=list)
     """Why captures did not answer, or why their calls could not be searched for."""
@@ -71,7 +69,7 @@ def save(
     step: int,
     handles: list[CaptureHandle],
     entries: dict[str, object],
-    frozen: Promise[dict[str, Frozen]],
+    frozen: Promise[dict[str, PreparedEntry]],
     inventory: list[str] | None,
     policy_version: int | None,
     deadline: Deadline,
@@ -91,7 +89,7 @@ def save(
     def attempt(*, is_last: bool) -> tuple[Manifest, _CallsToSave]:
         store_check = spawn(_check_store, run, step, deadline)
         cuts = spawn(_cut_all, run, handles, inventory is None, deadline)
-        finish(store_check, cuts)
+        wait_all(store_check, cuts)
         calls = cuts.result()
         if calls.out_of_space and not is_last:
             raise StorageError(errno.ENOSPC, "the sink is full")
@@ -105,7 +103,7 @@ def save(
         )
         files = spawn(write_state)
         kept = spawn(run.retention.kept_beside, step)
-        finish(*copying, files, kept, spawn(run.history.prepare))
+        wait_all(*copying, files, kept, spawn(run.history.prepare))
         deadline.check_not_cancelled()
 
         table = calls.table
@@ -114,7 +112,7 @@ def save(
         # The commit fills in the manifest's number, writer and time.
         manifest = Manifest(0, "", step, 0.0, kept.result(), files.result(), run.external, table, forward)
         with run.history.adding(
-            event.SAVE,
+            history.SAVE,
             step=step,
             policy_version=policy_version,
             calls=int(np.count_nonzero(table.depths)),
@@ -130,7 +128,9 @@ def save(
                 raise
             # Garbage may be taking the space: batches of calls that were released, or files that a running
             # sweep has not reached yet.
-            _sweep_and_wait(run, Deadline(run.clock, max(deadline.remaining / 2, GRACE), deadline), Needs())
+            _sweep_and_wait(
+                run, Deadline(run.clock, max(deadline.remaining / 2, GRACE), deadline), NeededFiles()
+            )
             manifest, calls = attempt(is_last=True)
     except CheckpointError as error:
         # The files of failed saves must not pile up.
@@ -160,7 +160,7 @@ def _check_store(run: WritableRun, step: int, deadline: Deadline) -> set[str]:
     steps = spawn(run.find_kept_steps, deadline)
     present = spawn(lambda: set(list_keys(run.store.batches) if run.copies_batches else ()))
     try:
-        finish(fence, steps, present)
+        wait_all(fence, steps, present)
     except BaseException:
         deadline.cancel()  # The save has failed, so it need not wait for a slow capture.
         raise
@@ -168,7 +168,7 @@ def _check_store(run: WritableRun, step: int, deadline: Deadline) -> set[str]:
     return present.result()
 
 
-def _sweep_and_wait(run: WritableRun, deadline: Deadline, sparing: Needs | None = None) -> None:
+def _sweep_and_wait(run: WritableRun, deadline: Deadline, sparing: NeededFiles | None = None) -> None:
     # Without the kept steps, no file is known to be garbage.
     if run.retention.steps is None:
         return
@@ -216,21 +216,21 @@ def _make_table(
     calls.table = _with_earlier_tokens(calls.table, run.later)
 
 
-def _with_earlier_tokens(table: Table, later: Table) -> Table:
+def _with_earlier_tokens(table: ReceiptTable, later: ReceiptTable) -> ReceiptTable:
     """Gives a call that was drawn again, and has nothing durable yet, its tokens from before the restart."""
     return table.overlaid(later.only(absences(table))).trimmed() if later.call_ids else table
 
 
-def _check_versions(table: Table, policy_version: int | None) -> None:
+def _check_versions(table: ReceiptTable, policy_version: int | None) -> None:
     if policy_version is not None and (newest := table.versions.max(initial=0)) > policy_version:
         newer = [table.call_ids[row] for row in np.flatnonzero(table.versions > policy_version).tolist()]
         raise SaveError(
             f"tokens of policy version {newest}, newer than the {policy_version} of the weights to be saved, "
-            f"are in {checks.some(newer)}. Nothing was committed: save before the engines get newer weights"
+            f"are in {checks.first_few(newer)}. Nothing was committed: save before the engines get newer weights"
         )
 
 
-def _forward_to_save(run: WritableRun, calls: _CallsToSave, version: int | None) -> Forward:
+def _forward_to_save(run: WritableRun, calls: _CallsToSave, version: int | None) -> ForwardState:
     """Returns the part of the manifest that tells a restart what may roll forward.
 
     It lists the calls that the inventory left out as trained, so that they never come back. It also carries
@@ -249,7 +249,9 @@ def _forward_to_save(run: WritableRun, calls: _CallsToSave, version: int | None)
     return replace(forward, trained=trained, later=later)
 
 
-def _step_log_to_save(run: WritableRun, kept: dict[int, int], forward: Forward, table: Table) -> StepLog:
+def _step_log_to_save(
+    run: WritableRun, kept: dict[int, int], forward: ForwardState, table: ReceiptTable
+) -> StepLog:
     """Returns the step log for the manifest. During a catch-up, it carries the steps that are still lost."""
     previous = run.checkpoint.step if run.checkpoint and run.keeps_earlier_logs and forward.rolls else None
     steps = run.catch_up.log_for_save(forward.policy_version, previous)
@@ -291,7 +293,7 @@ def _cut_all(
                 calls.failures.append(f"{handle.host} was restarted: recover the calls that {name!r} held")
         elif must_be_complete and (orphans := run.incarnations.orphans(report.table)):
             raise SaveError(
-                f"capture {name!r} was retired by recover, yet holds {checks.some(orphans)}, which "
+                f"capture {name!r} was retired by recover, yet holds {checks.first_few(orphans)}, which "
                 "recover was not given. Nothing was committed: leave it out of captures, or pass calls="
             )
         else:
@@ -328,15 +330,15 @@ def _add_unanswered(run: WritableRun, calls: _CallsToSave, missing: list[str], d
     why = "no capture in use is known to hold it, so it stays as it was: recover it, or draw it again"
     calls.problems |= dict.fromkeys(found.rows.keys() - owned, why)
     not_found = [call_id for call_id in missing if call_id not in found.rows]
-    absent = Table.absent(not_found, DEADLINE if calls.failures else UNKNOWN_CALL)
-    calls.table = Table.join([calls.table, found, absent])
+    absent = ReceiptTable.absent(not_found, DEADLINE if calls.failures else UNKNOWN_CALL)
+    calls.table = ReceiptTable.join([calls.table, found, absent])
 
 
-def _joined(tables: list[Table]) -> Table:
+def _joined(tables: list[ReceiptTable]) -> ReceiptTable:
     """Joins the captures' tables, and raises `SaveError` if two of them hold the same call."""
-    joined = Table.join(tables)
+    joined = ReceiptTable.join(tables)
     if len(tables) > 1 and len(set(joined.call_ids)) < len(joined.call_ids):
-        owners: dict[str, Table] = {}
+        owners: dict[str, ReceiptTable] = {}
         for table in tables:
             for call_id in table.call_ids:
                 if (first := owners.setdefault(call_id, table)) is not table:
@@ -357,10 +359,12 @@ def _check_complete(calls: _CallsToSave) -> None:
         )
     if failed := list(absences(table)):
         cause = f": {table.error}" if table.error else ". A longer timeout may be enough"
-        raise SaveError(f"nothing is durable of {checks.some(failed)}; {summary(table)}{cause}. {_ADVICE}")
+        raise SaveError(
+            f"nothing is durable of {checks.first_few(failed)}; {summary(table)}{cause}. {_ADVICE}"
+        )
 
 
-def _copy_batches(sink: Fetcher, store: Sink, present: set[str], table: Table) -> dict[str, Damage]:
+def _copy_batches(sink: Fetcher, store: Sink, present: set[str], table: ReceiptTable) -> dict[str, Damage]:
     """Copies the table's batches that are not `present` in the store. Returns those that the sink lost."""
     missing = [
         (key, digest) for key, digest in zip(table.keys, table.digests, strict=True) if key not in present
@@ -398,8 +402,8 @@ def _copy_into_store(run: WritableRun, calls: _CallsToSave, present: set[str], d
         )
     # The capture of these calls is silent, so nobody can write them again. They stay as last committed.
     earlier = run.incarnations.committed.only(affected).behind()
-    gone = Table.absent(sorted(affected - earlier.rows.keys()), DEADLINE)
-    calls.table = Table.join([table.only(table.rows.keys() - affected), earlier, gone])
+    gone = ReceiptTable.absent(sorted(affected - earlier.rows.keys()), DEADLINE)
+    calls.table = ReceiptTable.join([table.only(table.rows.keys() - affected), earlier, gone])
     calls.problems |= dict.fromkeys(
         affected, "its capture is silent, and the sink has lost its newest tokens"
     )

@@ -13,9 +13,9 @@ from rl_checkpoint.checkpoint.incarnations import Incarnation, SilentCaptureSear
 from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.errors import CheckpointError, TimedOutError
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.streamed_records import Query, Streamed, find_streamed
+from rl_checkpoint.read.streamed_records import StreamedCalls, StreamedQuery, find_streamed
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 # Each searcher is sent all the known chains, so their number is limited.
 _MAX_SEARCHERS = 16
@@ -53,7 +53,9 @@ def search(
     if not keys or not call_ids:
         return {}
 
-    task = spawn(lambda: SilentCaptureSearch(find_through(workers, fetcher, Query(keys, call_ids)), silent))
+    task = spawn(
+        lambda: SilentCaptureSearch(find_through(workers, fetcher, StreamedQuery(keys, call_ids)), silent)
+    )
     if not task.wait(limit):
         run.slow_search = task
         raise TimedOutError("the sink did not answer within the save's timeout")
@@ -62,7 +64,7 @@ def search(
     return found.streamed.problems
 
 
-def find_through(workers: Sequence[CaptureHandle], fetcher: Fetcher, query: Query) -> Streamed:
+def find_through(workers: Sequence[CaptureHandle], fetcher: Fetcher, query: StreamedQuery) -> StreamedCalls:
     """Shares a search out among the workers, by source, to keep the tokens out of the driver.
 
     The driver searches a share itself if there is no worker, or if that share's worker does not answer.
@@ -70,16 +72,16 @@ def find_through(workers: Sequence[CaptureHandle], fetcher: Fetcher, query: Quer
     sources = list(query.keys)
     count = min(len(sources), len(workers) or 1, _MAX_SEARCHERS)
 
-    def find(index: int) -> Streamed:
+    def find(index: int) -> StreamedCalls:
         share = query._replace(keys={source: query.keys[source] for source in sources[index::count]})
         for worker in workers[index : index + 1]:
             with suppress(SilentError):
                 return worker.find_streamed(share, fetcher.deadline)
         return find_streamed(fetcher, share)
 
-    combined = Streamed.nothing()
+    combined = StreamedCalls.nothing()
     for task in [spawn(find, index) for index in range(count)]:
-        # Every field of a `Streamed` is a dict, so the shares are merged field by field.
+        # Every field of a `StreamedCalls` is a dict, so the shares are merged field by field.
         for merged, part in zip(combined, task.result(), strict=True):
             merged.update(part)  # type: ignore[attr-defined]
     return combined

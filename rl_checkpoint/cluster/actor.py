@@ -15,8 +15,8 @@ from ray.experimental import internal_kv
 from ray.util.metrics import Counter, Gauge
 
 from rl_checkpoint.capture.capture import interface_of
-from rl_checkpoint.capture.counters import COUNTERS, GAUGES
 from rl_checkpoint.capture.interface import CaptureInterface
+from rl_checkpoint.capture.protocol import COUNTERS, GAUGES
 from rl_checkpoint.checkpoint.handles import CaptureHandle, CaptureSpec, LocalHandle, SilentError, handle_of
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.remote import RemoteHandle, respond
@@ -25,7 +25,7 @@ from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.format import codec
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn, spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn, spawn_or_raise
 
 _NAMESPACE = b"rl_checkpoint"
 

@@ -32,7 +32,7 @@ from rl_checkpoint.errors import CheckpointError, InvalidValueError
 from rl_checkpoint.format import codec
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn, spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn, spawn_or_raise
 
 _LENGTH = struct.Struct("<Q")
 _HEARTBEAT = _LENGTH.pack(0)

@@ -9,18 +9,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from rl_checkpoint import errors
-from rl_checkpoint.capture.interface import Adoption, Progress, Report
+from rl_checkpoint.capture.interface import Adoption, CaptureProgress, CaptureReport
 from rl_checkpoint.checkpoint.handles import CaptureHandle, SilentError
 from rl_checkpoint.cluster import channel
 from rl_checkpoint.cluster.channel import ChannelAddress, ChannelReply
 from rl_checkpoint.config import ANSWER_GRACE
-from rl_checkpoint.format.batch import Pass
-from rl_checkpoint.format.manifest import Position
-from rl_checkpoint.format.receipt import Table
+from rl_checkpoint.format.batch import SavePass
+from rl_checkpoint.format.manifest import CapturePosition
+from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.read.freshness import Freshness
-from rl_checkpoint.read.streamed_records import Query, Streamed
+from rl_checkpoint.read.streamed_records import StreamedCalls, StreamedQuery
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.sinks.base import describe
 
 _ERRORS = {kind.__name__: kind for kind in (*errors.CheckpointError.__subclasses__(), errors.TimedOutError)}
@@ -83,14 +83,14 @@ class RemoteHandle:
             raise _ERRORS.get(error, errors.CheckpointError)(f"{self.host}: {value}")
         return value
 
-    def status(self, deadline: Deadline, reset_releases: bool = False) -> Report:
+    def status(self, deadline: Deadline, reset_releases: bool = False) -> CaptureReport:
         return _unpack_report(self._ask("status", deadline, reset_releases))
 
-    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> Report:
+    def cut(self, deadline: Deadline, lost: Collection[str], watched: Sequence[str]) -> CaptureReport:
         return _unpack_report(self._ask("cut", deadline, list(lost), watched))
 
     def adopt(
-        self, table: Table, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
+        self, table: ReceiptTable, uses: Mapping[str, int], freshness: Freshness, deadline: Deadline
     ) -> Adoption:
         report, problems = self._ask("adopt", deadline, table.to_bytes(), uses, freshness)
         return Adoption(_unpack_report(report), problems, {})
@@ -98,35 +98,37 @@ class RemoteHandle:
     def release(self, call_ids: Sequence[str], deadline: Deadline) -> None:
         self._ask("release", deadline, call_ids)
 
-    def progress(self, deadline: Deadline) -> Progress:
+    def progress(self, deadline: Deadline) -> CaptureProgress:
         metrics, source, generated, passes = self._ask("progress", deadline)
-        return Progress(metrics, source, generated, list(map(Pass.parse, passes)))
+        return CaptureProgress(metrics, source, generated, list(map(SavePass.parse, passes)))
 
-    def find_streamed(self, query: Query, deadline: Deadline) -> Streamed:
+    def find_streamed(self, query: StreamedQuery, deadline: Deadline) -> StreamedCalls:
         question = query._replace(known=query.known.to_bytes())  # type: ignore[arg-type]
         tables, problems, passes, first_left_out, later, damage = self._ask(
             "find_streamed", deadline, *question
         )
-        return Streamed(
-            {source: Table.from_bytes(table) for source, table in tables.items()},
+        return StreamedCalls(
+            {source: ReceiptTable.from_bytes(table) for source, table in tables.items()},
             problems,
-            {key: Pass.parse(fields) for key, fields in passes.items()},
+            {key: SavePass.parse(fields) for key, fields in passes.items()},
             first_left_out,
             {
-                source: [(version, Table.from_bytes(table)) for version, table in found]
+                source: [(version, ReceiptTable.from_bytes(table)) for version, table in found]
                 for source, found in later.items()
             },
             {key: (version, problem) for key, (version, problem) in damage.items()},
         )
 
 
-def _pack_report(report: Report) -> tuple[object, ...]:
+def _pack_report(report: CaptureReport) -> tuple[object, ...]:
     return report.table.to_bytes(), *report[1:]
 
 
-def _unpack_report(packed: list[Any]) -> Report:
+def _unpack_report(packed: list[Any]) -> CaptureReport:
     table, carried, recoveries_before, position, *rest = packed
-    return Report(Table.from_bytes(table), carried, recoveries_before, Position(*position), *rest)
+    return CaptureReport(
+        ReceiptTable.from_bytes(table), carried, recoveries_before, CapturePosition(*position), *rest
+    )
 
 
 def respond(handle: CaptureHandle, clock: Clock, question: Any) -> ChannelReply:
@@ -147,7 +149,7 @@ def _answer(handle: CaptureHandle, question: list[Any], deadline: Deadline) -> C
             return ChannelReply(_pack_report(handle.cut(deadline, lost, watched)))
         case ["adopt", table, uses, freshness]:
             report, problems, prefixes = handle.adopt(
-                Table.from_bytes(table), uses, Freshness(*freshness), deadline
+                ReceiptTable.from_bytes(table), uses, Freshness(*freshness), deadline
             )
             adopted = list(prefixes)
             return ChannelReply((_pack_report(report), problems), lambda: handle.release(adopted, deadline))
@@ -157,7 +159,9 @@ def _answer(handle: CaptureHandle, question: list[Any], deadline: Deadline) -> C
             handle.release(call_ids, deadline)
             return ChannelReply(None)
         case ["find_streamed", keys, call_ids, known, *versions]:
-            found = handle.find_streamed(Query(keys, call_ids, Table.from_bytes(known), *versions), deadline)
+            found = handle.find_streamed(
+                StreamedQuery(keys, call_ids, ReceiptTable.from_bytes(known), *versions), deadline
+            )
             tables = {source: table.to_bytes() for source, table in found.tables.items()}
             later = {
                 source: [(version, table.to_bytes()) for version, table in versions_found]

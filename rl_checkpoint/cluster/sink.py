@@ -144,7 +144,7 @@ def _scheduling_strategies(nodes: Iterable[str] | None) -> list[object]:
     alive = [node["NodeID"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     if not chosen or not set(chosen) <= set(alive):
         raise InvalidValueError(
-            f"nodes must be ids of live Ray nodes ({checks.some(alive)}), not {checks.shown(chosen)}"
+            f"nodes must be ids of live Ray nodes ({checks.first_few(alive)}), not {checks.shown(chosen)}"
         )
     return [NodeAffinitySchedulingStrategy(node, soft=True) for node in chosen]
 

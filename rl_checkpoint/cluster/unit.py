@@ -17,10 +17,10 @@ from ray import cloudpickle
 from rl_checkpoint.config import RESERVATION_TIMEOUT
 from rl_checkpoint.errors import CheckpointError, StorageError
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.batch import Batch, list_of_keys
+from rl_checkpoint.format.batch import Batch, key_list_batch
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn_future
+from rl_checkpoint.runtime.threads import spawn_future
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, as_storage_error, is_durable
 from rl_checkpoint.sinks.directory import DirectoryFolder
@@ -125,7 +125,7 @@ class _UnitBacking:
         sink = self._open()
         if isinstance(folder := getattr(sink, "folder", None), DirectoryFolder):
             folder.make()
-        sink.put(list_of_keys(self._marker))
+        sink.put(key_list_batch(self._marker))
 
     def unmark(self) -> None:
         self._open().delete([self._marker])

@@ -113,7 +113,7 @@ class VLLMEngine(StreamingEngine):
         if not self._attempts.may_start.is_set():
             raise EngineError("the last weight update failed, so call weights_updated again first")
         seconds = None if timeout is None else checks.seconds("timeout", timeout)
-        return asyncio.run(self._run(checks.inventory(call_ids), seconds, options))
+        return asyncio.run(self._run(checks.call_ids(call_ids), seconds, options))
 
     def weights_updated(self, policy_version: int, *, lora: Any = None) -> None:
         """Tells the engine, between two runs, that the weights of its synchronous `LLM` have changed.

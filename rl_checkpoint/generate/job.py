@@ -27,7 +27,7 @@ from rl_checkpoint.generate.samples import FinishedSamples, StoredSample
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.output import whole_file
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.site.preemption import Preemption
 
 _STEP = 0

@@ -23,7 +23,7 @@ from rl_checkpoint.generate.prompts.file import PromptFile
 from rl_checkpoint.generate.samples import FinishedSamples
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.output import check_writable
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.site.preemption import Preemption
 from rl_checkpoint.site.profile import load_profile

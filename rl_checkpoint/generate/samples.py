@@ -20,16 +20,16 @@ from rl_checkpoint.format import codec, keys
 from rl_checkpoint.generate import pretrained
 from rl_checkpoint.generate.prompts.rows import Prompt
 from rl_checkpoint.generate.scratch import ScratchTable
-from rl_checkpoint.read.damage import Damage
+from rl_checkpoint.read.fetch import Damage
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import map_ahead
+from rl_checkpoint.runtime.threads import map_ahead
 from rl_checkpoint.sinks.base import Folder
 
 FILE_SAMPLES = 1_000
 FILE_TOKENS = 2**20
 """A file is written as soon as it would hold `FILE_SAMPLES` samples, or this many tokens."""
 OUTPUT_KEYS = ("id", "sample", "token_ids", "logprobs", "text", "finish_reason")
-_SAMPLES = codec.Kind("file of samples", b"RLCG")
+_SAMPLES = codec.FrameType("file of samples", b"RLCG")
 _READS_AT_ONCE = 4
 
 FileCounts = Mapping[str, int]
@@ -132,7 +132,7 @@ class FinishedSamples:
             folder = self._store.child("samples")
             folder.make()
             # A put may raise and yet be stored. The retry then writes the same bytes, which is allowed.
-            folder.put(f"{self._writer}-{number}", codec.seal(_SAMPLES, {"samples": samples}).parts)
+            folder.put(f"{self._writer}-{number}", codec.encode_frame(_SAMPLES, {"samples": samples}).parts)
             self.files[self._writer] = number + 1
             self.samples_in_files += len(samples)
             self.tokens_in_files += tokens
@@ -151,7 +151,7 @@ def read_files(store: Folder, files: FileCounts, skip: FileCounts) -> Iterator[l
 def _read_file(folder: Folder, name: str) -> list[StoredSample] | Damage:
     path = f"{folder.location}/{name}"
     try:
-        header = codec.unseal(_SAMPLES, folder.get(name)).header
+        header = codec.decode_frame(_SAMPLES, folder.get(name)).header
         with codec.decoding(_SAMPLES):
             return [StoredSample(*fields) for fields in codec.unpack(header)["samples"]]
     except KeyError:

@@ -13,7 +13,7 @@ from rl_checkpoint.errors import DamagedError, InvalidTypeError
 from rl_checkpoint.format.batch import Batch, frame_of
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.threads import map_ahead
-from rl_checkpoint.sinks.base import Sink, list_keys, reaching
+from rl_checkpoint.sinks.base import Sink, as_storage_error, list_keys
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -82,7 +82,7 @@ class Fetcher:
         This blocks for as long as the sink takes, so call it through `map`.
         """
         try:
-            with reaching(f"read batch {key}"):
+            with as_storage_error(f"read batch {key}"):
                 batch = read_expected(
                     lambda: self._get(key), self.deadline.clock, wait=self._misses < _MAX_MISSES_RETRIED
                 )

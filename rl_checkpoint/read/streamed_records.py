@@ -23,7 +23,7 @@ from rl_checkpoint.format.records import UNCHANGED_CONTEXT
 from rl_checkpoint.read import chains
 from rl_checkpoint.read.chains import LoadedBatch
 from rl_checkpoint.read.fetch import Damage, Fetcher
-from rl_checkpoint.sinks.base import abilities_of, reaching
+from rl_checkpoint.sinks.base import abilities_of, as_storage_error
 
 
 class StreamedQuery(NamedTuple):
@@ -99,7 +99,7 @@ def find_streamed(fetcher: Fetcher, query: StreamedQuery) -> StreamedCalls:
 
 def sync(fetcher: Fetcher) -> None:
     """Makes every listed batch durable, since a capture may have died between a write and its sync."""
-    with reaching("sync the sink"):
+    with as_storage_error("sync the sink"):
         fetcher.call(abilities_of(fetcher.sink).sync)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from rl_checkpoint.errors import InvalidTypeError
 from rl_checkpoint.rollouts.worker import RolloutWorker
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.pool import spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn_or_raise
 
 
 class WorkerLink(Protocol):

@@ -21,9 +21,9 @@ from typing import Any, Self
 
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import report_step
-from rl_checkpoint.checkpoint.hooks import catch_up_of, later_calls, renew_later_calls, start_of
+from rl_checkpoint.checkpoint.hooks import catch_up_of, later_calls, renew_later_calls, run_name_and_epoch
 from rl_checkpoint.checkpoint.identity import SourcesOf, parts_of
-from rl_checkpoint.checkpoint.lost_steps import DEADLY
+from rl_checkpoint.checkpoint.lost_steps import REPEATED_CRASH
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import (
     FormatVersionError,
@@ -195,7 +195,7 @@ class RolloutPool:
         parts_of(identity)  # This refuses a bad identity before any worker starts.
         if self._has_own_seed:
             self._sampling["seed"] = secrets.randbits(63)
-        self._owner = EnvironmentOwner(*start_of(run), "")
+        self._owner = EnvironmentOwner(*run_name_and_epoch(run), "")
         self._workers = WorkerSet(run, play, self._owner, stall_seconds, self._sampling)
         self._scheduler = GroupScheduler(
             run, self._workers, checks.whole_number("retries", retries), has_new_tasks=allow_new_dataset
@@ -719,7 +719,7 @@ class RolloutPool:
             self._scheduler.positions.append(evaluation)
         self._scheduler.place(list(self._scheduler.groups), last.assignment)
         restart = catch_up_of(self._run).restart
-        self._has_crashing_batch = restart.cause == DEADLY
+        self._has_crashing_batch = restart.cause == REPEATED_CRASH
         # Even the episodes of the saved weights have rewards that the old code computed.
         if restart.steps.has_new_code:
             self._training.start_over(self._scheduler.drops)

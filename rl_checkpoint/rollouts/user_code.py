@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from rl_checkpoint.errors import InfrastructureError, InvalidValueError
-from rl_checkpoint.runtime.pool import spawn, spawn_future, spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn, spawn_future, spawn_or_raise
 
 Outcome = tuple[Any, BaseException | None]
 """`(result, None)` or `(None, error)`.

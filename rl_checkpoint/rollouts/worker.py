@@ -12,8 +12,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from rl_checkpoint import Capture, Prefix, config
+from rl_checkpoint.checkpoint.handles import CaptureSpec
 from rl_checkpoint.checkpoint.sources import source_files
-from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import EngineError, EpisodeError, InvalidTypeError, InvalidValueError, WeightsError
 from rl_checkpoint.jobs.calls import CallFinder
 from rl_checkpoint.rollouts.environment import EnvironmentOwner, EnvironmentTracker

@@ -16,8 +16,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from rl_checkpoint import Checkpointer, Prefix, config
+from rl_checkpoint.checkpoint.handles import CaptureSpec
 from rl_checkpoint.checkpoint.identity import parts_of_modules
-from rl_checkpoint.checkpoint.spec import CaptureSpec
 from rl_checkpoint.errors import CheckpointError, EngineError, EpisodeError, InvalidValueError, WeightsError
 from rl_checkpoint.rollouts.environment import EnvironmentOwner
 from rl_checkpoint.rollouts.episode import Play

@@ -18,7 +18,7 @@ from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError, StorageError
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import Task, map_at_once, spawn, spawn_or_raise
+from rl_checkpoint.runtime.threads import Task, map_at_once, spawn, spawn_or_raise
 from rl_checkpoint.sinks.base import BLOB_NAME, PIECE_BYTES, Folder, check_same, digest_of
 from rl_checkpoint.sinks.clouds import BucketClient, UnsupportedError, code_of, was_interrupted
 from rl_checkpoint.sinks.files import BlobReader, BlobWriter, read_from_buffer

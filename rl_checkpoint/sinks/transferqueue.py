@@ -25,7 +25,7 @@ from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.codec import Bytes
 from rl_checkpoint.runtime import checks, versions
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn_or_raise
 from rl_checkpoint.sinks.base import Blobs, FolderSink, as_storage_error, check_same, digest_of
 
 with versions.importing("transfer_queue"):

@@ -12,7 +12,7 @@ import threading
 import time
 from contextlib import suppress
 
-from rl_checkpoint.runtime.pool import spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn_or_raise
 
 log = logging.getLogger("rl_checkpoint")
 

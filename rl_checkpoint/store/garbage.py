@@ -23,7 +23,7 @@ from rl_checkpoint.format.receipt import Receipt, table_of
 from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.threads import map_ahead
-from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, checked_sink, reaching
+from rl_checkpoint.sinks.base import FolderSink, Sink, abilities_of, as_storage_error, checked_sink
 from rl_checkpoint.store import sharing, state
 from rl_checkpoint.store.layout import Store, witnessed
 from rl_checkpoint.store.manifest_log import number_of
@@ -157,7 +157,7 @@ def find(target: SweepTarget, deadline: Deadline) -> GarbageFiles:
     names = set(filter(target.is_garbage, listing))
     if names and target.may_hold_pins:
         names -= sharing.pinned(fetcher, listing)
-    with reaching("list the sink"):
+    with as_storage_error("list the sink"):
         unfinished = fetcher.call(abilities_of(target.sink).unfinished)
     return GarbageFiles(
         target.sink, sorted(names), sorted(filter(target.is_abandoned or target.is_garbage, unfinished))
@@ -171,7 +171,7 @@ def delete(found: GarbageFiles, deadline: Deadline) -> None:
 
     def attempt(names: list[str]) -> CheckpointError | None:
         try:
-            with reaching("delete from the sink"):
+            with as_storage_error("delete from the sink"):
                 found.sink.delete(names)
         except CheckpointError as error:
             return error
@@ -190,7 +190,7 @@ def delete(found: GarbageFiles, deadline: Deadline) -> None:
 
     errors = list(filter(None, map_ahead(delete_chunk, chunks, _DELETES_AT_ONCE, deadline)))
     if found.unfinished:
-        with reaching("delete from the sink"):
+        with as_storage_error("delete from the sink"):
             discard = abilities_of(found.sink).discard_unfinished
             Fetcher(found.sink, deadline).call(lambda: discard(set(found.unfinished)))
     if errors:

@@ -20,7 +20,7 @@ from rl_checkpoint.format import keys
 from rl_checkpoint.format.batch import contents_of, key_list_batch
 from rl_checkpoint.read.fetch import Damage, Fetcher
 from rl_checkpoint.runtime.threads import map_at_once
-from rl_checkpoint.sinks.base import reaching
+from rl_checkpoint.sinks.base import as_storage_error
 from rl_checkpoint.store.layout import USED, Store, names_in
 
 _RUN_ID = re.compile(r"[0-9a-f]+")
@@ -94,7 +94,7 @@ def pin(fetcher: Fetcher, run_id: str, batch_keys: list[str]) -> None:
     """Pins these batches, unless an earlier writer has. A sink holds only batches, so the pin is one too."""
     if batch_keys and pin_of(run_id) not in fetcher.listing():
         batch = key_list_batch(pin_of(run_id), batch_keys)
-        with reaching("pin the batches that this copy of a store needs"):
+        with as_storage_error("pin the batches that this copy of a store needs"):
             fetcher.call(lambda: fetcher.sink.put(batch))
 
 

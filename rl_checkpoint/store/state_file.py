@@ -20,7 +20,7 @@ import xxhash
 
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format import codec
-from rl_checkpoint.sinks.files import Reader, Writer, copy_start
+from rl_checkpoint.sinks.files import BlobReader, BlobWriter, read_from_buffer
 
 STATE = codec.FrameType("state file", b"RLCS", version=2)
 BLOCK_BYTES = 1 << 20
@@ -48,7 +48,7 @@ def write(file: BinaryIO, write_body: Callable[[BinaryIO], None], header: object
                 table.extend(codec.CHECKSUM.pack(block.intdigest()))
                 block.reset()
 
-    with Writer(write_checksummed).opened() as body:
+    with BlobWriter(write_checksummed).opened() as body:
         body.write(codec.front_of(STATE, header))
         write_body(body)
     if length % BLOCK_BYTES:
@@ -90,7 +90,9 @@ class StateFileReader:
         return self._span(self._body_at + start, self._body_at + stop)
 
     def _span(self, start: int, stop: int) -> AbstractContextManager[BinaryIO]:
-        return Reader(stop - start, lambda position, target: self._read_at(start + position, target)).opened()
+        return BlobReader(
+            stop - start, lambda position, target: self._read_at(start + position, target)
+        ).opened()
 
     def _read_unchecked(self, start: int, stop: int) -> bytes:
         self._file.seek(start)
@@ -133,4 +135,4 @@ class StateFileReader:
                 raise _damaged("its checksum does not match")
             self._block_number = number
             self._block = block
-        return copy_start(self._block, offset, target)
+        return read_from_buffer(self._block, offset, target)

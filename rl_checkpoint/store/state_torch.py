@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from rl_checkpoint.errors import CheckpointError, InvalidTypeError
 from rl_checkpoint.runtime import versions
-from rl_checkpoint.sinks.files import Writer
+from rl_checkpoint.sinks.files import BlobWriter
 
 _ADVICE = (
     "Use tensors, NumPy arrays, numbers, strings, lists and dicts, and for a generator its "
@@ -37,7 +37,7 @@ class _TensorFinder(pickle.Pickler):
     """Walks a value as `torch.save` would, and collects its tensors. The pickled bytes are discarded."""
 
     def __init__(self, torch: ModuleType) -> None:
-        super().__init__(Writer(len))
+        super().__init__(BlobWriter(len))
         self._torch = torch
         self.tensors: list[Any] = []
 

@@ -120,13 +120,13 @@ def test_a_stored_pickle_runs_nothing(tmp_path, monkeypatch):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    def forged(entry, value, real=state.Frozen):
+    def forged(entry, value, real=state.PreparedEntry):
         frozen = real(entry, value)
         frozen._plain[:] = [pickle.dumps(Trap())]
         frozen.header["plain"] = len(frozen._plain[0])
         return frozen
 
-    monkeypatch.setattr(state, "Frozen", forged)
+    monkeypatch.setattr(state, "PreparedEntry", forged)
     with pytest.raises(DamagedError, match="mkdir, which is not plain data"):
         round_trip(tmp_path / "store", 1)
     assert not (tmp_path / "ran").exists()
@@ -184,14 +184,14 @@ def test_damage_to_any_block_is_found_before_it_is_used(tmp_path, monkeypatch, v
     monkeypatch.setattr(state_file, "BLOCK_BYTES", 64)
     body, file = bytes(range(200)), io.BytesIO()
     if version == 1:
-        frame = codec.seal(state.STATE._replace(version=1), {}, body)
+        frame = codec.encode_frame(state.STATE._replace(version=1), {}, body)
         data, digest = frame.to_bytes(), frame.digest
     else:
         digest = state_file.write(file, lambda to: to.write(body), {})
         data = file.getvalue()
 
     def read(data):
-        opened = state_file.Opened(io.BytesIO(data))
+        opened = state_file.StateFileReader(io.BytesIO(data))
         with opened.body(0, opened.body_bytes) as source:
             return opened.digest, source.read()
 

@@ -8,9 +8,9 @@ from workload import grow, lengths, tokens_of
 
 from rl_checkpoint import Capture, SaveConfig, open_sink
 from rl_checkpoint.format import keys
-from rl_checkpoint.format.receipt import Table, table_of
+from rl_checkpoint.format.receipt import ReceiptTable, table_of
 from rl_checkpoint.read.fetch import Fetcher
-from rl_checkpoint.read.streamed_records import Query, find_streamed
+from rl_checkpoint.read.streamed_records import StreamedQuery, find_streamed
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.testing import FaultySink, ManualClock
 
@@ -25,7 +25,7 @@ def chain(table, call_id="a"):
 
 def search(sink, **query):
     listed = keys.by_source(map(keys.parse, sink.keys()))
-    found = find_streamed(Fetcher(sink, Deadline(Clock())), Query(listed, **query))
+    found = find_streamed(Fetcher(sink, Deadline(Clock())), StreamedQuery(listed, **query))
     (table,) = found.tables.values()
     assert not found.problems
     return table
@@ -62,7 +62,7 @@ def test_a_record_that_builds_on_an_earlier_link_gives_the_captures_own_table(is
     if is_finished:
         capture.finish("a", "stop")
         table = table_of(capture.cut())
-    found = search(sink, call_ids=["a"], known=before if is_known else Table())
+    found = search(sink, call_ids=["a"], known=before if is_known else ReceiptTable())
     assert chain(found) == chain(table) and found.context.tolist() == [3]
     for column in ("tokens", "context", "versions", "remaining"):
         assert getattr(found, column).tolist() == getattr(table, column).tolist(), column

@@ -10,7 +10,7 @@ from workload import grow, kept, lengths
 
 from rl_checkpoint import Capture, Checkpointer, SaveConfig, StorageError, open_sink, restore
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.testing import FaultySink, ManualClock
 
 METHODS = ("put", "get", "keys", "delete")

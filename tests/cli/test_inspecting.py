@@ -16,8 +16,8 @@ from rl_checkpoint import Checkpointer, SaveConfig, config, open_sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.cli.inspect import command as inspect_command
 from rl_checkpoint.errors import StorageError
-from rl_checkpoint.read import fetch, windows
-from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.read import fetch, prefixes
+from rl_checkpoint.store.reader import StoreReader
 
 
 @pytest.fixture
@@ -183,7 +183,7 @@ def test_a_checkpoint_that_is_swept_while_it_is_read_is_no_damage(cli, monkeypat
     run, capture = opened("store", keep=1)
     capture.begin("old", [1])
     run.save(1, [capture])
-    tokens_of = Reader.tokens_of
+    tokens_of = StoreReader.tokens_of
 
     def overtake(reader, manifest):
         if manifest.step == 1:
@@ -194,7 +194,7 @@ def test_a_checkpoint_that_is_swept_while_it_is_read_is_no_damage(cli, monkeypat
             assert manifest.table.keys[0] not in os.listdir("store/batches")
         return tokens_of(reader, manifest)
 
-    monkeypatch.setattr(Reader, "tokens_of", overtake)
+    monkeypatch.setattr(StoreReader, "tokens_of", overtake)
     with run:
         output = cli(*command, "store")
     assert "step 2" in output.out and "old" not in output.out and not output.err
@@ -211,7 +211,7 @@ def test_memory_does_not_follow_the_checkpoint(cli, monkeypatch):
                 capture.update(call_id, columns={"routes": np.full((1, 2**15), turn, np.uint8)})
             capture.cut()
         run.save(1, [capture])
-    monkeypatch.setattr(windows, "_WINDOW_BYTES", 2**20)
+    monkeypatch.setattr(prefixes, "_WINDOW_BYTES", 2**20)
     monkeypatch.setattr(fetch, "_AT_ONCE", 2)
     tracemalloc.start()
     try:

@@ -16,9 +16,9 @@ from unit_backings import NodeLocal, Steered
 from rl_checkpoint import Checkpointer, DamagedError, StorageError, open_sink, sweep
 from rl_checkpoint.cluster.sink import RaySink
 from rl_checkpoint.cluster.unit import _ByteBudget, shard_of
-from rl_checkpoint.runtime.pool import spawn_future
+from rl_checkpoint.runtime.threads import spawn_future
 from rl_checkpoint.testing import SinkConformance
-from rl_checkpoint.testing.conformance import _batches
+from rl_checkpoint.testing.conformance import sample_batches
 
 BUFFER = 2**20
 
@@ -68,7 +68,7 @@ def stored_bytes():
 
 
 def for_unit(at, count, tokens=3):
-    return [batch for batch in _batches(4 * count + 30, tokens) if shard_of(batch.key, 2) == at][:count]
+    return [batch for batch in sample_batches(4 * count + 30, tokens) if shard_of(batch.key, 2) == at][:count]
 
 
 class TestRaySink(SinkConformance):
@@ -90,7 +90,7 @@ def test_units_stand_on_their_nodes_and_reserve_no_cpu(sink):
 
 
 def test_other_units_read_it_all_and_end_with_close(sink, backing):
-    batches = _batches(12)
+    batches = sample_batches(12)
     for batch in batches:
         sink.put(batch)
     with RaySink(backing.folder.location, units=1) as other:
@@ -105,7 +105,7 @@ def test_other_units_read_it_all_and_end_with_close(sink, backing):
 
 
 def test_errors_arrive_as_themselves(sink, backing):
-    first, second = _batches(2)
+    first, second = sample_batches(2)
     with pytest.raises(KeyError) as absent:
         sink.get(first.key)
     backing.folder.put(first.key, [first.to_bytes()[:-1]])
@@ -221,7 +221,7 @@ def test_a_path_local_to_each_node_is_refused(cluster, tmp_path):
 
 
 def test_units_of_a_removed_node_come_back_or_say_why_not(cluster, tmp_path):
-    node, (batch,) = cluster.add_node(num_cpus=0, object_store_memory=80 * 2**20), _batches(1)
+    node, (batch,) = cluster.add_node(num_cpus=0, object_store_memory=80 * 2**20), sample_batches(1)
     with ThreadPoolExecutor() as pool:
         backings = [tmp_path / "shared", NodeLocal(tmp_path)]
         moved, stranded = pool.map(lambda backing: RaySink(backing, 1, nodes=[node.node_id]), backings)

@@ -10,7 +10,7 @@ from workload import kept
 
 from rl_checkpoint import Checkpointer, CheckpointError
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 pytestmark = pytest.mark.usefixtures("cluster")
 

@@ -8,9 +8,9 @@ import pytest
 import ray
 
 from rl_checkpoint import Capture, Checkpointer, SaveConfig, SaveError, StorageError, restore, sweep
-from rl_checkpoint.runtime.pool import spawn_future
+from rl_checkpoint.runtime.threads import spawn_future
 from rl_checkpoint.testing import SinkConformance
-from rl_checkpoint.testing.conformance import _batches
+from rl_checkpoint.testing.conformance import sample_batches
 
 tq = pytest.importorskip("transfer_queue")
 
@@ -136,7 +136,7 @@ def test_processes_make_their_first_puts_at_once(sink):
     # These processes have imported torch already.
     others = [ray.get_actor(f"TransferQueueStorageUnit#{at}") for at in range(2)]
     ray.get([other.__ray_call__.remote(write, sink, [], 0) for other in others])
-    shares, start = [_batches(16, tokens) for tokens in (1, 50, 500)], time.time() + 0.2
+    shares, start = [sample_batches(16, tokens) for tokens in (1, 50, 500)], time.time() + 0.2
     writing = [other.__ray_call__.remote(write, sink, shares[at], start) for at, other in enumerate(others)]
     write(None, pickle.loads(pickle.dumps(sink)), shares[2], start)
     ray.get(writing)
@@ -144,7 +144,7 @@ def test_processes_make_their_first_puts_at_once(sink):
 
 
 def test_it_leaves_the_trainer_s_rows_and_threads_alone(sink):
-    (batch,), threads = _batches(1), torch.get_num_threads()
+    (batch,), threads = sample_batches(1), torch.get_num_threads()
     tq.kv_put(batch.key, "train", {"reward": torch.tensor([3.0])})
     torch.set_num_threads(threads + 1)
     try:
@@ -164,7 +164,7 @@ def test_a_read_never_gets_the_batch_that_took_its_row(sink, monkeypatch):
 
     # Cleared rows are used again in their order, so those that other tests have left are taken first.
     tq.get_client().kv_retrieve_meta([str(at) for at in range(10_000)], "filler", create=True)
-    first, second = _batches(2)
+    first, second = sample_batches(2)
     sink.put(first)
     row = row_of(first)
     held, go_on = hold(monkeypatch, "get_data")
@@ -179,7 +179,7 @@ def test_a_read_never_gets_the_batch_that_took_its_row(sink, monkeypatch):
 
 
 def test_an_unfinished_put_is_unseen_and_swept_only_once_it_has_given_up(sink, monkeypatch):
-    partition, (batch,) = sink._rows.partition, _batches(1)
+    partition, (batch,) = sink._rows.partition, sample_batches(1)
     hasty = TransferQueueSink(partition, timeout=0.3)
     held, go_on = hold(monkeypatch, "put_data")
     with pytest.raises(StorageError, match="did not answer"):
@@ -201,7 +201,7 @@ def test_a_put_that_the_controller_missed_raises(sink, monkeypatch):
 
     monkeypatch.setattr(AsyncSimpleStorageManager, "notify_data_update", lost)
     with pytest.raises(StorageError, match="did not record"):
-        sink.put(_batches(1)[0])
+        sink.put(sample_batches(1)[0])
     assert sink.keys() == []
 
 

@@ -12,7 +12,7 @@ from rl_checkpoint import Checkpointer, SaveConfig
 from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.engines.sglang import SGLangEngine
 from rl_checkpoint.rollouts import RolloutPool, RolloutWorker
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 
 class UpdateFailedError(Exception):

@@ -16,7 +16,7 @@ from rl_checkpoint.cluster import channel
 from rl_checkpoint.jobs.saver import Saver
 from rl_checkpoint.runtime.clock import Clock, Deadline
 from rl_checkpoint.runtime.threads import spawn, spawn_future, spawn_or_raise, wait_all
-from rl_checkpoint.sinks.objects import PART_BYTES, Upload
+from rl_checkpoint.sinks.objects import PART_BYTES, StreamingUpload
 from rl_checkpoint.site.schedulers import TimeLimit
 
 pytestmark = pytest.mark.timeout(30)
@@ -48,7 +48,7 @@ def refuse_threads(monkeypatch):
         pytest.param(lambda: Capture(open_sink("memory://"), SaveConfig(stream_every=1)), id="streaming"),
         pytest.param(lambda: Checkpointer("memory://"), id="store"),
         pytest.param(lambda: Saver(int, 1).__enter__(), id="saver"),
-        pytest.param(lambda: Upload(list).take(memoryview(bytes(PART_BYTES + 1))), id="upload"),
+        pytest.param(lambda: StreamingUpload(list).take(memoryview(bytes(PART_BYTES + 1))), id="upload"),
         pytest.param(lambda: TimeLimit("flux"), id="time limit"),
     ],
 )
@@ -59,7 +59,7 @@ def test_no_thread_is_an_error_and_not_a_hang(refuse_threads, starter, wait):
 
 
 def test_a_worker_with_no_thread_hangs_up_on_the_driver(refuse_threads):
-    address = channel.serve("127.0.0.1", channel.Answer)
+    address = channel.serve("127.0.0.1", channel.ChannelReply)
     refuse_threads()
     with pytest.raises(ConnectionError):
         channel.ask(address, "question", 20, Deadline(Clock()))

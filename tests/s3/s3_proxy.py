@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from waiting import outcome, until
 
 from rl_checkpoint import config
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 
 @dataclass

@@ -19,8 +19,8 @@ from rl_checkpoint.format.receipt import statuses
 from rl_checkpoint.sinks.base import abilities_of
 from rl_checkpoint.store import garbage
 from rl_checkpoint.store.leftovers import find_leftovers
-from rl_checkpoint.store.reader import Kept, Reader, ReplacedError, open_reader
-from rl_checkpoint.store.verify import Verdict, verify_store
+from rl_checkpoint.store.reader import KeptSteps, ReplacedError, StoreReader, open_reader
+from rl_checkpoint.store.verify import StoreVerdict, verify_store
 
 _CANNOT_TELL = 3
 _COUNTS = ("calls", "saved", "behind", "failed", "tokens", "batches")
@@ -89,7 +89,9 @@ def ls(args: argparse.Namespace) -> int:
     return 0
 
 
-def _listing(reader: Reader, kept: Kept, step: int | None) -> tuple[list[dict[str, Any]], list[str]]:
+def _listing(
+    reader: StoreReader, kept: KeptSteps, step: int | None
+) -> tuple[list[dict[str, Any]], list[str]]:
     """Returns a summary of each checkpoint that can be read, and the error of each that cannot."""
     rows = []
     damage = [str(kept.error)] if kept.error else []
@@ -105,7 +107,7 @@ def _listing(reader: Reader, kept: Kept, step: int | None) -> tuple[list[dict[st
     return rows, damage
 
 
-def _summary(reader: Reader, manifest: Manifest) -> dict[str, Any]:
+def _summary(reader: StoreReader, manifest: Manifest) -> dict[str, Any]:
     table = manifest.table
     packed = PackedCalls(reader, manifest)
     counts = statuses(table)
@@ -139,7 +141,7 @@ def verify(args: argparse.Namespace) -> int:
     return 0 if whole else 1
 
 
-def _verdict_fields(found: Verdict) -> dict[str, Any]:
+def _verdict_fields(found: StoreVerdict) -> dict[str, Any]:
     return {
         "files": [{"path": path, "problem": problem} for path, problem in found.files.items()],
         "steps": [
@@ -156,7 +158,7 @@ def _verdict_fields(found: Verdict) -> dict[str, Any]:
     }
 
 
-def _print_verdict(found: Verdict, whole: bool) -> None:
+def _print_verdict(found: StoreVerdict, whole: bool) -> None:
     for finding in found.steps:
         losses = (
             "with losses in these calls" if finding.calls else "without some finished samples or later tokens"
@@ -199,7 +201,7 @@ def gc(args: argparse.Namespace) -> int:
     return 0
 
 
-def _paths(piles: list[garbage.Pile]) -> list[str]:
+def _paths(piles: list[garbage.GarbageFiles]) -> list[str]:
     """Returns the path of each file. A write that never finished is given as a glob pattern."""
     return [
         f"{abilities_of(pile.sink).location}/{name}"

@@ -16,11 +16,11 @@ from rl_checkpoint.cli.inspect.values import dumps, escaped, jsonable
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.read.windows import StoredCall, calls_in
+from rl_checkpoint.read.prefixes import StoredCall, calls_in
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.runtime.output import check_writable, whole_file
 from rl_checkpoint.sinks.base import abilities_of
-from rl_checkpoint.store.reader import Reader, open_reader
+from rl_checkpoint.store.reader import StoreReader, open_reader
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
 
@@ -78,7 +78,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _calls(reader: Reader, manifest: Manifest, salvage: bool, statuses: Counter[str]) -> Iterator[StoredCall]:
+def _calls(
+    reader: StoreReader, manifest: Manifest, salvage: bool, statuses: Counter[str]
+) -> Iterator[StoredCall]:
     """Yields the calls to export, and counts them in `statuses`. Damage raises, unless `salvage` is set."""
     manifest = as_restored(reader, manifest)
     packed = PackedCalls(reader, manifest, skips_damage=salvage)
@@ -101,7 +103,7 @@ def _write_jsonl(file: BinaryIO, step: int, calls: Iterable[StoredCall]) -> None
         )
 
 
-def _check_target(reader: Reader, out: Path) -> None:
+def _check_target(reader: StoreReader, out: Path) -> None:
     """Refuses an `--out` inside the store or its sink. Links are followed, since any path may be one."""
     store = reader.store
     target = Path(os.path.realpath(out))

@@ -12,9 +12,8 @@ from pathlib import Path
 from rl_checkpoint.cli.inspect.values import date, dumps, escaped, jsonable
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.format.event import CATCH_UP, RECOVERY, SAVE, START, Event
 from rl_checkpoint.runtime.output import check_writable, whole_file
-from rl_checkpoint.store.history import read_history
+from rl_checkpoint.store.history import CATCH_UP, RECOVERY, SAVE, START, Event, read_history
 from rl_checkpoint.store.reader import open_reader
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")

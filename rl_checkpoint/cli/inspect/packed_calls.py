@@ -12,8 +12,8 @@ from rl_checkpoint.cli.inspect.values import escaped
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import DamagedError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.read.windows import StoredCall
-from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.read.prefixes import StoredCall
+from rl_checkpoint.store.reader import StoreReader
 
 if TYPE_CHECKING:
     from rl_checkpoint.gateway.entries import EntryTable, Rows
@@ -31,7 +31,7 @@ class PackedCalls:
     DamagedError, or with `skips_damage` warns and leaves that pack out.
     """
 
-    def __init__(self, reader: Reader, manifest: Manifest, *, skips_damage: bool = False) -> None:
+    def __init__(self, reader: StoreReader, manifest: Manifest, *, skips_damage: bool = False) -> None:
         self._reader = reader
         self._manifest = manifest
         self._found: tuple[EntryTable, Rows] | None = None

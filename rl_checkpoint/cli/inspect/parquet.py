@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from rl_checkpoint.cli.inspect import values
 from rl_checkpoint.cli.inspect.values import dumps, jsonable
-from rl_checkpoint.read.windows import StoredCall
+from rl_checkpoint.read.prefixes import StoredCall
 from rl_checkpoint.runtime import versions
 
 versions.check("pyarrow")

@@ -23,10 +23,10 @@ from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.engines.model_facts import text_after
 from rl_checkpoint.errors import DamagedError, InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.read.windows import StoredCall, calls_in
+from rl_checkpoint.read.prefixes import StoredCall, calls_in
 from rl_checkpoint.runtime import checks
 from rl_checkpoint.store import state
-from rl_checkpoint.store.reader import Reader, open_reader
+from rl_checkpoint.store.reader import StoreReader, open_reader
 
 _TOKENIZER_FILE = "tokenizer.json"
 _SPOOL_BYTES = 64 << 20
@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _gather(
-    reader: Reader,
+    reader: StoreReader,
     manifest: Manifest,
     args: argparse.Namespace,
     decoder: _TokenDecoder | None,
@@ -214,14 +214,14 @@ def _print_text(summary: dict[str, Any], rows: Iterable[dict[str, Any]]) -> None
                 print(f"  {name}: {dumps(shapes if name == 'columns' else row[name])}")
 
 
-def _show_state(reader: Reader, step: int | None, entries: list[str], *, as_json: bool) -> int:
+def _show_state(reader: StoreReader, step: int | None, entries: list[str], *, as_json: bool) -> int:
     """Prints these entries of the trainer's state, or all but a gateway's packs if none is named."""
 
     def read(manifest: Manifest) -> tuple[int, dict[str, Any]]:
         if unknown := [entry for entry in entries if entry not in manifest.state]:
-            known = checks.some(manifest.state) or "none"
+            known = checks.first_few(manifest.state) or "none"
             raise InvalidValueError(
-                f"step {manifest.step} has no entry {checks.some(unknown)}; it has {known}"
+                f"step {manifest.step} has no entry {checks.first_few(unknown)}; it has {known}"
             )
         found: dict[str, Any] = {}
         pack_names = set(pack_entries(manifest))

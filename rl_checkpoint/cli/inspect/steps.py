@@ -11,22 +11,22 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from rl_checkpoint.checkpoint.load import Loaded, Wanted, load
+from rl_checkpoint.checkpoint.load import LoadedCheckpoint, RestoreOptions, load
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.format.manifest import Manifest
-from rl_checkpoint.format.receipt import SAVED, Table
+from rl_checkpoint.format.receipt import SAVED, ReceiptTable
 from rl_checkpoint.generate.identity import STATE_KEY, sample_file_counts
 from rl_checkpoint.generate.samples import read_files
 from rl_checkpoint.read import chains
-from rl_checkpoint.read.damage import Damage, DamagedFileError
+from rl_checkpoint.read.fetch import Damage, DamagedFileError
 from rl_checkpoint.sinks.base import abilities_of
 from rl_checkpoint.store import state
-from rl_checkpoint.store.reader import Reader
+from rl_checkpoint.store.reader import StoreReader
 
 T = TypeVar("T")
 
 
-def read_step(reader: Reader, step: int | None, read: Callable[[Manifest], T]) -> T:
+def read_step(reader: StoreReader, step: int | None, read: Callable[[Manifest], T]) -> T:
     """Returns `read(manifest)` for a step, by default the newest. Raises if the store has no checkpoint.
 
     `read` is called again if a running job deletes the checkpoint while it is being read.
@@ -37,14 +37,14 @@ def read_step(reader: Reader, step: int | None, read: Callable[[Manifest], T]) -
     return found
 
 
-def _load_as_restart(reader: Reader, manifest: Manifest) -> Loaded | None:
+def _load_as_restart(reader: StoreReader, manifest: Manifest) -> LoadedCheckpoint | None:
     """Searches for later tokens as a restart does. Returns None if there can be none, or none in reach."""
     if not manifest.forward.rolls or (manifest.external and reader.outside is None):
         return None
-    return load(reader, manifest, Wanted(manifest.step))
+    return load(reader, manifest, RestoreOptions(manifest.step))
 
 
-def as_restored(reader: Reader, manifest: Manifest) -> Manifest:
+def as_restored(reader: StoreReader, manifest: Manifest) -> Manifest:
     """Returns the manifest with every call that rolls forward, or that the same job would catch up with."""
     if (loaded := _load_as_restart(reader, manifest)) is None:
         return manifest
@@ -62,19 +62,19 @@ def as_restored(reader: Reader, manifest: Manifest) -> Manifest:
     return replace(manifest, table=saved.overlaid(newer))
 
 
-def damage_after(reader: Reader, manifest: Manifest) -> list[Damage]:
+def damage_after(reader: StoreReader, manifest: Manifest) -> list[Damage]:
     """Returns the damage in the batches that a restart would roll forward from, or catch up with."""
-    if (loaded := _load_as_restart(reader, manifest)) is None or loaded.hindrance:
+    if (loaded := _load_as_restart(reader, manifest)) is None or loaded.why_not_rolled:
         return []
     fetcher = reader.sink_of(manifest)
-    lost = Table.join([entry.calls for entry in manifest.forward.steps.entries])
+    lost = ReceiptTable.join([entry.calls for entry in manifest.forward.steps.entries])
     batches = fetcher.map(lambda wanted: fetcher.batch(*wanted), zip(lost.keys, lost.digests, strict=True))
     found = [batch for batch in batches if isinstance(batch, Damage)]
     found += [batch for key in loaded.damage if isinstance(batch := chains.load(fetcher, key), Damage)]
     return [damage._replace(name=f"{abilities_of(fetcher.sink).location}/{damage.name}") for damage in found]
 
 
-def _sample_files(reader: Reader, manifest: Manifest) -> Mapping[str, int]:
+def _sample_files(reader: StoreReader, manifest: Manifest) -> Mapping[str, int]:
     """Returns the counts of `generate`'s files of samples. A checkpoint of any other job has none."""
     file = manifest.state.get(STATE_KEY)
     folder = reader.store.state
@@ -89,7 +89,7 @@ def _sample_files(reader: Reader, manifest: Manifest) -> Mapping[str, int]:
 class SampleFileChecker:
     """Checks `generate`'s files of samples. Steps share most files, so each is read only once."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: StoreReader) -> None:
         self._reader = reader
         self._checked: Mapping[str, int] = {}
         self._damage: list[Damage] = []
@@ -107,7 +107,7 @@ class SampleFileChecker:
         return list(self._damage)
 
 
-def warn_of_samples(reader: Reader, manifest: Manifest) -> None:
+def warn_of_samples(reader: StoreReader, manifest: Manifest) -> None:
     """Prints a warning if the checkpoint's calls are only a part of what its run has generated."""
     if _sample_files(reader, manifest):
         print(

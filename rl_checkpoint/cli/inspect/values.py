@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_checkpoint.read.windows import StoredCall
+from rl_checkpoint.read.prefixes import StoredCall
 
 _TEXT_TAG = "$text:"
 _SURROGATE = re.compile("[\ud800-\udfff]")

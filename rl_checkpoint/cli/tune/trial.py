@@ -19,7 +19,7 @@ import numpy as np
 
 from rl_checkpoint import Capture, SaveConfig, Sink, StorageError, open_sink
 from rl_checkpoint.runtime.clock import Clock
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 
 _PROMPT_TOKENS = 128
 _VOCABULARY = 150_000

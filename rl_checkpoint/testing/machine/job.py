@@ -19,7 +19,7 @@ from unittest import mock
 from rl_checkpoint import Capture, CaptureSpec, Checkpointer, SaveConfig, Sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import spawn
+from rl_checkpoint.runtime.threads import spawn
 from rl_checkpoint.testing.faults import METHODS, FaultySink, ManualClock
 from rl_checkpoint.testing.machine.oracle import CallHistory, Oracle
 from rl_checkpoint.testing.model import ModelCall
