@@ -284,7 +284,8 @@ class Checkpointer:
             StorageError: The store is down or full.
             DamagedError: The store's newest manifest is damaged, and no older step has been restored.
             ValueError: An argument is invalid, `state` holds something that cannot be stored, a capture
-                belongs to another `Checkpointer`, or this one is closed or read-only.
+                belongs to another `Checkpointer`, or this one is closed or read-only. It is also raised if
+                the store has an earlier run's checkpoints, and `restore` has not been called.
         """
         deadline = Deadline(self._clock, checks.seconds("timeout", timeout))
         step = checks.whole_number("step", step)
@@ -587,7 +588,7 @@ def add_to_history(checkpointer: Checkpointer, kind: str, **fields: object) -> N
 
 
 def use_as_cache(checkpointer: Checkpointer) -> None:
-    """Puts going on above the last checkpoint, as the gateway must. See `WritableRun.is_cache`."""
+    """Lets the gateway keep saving even if its last checkpoint is damaged. See `WritableRun.is_cache`."""
     checkpointer._writable_run().is_cache = True  # noqa: SLF001
 
 

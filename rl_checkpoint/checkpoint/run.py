@@ -88,7 +88,7 @@ class WritableRun:
         self.log_is_behind = False
         """Whether the last report could not be committed. Only the first such failure in a row is logged."""
         self.has_begun = False
-        """Whether this run has restored, or has tried to save."""
+        """Whether this run may save: it has restored, found the store empty, or started over on purpose."""
         self.slow_search: Task[SilentCaptureSearch] | None = None
         """A search that outlasted its save. It keeps running, and the next save uses its result."""
         self.lost_batches: list[str] = []
@@ -128,7 +128,7 @@ class WritableRun:
         if self.retention.steps is None:
             try:
                 newest = self.log.newest()
-            # A `StoreReader` takes more round trips, but its error names the steps that can still be restored.
+            # A `StoreReader` is slower, but its error names the steps that can still be restored.
             except DamagedError:
                 newest = None if self.is_cache else self.reader(deadline).read_step(None, lambda found: found)
             self.retention.steps = newest.steps if newest else {}

@@ -27,7 +27,7 @@ from rl_checkpoint.checkpoint.results import Saved
 from rl_checkpoint.checkpoint.run import WritableRun
 from rl_checkpoint.checkpoint.search import search
 from rl_checkpoint.config import GRACE, GRACE_SHARE, LATER_VERSIONS
-from rl_checkpoint.errors import CheckpointError, FencedError, SaveError, StorageError
+from rl_checkpoint.errors import CheckpointError, FencedError, InvalidValueError, SaveError, StorageError
 from rl_checkpoint.format.batch import Batch
 from rl_checkpoint.format.manifest import ForwardState, Manifest, StateFile
 from rl_checkpoint.format.receipt import DEADLINE, UNKNOWN_CALL, ReceiptTable, absences, statuses, summary
@@ -164,7 +164,7 @@ def _check_store(run: WritableRun, step: int, deadline: Deadline) -> set[str]:
     except BaseException:
         deadline.cancel()  # The save has failed, so it need not wait for a slow capture.
         raise
-    _warn_if_not_restored(run, step, steps.result())
+    _check_restored(run, step, steps.result())
     return present.result()
 
 
@@ -182,15 +182,15 @@ def _deadline_after_cuts(deadline: Deadline) -> Deadline:
     return deadline.at_least(max(GRACE, GRACE_SHARE * deadline.seconds))
 
 
-def _warn_if_not_restored(run: WritableRun, step: int, steps: dict[int, int]) -> None:
-    if steps and not run.has_begun:
-        log.warning(
-            "step %d is saved to %s without a restore. Its earlier steps %s will be deleted as new ones "
-            "take their place (keep=%d). To continue from them, call restore first",
-            step,
-            run.store.location,
-            ", ".join(map(str, steps)),
-            run.retention.keep,
+def _check_restored(run: WritableRun, step: int, steps: dict[int, int]) -> None:
+    """Refuses to save over the checkpoints of an earlier run, which retention would then delete.
+
+    The gateway goes on without a checkpoint that it cannot restore, so its store is not checked.
+    """
+    if steps and not (run.has_begun or run.is_cache):
+        raise InvalidValueError(
+            f"{run.store.location} has the steps {', '.join(map(str, steps))} of an earlier run, which saves "
+            f"from step {step} on would delete. Nothing was committed: call restore first, or use a new store"
         )
     run.has_begun = True
 
@@ -226,7 +226,8 @@ def _check_versions(table: ReceiptTable, policy_version: int | None) -> None:
         newer = [table.call_ids[row] for row in np.flatnonzero(table.versions > policy_version).tolist()]
         raise SaveError(
             f"tokens of policy version {newest}, newer than the {policy_version} of the weights to be saved, "
-            f"are in {checks.first_few(newer)}. Nothing was committed: save before the engines get newer weights"
+            f"are in {checks.first_few(newer)}. Nothing was committed: "
+            "save before the engines get newer weights"
         )
 
 

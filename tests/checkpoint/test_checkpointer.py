@@ -207,6 +207,8 @@ def test_a_program_that_exits_without_closing_still_sweeps(tmp_path):
 import sys, rl_checkpoint
 run = rl_checkpoint.Checkpointer(sys.argv[1], keep=1)
 capture = run.capture("w")
+if run.restore([capture]):
+    capture.release("a")
 capture.begin("a", [1])
 run.save(1, [capture])
 """

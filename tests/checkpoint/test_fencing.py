@@ -124,6 +124,7 @@ def test_a_stalled_writer_that_takes_a_deleted_number_is_fenced(tmp_path, monkey
     def create(folder, name, parts):
         monkeypatch.undo()
         new = Job(tmp_path, "new")
+        new.restore()
         for step in range(2, 7):
             new.save(step)
         taken.append(link(folder, name, parts))

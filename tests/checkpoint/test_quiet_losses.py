@@ -1,7 +1,6 @@
-"""Saves that are allowed, and drop something that the caller may have wanted, say so."""
+"""A save that would drop something that the caller may have wanted is refused, or says so."""
 
 import logging
-import re
 
 import pytest
 from workload import grow, kept
@@ -21,27 +20,35 @@ def used(tmp_path):
     return tmp_path
 
 
-def test_the_first_save_without_a_restore_names_the_steps_that_will_go(used, caplog):
+def failed_restore(run):
+    with pytest.raises(ValueError, match="step 5"):
+        run.restore(step=5)
+
+
+@pytest.mark.parametrize("before", [id, Checkpointer.steps, failed_restore])
+@pytest.mark.parametrize("step", [1, 900])
+def test_a_save_without_a_restore_is_refused_and_deletes_nothing(used, before, step):
     with Checkpointer(used, keep=1) as run:
-        run.save(1), run.save(2)
-    (warning,) = warnings(caplog)
-    assert "restore" in warning and {"700", "800", "900"} <= set(re.findall(r"\b\d+\b", warning))
-
-
-def test_looking_at_the_steps_is_no_restore(used, caplog):
+        before(run)
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"steps 700, 800, 900 .* call restore first"):
+                run.save(step, state={"new": True})
     with Checkpointer(used) as run:
         assert run.steps() == [700, 800, 900]
-        run.save(1)
-    (warning,) = warnings(caplog)
-    assert re.search(r"\b700\b", warning)
+        assert run.restore().state == {}
 
 
-def test_a_restore_that_raised_is_no_restore(used, caplog):
-    with Checkpointer(used) as run:
-        with pytest.raises(ValueError, match="step 5"):
-            run.restore(step=5)
-        run.save(1)
-    assert len(warnings(caplog)) == 1
+def test_a_refused_save_leaves_what_rolls_forward(tmp_path):
+    with Checkpointer(tmp_path) as run:
+        capture = run.capture("worker")
+        capture.begin("a", [1])
+        run.save(1, [capture], policy_version=1)
+        capture.append("a", [2], [-0.5], policy_version=1)
+        capture.cut()
+    with Checkpointer(tmp_path) as run, pytest.raises(ValueError, match="call restore first"):
+        run.save(2)
+    with Checkpointer(tmp_path, read_only=True) as run:
+        assert run.restore().prefixes["a"].token_ids.tolist() == [2]
 
 
 @pytest.mark.parametrize("step", [None, 800])

@@ -122,6 +122,8 @@ def test_runs_that_share_a_sink_leave_each_other_alone(tmp_path):
         for name in "ab":
             with Checkpointer(tmp_path / name, keep=1, sink=sink) as run:
                 capture = run.capture("w")
+                if run.restore([capture]):
+                    capture.release(name)
                 grow(capture, name, step)
                 run.save(step, [capture])
     assert [kept(tmp_path / name, sink=sink) for name in "ab"] == [{3: {"a": 3}}, {3: {"b": 3}}]
