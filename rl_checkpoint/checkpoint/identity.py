@@ -21,6 +21,8 @@ from rl_checkpoint.errors import InvalidTypeError
 
 SOURCE = "the source of "
 """The prefix of a part that is a source file. The module's name follows it."""
+TASKS = "the tasks"
+"""The part that stands for a pool's dataset. Each episode checks its own task, so it can outlive a change."""
 _PATH = "the path of "
 """The prefix of an entry that holds a module's path, in case a restart cannot find the module by name.
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from rl_checkpoint.checkpoint.identity import SOURCE, changed_parts
+from rl_checkpoint.checkpoint.identity import TASKS, changed_parts
 from rl_checkpoint.config import CATCH_UP_REPORTS, DEATHS_PER_STEP
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.prefix import Prefix
@@ -42,7 +42,7 @@ class RestartLog(NamedTuple):
     cause: str = ""
     """Why those entries were dropped."""
     changed: Sequence[str] = ()
-    """The parts of the identity that have changed, if the checkpoint has one."""
+    """The parts of the identity that have changed at this restart, other than the tasks."""
 
     def keeping(self, count: int, cause: str) -> "RestartLog":
         """Returns a copy with only the first `count` entries. The others are dropped for `cause`."""
@@ -74,9 +74,9 @@ def log_after_restart(
         if not (entry.is_update and entry.version <= saved_version and index < steps.reached)
     )
     changed = changed_parts(steps.identity, identity)
-    has_new_code = bool(has_dropped_work or _updates(entries)) and any(
-        part.startswith(SOURCE) for part in changed
-    )
+    # A store of a release that kept no identity shows no change.
+    changed_job = [part for part in changed if part != TASKS and steps.identity]
+    has_new_code = bool(changed_job)
     restart = RestartLog(
         StepLog(
             identity,
@@ -86,7 +86,7 @@ def log_after_restart(
             has_new_code=steps.has_new_code or has_new_code,
             drops=steps.drops + (has_dropped_work or has_new_code or keeps_crashing),
         ),
-        changed=changed if steps.identity else (),
+        changed=changed_job,
     )
     if changed:
         return restart.keeping(0, f"the job is not the same, since this has changed: {', '.join(changed)}")

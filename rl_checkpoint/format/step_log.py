@@ -70,7 +70,7 @@ class StepLog:
     earlier: Mapping[int, int] = field(default_factory=dict)
     """For each earlier checkpoint whose log is also kept, its step and the length of that log."""
     has_new_code: bool = False
-    """Whether steps were lost, the job's source files have changed, and it has not saved since."""
+    """Whether the job's source files or settings have changed at a restart, and it has not saved since."""
     drops: int = 0
     """A count that rises whenever saved work is discarded, since tools may already have run for that work.
     Unlike the entries, it is carried over by each save."""

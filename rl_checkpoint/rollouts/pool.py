@@ -22,7 +22,7 @@ from typing import Any, Self
 from rl_checkpoint import UNCHANGED, Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import report_step
 from rl_checkpoint.checkpoint.hooks import catch_up_of, later_calls, renew_later_calls, run_name_and_epoch
-from rl_checkpoint.checkpoint.identity import SourcesOf, parts_of
+from rl_checkpoint.checkpoint.identity import TASKS, SourcesOf, parts_of
 from rl_checkpoint.checkpoint.lost_steps import REPEATED_CRASH
 from rl_checkpoint.engines import Sampling
 from rl_checkpoint.errors import (
@@ -187,7 +187,7 @@ class RolloutPool:
         self._sampling = Sampling.from_dict(sampling).to_dict()
         self._has_own_seed = (sampling or {}).get("seed") is None
         job_identity = {
-            "the tasks": [len(dataset), self._digest, shuffle],
+            TASKS: [len(dataset), self._digest, shuffle],
             "sampling": dict(self._sampling),
             "play": SourcesOf(play),
             "identity": identity,
@@ -720,14 +720,12 @@ class RolloutPool:
         self._scheduler.place(list(self._scheduler.groups), last.assignment)
         restart = catch_up_of(self._run).restart
         self._has_crashing_batch = restart.cause == REPEATED_CRASH
-        # Even the episodes of the saved weights have rewards that the old code computed.
+        # Even the episodes of the saved weights have the rewards and the settings of the old job.
         if restart.steps.has_new_code:
             self._training.start_over(self._scheduler.drops)
-        elif restart.changed and (last.prefixes or last.later):
-            log.warning(
-                "the saved weights' episodes go on with the results they have, though this has changed: %s",
-                ", ".join(restart.changed),
-            )
+        if restart.changed:
+            changed = ", ".join(restart.changed)
+            log.warning("all groups that are not trained start over, since this has changed: %s", changed)
 
     def _check_dataset(self, saved: Mapping[str, Any]) -> None:
         """Raises if the dataset or its order differs from that of the saved run."""

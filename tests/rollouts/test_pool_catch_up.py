@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 from scripted import WORDS, ScriptedWorker
+from waiting import until
 from witness import left_by_a_kill
 
 from rl_checkpoint import Checkpointer, SaveConfig
@@ -194,15 +195,32 @@ def test_skips_and_redraws_come_back_with_their_groups(tmp_path):
         ({"catch_up": False}, "catch_up is False"),
     ],
 )
-def test_a_changed_job_gets_only_the_tokens_of_the_saved_weights(tmp_path, change, cause, caplog):
+def test_a_job_that_does_not_catch_up_keeps_the_saved_weights_groups_only_if_unchanged(
+    tmp_path, change, cause, caplog
+):
     with Trainer(tmp_path / "store", identity={"lr": 1}) as trainer:
         trainer.train_to(4)
         trainer.kill(**change)
         assert not trainer.pool.catching_up
         trainer.train_to(4)
-    assert [trainer.lives_of(step) for step in range(1, 5)] == [{0}, {1}, {1}, {1}]
+    is_unchanged = "catch_up" in change
+    assert [trainer.lives_of(step) for step in range(1, 5)] == [{0 if is_unchanged else 1}, {1}, {1}, {1}]
     assert [found[-len(cause) :] for found in trainer.causes()] == [cause]
-    assert ("go on with the results" in caplog.text) == ("catch_up" not in change)
+    assert ("that are not trained start over" in caplog.text) != is_unchanged
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+@pytest.mark.parametrize("change", [{"identity": {"reward": 2}}, {"sampling": {"temperature": 0.5}}])
+def test_a_job_that_changes_right_after_a_save_trains_on_no_group_of_the_old_job(tmp_path, change, kills):
+    with Trainer(tmp_path / "store", ahead=6, identity={"reward": 1}) as trainer:
+        trainer.train_to(2)
+        until(lambda: any(call_id.startswith("4/") for call_id, _ in trainer.drawn))
+        trainer.pool.save(2)
+        for _ in range(kills):
+            trainer.kill(**change)
+        trainer.train_to(5)
+    assert all(0 not in trainer.lives_of(step) for step in range(3, 6))
+    assert [group[0] for step in range(3, 6) for group in trainer.batches[kills, step]] == list(range(4, 10))
 
 
 def test_another_batch_size_ends_it_there_and_calls_in_flight_are_cut_at_that_step(tmp_path):
@@ -303,7 +321,7 @@ def test_an_edit_of_code_that_only_a_worker_meets_leaves_nothing_of_the_lost_ste
 
 @pytest.mark.parametrize(
     ("change", "count", "generation"),
-    [({}, 2, ""), ({"identity": 2}, 2, "-1"), ({"catch_up": False}, 2, "-1"), ({}, 3, "-1")],
+    [({}, 2, ""), ({"identity": 2}, 2, "-2"), ({"catch_up": False}, 2, "-1"), ({}, 3, "-1")],
     ids=["caught up", "another job", "no catching up", "other batches"],
 )
 def test_a_world_that_outlives_the_job_never_gets_a_step_twice(tmp_path, change, count, generation):
