@@ -26,6 +26,8 @@ _WINDOW_BYTES = 128 << 20
 """About how much memory `calls_in` uses at a time."""
 _OBJECT_OVERHEAD_FACTOR = 4
 """In memory, Python's objects for a record take about this many times its stored overhead."""
+_PREFIXES_AT_ONCE = 32
+"""Each prefix has its own copy of metadata that is stored once, so only a few are made at a time."""
 _FIRST_RATIO = 64.0
 
 
@@ -153,7 +155,8 @@ def calls_in(fetcher: Fetcher, table: ReceiptTable) -> Iterator[StoredCall]:
         for rows, calls, problems in read_calls(
             fetcher, window, Freshness(), batch_use_counts(window), narrow=True
         ):
-            prefixes = calls.prefixes(place_of(fetcher.sink))
+            positions = {call_id: position for position, call_id in enumerate(calls.call_ids)}
+            prefixes: dict[str, Prefix] = {}
             size += calls.chains.sizes.sum()
             for row in rows:
                 call_id = window.call_ids[row]
@@ -166,6 +169,9 @@ def calls_in(fetcher: Fetcher, table: ReceiptTable) -> Iterator[StoredCall]:
                 else:
                     status = "behind" if reason else "saved"
                 tokens = int(window.tokens[row])
+                if call_id in positions and call_id not in prefixes:
+                    first = positions[call_id]
+                    prefixes = calls.prefixes(place_of(fetcher.sink), slice(first, first + _PREFIXES_AT_ONCE))
                 yield StoredCall(call_id, status, reason, tokens, prefixes.get(call_id), problem)
         ratio = max(1.0, ratio / 8, size / (estimates[stop] - estimates[start]))
         start = stop

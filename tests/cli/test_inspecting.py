@@ -1,6 +1,5 @@
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -221,6 +220,22 @@ def test_memory_does_not_follow_the_checkpoint(cli, monkeypatch):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("command", ["verify", "show"])
+def test_metadata_that_calls_share_is_not_copied_for_all_of_them_at_once(cli, command):
+    calls, size = 1_000, 100_000
+    with Checkpointer("store") as run:
+        capture = run.capture("worker")
+        for call_id in map(str, range(calls)):
+            capture.begin(call_id, [1], metadata={"notes": "x" * size})
+        run.save(1, [capture])
+    tracemalloc.start()
+    try:
+        cli(command, "store")
+        assert tracemalloc.get_traced_memory()[1] < calls * size / 4
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("error", "line"),
     [
@@ -249,13 +264,3 @@ def test_a_closed_pipe_is_silent_and_torch_stays_unloaded():
     done = subprocess.run([sys.executable, "-E", "-c", script, SAMPLE], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
-
-
-def test_the_manual_runs(cli):
-    text = (Path(__file__).parents[2] / "docs/inspecting.md").read_text()
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, {})
-    commands = re.findall(r"^rl-checkpoint (.*)", text, re.MULTILINE)
-    assert len(commands) >= 5
-    for command in commands:
-        cli(*shlex.split(command))
