@@ -3,6 +3,8 @@ PYTHON ?= python3
 WRAP ?=
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# In CI, pytest would otherwise bury the names of failed tests under their whole messages.
+SUMMARY := --force-short-summary
 # The tests start hundreds of processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -12,10 +14,10 @@ demo: .venv/.model
 	$(WRAP) $(BIN)/rl-checkpoint demo
 
 test: .venv/.model
-	$(WRAP) $(BIN)/pytest -m 'not slow' -n 2 --dist worksteal
+	$(WRAP) $(BIN)/pytest $(SUMMARY) -m 'not slow' -n 2 --dist worksteal
 
 test-slow: .venv/.model
-	$(WRAP) $(BIN)/pytest -m slow -n 2 --dist loadfile
+	$(WRAP) $(BIN)/pytest $(SUMMARY) -m slow -n 2 --dist loadfile
 
 # The GRPO example on a real shell. It trains three whole jobs, so `test-slow` has a version without a model.
 test-sandbox: .venv/.model
@@ -116,7 +118,7 @@ test-prime: $(if $(PRIME_RL),.venv-prime/.installed)
 test-oldest: .venv-oldest/.installed .venv/.model minio
 	$(WRAP) .venv-oldest/bin/pytest -n 2 --dist loadfile --ignore tests/trainers/test_trl.py \
 		--ignore tests/cluster/test_transferqueue_sink.py --ignore tests/rollouts/test_real_shell.py \
-		-k "not in_a_process_may and not trl and not TransferQueue and not storage.md and not trainers.md and not shard_by_shard \
+		-k "not in_a_process_may and not trl and not TransferQueue and not shard_by_shard \
 		and (not test_torchrun or refused_by_name)"
 
 # It takes whatever the package index has today.

@@ -28,7 +28,6 @@ def test_the_adapters_check_the_bounds_of_pyproject():
     assert unchecked == {
         "botocore",
         "hypothesis",
-        "ijson",
         "loky",
         "matplotlib",
         "msgpack",

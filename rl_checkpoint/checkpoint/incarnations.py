@@ -38,7 +38,16 @@ from rl_checkpoint.format.manifest import CLOSED, NEVER, CapturePosition, Suspec
 from rl_checkpoint.format.receipt import ReceiptTable
 from rl_checkpoint.read.streamed_records import StreamedCalls
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.runtime.undo import set_undoably
+
+
+def set_undoably(owner: object, attribute: str, value: object, undo: ExitStack) -> None:
+    """Sets an attribute, and registers a callback on `undo` that restores its old value.
+
+    A restore or a recovery must happen wholly or not at all. If it fails or is interrupted, its caller closes
+    `undo`, which reverts the changes in reverse order.
+    """
+    undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+    setattr(owner, attribute, value)
 
 
 @dataclass(eq=False)
@@ -247,9 +256,8 @@ class Incarnations:
             again -= incarnation.holds(again)
         for holder in self.select(lambda incarnation: not incarnation.retired):
             if held := holder.holds(again):
-                raise InvalidValueError(
-                    f"an earlier recovery has moved {checks.first_few(sorted(held))} to {holder.receipt.name!r}"
-                )
+                named = checks.first_few(sorted(held))
+                raise InvalidValueError(f"an earlier recovery has moved {named} to {holder.receipt.name!r}")
 
     def _moved_from(self, tag: str) -> set[str]:
         return set[str]().union(*(recovery.call_ids for recovery in self._recoveries if recovery.tag == tag))

@@ -18,6 +18,7 @@ from itertools import compress
 from rl_checkpoint.checkpoint import roll_forward
 from rl_checkpoint.checkpoint.handles import CaptureHandle
 from rl_checkpoint.checkpoint.handover import GroupBy, Handover, copy_to_sink
+from rl_checkpoint.checkpoint.incarnations import set_undoably
 from rl_checkpoint.checkpoint.load import COPY, NO_VERSION, OLDER_STEP, LoadedCheckpoint, RestoreOptions, load
 from rl_checkpoint.checkpoint.lost_steps import RestartLog
 from rl_checkpoint.checkpoint.results import Checkpoint, Recovered, lazy_prefixes
@@ -31,7 +32,6 @@ from rl_checkpoint.read.fetch import Fetcher
 from rl_checkpoint.read.freshness import Freshness, is_version_problem
 from rl_checkpoint.read.prefixes import read_all
 from rl_checkpoint.runtime.clock import Deadline
-from rl_checkpoint.runtime.undo import set_undoably
 from rl_checkpoint.sinks.base import is_out_of_space, place_of
 from rl_checkpoint.store import history, state
 from rl_checkpoint.store.reader import StoreReader

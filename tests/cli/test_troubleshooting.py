@@ -1,4 +1,4 @@
-"""The output that docs/troubleshooting.md shows is what the commands print for the job that it describes."""
+"""The troubleshooting guide shows what the commands print for the job that it describes."""
 
 import re
 import shlex
@@ -46,7 +46,9 @@ def without_what_varies(text):
 def test_the_page_shows_what_the_commands_print(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     batch = run_the_job(tmp_path / "runs/grpo")
-    sessions = re.findall(r"^\$ rl-checkpoint (.*)\n((?:[^$`].*\n)+)", PAGES["docs/troubleshooting.md"], re.M)
+    sessions = re.findall(
+        r"^\$ rl-checkpoint (.*)\n((?:[^$`].*\n)+)", PAGES["docs/guides/troubleshooting.md"], re.M
+    )
     assert [command.split()[0] for command, _ in sessions] == ["ls", "history", "verify"]
     for command, shown in sessions:
         if command.startswith("verify"):

@@ -1,4 +1,4 @@
-"""Each fault of `FaultySink` does what docs/guarantees.md says, and is recorded."""
+"""Each fault of `FaultySink` does what docs/reference/guarantees.md says, and is recorded."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor, wait

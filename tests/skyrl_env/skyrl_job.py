@@ -136,7 +136,7 @@ def main(folder, models, root, addresses, stops_in, settings):
     trainer_class = FullyAsyncRayPPOTrainer if cfg.trainer.fully_async.enabled else main_base.RayPPOTrainer
     main_base.RayPPOTrainer = without_gpus(trainer_class, folder, stops_in)
     main_base.PromptDataset = lambda **arguments: PromptDataset(**arguments | {"num_workers": 1})
-    exec(EXAMPLES["docs/skyrl.md:1"], manual := {"__name__": "manual"})
+    exec(EXAMPLES["docs/guides/skyrl.md:1"], manual := {"__name__": "manual"})
     experiment = manual["Experiment"](cfg)
     client = experiment.get_inference_client()
     trainer = experiment.get_trainer(
