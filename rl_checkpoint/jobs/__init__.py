@@ -1,1 +1,1 @@
-"""What every job on a store needs: finding a stored call again, and saving on a timer."""
+"""What the batch job, the pool, the trainers and the gateway share: finding stored calls, and timed saves."""

@@ -1,5 +1,8 @@
 """Finds a stored call by its id and inputs, or else begins it.
 
+A job that restarts asks for the same call ids again. The batch job, the pool's workers and the trainers'
+adapters use this to continue those calls where they would otherwise begin them.
+
 After a restore, a stored call is in one of two places. The checkpoint's own calls are live in a capture.
 Those that began after the save are in `Checkpoint.later`, and are resumed when the job asks for them again.
 
@@ -22,13 +25,15 @@ log = logging.getLogger("rl_checkpoint")
 def read_later(later: Mapping[str, Prefix], call_ids: Iterable[str]) -> dict[str, Prefix]:
     """Reads those of `call_ids` that are in `later`, for example to send them to a worker.
 
-    `Checkpoint.later` reads from the store on demand, and saves carry its calls only for so long. A call
-    that can no longer be read is left out with a warning, so that it starts again from its prompt.
+    `Checkpoint.later` reads from the store on demand, and saves keep its calls only for some versions. A
+    call that can no longer be read is left out with a warning, so that it starts again from its prompt.
     """
-    call_ids, prefixes = list(call_ids), {}
+    call_ids = list(call_ids)
     if isinstance(later, LazyPrefixes):
+        # One read of them all is faster. If it fails, reading them one by one finds those at fault.
         with suppress(CheckpointError):
             return dict(later.only(call_ids).items())
+    prefixes = {}
     for call_id in call_ids:
         try:
             if call_id in later:
@@ -45,20 +50,21 @@ class CallFinder:
         self._capture = capture
         self._later = later or {}
         self._unclaimed = set(self._later)
-        """A call leaves this set when it is first asked for, so one that was released never comes back."""
+        """The ids in `later` that nobody has asked for. Each is resumed once, so a release is for good."""
         self.replaced = 0
         """How many stored calls were dropped because they had other inputs."""
 
     def find(self, call_id: str, matches: Callable[[Prefix], bool] = lambda _: True) -> Prefix | None:
-        """Returns the stored call, which is then live in the capture. After None, the id is free to begin.
+        """Returns the stored call, which is then live in the capture, or None if the id is free to begin.
 
-        `matches` says whether a stored call has the inputs that the job asks for now. If not, it is dropped.
+        `matches` says whether a stored call has the inputs that the job asks for now. One that has other
+        inputs is released.
         """
         unclaimed = self._unclaimed & {call_id}
         self._unclaimed -= unclaimed
         try:
             prefix = self._capture.prefix(call_id)
-        except InvalidValueError:  # It is not live.
+        except InvalidValueError:  # The call is not live in the capture.
             if not (found := read_later(self._later, unclaimed)):
                 return None
             prefix = found[call_id]

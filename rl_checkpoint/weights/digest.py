@@ -1,7 +1,8 @@
 """The digest of a torch model's weights: a hash of their bytes, which is equal only for identical weights.
 
 Stores hold these digests, and a job uses stored tokens only if its own digest is the same. So the value
-for given weights must never change.
+for given weights must never change. This is a module of its own because it imports torch, which the rest of
+the package must not need.
 """
 
 from collections.abc import Iterable

@@ -1,8 +1,15 @@
-"""Numbers for the weights that a set of servers has held.
+"""Numbers the sets of weights that the servers have held, and remembers which of them led to which.
 
-Invariant: for each model name, a version number names one set of weights, and is never given out again.
-`depths` has the versions that led to the present weights. A token of any other is of weights that are lost,
-unless the trainer has rebuilt them since, as `matched` says.
+The `Tracker` keeps the current `Versions`. Its users ask it whether a stored token is still on the trainer's
+path, and how stale that token is.
+
+A version is not a training step. If a trainer saves at version 3, serves 4 and 5, dies and restores its
+checkpoint, the restored weights get version 6. Versions 4 and 5 are then *lost*: they did not lead to the
+present weights. They are *pending* while the trainer may still train its way back to them, and *matched* to a
+new version once it has.
+
+Invariant: for each model name, a version number names one set of weights and is never given out again. A
+stored token carries only that number, so a reused one would pass it off as a token of other weights.
 """
 
 import re
@@ -14,12 +21,15 @@ from typing import Any, NamedTuple, Self
 from rl_checkpoint.errors import InvalidValueError
 
 _TRL_ADAPTER = re.compile(r"trl-policy-v\d+")
-"""The names that TRL gives to its adapter. It counts from 1 in each process."""
+"""The names that TRL gives to its LoRA adapter. TRL counts from 1 again in each process."""
 
 
 @lru_cache(maxsize=16)
 def suffix_pattern(suffix: str) -> Any:
-    """Users choose both the suffix and the names, so it is matched by RE2, which takes linear time."""
+    """Compiles the user's pattern for the end of an adapter's name. Raises `InvalidValueError` if it is bad.
+
+    Users choose both the pattern and the names, so it is matched by RE2, which always takes linear time.
+    """
     import re2
 
     options = re2.Options()
@@ -34,117 +44,128 @@ def suffix_pattern(suffix: str) -> Any:
 
 
 class SavedStep(NamedTuple):
-    """The trainer's newest checkpoint. `checkpoint` is the trainer's own name for it, if it has one."""
+    """A checkpoint that the trainer has reported, with the newest version that led to its weights."""
 
     step: int
     checkpoint: str | None
+    """The trainer's own name for the checkpoint, if it gave one."""
     version: int
+
+    def is_checkpoint(self, step: int, checkpoint: str | None) -> bool:
+        """Whether this is the checkpoint of that step and name."""
+        return self.step == step and self.checkpoint == checkpoint
 
 
 @dataclass(frozen=True)
 class Versions:
-    """It is stored as a part of the gateway's state, so its fields' names are fixed."""
+    """The history of the weights. The gateway stores it by field name, so the fields cannot be renamed."""
 
     version: int = 0
-    """The newest."""
+    """The newest version."""
     depths: dict[int, int] = field(default_factory=lambda: {0: 0})
-    """For each version, how many updates lie between the first weights and it."""
+    """The versions that led to the present weights. Each has its *depth*: how many updates came before it."""
     base_version: int = 0
     """The version of the last update of the base model, or 0 if there was none."""
     adapters: dict[str, int] = field(default_factory=dict)
     """The version at which each LoRA adapter was loaded."""
     first_version: int = 0
-    """Tokens of earlier versions are of another model, so no call may go on from them."""
+    """Tokens of earlier versions are of another model, so no call may be continued from them."""
     was_updated: bool = False
-    """Whether a server that restarts comes back with other weights than the present ones."""
+    """Whether there has been an update, so that a server which restarts comes back with other weights."""
     saved: SavedStep | None = None
+    """The trainer's newest checkpoint."""
     adapter_suffix: str | None = None
+    """A regular expression for the end of an adapter's name that only counts its updates."""
     saved_before: SavedStep | None = None
     """The checkpoint before `saved`, from which a trainer that reports its steps can catch up too."""
     pending: list[int] = field(default_factory=list)
     """Versions of lost weights that the trainer may yet rebuild."""
     matched: dict[int, int] = field(default_factory=dict)
-    """For each version of lost weights that the trainer has rebuilt, the number that they have now."""
+    """For each version of lost weights that the trainer has rebuilt, the version that they have now."""
 
     @property
     def depth(self) -> int:
+        """How many updates have led to the present weights."""
         return self.depths[self.version]
 
     @property
-    def has_first_base(self) -> bool:
-        """Whether the base model is what the servers start with, so that at most adapters are trained."""
+    def has_initial_base(self) -> bool:
+        """Whether the base model is still what the servers start with, so at most adapters are trained."""
         return self.base_version == self.first_version
 
     @property
     def saved_depth(self) -> int:
-        """That of the oldest checkpoint to which a restore can go back with its tokens."""
+        """The depth of the oldest checkpoint that the trainer can restore without losing its tokens."""
         saved = self.saved_before or self.saved
         return self.depths.get(saved.version, self.depth) if saved else self.depth
 
     @property
     def newest_adapter(self) -> str:
-        """The adapter that the newest version has brought. It is empty if that was none."""
+        """The name of the adapter that was loaded at the newest version, or "" if none was."""
         return next((name for name, version in self.adapters.items() if version == self.version), "")
 
     @property
-    def kept(self) -> set[int]:
-        """The versions whose tokens can be used, now or later."""
+    def usable(self) -> set[int]:
+        """The versions whose tokens can be used, now or after a catch-up."""
         return {*self.depths, *self.matched, *self.pending}
 
-    def now(self, version: int) -> int:
+    def current_number(self, version: int) -> int:
+        """The number that those weights have now. It differs only if they were lost and rebuilt."""
         return self.matched.get(version, version)
 
-    def stands(self, version: int) -> bool:
-        """Whether those weights led to the present ones."""
-        return self.now(version) in self.depths
+    def led_to_present(self, version: int) -> bool:
+        """Whether the weights of `version` are the present ones, or were trained into them."""
+        return self.current_number(version) in self.depths
 
     def version_of(self, model: str | None) -> int:
-        """A request that names an adapter is served by that adapter, even after newer ones are loaded."""
+        """The version that serves a request for `model`. An adapter keeps its own when newer ones load."""
         return max(self.adapters.get(model or "", self.version), self.base_version)
 
     def age(self, version: int) -> int:
-        """How many updates have passed since."""
-        return 0 if version in self.pending else self.depth - self.depths.get(self.now(version), 0)
+        """How many updates have passed since `version`. A pending one lies ahead, so its age is 0."""
+        if version in self.pending:
+            return 0
+        return self.depth - self.depths.get(self.current_number(version), 0)
 
     def without_suffix(self, model: str | None) -> str | None:
+        """The part of an adapter's name that all its versions share, such as "policy" of "policy-v7"."""
         if model and self.adapter_suffix:
             found = suffix_pattern(self.adapter_suffix).search(model)
             return model[: found.start()] if found else model
         return model.rpartition("-")[0] if model and _TRL_ADAPTER.fullmatch(model) else model
 
-    def successor(self, model: str | None, since: int) -> str | None:
-        """The newest adapter of this one's name, if this one is gone, or older than version `since`."""
+    def model_to_continue_on(self, model: str | None, since: int) -> str | None:
+        """The model that can continue a call for `model` whose newest token is of version `since`.
+
+        That is `model` itself, unless it is an adapter that was unloaded or is older than that token. It is
+        then the newest adapter whose name differs only in the suffix.
+        """
         if model in self.adapters and self.version_of(model) >= since:
             return model
         family = [name for name in self.adapters if self.without_suffix(name) == self.without_suffix(model)]
         return max(family, key=self.version_of, default=model)
 
     def renumbered(self, version: int) -> Self:
-        """The same weights under a new number."""
+        """The history in which the present weights also have the new number `version`."""
         return replace(self, version=version, depths=self.depths | {version: self.depth})
 
-    def updated(self, keep: int) -> Self:
-        """The next weights. It forgets versions that are more than `keep` updates before the saved ones."""
-        since = self.saved_depth - keep
-        depths = {version: depth for version, depth in self.depths.items() if depth >= since}
+    def after_update(self, keep: int) -> Self:
+        """The history after an update. It forgets versions over `keep` updates older than the saved ones."""
+        oldest_depth = self.saved_depth - keep
+        depths = {version: depth for version, depth in self.depths.items() if depth >= oldest_depth}
         depths[self.version + 1] = self.depth + 1
-        return replace(self._with(depths), version=self.version + 1, was_updated=True)
+        return replace(self._with_depths(depths), version=self.version + 1, was_updated=True)
 
-    def _with(self, depths: dict[int, int]) -> Self:
-        matched = {old: new for old, new in self.matched.items() if new in depths}
-        return replace(self, depths=depths, matched=matched)
-
-    def rebuilt(self, lost: Collection[int], version: int) -> Self:
-        """The weights of `version` are those of these pending versions."""
+    def after_rebuild(self, lost: Collection[int], version: int) -> Self:
+        """The history once the weights of `version` have turned out to be those of the pending `lost`."""
         pending = [old for old in self.pending if old not in lost]
         return replace(self, pending=pending, matched=self.matched | dict.fromkeys(lost, version))
 
-    def replaced(self) -> Self:
-        """Weights that did not come from the present ones, as far as we know."""
+    def after_new_model(self) -> Self:
+        """The history once the servers hold weights that, as far as we know, did not come from ours."""
         version = self.version + 1
-        depths = {version: self.depth + 1}
         return replace(
-            self._with(depths),
+            self._with_depths({version: self.depth + 1}),
             version=version,
             base_version=version,
             first_version=version,
@@ -152,25 +173,32 @@ class Versions:
             saved_before=None,
         )
 
-    def gone_back(self, step: int, checkpoint: str | None) -> Self:
-        """The weights of a restored checkpoint. Unless that is the saved one, no earlier version stands.
+    def after_restore(self, step: int, checkpoint: str | None) -> Self:
+        """The history once the trainer has restored a checkpoint, whose weights get a new version.
 
-        If adapters are trained, the restored one is the last that was loaded.
+        If that is the checkpoint in `saved`, the versions after it are lost. If it is any other, all are. A
+        trainer of adapters has just loaded the restored one, so the newest adapter gets the new version.
         """
-        last = self.saved.version if self.saved and self.saved[:2] == (step, checkpoint) else -1
-        depths = {version: depth for version, depth in self.depths.items() if version <= last}
+        last_kept = self.saved.version if self.saved and self.saved.is_checkpoint(step, checkpoint) else -1
+        depths = {version: depth for version, depth in self.depths.items() if version <= last_kept}
         version = self.version + 1
         newest = max(map(self.version_of, self.adapters), default=None)
-        restored = {name: version for name in self.adapters if self.version_of(name) == newest}
+        restored_adapters = {name: version for name in self.adapters if self.version_of(name) == newest}
         return replace(
-            self._with(depths | {version: depths.get(last, 0)}),
+            self._with_depths(depths | {version: depths.get(last_kept, 0)}),
             version=version,
-            adapters=self.adapters | restored,
+            adapters=self.adapters | restored_adapters,
             saved=SavedStep(step, checkpoint, version),
             saved_before=None,
         )
 
+    def _with_depths(self, depths: dict[int, int]) -> Self:
+        """Replaces `depths`, and forgets each match to a version that is no longer among them."""
+        matched = {old: new for old, new in self.matched.items() if new in depths}
+        return replace(self, depths=depths, matched=matched)
+
     def to_stored(self) -> dict[str, Any]:
+        """The history as plain data, for the gateway's state."""
         return vars(self) | {
             "depths": list(self.depths.items()),
             "matched": list(self.matched.items()),
@@ -180,6 +208,7 @@ class Versions:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Reads what `to_stored` gave. A field that an earlier release did not store gets its default."""
         known = {entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored}
         known |= {name: dict(known.get(name, ())) for name in ("depths", "matched")}
         known |= {name: SavedStep(*known[name]) for name in ("saved", "saved_before") if known.get(name)}
