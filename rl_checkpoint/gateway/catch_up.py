@@ -1,10 +1,19 @@
-"""The trainer's steps, and which of the weights' versions each had. It holds no tokens, and does no I/O.
+"""Relates the trainer's steps to the versions of the weights, and runs the gateway's side of a catch-up.
 
-After a restore, the versions of the lost steps are *pending*: their tokens stay in their calls, and are given
-to nobody. `CatchUp` judges the trainer's new reports, and each step that it passes gets its versions back.
+`ReportHandler` feeds it the trainer's reports. It holds no tokens and does no I/O. A catch-up goes like this:
+
+1. The trainer saves step 40, reports steps 41 and 42 as served, and dies.
+2. It restores step 40. The versions of steps 41 and 42 become *pending*: their tokens stay in their calls,
+   but no request is given them.
+3. It trains step 41 again and reports it. `CatchUp` compares that report with the one from before.
+4. If they match, the old version of step 41 counts as the present weights, and its tokens are given out. If
+   not, all pending versions are lost for good.
+
+In the log of steps, which is shared with the `Checkpointer`, an entry's `version` is the trainer's step.
+Everywhere else in this file, a version is the gateway's own number for a set of weights.
 
 Invariant: a pending version counts again only once the fingerprint of the rebuilt weights has been compared.
-That can be taken only beside a request, so a report may have to wait for it.
+A fingerprint can be taken only beside a request, so a report may stay *unjudged* until one comes.
 """
 
 import logging
@@ -21,157 +30,211 @@ from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.format.step_log import Entry, StepLog
 from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.settings import CONTROL
-from rl_checkpoint.gateway.trained import Numbers, Trained, compare
+from rl_checkpoint.gateway.trained import CallNumbers, TrainedCalls, count_overlap
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.view import BASE_MODEL
 
 log = logging.getLogger("rl_checkpoint")
 
 
-class Checkpoint(NamedTuple):
-    """One that the trainer has saved or restored. `identity` has a digest for each part of its job."""
+class TrainerCheckpoint(NamedTuple):
+    """A checkpoint that the trainer says it has saved or restored."""
 
     step: int
     name: str | None
+    """Tells two checkpoints of one step apart, if the trainer gives it."""
     identity: Mapping[str, str] | None
+    """A digest of each part of what makes the job the same job, if the trainer gives it."""
 
 
-class _Report(NamedTuple):
+class _ServedStep(NamedTuple):
+    """A report that the servers hold the weights of `step`, which have the gateway's `version`."""
+
     step: int
     version: int
     trained: list[str]
+    """The calls that this report was the first to list, as `TrainedCalls.to_names` gives them."""
 
 
-class Steps:
-    """`record` writes a catch-up into the history. At most `limit` steps after a save are kept."""
+class TrainerSteps:
+    """What the gateway knows of the trainer's steps since its checkpoint.
+
+    Args:
+        tracker: Has the versions of the weights, which this class marks as saved, pending or rebuilt.
+        record: Writes the outcome of a catch-up into the store's history.
+        limit: For how many steps after a save a catch-up is possible.
+    """
 
     def __init__(self, tracker: Tracker, record: Callable[..., None], limit: int) -> None:
         self._tracker = tracker
-        self._catch_up = CatchUp(record, limit, compare)
+        self._catch_up = CatchUp(record, limit, count_overlap)
         self._step_of: dict[int, int] = {}
         """The step of each version that was reported or restored."""
-        self._unjudged: list[_Report] = []
-        self._earlier: tuple[Entry, ...] = ()
-        """The steps that the last save has covered, for a trainer that goes back to the save before it."""
-        self._released_from: list[int] | None = None
-        """The number of the first call that the last save has listed as trained, and so released."""
-        self._saved_early: list[str] = []
-        """What the last save has listed as trained, if it came before the report of its step."""
+        self._unjudged: list[_ServedStep] = []
+        """The reports that `CatchUp` has not been given yet."""
+        self._covered_by_save: tuple[Entry, ...] = ()
+        """The log's entries that the last save has covered, for a trainer that restores the one before it."""
+        self._first_released: list[int] | None = None
+        """The number of the oldest call that the last save has listed as trained, and so has released."""
+        self._listed_by_early_save: list[str] = []
+        """What the last save has listed as trained, if it came before the `serving` report of its step."""
         self._saved_fingerprint: Fingerprint | None = None
-        """That of the last checkpoint's weights, if the servers have had them since it was reported."""
+        """The fingerprint of the last checkpoint, if the servers have held its weights since its report."""
         self._max_staleness = 0
         self._trained: list[tuple[int, list[str]]] = []
         """For each report, its step and the calls that it was the first to list."""
         self.step: int | None = None
-        """The last that was reported or restored."""
+        """The last step that was reported or restored."""
         self.is_reporting = False
-        """Whether the trainer has reported a step since it last restored."""
+        """Whether the trainer has reported a step as served since it last restored."""
 
-    # What the trainer says
+    # The trainer serves a step
 
     def has_missed_update(self, step: int) -> bool:
-        """Whether the weights of this step have the version of an earlier one. It raises for an old step."""
+        """Whether `step` is new, yet we have seen no update since the last, so that both share a version.
+
+        Raises a refusal with the status 409 if `step` is older than the last one.
+        """
         if self.step is not None and step < self.step:
             raise refusal(
                 409, f"step {self.step} was served last: to go back to {step}, POST to {CONTROL}restored"
             )
-        return step != self.step and self._tracker.versions.version in self._numbers_of_step()
+        return step != self.step and self._tracker.versions.version in self._versions_of_last_step()
 
-    def _numbers_of_step(self) -> list[int]:
-        """The last step's version, and the later numbers of those weights, as from a gateway's restart."""
+    def _versions_of_last_step(self) -> list[int]:
+        """The last step's version, and any later numbers of the same weights, as a restart gives them."""
         depths = self._tracker.versions.depths
-        last = max(
-            (old for old, at in self._step_of.items() if at == self.step and old in depths), default=-1
+        reported = max(
+            (version for version, step in self._step_of.items() if step == self.step and version in depths),
+            default=-1,
         )
-        return [old for old, depth in depths.items() if old >= last and depth == depths.get(last)]
+        return [
+            version
+            for version, depth in depths.items()
+            if version >= reported and depth == depths.get(reported)
+        ]
 
-    def serving(self, step: int, trained: Trained) -> None:
-        """Call `judge` next."""
+    def serving(self, step: int, trained: TrainedCalls) -> None:
+        """Notes that the newest version is that of `step`, which was trained on these calls. Then `judge`."""
         versions = self._tracker.versions
         names = self._note_trained(step, trained)
         if versions.saved and versions.saved.step == step:
-            names = self._saved_early + names
-        self._saved_early = []
-        # If no step lies between, a restart of the gateway has not hidden one that it could not store.
+            names = self._listed_by_early_save + names
+        self._listed_by_early_save = []
+        # A restart of the gateway renumbers the weights, since it may have missed a step that it could not
+        # store. If no step lies between, it has missed none, and the new numbers belong to the last step.
         if self.step == step - 1:
-            for version in self._numbers_of_step():
-                self._assign(version, step - 1)
-        self._assign(versions.version, step)
-        self._unjudged.append(_Report(step, versions.version, names))
+            for version in self._versions_of_last_step():
+                self._set_step_of(version, step - 1)
+        self._set_step_of(versions.version, step)
+        self._unjudged.append(_ServedStep(step, versions.version, names))
         self.step = step
         self.is_reporting = True
 
-    def _assign(self, version: int, step: int) -> None:
+    def _set_step_of(self, version: int, step: int) -> None:
         self._step_of[version] = step
         versions = self._tracker.versions
-        if versions.saved and versions.saved.step == step:
+        if versions.saved and versions.saved.step == step:  # The step was saved before it had this version.
             self._tracker.versions = replace(versions, saved=versions.saved._replace(version=version))
 
-    def _note_trained(self, step: int, trained: Trained) -> list[str]:
-        if names := trained.only(~np.isin(trained.numbers, self.trained_until())).to_names():
+    def _note_trained(self, step: int, trained: TrainedCalls) -> list[str]:
+        """Records the calls that no earlier report has listed, and returns them as names."""
+        names = trained.without(self.trained_until()).to_names()
+        if names:
+            # The list is replaced and not changed, since a save in another thread may be reading it.
             self._trained = [*self._trained, (step, names)]
         return names
 
+    def trained_until(self, step: float = math.inf) -> CallNumbers:
+        """The calls that the reports of this step and of earlier ones have listed as trained."""
+        names = [name for listed_at, names in self._trained if listed_at <= step for name in names]
+        return TrainedCalls.of_names(names).numbers
+
+    # The trainer saves
+
     def lacks_a_report(self, step: int) -> bool:
         """Whether a trainer that reports its steps has left out one between its last save and `step`."""
-        saved, reported = self._tracker.versions.saved, set(self._step_of.values())
+        saved = self._tracker.versions.saved
+        reported = set(self._step_of.values())
         first = saved.step + 1 if saved else min(reported, default=step)
-        return self.is_reporting and any(at not in reported for at in range(first, step + 1))
+        return self.is_reporting and any(each not in reported for each in range(first, step + 1))
 
-    def trained_until(self, step: float = math.inf) -> Numbers:
-        return Trained.of_names(name for by, names in self._trained if by <= step for name in names).numbers
+    def saved(
+        self, checkpoint: TrainerCheckpoint, trained: TrainedCalls, first_released: list[int] | None
+    ) -> None:
+        """Notes a save. First remove the calls in `trained`, and those trained up to the previous save.
 
-    def saved(self, checkpoint: Checkpoint, trained: Trained, first: list[int] | None) -> None:
-        """First release `trained`, and the calls that were trained until the previous save.
-
-        `first` is the number of the first call of `trained` that was still kept.
+        Args:
+            checkpoint: What the trainer has saved.
+            trained: The calls that the report of this save lists.
+            first_released: The number of the oldest of those that was still kept, if any was.
         """
-        step, tracker, catch_up = checkpoint.step, self._tracker, self._catch_up
-        versions, previous = tracker.versions, tracker.versions.saved
+        step = checkpoint.step
+        versions = self._tracker.versions
+        previous = versions.saved
         if previous:
-            self._trained = [(by, names) for by, names in self._trained if by > previous.step]
-        self._released_from = first
+            self._trained = [(at, names) for at, names in self._trained if at > previous.step]
+        self._first_released = first_released
         self._saved_fingerprint = None
         names = self._note_trained(step, trained)
-        self._saved_early = names if self.step is not None and self.step < step else []
+        self._listed_by_early_save = names if self.step is not None and self.step < step else []
+
         # The servers may be at an earlier or a later step. Without reports, they are taken to be at this one.
         covered = (old for old, at in self._step_of.items() if at <= step and old in versions.depths)
-        tracker.saved(step, checkpoint.name, max(covered, default=-1) if self.is_reporting else None)
-        oldest = previous.step if previous and self.is_reporting else step
-        self._step_of = {old: at for old, at in self._step_of.items() if at >= min(oldest, self.step or 0)}
+        self._tracker.saved(step, checkpoint.name, max(covered, default=-1) if self.is_reporting else None)
+        oldest_restorable = previous.step if previous and self.is_reporting else step
+        oldest_needed = min(oldest_restorable, self.step or 0)
+        self._step_of = {version: at for version, at in self._step_of.items() if at >= oldest_needed}
+        self._start_log_at(checkpoint)
 
+    def _start_log_at(self, checkpoint: TrainerCheckpoint) -> None:
+        """Drops the steps that a new checkpoint covers from the log. Later ones, if reported before, stay."""
+        catch_up = self._catch_up
         reached = catch_up.steps.entries[: catch_up.steps.reached]
-        self._earlier = tuple(entry for entry in reached if entry.version <= step)
-        later = reached[len(self._earlier) :]
-        steps = catch_up.for_a_save(min([step, *(report.step for report in self._unjudged)]))
+        self._covered_by_save = tuple(entry for entry in reached if entry.version <= checkpoint.step)
+        later = reached[len(self._covered_by_save) :]
+        # A step whose report only waits for a fingerprint must not count as one that the trainer has skipped.
+        steps = catch_up.for_a_save(min([checkpoint.step, *(report.step for report in self._unjudged)]))
         identity = steps.identity if checkpoint.identity is None else checkpoint.identity
-        catch_up.saved(
-            replace(steps, identity=identity, entries=later + steps.entries, reached=len(later)), None
-        )
+        steps = replace(steps, identity=identity, entries=later + steps.entries, reached=len(later))
+        catch_up.saved(steps, None)
 
-    def spoiled_after(self, checkpoint: Checkpoint) -> list[int] | None:
-        """The number after which a trainer that restores this checkpoint must get no call, if there is one.
+    # The trainer restores
 
-        If it goes back past a save, the calls that this has released had ended early. The rest would be too
-        long a sample, so all go that began after the first of those.
+    def biased_after(self, checkpoint: TrainerCheckpoint) -> list[int] | None:
+        """The call number after which a trainer that restores this checkpoint must get no call, if any.
+
+        If the trainer goes back past its last save, the calls that this save has released are missing. Those
+        had finished early, so the rest alone would be too long. All go that began after the first of them.
         """
         saved = self._tracker.versions.saved
-        return self._released_from if saved and checkpoint.step < saved.step else None
+        return self._first_released if saved and checkpoint.step < saved.step else None
 
     def restored(
-        self, checkpoint: Checkpoint, tokens: Counter[int], max_staleness: int, *, catches_up: bool
+        self, checkpoint: TrainerCheckpoint, tokens: Counter[int], max_staleness: int, *, catches_up: bool
     ) -> None:
-        """First release the calls that are trained or spoiled. `tokens` counts the rest by version."""
-        step, tracker, catch_up = checkpoint.step, self._tracker, self._catch_up
-        steps, before = catch_up.steps, tracker.versions.saved_before
-        if catches_up and before and before[:2] == checkpoint[:2]:
-            tracker.versions = replace(tracker.versions, saved=before)
+        """Notes a restore, and begins a catch-up. First remove the calls that are trained or `biased_after`.
+
+        Args:
+            checkpoint: What the trainer has restored.
+            tokens: How many tokens of each version the remaining calls have, for the log and the status.
+            max_staleness: By how many steps' worth of calls the trainer's new batches may differ.
+            catches_up: Whether a restore of the checkpoint before the last one is no rollback.
+        """
+        step = checkpoint.step
+        tracker = self._tracker
+        steps = self._catch_up.steps
+        saved_before = tracker.versions.saved_before
+        if catches_up and saved_before and saved_before.is_checkpoint(step, checkpoint.name):
+            # The last save is undone, so the steps that it had covered go back into the log.
+            tracker.versions = replace(tracker.versions, saved=saved_before)
             self._saved_fingerprint = None
-            entries = self._earlier + steps.entries
-            steps = replace(steps, entries=entries, reached=len(self._earlier) + steps.reached)
-        is_known = bool(tracker.versions.saved and tracker.versions.saved[:2] == checkpoint[:2])
+            covered = self._covered_by_save
+            steps = replace(steps, entries=covered + steps.entries, reached=len(covered) + steps.reached)
+        saved = tracker.versions.saved
+        is_known = saved is not None and saved.is_checkpoint(step, checkpoint.name)
         tracker.restored(step, checkpoint.name)
-        self._explain(step, tokens, is_known=is_known)
+        self._warn_of_lost_tokens(step, tokens, is_known=is_known)
         # A step's number alone does not name its weights: a job with another model also restores step 0.
         if not is_known:
             self._saved_fingerprint = None
@@ -183,28 +246,40 @@ class Steps:
             if report.step > step:
                 self._step_of.pop(report.version, None)
         self._unjudged = [report for report in self._unjudged if is_known and report.step <= step]
-        restart = restarted(self._with_tokens(steps, tokens), step, checkpoint.identity or {})
+        restart = restarted(self._with_token_counts(steps, tokens), step, checkpoint.identity or {})
         if not is_known:
             restart = restart.keeping(0, "the trainer has rolled back")
-        catch_up.begin(restart, step)
-        lost = {entry.version for entry in catch_up.steps.lost if entry.is_update}
-        version, stands = tracker.versions.version, tracker.versions.stands
-        self._step_of = {old: at for old, at in self._step_of.items() if at in lost or stands(old)}
-        pending = [old for old in self._step_of if not stands(old)]
-        tracker.versions = replace(tracker.versions, pending=pending)
-        tracker.template = catch_up.template or tracker.template
-        self._step_of[version] = self.step = step
-        if step in lost:  # The last catch-up saved this step, and died before it could be judged.
-            self._unjudged.append(_Report(step, version, self._saved_early))
-        self._earlier = ()
-        self._released_from = None
-        self._saved_early = []
+        self._catch_up.begin(restart, step)
+        self._mark_pending(step)
+
+        self.step = step
+        self.is_reporting = False
+        self._covered_by_save = ()
+        self._first_released = None
+        self._listed_by_early_save = []
         self._max_staleness = max_staleness
         self._trained = []
-        self.is_reporting = False
 
-    def _explain(self, step: int, tokens: Counter[int], *, is_known: bool) -> None:
-        lost = sum(count for old, count in tokens.items() if not self._tracker.versions.stands(old))
+    def _mark_pending(self, restored_step: int) -> None:
+        """Makes the versions of the lost steps pending, and forgets the other lost versions."""
+        tracker = self._tracker
+        versions = tracker.versions
+        lost_steps = {entry.version for entry in self._catch_up.steps.lost if entry.is_update}
+        self._step_of = {
+            version: step
+            for version, step in self._step_of.items()
+            if step in lost_steps or versions.led_to_present(version)
+        }
+        pending = [version for version in self._step_of if not versions.led_to_present(version)]
+        tracker.versions = replace(versions, pending=pending)
+        tracker.template = self._catch_up.template or tracker.template
+        self._step_of[versions.version] = restored_step
+        if restored_step in lost_steps:  # The last catch-up saved this step, and died before it was judged.
+            self._unjudged.append(_ServedStep(restored_step, versions.version, self._listed_by_early_save))
+
+    def _warn_of_lost_tokens(self, step: int, tokens: Counter[int], *, is_known: bool) -> None:
+        versions = self._tracker.versions
+        lost = sum(count for version, count in tokens.items() if not versions.led_to_present(version))
         if lost and not is_known:
             log.warning(
                 "step %d is not the checkpoint that was last reported as saved, so no call is replayed", step
@@ -217,96 +292,115 @@ class Steps:
                 CONTROL,
             )
 
-    def _with_tokens(self, steps: StepLog, tokens: Counter[int]) -> StepLog:
-        of_step: Counter[int] = Counter()
+    def _with_token_counts(self, steps: StepLog, tokens_of_version: Counter[int]) -> StepLog:
+        tokens_of_step: Counter[int] = Counter()
         for version, step in self._step_of.items():
-            of_step[step] += tokens[version]
-        entries = tuple(entry._replace(tokens=of_step[entry.version]) for entry in steps.entries)
+            tokens_of_step[step] += tokens_of_version[version]
+        entries = tuple(entry._replace(tokens=tokens_of_step[entry.version]) for entry in steps.entries)
         return replace(steps, entries=entries)
 
-    # What follows from it
+    # Judging the reports
 
     def judge(self) -> set[int]:
-        """Call it after any report, or news of the weights. Returns the versions that are lost for good."""
-        tracker, catch_up = self._tracker, self._catch_up
+        """Judges the reports that can be judged now. Call it after any report, and any news of the weights.
+
+        Returns the pending versions that are now lost for good.
+        """
+        tracker = self._tracker
+        catch_up = self._catch_up
         versions = tracker.versions
         if versions.saved is None:
             catch_up.end("the servers have another model")
         adapter = versions.newest_adapter
-        is_present = not tracker.is_updating and versions.version in self._numbers_of_step()
-        found = tracker.fingerprints.get(adapter) if is_present else None
+        serves_last_step = not tracker.is_updating and versions.version in self._versions_of_last_step()
+        found = tracker.fingerprints.get(adapter) if serves_last_step else None
         if found and adapter == BASE_MODEL and versions.saved and versions.saved.step == self.step:
             self._saved_fingerprint = found
-        awaited = [entry for entry in catch_up.steps.lost if entry.version <= (self.step or 0)]
-        expected = next((entry.fingerprint for entry in reversed(awaited) if entry.fingerprint), None)
-        if self._unjudged and expected:
+
+        if self._unjudged and (expected := self._expected_fingerprint()):
             view = tracker.view()
-            if not (is_present and view.awake()) or view.uncompared(adapter):
-                return self._forget_dropped()
+            if not (serves_last_step and view.awake()) or view.uncompared(adapter):
+                return self._drop_given_up_versions()  # The reports wait for the comparison.
             if found is None:
                 catch_up.end("the fingerprint of the rebuilt weights could not be taken")
             elif self._unjudged[0].step != self.step and expected.differs(found):
                 catch_up.end("no request came while it was served, and a later step's fingerprint differs")
+
         for step, version, trained in self._unjudged:
             fingerprint = found if step == self.step else None
             matched = catch_up.report(
                 Entry(step, True, trained, fingerprint=fingerprint), self._max_staleness
             )
             if matched and matched.is_update:
-                lost = [old for old in tracker.versions.pending if self._step_of.get(old) == step]
-                tracker.versions = tracker.versions.rebuilt(lost, version)
+                rebuilt = [old for old in tracker.versions.pending if self._step_of.get(old) == step]
+                tracker.versions = tracker.versions.after_rebuild(rebuilt, version)
         self._unjudged = []
-        if found and self.is_reporting:  # It may come long after its step's report.
+        if found and self.is_reporting:  # The fingerprint may come long after its step's report was logged.
             catch_up.report(Entry(catch_up.version, False, [], fingerprint=found))
-        return self._forget_dropped()
+        return self._drop_given_up_versions()
 
-    def _forget_dropped(self) -> set[int]:
+    def _expected_fingerprint(self) -> Fingerprint | None:
+        """The newest fingerprint among the lost steps that the trainer has reported again, if any has one."""
+        for entry in reversed(self._catch_up.steps.lost):
+            if entry.version <= (self.step or 0) and entry.fingerprint:
+                return entry.fingerprint
+        return None
+
+    def _drop_given_up_versions(self) -> set[int]:
+        """Forgets the pending versions whose steps the catch-up no longer waits for, and returns them."""
         versions = self._tracker.versions
-        lost = {entry.version for entry in self._catch_up.steps.lost}
-        if dropped := {old for old in versions.pending if self._step_of.get(old) not in lost}:
-            self._tracker.versions = replace(
-                versions, pending=[old for old in versions.pending if old not in dropped]
-            )
-            self._step_of = {old: at for old, at in self._step_of.items() if old not in dropped}
+        lost_steps = {entry.version for entry in self._catch_up.steps.lost}
+        dropped = {version for version in versions.pending if self._step_of.get(version) not in lost_steps}
+        if dropped:
+            pending = [version for version in versions.pending if version not in dropped]
+            self._tracker.versions = replace(versions, pending=pending)
+            self._step_of = {version: at for version, at in self._step_of.items() if version not in dropped}
         return dropped
 
-    def needed(self, keep: int) -> set[int]:
-        """The versions in which a call may have begun that a restart would need, however old they are.
+    # What the kept calls and the status need to know
 
-        They are those of the logged steps, and of the `keep` updates before.
+    def needed_versions(self, keep: int) -> set[int]:
+        """The versions whose calls must not expire however old they are, since a catch-up would need them.
+
+        They are the versions of the logged steps, and of the `keep` updates before the checkpoint.
         """
-        versions, entries = self._tracker.versions, self._earlier + self._catch_up.steps.entries
-        if not entries:
+        versions = self._tracker.versions
+        logged_steps = {entry.version for entry in self._covered_by_save + self._catch_up.steps.entries}
+        if not logged_steps:
             return set()
-        logged = {entry.version for entry in entries}
-        newest = max((versions.now(old) for old, at in self._step_of.items() if at in logged), default=-1)
-        since = versions.saved_depth - keep
-        standing = {old for old, depth in versions.depths.items() if since <= depth and old <= newest}
-        return standing | {old for old, new in versions.matched.items() if new in standing}
+        logged = [version for version, step in self._step_of.items() if step in logged_steps]
+        newest = max(map(versions.current_number, logged), default=-1)
+        oldest_depth = versions.saved_depth - keep
+        needed = {
+            version for version, depth in versions.depths.items() if depth >= oldest_depth and version <= newest
+        }
+        return needed | {old for old, new in versions.matched.items() if new in needed}
 
-    def used(self) -> Numbers:
+    def all_trained(self) -> CallNumbers:
         """The calls that the trainer has reported as trained, also in the steps that it has lost."""
-        lost = Trained.of_names(name for entry in self._catch_up.steps.lost for name in entry.trained)
+        lost = TrainedCalls.of_names(name for entry in self._catch_up.steps.lost for name in entry.trained)
         return np.append(self.trained_until(), lost.numbers)
 
     def pending_steps(self) -> dict[int, int]:
         """The step of each version that the trainer may yet rebuild."""
-        return {old: self._step_of[old] for old in self._tracker.versions.pending}
+        return {version: self._step_of[version] for version in self._tracker.versions.pending}
 
     def status(self) -> dict[str, int]:
+        """The catch-up's fields of the status, which the answers to reports have too."""
         return self._catch_up.metrics()
 
     # Storing
 
     def to_stored(self) -> dict[str, Any]:
+        """The state as plain data, for the gateway's store."""
         return {
             "log": self._catch_up.steps.to_stored(),
             "logged_step": self._catch_up.version,
             "step_of": list(self._step_of.items()),
             "unjudged": [list(report) for report in self._unjudged],
-            "earlier": [entry.to_stored() for entry in self._earlier],
-            "released_from": self._released_from,
-            "saved_early": self._saved_early,
+            "earlier": [entry.to_stored() for entry in self._covered_by_save],
+            "released_from": self._first_released,
+            "saved_early": self._listed_by_early_save,
             "saved_fingerprint": self._saved_fingerprint and self._saved_fingerprint.to_stored(),
             "max_staleness": self._max_staleness,
             "trained": self._trained,
@@ -319,14 +413,14 @@ class Steps:
         self._catch_up.saved(StepLog.from_stored(stored["log"]), stored["logged_step"])
         self._tracker.template = self._catch_up.template or self._tracker.template
         self._step_of = dict(stored["step_of"])
-        self._unjudged = [_Report(*report) for report in stored["unjudged"]]
-        self._earlier = tuple(map(Entry.from_stored, stored["earlier"]))
-        self._released_from = stored["released_from"]
-        self._saved_early = stored["saved_early"]
+        self._unjudged = [_ServedStep(*report) for report in stored["unjudged"]]
+        self._covered_by_save = tuple(map(Entry.from_stored, stored["earlier"]))
+        self._first_released = stored["released_from"]
+        self._listed_by_early_save = stored["saved_early"]
         if fingerprint := stored.get("saved_fingerprint"):
             self._saved_fingerprint = Fingerprint.from_stored(fingerprint)
         self._max_staleness = stored["max_staleness"]
-        self._trained = stored.get("trained") or [  # Layouts 2 and 3 have each call's step.
+        self._trained = stored.get("trained") or [  # Layouts 2 and 3 store each call's step instead.
             (step, [f"{call_id}@"]) for call_id, step in stored.get("trained_by", {}).items()
         ]
         self.step = stored["step"]

@@ -1,4 +1,7 @@
-"""What a trainer tells its gateway. It needs none of the packages that the gateway itself does."""
+"""The client with which a trainer tells its gateway what it serves, saves and restores.
+
+It runs in the trainer's environment, so it uses `urllib`, and none of the packages of the `gateway` extra.
+"""
 
 import json
 import os
@@ -16,7 +19,12 @@ from rl_checkpoint.runtime import checks
 
 
 class GatewayError(CheckpointError):
-    """The gateway has not confirmed a report. `status` is its answer's, or None if there was none."""
+    """The gateway has refused a request of a `GatewayClient`, or has not answered it.
+
+    Args:
+        message: What went wrong.
+        status: The HTTP status of the refusal, which is kept as `status`. It is None if no gateway answered.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -24,10 +32,17 @@ class GatewayError(CheckpointError):
 
 
 class GatewayClient:
-    """Reports to the gateway at `url`, with the key in `RL_CHECKPOINT_API_KEY` if that is set.
+    """Sends a trainer's reports to a gateway. Each method blocks until the gateway answers, or for 150 s.
 
-    Each method blocks until the gateway has answered, returns that answer, and raises `GatewayError` if
-    there is none or it is a refusal.
+    Call `restored` at every start, `serving` after each weight update, and `saved` after each checkpoint.
+    If `RL_CHECKPOINT_API_KEY` is set, its value is sent as the gateway's key. No HTTP proxy is used.
+
+    Args:
+        url: Where `rl-checkpoint serve` listens, such as `http://127.0.0.1:8100`. It may end in `/v1`.
+
+    Raises:
+        InvalidTypeError: `url` is not a string.
+        InvalidValueError: `url` does not begin with `http://` or `https://`.
     """
 
     def __init__(self, url: str) -> None:
@@ -42,8 +57,18 @@ class GatewayClient:
             step: How many steps of training these weights have had.
             trained: The ids of the calls that were trained or dropped since the last report. By default
                 they are all finished calls that were delivered since, as in a synchronous trainer.
+
+        Returns:
+            The gateway's `version` for these weights, and the progress of any catch-up in
+            `catch_up_steps_left`, `catch_up_tokens` and `catch_up_tokens_dropped`.
+
+        Raises:
+            GatewayError: The gateway does not answer or refuses the report. Its `status` is 409 if a later
+                step has been reported since the last `restored`.
+            InvalidTypeError: `step` is not an integer, or `trained` is a single string.
+            InvalidValueError: `step` is negative or above 2**62.
         """
-        return self._tell("serving", step=step, trained=_listed(trained))
+        return self._post("serving", step=step, trained=_id_list(trained))
 
     def saved(
         self,
@@ -53,7 +78,7 @@ class GatewayClient:
         checkpoint: str | None = None,
         identity: object = None,
     ) -> dict[str, Any]:
-        """Says that the checkpoint of `step` is written.
+        """Says that the checkpoint of `step` is written, so that its calls are never given out again.
 
         Args:
             step: The checkpoint's step.
@@ -61,9 +86,19 @@ class GatewayClient:
                 call that began before this report is replayed.
             checkpoint: A name that tells two checkpoints of one step apart.
             identity: What must stay the same for a catch-up: plain data, functions and classes.
+
+        Returns:
+            The gateway's newest `version`, and in `released` how many trained calls it has dropped.
+
+        Raises:
+            GatewayError: The gateway does not answer or refuses the report. Its `status` is 503 if it has
+                taken note, but could not write to its store.
+            InvalidTypeError: `step` is not an integer, `trained` is a single string, or `identity` holds
+                a value of another kind.
+            InvalidValueError: `step` is negative or above 2**62.
         """
         fields = {"step": step, "checkpoint": checkpoint, "identity": _digests(identity)}
-        return self._tell("saved", **fields, trained=_listed(trained))
+        return self._post("saved", **fields, trained=_id_list(trained))
 
     def restored(
         self,
@@ -77,16 +112,30 @@ class GatewayClient:
     ) -> dict[str, Any]:
         """Says that the trainer starts from this checkpoint, whose weights the servers hold. It opens replay.
 
+        Call it before sending any request, since the gateway ends those that are running.
+
         Args:
             step: The checkpoint's step, or 0 at the first start.
-            checkpoint: The name that `saved` gave.
-            identity: As in `saved`.
-            max_staleness: Calls that began more updates ago than this are dropped.
+            checkpoint: The name that `saved` was given for this checkpoint.
+            identity: As in `saved`. If it has changed since then, there is no catch-up.
+            max_staleness: Calls that began more updates ago than this are dropped. In a catch-up, the
+                batches may differ from the lost ones by this many steps' worth of calls.
             adapter_suffix: A regular expression for the end of an adapter's name that only gives its version.
-            catch_up: Whether a restore of the checkpoint before the last one catches up too.
+            catch_up: Whether a restore of the checkpoint before the last one catches up too. Otherwise
+                that is a rollback, and nothing is replayed.
+
+        Returns:
+            The gateway's `version` for the restored weights, how many `calls` it keeps, how many tokens of
+            lost weights it has cut off (`tokens_cut`), and the fields of a catch-up as `serving` gives them.
+
+        Raises:
+            GatewayError: The gateway does not answer or refuses the report. Its `status` is 400 for a bad
+                argument, such as a suffix that RE2 does not take, and 503 if it could not write to its store.
+            InvalidTypeError: `step` is not an integer, or `identity` holds a value of another kind.
+            InvalidValueError: `step` is negative or above 2**62.
         """
         fields = {"step": step, "checkpoint": checkpoint, "identity": _digests(identity)}
-        return self._tell(
+        return self._post(
             "restored",
             **fields,
             max_staleness=max_staleness,
@@ -95,24 +144,43 @@ class GatewayClient:
         )
 
     def confirm(self, upstream: str | None = None) -> dict[str, Any]:
-        """Vouches that the server at that URL, or by default each that is up, has the newest weights."""
-        return self._tell("confirm", upstream=upstream)
+        """Vouches that a server has the newest weights, so that it serves although the gateway cannot tell.
+
+        Args:
+            upstream: The server's URL or id. By default, every server that is up is confirmed.
+
+        Returns:
+            In `confirmed`, the URLs of the servers that were up, and so are confirmed now.
+
+        Raises:
+            GatewayError: The gateway does not answer, or has no such upstream (`status` 400).
+        """
+        return self._post("confirm", upstream=upstream)
 
     def status(self) -> dict[str, Any]:
-        """The gateway's status."""
-        return self._ask("status", None)
+        """Asks for the gateway's status.
 
-    def _tell(self, what: str, **fields: Any) -> dict[str, Any]:
+        Returns:
+            The JSON of `GET /rl-checkpoint/status`, such as the `version`, the trainer's `step`, the state of
+            each of the `upstreams`, the calls that are `kept`, and the `counts`.
+
+        Raises:
+            GatewayError: The gateway does not answer, or refuses the key.
+        """
+        return self._request("status", None)
+
+    def _post(self, route: str, **fields: Any) -> dict[str, Any]:
         if "step" in fields:
             fields["step"] = checks.whole_number("step", fields["step"])
         given = {name: value for name, value in fields.items() if value is not None}
-        return self._ask(what, json.dumps(given).encode())
+        return self._request(route, json.dumps(given).encode())
 
-    def _ask(self, what: str, body: bytes | None) -> dict[str, Any]:
+    def _request(self, route: str, body: bytes | None) -> dict[str, Any]:
+        """Sends a POST, or without a body a GET, and returns the answer's JSON."""
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             headers[KEY_HEADER] = key
-        request = urllib.request.Request(self.url + CONTROL + what, body, headers)
+        request = urllib.request.Request(self.url + CONTROL + route, body, headers)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with opener.open(request, timeout=config.GATEWAY_CONTROL_TIMEOUT) as response:
@@ -128,7 +196,7 @@ class GatewayClient:
             raise GatewayError(f"the gateway at {self.url} does not answer: {error}") from None
 
 
-def _listed(call_ids: Iterable[str] | None) -> list[str] | None:
+def _id_list(call_ids: Iterable[str] | None) -> list[str] | None:
     if isinstance(call_ids, str):
         raise InvalidTypeError("trained must be a list of call ids, not one string")
     return None if call_ids is None else list(call_ids)

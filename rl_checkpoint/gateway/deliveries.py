@@ -1,8 +1,8 @@
-"""Remembers which calls have reached their clients, across a kill of the gateway.
+"""Remembers which calls have reached their clients, across a kill of the gateway. `KeptCalls` uses it.
 
-The store learns that only with its next save. Until then, a call that was delivered looks like one that the
-kill has cut, and would go to another request too. So each delivery is first appended to a plain file, which
-outlives the process without a sync.
+The store learns of a delivery only with its next save. After a kill in between, the delivered call would look
+like one that was cut off, and another request would get the same answer as a retry. So each delivery is first
+appended to a plain file. The operating system keeps that write when the process dies, so it needs no sync.
 """
 
 import asyncio
@@ -18,31 +18,38 @@ from typing import Self
 from rl_checkpoint import config
 from rl_checkpoint.runtime.pool import spawn_future
 
-NAME = "deliveries"
+FILE_NAME = "deliveries"
 
 
 class Deliveries:
-    """Each line of the file is a call's id, after `+` if it was delivered, or `-` if it was claimed again."""
+    """The set of the delivered calls' ids, and the file that logs each change to it.
+
+    A line of the file is a call's id, after `+` if the call was delivered, or `-` if it was claimed again.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._delivered: set[str] = set()
-        self._lines = 0
+        self._line_count = 0
         self._unwritten: list[str] = []
-        self._writing: Future[None] | None = None
-        self._hangs_at = 0.0
-        self._turn = asyncio.Lock()
-        """It is fair, so replies leave in the order in which they came here."""
+        self._last_write: Future[None] | None = None
+        self._write_deadline = 0.0
+        """When the last write counts as hung, so that replies no longer wait for it."""
+        self._write_lock = asyncio.Lock()
+        """An asyncio lock is fair, so replies leave in the order in which they came here."""
 
     @classmethod
     def open(cls, store: str, salt: bytes) -> Self:
-        """A bucket cannot be appended to, so its file lies on this machine."""
+        """Reads the file of that store, if there is one. It blocks, so call it from a thread.
+
+        An object in a bucket cannot be appended to, so a bucket's file lies in the temporary folder, under a
+        name that is made from the store's `salt`.
+        """
         if "://" in store:
-            path = Path(
-                tempfile.gettempdir(), f"rl-checkpoint-{NAME}-{hashlib.sha256(salt).hexdigest()[:24]}"
-            )
+            name = f"rl-checkpoint-{FILE_NAME}-{hashlib.sha256(salt).hexdigest()[:24]}"
+            path = Path(tempfile.gettempdir(), name)
         else:
-            path = Path(store, NAME)
+            path = Path(store, FILE_NAME)
         deliveries = cls(path)
         with suppress(OSError):
             for line in path.read_text(errors="replace").split():
@@ -56,46 +63,59 @@ class Deliveries:
         return iter(self._delivered)
 
     def _apply(self, line: str) -> None:
-        (self._delivered.add if line[0] == "+" else self._delivered.discard)(line[1:])
-        self._lines += 1
+        if line[0] == "+":
+            self._delivered.add(line[1:])
+        else:
+            self._delivered.discard(line[1:])
+        self._line_count += 1
 
     async def note(self, call_ids: Iterable[str], *, are_delivered: bool) -> None:
-        """It waits for the file only briefly, and not at all while an earlier write hangs."""
-        changed = [call_id for call_id in call_ids if (call_id in self) != are_delivered]
-        for line in (lines := [f"{'+' if are_delivered else '-'}{call_id}" for call_id in changed]):
+        """Records whether these calls are delivered.
+
+        A slow disk must not stop the replies. So this waits for the file only briefly, and not at all while
+        an earlier write hangs.
+        """
+        sign = "+" if are_delivered else "-"
+        lines = [sign + call_id for call_id in call_ids if (call_id in self) != are_delivered]
+        for line in lines:
             self._apply(line)
         self._unwritten += lines
         if lines:
-            async with self._turn:
-                await self._write(replaces=False)
+            async with self._write_lock:
+                await self._flush(rewrite=False)
 
     async def keep_only(self, call_ids: Container[str]) -> None:
-        """It chooses before it waits, so that a call which is delivered meanwhile stays."""
+        """Forgets all other calls, and rewrites the file if most of its lines are no longer needed."""
+        # The set is filtered before any wait, so that a call which is delivered during the wait stays.
         self._delivered = {call_id for call_id in self._delivered if call_id in call_ids}
-        async with self._turn:
-            if self._lines > 2 * len(self._delivered):
-                self._lines = len(self._delivered)
-                await self._write(replaces=True)
+        async with self._write_lock:
+            if self._line_count > 2 * len(self._delivered):
+                self._line_count = len(self._delivered)
+                await self._flush(rewrite=True)
 
-    async def _write(self, *, replaces: bool) -> None:
-        await self._until_written()  # Its own writer may have been cancelled.
-        if (self._unwritten or replaces) and not (self._writing and not self._writing.done()):
-            lines = [f"+{call_id}" for call_id in self._delivered] if replaces else self._unwritten
+    @property
+    def _is_writing(self) -> bool:
+        return self._last_write is not None and not self._last_write.done()
+
+    async def _flush(self, *, rewrite: bool) -> None:
+        await self._wait_for_write()  # A write may still be running, if the task that began it was cancelled.
+        if (self._unwritten or rewrite) and not self._is_writing:
+            lines = [f"+{call_id}" for call_id in self._delivered] if rewrite else self._unwritten
             self._unwritten = []
-            self._writing = spawn_future(_write, self._path, "".join(f"{line}\n" for line in lines), replaces)
-            self._hangs_at = time.monotonic() + config.GRACE
-            await self._until_written()
+            text = "".join(f"{line}\n" for line in lines)
+            self._last_write = spawn_future(_write, self._path, text, rewrite)
+            self._write_deadline = time.monotonic() + config.GRACE
+            await self._wait_for_write()
 
-    async def _until_written(self) -> None:
-        if self._writing and not self._writing.done():
-            await asyncio.wait(
-                [asyncio.wrap_future(self._writing)], timeout=self._hangs_at - time.monotonic()
-            )
+    async def _wait_for_write(self) -> None:
+        if self._last_write and self._is_writing:
+            timeout = self._write_deadline - time.monotonic()
+            await asyncio.wait([asyncio.wrap_future(self._last_write)], timeout=timeout)
 
 
-def _write(path: Path, text: str, replaces: bool) -> None:
+def _write(path: Path, text: str, rewrite: bool) -> None:
     with suppress(OSError):  # The store's own saves warn of a disk that fails.
-        if replaces:
+        if rewrite:
             path.with_suffix(".new").write_text(text)
             path.with_suffix(".new").replace(path)
         else:

@@ -1,4 +1,7 @@
-"""What the user chooses for a gateway, and the limits that are fixed."""
+"""What the user chooses for a gateway, and the names and limits that are fixed.
+
+The command line and the trainers' adapters import this too, so it needs none of the gateway's own packages.
+"""
 
 import dataclasses
 import ipaddress
@@ -12,50 +15,72 @@ from rl_checkpoint.weights.versions import suffix_pattern
 
 CONTROL = "/rl-checkpoint/"
 """The gateway's own routes lie under this path."""
-KEY_VARIABLE, KEY_HEADER = "RL_CHECKPOINT_API_KEY", "RL-Checkpoint-Key"
+KEY_VARIABLE = "RL_CHECKPOINT_API_KEY"
+"""The environment variable with the key that clients must send to the gateway."""
+KEY_HEADER = "RL-Checkpoint-Key"
+"""Carries the gateway's key where the Authorization header is needed for the upstream's own."""
 SCOPE_HEADER = "RL-Checkpoint-Scope"
-"""A stored call goes only to a request with the same value in this header, or likewise with none."""
+"""A stored call goes only to a request that has the same value in this header as the call's first one."""
 REPLY_FIELD = "rl_checkpoint"
+"""The field that the gateway adds to a reply, with each call's id and the versions of its tokens."""
 TRAFFIC_LOG = "rl_checkpoint.gateway"
-"""The logger that says what is protected. The command shows its lines from the level INFO on."""
+"""The logger that tells the user what is being recorded. `serve` shows its lines from the level INFO up."""
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_RUNNING = 8_192
 """How many calls one replica generates at once."""
 MAX_PROMPT_TOKENS = 2**24
-"""The tokens of a request's prompts, counted once for each sample."""
+"""How many tokens a request's prompts may have, counted once for each sample."""
 MAX_CONNECTIONS = 2 * MAX_RUNNING
 MAX_UPSTREAMS = 4_096
 BACKLOG = 4_096
+"""How many connections may wait to be accepted, as they do while the gateway opens its store."""
 MAX_BYTES_IN_MEMORY = 4 * 2**30
-"""For the calls that are not in packs. They come to that much only while the store fails."""
+"""The limit for the calls that are not in packs yet. They reach it only while the store is failing."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The flags of `rl-checkpoint serve`, and the key from the environment."""
+class GatewaySettings:
+    """The flags of `rl-checkpoint serve` under the same names, and the `key` from the environment.
+
+    Raises:
+        InvalidValueError: A value is out of range, or the gateway would be open to the network without a
+            key. The message names the flag.
+    """
 
     store: str
     upstreams: tuple[str, ...] = ()
+    """The inference servers' URLs, without `/v1`."""
     host: str = "127.0.0.1"
     port: int = 8100
     key: str = dataclasses.field(default="", repr=False)
     trusted_network: bool = False
+    """Lets the gateway listen beyond loopback without a key."""
     stall_seconds: float = config.STALL_SECONDS
+    """How long a server may hold requests without progress before they are moved."""
     update_routes: tuple[str, ...] = ()
+    """Admin routes of the trainer's own that change the weights. They go to every server."""
     broadcast_routes: tuple[str, ...] = ()
-    """Admin routes of the trainer's own, which do and do not change the weights."""
+    """Admin routes of the trainer's own that go to every server, and leave the weights as they are."""
     replicas: int = 1
     stream_every: float = config.STREAM_EVERY
+    """The seconds between background saves of new tokens."""
     replay: bool = False
+    """Opens replay at the start, since the clients have started over too."""
     command: tuple[str, ...] = ()
-    """The harness that the gateway runs, whose clients have therefore started over."""
+    """A harness for the gateway to run. It starts over with the gateway, so this opens replay too."""
     require_recorded: bool = False
+    """Refuses a generation that could only be passed through unrecorded."""
     hide_aborts: bool = False
+    """Continues a request that an upstream aborts, so that its client does not see the abort."""
     adapter_suffix: str | None = None
+    """A regular expression for the end of a LoRA adapter's name that only gives its version."""
     catch_up_steps: int = config.CATCH_UP_STEPS
+    """For how many steps after the trainer's save the calls are kept for a catch-up."""
     catch_up_wait: float = config.CATCH_UP_WAIT
+    """For how many seconds a request waits for the trainer's next step in a catch-up."""
     keep_versions: int = 16
+    """Calls expire after this many weight updates, after `keep_seconds`, or to stay within `keep_bytes`."""
     keep_seconds: float = 7 * 24 * 3600.0
     keep_bytes: int = 32 * 2**30
 
@@ -89,10 +114,12 @@ class Settings:
 
     @property
     def is_local(self) -> bool:
+        """Whether only this machine can reach the gateway."""
         return is_loopback(self.host)
 
 
 def is_loopback(host: str) -> bool:
+    """Whether `host` is a loopback address or "localhost". No name is looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -100,5 +127,5 @@ def is_loopback(host: str) -> bool:
 
 
 def worker_id(root: str) -> str:
-    """An upstream's name in paths. It follows from its URL, so that a configuration can name it."""
+    """An upstream's id in the gateway's paths. It is made from the URL, so a config file can state it."""
     return re.sub(r"[^A-Za-z0-9.]+", "-", root.lower().removeprefix("http://")).strip("-")
