@@ -341,7 +341,7 @@ class TrainerSteps:
 
     def _expected_fingerprint(self) -> Fingerprint | None:
         """The newest fingerprint among the lost steps that the trainer has reported again, if any has one."""
-        for entry in reversed(self._catch_up.steps.lost):
+        for entry in self._catch_up.steps.lost[::-1]:
             if entry.version <= (self.step or 0) and entry.fingerprint:
                 return entry.fingerprint
         return None
@@ -372,7 +372,9 @@ class TrainerSteps:
         newest = max(map(versions.current_number, logged), default=-1)
         oldest_depth = versions.saved_depth - keep
         needed = {
-            version for version, depth in versions.depths.items() if depth >= oldest_depth and version <= newest
+            version
+            for version, depth in versions.depths.items()
+            if depth >= oldest_depth and version <= newest
         }
         return needed | {old for old, new in versions.matched.items() if new in needed}
 

@@ -1,6 +1,14 @@
-"""The gateway's one owner of the store. It starts the fleet, the kept calls and the reports, and joins them.
+"""The gateway's control: the one owner of its store, which builds and connects all that the replicas share.
 
-Invariant: only timers, news of the weights and the trainer's own reports cause a save. No reply does.
+- `fleet` has the upstream servers, their states, and the versions of their weights.
+- `calls` decides which stored call a request gets, and knows where its tokens lie.
+- `reports` carries out what the trainer says it has served, saved or restored.
+- `packer` moves idle calls from memory into the store.
+
+A *replica* serves clients. It calls these parts directly, or on Ray by their names through a proxy.
+
+Invariant: only timers, news of the weights and the trainer's own reports cause a save. If a reply did, short
+answers would survive a kill more often than long ones.
 """
 
 import asyncio
@@ -16,14 +24,15 @@ from numpy.typing import NDArray
 from rl_checkpoint import config
 from rl_checkpoint.errors import SaveError
 from rl_checkpoint.gateway import status
-from rl_checkpoint.gateway.catch_up import Steps
+from rl_checkpoint.gateway.archive import in_thread
+from rl_checkpoint.gateway.catch_up import TrainerSteps
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.kept_calls import KeptCalls
-from rl_checkpoint.gateway.members import Member, Members
 from rl_checkpoint.gateway.packing import Packer
-from rl_checkpoint.gateway.reports import Reports
-from rl_checkpoint.gateway.settings import TRAFFIC_LOG, Settings
-from rl_checkpoint.gateway.storage import State, Storage, in_thread
+from rl_checkpoint.gateway.replica_set import ReplicaHandle, ReplicaSet
+from rl_checkpoint.gateway.reports import ReportHandler
+from rl_checkpoint.gateway.settings import TRAFFIC_LOG, GatewaySettings
+from rl_checkpoint.gateway.storage import GatewayState, Storage
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire.streams import VLLM, Json
 
@@ -31,53 +40,62 @@ log = logging.getLogger(TRAFFIC_LOG)
 
 
 class Control:
-    """Use it from one event loop: add the `members`, `start` it, and `run` it."""
+    """The shared half of a gateway. On one event loop, add the `replicas`, `start`, `run` and `close` it."""
 
-    def __init__(self, settings: Settings, storage: Storage) -> None:
-        self._settings, self._storage = settings, storage
-        self.members = Members()
-        self.fleet = Fleet(settings, self.members, self._announce, self.save)
+    def __init__(self, settings: GatewaySettings, storage: Storage) -> None:
+        self._settings = settings
+        self._storage = storage
+        self.replicas = ReplicaSet()
+        self.fleet = Fleet(settings, self.replicas, self._on_new_view, self.save)
         self._tracker = self.fleet.tracker
         self._watcher = self.fleet.watcher
-        self._steps = Steps(self._tracker, storage.record_catch_up, settings.catch_up_steps)
-        self.calls = KeptCalls(settings, storage, self.members, self._tracker)
-        self.reports = Reports(settings, storage, self.fleet, self.calls, self._steps)
-        self.packer = Packer(self.calls, self.members, storage)
+        self._steps = TrainerSteps(self._tracker, storage.record_catch_up, settings.catch_up_steps)
+        self.calls = KeptCalls(settings, storage, self.replicas, self._tracker)
+        self.reports = ReportHandler(settings, storage, self.fleet, self.calls, self._steps)
+        self.packer = Packer(self.calls, self.replicas, storage)
 
     async def start(self) -> None:
-        """Restores the calls onto the members, and begins to watch the upstreams and to save."""
-        settings, calls = self._settings, self.calls
-        restored = await in_thread(self._storage.restore, self.members.captures)
+        """Restores the store's calls onto the replicas, and begins to watch the upstreams and to save."""
+        settings = self._settings
+        calls = self.calls
+        restored = await in_thread(self._storage.restore, self.replicas.captures)
         self._state = restored.state
         if self._state.weights:
             self._tracker.load(self._state.weights)
+        # A harness that we run starts over with us. But after an update, only it can say on which weights.
         replays = settings.replay or (bool(settings.command) and not self._tracker.versions.was_updated)
         self._tracker.is_pinned = replays
         if self._state.steps:
             self._steps.load(self._state.steps)
-        self.reports.use_suffix(settings.adapter_suffix)
+        self.reports.set_adapter_suffix(settings.adapter_suffix)
+
         await calls.start(restored)
         calls.index.needs_same_weights = replays
-        calls.index.doubts_restart = replays and not settings.command
-        calls.index.spare(self._steps.used())
+        calls.index.is_restart_unproven = replays and not settings.command
+        calls.index.protect_trained(self._steps.all_trained())
         await self.fleet.start()
-        await calls.take_stock(replay=replays)
+        await calls.reconcile(replay=replays)
         if restored.has_lost_a_pack:
             calls.index.remove(calls.table.rows(), "unreadable")
         await self._expire()
-        await self._storage.start_saving(self._contents)
+        await self._storage.start_saving(self._contents_to_save)
         log.info("%s", status.of_stored_calls(calls.table, replays=replays))
 
     async def run(self) -> None:
-        """Watches the upstreams, and packs and expires calls, until another writer takes the store."""
-        tasks = list(map(asyncio.create_task, (self.fleet.run(), self.packer.run(), self._keep_store())))
+        """Looks for stalls, and packs and expires calls. Raises `FencedError` if another takes the store."""
+        tasks = [
+            asyncio.create_task(self.fleet.run()),
+            asyncio.create_task(self.packer.run()),
+            asyncio.create_task(self._maintain_store()),
+        ]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _keep_store(self) -> None:
+    async def _maintain_store(self) -> None:
+        """Soon raises any error that has ended the saving, and lets calls expire once for each timed save."""
         due = time.monotonic() + config.GATEWAY_SAVE_EVERY
         while True:
             await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
@@ -85,64 +103,76 @@ class Control:
             if time.monotonic() > due:
                 due = time.monotonic() + config.GATEWAY_SAVE_EVERY
                 await self._expire()
-                if not self._storage.error:  # Until then, the store may still have calls that have expired.
+                # While saves fail, the store still has calls that have expired, and needs their deliveries.
+                if not self._storage.error:
                     await self.calls.forget_deliveries()
 
     async def _expire(self) -> None:
-        updates = self._settings.keep_versions
-        await self.calls.expire(updates, self._steps.needed(updates))
+        keep = self._settings.keep_versions
+        await self.calls.expire(keep, exempt=self._steps.needed_versions(keep))
 
     async def warm_up(self) -> None:
-        """Call it before a harness starts. SGLang is left alone: it may sleep, and would then crash."""
+        """Probes vLLM upstreams before a harness starts. SGLang may be asleep, and a probe would crash it."""
         view = self._tracker.view()
         if view.known() and not view.locked() and self._watcher.kinds == {VLLM}:
-            await self.members.ask_all(lambda replica: replica.warm_up())
+            await self.replicas.ask_all(lambda replica: replica.warm_up())
 
     async def save(self) -> None:
+        """Saves now, and waits a few seconds for that. A failure is only logged."""
         await self._storage.save()
 
     async def last_save(self) -> None:
+        """Saves once more, and ends the background saves. Raises `SaveError` if that save fails."""
         if not await self._storage.save(2 * config.DEFAULT_TIMEOUT, is_last=True):
             raise SaveError(f"the last save failed: {self._storage.error}")
 
     async def close(self) -> None:
+        """Stops watching the upstreams. It saves nothing."""
         await self.fleet.close()
 
-    def _contents(self) -> tuple[State, NDArray[np.uint64], list[object]]:
-        return self._state, self.calls.index.lent_seeds.to_stored(), self.members.captures
+    def _contents_to_save(self) -> tuple[GatewayState, NDArray[np.uint64], list[object]]:
+        return self._state, self.calls.index.lent_seeds.to_stored(), self.replicas.captures
 
-    async def _announce(self, _: View) -> None:
-        """The news may settle a lost step, so the replicas get a newer view than the one that has come."""
+    async def _on_new_view(self, _: View) -> None:
+        """Acts on news of the upstreams or the trainer: it judges the catch-up, saves, and tells replicas."""
         if dropped := self._steps.judge():
-            self.calls.forget(dropped)
+            self.calls.drop_versions(dropped)
         state = self._state._replace(weights=self._tracker.to_stored(), steps=self._steps.to_stored())
         if state != self._state:
             self._state = state
             self._storage.saver.request()
         self.fleet.updates.review()
-        view = self._tracker.view()
-        await self.members.ask_all(lambda replica: replica.show(view, state.salt))
+        view = self._tracker.view()  # Judging may have changed the versions, so the given view is outdated.
+        await self.replicas.ask_all(lambda replica: replica.show(view, state.salt))
         await self.calls.release()
 
-    async def replace(self, name: str, opening: Awaitable[tuple[str, Member]]) -> None:
-        """Hands what is durable of a dead replica's calls to the others, and then takes in its successor."""
+    async def replace(self, name: str, successor: Awaitable[tuple[str, ReplicaHandle]]) -> None:
+        """Recovers the calls of the dead replica `name`, and adds the one that `successor` starts.
+
+        The survivors get the calls at once, since requests wait for them. If there is no survivor, or that
+        fails, the recovery is tried once more when the successor is there.
+        """
         self._storage.begin_recovery(name)
-        del self.members[name]
+        del self.replicas[name]
         self.fleet.quarantine.forget(name)
-        is_done = bool(self.members) and await self.calls.recover(name, is_last_try=False)
-        if is_done:
+        is_recovered = bool(self.replicas) and await self.calls.recover(name, is_last_try=False)
+        if is_recovered:
             self._storage.end_recovery(name)
-        self.members |= [await opening]
+        new_name, handle = await successor
+        self.replicas[new_name] = handle
         await self._watcher.publish()
-        if not is_done:
+        if not is_recovered:
             await self.calls.recover(name, is_last_try=True)
             self._storage.end_recovery(name)
 
     async def status(self) -> Json:
-        tracker, index = self._tracker, self.calls.index
-        reports = await self.members.ask_all(lambda replica: replica.report())
+        """The answer to `GET /rl-checkpoint/status`."""
+        tracker = self._tracker
+        index = self.calls.index
+        counts_of_replicas = await self.replicas.ask_all(lambda replica: replica.report())
+        totals = sum(counts_of_replicas, index.counts + Counter(self.fleet.counts))
         counts: dict[str, Any] = {}
-        for (name, kind), count in sorted(sum(reports, index.counts + Counter(self.fleet.counts)).items()):
+        for (name, kind), count in sorted(totals.items()):
             counts.setdefault(name, {})[kind] = count
         return {
             "version": tracker.versions.version,
@@ -151,9 +181,9 @@ class Control:
             "step": self._steps.step,
             **self._steps.status(),
             **await self.fleet.status(),
-            "replicas": len(reports),
+            "replicas": len(counts_of_replicas),
             "replayable": int(np.count_nonzero(index.table["is_replayable"])),
             "kept": {"calls": len(index), "bytes": index.nbytes, "bytes_in_memory": index.bytes_in_memory},
             "counts": counts,
-            "store": {"error": self._storage.error} | await self._storage.metrics(self.members.captures),
+            "store": {"error": self._storage.error} | await self._storage.metrics(self.replicas.captures),
         }

@@ -449,7 +449,7 @@ class CallIndex:
         self._rebuild()
 
     def protect_trained(self, numbers: NDArray[np.uint64]) -> None:
-        """Names the calls that the trainer has trained on. A catch-up needs each, even if it is a duplicate."""
+        """Names the calls that the trainer has trained on. A catch-up needs each, even a duplicate."""
         self._trained_numbers = np.sort(numbers)
 
     def _remove_unless_needed(self, rows: Rows, reason: str | None) -> int:

@@ -1,4 +1,8 @@
-"""The calls that the gateway keeps: it lends them to requests, takes them back, and lets them expire.
+"""The calls that the gateway keeps: it hands them to requests, takes them back, and lets them expire.
+
+`CallIndex` decides which call a request gets. This module does the I/O around that. It brings the call's
+tokens to the request's replica, from another replica or from a pack in the store, and has the replicas
+release removed calls. The replicas call the methods under "Requests", and the control calls the rest.
 
 Invariant: the index has every call that a request may claim, and names the replica or the pack that has it.
 """
@@ -7,7 +11,7 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Container, Iterable
+from collections.abc import Awaitable, Container, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -17,62 +21,88 @@ import numpy as np
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, DamagedError, InvalidValueError
 from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.archive import by_pack
+from rl_checkpoint.gateway.archive import by_pack, in_thread
 from rl_checkpoint.gateway.deliveries import Deliveries
-from rl_checkpoint.gateway.entries import Entry, Extent, Rows, extent_fields, mapped
-from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Index, Lookup
-from rl_checkpoint.gateway.members import Members, ReplicaDiedError, ReplicaInterface
+from rl_checkpoint.gateway.entries import AnswerExtent, IndexEntry, Rows, extent_columns, map_distinct
+from rl_checkpoint.gateway.index import CallChoice, CallIndex, IdempotencyKey, Lookup, RequestEnding
 from rl_checkpoint.gateway.packs import prefixes_in
+from rl_checkpoint.gateway.replica_set import ReplicaDiedError, ReplicaInterface, ReplicaSet
 from rl_checkpoint.gateway.reply_order import ReplyOrder
-from rl_checkpoint.gateway.settings import MAX_BYTES_IN_MEMORY, TRAFFIC_LOG, Settings
-from rl_checkpoint.gateway.storage import Restored, Storage, in_thread
+from rl_checkpoint.gateway.settings import MAX_BYTES_IN_MEMORY, TRAFFIC_LOG, GatewaySettings
+from rl_checkpoint.gateway.storage import RestoredGateway, Storage
 from rl_checkpoint.weights.tracker import Tracker
 
 log = logging.getLogger(TRAFFIC_LOG)
 
 
-class Claimed(NamedTuple):
-    """A call for one sample. A new one has no extent. `moved` brings it from a pack or another replica."""
+class ClaimedCall(NamedTuple):
+    """The call that one sample of a request gets."""
 
-    entry: Entry
+    entry: IndexEntry
+    """The call's entry, which has no extent if the call is new."""
     moved: Prefix | None = None
+    """The call's tokens, if they come from a pack or another replica. The replica must resume them."""
     turn: int = 0
-    """Its place in the order of replies, if it must wait for that."""
+    """The call's place in the `ReplyOrder`, or 0 if its reply need not wait."""
 
 
 class KeptCalls:
-    """Use it from one event loop, and `start` it first."""
+    """All stored calls, wherever they lie. Use it from one event loop, and `start` it first."""
 
-    def __init__(self, settings: Settings, storage: Storage, members: Members, tracker: Tracker) -> None:
-        self._settings, self._storage, self._members, self._tracker = settings, storage, members, tracker
+    def __init__(
+        self, settings: GatewaySettings, storage: Storage, replicas: ReplicaSet, tracker: Tracker
+    ) -> None:
+        self._settings = settings
+        self._storage = storage
         self._archive = storage.archive
-        self.rearranging = asyncio.Lock()
-        """Held while calls are cut or moved."""
+        self._replicas = replicas
+        self._tracker = tracker
+        self.placement_lock = asyncio.Lock()
+        """Held while calls are claimed, moved or cut back, so that no request gets one that is on its way."""
         self.order = ReplyOrder()
-        self._freed = asyncio.Event()
-        self._restarts = 0
+        self._calls_freed = asyncio.Event()
+        """An event that is set, and replaced by a new one, whenever a call may have become free."""
+        self._client_restarts = 0
         """How often the clients have started over."""
-        self._is_unreadable = False
+        self._has_warned_of_store = False
         self._were_in_memory: set[str] = set()
+        """The calls that replicas held at the last `forget_deliveries`."""
 
-    async def start(self, restored: Restored) -> None:
-        """Gives the replicas the calls that were not in packs. Call `take_stock` next."""
-        table = self.table = restored.table
+    async def start(self, restored: RestoredGateway) -> None:
+        """Builds the index, and gives the replicas the calls that began after the save. Then `reconcile`."""
+        self.table = restored.table
         self._deliveries = await in_thread(Deliveries.open, self._settings.store, restored.state.salt)
         holders = dict(restored.holders)
-        for at, (name, member) in enumerate(self._members.items()):
-            await member.replica.take(later := restored.later[at :: len(self._members)])
-            holders |= dict.fromkeys((prefix.call_id for prefix in later), name)
-        for row, name in zip(table.find(holders).tolist(), holders.values(), strict=True):
-            if row >= 0:
-                table.set(row, holder=table.holder_number(name))
-        self.index = Index(table, restored.state.start, restored.lent_seeds, self._archive.vacate)
+        for position, (name, handle) in enumerate(self._replicas.items()):
+            share = restored.later[position :: len(self._replicas)]
+            await handle.replica.take(share)
+            holders |= dict.fromkeys((prefix.call_id for prefix in share), name)
+        self._set_holders(holders)
+        self.index = CallIndex(
+            self.table, restored.state.start, restored.lent_seeds, self._archive.free_slots
+        )
         self._were_in_memory = set(holders)
+
+    def _set_holders(self, holders: Mapping[str, str]) -> None:
+        """Notes the replica of each of these calls, by id. A call that is not in the table is skipped."""
+        for row, name in zip(self.table.find(holders).tolist(), holders.values(), strict=True):
+            if row >= 0:
+                self.table.set(row, holder=self.table.holder_number(name))
 
     # Requests
 
-    async def claim(self, name: str, lookups: list[Lookup], ticket: IdempotencyKey | None) -> list[Claimed]:
-        """A call for each lookup, for the replica `name`."""
+    async def claim(
+        self, replica: str, lookups: list[Lookup], idempotency_key: IdempotencyKey | None
+    ) -> list[ClaimedCall]:
+        """Gives a request on that replica a stored or a new call for each lookup. `settle` them afterwards.
+
+        It waits while an earlier try of the request still has its calls, while a dead replica's calls are
+        being recovered, and for packs to be read. After each wait it chooses anew.
+
+        Raises:
+            AnswerError: With the status 422 for a reused idempotency key, 503 if a call's pack cannot be
+                read, and 409 if the clients have started over while it was being read.
+        """
         index = self.index
         if index.close_replay_if_clients_live(lookups):
             log.warning(
@@ -80,128 +110,179 @@ class KeptCalls:
             )
         blocks: dict[int, list[bytes]] = {}
         while True:
-            async with self.rearranging:
-                freed, versions, now = self._freed, self._tracker.versions, time.time()
-                awaited = index.awaited(lookups, ticket)
-                choices = [] if awaited else index.choose(lookups, ticket, versions, now)
-                chosen = [self.table.entry(choice.row) for choice in choices if choice.row is not None]
-                packs = {entry.pack for entry in chosen if not entry.holder}
+            async with self.placement_lock:
+                calls_freed = self._calls_freed
+                versions = self._tracker.versions
+                now = time.time()
+                awaited = index.calls_to_wait_for(lookups, idempotency_key)
+                choices = [] if awaited else index.choose(lookups, idempotency_key, versions, now)
+                holders, packs = self._locate(choices)
                 blocks = {
                     pack: found for pack in packs if (found := blocks.get(pack) or self._archive.cached(pack))
                 }
-                is_recovering = any(entry.holder and entry.holder not in self._members for entry in chosen)
-                if not (awaited or is_recovering or packs - blocks.keys()):
-                    entries = index.claim(name, choices, ticket, versions, now)
+                unread_packs = packs - blocks.keys()
+                has_dead_holder = any(holder not in self._replicas for holder in holders)
+                if not (awaited or has_dead_holder or unread_packs):
+                    entries = index.claim(replica, choices, idempotency_key, versions, now)
                     await self.release()
-                    moved = await self._fetch(name, entries, blocks)
+                    moved = await self._fetch(replica, entries, blocks)
                     break
-            if awaited or is_recovering:
-                await self._members.ask_all(partial(_show_retry, awaited))
-                await freed.wait()
-            else:  # A slow store must hold up only the requests that need it.
-                blocks |= await self._read_for_a_request(packs - blocks.keys())
-        claimed = list(map(partial(self._claimed, name, moved), entries, lookups))
+            if awaited or has_dead_holder:
+                await self._replicas.ask_all(partial(_announce_retry, awaited))
+                await calls_freed.wait()
+            else:  # The packs are read outside the lock, so a slow store holds up only those who need it.
+                blocks |= await self._read_for_a_request(unread_packs)
+        claimed = [
+            self._claimed_call(replica, entry, lookup, moved.get(entry.call_id))
+            for entry, lookup in zip(entries, lookups, strict=True)
+        ]
         await self.release()
-        await self._deliveries.note((one.entry.call_id for one in claimed), are_delivered=False)
+        await self._deliveries.note((call.entry.call_id for call in claimed), are_delivered=False)
         return claimed
 
+    def _locate(self, choices: list[CallChoice]) -> tuple[set[str], set[int]]:
+        """The replicas that hold the chosen calls, and the packs of those that no replica holds."""
+        table = self.table
+        holders = set()
+        packs = set()
+        for choice in choices:
+            if choice.row is None:
+                continue
+            if holder := table["holder"].item(choice.row):
+                holders.add(table.holders[holder])
+            else:
+                packs.add(table["pack"].item(choice.row))
+        return holders, packs
+
     async def _read_for_a_request(self, packs: set[int]) -> dict[int, list[bytes]]:
-        """To draw a call anew while its pack cannot be read would favour the long ones that are in none."""
-        restarts = self._restarts
+        """The blocks of these packs, less any that is damaged. If the store is down, the request is refused.
+
+        Drawing its call anew instead would favour long answers, since those are not in a pack yet.
+        """
+        client_restarts = self._client_restarts
         try:
             found = await asyncio.gather(*map(self._blocks_of, packs))
         except CheckpointError as error:
             raise refusal(503, f"the store has this request's call, and cannot be read: {error}") from None
-        if restarts != self._restarts:
+        if client_restarts != self._client_restarts:
             raise refusal(409, "the clients have started over")
         return {pack: blocks for pack, blocks in zip(packs, found, strict=True) if blocks}
 
     async def _fetch(
-        self, name: str, entries: list[Entry], blocks: dict[int, list[bytes]]
+        self, replica: str, entries: list[IndexEntry], blocks: dict[int, list[bytes]]
     ) -> dict[str, Prefix]:
-        """The claimed calls that the replica does not have yet."""
+        """Gets the claimed calls that this replica does not hold from their packs or their last holders."""
         moved = {}
         for entry in entries:
             if entry.extent and not entry.holder:
                 (moved[entry.call_id],) = prefixes_in(blocks[entry.pack], [entry])
-            elif entry.holder not in ("", name):
+            elif entry.holder not in ("", replica):
                 try:
-                    moved[entry.call_id] = await self._members[entry.holder].replica.give(entry.call_id)
+                    moved[entry.call_id] = await self._replicas[entry.holder].replica.give(entry.call_id)
                 except (KeyError, InvalidValueError, ReplicaDiedError):
                     self.index.remove(self.table.rows_of([entry.call_id]), "replica_died")
         return moved
 
-    def _claimed(self, name: str, moved: dict[str, Prefix], entry: Entry, lookup: Lookup) -> Claimed:
+    def _claimed_call(
+        self, replica: str, entry: IndexEntry, lookup: Lookup, moved: Prefix | None
+    ) -> ClaimedCall:
         if entry.extent is None:
-            return Claimed(entry)
-        if not len(rows := self.table.rows_of([entry.call_id])):  # It has just expired, or died.
-            return Claimed(self.index.claim_anew(entry, name, lookup, self._tracker.versions, time.time()))
-        turn = self.table["turn"].item(rows[0])
-        return Claimed(entry, moved.get(entry.call_id), turn if turn in self.order else 0)
+            return ClaimedCall(entry)
+        rows = self.table.rows_of([entry.call_id])
+        if not len(rows):  # While the call was being fetched, it has expired or its holder has died.
+            versions = self._tracker.versions
+            return ClaimedCall(self.index.claim_anew(entry, replica, lookup, versions, time.time()))
+        place = self.table["reply_place"].item(rows[0])
+        return ClaimedCall(entry, moved, place if place in self.order else 0)
 
     async def turn(self, place: int) -> None:
+        """Waits until the reply with this `ClaimedCall.turn` may be sent."""
         await self.order.turn(place)
 
     async def delivering(self, call_ids: list[str]) -> None:
+        """Notes that these calls' reply is about to be sent, so that no request gets them after a kill."""
         await self._deliveries.note(call_ids, are_delivered=True)
 
-    async def leave(self, call_ids: list[str], ending: Ending) -> None:
+    async def leave(self, call_ids: list[str], ending: RequestEnding) -> None:
+        """Notes that a request has ended early. While its calls stop, a retry waits for them."""
         for row in self.table.rows_of(call_ids).tolist():
             self.index.leave(row, ending)
 
     async def settle(
-        self, name: str, extents: dict[str, Extent | None], ending: Ending, replays: bool
+        self, replica: str, extents: dict[str, AnswerExtent | None], ending: RequestEnding, replays: bool
     ) -> None:
-        """A request on the replica `name` is over. It has released the calls that have no extent.
+        """Takes back the calls of a request that is over.
 
-        With `replays`, its client has seen nothing of them, and replay gives them to the next request.
+        Args:
+            replica: The replica that has served the request, and holds its calls.
+            extents: Each call's extent by id, or None if the replica has released the call.
+            ending: How the request has ended.
+            replays: Whether the client has seen nothing of the calls, so that replay is to give them again.
         """
-        index, strays = self.index, []
+        index = self.index
+        depth = self._tracker.versions.depth
+        removed_meanwhile = []
         for (call_id, extent), row in zip(extents.items(), self.table.find(extents).tolist(), strict=True):
             if row < 0:
-                strays += [call_id] if extent else []
+                if extent:
+                    removed_meanwhile.append((replica, call_id))
             elif extent is None:
                 index.remove(np.array([row]), None)
             else:
-                index.settle(row, extent, ending, self._tracker.versions.depth, time.time(), replay=replays)
-        self._tell_freed()
+                index.settle(row, extent, ending, depth, time.time(), replay=replays)
+        self._wake_waiters()
         index.shrink(self._settings.keep_bytes, MAX_BYTES_IN_MEMORY)
-        await self.release([(name, call_id) for call_id in strays])
+        await self.release(removed_meanwhile)
 
-    def _tell_freed(self) -> None:
-        self._freed.set()
-        self._freed = asyncio.Event()
+    def _wake_waiters(self) -> None:
+        self._calls_freed.set()
+        self._calls_freed = asyncio.Event()
+
+    # What the trainer's reports need
 
     async def until_settled(self, call_ids: Iterable[str] | None = None) -> None:
-        """A trainer can have its reply a moment before the replica has told us how that call ended."""
+        """Waits briefly until no request has these calls, or by default any of those that are busy now.
+
+        A trainer can have its reply, and report it, a moment before the replica has settled that call.
+        """
         table = self.table
         rows = table.rows() if call_ids is None else table.rows_of(call_ids)
         with suppress(TimeoutError):
             async with asyncio.timeout(config.GRACE):
                 for call_id in table.call_ids(rows[table["is_busy"][rows]]):
                     while table["is_busy"][table.rows_of([call_id])].any():
-                        await self._freed.wait()
+                        await self._calls_freed.wait()
 
     async def end_requests(self, why: str) -> None:
-        """Ends every running request with an error. Hold `rearranging`, and call `take_stock` next."""
-        self._restarts += 1
-        await self._members.ask_all(lambda replica: replica.end_requests(why))
+        """Ends every running request with an error. Hold `placement_lock`, and call `reconcile` next."""
+        self._client_restarts += 1
+        await self._replicas.ask_all(lambda replica: replica.end_requests(why))
+
+    async def count_tokens(self) -> Counter[int]:
+        """How many tokens of each version the calls have, in packs and on the replicas together."""
+        _, versions, tokens = self._archive.tokens_by_version(self.table)
+        totals = np.bincount(versions, tokens).astype(int).tolist()
+        in_packs = Counter({version: total for version, total in enumerate(totals) if total})
+        return sum(await self._replicas.ask_all(lambda replica: replica.count_tokens()), in_packs)
 
     # Moving calls
 
     async def release(self, others: Iterable[tuple[str, str]] = ()) -> None:
-        """Has the replicas let go of the calls that were removed, and of `others`, by holder and id."""
-        held = defaultdict(list)
-        for name, call_id in (*self.index.take_removed(), *others):
-            held[name].append(call_id)
-        if held:
-            self._tell_freed()
-            members = self._members
-            releases = [members[name].replica.release(ids) for name, ids in held.items() if name in members]
+        """Has the replicas forget the calls that the index has removed, and `others`, by holder and id."""
+        by_holder = defaultdict(list)
+        for holder, call_id in (*self.index.take_removed(), *others):
+            by_holder[holder].append(call_id)
+        if by_holder:
+            self._wake_waiters()
+            releases = [
+                self._replicas[holder].replica.release(call_ids)
+                for holder, call_ids in by_holder.items()
+                if holder in self._replicas
+            ]
             await asyncio.gather(*releases, return_exceptions=True)
 
     async def _blocks_of(self, pack: int) -> list[bytes] | None:
-        """None if the pack is gone, or damaged. It then has no call any more."""
+        """Reads a pack. If it is missing or damaged, its calls are removed, and the result is None."""
         try:
             blocks = await self._archive.read(pack)
         except DamagedError as error:
@@ -210,148 +291,194 @@ class KeptCalls:
             await self.release()
             return None
         except CheckpointError as error:
-            if not self._is_unreadable:
+            if not self._has_warned_of_store:
                 log.warning("requests for packed calls get 503 until the store can be read: %s", error)
-            self._is_unreadable = True
+            self._has_warned_of_store = True
             raise
-        self._is_unreadable = False
+        self._has_warned_of_store = False
         return blocks
 
-    async def read(self, rows: Rows) -> list[Prefix]:
-        """Reads these calls from their packs, as far as the store lets it."""
-        table, prefixes = self.table, []
-        for pack, entries in [
-            (pack, list(map(table.entry, some.tolist()))) for pack, some in by_pack(table, rows)
-        ]:
+    async def read_packed(self, rows: Rows) -> list[Prefix]:
+        """Reads these calls from their packs. If the store is down, it returns those that it has so far."""
+        table = self.table
+        # The entries are copied before the first wait, during which rows may move.
+        entries_of_pack = {
+            pack: list(map(table.entry, pack_rows.tolist())) for pack, pack_rows in by_pack(table, rows)
+        }
+        prefixes = []
+        for pack, entries in entries_of_pack.items():
             try:
                 blocks = await self._blocks_of(pack)
             except CheckpointError:
                 break
-            prefixes += prefixes_in(blocks, entries) if blocks else []
+            if blocks:
+                prefixes += prefixes_in(blocks, entries)
         return prefixes
 
-    async def bring_back(self, prefixes: Iterable[Prefix]) -> None:
-        """Gives a replica those of these calls that are still only in their packs. Hold `rearranging`."""
-        table, prefixes = self.table, list(prefixes)
+    async def give_to_a_replica(self, prefixes: list[Prefix]) -> None:
+        """Resumes those of these calls that are still only in their packs. Hold `placement_lock`."""
+        table = self.table
         rows = table.find(prefix.call_id for prefix in prefixes).tolist()
-        found = [(row, one) for row, one in zip(rows, prefixes, strict=True) if row >= 0]
-        found = [(row, prefix) for row, prefix in found if not table["holder"][row]]
-        if found and self._members:
-            name, member = next(iter(self._members.items()))
-            for row, prefix in found:
-                self.index.resize(row, holder=table.holder_number(name), **extent_fields(Extent.of(prefix)))
+        unheld = [
+            (row, prefix)
+            for row, prefix in zip(rows, prefixes, strict=True)
+            if row >= 0 and not table["holder"][row]
+        ]
+        if unheld and self._replicas:
+            name, handle = next(iter(self._replicas.items()))
+            for row, prefix in unheld:
+                extent = AnswerExtent.of(prefix)
+                self.index.update(row, holder=table.holder_number(name), **extent_columns(extent))
             with suppress(ReplicaDiedError):
-                await member.replica.take([prefix for _, prefix in found])
+                await handle.replica.take([prefix for _, prefix in unheld])
 
-    async def take_stock(self, *, replay: bool) -> int:
-        """Makes the index agree with the replicas. It cuts the tokens of lost weights, and counts them."""
-        index, table, versions = self.index, self.table, self._tracker.versions
-        kept = versions.kept
-        lost = table.rows((table["holder"] == 0) & index.whose_first_version(lambda first: first not in kept))
-        cut = int(table["tokens"][lost].sum())
-        index.remove(lost, "lost_weights")
-        # Only a replica can cut a call, or store that it was delivered after its pack was written.
-        delivered = table.rows_of(self._deliveries)
-        delivered = delivered[~table["delivered"][delivered] & (table["holder"][delivered] == 0)]
-        table.set(delivered, delivered=True)
-        owners, drawn_by, _ = self._archive.spans(table)
-        # One that cannot be read now is cut when a request gets it.
-        await self.bring_back(
-            await self.read(np.union1d(owners[~mapped(drawn_by, kept.__contains__)], delivered))
-        )
+    # Restarts
 
-        found = await self._members.ask_all(lambda replica: replica.inventory(kept))
-        entries = [entry for one in found for entry in one.entries]
-        is_missing = np.isin(table["holder"], [table.holder_number(one.holder) for one in found])
+    async def reconcile(self, *, replay: bool) -> int:
+        """Prepares all calls for a new start of the gateway or its clients. Returns how many tokens it cut.
+
+        It cuts off the tokens of lost weights, rebuilds the index from what the replicas hold, and frees each
+        call for a retry, or with `replay` for any request with its key. No request may be running.
+        """
+        index = self.index
+        table = self.table
+        versions = self._tracker.versions
+        usable = versions.usable
+        tokens_cut = await self._prepare_packed_calls(usable)
+
+        inventories = await self._replicas.ask_all(lambda replica: replica.inventory(usable))
+        entries = [entry for inventory in inventories for entry in inventory.entries]
+        # A call that its holder has not listed has no token left.
+        answered = [table.holder_number(inventory.holder) for inventory in inventories]
+        is_missing = np.isin(table["holder"], answered)
         is_missing[table.rows_of(entry.call_id for entry in entries)] = False
         index.remove(table.rows(is_missing), "lost_weights")
         self._put(entries)
         index.reopen(table.rows(), versions, replay=replay)
-        self._tell_freed()
-        index.remove_older_twins()
+        self._wake_waiters()
+
+        index.remove_duplicates()
         if replay and (biased := index.remove_begun_after_a_cut(np.isnan(table["ended"]))):
             log.warning("%d whole calls are generated again: they began beside one that was cut", biased)
         await self.release()
-        index.counts["tokens", "of_lost_weights"] += (cut := cut + sum(one.tokens_cut for one in found))
-        return cut
+        tokens_cut += sum(inventory.tokens_cut for inventory in inventories)
+        index.counts["tokens", "of_lost_weights"] += tokens_cut
+        return tokens_cut
 
-    def _put(self, entries: list[Entry]) -> None:
+    async def _prepare_packed_calls(self, usable: set[int]) -> int:
+        """Removes the packed calls that began under lost weights, and returns how many tokens they had.
+
+        A pack never changes. So a replica is given each packed call that must be cut back, or that was
+        delivered after its pack was written. A call that cannot be read now is cut when a request gets it.
+        """
+        table = self.table
+        is_lost = self.index.began_under(lambda version: version not in usable)
+        lost = table.rows((table["holder"] == 0) & is_lost)
+        tokens = int(table["tokens"][lost].sum())
+        self.index.remove(lost, "lost_weights")
+
+        delivered = table.rows_of(self._deliveries)
+        newly_delivered = delivered[~table["delivered"][delivered] & (table["holder"][delivered] == 0)]
+        table.set(newly_delivered, delivered=True)
+        rows, versions, _ = self._archive.tokens_by_version(table)
+        to_be_cut = rows[~map_distinct(versions, usable.__contains__)]
+        await self.give_to_a_replica(await self.read_packed(np.union1d(to_be_cut, newly_delivered)))
+        return tokens
+
+    def _put(self, entries: list[IndexEntry]) -> None:
+        """Puts replicas' entries into the index, with the deliveries that the store has not heard of."""
         for entry in entries:
             entry.delivered |= entry.call_id in self._deliveries
         self.index.put(entries)
 
     async def recover(self, name: str, *, is_last_try: bool) -> bool:
-        """Hands what is durable of a dead replica's calls to the others. Returns whether that is done."""
-        index, table, versions = self.index, self.table, self._tracker.versions
-        async with self.rearranging:
+        """Gives the live replicas what is durable of the calls of the dead replica `name`.
+
+        Returns False, with nothing changed, if that fails and is to be tried again. On the last try, a
+        failure instead drops the calls that are in no pack.
+        """
+        index = self.index
+        table = self.table
+        versions = self._tracker.versions
+        async with self.placement_lock:
             dead = table.holder_number(name)
-            lost = table.call_ids(table.rows(table["holder"] == dead))
+            call_ids = table.call_ids(table.rows(table["holder"] == dead))
             try:
-                assignment = await self._storage.recover(name, self._members.captures, lost)
+                assignment = await self._storage.recover(name, self._replicas.captures, call_ids)
             except CheckpointError as error:  # Another replica may have died with this one.
                 if not is_last_try:
                     return False
                 log.warning("the calls of %s could not be recovered: %s", name, error)
                 assignment = {}
-            for row, holder in zip(table.find(assignment).tolist(), assignment.values(), strict=True):
-                if row >= 0:
-                    table.set(row, holder=table.holder_number(holder))
-            rows = table.rows(table["holder"] == dead)
-            index.resize(packed := rows[table["pack"][rows] > 0], holder=0, packing=0)
-            await self.bring_back(await self.read(packed))
-            found = await self._members.ask_all(lambda replica: replica.inventory(versions.kept, lost))
-            entries = {entry.call_id: entry for one in found for entry in one.entries}
-            # A call whose new holder has died too waits for the recovery of that one.
-            settled = [0, dead, *(table.holder_number(one.holder) for one in found)]
-            rows = table.rows_of(set(lost) - entries.keys())
-            index.remove(rows[np.isin(table["holder"][rows], settled)], None)
-            # A report may have removed some meanwhile, and those must not come back.
-            rows = table.rows_of(entries)
-            self._put([entries.pop(call_id) for call_id in table.call_ids(rows)])
+            self._set_holders(assignment)
+
+            # A call that the dead replica had not saved may still be in the pack that it came from.
+            unassigned = table.rows(table["holder"] == dead)
+            packed = unassigned[table["pack"][unassigned] > 0]
+            index.update(packed, holder=0, packing=0)
+            await self.give_to_a_replica(await self.read_packed(packed))
+
+            inventories = await self._replicas.ask_all(
+                lambda replica: replica.inventory(versions.usable, call_ids)
+            )
+            recovered = {entry.call_id: entry for inventory in inventories for entry in inventory.entries}
+            # The other calls are gone, unless their new holder has died too, and so has its own recovery.
+            answered = [table.holder_number(inventory.holder) for inventory in inventories]
+            missing = table.rows_of(set(call_ids) - recovered.keys())
+            index.remove(missing[np.isin(table["holder"][missing], [0, dead, *answered])], None)
+
+            # A trainer's report may have removed some calls meanwhile. Those are released, and not put back.
+            rows = table.rows_of(recovered)
+            self._put([recovered.pop(call_id) for call_id in table.call_ids(rows)])
             is_replayable = table["is_replayable"][rows]
             index.reopen(rows[is_replayable], versions, replay=True)
             index.reopen(rows[~is_replayable], versions, replay=False)
-            self._tell_freed()
-            await self.release((entry.holder, call_id) for call_id, entry in entries.items())
+            self._wake_waiters()
+            await self.release((entry.holder, call_id) for call_id, entry in recovered.items())
         return True
 
     # Expiry
 
-    async def count_tokens(self) -> Counter[int]:
-        """How many tokens of each version the calls have."""
-        _, drawn_by, tokens = self._archive.spans(self.table)
-        counts = Counter(dict(enumerate(np.bincount(drawn_by, tokens).astype(int).tolist())))
-        return sum(await self._members.ask_all(lambda replica: replica.count_tokens()), +counts)
-
-    def forget(self, versions: set[int]) -> None:
-        """These versions are lost for good. Call `release` once the replicas know that."""
+    def drop_versions(self, versions: set[int]) -> None:
+        """Drops the calls of versions that a catch-up has given up. `release` once the replicas know that."""
         table = self.table
+        # A whole call that ended under such a version must be sent again, so it counts as one that was cut.
         self.index.remove_begun_after_a_cut((table["tokens"] > 0) & np.isin(table["newest"], list(versions)))
-        self.index.forget(versions)
+        self.index.remove_begun_under(versions)
         self.order.end()
 
-    async def expire(self, updates: int, spared: Container[int] = ()) -> None:
-        """Removes the keys that are too old, or began over `updates` ago in a version that is not spared."""
-        index, table, versions = self.index, self.table, self._tracker.versions
-        index.remove_keys_of(
-            table.rows(table["began"] < time.time() - self._settings.keep_seconds), "seconds"
+    async def expire(self, max_age: int, exempt: Container[int] = ()) -> None:
+        """Removes the keys of the calls that are past the user's limits, or are of another model.
+
+        Args:
+            max_age: A call expires if more weight updates than this have passed since its first token.
+            exempt: The versions whose calls do not expire for that reason.
+        """
+        index = self.index
+        table = self.table
+        versions = self._tracker.versions
+        is_too_old = table["began"] < time.time() - self._settings.keep_seconds
+        index.remove_keys_of(table.rows(is_too_old), "seconds")
+        is_of_another_model = index.began_under(lambda version: version < versions.first_version)
+        index.remove_keys_of(table.rows(is_of_another_model), "lost_weights")
+        is_stale = index.began_under(
+            lambda version: versions.age(version) > max_age and version not in exempt
         )
-        is_lost = index.whose_first_version(lambda first: first < versions.first_version)
-        index.remove_keys_of(table.rows(is_lost), "lost_weights")
-        is_old = index.whose_first_version(
-            lambda first: versions.age(first) > updates and first not in spared
-        )
-        index.remove_keys_of(table.rows(is_old), "versions")
+        index.remove_keys_of(table.rows(is_stale), "versions")
         index.shrink(self._settings.keep_bytes, MAX_BYTES_IN_MEMORY)
-        index.tidy()
+        index.compact()
         await self.release()
 
     async def forget_deliveries(self) -> None:
-        """Call it now and then while saves succeed. A pack says itself which of its calls were delivered."""
+        """Shortens the file of deliveries. Call it now and then, but only while saves succeed.
+
+        A pack records which of its calls were delivered, so the file is needed only for calls in memory. Each
+        stays for one more round, since the last checkpoint may still hold a call that has just left memory.
+        """
         in_memory = set(self.table.call_ids(self.table.rows(self.table["holder"] > 0)))
         await self._deliveries.keep_only(self._were_in_memory | in_memory)
         self._were_in_memory = in_memory
 
 
-def _show_retry(call_ids: list[str], replica: ReplicaInterface) -> Awaitable[None]:
+def _announce_retry(call_ids: list[str], replica: ReplicaInterface) -> Awaitable[None]:
     return replica.show_retry(call_ids)

@@ -1,8 +1,8 @@
 """Makes replayed answers return in the order in which they first finished.
 
-An asynchronous trainer builds each batch from the answers that finish first. In a catch-up, the stored answers
-could all return at once, and the trainer would then make other batches than before. It would not rebuild its
-lost weights. So `ReportHandler` gives each finished call a place, and its reply waits here for its turn.
+An asynchronous trainer builds each batch from the answers that finish first. In a catch-up, the stored
+answers could all return at once. The trainer would then make other batches than before, and would not rebuild
+its lost weights. So `ReportHandler` gives each finished call a place, and its reply waits here for its turn.
 """
 
 import asyncio

@@ -14,8 +14,8 @@ from contextlib import suppress
 from rl_checkpoint import config
 from rl_checkpoint.gateway.archive import in_thread
 from rl_checkpoint.gateway.control import Control
-from rl_checkpoint.gateway.replica_set import ReplicaHandle
 from rl_checkpoint.gateway.replica import Replica
+from rl_checkpoint.gateway.replica_set import ReplicaHandle
 from rl_checkpoint.gateway.server import Server
 from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, TRAFFIC_LOG, GatewaySettings
 from rl_checkpoint.gateway.storage import Storage

@@ -2,9 +2,12 @@
 
 The gateway has one watcher for all its servers, and an engine that talks to a server has its own.
 
-Invariant: a request that makes a server compute, which we call a *probe*, is sent only beside a request of
-the user's. A trainer may have put the server to sleep without telling us, and any such request would then
-crash it. Reports make no server compute, so they are asked for at any time.
+A *report* is what a server says of itself, such as its start time and its label for its weights. A *probe* is
+a request of our own that makes the server generate or score tokens, as a fingerprint needs.
+
+Invariant: the watcher polls only for reports, and sends no probe unless it is asked to. A trainer may have
+put a server to sleep without telling us, and a probe would then crash it. So callers ask for probes when a
+request of the user's is about to be sent anyway.
 """
 
 import asyncio

@@ -1,3 +1,5 @@
+"""Which stored calls a restarted job finds again, and which it begins anew."""
+
 import shutil
 
 import pytest

@@ -1,3 +1,5 @@
+"""What the `Saver` does when its saves fail."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +23,8 @@ def saving(*outcomes):
 
 
 def test_it_warns_once_for_each_outage_and_saves_at_the_end():
-    warnings, full = [], StorageError("the disk is full")
+    warnings = []
+    full = StorageError("the disk is full")
     with Saver(saving(full, full, 0, 2, 0), NEVER, warnings.append) as saver:
         assert [saver.request().result() for _ in range(4)] == [False, False, True, False]
     assert saver.error is None and len(warnings) == 2

@@ -12,7 +12,9 @@ class NoisyModel:
     """Token `t` has the log-prob `-t / 100 - drift`, give or take `noise`."""
 
     def __init__(self, noise, drift=0.0):
-        self.noise, self.drift, self.random = noise, drift, np.random.default_rng(0)
+        self.noise = noise
+        self.drift = drift
+        self.random = np.random.default_rng(0)
 
     async def score(self, ids):
         return list(self.random.laplace(-np.array(ids) / 100 - self.drift, self.noise))
@@ -44,5 +46,6 @@ def test_noise_above_the_least_distance_is_not_taken_for_other_weights():
     ],
 )
 def test_a_drift_counts_if_it_is_well_over_the_noise_of_the_noisier_side(noises, drift, differs):
-    first, second = fingerprint(NoisyModel(noises[0])), fingerprint(NoisyModel(noises[1], drift))
+    first = fingerprint(NoisyModel(noises[0]))
+    second = fingerprint(NoisyModel(noises[1], drift))
     assert first.differs(second) == differs
