@@ -47,7 +47,7 @@ class TrainerCheckpoint(NamedTuple):
     """A digest of each part of what makes the job the same job, if the trainer gives it."""
 
 
-class _ServedStep(NamedTuple):
+class _ServingReport(NamedTuple):
     """A report that the servers hold the weights of `step`, which have the gateway's `version`."""
 
     step: int
@@ -70,7 +70,7 @@ class TrainerSteps:
         self._catch_up = CatchUp(record, limit, count_overlap)
         self._step_of: dict[int, int] = {}
         """The step of each version that was reported or restored."""
-        self._unjudged: list[_ServedStep] = []
+        self._unjudged: list[_ServingReport] = []
         """The reports that `CatchUp` has not been given yet."""
         self._covered_by_save: tuple[Entry, ...] = ()
         """The log's entries that the last save has covered, for a trainer that restores the one before it."""
@@ -127,7 +127,7 @@ class TrainerSteps:
             for version in self._versions_of_last_step():
                 self._set_step_of(version, step - 1)
         self._set_step_of(versions.version, step)
-        self._unjudged.append(_ServedStep(step, versions.version, names))
+        self._unjudged.append(_ServingReport(step, versions.version, names))
         self.step = step
         self.is_reporting = True
 
@@ -275,7 +275,7 @@ class TrainerSteps:
         tracker.template = self._catch_up.template or tracker.template
         self._step_of[versions.version] = restored_step
         if restored_step in lost_steps:  # The last catch-up saved this step, and died before it was judged.
-            self._unjudged.append(_ServedStep(restored_step, versions.version, self._listed_by_early_save))
+            self._unjudged.append(_ServingReport(restored_step, versions.version, self._listed_by_early_save))
 
     def _warn_of_lost_tokens(self, step: int, tokens: Counter[int], *, is_known: bool) -> None:
         versions = self._tracker.versions
@@ -415,7 +415,7 @@ class TrainerSteps:
         self._catch_up.saved(StepLog.from_stored(stored["log"]), stored["logged_step"])
         self._tracker.template = self._catch_up.template or self._tracker.template
         self._step_of = dict(stored["step_of"])
-        self._unjudged = [_ServedStep(*report) for report in stored["unjudged"]]
+        self._unjudged = [_ServingReport(*report) for report in stored["unjudged"]]
         self._covered_by_save = tuple(map(Entry.from_stored, stored["earlier"]))
         self._first_released = stored["released_from"]
         self._listed_by_early_save = stored["saved_early"]
