@@ -1,154 +1,222 @@
-"""The text that a server makes of an answer's tokens: what it skips, and where it stops.
+"""Turns an answer's token ids into the same text that vLLM or SGLang would have sent.
 
-We need it only where one upstream request has not seen the whole answer. The server's own tokenizer decodes.
+Usually the gateway passes the server's own text on. But when an answer is cut and continued in a second
+request, neither request has seen all of it. The gateway must then drop special tokens and find stop strings
+by the server's rules. It has no tokenizer, so it decodes through the server's tokenizer routes.
+`TextBoundary` and the chat route use these classes.
 """
 
 from abc import ABC, abstractmethod
 
-from rl_checkpoint.gateway.caller import Caller
+from rl_checkpoint.gateway.caller import UpstreamCaller
 from rl_checkpoint.gateway.outputs import SampleSpec
-from rl_checkpoint.gateway.traits import Traits
+from rl_checkpoint.gateway.traits import ServerTraits
 from rl_checkpoint.wire import tokenizer
 from rl_checkpoint.wire.streams import BROKEN_CHARACTER, unfinished_match
 
-_MOST_HELD = 8
-"""How many tokens we look back for the end of a whole character."""
+LOGPROB_CONTEXT_TOKENS = 4
+"""To give the text of a token that holds part of a character, vLLM looks at this many tokens before it."""
+_MAX_HELD_TOKENS = 8
+"""How many tokens we look back for the end of the last complete character."""
 
 
 class AnswerText(ABC):
-    """Each method takes the ids of an answer from its beginning."""
+    """One server's rules for the text of one sample.
 
-    def __init__(self, caller: Caller, spec: SampleSpec) -> None:
+    In every method, `ids` are the answer's token ids from its first token on, without the prompt. Any method
+    that decodes raises `HTTPStatusError` if the server refuses to.
+    """
+
+    def __init__(self, caller: UpstreamCaller, spec: SampleSpec) -> None:
         self._post = caller.json
-        self._traits = Traits(caller)
+        self._traits = ServerTraits(caller)
         self._spec = spec
         self._lead_lengths: dict[bool, int] = {}
+        """The length of the text of the prompt's last token, with and without special tokens skipped."""
 
     @abstractmethod
-    async def _decode(self, ids: list[int], *, skips: bool) -> str: ...
+    async def _decode(self, ids: list[int], *, skip_special: bool) -> str:
+        """Decodes exactly these ids on the server.
 
-    async def decoded(self, ids: list[int], *, skips: bool | None = None) -> str:
-        """It decodes after the prompt's last token, since some tokenizers drop a space at the start."""
-        skips = self._spec.skips_special_tokens if skips is None else skips
-        lead = self._spec.ids[-1:].tolist()
-        if skips not in self._lead_lengths:
-            self._lead_lengths[skips] = len(await self._decode(lead, skips=skips))
-        return (await self._decode(lead + ids, skips=skips))[self._lead_lengths[skips] :]
+        Args:
+            ids: Any token ids.
+            skip_special: Whether to leave out the text of special tokens.
 
-    @abstractmethod
-    async def is_unsettled(self, ids: list[int]) -> bool:
-        """Whether the answer ends inside a character, or inside what may become a stop string."""
+        Returns:
+            The text.
+        """
 
     @abstractmethod
-    async def stop_at_end(self, ids: list[int], *, has_end_token: bool) -> str | None:
-        """The stop string that the last token completes."""
+    async def ends_ambiguously(self, ids: list[int]) -> bool:
+        """Tells whether the next token could change the meaning of the text so far.
+
+        Args:
+            ids: The answer so far.
+
+        Returns:
+            Whether the text ends inside a multi-byte character, or inside what may become a stop string.
+        """
 
     @abstractmethod
-    async def final(self, ids: list[int], reason: str | None, matched: str | int | None) -> str:
-        """The text of an answer that has ended for that reason, at that stop string or token."""
+    async def completed_stop_string(self, ids: list[int], *, has_end_token: bool) -> str | None:
+        """Finds the stop string at which the server would end the answer now.
 
-    def shown_ids(self, ids: list[int], reason: str | None, matched: str | int | None) -> list[int]:
-        """They leave out an end token whose text the client does not get."""
-        hides_last = reason == "stop" and not isinstance(matched, str) and not self._spec.keeps_stop
+        Args:
+            ids: The answer, with its newest token.
+            has_end_token: Whether that token is an end-of-sequence token or a stop token.
+
+        Returns:
+            The stop string that the newest token completes, or None.
+        """
+
+    @abstractmethod
+    async def final_text(self, ids: list[int], reason: str | None, matched: str | int | None) -> str:
+        """Makes the text of a finished answer.
+
+        Args:
+            ids: The whole answer.
+            reason: Its finish reason.
+            matched: The stop string or the stop token at which it ended, if any.
+
+        Returns:
+            The text that the server would have sent in an uninterrupted reply.
+        """
+
+    async def decode(self, ids: list[int], *, skip_special: bool | None = None) -> str:
+        """Returns the answer's text. By default it skips special tokens if the client's request does."""
+        if skip_special is None:
+            skip_special = self._spec.skip_special_tokens
+        # Some tokenizers drop a space at the start of a text, so the prompt's last token goes in front.
+        lead = self._spec.prompt_ids[-1:].tolist()
+        if skip_special not in self._lead_lengths:
+            self._lead_lengths[skip_special] = len(await self._decode(lead, skip_special=skip_special))
+        text = await self._decode(lead + ids, skip_special=skip_special)
+        return text[self._lead_lengths[skip_special] :]
+
+    def _visible_ids(self, ids: list[int], reason: str | None, matched: str | int | None) -> list[int]:
+        """Returns the ids without a final end token whose text the client does not get."""
+        hides_last = reason == "stop" and not isinstance(matched, str) and not self._spec.include_stop_text
         return ids[:-1] if hides_last else ids
 
-    def _cut_at(self, text: str, stop: str, start: int) -> str:
-        end = text.find(stop, max(start, 0))
-        return text if end < 0 else text[: end + len(stop) * self._spec.keeps_stop]
+    def _cut_at_stop_string(self, text: str, stop: str, search_from: int) -> str:
+        start = text.find(stop, max(search_from, 0))
+        if start < 0:
+            return text
+        return text[: start + len(stop)] if self._spec.include_stop_text else text[:start]
 
 
 class VLLMText(AnswerText):
-    """vLLM gives no text while a character is incomplete, and looks for stop strings in the text it gives."""
+    """vLLM holds text back while a character is incomplete, and finds stop strings in the text it emits."""
 
-    async def without_skipped(self, ids: list[int], text: str | None = None) -> list[int]:
-        """`text` is their decoding, if the caller has it."""
-        if not self._spec.skips_special_tokens:
-            return ids
-        text = await tokenizer.decode_on_vllm(self._post, ids) if text is None else text
-        tags = await tokenizer.tags_in(self._post, text) & set(ids)
-        special = {token for token in tags if await self._traits.is_special(token)}
-        return [token for token in ids if token not in special]
+    async def ends_ambiguously(self, ids: list[int]) -> bool:
+        text = await self.decode(ids)
+        return text.endswith(BROKEN_CHARACTER) or unfinished_match(text, self._spec.stop_strings) > 0
 
-    async def _decode(self, ids: list[int], *, skips: bool) -> str:
-        text = await tokenizer.decode_on_vllm(self._post, ids)
-        if skips and len(kept := await self.without_skipped(ids, text)) < len(ids):
-            return await tokenizer.decode_on_vllm(self._post, kept)
-        return text
-
-    async def _given(self, ids: list[int]) -> str:
-        for held in range(min(_MOST_HELD, len(ids)) + 1):
-            if not (text := await self.decoded(ids[: len(ids) - held])).endswith(BROKEN_CHARACTER):
-                break
-        return text.rstrip(BROKEN_CHARACTER)
-
-    async def is_unsettled(self, ids: list[int]) -> bool:
-        text = await self.decoded(ids)
-        return text.endswith(BROKEN_CHARACTER) or unfinished_match(text, self._spec.stops) > 0
-
-    async def stop_at_end(self, ids: list[int], *, has_end_token: bool) -> str | None:
+    async def completed_stop_string(self, ids: list[int], *, has_end_token: bool) -> str | None:
         spec = self._spec
-        if not spec.stops or len(ids) <= spec.min_tokens or (has_end_token and not spec.keeps_stop):
+        if not spec.stop_strings or len(ids) <= spec.min_tokens:
             return None
-        searched, text = len(await self._given(ids[:-1])), await self._given(ids)
-        starts = {stop: text.find(stop, max(0, searched - len(stop) + 1)) for stop in spec.stops}
+        if has_end_token and not spec.include_stop_text:
+            return None
+        # A match must reach into the newest token's text. Of several, the one that ends first wins.
+        old_length = len(await self._emitted_text(ids[:-1]))
+        text = await self._emitted_text(ids)
+        starts = {stop: text.find(stop, max(0, old_length - len(stop) + 1)) for stop in spec.stop_strings}
         found = [stop for stop, start in starts.items() if start >= 0]
         return min(found, key=lambda stop: starts[stop] + len(stop), default=None)
 
-    async def final(self, ids: list[int], reason: str | None, matched: str | int | None) -> str:
-        text = await self._given(self.shown_ids(ids, reason, matched))
+    async def final_text(self, ids: list[int], reason: str | None, matched: str | int | None) -> str:
+        text = await self._emitted_text(self._visible_ids(ids, reason, matched))
         if not isinstance(matched, str):
             return text
-        return self._cut_at(text, matched, len(await self._given(ids[:-1])) - len(matched) + 1)
+        old_length = len(await self._emitted_text(ids[:-1]))
+        return self._cut_at_stop_string(text, matched, old_length - len(matched) + 1)
 
     async def final_ids(self, ids: list[int], reason: str | None, matched: str | int | None) -> list[int]:
-        """Ids that spell the final text. A token in which the stop string begins is spelled anew."""
-        if not isinstance(matched, str):
-            return await self.without_skipped(self.shown_ids(ids, reason, matched))
-        text, kept = await self.final(ids, reason, matched), list(ids)
-        while not text.startswith(spelled := await self.decoded(kept)) or spelled.endswith(BROKEN_CHARACTER):
-            if not kept:
-                break
-            kept.pop()
-        rest = await tokenizer.encode_fragment(self._post, text[len(spelled) :]) if text != spelled else []
-        return await self.without_skipped(kept) + rest
+        """Returns ids that decode to exactly `final_text`, for vLLM's derender route, which takes only ids.
 
-    async def name_of(self, token: int, before: list[int]) -> str:
-        """A token's text in the log-probs. One that completes a character has the whole character."""
+        If a stop string begins in the middle of a token, the text before it is tokenized anew.
+        """
+        if not isinstance(matched, str):
+            return await self.without_skipped_tokens(self._visible_ids(ids, reason, matched))
+        text = await self.final_text(ids, reason, matched)
+        kept = list(ids)
+        kept_text = await self.decode(kept)
+        while kept and (not text.startswith(kept_text) or kept_text.endswith(BROKEN_CHARACTER)):
+            kept.pop()
+            kept_text = await self.decode(kept)
+        tail = (
+            [] if text == kept_text else await tokenizer.encode_fragment(self._post, text[len(kept_text) :])
+        )
+        return await self.without_skipped_tokens(kept) + tail
+
+    async def without_skipped_tokens(self, ids: list[int], text: str | None = None) -> list[int]:
+        """Drops the special tokens, if the request skips them. Pass the ids' decoding as `text` if known."""
+        if not self._spec.skip_special_tokens:
+            return ids
+        if text is None:
+            text = await tokenizer.decode_on_vllm(self._post, ids)
+        candidates = await tokenizer.tags_in(self._post, text) & set(ids)
+        special = {token for token in candidates if await self._traits.is_special_token(token)}
+        return [token for token in ids if token not in special]
+
+    async def logprob_text(self, token: int, before: list[int]) -> str:
+        """Returns the text under which vLLM lists `token` in its log-probs, after the tokens `before`.
+
+        A token that completes a character gets the whole character, and one that leaves it incomplete none.
+        """
 
         async def decode(*ids: int) -> str:
             return await tokenizer.decode_on_vllm(self._post, list(ids))
 
-        if not (alone := await decode(token)).endswith(BROKEN_CHARACTER):
-            return alone
-        for count in range(1, min(len(before), 4) + 1):
-            if not (text := await decode(*before[-count:], token)).endswith(BROKEN_CHARACTER):
-                whole = before[-count:]
-                while whole and (await decode(whole[-1])).endswith(BROKEN_CHARACTER):
-                    whole.pop()
-                return text.removeprefix(await decode(*whole))
+        text = await decode(token)
+        if not text.endswith(BROKEN_CHARACTER):
+            return text
+        for count in range(1, min(len(before), LOGPROB_CONTEXT_TOKENS) + 1):
+            context = before[-count:]
+            text = await decode(*context, token)
+            if not text.endswith(BROKEN_CHARACTER):
+                while context and (await decode(context[-1])).endswith(BROKEN_CHARACTER):
+                    context.pop()
+                return text.removeprefix(await decode(*context))
         return ""
+
+    async def _decode(self, ids: list[int], *, skip_special: bool) -> str:
+        # vLLM's route for decoding has no option to skip special tokens.
+        text = await tokenizer.decode_on_vllm(self._post, ids)
+        if skip_special and len(kept := await self.without_skipped_tokens(ids, text)) < len(ids):
+            return await tokenizer.decode_on_vllm(self._post, kept)
+        return text
+
+    async def _emitted_text(self, ids: list[int]) -> str:
+        """Returns the text that vLLM has emitted after these tokens, which ends at a complete character."""
+        for held in range(min(_MAX_HELD_TOKENS, len(ids)) + 1):
+            text = await self.decode(ids[: len(ids) - held])
+            if not text.endswith(BROKEN_CHARACTER):
+                break
+        return text.rstrip(BROKEN_CHARACTER)
 
 
 class SGLangText(AnswerText):
     """SGLang looks for stop strings in a text that has the special tokens, whatever `min_new_tokens` is."""
 
-    async def _decode(self, ids: list[int], *, skips: bool) -> str:
-        return await tokenizer.decode_on_sglang(self._post, ids, skips_special_tokens=skips)
-
-    async def is_unsettled(self, ids: list[int]) -> bool:
-        if (await self.decoded(ids)).endswith(BROKEN_CHARACTER):
+    async def ends_ambiguously(self, ids: list[int]) -> bool:
+        if (await self.decode(ids)).endswith(BROKEN_CHARACTER):
             return True
-        stops = self._spec.stops
-        return bool(stops) and any(
-            [unfinished_match(await self.decoded(ids, skips=skips), stops) for skips in (False, True)]
-        )
+        if not self._spec.stop_strings:
+            return False
+        texts = [await self.decode(ids, skip_special=skip_special) for skip_special in (False, True)]
+        return any(unfinished_match(text, self._spec.stop_strings) for text in texts)
 
-    async def stop_at_end(self, ids: list[int], *, has_end_token: bool) -> str | None:
-        if not (stops := self._spec.stops):
+    async def completed_stop_string(self, ids: list[int], *, has_end_token: bool) -> str | None:
+        if not self._spec.stop_strings:
             return None
-        text = await self.decoded(ids, skips=False)
-        return next((stop for stop in stops if stop in text), None)
+        text = await self.decode(ids, skip_special=False)
+        return next((stop for stop in self._spec.stop_strings if stop in text), None)
 
-    async def final(self, ids: list[int], reason: str | None, matched: str | int | None) -> str:
-        text = await self.decoded(self.shown_ids(ids, reason, matched))
-        return self._cut_at(text, matched, 0) if isinstance(matched, str) else text
+    async def final_text(self, ids: list[int], reason: str | None, matched: str | int | None) -> str:
+        text = await self.decode(self._visible_ids(ids, reason, matched))
+        return self._cut_at_stop_string(text, matched, 0) if isinstance(matched, str) else text
+
+    async def _decode(self, ids: list[int], *, skip_special: bool) -> str:
+        return await tokenizer.decode_on_sglang(self._post, ids, skips_special_tokens=skip_special)

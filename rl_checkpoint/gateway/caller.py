@@ -1,36 +1,38 @@
-"""The upstreams, as one client's request uses them: always with that client's headers."""
+"""Makes the small upstream requests that one client's request needs, with that client's headers.
 
-import asyncio
-import hashlib
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+To serve a generation, the gateway also asks the inference servers to tokenize, to render a chat, to decode
+and to describe themselves. It holds no key for those servers, so each such request carries the credential of
+the client that it is made for. The route handlers, `ServerTraits` and `AnswerText` send theirs through here.
+"""
+
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import numpy as np
 
 from rl_checkpoint.engines import DEFAULT_RETRIES
-from rl_checkpoint.gateway.answers import AnswerError, refusal
-from rl_checkpoint.gateway.suspects import Suspicion
-from rl_checkpoint.gateway.upstreams import MovedError, Needs, Upstreams
+from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal, suppress_unsupported
+from rl_checkpoint.gateway.suspects import CrashRecord
+from rl_checkpoint.gateway.upstreams import MovedError, RoutingNeeds, Upstreams
 from rl_checkpoint.wire import whole_replies
-from rl_checkpoint.wire.client import BROKEN, Answer, Client, Headers, Message, encoded, header, json_object
-from rl_checkpoint.wire.streams import Json, Stream
+from rl_checkpoint.wire.client import BROKEN, Answer, Client, Headers, Message, header, json_object
+from rl_checkpoint.wire.streams import Json
 
 T = TypeVar("T")
 
-_WITHOUT_WEIGHTS = ("/detokenize", "/tokenize", "/derender")
-_UNSUPPORTED = (400, 404, 405, 422, 501)
+_TOKENIZER_ROUTES = ("/detokenize", "/tokenize", "/derender")
+"""These routes do not run the model, so they work during a weight update too."""
 
 
-def suspicion_of(message: Message) -> Suspicion:
-    """For a request that is not recorded. It is known by its route and its body."""
-    body = message.body if message.value is None else encoded(message.value)
-    name = hashlib.blake2b(message.target.encode() + body, digest_size=16).hexdigest()
-    return Suspicion(name, shows_tokens=False)
+class UpstreamCaller:
+    """The upstream servers, as one client's request uses them.
 
-
-class Caller:
-    """`headers` go upstream. Calls are given only to requests with the same `owner`."""
+    Attributes:
+        upstreams: The replica's connection to the servers.
+        headers: The client's headers that go on to the servers.
+        credential: The client's Authorization header, or an empty string.
+        owner: The client's credential and scope. A stored call goes only to a request with the same owner.
+    """
 
     def __init__(self, upstreams: Upstreams, headers: Headers, owner: str = "") -> None:
         self.upstreams = upstreams
@@ -39,53 +41,66 @@ class Caller:
         self.owner = owner
 
     def header(self, name: str) -> str:
+        """Returns the client's header of this lower-case name, or an empty string."""
         return header(self.headers, name)
 
     def message(self, path: str, body: Json | None) -> Message:
+        """Returns a POST of `body` with the client's headers, or a GET if there is no body."""
         return Message.of(path, body, self.headers)
 
     async def probe(self, ask: Callable[[Client], Awaitable[T]]) -> T:
-        """Runs a probe on any upstream that serves the base model."""
+        """Runs `ask` with a client of any one server that serves the base model."""
         return await self.upstreams.probe(self.credential, ask)
-
-    def abort(self, root: str, stream: Stream) -> None:
-        """Ends a request that we have hung up on, in the background."""
-        if stream.abort and not stream.is_over:
-            task = asyncio.create_task(Client(self.upstreams.session, root, self.credential).abort(stream))
-            self.upstreams.aborting.add(task)
-            task.add_done_callback(self.upstreams.aborting.discard)
 
     async def answer(
         self,
         path: str,
         body: Json | None = None,
-        ids: np.ndarray | None = None,
+        prompt_ids: np.ndarray | None = None,
         model: str | None = None,
         *,
-        is_the_clients: bool = False,
+        is_client_input: bool = False,
     ) -> Answer:
-        """Sends it again if the reply breaks off, or is aborted. Any status but 200 raises `AnswerError`.
+        """Sends a request that is not streamed, and sends it again if its reply breaks off or is aborted.
 
-        A body that `is_the_clients`, or a text to tokenize, is suspected of killing servers. Our probes are
-        not, since every request needs them.
+        Args:
+            path: The route.
+            body: The JSON to post. Without one, the request is a GET.
+            prompt_ids: The request's prompt, which leads it to the server that has that prompt cached.
+            model: The model or LoRA adapter that the server must have.
+            is_client_input: Whether the client wrote the body. Such a request, like any text to tokenize, is
+                refused once two servers have died under it. The gateway's own probes are never refused,
+                since every request needs them.
+
+        Returns:
+            The reply, whose status is 200.
+
+        Raises:
+            HTTPStatusError: The server answered with another status, or no server gave a complete reply.
         """
         message = self.message(path, body)
-        suspicion = suspicion_of(message) if is_the_clients or path == "/tokenize" else None
+        crashes = CrashRecord.of_message(message) if is_client_input or path == "/tokenize" else None
+        is_tokenizer_route = path.endswith(_TOKENIZER_ROUTES)
         failures = 0
         while failures < DEFAULT_RETRIES:
-            # The tokenizer's routes work during an update too, so they wait only while no server is up.
-            waits = not (path.endswith(_WITHOUT_WEIGHTS) and self.upstreams.view.known())
-            with suppress(*BROKEN), _unless_none_answers(waits):
-                try:
-                    async with self.upstreams.request(
-                        message, Needs(waits, model, 0, ids), suspicion
-                    ) as response:
-                        answer = await Answer.read(response)
-                except MovedError:
-                    continue
+            # A request that needs weights waits for a server. A tokenizer's does so only while none is up.
+            waits = not (is_tokenizer_route and self.upstreams.view.known())
+            needs = RoutingNeeds(weights=waits, model=model, prompt_ids=prompt_ids)
+            try:
+                async with self.upstreams.request(message, needs, crashes) as response:
+                    answer = await Answer.read(response)
+            except MovedError:
+                continue
+            except BROKEN:
+                pass
+            except HTTPStatusError as error:
+                # If a request that did not wait has found every server gone, its next try waits for one.
+                if waits or not error.from_gateway or error.answer.status < 500:
+                    raise
+            else:
                 if answer.status != 200:
-                    raise AnswerError(answer)
-                if path.endswith(_WITHOUT_WEIGHTS) or not whole_replies.was_aborted([answer.body]):
+                    raise HTTPStatusError(answer)
+                if is_tokenizer_route or not whole_replies.was_aborted([answer.body]):
                     return answer
             failures += 1
         raise refusal(502, f"the replies to {path} keep breaking off")
@@ -94,47 +109,30 @@ class Caller:
         self,
         path: str,
         body: Json | None = None,
-        ids: np.ndarray | None = None,
+        prompt_ids: np.ndarray | None = None,
         model: str | None = None,
         *,
-        is_the_clients: bool = False,
+        is_client_input: bool = False,
     ) -> Json:
-        answer = await self.answer(path, body, ids, model, is_the_clients=is_the_clients)
-        if (value := json_object(answer.body)) is None:
+        """Like `answer`, but returns the reply's JSON object. Any other body raises a 502."""
+        answer = await self.answer(path, body, prompt_ids, model, is_client_input=is_client_input)
+        value = json_object(answer.body)
+        if value is None:
             raise refusal(502, f"the upstream's answer to {path} is not a JSON object")
         return value
 
     async def page(self, path: str) -> Json:
-        """A page that describes the upstreams. It is empty if they have no such page."""
+        """Returns a cached page about the servers, such as `/v1/models`. It is empty if they lack it."""
 
         async def read() -> Json:
-            with unless_unsupported():
+            with suppress_unsupported():
                 return await self.json(path)
             return {}
 
         try:
             return await self.upstreams.findings.get(path, read)
-        except AnswerError as error:  # Another client may be allowed to read it, so that is not remembered.
-            if error.is_ours or error.answer.status not in (403, 500):
+        except HTTPStatusError as error:
+            # Another client may be allowed to read the page, so this refusal is not cached.
+            if error.from_gateway or error.answer.status not in (403, 500):
                 raise
             return {}
-
-
-@contextmanager
-def unless_unsupported(*statuses: int) -> Iterator[None]:
-    """Suppresses an upstream's refusal that will last, whoever asks. `statuses` are further such ones."""
-    try:
-        yield
-    except AnswerError as error:
-        if error.is_ours or error.answer.status not in _UNSUPPORTED + statuses:
-            raise
-
-
-@contextmanager
-def _unless_none_answers(has_waited: bool) -> Iterator[None]:
-    """Suppresses the error of a request that found every server gone. Its next try waits for one."""
-    try:
-        yield
-    except AnswerError as error:
-        if has_waited or not error.is_ours or error.answer.status < 500:
-            raise

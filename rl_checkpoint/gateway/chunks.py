@@ -1,92 +1,79 @@
-"""Has a server send an answer in chunks of many tokens, where its client waits for the whole reply anyway.
+"""Sizes the chunks in which vLLM streams an answer whose client waits for the whole reply anyway.
 
-A chunk that ends an answer leaves the server at once, while any other waits there until it is full. To drop
-what waits, and draw it anew, would give an answer a second chance to end, and so favour short ones.
+The gateway always streams from the server, so that it can save tokens as they come. An event for each token
+is most of its CPU cost, so `ContinuedRunner` asks for many tokens in each event, by `stream_interval`.
 
-Invariant: what waits is never drawn anew. A request that we end is *flushed*: the server's abort sends what
-waits. What is lost with a server or with the gateway is drawn again with the same seed, on a server that keys
-its noise. A request for which either might fail gets no chunks.
+Chunks can bias the lengths of answers. A chunk that ends an answer leaves the server at once, while any other
+is buffered there until it is full. If buffered tokens were dropped and sampled afresh, the answer would get a
+second chance to end among them, which favours short answers.
+
+Invariant: buffered tokens are never sampled with fresh noise.
+
+- Before the gateway ends a request, it *flushes* it: it aborts the request by its id, which makes vLLM send
+  what is buffered.
+- Tokens that die with a server or with the gateway are sampled again with the same seed, on a server whose
+  noise depends only on the seed and the position. They come out the same, unless the weights have changed in
+  between. That one chunk then has a second chance to end, as far as the new weights choose other tokens.
+- A request for which either remedy might fail gets no chunks.
 """
 
-import asyncio
-from collections import defaultdict
-from contextlib import suppress
-
-import aiohttp
-
-from rl_checkpoint import config
-from rl_checkpoint.errors import EngineError
-from rl_checkpoint.wire.client import Client
 from rl_checkpoint.wire.probes import Chunking
 
-MOST_TOKENS = 256
-_SLOWER, _FASTER = 1.04, 1.004
-"""The steps by which a pace follows the chunks. It settles where nine in ten are faster, and the few requests
-at the end of a batch, which run faster, hardly move it."""
-_LATE = 2
+MAX_CHUNK_TOKENS = 256
+_SLOWER_STEP = 1.04
+_FASTER_STEP = 1.004
+"""The factors by which the estimate of a server's pace moves after a slower and after a faster chunk. The
+estimate settles where nine chunks in ten are faster. So the few requests at the end of a batch, which run
+faster, hardly move it."""
+_LATE_FACTOR = 2
 """A chunk is late if it takes this many times as long as it should."""
-_MOST_LATE = 2
-"""A request with this many late chunks in a row is sent again, for smaller ones. A pause makes only one."""
+_MAX_LATE_CHUNKS = 2
+"""After this many late chunks in a row, a request is sent again for smaller ones. A pause makes one late."""
 
 
-class Chunks:
-    """One replica's knowledge of the servers' paces, and its aborts that are under way."""
+class ChunkPacer:
+    """Chooses the chunk size of one upstream request, and learns the server's pace from its chunks.
 
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
-        self.paces: dict[str, float] = {}
-        """For each server, the seconds between two tokens of a request."""
-        self._unsent: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
-        self._sending: set[asyncio.Task[None]] = set()
+    Args:
+        paces: For each server, the estimated seconds per token of a request. All of a replica's pacers share
+            and update this dict.
+        chunking: What a probe has found: a first estimate of the pace, and the route that aborts.
+        root: The server's URL.
+        target_seconds: How long a chunk should take.
 
-    def abort(self, root: str, credential: str, path: str, request_id: str) -> None:
-        """It runs in the background. An update ends all requests at once, and they share one abort."""
+    Attributes:
+        chunk_tokens: How many tokens to ask for in each chunk.
+        abort_path: The route that flushes the request.
+        is_flushed: Whether the gateway has aborted the request to flush it. The client must not see that.
+    """
 
-        async def send() -> None:
-            request_ids = self._unsent.pop(where)
-            with suppress(EngineError):
-                client = Client(self._session, root, credential, config.SERVER_CONNECT_TIMEOUT)
-                await client.json(path, {"request_ids": request_ids})
-
-        if (where := (root, credential, path)) not in self._unsent:
-            self._sending.add(task := asyncio.create_task(send()))
-            task.add_done_callback(self._sending.discard)
-        self._unsent[where].append(request_id)
-
-    async def close(self) -> None:
-        for task in self._sending:
-            task.cancel()
-        await asyncio.gather(*self._sending, return_exceptions=True)
-
-
-class Chunked:
-    """One request on `root`, whose chunks should take `seconds`. Ask the server for `tokens` in each."""
-
-    def __init__(self, chunks: Chunks, chunking: Chunking, root: str, seconds: float) -> None:
-        self._chunks, self._abort_path, self._root, self._seconds = chunks, chunking.abort_path, root, seconds
-        pace = chunks.paces.setdefault(root, chunking.pace)
-        self.tokens = max(1, min(MOST_TOKENS, int(seconds / pace)))
+    def __init__(self, paces: dict[str, float], chunking: Chunking, root: str, target_seconds: float) -> None:
+        self._paces = paces
+        self.root = root
+        self._target_seconds = target_seconds
+        pace = paces.setdefault(root, chunking.pace)
+        self.chunk_tokens = max(1, min(MAX_CHUNK_TOKENS, int(target_seconds / pace)))
+        self.abort_path = chunking.abort_path
         self.is_flushed = False
-        """Whether we have aborted it, which its client must not see."""
-        self._came_at: float | None = None
-        self._late = 0
+        self._last_arrival: float | None = None
+        self._late_in_a_row = 0
 
-    def note(self, tokens: int, now: float) -> None:
-        """Call it for each piece that comes. The first has waited for a prefill, and so shows no pace."""
-        before, self._came_at = self._came_at, now
-        if before is None or tokens < self.tokens:
+    def observe(self, tokens: int, now: float) -> None:
+        """Updates the server's pace with a chunk of `tokens` tokens that has arrived at the time `now`."""
+        previous_arrival = self._last_arrival
+        self._last_arrival = now
+        # The first chunk has waited for a prefill, and a short one was sent early, so neither shows the pace.
+        if previous_arrival is None or tokens < self.chunk_tokens:
             return
-        paces, pace = self._chunks.paces, (now - before) / tokens
-        paces[self._root] *= _SLOWER if pace > paces[self._root] else 1 / _FASTER
-        self._late = self._late + 1 if self.tokens > 1 and pace * self.tokens > _LATE * self._seconds else 0
+        paces = self._paces
+        pace = (now - previous_arrival) / tokens
+        paces[self.root] *= _SLOWER_STEP if pace > paces[self.root] else 1 / _FASTER_STEP
+        is_late = self.chunk_tokens > 1 and pace * self.chunk_tokens > _LATE_FACTOR * self._target_seconds
+        self._late_in_a_row = self._late_in_a_row + 1 if is_late else 0
         if self.is_too_slow:
-            paces[self._root] = max(paces[self._root], pace)
+            paces[self.root] = max(paces[self.root], pace)
 
     @property
     def is_too_slow(self) -> bool:
-        return self._late >= _MOST_LATE
-
-    def flush(self, credential: str, request_id: str) -> None:
-        """Has the server send what waits, and end the request."""
-        self.is_flushed = True
-        self._chunks.abort(self._root, credential, self._abort_path, request_id)
+        """Whether the request should be flushed, and sent again with smaller chunks."""
+        return self._late_in_a_row >= _MAX_LATE_CHUNKS

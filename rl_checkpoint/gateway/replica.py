@@ -1,6 +1,14 @@
-"""A replica: it serves recorded requests, and holds their calls in its capture.
+"""A replica: the part of the gateway that generates recorded requests, and holds their calls in its capture.
 
-Invariant: every call that a request claims is settled with the control, however the request ends.
+The gateway has one `Control`, which owns the store and the index of calls, and one or more replicas. For each
+recorded request, `Replica.generating` does three things:
+
+1. It *claims* a call for each sample from the control: a stored call that matches the request, or a new one.
+2. It starts a `SampleRunner` for each, which begins with the stored tokens and generates the rest.
+3. When the request is over it *settles* the calls: it tells the control how they ended, which frees them.
+
+Invariant: every call that a request claims is settled, however the request ends. Otherwise the call would
+stay busy, and a retry would wait for it for ever.
 """
 
 import asyncio
@@ -17,24 +25,23 @@ import numpy as np
 from rl_checkpoint import Capture, Prefix, config
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import storage
-from rl_checkpoint.gateway.answers import AnswerError, refusal
-from rl_checkpoint.gateway.caller import Caller
+from rl_checkpoint.gateway.caller import UpstreamCaller
 from rl_checkpoint.gateway.control import Control
 from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, Entry, Extent, narrowed
-from rl_checkpoint.gateway.generation import Generation
+from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
 from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Lookup
 from rl_checkpoint.gateway.kept_calls import Claimed
 from rl_checkpoint.gateway.members import Activity, Interruption, Inventory
-from rl_checkpoint.gateway.outputs import Output
+from rl_checkpoint.gateway.outputs import SampleOutput, pieces_of, truncate_call
 from rl_checkpoint.gateway.packs import Pack, pack_of
-from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
-from rl_checkpoint.gateway.routes.whole import Whole
-from rl_checkpoint.gateway.sample import ContinuedSample, Sample
+from rl_checkpoint.gateway.replies import Generation
+from rl_checkpoint.gateway.routes.base import ContinuedHandler, RouteHandler
+from rl_checkpoint.gateway.routes.whole import WholeHandler
+from rl_checkpoint.gateway.sample import ContinuedRunner, SampleRunner
 from rl_checkpoint.gateway.settings import MAX_RUNNING, Settings
-from rl_checkpoint.gateway.stored_reply import cut_back, pieces_of
-from rl_checkpoint.gateway.traits import Traits
+from rl_checkpoint.gateway.traits import ServerTraits
 from rl_checkpoint.gateway.upstreams import Upstreams
-from rl_checkpoint.gateway.whole_sample import WholeSample
+from rl_checkpoint.gateway.whole_sample import WholeRunner
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire import vllm_chat
@@ -43,60 +50,70 @@ from rl_checkpoint.wire.streams import Piece, relabelled
 
 
 class Replica:
-    """`control` may be a proxy of the control's actor. It calls the methods from `show` on."""
+    """Generates the calls of the requests that one `GatewayServer` receives.
+
+    On Ray, `control` is a proxy of the control's actor, and the control calls the replica through one too. So
+    each method that the control uses is a coroutine, and takes only positional arguments that can be pickled.
+
+    Attributes:
+        counts: This replica's part of the status's `counts`.
+        is_closing: Set while the gateway stops. A connection that breaks then was not given up by its client.
+    """
 
     def __init__(self, capture: Capture, settings: Settings, control: Control) -> None:
-        self._capture, self._settings = capture, settings
-        self.control, self.fleet = control, control.fleet
+        self._capture = capture
+        self._settings = settings
+        self.control = control
+        self.fleet = control.fleet
         self._calls = control.calls
         self.counts: Counter[tuple[str, str]] = Counter()
         self.upstreams = Upstreams(capture.name, self.fleet, self.counts)
-        self._running: dict[str, Sample] = {}
-        self._generations: dict[str, Generation] = {}
-        """That of each running call."""
-        self._labels: dict[int, str] = {}
-        """The label that the servers last had after each number of updates."""
-        self._wanted = 0
         self.is_closing = False
-        """While it is set, a connection that breaks was not given up by its client."""
+        self._salt: bytes
+        """The store's secret for the hashes that find calls. It comes with the first view."""
+        self._running: dict[str, SampleRunner] = {}
+        self._generations: dict[str, Generation] = {}
+        """The request to which each running call belongs."""
+        self._admitted_samples = 0
+        """How many samples are running, or are still claiming their calls."""
         self._settling: set[asyncio.Task[None]] = set()
-        self._news = asyncio.Event()
-        """It wakes the calls that wait for a lost step."""
-        self._progress: object = None
-        self._step_deadline = 0.0
-        """When calls stop waiting, if the trainer stays at `_progress`. Those that come later share it."""
+        self._labels: dict[int, str] = {}
+        """For each number of updates since the first weights, the servers' newest label for those weights."""
+        self._state_changed = asyncio.Event()
+        """Wakes the calls that wait for the trainer to catch up with their step."""
+        self._trainer_progress: object = None
+        self._catch_up_deadline = 0.0
+        """When all calls stop waiting, if the trainer gets no further than `_trainer_progress`."""
 
-    def _hash(self, *parts: Any) -> "hashlib.blake2b":
-        return hashlib.blake2b(encoded(parts, "sorted"), digest_size=16, key=self._salt)
+    async def close(self) -> None:
+        """Waits for the last calls to be settled, and closes the connections. No request may follow."""
+        if self._settling:
+            await asyncio.wait(self._settling, timeout=config.CLOSE_TIMEOUT)
+        await self.upstreams.close()
 
-    def _lookups(self, exchange: Recorded) -> tuple[list[Lookup], IdempotencyKey | None]:
-        versions, credential, lookups = self.upstreams.view.versions, exchange.caller.owner, []
-        form = WHOLE if isinstance(exchange, Whole) else CONTINUED
-        # The `openai` and `anthropic` clients count their tries in this header.
-        is_retry = exchange.caller.header("x-stainless-retry-count") not in ("", "0")
-        for spec in exchange.specs:
-            key = self._hash(exchange.path, credential, versions.without_suffix(spec.model), spec.settings)
-            key.update(spec.ids.tobytes())
-            lookups.append(
-                Lookup(key.hexdigest(), narrowed(spec.seed), versions.version_of(spec.model), form, is_retry)
-            )
-        if not (name := exchange.caller.header("idempotency-key")):
-            return lookups, None
-        return lookups, IdempotencyKey(
-            self._hash(name, credential).hexdigest(), self._hash(exchange.path, exchange.body).hexdigest()
-        )
+    # Serving a request
 
     @asynccontextmanager
-    async def generating(self, exchange: Recorded) -> AsyncGenerator[Generation, None]:
-        """Claims a call for each sample, and generates them until the block ends."""
-        # No stored token is given out before the upstreams' weights are known to be those that drew it.
-        for model in {spec.model for spec in exchange.specs}:
-            await self.upstreams.serving(model, exchange.caller.credential)
-        if self._wanted + len(exchange.specs) > MAX_RUNNING:
+    async def generating(self, handler: RouteHandler) -> AsyncGenerator[Generation, None]:
+        """Claims a call for each sample of a prepared request, and generates them until the block ends.
+
+        Raises:
+            HTTPStatusError: No server can serve the model, the replica is at its limit of calls, or the
+                control refuses the claim.
+        """
+        # No stored token is given out before the servers' weights are known to be those that sampled it.
+        for model in {spec.model for spec in handler.specs}:
+            await self.upstreams.wait_for_servers(model, handler.caller.credential)
+        sample_count = len(handler.specs)
+        if self._admitted_samples + sample_count > MAX_RUNNING:
             raise refusal(429, f"the gateway is generating its limit of {MAX_RUNNING:,} calls")
         generation = Generation(self.upstreams, self._calls)
-        claiming = asyncio.create_task(self._claim(exchange, generation, *self._lookups(exchange)))
-        self._wanted += len(exchange.specs)
+        lookups = self._lookups(handler)
+        # Claiming and settling are tasks of their own, so that a client's hanging up cannot cut them short.
+        claiming = asyncio.create_task(
+            self._claim(handler, generation, lookups, self._idempotency_key(handler))
+        )
+        self._admitted_samples += sample_count
         try:
             await asyncio.shield(claiming)
             yield generation
@@ -105,136 +122,113 @@ class Replica:
                 generation.ending = Ending(given_up=not self.is_closing)
             raise
         finally:
-            self._settling.add(
-                task := asyncio.create_task(self._settle(claiming, generation, len(exchange.specs)))
+            settling = asyncio.create_task(self._settle(claiming, generation, sample_count))
+            self._settling.add(settling)
+            settling.add_done_callback(self._settling.discard)
+
+    def _hash(self, *parts: Any) -> "hashlib.blake2b":
+        return hashlib.blake2b(encoded(parts, "sorted"), digest_size=16, key=self._salt)
+
+    def _lookups(self, handler: RouteHandler) -> list[Lookup]:
+        """Returns what the control needs to find each sample's stored call."""
+        versions = self.upstreams.view.versions
+        form = WHOLE if isinstance(handler, WholeHandler) else CONTINUED
+        # The `openai` and `anthropic` clients count their tries in this header.
+        is_retry = handler.caller.header("x-stainless-retry-count") not in ("", "0")
+        lookups = []
+        for spec in handler.specs:
+            model = versions.without_suffix(spec.model)
+            key = self._hash(handler.path, handler.caller.owner, model, spec.key_settings)
+            key.update(spec.prompt_ids.tobytes())
+            lookups.append(
+                Lookup(key.hexdigest(), narrowed(spec.seed), versions.version_of(spec.model), form, is_retry)
             )
-            task.add_done_callback(self._settling.discard)
+        return lookups
+
+    def _idempotency_key(self, handler: RouteHandler) -> IdempotencyKey | None:
+        name = handler.caller.header("idempotency-key")
+        if not name:
+            return None
+        name_hash = self._hash(name, handler.caller.owner).hexdigest()
+        body_hash = self._hash(handler.path, handler.body).hexdigest()
+        return IdempotencyKey(name_hash, body_hash)
 
     async def _claim(
-        self, exchange: Recorded, generation: Generation, lookups: list[Lookup], ticket: IdempotencyKey | None
+        self,
+        handler: RouteHandler,
+        generation: Generation,
+        lookups: list[Lookup],
+        idempotency_key: IdempotencyKey | None,
     ) -> None:
-        generation.claimed = await self._calls.claim(self._capture.name, lookups, ticket)
-        for index, (spec, claimed) in enumerate(zip(exchange.specs, generation.claimed, strict=True)):
-            entry, moved, _ = claimed
-            output = Output(spec, index, entry.call_id)
-            if entry.extent is None:
-                self._capture.begin(entry.call_id, [], max_new_tokens=spec.limit, metadata=entry.metadata())
+        """Claims the samples' calls, puts them into the capture, and starts to generate them."""
+        generation.claimed = await self._calls.claim(self._capture.name, lookups, idempotency_key)
+        for index, (spec, claimed) in enumerate(zip(handler.specs, generation.claimed, strict=True)):
+            entry, moved_prefix, _ = claimed
+            if (
+                entry.extent is None
+            ):  # The call is new. Prompts are not stored, since a request brings its own.
+                self._capture.begin(
+                    entry.call_id, [], max_new_tokens=spec.max_tokens, metadata=entry.metadata()
+                )
             else:
-                if moved is not None:
-                    self._capture.resume(moved)
+                if moved_prefix is not None:  # The call was in a pack, or on another replica.
+                    self._capture.resume(moved_prefix)
                 self._capture.update(entry.call_id, metadata=entry.metadata())
-            self._start(generation, claimed, exchange, output)
+            self._start_sample(generation, claimed, handler, SampleOutput(spec, index, entry.call_id))
 
-    def _start(self, generation: Generation, claimed: Claimed, exchange: Recorded, output: Output) -> None:
-        def grown() -> None:
-            if exchange.streams:
-                generation.tell(output)
+    def _start_sample(
+        self, generation: Generation, claimed: Claimed, handler: RouteHandler, output: SampleOutput
+    ) -> None:
+        def on_progress() -> None:
+            if handler.is_streamed:
+                generation.mark_changed(output)
 
-        def over(task: asyncio.Task[None]) -> None:
-            output.is_over = True
-            generation.tell(output)
+        def on_done(task: asyncio.Task[None]) -> None:
+            output.is_done = True
+            generation.mark_changed(output)
 
         async def run() -> None:
             if claimed.entry.extent:
-                generation.held.add(output)
-                await self._resume(sample, exchange.caller.credential, claimed.turn)
-                generation.held.remove(output)
-                if output.pieces and not output.has_ended:
-                    grown()
-                    generation.on_break()  # The stream has begun, and must wait for another prefill.
-            await sample.run()
-            if sample.tokens_generated:
+                generation.held_back.add(output)
+                await self._resume(runner, handler.caller.credential, claimed.turn)
+                generation.held_back.remove(output)
+                if output.pieces and not output.has_finish_reason:
+                    on_progress()
+                    generation.on_break()  # The stream has begun, and must now wait for a prefill.
+            await runner.run()
+            if runner.tokens_generated:
                 self._capture.update(output.call_id, metadata={"ended": time.time()})
 
-        sample: Sample
-        if isinstance(exchange, Whole):
-            sample = WholeSample(self._capture, exchange, output, claimed.entry)
+        runner: SampleRunner
+        if isinstance(handler, WholeHandler):
+            runner = WholeRunner(self._capture, self._settings, handler, output, claimed.entry)
         else:
-            assert isinstance(exchange, Exchange)
-            sample = ContinuedSample(self._capture, exchange, output, claimed.entry)
-        sample.wake = grown
-        sample.on_break = lambda: generation.on_break()
-        sample.hides_aborts = self._settings.hide_aborts
-        sample.stall_seconds = self._settings.stall_seconds
-        sample.stream_every = self._settings.stream_every
-        self._running[output.call_id] = sample
+            assert isinstance(handler, ContinuedHandler)
+            runner = ContinuedRunner(self._capture, self._settings, handler, output, claimed.entry)
+        runner.on_progress = on_progress
+        runner.on_break = lambda: generation.on_break()  # The reply's writer sets that callback later.
+        self._running[output.call_id] = runner
         self._generations[output.call_id] = generation
         generation.tasks[output] = asyncio.create_task(run())
-        generation.tasks[output].add_done_callback(over)
+        generation.tasks[output].add_done_callback(on_done)
 
-    async def _resume(self, sample: Sample, credential: str, turn: int) -> None:
-        """Gives the sample its stored tokens, as far as their weights have led to the present ones."""
-        output, prefix = sample.output, self._capture.prefix(sample.output.call_id)
-        newest = int(prefix.policy_versions[-1])
-        was_lost = newest not in self.upstreams.view.versions.depths
-        await self._wait_for_step(sample, newest, credential)
-        if turn and self.upstreams.view.versions.stands(newest):
-            await self._calls.turn(turn)
-        sample.raise_if_failed()
-        versions = self.upstreams.view.versions
-        prefix, cut = self._cut(prefix, {*versions.depths, *versions.matched}) if was_lost else (prefix, 0)
-        pieces = pieces_of(prefix)
-        if was_lost or versions.matched:
-            pieces = [
-                piece._replace(version=piece.version and versions.now(piece.version)) for piece in pieces
-            ]
-        await sample.resume(self._with_present_labels(pieces))
-        self.counts.update({("tokens", "reused"): output.reused, ("tokens", "of_lost_weights"): cut})
-        if was_lost:  # The request may name the adapter of an earlier step than its call has reached.
-            spec = output.spec
-            model = versions.successor(spec.model, output.newest_version)
-            named = {name: model for name in ("model", "lora_path") if spec.body.get(name, "") == spec.model}
-            output.spec = dataclasses.replace(spec, model=model, body=spec.body | named)
-
-    def _with_present_labels(self, pieces: list[Piece]) -> list[Piece]:
-        """A restarted trainer may count its labels from 1 again, so a stored one could name other weights."""
-        versions, labels = self.upstreams.view.versions, {}
-        for version, label in dict.fromkeys((piece.version, piece.label) for piece in pieces):
-            depth = None if version is None else versions.depths.get(version)
-            if label and depth is not None and self._labels.get(depth, label) != label:
-                labels[label] = self._labels[depth]
-        return [relabelled(piece, labels) for piece in pieces] if labels else pieces
-
-    async def _wait_for_step(self, sample: Sample, version: int, credential: str) -> None:
-        """Waits while that version is pending, unless the trainer takes too long over one step."""
-        while version in (versions := self.upstreams.view.versions).pending:
-            sample.raise_if_failed()
-            if (progress := (versions.version, versions.saved, versions.pending)) != self._progress:
-                self._progress = progress
-                self._step_deadline = time.monotonic() + self._settings.catch_up_wait
-            if time.monotonic() >= (deadline := self._step_deadline):
-                return
-            news = self._news
-            # This has the newest weights' fingerprint taken, which only a request may cause.
-            await self.upstreams.serving(versions.newest_adapter or None, credential)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(deadline - time.monotonic(), config.UPSTREAM_POLL_UP)):
-                    await news.wait()
-
-    def _tell_news(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
-
-    def _cut(self, prefix: Prefix, versions: set[int]) -> tuple[Prefix, int]:
-        """Cuts a call at its first token of any other version. Returns it, and how many tokens went."""
-        drawn = prefix.policy_versions.tolist()
-        if lost := set(drawn) - versions:
-            cut_back(self._capture, prefix.call_id, drawn.index(min(lost)))
-            prefix = self._capture.prefix(prefix.call_id)
-        return prefix, len(drawn) - len(prefix.token_ids)
-
-    async def _settle(self, claiming: asyncio.Task[None], generation: Generation, wanted: int) -> None:
+    async def _settle(self, claiming: asyncio.Task[None], generation: Generation, sample_count: int) -> None:
+        """Stops the samples of a request that is over, and tells the control how their calls have ended."""
         try:
             await claiming
-        except Exception:  # The request has been answered with this error.
+        except Exception:  # The client has been answered with this error.
             pass
         finally:
-            self._wanted -= wanted
-        if not (call_ids := [claimed.entry.call_id for claimed in generation.claimed]):
+            self._admitted_samples -= sample_count
+        call_ids = [claimed.entry.call_id for claimed in generation.claimed]
+        if not call_ids:
             return
-        # A client that tires of our own wait must get the same calls again: those that wait are the longer.
-        replays = bool(generation.held) and not any(output.sent for output in generation.tasks)
-        if replays:
+        # A client that gives up while we hold its stored tokens back must get the same calls again. The calls
+        # that wait are the longer ones, so replacing them would favour short answers.
+        replay_again = bool(generation.held_back) and not any(
+            output.sent_pieces for output in generation.tasks
+        )
+        if replay_again:
             generation.ending = Ending()
         if not generation.ending.delivered:
             for task in generation.tasks.values():
@@ -242,90 +236,202 @@ class Replica:
             await self._calls.leave(call_ids, generation.ending)
             await asyncio.gather(*generation.tasks.values(), return_exceptions=True)
         extents: dict[str, Extent | None] = dict.fromkeys(call_ids)
-        ending = generation.ending._asdict() | {"left_at": self.upstreams.view.versions.depth}
-        ending["left"] = None if self.is_closing else time.time()
+        metadata = generation.ending._asdict() | {
+            "left_at": self.upstreams.view.versions.depth,
+            "left": None if self.is_closing else time.time(),
+        }
         for call_id in call_ids:
             self._generations.pop(call_id, None)
-            if sample := self._running.pop(call_id, None):
-                self.counts["tokens", "generated"] += sample.tokens_generated
-                self.counts["continuations", ""] += sample.continuations
+            if runner := self._running.pop(call_id, None):
+                self.counts["tokens", "generated"] += runner.tokens_generated
+                self.counts["continuations", ""] += runner.continuations
             with suppress(InvalidValueError):  # The request has failed before this call was begun.
-                self._capture.update(call_id, metadata=ending)
+                self._capture.update(call_id, metadata=metadata)
                 extents[call_id] = Extent.of(self._capture.prefix(call_id))
                 if extents[call_id] is None:
                     self._capture.release(call_id)
-        await self._calls.settle(self._capture.name, extents, generation.ending, replays)
+        await self._calls.settle(self._capture.name, extents, generation.ending, replay_again)
+
+    # Resuming a stored call
+
+    async def _resume(self, runner: SampleRunner, credential: str, reply_position: int) -> None:
+        """Gives the runner those of its stored tokens whose weights have led to the present ones.
+
+        After a restart, a call may have tokens of training steps that were never saved. It then waits for the
+        trainer to redo those steps, and loses the tokens of any that the trainer does not reach.
+
+        Args:
+            runner: The call's runner.
+            credential: The client's credential.
+            reply_position: The call's place in the order of replayed answers, or 0 if it need not wait for
+                one.
+        """
+        output = runner.output
+        prefix = self._capture.prefix(output.call_id)
+        newest_version = int(prefix.policy_versions[-1])
+        is_from_lost_step = newest_version not in self.upstreams.view.versions.depths
+        await self._wait_for_catch_up(runner, newest_version, credential)
+        if reply_position and self.upstreams.view.versions.stands(newest_version):
+            await self._calls.turn(reply_position)
+        runner.raise_if_failed()
+        versions = self.upstreams.view.versions
+        dropped_tokens = 0
+        if is_from_lost_step:
+            prefix, dropped_tokens = self._truncate_to_versions(prefix, {*versions.depths, *versions.matched})
+        pieces = pieces_of(prefix)
+        if is_from_lost_step or versions.matched:  # Weights that the trainer has rebuilt have a new number.
+            pieces = [
+                piece._replace(version=piece.version and versions.now(piece.version)) for piece in pieces
+            ]
+        await runner.resume(self._with_present_labels(pieces))
+        self.counts.update(
+            {("tokens", "reused"): output.reused_tokens, ("tokens", "of_lost_weights"): dropped_tokens}
+        )
+        if (
+            is_from_lost_step
+        ):  # The request may name the adapter of an earlier step than its call has reached.
+            spec = output.spec
+            model = versions.successor(spec.model, output.newest_version)
+            renamed = {
+                name: model for name in ("model", "lora_path") if spec.body.get(name, "") == spec.model
+            }
+            output.spec = dataclasses.replace(spec, model=model, body=spec.body | renamed)
+
+    def _with_present_labels(self, pieces: list[Piece]) -> list[Piece]:
+        """Replaces the stored `weight_version` labels by those that the same weights have now.
+
+        A restarted trainer may count its labels from 1 again, so a stored label could name other weights.
+        """
+        versions = self.upstreams.view.versions
+        new_labels = {}
+        for version, label in dict.fromkeys((piece.version, piece.label) for piece in pieces):
+            depth = None if version is None else versions.depths.get(version)
+            if label and depth is not None and self._labels.get(depth, label) != label:
+                new_labels[label] = self._labels[depth]
+        return [relabelled(piece, new_labels) for piece in pieces] if new_labels else pieces
+
+    async def _wait_for_catch_up(self, runner: SampleRunner, version: int, credential: str) -> None:
+        """Waits while the trainer may still rebuild that version, unless it takes too long over one step."""
+        while version in (versions := self.upstreams.view.versions).pending:
+            runner.raise_if_failed()
+            progress = (versions.version, versions.saved, versions.pending)
+            if progress != self._trainer_progress:
+                self._trainer_progress = progress
+                self._catch_up_deadline = time.monotonic() + self._settings.catch_up_wait
+            deadline = self._catch_up_deadline
+            if time.monotonic() >= deadline:
+                return
+            state_changed = self._state_changed
+            # A step is matched by its weights' fingerprint, and only a waiting request has that taken.
+            await self.upstreams.wait_for_servers(versions.newest_adapter or None, credential)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(deadline - time.monotonic(), config.UPSTREAM_POLL_UP)):
+                    await state_changed.wait()
+
+    def _wake_waiting_calls(self) -> None:
+        self._state_changed.set()
+        self._state_changed = asyncio.Event()
+
+    def _truncate_to_versions(self, prefix: Prefix, versions: set[int]) -> tuple[Prefix, int]:
+        """Cuts a call at its first token of any other version. Returns it, and how many tokens it lost."""
+        token_versions = prefix.policy_versions.tolist()
+        if lost_versions := set(token_versions) - versions:
+            truncate_call(self._capture, prefix.call_id, token_versions.index(min(lost_versions)))
+            prefix = self._capture.prefix(prefix.call_id)
+        return prefix, len(token_versions) - len(prefix.token_ids)
+
+    # What the control tells the replica
 
     async def show(self, view: View, salt: bytes) -> None:
-        """Takes a new view, and ends the requests on upstreams that no longer serve."""
+        """Takes a new view of the servers, and ends the requests on those that no longer serve.
+
+        `salt` is the store's secret, with which the keys of calls are hashed.
+        """
         self._salt = salt
-        self.upstreams.show(view)
-        view = self.upstreams.view
-        for server in map(view.servers.__getitem__, view.known()):
+        self.upstreams.update_view(view)
+        view = self.upstreams.view  # The given view may be older than one that has overtaken it.
+        for root in view.known():
+            server = view.servers[root]
             if server.label and server.version == view.versions.version and not view.is_updating:
                 self._labels[view.versions.depth] = server.label
-        self._tell_news()
+        self._wake_waiting_calls()
 
     async def interrupt(self, which: Interruption) -> None:
-        """Ends upstream requests before a weight update. Their calls go on after it."""
+        """Ends upstream requests before a weight update. Their calls continue after it."""
 
-        async def interrupt(sample: Sample) -> None:
-            if not await sample.outlasts_an_update():
-                await sample.attempts.interrupt()
+        async def interrupt(runner: SampleRunner) -> None:
+            if not await runner.runs_through_update():
+                await runner.attempts.interrupt()
 
-        await asyncio.gather(
-            *(
-                interrupt(sample)
-                for sample in self._running.values()
-                if sample.lease and not (which.only_waiting and sample.lease.count)
-                if which.adapter in (None, sample.output.spec.model)
-            )
-        )
+        affected = [
+            runner
+            for runner in self._running.values()
+            if runner.lease and not (which.only_waiting and runner.lease.count)
+            if which.adapter in (None, runner.output.spec.model)
+        ]
+        await asyncio.gather(*map(interrupt, affected))
 
-    async def show_aborts(self, request_ids: tuple[str, ...] | None) -> None:
-        """These requests, or with None all, are about to be aborted.
+    async def expect_aborts(self, request_ids: tuple[str, ...] | None) -> None:
+        """Marks the requests with these ids, or with None all, as about to be aborted on their servers.
 
-        A client that aborts a request by its id must see it end, even if other aborts are hidden.
+        A client that aborts a request by its id must see it end, even under `--hide-aborts`.
         """
-        for sample in self._running.values():
-            own = sample.output.spec.request_id
+        for runner in self._running.values():
+            own_id = runner.output.spec.request_id
             if request_ids is None:
-                sample.may_be_aborted = True
-            elif own and any(own in named or own.startswith(named) for named in request_ids):
-                sample.hides_aborts = False
-                sample.may_be_aborted = True
+                runner.may_be_aborted = True
+            elif own_id and any(own_id in aborted or own_id.startswith(aborted) for aborted in request_ids):
+                runner.hides_aborts = False
+                runner.may_be_aborted = True
 
-    async def show_retry(self, call_ids: list[str]) -> None:
-        """A retry waits for these calls, so a first try whose client has stopped reading must end."""
+    async def notify_of_retry(self, call_ids: list[str]) -> None:
+        """Says that a retry waits for these calls, so a first try whose client no longer reads must end."""
         for call_id in self._generations.keys() & call_ids:
             self._generations[call_id].on_retry()
 
-    async def show_deadly(self, name: str) -> None:
-        """The request of that name has killed two servers."""
+    async def ban_request(self, name: str) -> None:
+        """Refuses the requests with this prompt key or call id, which has crashed two servers."""
         self.upstreams.suspects.ban(name)
 
     async def warm_up(self) -> None:
-        """Has the fingerprint taken and the probes made that a first chat would have to wait for."""
-        traits = Traits(Caller(self.upstreams, []))
-        with suppress(AnswerError, TimeoutError):
+        """Has the fingerprint taken and the probes made that a first chat would otherwise wait for."""
+        traits = ServerTraits(UpstreamCaller(self.upstreams, []))
+        with suppress(HTTPStatusError, TimeoutError):
             async with asyncio.timeout(config.WARM_UP_WAIT):
-                await traits.keys_noise()
+                await traits.has_keyed_noise()
                 for is_streamed in (False, True):
-                    await traits.example(vllm_chat.PATH, is_streamed=is_streamed)
+                    await traits.example_reply(vllm_chat.PATH, is_streamed=is_streamed)
+
+    async def end_requests(self, why: str) -> None:
+        """Ends every running request with a 409 that says `why`, and waits until their calls are settled."""
+        for runner in self._running.values():
+            runner.fail(refusal(409, why))
+        self._wake_waiting_calls()
+        await asyncio.gather(*(runner.attempts.interrupt() for runner in self._running.values()))
+        with suppress(TimeoutError):  # A client that does not read keeps its request from ending.
+            async with asyncio.timeout(config.CLOSE_TIMEOUT):
+                while self._running:
+                    await asyncio.sleep(Clock.poll)
+
+    # How the control moves and counts calls
 
     async def take(self, prefixes: list[Prefix]) -> None:
-        """Makes stored calls its own."""
+        """Adds stored calls to this replica's capture."""
         for prefix in prefixes:
             self._capture.resume(prefix)
 
     async def give(self, call_id: str) -> Prefix:
-        """Hands a call over, for a request that has met another replica."""
+        """Removes a call from the capture and returns it, for a request that has come to another replica."""
         prefix = self._capture.prefix(call_id)
         self._capture.release(call_id)
         return prefix
 
     async def pack(self, call_ids: list[str]) -> tuple[list[str], Pack]:
-        """A copy of those of these calls that it still has, and that are not running."""
+        """Compresses a copy of these calls, but for any that is running, empty or gone.
+
+        Returns:
+            The ids of the calls in the pack, in their order there, and the pack.
+        """
         prefixes = []
         for call_id in call_ids:
             if call_id not in self._running:
@@ -335,58 +441,50 @@ class Replica:
         return [prefix.call_id for prefix in prefixes], await storage.in_thread(pack_of, prefixes)
 
     async def release(self, call_ids: list[str]) -> None:
-        """A call that is running goes on for its client, marked so that it is not kept, even by a restart."""
+        """Drops these calls. A running one goes on for its client, marked so that no restart keeps it."""
         for call_id in call_ids:
-            with suppress(InvalidValueError):  # It has been released, or is on its way here.
+            with suppress(InvalidValueError):  # The call has been released, or is on its way here.
                 if call_id in self._running:
                     self._capture.update(call_id, metadata={"expired": True})
                 else:
                     self._capture.release(call_id)
 
-    async def end_requests(self, why: str) -> None:
-        """Ends every running request with an error, and waits until their calls are settled."""
-        for sample in self._running.values():
-            sample.fail(refusal(409, why))
-        self._tell_news()
-        await asyncio.gather(*(sample.attempts.interrupt() for sample in self._running.values()))
-        with suppress(TimeoutError):  # A client that does not read keeps its request from ending.
-            async with asyncio.timeout(config.CLOSE_TIMEOUT):
-                while self._running:
-                    await asyncio.sleep(Clock.poll)
-
     async def inventory(self, versions: set[int], call_ids: list[str] | None = None) -> Inventory:
-        """Cuts each call that is not running at its first token of any other version than these."""
-        capture, entries, cut = self._capture, [], 0
+        """Cuts the tokens of lost weights from the calls that are not running, and drops those left empty.
+
+        Args:
+            versions: The policy versions whose tokens may stay. A call is cut at its first token of another.
+            call_ids: The calls of a replica that has just died, to look only at those. None means all calls.
+
+        Returns:
+            The index entries of the calls that remain, and the number of tokens that were cut.
+        """
+        capture = self._capture
         idle = set(capture.calls()) - self._running.keys()
+        entries = []
+        tokens_cut = 0
         for call_id in idle if call_ids is None else idle.intersection(call_ids):
             if call_ids is not None and capture.prefix(call_id).metadata.get("left") is None:
-                capture.update(call_id, metadata={"left": time.time()})  # Its replica has just died.
-            prefix, lost = self._cut(capture.prefix(call_id), versions)
-            cut += lost
+                capture.update(call_id, metadata={"left": time.time()})  # Its request ended with its replica.
+            prefix, dropped_tokens = self._truncate_to_versions(capture.prefix(call_id), versions)
+            tokens_cut += dropped_tokens
             if call_id != storage.NAME and (entry := Entry.of(prefix, capture.name)).extent:
                 entries.append(entry)
             else:
                 capture.release(call_id)
-        return Inventory(capture.name, entries, cut)
+        return Inventory(capture.name, entries, tokens_cut)
 
     async def count_tokens(self) -> Counter[int]:
-        """How many tokens of each version its calls have."""
-        drawn = [self._capture.prefix(call_id).policy_versions for call_id in self._capture.calls()]
-        versions, counts = np.unique(np.concatenate([np.zeros(0, int), *drawn]), return_counts=True)
+        """Returns how many tokens of each policy version the capture holds."""
+        per_call = [self._capture.prefix(call_id).policy_versions for call_id in self._capture.calls()]
+        versions, counts = np.unique(np.concatenate([np.zeros(0, int), *per_call]), return_counts=True)
         return Counter(dict(zip(versions.tolist(), counts.tolist(), strict=True)))
 
     async def report(self) -> Counter[tuple[str, str]]:
-        """The counts so far."""
-        running = Counter(
-            {("tokens", "generated"): sum(one.tokens_generated for one in self._running.values())}
-        )
-        return self.counts + running
+        """Returns the replica's counts, with the tokens of the calls that are still running."""
+        running_tokens = sum(runner.tokens_generated for runner in self._running.values())
+        return self.counts + Counter({("tokens", "generated"): running_tokens})
 
     async def activity(self) -> Activity:
+        """Returns the replica's requests and tokens on each server."""
         return self.upstreams.activity()
-
-    async def close(self) -> None:
-        """Call it once no more requests come."""
-        if self._settling:
-            await asyncio.wait(self._settling, timeout=config.CLOSE_TIMEOUT)
-        await self.upstreams.close()

@@ -1,8 +1,16 @@
-"""One sample of a client's request. It is sent to upstream after upstream, until it ends.
+"""Generates one sample of a client's request, on one upstream server after another until it ends.
 
-Invariant: the capture holds the first of `output.pieces`, each under the version of the weights that drew it.
-Where a server can be updated around us, a piece is stored only once a check has shown its weights: to store
-it at once and take it back would not do, since a kill in between would make it last.
+The replica makes a `SampleRunner` for each sample. `ContinuedRunner` streams the tokens, saves them in the
+capture, and after any break sends prompt and tokens to a server again for the rest. whole_sample.py has the
+runner for requests that cannot be continued.
+
+Each upstream request holds a `Lease`, which names the policy version of the server's weights. A trainer may
+update a server without telling the gateway. So a token is *verified* only once the server has been seen to
+have the same weights after sending it.
+
+Invariant: the capture holds a prefix of `output.pieces`, each under the version that sampled it. Where a
+server can be updated without the gateway, a piece is stored only once it is verified. Storing it at once and
+taking it back later would not do, since a kill in between would leave it in the store under a wrong version.
 """
 
 import asyncio
@@ -23,15 +31,15 @@ from rl_checkpoint.engines.attempts import Attempts
 from rl_checkpoint.engines.driver import ABORT
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
-from rl_checkpoint.gateway.answers import AnswerError, refusal
-from rl_checkpoint.gateway.chunks import Chunked
+from rl_checkpoint.gateway.chunks import ChunkPacer
 from rl_checkpoint.gateway.entries import Entry
-from rl_checkpoint.gateway.outputs import Output
-from rl_checkpoint.gateway.routes.exchange import Exchange, Recorded
-from rl_checkpoint.gateway.seam import Seam
-from rl_checkpoint.gateway.stored_reply import columns_of, cut_back, first_tokens
-from rl_checkpoint.gateway.suspects import Suspicion
-from rl_checkpoint.gateway.upstreams import MovedError, Needs
+from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
+from rl_checkpoint.gateway.outputs import SampleOutput, columns_of, pieces_within, truncate_call
+from rl_checkpoint.gateway.routes.base import ContinuedHandler, RouteHandler
+from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.gateway.suspects import CrashRecord
+from rl_checkpoint.gateway.text_boundary import TextBoundary
+from rl_checkpoint.gateway.upstreams import MovedError, RoutingNeeds
 from rl_checkpoint.weights.leases import Lease
 from rl_checkpoint.wire.client import BROKEN, Answer, Message, passed_on, read_pieces
 from rl_checkpoint.wire.probes import Chunking
@@ -39,41 +47,56 @@ from rl_checkpoint.wire.streams import ErrorEventError, Piece, Stream, parsing
 
 log = logging.getLogger("rl_checkpoint")
 
-_CHUNKS_IN_A_STALL = 10
-"""A chunk takes at most this part of the silence that is a stall, so that a server which sends them is never
-so much as examined."""
+_CHUNKS_PER_STALL = 10
+"""At least this many chunks fit into `--stall-seconds`, so that the silence between two chunks never has
+a server examined for a stall."""
 
 
-class Sample(ABC):
-    """Generates `output` as the call `entry`. It calls `wake` as that grows, and `on_break`."""
+class SampleRunner(ABC):
+    """Generates one sample into `output`, and records it in the capture as the call of `entry`.
 
-    def __init__(self, capture: Capture, exchange: Recorded, output: Output, entry: Entry) -> None:
+    Attributes:
+        on_progress: Called when there may be something new to send to the client.
+        on_break: Called when an upstream request has ended before the sample has.
+        attempts: Runs and retries the upstream requests. Interrupting it ends only the present request.
+        hides_aborts: Whether the sample goes on after its server aborts it. Otherwise the client sees the
+            abort.
+        may_be_aborted: Whether an abort has passed through the gateway since the present request was sent.
+        lease: The lease of the present upstream request, or None between requests.
+        continuations: How many upstream requests have continued from earlier tokens.
+        tokens_generated: How many tokens were generated for this request, and did not come from the store.
+    """
+
+    def __init__(
+        self, capture: Capture, settings: Settings, handler: RouteHandler, output: SampleOutput, entry: Entry
+    ) -> None:
         self._capture = capture
-        self._recorded = exchange
-        self._upstreams = exchange.caller.upstreams
+        self._settings = settings
+        self._handler = handler
+        self._upstreams = handler.caller.upstreams
         self.output = output
         self._entry = entry
-        self.wake: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[], None] = lambda: None
         self.on_break: Callable[[], None] = lambda: None
         self.attempts = Attempts(DEFAULT_RETRIES)
-        """Interrupting them ends the upstream request, and the call goes on in another."""
-        self._failure: Exception | None = None
-        self.hides_aborts = False
-        self.stall_seconds = config.STALL_SECONDS
-        self.stream_every = config.STREAM_EVERY
+        self.hides_aborts = settings.hide_aborts
         self.may_be_aborted = False
-        """Whether an abort has passed through the gateway since its upstream request was sent."""
         self.lease: Lease | None = None
-        """That of the upstream request which is under way."""
-        self._has_progressed = False
-        """Whether that request has brought a token."""
-        goes_on = isinstance(exchange, Exchange)
-        self._suspicion = Suspicion(entry.key, entry.call_id, shows_tokens=goes_on or exchange.streams)
         self.continuations = 0
         self.tokens_generated = 0
+        self._failure: Exception | None = None
+        self._request_has_tokens = False
+        streams_tokens = isinstance(handler, ContinuedHandler) or handler.is_streamed
+        self._crash_record = CrashRecord(entry.key, entry.call_id, streams_tokens=streams_tokens)
 
     async def run(self) -> None:
-        """Generates what the call lacks."""
+        """Generates what the sample still lacks.
+
+        Raises:
+            HTTPStatusError: An upstream or the gateway has refused the request.
+            EngineError: The upstreams have failed too often without progress, or sent an unreadable reply.
+            DivergedError: A stream that was sent again has a different answer.
+        """
 
         async def attempt() -> None:
             while True:
@@ -85,56 +108,79 @@ class Sample(ABC):
                         self.on_break()
                         raise
 
-        # The watcher warns once of an upstream that fails, so each of its calls need not.
+        # The watcher warns once of a server that fails, so each of its calls logs only at the level INFO.
         await self.attempts.run(attempt, lambda: self.output.tokens, log.info)
 
     @abstractmethod
-    async def _attempt(self) -> None: ...
+    async def _attempt(self) -> None:
+        """Tries once to finish the sample.
+
+        Raises:
+            TransientError: The try has failed, and another may succeed.
+            MovedError: The request was taken off its server. That does not count as a failure.
+        """
 
     @abstractmethod
     async def resume(self, pieces: list[Piece]) -> None:
-        """Takes what the store has of the call."""
+        """Starts the output from a stored call. It is called before `run`.
+
+        Args:
+            pieces: What the capture holds of the call.
+        """
 
     @abstractmethod
-    async def outlasts_an_update(self) -> bool:
-        """Tells it that the weights are about to change. If it returns False, interrupt it at once."""
+    async def runs_through_update(self) -> bool:
+        """Tells the runner that the weights are about to change.
+
+        Returns:
+            Whether its upstream request must be left running. If not, the caller must interrupt it at once.
+        """
 
     def fail(self, error: Exception) -> None:
-        """Its next upstream request raises this instead."""
+        """Makes the runner raise `error` in the place of its next upstream request."""
         self._failure = error
 
     def raise_if_failed(self) -> None:
+        """Raises the error that `fail` was given, if any."""
         if self._failure:
             raise self._failure
 
     async def _seed(self) -> int | None:
-        """Where the server keys its noise, every call has one, so that what is drawn again is the same."""
+        """Returns the call's seed.
+
+        On a server with keyed noise a call without a seed gets one, so that lost tokens come out the same
+        again.
+        """
         entry = self._entry
-        if entry.seed is None and await self._recorded.traits.keys_noise():
+        if entry.seed is None and await self._handler.traits.has_keyed_noise():
             return derived_seed(round(entry.began * 1e6), entry.call_id, 0)
         return entry.seed
 
     @asynccontextmanager
     async def _request(
-        self, message: Message, ids: np.ndarray | None, silence: float | None
+        self, message: Message, prompt_ids: np.ndarray | None, read_timeout: float | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields a response with the status 200. A fault that another try may mend is a `TransientError`."""
-        upstreams, output = self._upstreams, self.output
-        needs = Needs(True, output.spec.model, output.newest_version, ids)
-        self._suspicion.has_tokens |= output.reused > 0
+        """Yields a response with the status 200. A fault that a retry may mend raises `TransientError`."""
+        upstreams = self._upstreams
+        output = self.output
+        needs = RoutingNeeds(
+            model=output.spec.model, min_version=output.newest_version, prompt_ids=prompt_ids
+        )
+        self._crash_record.has_had_tokens |= output.reused_tokens > 0
         try:
             async with upstreams.request(
-                message, needs, self._suspicion, on_send=self._on_send, silence=silence
+                message, needs, self._crash_record, on_send=self._on_send, read_timeout=read_timeout
             ) as response:
                 if response.status != 200:
-                    raise AnswerError(await Answer.read(response))
+                    raise HTTPStatusError(await Answer.read(response))
                 yield response
         except ErrorEventError as error:
-            # It is passed on, unless the upstream is at fault and may do better.
+            # The client gets the error if its request is the likely cause: the error is a 4xx, or a server
+            # that is still up has failed before the first token.
             assert self.lease is not None
             root = self.lease.root
-            if error.status < 500 or (root in upstreams.view.known() and not self._has_progressed):
-                raise AnswerError(Answer.of(error.event, error.status), was_event=True) from None
+            if error.status < 500 or (root in upstreams.view.known() and not self._request_has_tokens):
+                raise HTTPStatusError(Answer.of(error.event, error.status), came_in_stream=True) from None
             raise TransientError(f"{root} ended a stream with an error") from None
         except MovedError:
             raise
@@ -142,174 +188,270 @@ class Sample(ABC):
             assert self.lease is not None
             raise TransientError(f"the stream from {self.lease.root} broke: {type(error).__name__}") from None
 
-    def _note_tokens(self, count: int) -> None:
-        """The upstream request has made progress."""
+    def _count_progress(self, tokens: int) -> None:
+        """Counts new tokens, which show that the server is not stalled and that the request is harmless."""
         assert self.lease is not None
-        self._has_progressed |= count > 0
-        self._upstreams.note_tokens(self.lease.root, count)
-        self._suspicion.gained(count)
+        self._request_has_tokens |= tokens > 0
+        self._upstreams.add_tokens(self.lease.root, tokens)
+        self._crash_record.add_tokens(tokens)
 
     def _on_send(self, root: str) -> None:
-        self._end_lease()
-        self.may_be_aborted = self._has_progressed = False
-        is_labelled = isinstance(self._recorded, Exchange) and self._recorded.wire.is_labelled
+        """Takes a lease on the server `root`, just before the request is sent there."""
+        self._release_lease()
+        self.may_be_aborted = False
+        self._request_has_tokens = False
+        is_labelled = isinstance(self._handler, ContinuedHandler) and self._handler.stream_type.is_labelled
         self.lease = Lease(self._upstreams.leases, root, self.output.spec.model, is_labelled=is_labelled)
 
-    def _end_lease(self) -> Lease | None:
-        lease, self.lease = self.lease, None
+    def _release_lease(self) -> Lease | None:
+        lease = self.lease
+        self.lease = None
         if lease:
             lease.release()
         return lease
 
 
-class ContinuedSample(Sample):
-    """A sample that goes on from its tokens."""
+class ContinuedRunner(SampleRunner):
+    """Generates a sample that continues from its tokens after a break."""
 
-    def __init__(self, capture: Capture, exchange: Exchange, output: Output, entry: Entry) -> None:
-        super().__init__(capture, exchange, output, entry)
-        self._exchange = exchange
-        self._abort: Piece | None = None
+    _handler: ContinuedHandler
+
+    def __init__(
+        self,
+        capture: Capture,
+        settings: Settings,
+        handler: ContinuedHandler,
+        output: SampleOutput,
+        entry: Entry,
+    ) -> None:
+        super().__init__(capture, settings, handler, output, entry)
+        self._abort_piece: Piece | None = None
         """The end of the reply, if the upstream has aborted the request and the client is to see that."""
-        self._is_recorded = True
-        self._stored = 0
-        """How many pieces the capture holds, and `_stored_tokens` how many tokens."""
-        self._stored_tokens = 0
+        self._is_recording = True
+        """False once the answer has a token of unknown weights. Nothing from there on is stored."""
         self._knows_version = True
+        """False once the request has been left running through a weight update."""
+        self._stored_pieces = 0
+        self._stored_tokens = 0
         self._last_root: str | None = None
         self._stream: Stream
         """The upstream request that is under way, or about to be sent."""
         self._chunking: Chunking | None = None
-        self._chunked: Chunked | None = None
+        """How the servers send chunks, if the sample may use them."""
+        self._pacer: ChunkPacer | None = None
 
     async def resume(self, pieces: list[Piece]) -> None:
         output = self.output
         output.set_pieces(pieces)
-        output.reused = self._stored_tokens = output.tokens
-        self._stored = len(pieces)
-        if self._entry.form is None and output.has_text and output.spec.stops and not output.spec.keeps_stop:
-            # Layouts 1 and 2 have the text with its stop string, so we make it anew.
+        output.reused_tokens = output.tokens
+        self._stored_tokens = output.tokens
+        self._stored_pieces = len(pieces)
+        # The gateway's storage layouts 1 and 2 have no `form`, and kept the stop string in the text. So the
+        # text of their calls is decoded anew.
+        has_old_layout = self._entry.form is None
+        if (
+            has_old_layout
+            and output.has_text
+            and output.spec.stop_strings
+            and not output.spec.include_stop_text
+        ):
             output.set_pieces([piece._replace(text="") for piece in pieces])
-            if output.has_ended:
+            if output.has_finish_reason:
                 ending = Piece([], "", [], output.last_fields)
-                text = (await Seam(output, self._exchange).with_last_text(ending)).text
-                output.pieces[-1] = output.pieces[-1]._replace(text=text)
+                ending = await TextBoundary(output, self._handler).with_final_text(ending)
+                output.pieces[-1] = output.pieces[-1]._replace(text=ending.text)
 
     async def run(self) -> None:
         output = self.output
         await super().run()
-        self._store(output.tokens)
-        if self._abort:  # An abort is no part of the call, which stays open, so it is not stored.
-            output.pieces.append(self._abort)
+        self._store_up_to(output.tokens)
+        if self._abort_piece:  # An abort is not stored, so that a later request can continue the call.
+            output.pieces.append(self._abort_piece)
             return
-        fields, known = await self._exchange.missing_fields(output) or {}, output.last_fields
-        if any(known.get(name) != value for name, value in fields.items()):
-            self._add_ending(Piece([], None, [], fields))
+        fields = await self._handler.missing_fields(output)
+        known_fields = output.last_fields
+        if any(known_fields.get(name) != value for name, value in fields.items()):
+            self._add_tokenless_piece(Piece([], None, [], fields))
         if self._last_root and len(self._upstreams.view.servers) > 1:
-            self._upstreams.note(output.all_ids(), self._last_root)
+            self._upstreams.balancer.remember_prefix(output.all_ids(), self._last_root)
 
-    async def outlasts_an_update(self) -> bool:
-        if outlasts := await self._exchange.outlasts_an_update(self.output):
-            self._is_recorded = self._knows_version = False
-            self.output.unknown_since = self.output.newest_version
-        return outlasts
+    async def runs_through_update(self) -> bool:
+        keeps_running = await self._handler.must_run_through_update(self.output)
+        if keeps_running:
+            self._is_recording = False
+            self._knows_version = False
+            self.output.last_known_version = self.output.newest_version
+        return keeps_running
+
+    @property
+    def _is_finished(self) -> bool:
+        return self.output.has_finish_reason or self._abort_piece is not None
+
+    # Sending upstream requests
 
     async def _attempt(self) -> None:
-        """Goes on with at most one upstream request, and the bridges before it."""
-        output, exchange = self.output, self._exchange
-        self._store(output.tokens)
-        if output.has_ended or self._abort:
+        """Sends one request for the rest of the answer, after any single-token ones that the text needs."""
+        output = self.output
+        handler = self._handler
+        self._store_up_to(output.tokens)
+        if self._is_finished:
             return
-        if output.tokens == output.spec.limit:  # The stream broke before the server said so.
-            ending = Piece([], None, [], exchange.wire.ended("length"))
-            return self._add_ending(await Seam(output, exchange).with_last_text(ending))
-        is_counted = False
-        while not (output.has_ended or self._abort):
-            while (kept := await exchange.tokens_to_keep(output)) < output.tokens:
-                self._go_back(kept)
-            seam, start = await Seam.after(output, exchange), output.tokens
-            await self._go_on(seam, counts=not is_counted)
-            is_counted = True
-            if not (output.has_ended or self._abort or (seam.is_open and output.tokens > start)):
+        if output.tokens == output.spec.max_tokens:  # The stream broke before it gave the finish reason.
+            ending = Piece([], None, [], handler.stream_type.ended("length"))
+            self._add_tokenless_piece(await TextBoundary(output, handler).with_final_text(ending))
+            return
+        is_first_request = True
+        while not self._is_finished:
+            while (kept := await handler.tokens_to_keep(output)) < output.tokens:
+                self._rewind(kept)
+            boundary = await TextBoundary.after(output, handler)
+            tokens_before = output.tokens
+            await self._send_request(boundary, counts_as_continuation=is_first_request)
+            is_first_request = False
+            has_single_token = boundary.is_ambiguous and output.tokens > tokens_before
+            if not (self._is_finished or has_single_token):
                 raise TransientError("the upstream has ended the request, and not the call")
 
-    async def _go_on(self, seam: Seam, *, counts: bool) -> None:
-        output, exchange, start = self.output, self._exchange, self.output.tokens
+    async def _send_request(self, boundary: TextBoundary, *, counts_as_continuation: bool) -> None:
+        """Sends one upstream request, and reads its tokens into the output."""
+        output = self.output
+        handler = self._handler
+        start = output.tokens
         seed = await self._seed()
-        # An upstream that starts its generator over with each request would repeat the prefix's draws.
-        if seed is not None and start and not await exchange.traits.keys_noise():
+        # A server that starts its random generator over with each request would repeat the prefix's noise.
+        if seed is not None and start and not await handler.traits.has_keyed_noise():
             seed = derived_seed(seed, output.call_id, start)
-        if exchange.may_come_in_chunks():
-            self._chunking = None if seam.is_open else await exchange.traits.chunking()
-        stream = self._stream = exchange.stream(output, seed, is_bridge=seam.is_open)
-        message = exchange.caller.message(stream.path, stream.body)
-        ids = stream.body.get(stream.PROMPT, output.spec.ids)
+        if handler.allows_chunks():
+            self._chunking = None if boundary.is_ambiguous else await handler.traits.chunking()
+        stream = handler.upstream_request(output, seed, one_token=boundary.is_ambiguous)
+        self._stream = stream
+        message = handler.caller.message(stream.path, stream.body)
+        prompt_ids = stream.body.get(stream.PROMPT, output.spec.prompt_ids)
         try:
-            silence = config.SERVER_SILENCE_TIMEOUT
-            async with self._request(message, ids, silence) as response:
-                exchange.reply_headers = exchange.reply_headers or passed_on(response.headers.items())
-                self.wake()
-                self.continuations += counts and not stream.is_first
-                read = self._read_chunks if self._chunked and self._chunked.tokens > 1 else self._read
-                await read(response, stream, seam)
-        except AnswerError:
+            async with self._request(message, prompt_ids, config.SERVER_SILENCE_TIMEOUT) as response:
+                if not handler.upstream_headers:
+                    handler.upstream_headers = passed_on(response.headers.items())
+                self.on_progress()
+                if counts_as_continuation and not stream.is_first:
+                    self.continuations += 1
+                if self._pacer and self._pacer.chunk_tokens > 1:
+                    await self._read_chunks(response, stream, boundary)
+                else:
+                    await self._read(response, stream, boundary)
+        except HTTPStatusError:
             stream.is_over = True
             raise
         except BadStreamError as error:
-            self._take_back(start + error.sound, are_wrong=not isinstance(error, WeightsChangedError))
+            self._discard_after(start + error.sound, are_wrong=not isinstance(error, WeightsChangedError))
             raise
         finally:
-            if lease := self._end_lease():
-                exchange.caller.abort(lease.root, stream)
-                if lease.is_void:
-                    self._take_back(start + lease.sure, are_wrong=False)
+            if lease := self._release_lease():
+                self._upstreams.aborts.abort_stream(lease.root, handler.caller.credential, stream)
+                if lease.is_void:  # The server's weights have changed during the request.
+                    self._discard_after(start + lease.sure, are_wrong=False)
 
     def _on_send(self, root: str) -> None:
         super()._on_send(root)
         assert self.lease is not None
+        output = self.output
         self._last_root = root
         first_version = self._upstreams.view.versions.first_version
-        if self.output.tokens and not first_version <= self.output.newest_version <= self.lease.version:
-            if self.output.sent:
+        if output.tokens and not first_version <= output.newest_version <= self.lease.version:
+            if output.sent_pieces:
                 raise refusal(503, f"{root} has other weights than those that began this answer")
-            raise BadStreamError(
-                f"{root} has other weights than those that began the call", -self.output.tokens
-            )
-        if not self._exchange.streams:
-            self._chunked = self._in_chunks(self.lease)
-            self._stream.set_chunk_size(tokens := self._chunked.tokens if self._chunked else 1)
-            self.lease.expects_silence = tokens > 1
+            # The count is relative to the request's start, so this drops all tokens and the call starts over.
+            raise BadStreamError(f"{root} has other weights than those that began the call", -output.tokens)
+        if not self._handler.is_streamed:
+            self._pacer = self._pacer_for(self.lease)
+            chunk_tokens = self._pacer.chunk_tokens if self._pacer else 1
+            self._stream.set_chunk_size(chunk_tokens)
+            self.lease.expects_silence = chunk_tokens > 1
 
-    def _in_chunks(self, lease: Lease) -> Chunked | None:
-        """A suspect must show each token. And of several API servers, an abort could reach the wrong one."""
+    async def _read(self, response: aiohttp.ClientResponse, stream: Stream, boundary: TextBoundary) -> None:
+        """Adds each piece of the response to the output, and stores those whose version is verified."""
+        lease = self.lease
+        assert lease is not None
+        start = self.output.tokens
+        async with aclosing(read_pieces(response, stream)) as pieces:
+            async for received in pieces:
+                if received.ids or received.text or received.ends:
+                    if pacer := self._pacer:
+                        self._upstreams.counts["chunks", ""] += pacer.chunk_tokens > 1
+                        pacer.observe(len(received.ids), time.monotonic())
+                        if pacer.is_too_slow:
+                            self._flush()
+                    piece = await boundary.correct(received)
+                    await lease.admit(len(piece.ids))
+                    self._count_progress(len(piece.ids))
+                    if self._knows_version:
+                        piece = piece._replace(version=lease.version, label=piece.label or lease.label)
+                    self._add_to_output(piece)
+                    self._store_verified_tokens(lease, start)
+                if received.ends:
+                    break
+        await lease.confirm()
+        self._store_up_to(self.output.tokens)
+
+    def _add_to_output(self, piece: Piece) -> None:
+        stream_type = self._handler.stream_type
+        output = self.output
+        reason, _ = stream_type.ending(piece.fields)
+        if reason == ABORT:
+            # The tokens are kept as an ordinary piece. The text is not, since with an abort the server also
+            # sends what it had held back as the possible start of a stop string.
+            is_flush = self._pacer and self._pacer.is_flushed
+            if not (self.hides_aborts or is_flush):
+                self._abort_piece = Piece([], piece.text, [], piece.fields)
+            if not piece.ids:
+                return
+            text = None if piece.text is None else ""
+            piece = piece._replace(fields=None, text=text, rows=piece.rows[: len(stream_type.ROWS)])
+            reason = None
+        output.add(piece)
+        # The last token is sent with the finish reason, once the sample is done and its version is verified.
+        if reason is None and output.tokens != output.spec.max_tokens:
+            self.on_progress()
+
+    # Chunks, which chunks.py explains
+
+    def _pacer_for(self, lease: Lease) -> ChunkPacer | None:
+        """Returns a pacer if the request may come in chunks on the lease's server."""
+        # Several API servers behind one URL give no start time, and a flush could reach the wrong one.
         has_one_api_server = self._upstreams.view.servers[lease.root].started is not None
-        if self._suspicion.faults or not (
-            self._chunking and has_one_api_server and lease.is_warned_of_updates
-        ):
+        if not (self._chunking and has_one_api_server and lease.is_warned_of_updates):
             return None
-        seconds = min(self.stream_every, self.stall_seconds / _CHUNKS_IN_A_STALL)
-        return Chunked(self._upstreams.chunks, self._chunking, lease.root, seconds)
+        if self._crash_record.crashes:  # A suspect's trial counts single tokens.
+            return None
+        seconds = min(self._settings.stream_every, self._settings.stall_seconds / _CHUNKS_PER_STALL)
+        return ChunkPacer(self._upstreams.paces, self._chunking, lease.root, seconds)
 
-    async def _read_chunks(self, response: aiohttp.ClientResponse, stream: Stream, seam: Seam) -> None:
-        """Like `_read`, but whatever cancels it, the tokens that wait on the server are taken first."""
-        start, reading = self.output.tokens, asyncio.create_task(self._read(response, stream, seam))
+    async def _read_chunks(
+        self, response: aiohttp.ClientResponse, stream: Stream, boundary: TextBoundary
+    ) -> None:
+        """Like `_read`, but if it is cancelled, it first fetches the tokens that the server has buffered."""
+        start = self.output.tokens
+        reading = asyncio.create_task(self._read(response, stream, boundary))
         try:
             await asyncio.wait([reading])
         except asyncio.CancelledError:
-            await self._read_what_waits(reading)
+            await self._flush_and_wait(reading)
             if not reading.cancelled() and isinstance(error := reading.exception(), BadStreamError):
-                self._take_back(start + error.sound, are_wrong=False)
+                self._discard_after(start + error.sound, are_wrong=False)
             raise
         reading.result()
-        if self._chunked and self._chunked.is_flushed and not self.output.has_ended:
+        if self._pacer and self._pacer.is_flushed and not self.output.has_finish_reason:
             raise MovedError("its chunks take too long")
 
-    async def _read_what_waits(self, reading: asyncio.Task[None]) -> None:
-        """Returns once `reading` has ended. Nothing waits before the first token, which comes at once."""
-        lease, deadline = self.lease, time.monotonic() + config.SERVER_CONNECT_TIMEOUT
+    async def _flush_and_wait(self, reading: asyncio.Task[None]) -> None:
+        """Flushes the request until `reading` has ended, and cancels that task if no flush can succeed."""
+        lease = self.lease
         assert lease is not None
+        deadline = time.monotonic() + config.SERVER_CONNECT_TIMEOUT
         while not reading.done():
             view = self._upstreams.view
-            can_answer = lease.root in view.responsive() or lease.root not in view.servers
+            was_removed = lease.root not in view.servers
+            can_answer = was_removed or lease.root in view.responsive()
+            # The first token is always sent at once, so nothing is buffered before it.
             if not (lease.count and can_answer):
                 reading.cancel()
             elif time.monotonic() < deadline:
@@ -317,109 +459,82 @@ class ContinuedSample(Sample):
             else:
                 self._upstreams.counts["faults", "lost_chunk"] += 1
                 reading.cancel()
-            with suppress(asyncio.CancelledError):  # The caller raises the first one.
+            with suppress(asyncio.CancelledError):  # The caller raises the first cancellation afterwards.
                 await asyncio.wait([reading], timeout=config.GRACE)
 
     def _flush(self) -> None:
-        if self._chunked and self._stream.request_id and not self._stream.is_over:
-            self._chunked.flush(self._exchange.caller.credential, self._stream.request_id)
+        """Aborts the request, which makes the server send the tokens that it has buffered."""
+        pacer = self._pacer
+        request_id = self._stream.request_id
+        if pacer and request_id and not self._stream.is_over:
+            pacer.is_flushed = True
+            credential = self._handler.caller.credential
+            self._upstreams.aborts.abort_by_id(pacer.root, credential, pacer.abort_path, request_id)
 
-    async def _read(self, response: aiohttp.ClientResponse, stream: Stream, seam: Seam) -> None:
-        lease = self.lease
-        assert lease is not None
-        start = self.output.tokens
-        async with aclosing(read_pieces(response, stream)) as pieces:
-            async for given in pieces:
-                if given.ids or given.text or given.ends:
-                    if chunked := self._chunked:
-                        self._upstreams.counts["chunks", ""] += chunked.tokens > 1
-                        chunked.note(len(given.ids), time.monotonic())
-                        if chunked.is_too_slow:
-                            self._flush()
-                    piece = await seam.mend(given)
-                    await lease.admit(len(piece.ids))
-                    self._note_tokens(len(piece.ids))
-                    if self._knows_version:
-                        piece = piece._replace(version=lease.version, label=piece.label or lease.label)
-                    self._take(piece)
-                    self._store_what_is_sure(lease, start)
-                if given.ends:
-                    break
-        await lease.confirm()
-        self._store(self.output.tokens)
+    # Storing tokens, and dropping them
 
-    def _store_what_is_sure(self, lease: Lease, start: int) -> None:
-        self._store(start + (lease.sure if lease.needs_checks else lease.count))
+    def _store_verified_tokens(self, lease: Lease, start: int) -> None:
+        """Stores the verified tokens of a request that began at `start`, and the rest after a check."""
+        self._store_up_to(start + (lease.sure if lease.needs_checks else lease.count))
         if lease.needs_checks and lease.sure < lease.count and not lease.is_void:
-            lease.when_checked(partial(self._store_what_is_sure, lease, start))
+            lease.when_checked(partial(self._store_verified_tokens, lease, start))
 
-    def _take(self, piece: Piece) -> None:
-        wire, output = self._exchange.wire, self.output
-        reason, _ = wire.ending(piece.fields)
-        if reason == ABORT:
-            # With an abort, the server gives up the text that it held back for a stop string.
-            if not (self.hides_aborts or (self._chunked and self._chunked.is_flushed)):
-                self._abort = Piece([], piece.text, [], piece.fields)
-            piece, reason = (
-                piece._replace(fields=None, text=piece.text and "", rows=piece.rows[: len(wire.ROWS)]),
-                None,
-            )
-            if not piece.ids:
-                return
-        output.add(piece)
-        if reason is None and output.tokens != output.spec.limit:
-            self.wake()
-
-    def _store(self, tokens: int) -> None:
-        """Hands the capture the pieces that lie within the first `tokens` tokens, and counts them."""
-        wire, output = self._exchange.wire, self.output
-        while self._stored < len(output.pieces):
-            piece = output.pieces[self._stored]
+    def _store_up_to(self, tokens: int) -> None:
+        """Stores the new pieces that lie within the first `tokens` tokens, and counts them as generated."""
+        stream_type = self._handler.stream_type
+        output = self.output
+        while self._stored_pieces < len(output.pieces):
+            piece = output.pieces[self._stored_pieces]
             if self._stored_tokens + len(piece.ids) > tokens:
                 break
-            if self._is_recorded:
+            if self._is_recording:
                 with parsing():
-                    logprobs = wire.logprobs(piece) or [math.nan] * len(piece.ids)
-                    reason, columns = wire.ending(piece.fields)[0], columns_of(piece)
+                    logprobs = stream_type.logprobs(piece) or [math.nan] * len(piece.ids)
+                    reason, _ = stream_type.ending(piece.fields)
+                    columns = columns_of(piece)
                     self._capture.append(output.call_id, piece.ids, logprobs, piece.version, columns, reason)
-            self._stored += 1
+            self._stored_pieces += 1
             self._stored_tokens += len(piece.ids)
             self.tokens_generated += len(piece.ids)
 
-    def _add_ending(self, piece: Piece) -> None:
-        self.output.add(piece := piece._replace(version=0))
-        self._stored += 1
-        if self._is_recorded:
+    def _add_tokenless_piece(self, piece: Piece) -> None:
+        """Adds and stores a last piece that has only text or fields. All earlier pieces must be stored."""
+        piece = piece._replace(version=0)
+        self.output.add(piece)
+        self._stored_pieces += 1
+        if self._is_recording:
             self._capture.update(self.output.call_id, columns=columns_of(piece))
 
-    def _cut_back(self, tokens: int) -> list[Piece]:
-        """Leaves the capture at most that many tokens. Returns the output's pieces that lie within them."""
-        cut_back(self._capture, self.output.call_id, tokens)
-        kept = first_tokens(self.output.pieces, tokens)
-        self._stored = min(self._stored, len(kept))
-        self._stored_tokens = sum(len(piece.ids) for piece in kept[: self._stored])
+    def _truncate_stored(self, tokens: int) -> list[Piece]:
+        """Cuts the stored call to at most `tokens` tokens. Returns the output's pieces within them."""
+        truncate_call(self._capture, self.output.call_id, tokens)
+        kept = pieces_within(self.output.pieces, tokens)
+        self._stored_pieces = min(self._stored_pieces, len(kept))
+        self._stored_tokens = sum(len(piece.ids) for piece in kept[: self._stored_pieces])
         return kept
 
-    def _go_back(self, tokens: int) -> None:
-        """Drops the tokens after the first `tokens`, to draw them again. A stream skips what it has sent."""
+    def _rewind(self, tokens: int) -> None:
+        """Drops all but the first `tokens` tokens, to sample them again. A stream skips what it has sent."""
         output = self.output
-        output.set_pieces(self._cut_back(tokens))
-        output.sent = min(output.sent, len(output.pieces))
+        output.set_pieces(self._truncate_stored(tokens))
+        output.sent_pieces = min(output.sent_pieces, len(output.pieces))
         output.rewinds += 1
 
-    def _take_back(self, tokens: int, *, are_wrong: bool) -> None:
-        """Drops the tokens after the first `tokens`, which are wrong, or else of unknown weights.
+    def _discard_after(self, tokens: int, *, are_wrong: bool) -> None:
+        """Drops the tokens after the first `tokens`, which either `are_wrong` or are of unknown weights.
 
-        Those that the client was sent cannot be dropped. If they are right, they lose their version.
+        Tokens that the client has been sent cannot be dropped. If they are wrong, the sample fails. Otherwise
+        they stay without a version, and the call is not stored beyond that point.
         """
         output = self.output
         if tokens >= output.tokens:
             return
-        kept = self._cut_back(tokens)
-        if sent := output.pieces[len(kept) : output.sent]:
+        kept = self._truncate_stored(tokens)
+        already_sent = output.pieces[len(kept) : output.sent_pieces]
+        if already_sent:
             if are_wrong:
                 raise EngineError("the upstream has miscounted tokens that were already passed on")
-            self._store(tokens)
-            self._is_recorded = False
-            output.unknown_since = sent[0].version or output.unknown_since
-        output.set_pieces(kept + [piece._replace(version=None, label=None) for piece in sent])
+            self._store_up_to(tokens)
+            self._is_recording = False
+            output.last_known_version = already_sent[0].version or output.last_known_version
+        output.set_pieces(kept + [piece._replace(version=None, label=None) for piece in already_sent])

@@ -1,8 +1,9 @@
-"""Finds the upstreams that hold requests and make no progress, whatever their `/health` says.
+"""Finds the inference servers that hold requests and make no progress, whatever their `/health` says.
 
-Progress is a token for any request. Some requests show none until they end, and a long prefill has none yet.
-So once a server has been silent for a while, a change in its own counts of its work is progress too, and so
-is the answer to a probe. That probe stays on a stalled server, and tells us when it generates again.
+`Fleet` runs the `StallDetector`. A token for any request is progress. But a request that is not streamed
+shows no token until it ends, and a long prefill has none yet. So once a server has been silent for a while,
+the detector *examines* it: a change in the server's own work counters is progress too, and so is the answer
+to a small probe generation. That probe stays on a stalled server, and shows when it generates again.
 """
 
 import asyncio
@@ -17,70 +18,90 @@ from rl_checkpoint.weights.watcher import Watcher
 
 log = logging.getLogger("rl_checkpoint")
 
-_EXAMINED_AFTER = 0.25
-"""The share of the allowed silence after which we ask a server what it is doing."""
+_EXAMINE_AFTER = 0.25
+"""The fraction of the allowed silence after which a server is examined."""
 
 
 @dataclass
 class _Silence:
-    """One server's silence. `mark` is its restarts and its tokens when that began."""
+    """The time since one server last made progress."""
 
-    mark: tuple[int, int]
+    progress: tuple[int, int]
+    """The server's count of restarts and its count of tokens when the silence began."""
     seconds: float = 0.0
-    """For how long it has held requests since, outside a pause."""
+    """For how long the server has held requests since then, outside a pause."""
     examination: asyncio.Task[None] | None = None
 
 
-class Watchdog:
-    """Call `tick` every `interval`, and `close` at the end. A silence of `limit` seconds is a stall."""
+class StallDetector:
+    """Marks servers as stalled, and as recovered, in the watcher's tracker.
 
-    def __init__(self, watcher: Watcher, limit: float) -> None:
+    Call `tick` every `interval` seconds, and `close` at the end.
+
+    Attributes:
+        stalls: How many stalls it has found.
+    """
+
+    def __init__(self, watcher: Watcher, stall_seconds: float) -> None:
         self._watcher = watcher
         self._tracker = watcher.tracker
-        self._limit = limit
-        self.interval = min(config.STALL_CHECK_EVERY, limit / 10)
+        self._stall_seconds = stall_seconds
+        self.interval = min(config.STALL_CHECK_EVERY, stall_seconds / 10)
         self._silences: dict[str, _Silence] = {}
         self._ticked_at = time.monotonic()
-        self._has_demand = False
+        self._has_requests = False
+        """Whether any request was running or waiting at the last tick."""
         self.stalls = 0
 
     def close(self) -> None:
+        """Cancels the running examinations."""
         for root in list(self._silences):
             self._end_silence(root)
 
-    async def tick(self, activity: Activity, late: Collection[str]) -> None:
-        """`late` are the servers that owe a report or an admin request's answer, which no pause excuses."""
-        tracker, now = self._tracker, time.monotonic()
-        # If we ourselves have stood still, the servers' tokens may lie unread.
-        passed, self._ticked_at = min(now - self._ticked_at, 2 * self.interval), now
+    async def tick(self, activity: Activity, overdue: Collection[str]) -> None:
+        """Adds the time since the last tick to each busy server's silence, and publishes any change.
+
+        Args:
+            activity: The requests and tokens of all replicas on each server.
+            overdue: The servers that owe the answer to a poll or an admin request, which no pause excuses.
+        """
+        tracker = self._tracker
+        now = time.monotonic()
+        # If this process itself has stood still, the servers' tokens may lie unread, so that time is capped.
+        elapsed = min(now - self._ticked_at, 2 * self.interval)
+        self._ticked_at = now
         busy = {*activity.requests, *self._watcher.being_compared}
-        self._has_demand = bool(activity.waiting or busy)
+        self._has_requests = bool(activity.waiting or busy)
         for root in self._silences.keys() - tracker.servers.keys():
             self._end_silence(root)
-        has_stalled = has_recovered = False
+        has_stalled = False
+        has_recovered = False
         for root, server in tracker.servers.items():
-            mark = server.restarts, activity.tokens.get(root, 0)
-            silence = self._silences.setdefault(root, _Silence(mark))
-            if mark != silence.mark or (silence.examination and silence.examination.done()):
+            progress = (server.restarts, activity.tokens.get(root, 0))
+            silence = self._silences.setdefault(root, _Silence(progress))
+            if progress != silence.progress or (silence.examination and silence.examination.done()):
                 self._end_silence(root)
                 if server.is_stalled:
                     log.warning("%s generates again", root)
                 has_recovered |= server.is_stalled or server.says_paused
-                server.is_stalled = server.says_paused = False
-                self._silences[root] = _Silence(mark)
+                server.is_stalled = False
+                server.says_paused = False
+                self._silences[root] = _Silence(progress)
                 continue
             is_excused = server.is_paused or tracker.is_updating or not server.is_up
-            if root in late or (root in busy and not is_excused):
-                silence.seconds += passed
-            if (
-                silence.seconds >= _EXAMINED_AFTER * self._limit or server.says_paused
-            ) and not silence.examination:
+            if root in overdue or (root in busy and not is_excused):
+                silence.seconds += elapsed
+            needs_examination = silence.seconds >= _EXAMINE_AFTER * self._stall_seconds or server.says_paused
+            if needs_examination and not silence.examination:
                 silence.examination = asyncio.create_task(self._examine(root))
-            if silence.seconds >= self._limit and not server.is_stalled:
+            if silence.seconds >= self._stall_seconds and not server.is_stalled:
                 log.warning(
-                    "%s is stalled: it holds requests, and has been silent for %g s", root, self._limit
+                    "%s is stalled: it holds requests, and has been silent for %g s",
+                    root,
+                    self._stall_seconds,
                 )
-                server.is_stalled = has_stalled = True
+                server.is_stalled = True
+                has_stalled = True
                 self.stalls += 1
         if has_stalled or has_recovered:
             await self._watcher.publish()
@@ -93,22 +114,27 @@ class Watchdog:
 
     async def _examine(self, root: str) -> None:
         """Returns once the server has shown progress, or its pause has ended."""
-        server, watcher = self._tracker.servers[root], self._watcher
+        server = self._tracker.servers[root]
+        watcher = self._watcher
         probe: asyncio.Task[bool | None] | None = None
-        first_work = None
-        is_owed_a_probe = True
+        first_counters = None
+        has_probed_since_stall = False
         try:
             while True:
                 was_paused = server.says_paused
-                work, _ = await asyncio.gather(watcher.work_done(root), watcher.ask_if_paused(root))
-                first_work = work if first_work is None else first_work
-                if (work is not None and work != first_work) or (was_paused and not server.says_paused):
+                counters, _ = await asyncio.gather(watcher.work_done(root), watcher.ask_if_paused(root))
+                if first_counters is None:
+                    first_counters = counters
+                has_worked = counters is not None and counters != first_counters
+                if has_worked or (was_paused and not server.says_paused):
                     return
-                # A probe would crash a server that sleeps. So it needs requests, but for one after the stall.
-                is_due = self._has_demand or (server.is_stalled and is_owed_a_probe)
+                # A probe would crash a server that was put to sleep. So probes are sent only while clients
+                # send requests too, except for one after the stall, which will show the recovery.
+                is_due = self._has_requests or (server.is_stalled and not has_probed_since_stall)
                 if probe is None and is_due and not (server.is_paused or self._tracker.is_updating):
                     probe = asyncio.create_task(watcher.probe(root))
-                is_owed_a_probe &= not (probe and server.is_stalled)
+                if probe and server.is_stalled:
+                    has_probed_since_stall = True
                 if probe is None or probe.done():
                     await asyncio.sleep(self.interval)
                 else:
@@ -116,11 +142,13 @@ class Watchdog:
                 if probe and probe.done():
                     if probe.result():
                         return
-                    if probe.result() is False:
+                    if probe.result() is False:  # The probe has failed, so another is sent.
                         probe = None
                         await asyncio.sleep(self.interval)
-                    elif server.is_stalled:  # It refuses probes, so only a request can show that it is back.
-                        return await asyncio.sleep(self._limit)
+                    elif server.is_stalled:
+                        # The server refuses probes, so only a client's request can show that it is back.
+                        await asyncio.sleep(self._stall_seconds)
+                        return
         finally:
             if probe:
                 probe.cancel()

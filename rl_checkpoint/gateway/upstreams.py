@@ -1,32 +1,35 @@
-"""A replica's requests to the upstreams: which one gets a request, and when another is tried.
+"""Sends a replica's requests to the *upstreams*, which are the inference servers behind the gateway.
 
-Invariant: every request is a *flight*, and a flight does not outlast its upstream's use. It is ended when
-that upstream is down or removed, and when it has stalled, or was paused around us, and another could take
-the request.
+`Upstreams.request` waits for a server that can take a request, chooses one, and tries another if that fails.
+A server is named by its `root`, which is its base URL. What the replica knows of the servers is its `View`: a
+snapshot of each server's state and weights, which the control replaces whenever something changes.
+
+Invariant: no request stays on a server that can no longer serve it. Every request is registered as in flight,
+and a new view ends it with `MovedError` if its server is down, removed or has unknown weights. A request on a
+server that has stalled, or was paused without the gateway, is ended only once another server could take it.
 """
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import numpy as np
 
 from rl_checkpoint import config
 from rl_checkpoint.engines import DEFAULT_RETRIES
-from rl_checkpoint.errors import CheckpointError, TransientError, WeightsError
+from rl_checkpoint.errors import CheckpointError, EngineError, TransientError, WeightsError
 from rl_checkpoint.gateway import status
-from rl_checkpoint.gateway.answers import AnswerError, refusal
-from rl_checkpoint.gateway.balancing import Balancer
-from rl_checkpoint.gateway.chunks import Chunks
+from rl_checkpoint.gateway.balancing import LoadBalancer
+from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.members import Activity
 from rl_checkpoint.gateway.settings import CONTROL
-from rl_checkpoint.gateway.suspects import Suspects, Suspicion
+from rl_checkpoint.gateway.suspects import CrashRecord, SuspectQueue
 from rl_checkpoint.weights.leases import Evidence, Leases
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire import admin
@@ -41,224 +44,319 @@ from rl_checkpoint.wire.client import (
     open_session,
     send,
 )
-from rl_checkpoint.wire.streams import ErrorEventError
+from rl_checkpoint.wire.streams import ErrorEventError, Stream
 
 T = TypeVar("T")
 
-_PATIENCE = 20
-"""A suspect that would show its tokens gets this many times the head start over its probe."""
-_MOST_SERVER_ERRORS = 2
-"""A POST that has got a 5xx from this many upstreams goes to no other: it may be what breaks them."""
+_STREAMING_LEAD_FACTOR = 20
+"""A suspect that streams its tokens clears itself, so the probe behind it waits this many times as long."""
+_MAX_SERVER_ERRORS = 2
+"""A POST that has got a 5xx from this many servers goes to no other, since it may be what breaks them."""
 
 
 class MovedError(aiohttp.ClientError):
-    """We have ended an upstream request, or a pause has. Send it again at once."""
+    """The gateway or a pause has ended an upstream request. Send it again at once: it is no failed try."""
 
 
-class Needs(NamedTuple):
-    """Which upstreams can take a request."""
+class RoutingNeeds(NamedTuple):
+    """Says which servers can take a request."""
 
     weights: bool = True
-    """Without it, any will do that is reachable."""
+    """Whether the server must be serving known weights. Otherwise any reachable server will do."""
     model: str | None = None
-    since: int = 0
-    """The version of the tokens from which it goes on."""
-    ids: np.ndarray | None = None
-    """Its prompt, by which it finds its prefix cache."""
+    min_version: int = 0
+    """The policy version of the tokens that the request continues. No server with older weights gets it."""
+    prompt_ids: np.ndarray | None = None
+    """The prompt, which leads the request to the server that has it cached."""
     only: str | None = None
-    """The upstream to whose own address it has come."""
+    """The one server that must get the request, because the client has named it by `/workers/ID`."""
 
 
 @dataclass(eq=False)
-class _Flight:
+class _InFlight:
+    """One request on one server."""
+
     root: str
-    needs: Needs
-    suspicion: Suspicion | None
+    needs: RoutingNeeds
+    crash_record: CrashRecord | None
     credential: str
-    scope: asyncio.Timeout
-    is_sent: bool = False
-    ended_for: str | None = None
-    looking: asyncio.Task[None] | None = None
-    """It looks for another upstream, once this one has stalled."""
+    cancel_scope: asyncio.Timeout
+    """A timeout without a deadline around the request. Rescheduling it ends the request from another task."""
+    has_reached_server: bool = False
+    move_reason: str | None = None
+    """The state of the server for which the request was ended, if it was."""
+    replacement_search: asyncio.Task[None] | None = None
 
 
-def _without_weights(cause: object) -> AnswerError:
-    advice = f"Send a weight update, or POST to {CONTROL}confirm if you know that the weights are right"
-    return refusal(503, f"no upstream is known to hold the right weights ({cause}). {advice}")
+class BackgroundAborts:
+    """Sends aborts to the servers in the background, so that the requests which they end need not wait."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unsent_ids: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+
+    def abort_stream(self, root: str, credential: str, stream: Stream) -> None:
+        """Aborts an unfinished request that we have hung up on, if its server would go on generating."""
+        if stream.abort and not stream.is_over:
+            self._start(self._client(root, credential).abort(stream))
+
+    def abort_by_id(self, root: str, credential: str, path: str, request_id: str) -> None:
+        """Aborts a vLLM request through the route `path`.
+
+        A weight update ends all requests at once, so the ids of one turn of the event loop share one POST.
+        """
+        destination = (root, credential, path)
+
+        async def send_ids() -> None:
+            request_ids = self._unsent_ids.pop(destination)
+            with suppress(EngineError):
+                await self._client(root, credential).json(path, {"request_ids": request_ids})
+
+        if destination not in self._unsent_ids:
+            self._start(send_ids())
+        self._unsent_ids[destination].append(request_id)
+
+    async def close(self) -> None:
+        """Cancels the aborts that are under way."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _client(self, root: str, credential: str) -> Client:
+        return Client(self._session, root, credential, config.SERVER_CONNECT_TIMEOUT)
+
+    def _start(self, abort: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(abort)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
 
 class Upstreams:
-    """The servers, as the replica of that name uses them. They are started alike."""
+    """One replica's connection to the inference servers, which all have the same model and settings.
+
+    Args:
+        replica: The replica's name.
+        fleet: The control's `Fleet`, or on Ray a proxy of it.
+        counts: The replica's counts, which the status shows.
+
+    Attributes:
+        leases: Tells which policy version sampled the tokens of each running request.
+        findings: A cache of probe results, which is cleared when a server joins or restarts.
+        suspects: The requests under which a server has died.
+        paces: For each server, the estimated seconds per token, by which `ChunkPacer` sizes chunks.
+    """
 
     def __init__(self, replica: str, fleet: Fleet, counts: Counter[tuple[str, str]]) -> None:
         self._fleet = fleet
         self.counts = counts
-        self.session = open_session()
+        self._session = open_session()
         self.leases = Leases(Evidence(fleet.check, fleet.compare))
         self.findings = self.leases.findings
-        self.suspects = Suspects(replica, fleet)
-        self.chunks = Chunks(self.session)
-        self.aborting: set[asyncio.Task[None]] = set()
-        self._balancer = Balancer()
-        self._flights: set[_Flight] = set()
-        self._tokens: Counter[str] = Counter()
-        self._token_at: dict[str, float] = {}
+        self.suspects = SuspectQueue(replica, fleet)
+        self.aborts = BackgroundAborts(self._session)
+        self.balancer = LoadBalancer()
+        self.paces: dict[str, float] = {}
+        self._in_flight: set[_InFlight] = set()
+        self._token_counts: Counter[str] = Counter()
+        self._last_token_at: dict[str, float] = {}
         self._waiting = 0
-        self._was_serving = False
+        self._had_known_weights = False
         self._unhealthy_until = 0.0
+
+    async def close(self) -> None:
+        """Ends all background work, and closes the connections."""
+        await self.leases.close()
+        await self.aborts.close()
+        await self._session.close()
+
+    # The state of the servers
 
     @property
     def view(self) -> View:
+        """The newest snapshot of the servers' states and weights."""
         return self.leases.view
 
-    def show(self, view: View) -> None:
+    def update_view(self, view: View) -> None:
+        """Adopts the view if it is the newest, and ends the requests that must leave their server."""
         if not self.leases.show(view):
             return
-        if view.refusal() and self._was_serving:
+        if view.known():
+            self._had_known_weights = True
+        elif view.refusal() and self._had_known_weights:
+            self._had_known_weights = False
             self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
-        self._was_serving = bool(view.known()) or (self._was_serving and not view.refusal())
-        staying = {root for root in view.responsive() if not view.servers[root].says_paused}
-        for flight in self._flights:
-            if flight.root not in staying and not flight.ended_for and (why := self._why_ended(flight)):
-                flight.ended_for = why
-                flight.scope.reschedule(0)
+        healthy = {root for root in view.responsive() if not view.servers[root].says_paused}
+        for flight in self._in_flight:
+            if flight.root not in healthy and not flight.move_reason:
+                flight.move_reason = self._reason_to_move(flight)
+                if flight.move_reason:
+                    flight.cancel_scope.reschedule(0)
 
-    def _why_ended(self, flight: _Flight) -> str | None:
-        needs, server = flight.needs, self.view.servers.get(flight.root)
+    def _reason_to_move(self, flight: _InFlight) -> str | None:
+        """Returns the state of the request's unhealthy server, or None if the request should stay there."""
+        needs = flight.needs
+        server = self.view.servers.get(flight.root)
         if server is None:
             return "removed"
+        state, _ = status.state_of(server)
         if not needs.weights:
-            return None if flight.root in self._candidates(needs) else status.state_of(server)[0]
-        if not server.is_up or server.problem:
-            return "unconfirmed" if server.is_up else "down"
-        if flight.suspicion and not flight.suspicion.may_leave_a_stall:
+            return None if flight.root in self._candidates(needs) else state
+        if not server.is_up:
+            return "down"
+        if server.problem:
+            return "unconfirmed"
+        # The server is stalled or paused, and may yet finish the request.
+        if flight.crash_record and not flight.crash_record.may_leave_stalled_server:
             return None
         if self._candidates(needs):
-            return status.state_of(server)[0]
-        if not flight.looking or flight.looking.done():
-            flight.looking = asyncio.create_task(self._look_for_another(flight))
+            return state
+        if not flight.replacement_search or flight.replacement_search.done():
+            flight.replacement_search = asyncio.create_task(self._search_for_replacement(flight))
         return None
 
-    async def _look_for_another(self, flight: _Flight) -> None:
-        """A server that has just joined serves once its fingerprint is compared, which this brings about."""
+    async def _search_for_replacement(self, flight: _InFlight) -> None:
+        """Waits for a server, which starts the fingerprint check that a newly joined one needs."""
         with suppress(CheckpointError):
-            await self.leases.serving(flight.needs.model, flight.credential, flight.needs.since)
+            await self.leases.serving(flight.needs.model, flight.credential, flight.needs.min_version)
 
     def activity(self) -> Activity:
-        return Activity(+self._balancer.load, dict(self._tokens), self._waiting + self.suspects.waiting)
+        """Returns this replica's requests and tokens on each server, by which the control finds stalls."""
+        running = +self.balancer.load  # The plus drops the servers with no request.
+        return Activity(running, dict(self._token_counts), self._waiting + self.suspects.waiting)
 
-    def note_tokens(self, root: str, count: int) -> None:
+    def add_tokens(self, root: str, count: int) -> None:
+        """Counts tokens that have come from a server, which show that it is alive and not stalled."""
         if count:
-            self._tokens[root] += count
-            self._token_at[root] = time.monotonic()
-
-    def note(self, ids: np.ndarray, root: str) -> None:
-        """The next turn of these ids should go to `root`."""
-        self._balancer.note(ids, root)
+            self._token_counts[root] += count
+            self._last_token_at[root] = time.monotonic()
 
     def check_health(self) -> None:
-        """Raises while no upstream can generate, now or at the end of a pause.
+        """Raises a 503 if no server can generate, now or at the end of a pause.
 
-        It does not raise for good for unknown weights, since a trainer that starts waits for `/health` before
-        it sends any.
+        Unknown weights raise only for a while, since a trainer that starts waits for `/health` before it
+        sends any weights.
         """
         view = self.view
         if cause := view.refusal():
             if time.monotonic() < self._unhealthy_until:
-                raise _without_weights(cause)
-        elif not (view.is_updating or any(not view.servers[root].is_draining for root in view.responsive())):
+                raise _unknown_weights_error(cause)
+        elif not view.is_updating and all(view.servers[root].is_draining for root in view.responsive()):
             raise refusal(503, f"no upstream serves: {status.of_fleet(view)}")
 
-    async def close(self) -> None:
-        await self.leases.close()
-        await self.chunks.close()
-        await self.session.close()
+    async def wait_for_servers(self, model: str | None, credential: str, min_version: int = 0) -> list[str]:
+        """Waits until some servers serve `model` at `min_version` or later, and returns their URLs.
 
-    async def serving(self, model: str | None, credential: str, since: int = 0) -> list[str]:
-        """Waits for upstreams on which a call of this model may go on from tokens of version `since`."""
+        Raises:
+            HTTPStatusError: 503 if the weights of all live servers are unknown, or the wait has timed out.
+                If the servers refuse the fingerprint check, as for a wrong credential, the status is theirs.
+        """
         self._waiting += 1
         try:
             async with asyncio.timeout(config.UPSTREAM_WAIT):
-                return await self.leases.serving(model, credential, since)
+                return await self.leases.serving(model, credential, min_version)
         except WeightsError as error:
             self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
-            raise _without_weights(error) from None
+            raise _unknown_weights_error(error) from None
         except RefusedError as error:
             raise refusal(error.status, str(error)) from None
         except TimeoutError:
-            why = status.of_fleet(self.view)
-            raise refusal(503, f"no upstream has served for {config.UPSTREAM_WAIT:.0f} s: {why}") from None
+            cause = status.of_fleet(self.view)
+            raise refusal(503, f"no upstream has served for {config.UPSTREAM_WAIT:.0f} s: {cause}") from None
         finally:
             self._waiting -= 1
 
-    def _candidates(self, needs: Needs) -> list[str]:
+    def _candidates(self, needs: RoutingNeeds) -> list[str]:
+        """Returns the servers that could take the request now."""
         view = self.view
         if needs.weights:
-            return view.serving(needs.model, needs.since)
+            return view.serving(needs.model, needs.min_version)
         if needs.only:
             return [needs.only] if needs.only in view.servers else []
         up = [root for root, server in view.servers.items() if server.is_up]
         return view.responsive() or view.known() or up or list(view.servers)
 
+    # Sending requests
+
     @asynccontextmanager
     async def request(
         self,
         message: Message,
-        needs: Needs,
-        suspicion: Suspicion | None = None,
+        needs: RoutingNeeds,
+        crash_record: CrashRecord | None = None,
         *,
         on_send: Callable[[str], None] | None = None,
-        silence: float | None = None,
+        read_timeout: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Yields the response of the first upstream that takes the request.
+        """Sends a request to one server after another, until one takes it.
 
-        An error that another upstream might not give is raised as it came, once the others have given it too.
-        `on_send` is told each upstream that is tried, and `silence` limits each read. If the response does
-        not come to its end, one of `BROKEN` is raised. Ask again with the same `suspicion`.
+        Args:
+            message: The request.
+            needs: Which servers can take it.
+            crash_record: The request's record, if it could be what crashes a server. Pass the same record
+                when you send the request again.
+            on_send: Called with a server's URL just before the request goes there.
+            read_timeout: The most seconds to wait for each read.
+
+        Yields:
+            The response, whose body is still unread. Its status may be an error that any server would give.
+
+        Raises:
+            HTTPStatusError: No server can take the request, or it is deadly, or each server that was tried
+                has answered 404, 429 or 5xx. In that case the error has the last such reply.
+            MovedError: The request was taken off its server while the caller read the response.
+            aiohttp.ClientError, TimeoutError: The response broke off.
         """
-        refused: dict[str, Answer] = {}
+        error_replies: dict[str, Answer] = {}
         credential = header(message.headers, "authorization")
         failures = 0
         while failures < DEFAULT_RETRIES + len(self.view.servers):
-            if suspicion:
-                self.suspects.raise_if_deadly(suspicion)
-            roots = await self.serving(needs.model, credential, needs.since) if needs.weights else None
-            if not (roots := [root for root in roots or self._candidates(needs) if root not in refused]):
+            if crash_record:
+                self.suspects.raise_if_deadly(crash_record)
+            if needs.weights:
+                roots = await self.wait_for_servers(needs.model, credential, needs.min_version)
+            else:
+                roots = self._candidates(needs)
+            roots = [root for root in roots if root not in error_replies]
+            if not roots:
                 break
-            is_given = False
+            has_yielded = False
             try:
-                async with self._flight(roots, needs, suspicion, credential) as flight:
+                async with self._occupy_server(roots, needs, crash_record, credential) as flight:
                     if on_send:
                         on_send(flight.root)
-                    if response := await self._try(flight, message, silence, refused):
-                        is_given = True
-                        async with response, self._examined(flight.root):
+                    if response := await self._send_once(flight, message, read_timeout, error_replies):
+                        has_yielded = True
+                        async with response, self._check_server_on_error(flight.root):
                             yield response
                         return
             except MovedError:
-                if is_given:
+                if has_yielded:
                     raise
                 continue
             failures += 1
-            errors = sum(answer.status >= 500 for answer in refused.values())
-            if errors >= _MOST_SERVER_ERRORS and message.method != "GET":
+            server_errors = sum(answer.status >= 500 for answer in error_replies.values())
+            if server_errors >= _MAX_SERVER_ERRORS and message.method != "GET":
                 break
             if not (needs.weights or any(server.is_up for server in self.view.servers.values())):
                 break
-        if suspicion:
-            self.suspects.raise_if_deadly(suspicion)
-        if not (refused or self.view.servers):
+        if crash_record:
+            self.suspects.raise_if_deadly(crash_record)
+        if error_replies:
+            _, last_reply = error_replies.popitem()
+            raise HTTPStatusError(last_reply)
+        if not self.view.servers:
             raise refusal(503, f"no upstream serves: {status.of_fleet(self.view)}")
-        raise AnswerError(refused.popitem()[1]) if refused else refusal(502, "no upstream answers")
+        raise refusal(502, "no upstream answers")
 
     async def probe(self, credential: str, ask: Callable[[Client], Awaitable[T]]) -> T:
-        """Runs a probe that makes its own requests on one upstream. It starts over if that is given up."""
+        """Runs `ask`, which makes its own requests, on one server. It starts over if that stops serving."""
         while True:
-            roots = await self.serving(None, credential)
+            roots = await self.wait_for_servers(None, credential)
             with suppress(MovedError):
-                async with self._flight(roots, Needs(), None, credential) as flight:
+                async with self._occupy_server(roots, RoutingNeeds(), None, credential) as flight:
                     try:
-                        return await ask(Client(self.session, flight.root, credential))
+                        return await ask(Client(self._session, flight.root, credential))
                     except TransientError:
                         await self._fleet.ask_if_paused(flight.root)
                         await self.leases.check(flight.root)
@@ -266,124 +364,107 @@ class Upstreams:
                             raise
 
     @asynccontextmanager
-    async def _flight(
-        self, roots: list[str], needs: Needs, suspicion: Suspicion | None, credential: str
-    ) -> AsyncIterator[_Flight]:
-        """Takes one of these upstreams. It raises `MovedError` if that is given up, or none is to be had."""
-        suspect = suspicion if suspicion and suspicion.faults else None
-        async with AsyncExitStack() as trial:
+    async def _occupy_server(
+        self, roots: list[str], needs: RoutingNeeds, crash_record: CrashRecord | None, credential: str
+    ) -> AsyncIterator[_InFlight]:
+        """Chooses one of the servers, and registers a request on it for the length of the block.
+
+        It raises `MovedError` if none of them is free now, or if a new view ends the request.
+        """
+        suspect = crash_record if crash_record and crash_record.crashes else None
+        async with AsyncExitStack() as trial_stack:
             if suspect:
-                root = await self._begin_trial(trial, roots, needs, suspect)
+                root = await self._begin_trial(trial_stack, roots, needs, suspect)
             else:
-                root = await self._pick(roots, needs, suspicion)
-            restarts, load = self.view.servers[root].restarts, self._balancer.load
-            flight = _Flight(root, needs, suspicion, credential, asyncio.timeout(None))
+                root = await self._choose(roots, needs, avoids_trials=crash_record is not None)
+            restarts_before = self.view.servers[root].restarts
+            flight = _InFlight(root, needs, crash_record, credential, asyncio.timeout(None))
             began = time.monotonic()
-            # A health check is no load. If it were, an idle server would be probed, perhaps in its sleep.
-            load[root] += needs.weights
+            # A request that needs no weights, such as a health check, is no load. If it were, the stall
+            # detector would probe an idle server, and a probe crashes one that was put to sleep.
+            load = int(needs.weights)
+            self.balancer.load[root] += load
             try:
-                async with flight.scope:
-                    self._flights.add(flight)
+                async with flight.cancel_scope:
+                    self._in_flight.add(flight)
                     if suspect:
-                        await self._prepare_trial(trial, flight, suspect)
+                        await self._prepare_trial(trial_stack, flight, suspect)
                     yield flight
             except TimeoutError:
-                if not flight.scope.expired():
+                if not flight.cancel_scope.expired():
                     raise
-                self.counts["moves", str(flight.ended_for)] += 1
-                raise MovedError(f"{root} is {flight.ended_for}") from None
+                self.counts["moves", str(flight.move_reason)] += 1
+                raise MovedError(f"{root} is {flight.move_reason}") from None
             finally:
-                self._flights.discard(flight)
-                load[root] -= needs.weights
-                if flight.looking:
-                    flight.looking.cancel()
-                if suspicion and flight.is_sent and (server := self.view.servers.get(root)):
-                    if not server.is_up or server.restarts > restarts:
-                        suspicion.server_died()
+                self._in_flight.discard(flight)
+                self.balancer.load[root] -= load
+                if flight.replacement_search:
+                    flight.replacement_search.cancel()
+                if crash_record and flight.has_reached_server and (server := self.view.servers.get(root)):
+                    if not server.is_up or server.restarts > restarts_before:
+                        crash_record.add_crash()
                     elif server.is_stalled:
-                        suspicion.server_stalled(
-                            has_timed_out=time.monotonic() > began + config.SERVER_SILENCE_TIMEOUT
-                        )
+                        has_timed_out = time.monotonic() > began + config.SERVER_SILENCE_TIMEOUT
+                        crash_record.add_stall(has_timed_out=has_timed_out)
 
-    async def _pick(self, roots: list[str], needs: Needs, suspicion: Suspicion | None) -> str:
-        """Our own requests may go to a reserved server, since a suspect may be waiting for one of them."""
+    async def _choose(self, roots: list[str], needs: RoutingNeeds, *, avoids_trials: bool) -> str:
+        """Chooses a server for a request that is no suspect.
+
+        The gateway's own requests do not avoid the servers with trials, since a suspect may be waiting for
+        one.
+        """
         if not needs.weights:
             return roots[0]
-        if not (free := [root for root in roots if not (suspicion and self.suspects.has_reserved(root))]):
+        if avoids_trials:
+            roots = [root for root in roots if not self.suspects.is_reserved(root)]
+        if not roots:
             self._waiting += 1
             try:
                 await asyncio.sleep(config.TRIAL_POLL)
             finally:
                 self._waiting -= 1
             raise MovedError
-        return free[0] if len(self.view.servers) == 1 else self._balancer.choose(free, needs.ids)
+        return roots[0] if len(self.view.servers) == 1 else self.balancer.choose(roots, needs.prompt_ids)
 
-    async def _begin_trial(
-        self, trial: AsyncExitStack, roots: list[str], needs: Needs, suspect: Suspicion
-    ) -> str:
-        ruled_out = set(self._candidates(needs)) - set(roots)
-
-        def candidates() -> list[str]:
-            usable = (root for root in self._candidates(needs) if root not in ruled_out)
-            return sorted(usable, key=self._balancer.load.__getitem__)
-
-        root = await trial.enter_async_context(self.suspects.trial(suspect, candidates))
-        self.suspects.raise_if_deadly(suspect)
-        trial.push_async_callback(self.suspects.report_if_deadly, suspect)
-        if root is None or root not in self._candidates(needs):
-            raise MovedError
-        return root
-
-    async def _prepare_trial(self, trial: AsyncExitStack, flight: _Flight, suspect: Suspicion) -> None:
-        """Servers often die together, so one must be seen to be alive before a suspect is blamed for it."""
-        root = flight.root
-        if self._token_at.get(root, 0) < max(suspect.faulted_at, time.monotonic() - config.GRACE):
-            if await self._fleet.probe(root) is False:
-                await self.leases.check(root, after_a_fault=True)
-            if root not in self._candidates(flight.needs):  # It is down, or an update has begun meanwhile.
-                raise MovedError
-
-        async def probe_behind() -> None:
-            """A server takes requests in turn, so the suspect has had its tokens when a later probe has."""
-            await asyncio.sleep(config.TRIAL_LEAD * (_PATIENCE if suspect.shows_tokens else 1))
-            while suspect.faults and await self._fleet.probe(root) is False:
-                await asyncio.sleep(config.TRIAL_LEAD)
-            suspect.gained(config.TRIAL_TOKENS)
-
-        trial.callback(asyncio.create_task(probe_behind()).cancel)
-
-    async def _try(
-        self, flight: _Flight, message: Message, silence: float | None, refused: dict[str, Answer]
+    async def _send_once(
+        self,
+        flight: _InFlight,
+        message: Message,
+        read_timeout: float | None,
+        error_replies: dict[str, Answer],
     ) -> aiohttp.ClientResponse | None:
+        """Returns the server's response, or None if another try may do better.
+
+        If the server has answered with an error and should not be tried again, that goes into
+        `error_replies`.
+        """
         root = flight.root
-        flight.is_sent = True
+        flight.has_reached_server = True
         try:
-            response = await send(self.session, root, message, silence)
+            response = await send(self._session, root, message, read_timeout)
             if response.status < 500 and response.status not in (404, 429):
                 return response
             answer = await Answer.read(response)
         except BROKEN as error:
-            flight.is_sent = not isinstance(error, aiohttp.ClientConnectorError)
+            flight.has_reached_server = not isinstance(error, aiohttp.ClientConnectorError)
             await self.leases.check(root, after_a_fault=True)
             return None
         if flight.needs.weights and admin.says_paused(json_object(answer.body) or {}):
-            await self._sit_out_pause(root)
-        if (
-            answer.status < 500
-            or await self.leases.check(root, after_a_fault=True)
-            or message.method == "GET"
-        ):
-            refused[root] = answer
+            await self._move_off_paused_server(root)
+        # A POST that got its 5xx from a dying server may go there again after a restart.
+        is_up = answer.status < 500 or await self.leases.check(root, after_a_fault=True)
+        if is_up or message.method == "GET":
+            error_replies[root] = answer
         return None
 
     @asynccontextmanager
-    async def _examined(self, root: str) -> AsyncIterator[None]:
-        """After a fault in a response, the view says whether its upstream is still up."""
+    async def _check_server_on_error(self, root: str) -> AsyncIterator[None]:
+        """Checks the server if the block fails, so that the view shows the caller whether it is still up."""
         try:
             yield
         except ErrorEventError as error:
             if admin.says_paused(error.event):
-                await self._sit_out_pause(root)
+                await self._move_off_paused_server(root)
             if error.status >= 500:
                 await self.leases.check(root, after_a_fault=True)
             raise
@@ -391,6 +472,53 @@ class Upstreams:
             await self.leases.check(root, after_a_fault=True)
             raise
 
-    async def _sit_out_pause(self, root: str) -> None:
+    async def _move_off_paused_server(self, root: str) -> None:
+        """Has the control look at a server that says it is paused, and raises `MovedError` after a moment."""
         await asyncio.gather(self._fleet.ask_if_paused(root), asyncio.sleep(config.UPSTREAM_POLL_DOWN))
         raise MovedError(f"{root} is paused")
+
+    # Trials of suspects, which suspects.py explains
+
+    async def _begin_trial(
+        self, trial_stack: AsyncExitStack, roots: list[str], needs: RoutingNeeds, suspect: CrashRecord
+    ) -> str:
+        """Waits for the suspect's trial, and returns its server. The trial ends with `trial_stack`."""
+        ruled_out = set(self._candidates(needs)) - set(roots)
+
+        def candidates() -> list[str]:
+            usable = (root for root in self._candidates(needs) if root not in ruled_out)
+            return sorted(usable, key=lambda root: self.balancer.load[root])
+
+        root = await trial_stack.enter_async_context(self.suspects.trial(suspect, candidates))
+        self.suspects.raise_if_deadly(suspect)  # The trial before it may have got its prompt banned.
+        trial_stack.push_async_callback(self.suspects.report_if_deadly, suspect)
+        if root is None or root not in self._candidates(needs):
+            raise MovedError
+        return root
+
+    async def _prepare_trial(
+        self, trial_stack: AsyncExitStack, flight: _InFlight, suspect: CrashRecord
+    ) -> None:
+        """Makes sure that the trial's server is alive, and schedules the probe that can clear the suspect."""
+        root = flight.root
+        # Servers often die together. A suspect must not be blamed for one that was dead before its trial.
+        if self._last_token_at.get(root, 0) < max(suspect.crashed_at, time.monotonic() - config.GRACE):
+            if await self._fleet.probe(root) is False:
+                await self.leases.check(root, after_a_fault=True)
+            if root not in self._candidates(flight.needs):  # It is down, or an update has begun meanwhile.
+                raise MovedError
+
+        async def clear_by_probe() -> None:
+            # A server takes requests in order. So once a later probe has its tokens, the suspect has had as
+            # many, even if it is not streamed and shows none.
+            await asyncio.sleep(config.TRIAL_LEAD * (_STREAMING_LEAD_FACTOR if suspect.streams_tokens else 1))
+            while suspect.crashes and await self._fleet.probe(root) is False:
+                await asyncio.sleep(config.TRIAL_LEAD)
+            suspect.add_tokens(config.TRIAL_TOKENS)
+
+        trial_stack.callback(asyncio.create_task(clear_by_probe()).cancel)
+
+
+def _unknown_weights_error(cause: object) -> HTTPStatusError:
+    advice = f"Send a weight update, or POST to {CONTROL}confirm if you know that the weights are right"
+    return refusal(503, f"no upstream is known to hold the right weights ({cause}). {advice}")

@@ -212,7 +212,7 @@ class Gateway(Client):
 
     async def until_settled(self, running=0):
         replica = self.service._server._replica
-        await eventually(lambda: replica._wanted == running and not replica._settling)
+        await eventually(lambda: replica._admitted_samples == running and not replica._settling)
 
     async def pack(self, running=0):
         """Moves all calls from memory into one pack, but for those that are `running` for the first time."""

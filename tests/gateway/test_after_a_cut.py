@@ -8,8 +8,8 @@ from aiohttp import web
 from gateways import CHAT, PROMPT, RefusedError, drawn, eventually
 from scripted_server import ScriptedServer, text_of
 
-from rl_checkpoint.gateway.caller import Caller
-from rl_checkpoint.gateway.traits import Traits
+from rl_checkpoint.gateway.caller import UpstreamCaller
+from rl_checkpoint.gateway.traits import ServerTraits
 
 TRIGGER_AT = 8
 
@@ -120,7 +120,7 @@ async def test_a_probe_that_fails_once_is_made_again(world, monkeypatch):
     with pytest.raises(RefusedError, match="503"):
         await gateway.sample()
     assert failed and len((await gateway.sample()).ids) == 8
-    assert await Traits(Caller(gateway.service._server._replica.upstreams, [])).highest_limit()
+    assert await ServerTraits(UpstreamCaller(gateway.service._server._replica.upstreams, [])).max_tokens_cap()
 
 
 async def test_a_probe_that_is_aborted_is_made_again(world):
@@ -128,7 +128,9 @@ async def test_a_probe_that_is_aborted_is_made_again(world):
     gateway = await world.gateway(server)
     await gateway.sample()
     server.is_paused, probes = True, server.probes
-    asking = asyncio.create_task(Traits(Caller(gateway.service._server._replica.upstreams, [])).is_special(5))
+    asking = asyncio.create_task(
+        ServerTraits(UpstreamCaller(gateway.service._server._replica.upstreams, [])).is_special_token(5)
+    )
     await eventually(lambda: server.probes > probes)
     server.is_paused = False
     server.abort_all()

@@ -379,7 +379,7 @@ async def test_each_step_gets_its_own_call_of_one_prompt_and_seed(start):
         for step in (1, 2):
             samples += await job.ask(0)
             await job.serve(step, samples[-1:])
-    assert reused(samples) == [8, 8] and [weights_of(one.logprobs)[0] for one in samples] == [0, 1]
+    assert reused(samples) == [8, 8] and [weights_of(sample.logprobs)[0] for sample in samples] == [0, 1]
 
 
 @pytest.mark.slow
@@ -506,6 +506,6 @@ async def test_a_trainer_that_aborts_its_surplus_catches_up_and_lists_that_in_it
             job.server.abort_all()
             aborted.append(await surplus)
             await job.serve(step + 1, trained[-1:])
-    assert reused(trained + aborted) == [2] * 4 and {one.reason for one in aborted} == {"abort"}
+    assert reused(trained + aborted) == [2] * 4 and {sample.reason for sample in aborted} == {"abort"}
     await job.gateway.tell("saved", step=2, trained=ids_of(aborted))
     assert (await job.restore(2)).answer["calls"] == 0

@@ -10,7 +10,7 @@ from scripted_server import ScriptedServer, weights_of
 
 from rl_checkpoint import config
 from rl_checkpoint.gateway import chunks, sample
-from rl_checkpoint.gateway.chunks import Chunked, Chunks
+from rl_checkpoint.gateway.chunks import ChunkPacer
 from rl_checkpoint.wire.probes import Chunking
 from rl_checkpoint.wire.vllm import ABORT_PATHS
 
@@ -22,8 +22,8 @@ ANSWERS = 600
 @pytest.fixture
 def fixed_size(monkeypatch):
     """Every chunk has `SIZE` tokens and none is late, however fast this machine is."""
-    monkeypatch.setattr(chunks, "MOST_TOKENS", SIZE)
-    monkeypatch.setattr(sample, "Chunked", lambda *arguments: Chunked(*arguments[:-1], 1e9))
+    monkeypatch.setattr(chunks, "MAX_CHUNK_TOKENS", SIZE)
+    monkeypatch.setattr(sample, "ChunkPacer", lambda *arguments: ChunkPacer(*arguments[:-1], 1e9))
 
 
 @pytest.fixture
@@ -242,7 +242,7 @@ async def test_a_request_whose_chunks_are_late_is_flushed_and_sent_again(start, 
     gateway, server = await start()
     running = await held(gateway, server)
     with monkeypatch.context() as patch:
-        patch.setattr(Chunked, "is_too_slow", True)
+        patch.setattr(ChunkPacer, "is_too_slow", True)
         server.hold_at(len(PROMPT) + 19)
         await eventually(lambda: len(server.requests) > 1)
     server.hold_at(None)
@@ -250,28 +250,28 @@ async def test_a_request_whose_chunks_are_late_is_flushed_and_sent_again(start, 
     assert (got.ids, got.reason, server.generated) == (drawn(1, 30), "length", 30) and server.aborts
 
 
-def chunked_at(known, pace, count):
+def pacer_after(paces, pace, count):
     """A request that has had that many chunks, each of which should take a second."""
-    chunked = Chunked(known, Chunking("", 1 / 50), "server", 1.0)
+    pacer = ChunkPacer(paces, Chunking("", 1 / 50), "server", 1.0)
     for number in range(1 + count):
-        chunked.note(chunked.tokens, number * chunked.tokens * pace)
-    return chunked
+        pacer.observe(pacer.chunk_tokens, number * pacer.chunk_tokens * pace)
+    return pacer
 
 
 def test_the_size_follows_the_pace_of_a_server_under_load():
-    known = Chunks(None)
-    assert chunked_at(known, 1 / 50, 0).tokens == 50
-    assert not chunked_at(known, 1 / 30, 200).is_too_slow
-    assert 28 <= chunked_at(known, 1 / 150, 50).tokens <= 30
-    assert chunked_at(known, 1 / 150, 1_000).tokens < 40
-    assert 140 <= chunked_at(known, 1 / 150, 0).tokens <= 150
+    paces = {}
+    assert pacer_after(paces, 1 / 50, 0).chunk_tokens == 50
+    assert not pacer_after(paces, 1 / 30, 200).is_too_slow
+    assert 28 <= pacer_after(paces, 1 / 150, 50).chunk_tokens <= 30
+    assert pacer_after(paces, 1 / 150, 1_000).chunk_tokens < 40
+    assert 140 <= pacer_after(paces, 1 / 150, 0).chunk_tokens <= 150
 
 
 def test_one_late_chunk_may_be_a_pause_and_two_set_the_size_at_once():
-    known = Chunks(None)
-    assert not chunked_at(known, 1 / 10, 1).is_too_slow
-    assert chunked_at(known, 1 / 10, 2).is_too_slow
-    assert 9 <= chunked_at(known, 1 / 10, 0).tokens <= 10
+    paces = {}
+    assert not pacer_after(paces, 1 / 10, 1).is_too_slow
+    assert pacer_after(paces, 1 / 10, 2).is_too_slow
+    assert 9 <= pacer_after(paces, 1 / 10, 0).chunk_tokens <= 10
 
 
 @pytest.mark.slow
@@ -290,7 +290,7 @@ async def test_a_cut_while_chunks_wait_leaves_the_mean_length_alone(world, start
 
     server.hold_at(2 + SIZE)
     running = ask(0)
-    await eventually(lambda: server.running == sum(not each.done() for each in running))
+    await eventually(lambda: server.running == sum(not task.done() for task in running))
     await eventually(lambda: server.tokens_waiting == 7 * server.running)
     await gateway.until_generated(server.generated - server.tokens_waiting)
     assert server.running > ANSWERS / 3
@@ -309,9 +309,9 @@ async def test_a_cut_while_chunks_wait_leaves_the_mean_length_alone(world, start
         await gateway.post("/resume", {})
     server.hold_at(None)
     samples = await asyncio.gather(*running)
-    lengths = [len(each.ids) for each in samples]
+    lengths = [len(answer.ids) for answer in samples]
     if event == "kill":
-        assert {each.note["reused_tokens"] for each in samples if len(each.ids) > SIZE} == {1}
+        assert {answer.note["reused_tokens"] for answer in samples if len(answer.ids) > SIZE} == {1}
     if event == "unflushed update":
         with pytest.raises(AssertionError, match="the mean is"):
             assert_mean_is_unbiased(lengths, 0.1)

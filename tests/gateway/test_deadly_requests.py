@@ -85,8 +85,10 @@ async def test_a_new_request_keeps_off_the_server_of_a_suspect(world):
     for server in servers:
         server.hold_at(len(PROMPT))
     innocent = gateway.begin(seed=1)
-    await (await eventually(lambda: next((one for one in servers if one.running), None))).kill()
-    host = await eventually(lambda: next((one for one in servers if one.is_up and one.running), None))
+    await (await eventually(lambda: next((server for server in servers if server.running), None))).kill()
+    host = await eventually(
+        lambda: next((server for server in servers if server.is_up and server.running), None)
+    )
     for server in set(servers) - {host}:
         await gateway.tell("drain", upstream=server.root)
     deadly = gateway.begin(prompt=[DEADLY, 0])

@@ -66,7 +66,7 @@ class Soak:
     async def watch(self):
         while not self.is_over:
             await asyncio.sleep(0.05)
-            now, usable = time.monotonic(), [one for one in self.live if one.weights == self.weights]
+            now, usable = time.monotonic(), [server for server in self.live if server.weights == self.weights]
             running = {g.params.get("seed") for server in usable for g in server._generations}
             for seed, since in self.last_served.items():
                 if seed in running or self.is_updating or not usable:
@@ -100,7 +100,7 @@ class Soak:
 
     async def hang(self):
         """Every other time it stays hung for longer than any request may wait, and through an update."""
-        server, is_long = max(self.live, key=lambda one: one.running), self.counts["hang"] % 2 == 0
+        server, is_long = max(self.live, key=lambda server: server.running), self.counts["hang"] % 2 == 0
         server.hang(wholly=self.random.random() < 0.3)
         await asyncio.sleep(PATIENCE + 1 if is_long else self.random.uniform(0, 2 * STALL))
         if is_long:
@@ -129,7 +129,9 @@ class Soak:
 
     async def mend(self):
         """As an operator would: the dead and the outdated go, and new servers take their places."""
-        for server in [one for one in self.servers if not one.is_up or one.weights != self.weights]:
+        for server in [
+            server for server in self.servers if not server.is_up or server.weights != self.weights
+        ]:
             await self.leave(server)
         while len(self.servers) < SERVERS:
             await self.join()

@@ -38,7 +38,7 @@ class Experiment:
         self.requests = [request for pair in self.pairs for request in pair]
 
     async def until_all_are_held(self):
-        await eventually(lambda: self.server.running == sum(not each.done() for each in self.requests))
+        await eventually(lambda: self.server.running == sum(not task.done() for task in self.requests))
 
     async def grow_to(self, tokens):
         await self.until_all_are_held()

@@ -196,7 +196,7 @@ class Trainer:
         """Sends requests, and waits until one that is certain to be new has some of its tokens."""
         prompt = next(self.numbers)
         prompts = [prompt, *SHARED_PROMPTS, *(question.prompt for question in self.to_ask_again)]
-        limits = self.witness.limits | {each: self.random.randrange(2, LENGTH) for each in prompts}
+        limits = self.witness.limits | {prompt: self.random.randrange(2, LENGTH) for prompt in prompts}
         self.hold(limits)
         for _ in range(self.random.randrange(1, 5)):
             self.ask()
@@ -214,7 +214,9 @@ class Trainer:
     async def finish_requests(self):
         self.hold({})
         if self.requests:
-            _, hanging = await asyncio.wait([each.task for each in self.requests], timeout=STUCK_TIMEOUT)
+            _, hanging = await asyncio.wait(
+                [request.task for request in self.requests], timeout=STUCK_TIMEOUT
+            )
             assert not hanging, f"requests hang: {await self.gateway.status()}"
         self.hang_up_on_all()
 
@@ -310,7 +312,7 @@ class Trainer:
         if len(self.servers) == 1:
             self.allow(may_get_503=True)
         self.ask().may_get_503 = len(self.servers) == 1
-        await self.until_states(["unconfirmed" if each is server else "serving" for each in self.servers])
+        await self.until_states(["unconfirmed" if other is server else "serving" for other in self.servers])
         if len(self.servers) == 1:
             async with self.world.session.get(f"{self.gateway.root}/health") as response:
                 assert response.status == 503
@@ -552,7 +554,9 @@ class Trainer:
 
     async def until_all_compared(self):
         """A step that has no fingerprint cannot be told from other weights."""
-        while any(one["fingerprint"] != "compared" for one in (await self.gateway.status())["upstreams"]):
+        while any(
+            upstream["fingerprint"] != "compared" for upstream in (await self.gateway.status())["upstreams"]
+        ):
             await self.until_all_serve()
 
     async def replay_in_another_order(self):

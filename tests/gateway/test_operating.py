@@ -161,7 +161,11 @@ async def test_the_metrics_are_the_status_for_prometheus(world):
     await gateway.sample()
     async with world.session.get(f"{gateway.root}/rl-checkpoint/metrics") as response:
         families = text_string_to_metric_families(await response.text())
-    values = {(one.name, one.labels.get("kind")): one.value for family in families for one in family.samples}
+    values = {
+        (metric.name, metric.labels.get("kind")): metric.value
+        for family in families
+        for metric in family.samples
+    }
     assert values["rl_checkpoint_gateway_tokens_total", "generated"] == 8
     assert values["rl_checkpoint_gateway_kept_calls", None] == 1
 

@@ -1,4 +1,4 @@
-"""A second telling of an answer gives a stream only what it lacks."""
+"""A second stream of the same answer gives the client only what it lacks."""
 
 from itertools import pairwise
 
@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_checkpoint.gateway.overlap import DivergedError, Overlap
+from rl_checkpoint.gateway.overlap import DivergedError, StreamDeduplicator
 
 TEXT = "It is cold in Oslo."
 
 
-def told(text, ends, name="first"):
+def stream_of(text, ends, name="first"):
     parts = [text[start:end] for start, end in pairwise([0, *sorted(ends), len(text)])]
     choices = [{"index": 0, "delta": {"content": part}, "finish_reason": None} for part in parts]
     choices[-1]["finish_reason"] = "stop"
@@ -23,8 +23,10 @@ ends = st.sets(st.integers(1, len(TEXT) - 1))
 
 @given(ends, ends, st.data())
 def test_any_two_chunkings_add_up_to_the_answer_once(first, second, data):
-    sent = told(TEXT, first)[: data.draw(st.integers(0, len(first)))]
-    events = sent + list(filter(None, map(Overlap(sent).rest_of, told(TEXT, second, "second"))))
+    sent = stream_of(TEXT, first)[: data.draw(st.integers(0, len(first)))]
+    events = sent + list(
+        filter(None, map(StreamDeduplicator(sent).unsent_part, stream_of(TEXT, second, "second")))
+    )
     assert "".join(event["choices"][0]["delta"]["content"] for event in events) == TEXT
     assert [event["choices"][0]["finish_reason"] for event in events][-1] == "stop"
     assert len({event["id"] for event in events}) == 1
@@ -32,9 +34,9 @@ def test_any_two_chunkings_add_up_to_the_answer_once(first, second, data):
 
 @pytest.mark.parametrize("other", ["It is warm in Oslo.", "It is"])
 def test_another_answer_is_noticed(other):
-    overlap = Overlap(told(TEXT, [10])[:1])
+    overlap = StreamDeduplicator(stream_of(TEXT, [10])[:1])
     with pytest.raises(DivergedError):
-        list(map(overlap.rest_of, told(other, [2])))
+        list(map(overlap.unsent_part, stream_of(other, [2])))
 
 
 def test_the_arguments_of_another_tool_are_never_added_to_a_call():
@@ -46,11 +48,11 @@ def test_the_arguments_of_another_tool_are_never_added_to_a_call():
         }
 
     with pytest.raises(DivergedError):
-        Overlap([start("delete_file")]).rest_of(start("read_file"))
+        StreamDeduplicator([start("delete_file")]).unsent_part(start("read_file"))
 
 
 def test_typed_events_keep_their_first_ids_and_their_numbering():
-    def telling(item, *deltas):
+    def stream_of_item(item, *deltas):
         events = [{"type": "response.output_item.added", "output_index": 0, "item": {"id": item}}]
         events += [
             {"type": "response.output_text.delta", "output_index": 0, "item_id": item, "delta": delta}
@@ -59,6 +61,6 @@ def test_typed_events_keep_their_first_ids_and_their_numbering():
         events += [{"type": "response.completed", "response": {"output": [{"id": item}]}}]
         return [event | {"sequence_number": number} for number, event in enumerate(events)]
 
-    sent = telling("one", "a", "b", "cd")[:3]
-    rest = list(filter(None, map(Overlap(sent).rest_of, telling("two", "abcd"))))
-    assert sent + rest == telling("one", "a", "b", "cd")
+    sent = stream_of_item("one", "a", "b", "cd")[:3]
+    rest = list(filter(None, map(StreamDeduplicator(sent).unsent_part, stream_of_item("two", "abcd"))))
+    assert sent + rest == stream_of_item("one", "a", "b", "cd")

@@ -212,7 +212,7 @@ async def test_a_claim_is_settled_though_its_request_fails_half_way(world, monke
     gateway = await world.gateway(await world.server())
     replica, options = gateway.service._server._replica, {"n": 2, "headers": {"Idempotency-Key": "k"}}
     with monkeypatch.context() as patch:
-        patch.setattr(replica, "_start", lambda *_: 1 / 0)
+        patch.setattr(replica, "_start_sample", lambda *_: 1 / 0)
         with pytest.raises(RefusedError, match=r"500.*ZeroDivisionError"):
             await gateway.samples(**options)
     assert len(await gateway.samples(**options)) == 2

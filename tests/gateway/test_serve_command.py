@@ -52,7 +52,7 @@ async def cut_calls(client, server, seeds):
 async def assert_they_go_on(client, server, seeds):
     server.hold_at(None)
     samples = await asyncio.gather(*(client.sample(seed=seed) for seed in seeds))
-    assert [(one.ids, one.note["reused_tokens"]) for one in samples] == [
+    assert [(sample.ids, sample.note["reused_tokens"]) for sample in samples] == [
         (drawn(seed, 8), 3) for seed in seeds
     ]
 

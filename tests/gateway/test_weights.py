@@ -195,7 +195,7 @@ async def test_a_retry_that_waits_during_a_restore_gets_no_token_of_the_lost_wei
     first = gateway.begin(headers=key)
     await gateway.until_generated(4)
     second = gateway.begin(headers=key)
-    await eventually(lambda: gateway.service._server._replica._wanted == 2)
+    await eventually(lambda: gateway.service._server._replica._admitted_samples == 2)
     await gateway.update(0)
     await gateway.tell("restored", step=1)
     server.hold_at(None)

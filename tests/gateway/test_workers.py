@@ -214,7 +214,9 @@ async def test_a_transfer_to_each_servers_own_address_is_one_update(world, paths
     sample = await asking
     assert weights_of(sample.logprobs) == [0] * 3 + [1] * 5
     assert [span["version"] for span in sample.note["versions"]] == [0, 1]
-    assert await gateway.states() == ["serving"] * 3 and all(len(one.admin) == len(paths) for one in servers)
+    assert await gateway.states() == ["serving"] * 3 and all(
+        len(server.admin) == len(paths) for server in servers
+    )
 
 
 async def test_a_server_that_a_transfer_has_left_out_serves_nothing(world, monkeypatch):
@@ -283,9 +285,9 @@ async def test_a_trainers_own_update_reaches_all_and_counts(world, path, body):
     await gateway.post(path, body | {"weights": 1})
     samples = await asyncio.gather(*(gateway.sample(prompt=[first]) for first in range(1, 9)))
     assert all(server.requests for server in servers)
-    assert {(*set(weights_of(one.logprobs)), one.note["versions"][0]["version"]) for one in samples} == {
-        (1, 1)
-    }
+    assert {
+        (*set(weights_of(sample.logprobs)), sample.note["versions"][0]["version"]) for sample in samples
+    } == {(1, 1)}
 
 
 async def test_an_unknown_post_goes_to_none_of_several_servers(world):
