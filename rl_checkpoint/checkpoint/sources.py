@@ -47,7 +47,7 @@ def source_files(roots: Iterable[object], worker: object = None) -> dict[str, se
     `worker` is an object on which the code will run. Only those of its attributes that the code names are
     followed, since it holds the engine too.
     """
-    search = _SourceSearch(worker)
+    search = _FileSearch(worker)
     for root in roots:
         while _has_type(root, partial, MethodType):
             search.add([root])
@@ -78,7 +78,7 @@ def text_of(path: str) -> str:
     return "".join(linecache.getlines(path))
 
 
-class _SourceSearch:
+class _FileSearch:
     """A breadth-first search through the objects that some code refers to, which collects their files."""
 
     def __init__(self, worker: object) -> None:

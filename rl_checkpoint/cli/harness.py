@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from rl_checkpoint import config
 from rl_checkpoint.errors import CheckpointError
-from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.gateway.settings import GatewaySettings
 
 _LOOPBACK_FOR_WILDCARD = {"http://0.0.0.0:": "http://127.0.0.1:", "http://[::]:": "http://[::1]:"}
 
@@ -20,7 +20,7 @@ _LOOPBACK_FOR_WILDCARD = {"http://0.0.0.0:": "http://127.0.0.1:", "http://[::]:"
 class Harness:
     """The harness's process. It is in the gateway's process group, so a kill of the group ends both."""
 
-    def __init__(self, settings: Settings, url: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, settings: GatewaySettings, url: str, environment: Mapping[str, str]) -> None:
         for wildcard, local in _LOOPBACK_FOR_WILDCARD.items():
             url = url.replace(wildcard, local)
         self._command = settings.command

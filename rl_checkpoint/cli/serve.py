@@ -18,7 +18,7 @@ from typing import Any
 
 from rl_checkpoint.cli.terminal import require
 from rl_checkpoint.errors import CheckpointError
-from rl_checkpoint.gateway.settings import BACKLOG, KEY_VARIABLE, Settings
+from rl_checkpoint.gateway.settings import BACKLOG, KEY_VARIABLE, GatewaySettings
 
 MODULES = ("aiohttp", "msgspec", "prometheus_client", "re2", "zstandard")
 """The modules that the extra `gateway` installs."""
@@ -53,7 +53,7 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 
     def option(name: str, text: str, **options: Any) -> None:
         """Adds the flag for a field of the gateway's settings, with that field's default and type."""
-        default = getattr(Settings, name.replace("-", "_"))
+        default = getattr(GatewaySettings, name.replace("-", "_"))
         if isinstance(default, bool):
             options["action"] = "store_true"
             text += " (default: off)"
@@ -124,13 +124,15 @@ def register(commands: "argparse._SubParsersAction[Any]") -> None:
 def run(args: argparse.Namespace) -> int:
     """Serves until a signal or the end of the harness, and returns the exit status."""
     given: dict[str, Any] = {
-        field.name: getattr(args, field.name) for field in dataclasses.fields(Settings) if field.name in args
+        field.name: getattr(args, field.name)
+        for field in dataclasses.fields(GatewaySettings)
+        if field.name in args
     }
     store = args.store if "://" in args.store else os.path.abspath(os.path.expanduser(args.store))
     given |= {"store": store, "command": tuple(args.command), "key": os.environ.get(KEY_VARIABLE, "").strip()}
     given |= {"update_routes": tuple(args.update_route), "broadcast_routes": tuple(args.broadcast_route)}
     require("gateway", *MODULES)
-    settings = Settings(**given, upstreams=tuple(url.rstrip("/") for url in args.upstream))
+    settings = GatewaySettings(**given, upstreams=tuple(url.rstrip("/") for url in args.upstream))
     if settings.command and not shutil.which(settings.command[0]):
         raise CheckpointError(f"cannot run {settings.command[0]!r}: there is no such program")
     environment = dict(os.environ)  # Copied now, so that the harness does not get Ray's variables.
@@ -150,7 +152,7 @@ def run(args: argparse.Namespace) -> int:
         return asyncio.run(_serve(service, settings, environment))
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: GatewaySettings) -> socket.socket:
     """Binds the port. This is done before all else, for two reasons.
 
     During a restart, a client's retry then waits in the backlog, where a refused connection would use up its
@@ -170,7 +172,7 @@ def _listen(settings: Settings) -> socket.socket:
         time.sleep(0.2)
 
 
-def _on_ray(settings: Settings, stack: ExitStack) -> object:
+def _on_ray(settings: GatewaySettings, stack: ExitStack) -> object:
     """Connects to Ray until `stack` closes, and returns a service whose replicas are actors."""
     require("ray", "ray")
     import ray
@@ -187,7 +189,7 @@ def _on_ray(settings: Settings, stack: ExitStack) -> object:
     return RayService(settings)
 
 
-async def _serve(service: Any, settings: Settings, environment: dict[str, str]) -> int:
+async def _serve(service: Any, settings: GatewaySettings, environment: dict[str, str]) -> int:
     """Runs the service, and the harness if there is one, and handles signals. Returns the exit status."""
     import asyncio
 

@@ -29,7 +29,7 @@ from rl_checkpoint.errors import (
 )
 from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.runtime import checks
-from rl_checkpoint.weights.leases import Evidence, Lease, Leases
+from rl_checkpoint.weights.leases import Lease, Leases, WatcherMethods
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.versions import Versions
 from rl_checkpoint.weights.view import AGREES, RESTARTED, View
@@ -103,7 +103,7 @@ class ServerEngine(StreamingEngine):
         self._tracker = Tracker([self._root], versions, is_pinned=True)
         self._server = self._tracker.servers[self._root]
         self._watcher = Watcher(self._tracker, self._show, self._credential)
-        self._leases = Leases(Evidence(self._watcher.check, self._watcher.compare))
+        self._leases = Leases(WatcherMethods(self._watcher.check, self._watcher.compare))
         self._client = ServerClient(self._watcher.session, self._root, self._credential, self._timeout)
         self._known_surprises = 0
         """The server's count of unannounced weight changes as of our last update."""
@@ -179,7 +179,7 @@ class ServerEngine(StreamingEngine):
     def weights_problem(self) -> WeightsError | None:
         """The error that says why the server may not have the weights of `policy_version`, or None."""
         problem = self._server.problem
-        was_updated = self._server.surprises > self._known_surprises and not self._follows_labels
+        was_updated = self._server.unexpected_updates > self._known_surprises and not self._follows_labels
         was_updated |= any(
             self._server.adapters.get(name, path) != path for name, path in self._adapters.items()
         )
@@ -228,14 +228,18 @@ class ServerEngine(StreamingEngine):
                 await lease.confirm()
         except TransientError as error:
             # The stream's own label has changed before any poll noticed, so this is an unannounced update.
-            if isinstance(error, WeightsChangedError) and not lease.is_void and not self._follows_labels:
-                self._server.surprises += 1
+            if (
+                isinstance(error, WeightsChangedError)
+                and not lease.weights_changed
+                and not self._follows_labels
+            ):
+                self._server.unexpected_updates += 1
             await self._leases.check(self._root)
             raise
         finally:
             lease.release()
-            if lease.is_void and lease.sure < lease.count and not self._follows_labels:
-                self._take_back(submission.request, start + lease.sure, "the server's weights changed")
+            if lease.weights_changed and lease.verified < lease.count and not self._follows_labels:
+                self._take_back(submission.request, start + lease.verified, "the server's weights changed")
 
     async def _generate_with_retries(self, *arguments: Any) -> str:
         try:
@@ -281,7 +285,7 @@ class ServerEngine(StreamingEngine):
         if self._last_driver:
             await self._last_driver.flush_cache()
         self._tracker.end_update()
-        self._known_surprises = self._server.surprises
+        self._known_surprises = self._server.unexpected_updates
         self._adapters = {}
         await self._watcher.publish()
 

@@ -13,14 +13,20 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from rl_checkpoint.gateway.error_replies import refusal
-from rl_checkpoint.gateway.settings import KEY_HEADER, KEY_VARIABLE, SCOPE_HEADER, Settings, is_loopback
+from rl_checkpoint.gateway.settings import (
+    KEY_HEADER,
+    KEY_VARIABLE,
+    SCOPE_HEADER,
+    GatewaySettings,
+    is_loopback,
+)
 from rl_checkpoint.wire.client import Headers, passed_on
 
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key")
 _HOSTNAME = socket.gethostname().lower()
 
 
-def check(request: web.Request, settings: Settings) -> None:
+def check(request: web.Request, settings: GatewaySettings) -> None:
     """Refuses a request that may not use the gateway.
 
     Raises:
@@ -43,7 +49,7 @@ def check(request: web.Request, settings: Settings) -> None:
         )
 
 
-def upstream_headers(request: web.Request, settings: Settings) -> Headers:
+def upstream_headers(request: web.Request, settings: GatewaySettings) -> Headers:
     """Returns the request's headers without the gateway's key and scope, which no upstream must see.
 
     If the key came in the gateway's own header, the usual credential headers are meant for the upstream.
@@ -75,7 +81,7 @@ def _is_from_remote_page(request: web.Request) -> bool:
     return request.headers.get("Sec-Fetch-Site") == "cross-site"
 
 
-def _is_gateway_key(given: str, settings: Settings) -> bool:
+def _is_gateway_key(given: str, settings: GatewaySettings) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), settings.key.encode(errors="replace"))
 
 

@@ -11,8 +11,8 @@ once it is written: removing a call only clears that slot's bit in the gateway's
 import asyncio
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,22 +23,14 @@ from rl_checkpoint.format.manifest import StateFile
 from rl_checkpoint.gateway.entries import RECORD, EntryTable, Records, Rows
 from rl_checkpoint.gateway.packs import SPAN, Pack, PackIndex
 from rl_checkpoint.runtime.clock import Clock, Deadline
-from rl_checkpoint.runtime.pool import map_ahead, spawn_future
+from rl_checkpoint.runtime.threads import in_thread, map_ahead
 from rl_checkpoint.sinks.base import Folder
 from rl_checkpoint.store import state
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 LAYOUT = 4
 """The format version of all that the gateway stores: its state, its packs, and each call's own fields."""
 _CACHED_PACKS = 32
 _READS_AT_ONCE = 16
-
-
-def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
-    """Runs blocking work off the event loop. Unlike `asyncio.to_thread`, a hang cannot block the exit."""
-    return asyncio.wrap_future(spawn_future(function, *args, **kwargs))
 
 
 def entry_names(pack: int) -> tuple[str, str]:

@@ -15,7 +15,15 @@ from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal, suppre
 from rl_checkpoint.gateway.suspects import CrashRecord
 from rl_checkpoint.gateway.upstreams import MovedError, RoutingNeeds, Upstreams
 from rl_checkpoint.wire import whole_replies
-from rl_checkpoint.wire.client import BROKEN, Answer, Client, Headers, Message, header, json_object
+from rl_checkpoint.wire.client import (
+    BROKEN,
+    Headers,
+    HttpReply,
+    HttpRequest,
+    ServerClient,
+    header,
+    json_object,
+)
 from rl_checkpoint.wire.streams import Json
 
 T = TypeVar("T")
@@ -44,11 +52,11 @@ class UpstreamCaller:
         """Returns the client's header of this lower-case name, or an empty string."""
         return header(self.headers, name)
 
-    def message(self, path: str, body: Json | None) -> Message:
+    def message(self, path: str, body: Json | None) -> HttpRequest:
         """Returns a POST of `body` with the client's headers, or a GET if there is no body."""
-        return Message.of(path, body, self.headers)
+        return HttpRequest.of(path, body, self.headers)
 
-    async def probe(self, ask: Callable[[Client], Awaitable[T]]) -> T:
+    async def probe(self, ask: Callable[[ServerClient], Awaitable[T]]) -> T:
         """Runs `ask` with a client of any one server that serves the base model."""
         return await self.upstreams.probe(self.credential, ask)
 
@@ -60,7 +68,7 @@ class UpstreamCaller:
         model: str | None = None,
         *,
         is_client_input: bool = False,
-    ) -> Answer:
+    ) -> HttpReply:
         """Sends a request that is not streamed, and sends it again if its reply breaks off or is aborted.
 
         Args:
@@ -88,7 +96,7 @@ class UpstreamCaller:
             needs = RoutingNeeds(weights=waits, model=model, prompt_ids=prompt_ids)
             try:
                 async with self.upstreams.request(message, needs, crashes) as response:
-                    answer = await Answer.read(response)
+                    answer = await HttpReply.read(response)
             except MovedError:
                 continue
             except BROKEN:

@@ -25,10 +25,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_checkpoint.checkpoint.lost_steps import CatchUp, restarted
+from rl_checkpoint.checkpoint.lost_steps import CatchUp, log_after_restart
 from rl_checkpoint.format.fingerprint import Fingerprint
-from rl_checkpoint.format.step_log import Entry, StepLog
-from rl_checkpoint.gateway.answers import refusal
+from rl_checkpoint.format.step_log import StepLog, StepLogEntry
+from rl_checkpoint.gateway.error_replies import refusal
 from rl_checkpoint.gateway.settings import CONTROL
 from rl_checkpoint.gateway.trained import CallNumbers, TrainedCalls, count_overlap
 from rl_checkpoint.weights.tracker import Tracker
@@ -72,7 +72,7 @@ class TrainerSteps:
         """The step of each version that was reported or restored."""
         self._unjudged: list[_ServingReport] = []
         """The reports that `CatchUp` has not been given yet."""
-        self._covered_by_save: tuple[Entry, ...] = ()
+        self._covered_by_save: tuple[StepLogEntry, ...] = ()
         """The log's entries that the last save has covered, for a trainer that restores the one before it."""
         self._first_released: list[int] | None = None
         """The number of the oldest call that the last save has listed as trained, and so has released."""
@@ -194,7 +194,7 @@ class TrainerSteps:
         self._covered_by_save = tuple(entry for entry in reached if entry.version <= checkpoint.step)
         later = reached[len(self._covered_by_save) :]
         # A step whose report only waits for a fingerprint must not count as one that the trainer has skipped.
-        steps = catch_up.for_a_save(min([checkpoint.step, *(report.step for report in self._unjudged)]))
+        steps = catch_up.log_for_save(min([checkpoint.step, *(report.step for report in self._unjudged)]))
         identity = steps.identity if checkpoint.identity is None else checkpoint.identity
         steps = replace(steps, identity=identity, entries=later + steps.entries, reached=len(later))
         catch_up.saved(steps, None)
@@ -246,7 +246,7 @@ class TrainerSteps:
             if report.step > step:
                 self._step_of.pop(report.version, None)
         self._unjudged = [report for report in self._unjudged if is_known and report.step <= step]
-        restart = restarted(self._with_token_counts(steps, tokens), step, checkpoint.identity or {})
+        restart = log_after_restart(self._with_token_counts(steps, tokens), step, checkpoint.identity or {})
         if not is_known:
             restart = restart.keeping(0, "the trainer has rolled back")
         self._catch_up.begin(restart, step)
@@ -329,14 +329,14 @@ class TrainerSteps:
         for step, version, trained in self._unjudged:
             fingerprint = found if step == self.step else None
             matched = catch_up.report(
-                Entry(step, True, trained, fingerprint=fingerprint), self._max_staleness
+                StepLogEntry(step, True, trained, fingerprint=fingerprint), self._max_staleness
             )
             if matched and matched.is_update:
                 rebuilt = [old for old in tracker.versions.pending if self._step_of.get(old) == step]
                 tracker.versions = tracker.versions.after_rebuild(rebuilt, version)
         self._unjudged = []
         if found and self.is_reporting:  # The fingerprint may come long after its step's report was logged.
-            catch_up.report(Entry(catch_up.version, False, [], fingerprint=found))
+            catch_up.report(StepLogEntry(catch_up.version, False, [], fingerprint=found))
         return self._drop_given_up_versions()
 
     def _expected_fingerprint(self) -> Fingerprint | None:
@@ -416,7 +416,7 @@ class TrainerSteps:
         self._tracker.template = self._catch_up.template or self._tracker.template
         self._step_of = dict(stored["step_of"])
         self._unjudged = [_ServingReport(*report) for report in stored["unjudged"]]
-        self._covered_by_save = tuple(map(Entry.from_stored, stored["earlier"]))
+        self._covered_by_save = tuple(map(StepLogEntry.from_stored, stored["earlier"]))
         self._first_released = stored["released_from"]
         self._listed_by_early_save = stored["saved_early"]
         if fingerprint := stored.get("saved_fingerprint"):

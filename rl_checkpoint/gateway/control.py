@@ -24,7 +24,6 @@ from numpy.typing import NDArray
 from rl_checkpoint import config
 from rl_checkpoint.errors import SaveError
 from rl_checkpoint.gateway import status
-from rl_checkpoint.gateway.archive import in_thread
 from rl_checkpoint.gateway.catch_up import TrainerSteps
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.kept_calls import KeptCalls
@@ -33,6 +32,7 @@ from rl_checkpoint.gateway.replica_set import ReplicaHandle, ReplicaSet
 from rl_checkpoint.gateway.reports import ReportHandler
 from rl_checkpoint.gateway.settings import TRAFFIC_LOG, GatewaySettings
 from rl_checkpoint.gateway.storage import GatewayState, Storage
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire.streams import VLLM, Json
 

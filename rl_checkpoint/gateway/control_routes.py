@@ -11,13 +11,13 @@ import msgspec
 from rl_checkpoint.checkpoint.identity import parts_of
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import status
-from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.catch_up import TrainerCheckpoint
 from rl_checkpoint.gateway.control import Control
+from rl_checkpoint.gateway.error_replies import refusal
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.settings import CONTROL
 from rl_checkpoint.weights.versions import suffix_pattern
-from rl_checkpoint.wire.client import Answer, Message
+from rl_checkpoint.wire.client import HttpReply, HttpRequest
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -67,23 +67,23 @@ class _DrainBody(msgspec.Struct, forbid_unknown_fields=True):
     upstream: str
 
 
-async def answer(control: Control, fleet: Fleet, route: str, message: Message) -> Answer:
+async def answer(control: Control, fleet: Fleet, route: str, message: HttpRequest) -> HttpReply:
     """Answers a request whose path after `/rl-checkpoint/` is `route`. `control` and `fleet` may be proxies.
 
     Raises a refusal with the status 404 for an unknown route, 400 for a bad body, or the route's own.
     """
     match message.method, route:
         case "GET", "status":
-            return Answer.of(await control.status())
+            return HttpReply.of(await control.status())
         case "GET", "metrics":
             metrics = status.as_prometheus(await control.status())
-            return Answer(200, [("Content-Type", "text/plain; version=0.0.4")], metrics)
+            return HttpReply(200, [("Content-Type", "text/plain; version=0.0.4")], metrics)
         case "POST", "serving":
             serving = _parse_body(message, _ServingBody)
-            return Answer.of(await control.reports.serving(serving.step, serving.trained))
+            return HttpReply.of(await control.reports.serving(serving.step, serving.trained))
         case "POST", "saved":
             saved = _parse_body(message, _SavedBody)
-            return Answer.of(await control.reports.saved(saved.to_checkpoint(), saved.trained))
+            return HttpReply.of(await control.reports.saved(saved.to_checkpoint(), saved.trained))
         case "POST", "restored":
             restored = _parse_body(message, _RestoredBody)
             try:
@@ -93,14 +93,14 @@ async def answer(control: Control, fleet: Fleet, route: str, message: Message) -
             result = await control.reports.restored(
                 restored.to_checkpoint(), restored.max_staleness, restored.adapter_suffix, restored.catch_up
             )
-            return Answer.of(result)
+            return HttpReply.of(result)
         case "POST", "replay":
             _parse_body(message, _ReplayBody)
-            return Answer.of(await control.reports.replay())
+            return HttpReply.of(await control.reports.replay())
         case "POST", "confirm":
-            return Answer.of(await fleet.confirm(_parse_body(message, _ConfirmBody).upstream))
+            return HttpReply.of(await fleet.confirm(_parse_body(message, _ConfirmBody).upstream))
         case "POST", "drain":
-            return Answer.of(await fleet.drain(_parse_body(message, _DrainBody).upstream))
+            return HttpReply.of(await fleet.drain(_parse_body(message, _DrainBody).upstream))
     raise refusal(
         404,
         f"under {CONTROL} are GET status and metrics, "
@@ -108,7 +108,7 @@ async def answer(control: Control, fleet: Fleet, route: str, message: Message) -
     )
 
 
-def _parse_body(message: Message, body_type: type[T]) -> T:
+def _parse_body(message: HttpRequest, body_type: type[T]) -> T:
     try:
         return msgspec.json.decode(message.body or b"{}", type=body_type)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from rl_checkpoint import config
-from rl_checkpoint.runtime.pool import spawn_future
+from rl_checkpoint.runtime.threads import spawn_future
 
 FILE_NAME = "deliveries"
 

@@ -7,7 +7,7 @@ is either an upstream's, which is passed on unchanged, or the gateway's own, whi
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rl_checkpoint.wire.client import Answer
+from rl_checkpoint.wire.client import HttpReply
 
 ERROR_TYPE = "rl_checkpoint"
 """The `type` in the gateway's own error replies, which tells them from an upstream's."""
@@ -23,7 +23,7 @@ class HTTPStatusError(Exception):
         came_in_stream: Whether the upstream sent the error as an event of a stream, after the status 200.
     """
 
-    def __init__(self, answer: Answer, from_gateway: bool = False, came_in_stream: bool = False) -> None:
+    def __init__(self, answer: HttpReply, from_gateway: bool = False, came_in_stream: bool = False) -> None:
         # Pickle rebuilds an exception from these arguments, and on Ray this one passes between processes.
         super().__init__(answer, from_gateway, came_in_stream)
         self.answer = answer
@@ -31,9 +31,9 @@ class HTTPStatusError(Exception):
         self.came_in_stream = came_in_stream
 
 
-def error_answer(status: int, message: str) -> Answer:
+def error_answer(status: int, message: str) -> HttpReply:
     """Returns an error reply in OpenAI's format, so that OpenAI's clients show the message."""
-    return Answer.of({"error": {"message": message, "type": ERROR_TYPE, "code": status}}, status)
+    return HttpReply.of({"error": {"message": message, "type": ERROR_TYPE, "code": status}}, status)
 
 
 def refusal(status: int, message: str) -> HTTPStatusError:

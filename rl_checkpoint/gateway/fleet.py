@@ -21,8 +21,8 @@ from rl_checkpoint import config
 from rl_checkpoint.errors import TransientError
 from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.error_replies import ERROR_TYPE, refusal
-from rl_checkpoint.gateway.members import Members
-from rl_checkpoint.gateway.settings import CONTROL, MAX_UPSTREAMS, TRAFFIC_LOG, Settings, worker_id
+from rl_checkpoint.gateway.replica_set import ReplicaSet
+from rl_checkpoint.gateway.settings import CONTROL, MAX_UPSTREAMS, TRAFFIC_LOG, GatewaySettings, worker_id
 from rl_checkpoint.gateway.stalls import StallDetector
 from rl_checkpoint.gateway.suspects import Quarantine, SuspectTrial
 from rl_checkpoint.gateway.updates import UpdateCoordinator
@@ -31,7 +31,7 @@ from rl_checkpoint.weights.versions import Versions
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire import admin
-from rl_checkpoint.wire.client import Answer, Client, Message, json_object
+from rl_checkpoint.wire.client import HttpReply, HttpRequest, ServerClient, json_object
 from rl_checkpoint.wire.streams import Json
 
 log = logging.getLogger(TRAFFIC_LOG)
@@ -53,8 +53,8 @@ class Fleet:
 
     def __init__(
         self,
-        settings: Settings,
-        replicas: Members,
+        settings: GatewaySettings,
+        replicas: ReplicaSet,
         announce: Callable[[View], Awaitable[None]],
         commit: Callable[[], Awaitable[object]],
     ) -> None:
@@ -173,7 +173,9 @@ class Fleet:
 
     # What trainers and operators ask
 
-    async def forward(self, route: admin.Route, path: str, message: Message, only: str | None) -> Answer:
+    async def forward(
+        self, route: admin.Route, path: str, message: HttpRequest, only: str | None
+    ) -> HttpReply:
         """Passes an admin request to all servers, or to the server `only`, and returns the client's reply.
 
         The request runs to its end even if its client hangs up.
@@ -244,7 +246,7 @@ class Fleet:
         """A gateway that had itself as an upstream would send requests round in a circle."""
         with suppress(TransientError, TimeoutError):
             async with asyncio.timeout(config.GRACE):
-                answer = await Client(self.watcher.session, str(URL(root).origin())).answer(CONTROL)
+                answer = await ServerClient(self.watcher.session, str(URL(root).origin())).answer(CONTROL)
             return bool(re.search(rb'"type": ?"%b"' % ERROR_TYPE.encode(), answer.body))
         return False
 

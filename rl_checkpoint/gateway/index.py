@@ -25,7 +25,6 @@ from numpy.typing import NDArray
 
 from rl_checkpoint import config
 from rl_checkpoint.engines.plan import derived_seed
-from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.entries import (
     CONTINUED,
     FORMS,
@@ -45,6 +44,7 @@ from rl_checkpoint.gateway.entries import (
     request_columns,
     second_half,
 )
+from rl_checkpoint.gateway.error_replies import refusal
 from rl_checkpoint.gateway.lent_seeds import LentSeeds
 from rl_checkpoint.weights.versions import Versions
 

@@ -20,16 +20,17 @@ import numpy as np
 
 from rl_checkpoint import Prefix, config
 from rl_checkpoint.errors import CheckpointError, DamagedError, InvalidValueError
-from rl_checkpoint.gateway.answers import refusal
-from rl_checkpoint.gateway.archive import by_pack, in_thread
+from rl_checkpoint.gateway.archive import by_pack
 from rl_checkpoint.gateway.deliveries import Deliveries
 from rl_checkpoint.gateway.entries import AnswerExtent, IndexEntry, Rows, extent_columns, map_distinct
+from rl_checkpoint.gateway.error_replies import refusal
 from rl_checkpoint.gateway.index import CallChoice, CallIndex, IdempotencyKey, Lookup, RequestEnding
 from rl_checkpoint.gateway.packs import prefixes_in
 from rl_checkpoint.gateway.replica_set import ReplicaDiedError, ReplicaInterface, ReplicaSet
 from rl_checkpoint.gateway.reply_order import ReplyOrder
 from rl_checkpoint.gateway.settings import MAX_BYTES_IN_MEMORY, TRAFFIC_LOG, GatewaySettings
 from rl_checkpoint.gateway.storage import RestoredGateway, Storage
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.weights.tracker import Tracker
 
 log = logging.getLogger(TRAFFIC_LOG)
@@ -481,4 +482,4 @@ class KeptCalls:
 
 
 def _announce_retry(call_ids: list[str], replica: ReplicaInterface) -> Awaitable[None]:
-    return replica.show_retry(call_ids)
+    return replica.notify_of_retry(call_ids)

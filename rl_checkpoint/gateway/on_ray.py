@@ -16,12 +16,12 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rl_checkpoint.checkpoint.spec import CaptureSpec
+from rl_checkpoint.checkpoint.handles import CaptureSpec
 from rl_checkpoint.cluster import CaptureActor
 from rl_checkpoint.gateway.control import Control
 from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.replica_set import ReplicaDiedError, ReplicaHandle
-from rl_checkpoint.gateway.server import Server
+from rl_checkpoint.gateway.server import GatewayServer
 from rl_checkpoint.gateway.service import prepare_process
 from rl_checkpoint.gateway.settings import GatewaySettings
 from rl_checkpoint.gateway.storage import Storage
@@ -76,7 +76,7 @@ class _ReplicaActor(_ProxyTarget, CaptureActor):
         """Builds the replica and its server, which need the actor's running event loop."""
         control = cast(Control, _ActorProxy(self._control_actor, "control"))
         self.replica = Replica(self.capture, self._settings, control)
-        self.server = Server(self.replica, self._settings)
+        self.server = GatewayServer(self.replica, self._settings)
 
     async def wait_forever(self) -> None:
         """Never returns, so that its caller gets an error as soon as the actor dies."""

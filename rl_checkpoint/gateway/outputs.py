@@ -52,8 +52,8 @@ class SampleSpec:
         prompt: object,
         body: Json,
         key_settings: Json,
-        request: requests.Request,
-        sampling: requests.Sampling,
+        request: requests.RequestFields,
+        sampling: requests.SamplingFields,
     ) -> Self:
         """Makes a spec of a parsed request. `prompt` must be token ids, and raises `ValueError` if empty."""
         prompt_ids = inputs.token_ids(prompt)

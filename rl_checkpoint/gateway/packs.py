@@ -22,9 +22,9 @@ from numpy.typing import NDArray
 
 from rl_checkpoint import Prefix
 from rl_checkpoint.format import codec
-from rl_checkpoint.format.prefix import lineage_of
+from rl_checkpoint.format.prefix import internals_of
 from rl_checkpoint.gateway.entries import RECORD, IndexEntry, Records
-from rl_checkpoint.gateway.stored_reply import COLUMN, pieces_in
+from rl_checkpoint.gateway.outputs import REPLY_COLUMN, pieces_in
 
 SPAN = np.dtype([("slot", "<u4"), ("version", "<u4"), ("tokens", "<u4")])
 """Says that the call in a slot has so many tokens of a version."""
@@ -106,9 +106,9 @@ def _encode_block(prefixes: Sequence[Prefix]) -> bytes:
         fields = [
             prefix.finish_reason,
             prefix.max_new_tokens,
-            lineage_of(prefix).spans,
+            internals_of(prefix).spans,
             prefix.logprobs.tolist(),
-            prefix.columns[COLUMN].tobytes(),
+            prefix.columns[REPLY_COLUMN].tobytes(),
         ]
         parts = _FLOAT.split(msgpack.packb(fields) + _PADDING)  # Text and floats alternate in this list.
         texts.append(_FLOAT_MARK.join(parts[0::2]))
@@ -166,7 +166,7 @@ def _prefix_of(
         np.zeros(0, np.uint32),
         np.array(token_ids, np.uint32),
         np.array(logprobs, np.float32),
-        {COLUMN: np.frombuffer(reply, np.uint8)},
+        {REPLY_COLUMN: np.frombuffer(reply, np.uint8)},
         finish_reason,
         max_new_tokens,
         {},

@@ -27,22 +27,23 @@ from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import storage
 from rl_checkpoint.gateway.caller import UpstreamCaller
 from rl_checkpoint.gateway.control import Control
-from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, Entry, Extent, narrowed
+from rl_checkpoint.gateway.entries import CONTINUED, WHOLE, AnswerExtent, IndexEntry, wrap_seed
 from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
-from rl_checkpoint.gateway.index import Ending, IdempotencyKey, Lookup
-from rl_checkpoint.gateway.kept_calls import Claimed
-from rl_checkpoint.gateway.members import Activity, Interruption, Inventory
+from rl_checkpoint.gateway.index import IdempotencyKey, Lookup, RequestEnding
+from rl_checkpoint.gateway.kept_calls import ClaimedCall
 from rl_checkpoint.gateway.outputs import SampleOutput, pieces_of, truncate_call
 from rl_checkpoint.gateway.packs import Pack, pack_of
+from rl_checkpoint.gateway.replica_set import Activity, Interruption, Inventory
 from rl_checkpoint.gateway.replies import Generation
 from rl_checkpoint.gateway.routes.base import ContinuedHandler, RouteHandler
 from rl_checkpoint.gateway.routes.whole import WholeHandler
 from rl_checkpoint.gateway.sample import ContinuedRunner, SampleRunner
-from rl_checkpoint.gateway.settings import MAX_RUNNING, Settings
+from rl_checkpoint.gateway.settings import MAX_RUNNING, GatewaySettings
 from rl_checkpoint.gateway.traits import ServerTraits
 from rl_checkpoint.gateway.upstreams import Upstreams
 from rl_checkpoint.gateway.whole_sample import WholeRunner
 from rl_checkpoint.runtime.clock import Clock
+from rl_checkpoint.runtime.threads import in_thread
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire import vllm_chat
 from rl_checkpoint.wire.client import encoded
@@ -60,7 +61,7 @@ class Replica:
         is_closing: Set while the gateway stops. A connection that breaks then was not given up by its client.
     """
 
-    def __init__(self, capture: Capture, settings: Settings, control: Control) -> None:
+    def __init__(self, capture: Capture, settings: GatewaySettings, control: Control) -> None:
         self._capture = capture
         self._settings = settings
         self.control = control
@@ -119,7 +120,7 @@ class Replica:
             yield generation
         except (asyncio.CancelledError, ConnectionError):
             if not generation.ending.delivered:
-                generation.ending = Ending(given_up=not self.is_closing)
+                generation.ending = RequestEnding(given_up=not self.is_closing)
             raise
         finally:
             settling = asyncio.create_task(self._settle(claiming, generation, sample_count))
@@ -141,7 +142,7 @@ class Replica:
             key = self._hash(handler.path, handler.caller.owner, model, spec.key_settings)
             key.update(spec.prompt_ids.tobytes())
             lookups.append(
-                Lookup(key.hexdigest(), narrowed(spec.seed), versions.version_of(spec.model), form, is_retry)
+                Lookup(key.hexdigest(), wrap_seed(spec.seed), versions.version_of(spec.model), form, is_retry)
             )
         return lookups
 
@@ -177,7 +178,7 @@ class Replica:
             self._start_sample(generation, claimed, handler, SampleOutput(spec, index, entry.call_id))
 
     def _start_sample(
-        self, generation: Generation, claimed: Claimed, handler: RouteHandler, output: SampleOutput
+        self, generation: Generation, claimed: ClaimedCall, handler: RouteHandler, output: SampleOutput
     ) -> None:
         def on_progress() -> None:
             if handler.is_streamed:
@@ -229,13 +230,13 @@ class Replica:
             output.sent_pieces for output in generation.tasks
         )
         if replay_again:
-            generation.ending = Ending()
+            generation.ending = RequestEnding()
         if not generation.ending.delivered:
             for task in generation.tasks.values():
                 task.cancel()
             await self._calls.leave(call_ids, generation.ending)
             await asyncio.gather(*generation.tasks.values(), return_exceptions=True)
-        extents: dict[str, Extent | None] = dict.fromkeys(call_ids)
+        extents: dict[str, AnswerExtent | None] = dict.fromkeys(call_ids)
         metadata = generation.ending._asdict() | {
             "left_at": self.upstreams.view.versions.depth,
             "left": None if self.is_closing else time.time(),
@@ -247,7 +248,7 @@ class Replica:
                 self.counts["continuations", ""] += runner.continuations
             with suppress(InvalidValueError):  # The request has failed before this call was begun.
                 self._capture.update(call_id, metadata=metadata)
-                extents[call_id] = Extent.of(self._capture.prefix(call_id))
+                extents[call_id] = AnswerExtent.of(self._capture.prefix(call_id))
                 if extents[call_id] is None:
                     self._capture.release(call_id)
         await self._calls.settle(self._capture.name, extents, generation.ending, replay_again)
@@ -271,7 +272,7 @@ class Replica:
         newest_version = int(prefix.policy_versions[-1])
         is_from_lost_step = newest_version not in self.upstreams.view.versions.depths
         await self._wait_for_catch_up(runner, newest_version, credential)
-        if reply_position and self.upstreams.view.versions.stands(newest_version):
+        if reply_position and self.upstreams.view.versions.led_to_present(newest_version):
             await self._calls.turn(reply_position)
         runner.raise_if_failed()
         versions = self.upstreams.view.versions
@@ -281,7 +282,8 @@ class Replica:
         pieces = pieces_of(prefix)
         if is_from_lost_step or versions.matched:  # Weights that the trainer has rebuilt have a new number.
             pieces = [
-                piece._replace(version=piece.version and versions.now(piece.version)) for piece in pieces
+                piece._replace(version=piece.version and versions.current_number(piece.version))
+                for piece in pieces
             ]
         await runner.resume(self._with_present_labels(pieces))
         self.counts.update(
@@ -291,7 +293,7 @@ class Replica:
             is_from_lost_step
         ):  # The request may name the adapter of an earlier step than its call has reached.
             spec = output.spec
-            model = versions.successor(spec.model, output.newest_version)
+            model = versions.model_to_continue_on(spec.model, output.newest_version)
             renamed = {
                 name: model for name in ("model", "lora_path") if spec.body.get(name, "") == spec.model
             }
@@ -438,7 +440,7 @@ class Replica:
                 with suppress(InvalidValueError):
                     prefixes.append(self._capture.prefix(call_id))
         prefixes = [prefix for prefix in prefixes if len(prefix.token_ids)]
-        return [prefix.call_id for prefix in prefixes], await storage.in_thread(pack_of, prefixes)
+        return [prefix.call_id for prefix in prefixes], await in_thread(pack_of, prefixes)
 
     async def release(self, call_ids: list[str]) -> None:
         """Drops these calls. A running one goes on for its client, marked so that no restart keeps it."""
@@ -468,7 +470,7 @@ class Replica:
                 capture.update(call_id, metadata={"left": time.time()})  # Its request ended with its replica.
             prefix, dropped_tokens = self._truncate_to_versions(capture.prefix(call_id), versions)
             tokens_cut += dropped_tokens
-            if call_id != storage.NAME and (entry := Entry.of(prefix, capture.name)).extent:
+            if call_id != storage.NAME and (entry := IndexEntry.of(prefix, capture.name)).extent:
                 entries.append(entry)
             else:
                 capture.release(call_id)

@@ -69,21 +69,21 @@ class ReplicaInterface(Protocol):
             which: The requests to end.
         """
 
-    async def show_aborts(self, request_ids: tuple[str, ...] | None) -> None:
+    async def expect_aborts(self, request_ids: tuple[str, ...] | None) -> None:
         """Says that an abort is about to be sent to the upstreams, so that it is not taken for a fault.
 
         Args:
             request_ids: The ids that the abort names, or None if it is for all requests.
         """
 
-    async def show_retry(self, call_ids: list[str]) -> None:
+    async def notify_of_retry(self, call_ids: list[str]) -> None:
         """Says that a retry waits for these calls, so a first try whose client has stopped reading must end.
 
         Args:
             call_ids: The calls of the first try. Those that this replica is not running are ignored.
         """
 
-    async def show_deadly(self, name: str) -> None:
+    async def ban_request(self, name: str) -> None:
         """Says that two servers have died under a request, which must be refused from now on.
 
         Args:

@@ -18,14 +18,14 @@ from rl_checkpoint import config
 from rl_checkpoint.errors import EngineError
 from rl_checkpoint.gateway.entries import WHOLE
 from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
-from rl_checkpoint.gateway.index import Ending
-from rl_checkpoint.gateway.kept_calls import Claimed, KeptCalls
+from rl_checkpoint.gateway.index import RequestEnding
+from rl_checkpoint.gateway.kept_calls import ClaimedCall, KeptCalls
 from rl_checkpoint.gateway.outputs import SampleOutput
 from rl_checkpoint.gateway.overlap import DivergedError
 from rl_checkpoint.gateway.routes.base import RouteHandler, no_token_ids_error
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.gateway.upstreams import Upstreams
-from rl_checkpoint.wire.client import Answer, json_object
+from rl_checkpoint.wire.client import HttpReply, json_object
 from rl_checkpoint.wire.streams import Json, NoTokenIdsError
 
 _DIVERGED_MESSAGE = (
@@ -49,9 +49,9 @@ class Generation:
     def __init__(self, upstreams: Upstreams, calls: KeptCalls) -> None:
         self._upstreams = upstreams
         self._calls = calls
-        self.claimed: list[Claimed] = []
+        self.claimed: list[ClaimedCall] = []
         self.tasks: dict[SampleOutput, asyncio.Task[None]] = {}
-        self.ending = Ending()
+        self.ending = RequestEnding()
         self.held_back: set[SampleOutput] = set()
         self.on_break: Callable[[], None] = lambda: None
         self.on_retry: Callable[[], None] = lambda: None
@@ -93,7 +93,7 @@ class Generation:
         if anonymous:
             await self._calls.delivering(anonymous)
         yield
-        self.ending = Ending(delivered=True)
+        self.ending = RequestEnding(delivered=True)
 
     def _gateway_field(self, output: SampleOutput) -> Json:
         """Returns the `rl_checkpoint` field for a sample that is done, or raises its task's error."""
@@ -121,7 +121,7 @@ class Generation:
         return {REPLY_FIELD: [call | {"versions": spans}]}
 
 
-def response_of(answer: Answer) -> web.Response:
+def response_of(answer: HttpReply) -> web.Response:
     """Turns a complete reply into aiohttp's type."""
     return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
 

@@ -17,9 +17,9 @@ import numpy as np
 from rl_checkpoint import config
 from rl_checkpoint.errors import InvalidValueError
 from rl_checkpoint.gateway import status
-from rl_checkpoint.gateway.answers import refusal
 from rl_checkpoint.gateway.catch_up import TrainerCheckpoint, TrainerSteps
 from rl_checkpoint.gateway.entries import joined_number, map_distinct
+from rl_checkpoint.gateway.error_replies import refusal
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.kept_calls import KeptCalls
 from rl_checkpoint.gateway.settings import CONTROL, TRAFFIC_LOG, GatewaySettings
@@ -75,7 +75,7 @@ class ReportHandler:
             if step != self._steps.step:
                 self._tracker.announced()
             if self._steps.has_missed_update(step):
-                await self._fleet.updates.count_unseen()
+                await self._fleet.updates.count_unseen_update()
             self._steps.serving(step, trained_calls)
             index.protect_trained(self._steps.all_trained())
             await self._watcher.publish()

@@ -32,16 +32,16 @@ from rl_checkpoint.engines.driver import ABORT
 from rl_checkpoint.engines.plan import derived_seed
 from rl_checkpoint.errors import BadStreamError, EngineError, TransientError, WeightsChangedError
 from rl_checkpoint.gateway.chunks import ChunkPacer
-from rl_checkpoint.gateway.entries import Entry
+from rl_checkpoint.gateway.entries import IndexEntry
 from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
 from rl_checkpoint.gateway.outputs import SampleOutput, columns_of, pieces_within, truncate_call
 from rl_checkpoint.gateway.routes.base import ContinuedHandler, RouteHandler
-from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.gateway.settings import GatewaySettings
 from rl_checkpoint.gateway.suspects import CrashRecord
 from rl_checkpoint.gateway.text_boundary import TextBoundary
 from rl_checkpoint.gateway.upstreams import MovedError, RoutingNeeds
 from rl_checkpoint.weights.leases import Lease
-from rl_checkpoint.wire.client import BROKEN, Answer, Message, passed_on, read_pieces
+from rl_checkpoint.wire.client import BROKEN, HttpReply, HttpRequest, passed_on, read_pieces
 from rl_checkpoint.wire.probes import Chunking
 from rl_checkpoint.wire.streams import ErrorEventError, Piece, Stream, parsing
 
@@ -68,7 +68,12 @@ class SampleRunner(ABC):
     """
 
     def __init__(
-        self, capture: Capture, settings: Settings, handler: RouteHandler, output: SampleOutput, entry: Entry
+        self,
+        capture: Capture,
+        settings: GatewaySettings,
+        handler: RouteHandler,
+        output: SampleOutput,
+        entry: IndexEntry,
     ) -> None:
         self._capture = capture
         self._settings = settings
@@ -158,7 +163,7 @@ class SampleRunner(ABC):
 
     @asynccontextmanager
     async def _request(
-        self, message: Message, prompt_ids: np.ndarray | None, read_timeout: float | None
+        self, message: HttpRequest, prompt_ids: np.ndarray | None, read_timeout: float | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a response with the status 200. A fault that a retry may mend raises `TransientError`."""
         upstreams = self._upstreams
@@ -172,7 +177,7 @@ class SampleRunner(ABC):
                 message, needs, self._crash_record, on_send=self._on_send, read_timeout=read_timeout
             ) as response:
                 if response.status != 200:
-                    raise HTTPStatusError(await Answer.read(response))
+                    raise HTTPStatusError(await HttpReply.read(response))
                 yield response
         except ErrorEventError as error:
             # The client gets the error if its request is the likely cause: the error is a 4xx, or a server
@@ -180,7 +185,7 @@ class SampleRunner(ABC):
             assert self.lease is not None
             root = self.lease.root
             if error.status < 500 or (root in upstreams.view.known() and not self._request_has_tokens):
-                raise HTTPStatusError(Answer.of(error.event, error.status), came_in_stream=True) from None
+                raise HTTPStatusError(HttpReply.of(error.event, error.status), came_in_stream=True) from None
             raise TransientError(f"{root} ended a stream with an error") from None
         except MovedError:
             raise
@@ -219,10 +224,10 @@ class ContinuedRunner(SampleRunner):
     def __init__(
         self,
         capture: Capture,
-        settings: Settings,
+        settings: GatewaySettings,
         handler: ContinuedHandler,
         output: SampleOutput,
-        entry: Entry,
+        entry: IndexEntry,
     ) -> None:
         super().__init__(capture, settings, handler, output, entry)
         self._abort_piece: Piece | None = None
@@ -347,8 +352,8 @@ class ContinuedRunner(SampleRunner):
         finally:
             if lease := self._release_lease():
                 self._upstreams.aborts.abort_stream(lease.root, handler.caller.credential, stream)
-                if lease.is_void:  # The server's weights have changed during the request.
-                    self._discard_after(start + lease.sure, are_wrong=False)
+                if lease.weights_changed:  # The server's weights have changed during the request.
+                    self._discard_after(start + lease.verified, are_wrong=False)
 
     def _on_send(self, root: str) -> None:
         super()._on_send(root)
@@ -418,7 +423,7 @@ class ContinuedRunner(SampleRunner):
         """Returns a pacer if the request may come in chunks on the lease's server."""
         # Several API servers behind one URL give no start time, and a flush could reach the wrong one.
         has_one_api_server = self._upstreams.view.servers[lease.root].started is not None
-        if not (self._chunking and has_one_api_server and lease.is_warned_of_updates):
+        if not (self._chunking and has_one_api_server and lease.ends_before_updates):
             return None
         if self._crash_record.crashes:  # A suspect's trial counts single tokens.
             return None
@@ -475,9 +480,9 @@ class ContinuedRunner(SampleRunner):
 
     def _store_verified_tokens(self, lease: Lease, start: int) -> None:
         """Stores the verified tokens of a request that began at `start`, and the rest after a check."""
-        self._store_up_to(start + (lease.sure if lease.needs_checks else lease.count))
-        if lease.needs_checks and lease.sure < lease.count and not lease.is_void:
-            lease.when_checked(partial(self._store_verified_tokens, lease, start))
+        self._store_up_to(start + (lease.verified if lease.needs_checks else lease.count))
+        if lease.needs_checks and lease.verified < lease.count and not lease.weights_changed:
+            lease.after_next_check(partial(self._store_verified_tokens, lease, start))
 
     def _store_up_to(self, tokens: int) -> None:
         """Stores the new pieces that lie within the first `tokens` tokens, and counts them as generated."""

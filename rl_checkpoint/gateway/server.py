@@ -30,7 +30,7 @@ from rl_checkpoint.gateway.traffic import TrafficClassifier
 from rl_checkpoint.gateway.upstreams import RoutingNeeds
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.wire import admin
-from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, passed_on
+from rl_checkpoint.wire.client import BROKEN, HttpReply, HttpRequest, json_object, passed_on
 from rl_checkpoint.wire.settings import only_scores
 
 log = logging.getLogger("rl_checkpoint")
@@ -59,7 +59,7 @@ class _OverLimitProtocol(asyncio.Protocol):
 class GatewayServer:
     """Serves HTTP for one replica. Call `listen` to start it, and `drain` and then `close` to stop it."""
 
-    def __init__(self, replica: Replica, gateway_settings: settings.Settings) -> None:
+    def __init__(self, replica: Replica, gateway_settings: settings.GatewaySettings) -> None:
         self._replica = replica
         self._settings = gateway_settings
         self._connections: set[asyncio.BaseProtocol] = set()
@@ -138,9 +138,9 @@ class GatewayServer:
             answer = error_answer(500, f"the gateway failed: {type(error).__name__}")
         finally:
             self._open_requests -= 1
-        return response_of(answer) if isinstance(answer, Answer) else answer
+        return response_of(answer) if isinstance(answer, HttpReply) else answer
 
-    async def _dispatch(self, request: web.Request) -> web.StreamResponse | Answer:
+    async def _dispatch(self, request: web.Request) -> web.StreamResponse | HttpReply:
         access.check(request, self._settings)
         replica = self._replica
         path = request.path
@@ -153,7 +153,7 @@ class GatewayServer:
             only_server = self._upstream_with_id(address[1])
             path = path[address.start(2) :]
             target = target[address.start(2) :]
-        message = Message(request.method, target, headers, await _read_body(request))
+        message = HttpRequest(request.method, target, headers, await _read_body(request))
 
         if path.startswith(settings.CONTROL):
             route = path.removeprefix(settings.CONTROL)
@@ -164,11 +164,11 @@ class GatewayServer:
         if admin_route is not None:
             return await replica.fleet.forward(admin_route, path, message, only_server)
         if path == "/finish_session":  # SkyRL posts this to its router after each episode.
-            return Answer.of({})
+            return HttpReply.of({})
         if path.endswith("/") and GENERATION_PATHS.fullmatch(path.rstrip("/")):
             # The upstream's own redirect would send the client past the gateway.
             url = request.rel_url.with_path("/" + request.path.strip("/")).with_query(request.query)
-            return Answer(307, [("Location", str(url))], b"")
+            return HttpReply(307, [("Location", str(url))], b"")
         if request.method != "POST" or not GENERATION_PATHS.fullmatch(path):
             needs = self._admit_other_request(request.method, path, only_server)
             return await self._pass_through(request, message, needs)
@@ -238,7 +238,7 @@ class GatewayServer:
             return await ReplyWriter(request, handler, generation).send()
 
     async def _pass_through(
-        self, request: web.Request, message: Message, needs: RoutingNeeds
+        self, request: web.Request, message: HttpRequest, needs: RoutingNeeds
     ) -> web.StreamResponse:
         """Relays a request to an upstream and its reply to the client, and records nothing."""
         crash_record = (

@@ -12,13 +12,13 @@ import socket
 from contextlib import suppress
 
 from rl_checkpoint import config
-from rl_checkpoint.gateway.archive import in_thread
 from rl_checkpoint.gateway.control import Control
 from rl_checkpoint.gateway.replica import Replica
 from rl_checkpoint.gateway.replica_set import ReplicaHandle
-from rl_checkpoint.gateway.server import Server
+from rl_checkpoint.gateway.server import GatewayServer
 from rl_checkpoint.gateway.settings import MAX_CONNECTIONS, MAX_RUNNING, TRAFFIC_LOG, GatewaySettings
 from rl_checkpoint.gateway.storage import Storage
+from rl_checkpoint.runtime.threads import in_thread
 
 # The numbers of the options of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
@@ -64,7 +64,7 @@ class Service:
         self.control = Control(self._settings, self._storage)
         capture = self._storage.run.capture("replica-0")
         replica = Replica(capture, self._settings, self.control)
-        self._server = Server(replica, self._settings)
+        self._server = GatewayServer(replica, self._settings)
         self.control.replicas[capture.name] = ReplicaHandle(replica, capture)
         try:
             await self.control.start()

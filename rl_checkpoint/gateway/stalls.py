@@ -13,7 +13,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rl_checkpoint import config
-from rl_checkpoint.gateway.members import Activity
+from rl_checkpoint.gateway.replica_set import Activity
 from rl_checkpoint.weights.watcher import Watcher
 
 log = logging.getLogger("rl_checkpoint")

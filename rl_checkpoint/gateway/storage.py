@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from rl_checkpoint import Checkpointer, Prefix, Saved, config
 from rl_checkpoint.checkpoint.checkpointer import add_to_history, run_of, use_as_cache
-from rl_checkpoint.checkpoint.lost_steps import METRICS
+from rl_checkpoint.checkpoint.lost_steps import CATCH_UP_METRICS
 from rl_checkpoint.errors import (
     DamagedError,
     FormatVersionError,
@@ -31,16 +31,16 @@ from rl_checkpoint.errors import (
     SaveError,
     StorageError,
 )
-from rl_checkpoint.format.event import CATCH_UP
-from rl_checkpoint.gateway.archive import LAYOUT, Archive, in_thread
+from rl_checkpoint.gateway.archive import LAYOUT, Archive
 from rl_checkpoint.gateway.entries import EntryTable, pair_of
 from rl_checkpoint.gateway.settings import GatewaySettings
 from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.jobs.saver import Saver
-from rl_checkpoint.runtime.pool import spawn_future
+from rl_checkpoint.runtime.threads import in_thread, spawn_future
 from rl_checkpoint.site.profile import load_profile
 from rl_checkpoint.store import state
-from rl_checkpoint.store.reader import Kept, NoStoreError, Reader, open_reader
+from rl_checkpoint.store.history import CATCH_UP
+from rl_checkpoint.store.reader import KeptSteps, NoStoreError, StoreReader, open_reader
 from rl_checkpoint.weights.versions import Versions
 
 log = logging.getLogger("rl_checkpoint")
@@ -236,7 +236,7 @@ class Storage:
     async def metrics(self, captures: list[object]) -> dict[str, float]:
         """The `Checkpointer`'s metrics, except those of a catch-up, which the gateway runs by itself."""
         metrics = await in_thread(self.run.metrics, captures)
-        return {name: value for name, value in metrics.items() if name not in METRICS}
+        return {name: value for name, value in metrics.items() if name not in CATCH_UP_METRICS}
 
 
 def _is_disk_full(error: SaveError | StorageError) -> bool:
@@ -267,7 +267,7 @@ def _read_own_entry(settings: GatewaySettings, warn: Callable[[str], None]) -> _
 
 
 def _find_own_entry(
-    reader: Reader, kept: Kept, settings: GatewaySettings, warn: Callable[[str], None]
+    reader: StoreReader, kept: KeptSteps, settings: GatewaySettings, warn: Callable[[str], None]
 ) -> _OwnEntry:
     """Tries each copy of the entry. If the newest manifest is damaged, it tries the newest state files."""
     newest = kept.newest

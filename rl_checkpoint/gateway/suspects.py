@@ -29,7 +29,7 @@ from weakref import WeakValueDictionary
 
 from rl_checkpoint import config
 from rl_checkpoint.gateway.error_replies import refusal
-from rl_checkpoint.wire.client import Message, encoded
+from rl_checkpoint.wire.client import HttpRequest, encoded
 
 _MAX_BANS = 10_000
 _DEADLY_MESSAGE = (
@@ -62,7 +62,7 @@ class CrashRecord:
         self._tokens_since_fault = 0
 
     @classmethod
-    def of_message(cls, message: Message) -> Self:
+    def of_message(cls, message: HttpRequest) -> Self:
         """Makes the record of a request that has no stored call. Its route and its body identify it."""
         body = message.body if message.value is None else encoded(message.value)
         key = hashlib.blake2b(message.target.encode() + body, digest_size=16).hexdigest()

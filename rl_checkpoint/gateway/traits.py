@@ -19,23 +19,23 @@ from rl_checkpoint.gateway.error_replies import HTTPStatusError, suppress_unsupp
 from rl_checkpoint.wire import probes, vllm, vllm_chat
 from rl_checkpoint.wire.client import (
     BROKEN,
-    Answer,
-    Client,
     Headers,
+    HttpReply,
     RefusedError,
+    ServerClient,
     for_any_client,
     json_object,
 )
-from rl_checkpoint.wire.monitor import MODELS, Listing
+from rl_checkpoint.wire.monitor import MODELS, ModelListing
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json
 
 T = TypeVar("T")
 
-_COMPLETIONS = vllm.Completions.path
+_COMPLETIONS = vllm.CompletionsStream.path
 _PROBE_MESSAGES = [{"role": "user", "content": "\0"}]
 _ONE_TOKEN_REQUESTS: dict[str, Json] = {
     _COMPLETIONS: vllm.ONE_TOKEN | {"prompt": probes.START},
-    vllm.Tokens.path: {"token_ids": probes.START, "sampling_params": vllm.ONE_TOKEN},
+    vllm.TokenIdStream.path: {"token_ids": probes.START, "sampling_params": vllm.ONE_TOKEN},
     vllm_chat.PATH: vllm.ONE_TOKEN | {"messages": _PROBE_MESSAGES},
 }
 _PENALTY_PROBE_TOKENS = 48
@@ -65,9 +65,9 @@ class ServerTraits:
     def __init__(self, caller: UpstreamCaller) -> None:
         self._caller = caller
 
-    async def listing(self) -> Listing:
+    async def listing(self) -> ModelListing:
         """Returns what `/v1/models` says: whether the server is vLLM or SGLang, and its context length."""
-        return Listing.of(await self._caller.page(MODELS))
+        return ModelListing.of(await self._caller.page(MODELS))
 
     async def has_keyed_noise(self) -> bool:
         """Returns whether the sampling noise depends only on the seed and the token's position.
@@ -143,7 +143,11 @@ class ServerTraits:
             piece = await self._caller.probe(
                 lambda client: probes.complete(client, None, probes.START, settings)
             )
-            rows = zip(vllm.Completions.logprobs(piece), vllm.Completions.top_logprobs(piece), strict=False)
+            rows = zip(
+                vllm.CompletionsStream.logprobs(piece),
+                vllm.CompletionsStream.top_logprobs(piece),
+                strict=False,
+            )
             return any(
                 max(top.values(), default=chosen) > chosen + _LOGPROB_TOLERANCE for chosen, top in rows
             )
@@ -198,7 +202,7 @@ class ServerTraits:
             # No model would begin with this text unless the grammar forced it to.
             params = vllm.ONE_TOKEN | {"max_tokens": 3, "structured_outputs": {"regex": "(7Q){9}"}}
             body = {"token_ids": probes.START, "sampling_params": params, "reasoning_ended": False}
-            reply = await self._caller.json(vllm.Tokens.path, body | {"output_mode": "text"})
+            reply = await self._caller.json(vllm.TokenIdStream.path, body | {"output_mode": "text"})
             return bool(reply["choices"][0]["text"].startswith("7Q"))
 
         return await self._cached("binds while reasoning", probe, True)
@@ -220,8 +224,8 @@ class ServerTraits:
             return default
         return await upstreams.findings.get(name, probe_on_one_version)
 
-    async def _on_one_server(self, ask: Callable[[Client], Awaitable[T]]) -> T:
+    async def _on_one_server(self, ask: Callable[[ServerClient], Awaitable[T]]) -> T:
         try:
             return await self._caller.probe(ask)
         except RefusedError as error:
-            raise HTTPStatusError(Answer.of({}, error.status)) from None
+            raise HTTPStatusError(HttpReply.of({}, error.status)) from None

@@ -20,12 +20,12 @@ from contextlib import suppress
 
 from rl_checkpoint import config
 from rl_checkpoint.gateway.error_replies import error_answer
-from rl_checkpoint.gateway.members import Interruption, Members
+from rl_checkpoint.gateway.replica_set import Interruption, ReplicaSet
 from rl_checkpoint.runtime.clock import Clock
 from rl_checkpoint.weights.view import BASE_MODEL
 from rl_checkpoint.weights.watcher import Watcher
 from rl_checkpoint.wire import admin
-from rl_checkpoint.wire.client import BROKEN, Answer, Message, json_object, send
+from rl_checkpoint.wire.client import BROKEN, HttpReply, HttpRequest, json_object, send
 from rl_checkpoint.wire.streams import Json
 
 _REJECTED_STATUSES = (401, 403, 404, 405)
@@ -42,16 +42,18 @@ class UpdateCoordinator:
         commit: Saves the gateway's state, and gives up soon if the store does not answer.
     """
 
-    def __init__(self, watcher: Watcher, replicas: Members, commit: Callable[[], Awaitable[object]]) -> None:
+    def __init__(
+        self, watcher: Watcher, replicas: ReplicaSet, commit: Callable[[], Awaitable[object]]
+    ) -> None:
         self._watcher = watcher
         self._tracker = watcher.tracker
         self._replicas = replicas
         self._commit = commit
         self._open_requests = 0
         self._last_answered_at = 0.0
-        self._unanswered: dict[asyncio.Task[Answer | None], str] = {}
+        self._unanswered: dict[asyncio.Task[HttpReply | None], str] = {}
         """Each request that a server has not answered yet, and that server's URL."""
-        self._late: set[asyncio.Task[Answer | None]] = set()
+        self._late: set[asyncio.Task[HttpReply | None]] = set()
         self._addressed: Counter[str] = Counter()
         """How many of this update's changes each server has been sent at its own address."""
         self._applied: Counter[str] = Counter()
@@ -69,7 +71,9 @@ class UpdateCoordinator:
         """The servers that have taken twice as long over a request as the first one that carried it out."""
         return {self._unanswered[task] for task in self._late}
 
-    async def forward(self, route: admin.Route, path: str, message: Message, only: str | None) -> Answer:
+    async def forward(
+        self, route: admin.Route, path: str, message: HttpRequest, only: str | None
+    ) -> HttpReply:
         """Sends an admin request to the servers, and records what it did to their weights.
 
         Args:
@@ -93,7 +97,7 @@ class UpdateCoordinator:
         self._open_requests += 1
         try:
             if path not in admin.ABORTS:  # One of our probes, running beside it, could make the request fail.
-                tracker.is_administered = True
+                tracker.has_admin_request = True
                 await asyncio.gather(self._watcher.stop_probing(), self._watcher.publish())
             if route.changes:
                 await self._prepare_for_change(route, body)
@@ -165,7 +169,7 @@ class UpdateCoordinator:
                 if not self._open_requests:
                     self._end_update()
             if not self._open_requests:
-                tracker.is_administered = False
+                tracker.has_admin_request = False
             await self._watcher.publish()
 
     def _responsive(self) -> list[str]:
@@ -177,7 +181,7 @@ class UpdateCoordinator:
         up = [root for root, server in servers.items() if server.is_up]
         return [root for root in up if not servers[root].is_stalled] or up or list(servers)
 
-    async def _send_to_all(self, roots: list[str], message: Message) -> dict[str, Answer | None]:
+    async def _send_to_all(self, roots: list[str], message: HttpRequest) -> dict[str, HttpReply | None]:
         """Returns each server's reply, or None for a server that failed or was given up."""
         began = time.monotonic()
         tasks = {asyncio.create_task(self._send(root, message)): root for root in roots}
@@ -200,9 +204,9 @@ class UpdateCoordinator:
                 self._late.discard(task)
         return {root: _answer_of(task) for task, root in tasks.items()}
 
-    async def _send(self, root: str, message: Message) -> Answer | None:
+    async def _send(self, root: str, message: HttpRequest) -> HttpReply | None:
         try:
-            return await Answer.read(await send(self._watcher.session, root, message))
+            return await HttpReply.read(await send(self._watcher.session, root, message))
         except BROKEN:
             await self._watcher.check(root, after_a_fault=True)
             return None
@@ -229,7 +233,7 @@ class UpdateCoordinator:
         self,
         route: admin.Route,
         body: Json,
-        answers: dict[str, Answer | None],
+        answers: dict[str, HttpReply | None],
         succeeded: set[str],
         only: str | None,
     ) -> None:
@@ -305,14 +309,14 @@ class UpdateCoordinator:
         self._applied.clear()
 
 
-def _answer_of(task: asyncio.Task[Answer | None]) -> Answer | None:
+def _answer_of(task: asyncio.Task[HttpReply | None]) -> HttpReply | None:
     return None if task.cancelled() else task.result()
 
 
-def _has_succeeded(task: asyncio.Task[Answer | None]) -> bool:
+def _has_succeeded(task: asyncio.Task[HttpReply | None]) -> bool:
     answer = _answer_of(task)
     return answer is not None and admin.has_succeeded(answer)
 
 
-def _was_rejected(answer: Answer | None) -> bool:
+def _was_rejected(answer: HttpReply | None) -> bool:
     return answer is not None and answer.status in _REJECTED_STATUSES

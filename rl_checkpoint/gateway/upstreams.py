@@ -27,18 +27,18 @@ from rl_checkpoint.gateway import status
 from rl_checkpoint.gateway.balancing import LoadBalancer
 from rl_checkpoint.gateway.error_replies import HTTPStatusError, refusal
 from rl_checkpoint.gateway.fleet import Fleet
-from rl_checkpoint.gateway.members import Activity
+from rl_checkpoint.gateway.replica_set import Activity
 from rl_checkpoint.gateway.settings import CONTROL
 from rl_checkpoint.gateway.suspects import CrashRecord, SuspectQueue
-from rl_checkpoint.weights.leases import Evidence, Leases
+from rl_checkpoint.weights.leases import Leases, WatcherMethods
 from rl_checkpoint.weights.view import View
 from rl_checkpoint.wire import admin
 from rl_checkpoint.wire.client import (
     BROKEN,
-    Answer,
-    Client,
-    Message,
+    HttpReply,
+    HttpRequest,
     RefusedError,
+    ServerClient,
     header,
     json_object,
     open_session,
@@ -123,8 +123,8 @@ class BackgroundAborts:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _client(self, root: str, credential: str) -> Client:
-        return Client(self._session, root, credential, config.SERVER_CONNECT_TIMEOUT)
+    def _client(self, root: str, credential: str) -> ServerClient:
+        return ServerClient(self._session, root, credential, config.SERVER_CONNECT_TIMEOUT)
 
     def _start(self, abort: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(abort)
@@ -151,7 +151,7 @@ class Upstreams:
         self._fleet = fleet
         self.counts = counts
         self._session = open_session()
-        self.leases = Leases(Evidence(fleet.check, fleet.compare))
+        self.leases = Leases(WatcherMethods(fleet.check, fleet.compare))
         self.findings = self.leases.findings
         self.suspects = SuspectQueue(replica, fleet)
         self.aborts = BackgroundAborts(self._session)
@@ -281,7 +281,7 @@ class Upstreams:
     @asynccontextmanager
     async def request(
         self,
-        message: Message,
+        message: HttpRequest,
         needs: RoutingNeeds,
         crash_record: CrashRecord | None = None,
         *,
@@ -307,7 +307,7 @@ class Upstreams:
             MovedError: The request was taken off its server while the caller read the response.
             aiohttp.ClientError, TimeoutError: The response broke off.
         """
-        error_replies: dict[str, Answer] = {}
+        error_replies: dict[str, HttpReply] = {}
         credential = header(message.headers, "authorization")
         failures = 0
         while failures < DEFAULT_RETRIES + len(self.view.servers):
@@ -349,14 +349,14 @@ class Upstreams:
             raise refusal(503, f"no upstream serves: {status.of_fleet(self.view)}")
         raise refusal(502, "no upstream answers")
 
-    async def probe(self, credential: str, ask: Callable[[Client], Awaitable[T]]) -> T:
+    async def probe(self, credential: str, ask: Callable[[ServerClient], Awaitable[T]]) -> T:
         """Runs `ask`, which makes its own requests, on one server. It starts over if that stops serving."""
         while True:
             roots = await self.wait_for_servers(None, credential)
             with suppress(MovedError):
                 async with self._occupy_server(roots, RoutingNeeds(), None, credential) as flight:
                     try:
-                        return await ask(Client(self._session, flight.root, credential))
+                        return await ask(ServerClient(self._session, flight.root, credential))
                     except TransientError:
                         await self._fleet.ask_if_paused(flight.root)
                         await self.leases.check(flight.root)
@@ -429,9 +429,9 @@ class Upstreams:
     async def _send_once(
         self,
         flight: _InFlight,
-        message: Message,
+        message: HttpRequest,
         read_timeout: float | None,
-        error_replies: dict[str, Answer],
+        error_replies: dict[str, HttpReply],
     ) -> aiohttp.ClientResponse | None:
         """Returns the server's response, or None if another try may do better.
 
@@ -444,7 +444,7 @@ class Upstreams:
             response = await send(self._session, root, message, read_timeout)
             if response.status < 500 and response.status not in (404, 429):
                 return response
-            answer = await Answer.read(response)
+            answer = await HttpReply.read(response)
         except BROKEN as error:
             flight.has_reached_server = not isinstance(error, aiohttp.ClientConnectorError)
             await self.leases.check(root, after_a_fault=True)

@@ -16,13 +16,13 @@ import aiohttp
 
 from rl_checkpoint import Capture, config
 from rl_checkpoint.errors import TransientError
-from rl_checkpoint.gateway.entries import Entry
+from rl_checkpoint.gateway.entries import IndexEntry
 from rl_checkpoint.gateway.error_replies import HTTPStatusError
 from rl_checkpoint.gateway.outputs import SampleOutput, columns_of, truncate_call
 from rl_checkpoint.gateway.overlap import DivergedError, StreamDeduplicator
 from rl_checkpoint.gateway.routes.whole import WholeHandler
 from rl_checkpoint.gateway.sample import SampleRunner
-from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.gateway.settings import GatewaySettings
 from rl_checkpoint.wire import whole_replies
 from rl_checkpoint.wire.client import for_any_client, passed_on
 from rl_checkpoint.wire.streams import ErrorEventError, Json, Piece
@@ -39,7 +39,12 @@ class WholeRunner(SampleRunner):
     _handler: WholeHandler
 
     def __init__(
-        self, capture: Capture, settings: Settings, handler: WholeHandler, output: SampleOutput, entry: Entry
+        self,
+        capture: Capture,
+        settings: GatewaySettings,
+        handler: WholeHandler,
+        output: SampleOutput,
+        entry: IndexEntry,
     ) -> None:
         super().__init__(capture, settings, handler, output, entry)
         self._times_sent = 0

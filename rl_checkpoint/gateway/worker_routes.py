@@ -12,7 +12,7 @@ from rl_checkpoint.errors import CheckpointError
 from rl_checkpoint.gateway.error_replies import refusal
 from rl_checkpoint.gateway.fleet import Fleet
 from rl_checkpoint.gateway.settings import worker_id
-from rl_checkpoint.wire.client import Answer, Message, checked_url, json_object
+from rl_checkpoint.wire.client import HttpReply, HttpRequest, checked_url, json_object
 from rl_checkpoint.wire.streams import Json
 
 WORKERS = "/workers"
@@ -26,7 +26,7 @@ def is_worker_route(path: str) -> bool:
     return path in _OLDER_ROUTES or path == WORKERS or path.startswith(f"{WORKERS}/")
 
 
-async def answer(fleet: Fleet, raw_path: str, query: Mapping[str, str], message: Message) -> Answer:
+async def answer(fleet: Fleet, raw_path: str, query: Mapping[str, str], message: HttpRequest) -> HttpReply:
     """Carries out a request to `/workers`, `/workers/ID` or an older route, and returns the reply.
 
     Raises:
@@ -38,22 +38,22 @@ async def answer(fleet: Fleet, raw_path: str, query: Mapping[str, str], message:
         case "GET", "workers", "":
             workers = await _listed_workers(fleet)
             counts = {"regular_count": len(workers), "prefill_count": 0, "decode_count": 0}
-            return Answer.of({"workers": workers, "total": len(workers), "stats": counts})
+            return HttpReply.of({"workers": workers, "total": len(workers), "stats": counts})
         case "GET", "workers", name:
             for worker in await _all_workers(fleet):
                 if name in (worker["id"], worker["url"]):
-                    return Answer.of(worker)
+                    return HttpReply.of(worker)
             raise refusal(404, "no upstream has that id")
         case "POST", "workers", "":
             root = _root_to_add(fields)
             await fleet.add(root)
             added = {"worker_id": worker_id(root), "url": root, "location": f"{WORKERS}/{worker_id(root)}"}
-            return Answer.of({"status": "accepted"} | added)
+            return HttpReply.of({"status": "accepted"} | added)
         case "DELETE", "workers", name if name:
             root = await fleet.remove(name)
-            return Answer.of({"status": "accepted", "worker_id": worker_id(root), "url": root})
+            return HttpReply.of({"status": "accepted", "worker_id": worker_id(root), "url": root})
         case "GET", "list_workers", "":
-            return Answer.of({"urls": [worker["url"] for worker in await _listed_workers(fleet)]})
+            return HttpReply.of({"urls": [worker["url"] for worker in await _listed_workers(fleet)]})
         case "POST", "add_worker", "":
             root = _root_to_add(fields)
             await fleet.add(root)
@@ -107,5 +107,5 @@ def checked_root(url: str) -> str:
     return checked_url(url, "http://localhost:8000", "the clients' requests", is_root=True)
 
 
-def _text_reply(line: str) -> Answer:
-    return Answer(200, [("Content-Type", "text/plain; charset=utf-8")], line.encode())
+def _text_reply(line: str) -> HttpReply:
+    return HttpReply(200, [("Content-Type", "text/plain; charset=utf-8")], line.encode())

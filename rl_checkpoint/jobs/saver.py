@@ -11,7 +11,7 @@ from typing import Self
 
 from rl_checkpoint import Saved
 from rl_checkpoint.errors import CheckpointError, FencedError
-from rl_checkpoint.runtime.pool import spawn_or_raise
+from rl_checkpoint.runtime.threads import spawn_or_raise
 
 log = logging.getLogger("rl_checkpoint")
 

@@ -11,6 +11,7 @@ task whose result nobody waits for, use `spawn_or_raise`.
 """
 
 import _thread
+import asyncio
 import copy
 import threading
 import time
@@ -164,6 +165,11 @@ def spawn_future(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) ->
 
     _run_in_thread(lambda: function(*args, **kwargs), give)
     return future
+
+
+def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+    """Runs blocking work off the event loop. Unlike `asyncio.to_thread`, a hang cannot block the exit."""
+    return asyncio.wrap_future(spawn_future(function, *args, **kwargs))
 
 
 def wait_all(*tasks: Promise[Any]) -> None:

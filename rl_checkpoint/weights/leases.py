@@ -21,7 +21,7 @@ from typing import NamedTuple
 from rl_checkpoint import config
 from rl_checkpoint.errors import EngineError, TransientError, WeightsChangedError, WeightsError
 from rl_checkpoint.weights.view import OTHER_FINGERPRINT, View
-from rl_checkpoint.wire.probes import Findings
+from rl_checkpoint.wire.probes import ProbeCache
 
 
 class WatcherMethods(NamedTuple):
@@ -44,7 +44,7 @@ class Leases:
         """For each server, the start of the last check that it answered in full."""
         self.open: set[Lease] = set()
         """The leases that have not been released."""
-        self.findings = Findings()
+        self.findings = ProbeCache()
         """A cache of probe results, which is cleared when a server restarts or joins."""
         self._processes: set[tuple[str, int]] = set()
         """Each server's root and count of restarts, which together name one process."""

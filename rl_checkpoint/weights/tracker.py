@@ -27,7 +27,7 @@ from rl_checkpoint.weights import view
 from rl_checkpoint.weights.versions import SavedStep, Versions
 from rl_checkpoint.weights.view import BASE_MODEL, ServerState, View
 from rl_checkpoint.wire.admin import SLEEP
-from rl_checkpoint.wire.monitor import Report
+from rl_checkpoint.wire.monitor import PollReport
 from rl_checkpoint.wire.streams import UNLABELLED
 
 log = logging.getLogger("rl_checkpoint")
@@ -108,7 +108,7 @@ class Tracker:
 
     # What a server says of itself
 
-    def observed(self, root: str, report: Report | None) -> bool:
+    def observed(self, root: str, report: PollReport | None) -> bool:
         """Takes a server's report, or None if it is down. Returns whether its state has changed."""
         server = self.servers[root]
         before = copy(server)
@@ -548,7 +548,7 @@ class Tracker:
         self.servers[root].problem = problem
 
 
-def _is_same_process(server: ServerState, report: Report) -> bool:
+def _is_same_process(server: ServerState, report: PollReport) -> bool:
     """Whether the report comes from the process that `server` describes."""
     if report.started is not None and server.started is not None:
         return report.started == server.started

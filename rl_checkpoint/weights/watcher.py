@@ -24,7 +24,7 @@ from rl_checkpoint.format.fingerprint import Fingerprint
 from rl_checkpoint.weights.tracker import Tracker
 from rl_checkpoint.weights.view import OTHER_FINGERPRINT, ServerState, View
 from rl_checkpoint.wire import probes
-from rl_checkpoint.wire.client import Client, RefusedError, open_session
+from rl_checkpoint.wire.client import RefusedError, ServerClient, open_session
 from rl_checkpoint.wire.monitor import Monitor
 from rl_checkpoint.wire.streams import SGLANG, VLLM
 
@@ -231,7 +231,7 @@ class Watcher:
         if root not in self._monitors or self.tracker.is_updating or self.tracker.servers[root].is_paused:
             return False
         listing = self._monitors[root].listing
-        client = Client(self.session, root, self._credential)
+        client = ServerClient(self.session, root, self._credential)
         model = None if listing.kind == SGLANG else listing.base
         probe = self._start_task(root, probes.draw(client, str(listing.kind), model, config.TRIAL_TOKENS, 0))
         self._running_probes[probe] = self.tracker.servers[root]
@@ -363,7 +363,7 @@ class Watcher:
             raise EngineError(why)
         listing = self._monitors[root].listing
         model = adapter or (listing.base if listing.kind == VLLM else None)
-        client = Client(self.session, root, credential)
+        client = ServerClient(self.session, root, credential)
         draw = partial(probes.draw, client, str(listing.kind), model)
         score = partial(probes.score, client, str(listing.kind), model)
         if like is not None:

@@ -15,7 +15,7 @@ from waiting import STUCK_TIMEOUT
 
 from rl_checkpoint import Checkpointer, CheckpointError, config
 from rl_checkpoint.gateway.service import Service
-from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.gateway.settings import GatewaySettings
 
 COMPLETIONS, CHAT, TOKENS, GENERATE = (
     "/v1/completions",
@@ -262,7 +262,7 @@ class World:
         settings = {"store": next(self._stores), "port": 0, "stream_every": 0.01} | settings
         settings.setdefault("keep_seconds", 1e12)  # The calls of the committed samples grow older every day.
         settings.setdefault("upstreams", tuple(server.root for server in servers))
-        gateway = await Gateway(self.session, None).start(Settings(**settings))
+        gateway = await Gateway(self.session, None).start(GatewaySettings(**settings))
         self._stack.push_async_callback(self._stop, gateway)
         return gateway
 

@@ -4,7 +4,7 @@ import pytest
 from gateways import COMPLETIONS, body_for
 
 from rl_checkpoint.errors import InvalidValueError
-from rl_checkpoint.gateway.settings import Settings
+from rl_checkpoint.gateway.settings import GatewaySettings
 
 pytestmark = pytest.mark.anyio
 
@@ -41,8 +41,8 @@ async def test_who_may(world, headers, settings):
 
 def test_a_trusted_network_needs_no_key():
     with pytest.raises(InvalidValueError, match="--trusted-network"):
-        Settings(store="s", host="10.0.0.5")
-    assert not Settings(store="s", host="10.0.0.5", trusted_network=True).is_local
+        GatewaySettings(store="s", host="10.0.0.5")
+    assert not GatewaySettings(store="s", host="10.0.0.5", trusted_network=True).is_local
 
 
 @pytest.mark.parametrize("ours", [{"Authorization": "Bearer secret"}, {"X-Api-Key": "secret"}])

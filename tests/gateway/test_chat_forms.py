@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rl_checkpoint.wire import vllm_chat
-from rl_checkpoint.wire.vllm_grammar import Grammar
+from rl_checkpoint.wire.vllm_chat import Grammar
 
 
 def test_the_ids_of_tool_calls_depend_only_on_the_call_and_their_place():

@@ -63,7 +63,7 @@ async def test_tokens_before_a_pause_keep_their_version_and_are_not_drawn_again(
     gateway = await world.gateway(server)
     asking = await held_call(gateway, server, stream=True)
     (lease,) = gateway.service._server._replica.upstreams.leases.open
-    await eventually(lambda: lease.review() or lease.sure == 3)
+    await eventually(lambda: lease.review() or lease.verified == 3)
     await update_directly(world, server, 1, "step-1")
     await asyncio.sleep(config.LABEL_CHECK_SILENCE)
     server.hold_at(None)

@@ -106,7 +106,7 @@ async def test_no_key_and_no_prompt_is_logged_or_stored(world, caplog):
 
 def test_an_address_beyond_loopback_needs_a_key():
     with pytest.raises(InvalidValueError, match="needs a key"):
-        settings.Settings(store="s", upstreams=("http://127.0.0.1:1",), host="0.0.0.0")
+        settings.GatewaySettings(store="s", upstreams=("http://127.0.0.1:1",), host="0.0.0.0")
 
 
 async def test_a_redirect_is_not_followed(world):

@@ -25,14 +25,13 @@ from rl_checkpoint import Capture, Checkpointer, StorageError, config, open_sink
 from rl_checkpoint.cli.main import main
 from rl_checkpoint.gateway import archive
 from rl_checkpoint.gateway.deliveries import Deliveries
-from rl_checkpoint.gateway.entries import Entry, EntryTable
-from rl_checkpoint.gateway.members import Member
-from rl_checkpoint.gateway.outputs import Output
+from rl_checkpoint.gateway.entries import EntryTable, IndexEntry
+from rl_checkpoint.gateway.outputs import SampleOutput, columns_of
 from rl_checkpoint.gateway.packs import pack_of, prefixes_in
 from rl_checkpoint.gateway.replica import Replica
-from rl_checkpoint.gateway.server import Server
-from rl_checkpoint.gateway.stored_reply import columns_of
-from rl_checkpoint.gateway.trained import Trained, compare
+from rl_checkpoint.gateway.replica_set import ReplicaHandle
+from rl_checkpoint.gateway.server import GatewayServer
+from rl_checkpoint.gateway.trained import TrainedCalls, count_overlap
 from rl_checkpoint.store.reader import open_reader
 from rl_checkpoint.wire.streams import Piece
 
@@ -74,14 +73,14 @@ pieces = st.tuples(
 def test_a_pack_gives_back_every_bit(calls, repeats):
     capture, entries = Capture(open_sink("memory://")), []
     for slot, call in enumerate(calls * repeats):
-        entry = Entry("0" * 32, [0, slot + 1], 0.5, None)
+        entry = IndexEntry("0" * 32, [0, slot + 1], 0.5, None)
         capture.begin(entry.call_id, [], max_new_tokens=slot + 99, metadata=entry.metadata())
         for version, (tokens, junk) in enumerate(call):
             ids, logprobs = map(list, zip(*tokens, strict=True))
             logprobs = [np.nan if value != value else value for value in logprobs]
             piece = Piece(ids, "Ë", [logprobs], None, version, junk)
             capture.append(entry.call_id, ids, logprobs, version, columns_of(piece))
-        entries.append(Entry.of(capture.prefix(entry.call_id), ""))
+        entries.append(IndexEntry.of(capture.prefix(entry.call_id), ""))
         entries[-1].slot = slot
     prefixes = list(map(capture.prefix, capture.calls()))
     assert prefixes_in(pack_of(prefixes).blocks, entries[::-1]) == prefixes[::-1]
@@ -90,7 +89,9 @@ def test_a_pack_gives_back_every_bit(calls, repeats):
 @given(st.none() | st.integers(-(2**63), 2**63 - 1), st.booleans())
 def test_a_row_gives_back_its_entry(seed, is_plain):
     ticket, sent, left = (None, None, None) if is_plain else (["1" + "0" * 15, "f" * 16, 3], [8, 2.5], 3.5)
-    entry = Entry("0f" * 16, [7, 2**32 - 1], 1.5, seed, seed, ticket, is_plain, True, 4, left, sent, "whole")
+    entry = IndexEntry(
+        "0f" * 16, [7, 2**32 - 1], 1.5, seed, seed, ticket, is_plain, True, 4, left, sent, "whole"
+    )
     table = EntryTable()
     assert table.entry(table.append(entry)).metadata() == entry.metadata()
     others = [entry.call_id.replace("0f", "0e"), f"{entry.call_id}0", "", "\ud800"]
@@ -316,7 +317,7 @@ async def test_a_table_that_is_emptied_while_its_calls_are_packed(world, monkeyp
     async def meanwhile(replica, call_ids):
         result = await pack(replica, call_ids)
         await gateway.tell("saved", step=1)
-        control.calls.table.tidy()
+        control.calls.table.compact()
         assert result[0] and not len(control.calls.table)
         return result
 
@@ -396,10 +397,10 @@ async def test_the_commands_show_packed_calls_as_they_were_in_memory(world, caps
 
 def test_a_report_of_many_calls_is_stored_in_a_few_bytes_and_equals_the_older_form():
     numbers = (3 << 32) + np.random.default_rng(0).permutation(np.arange(1, 100_001, dtype=np.uint64))
-    names = Trained(numbers, np.full(len(numbers), 6, np.uint64)).to_names()
+    names = TrainedCalls(numbers, np.full(len(numbers), 6, np.uint64)).to_names()
     assert len(msgpack.packb(names)) < 1_000
     older = [f"{'0' * 16}-3-1@5", f"{'0' * 16}-3-2@4", "another store's@None"]
-    assert compare(names, older) == (100_000, 3, 1)
+    assert count_overlap(names, older) == (100_000, 3, 1)
 
 
 async def test_an_id_of_another_store_marks_no_call_as_trained(world):
@@ -415,13 +416,13 @@ async def test_an_id_of_another_store_marks_no_call_as_trained(world):
 async def test_an_answer_leaves_memory_without_the_garbage_collector(world, stream):
     gateway = await world.gateway(await world.server())
     gc.collect()
-    before = sum(type(one) is Output for one in gc.get_objects())
+    before = sum(type(one) is SampleOutput for one in gc.get_objects())
     gc.disable()
     try:
         for _ in range(5):
             await gateway.sample(stream=stream)
         await gateway.until_settled()
-        assert sum(type(one) is Output for one in gc.get_objects()) <= before + 1
+        assert sum(type(one) is SampleOutput for one in gc.get_objects()) <= before + 1
     finally:
         gc.enable()
 
@@ -447,15 +448,15 @@ async def test_a_save_while_the_replicas_are_dead_drops_none_of_their_calls(worl
 
     def new_member(name):
         capture = storage.run.capture(name)
-        return name, Member(Replica(capture, gateway.settings, control), capture)
+        return name, ReplicaHandle(Replica(capture, gateway.settings, control), capture)
 
     first = await ask(gateway, [1, 2, 3])
     await (gateway.pack() if source == "a pack" else gateway.until_settled())
     await gateway.tell("replay")
     if source == "another replica":
-        control.members |= [new_member("other")]
+        control.replicas |= [new_member("other")]
         await control.fleet.watcher.publish()
-        other = Server(control.members["other"].replica, gateway.settings)
+        other = GatewayServer(control.replicas["other"].replica, gateway.settings)
         client = Client(world.session, f"http://127.0.0.1:{await other.listen(0)}")
         assert reused(await ask(client, [1, 2, 3])) == [8, 8, 8]
         await other.close()
@@ -468,14 +469,14 @@ async def test_a_save_while_the_replicas_are_dead_drops_none_of_their_calls(worl
         return new_member(f"after-{name}")
 
     may_start = asyncio.Event()
-    async with control.calls.rearranging:  # So they die together.
-        replacing = asyncio.gather(*(control.replace(name, successor(name)) for name in [*control.members]))
-        await eventually(lambda: not control.members)
+    async with control.calls.placement_lock:  # So they die together.
+        replacing = asyncio.gather(*(control.replace(name, successor(name)) for name in [*control.replicas]))
+        await eventually(lambda: not control.replicas)
     assert not await storage.save(patience=0.5)
     killed = shutil.copytree(gateway.settings.store, f"{gateway.settings.store}-killed")
     may_start.set()
     await replacing
-    for member in control.members.values():
+    for member in control.replicas.values():
         await member.replica.close()
     await gateway.stop()
 

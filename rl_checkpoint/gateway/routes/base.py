@@ -28,7 +28,7 @@ from rl_checkpoint.gateway.outputs import SampleOutput, SampleSpec
 from rl_checkpoint.gateway.settings import MAX_PROMPT_TOKENS, MAX_RUNNING
 from rl_checkpoint.gateway.traits import ServerTraits
 from rl_checkpoint.wire import requests, settings
-from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, encoded
+from rl_checkpoint.wire.client import JSON_TYPE, Headers, HttpReply, encoded
 from rl_checkpoint.wire.streams import Json, Piece, Stream
 
 DONE_EVENT = b"data: [DONE]\n\n"
@@ -97,7 +97,7 @@ class RouteHandler(ABC):
         """
 
     @abstractmethod
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         """Formats the reply for a client that does not stream.
 
         Args:
@@ -260,7 +260,7 @@ def with_ids_as_arrays(body: Json) -> Json:
 def continuation_settings(
     output: SampleOutput,
     seed: int | None,
-    sampling_type: type[requests.Sampling] = requests.Sampling,
+    sampling_type: type[requests.SamplingFields] = requests.SamplingFields,
     *,
     one_token: bool,
 ) -> Json:

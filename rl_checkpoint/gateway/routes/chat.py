@@ -29,9 +29,9 @@ from rl_checkpoint.gateway.routes.derender import Derenderer
 from rl_checkpoint.gateway.routes.vllm import TokenRouteHandler
 from rl_checkpoint.gateway.traits import first_choice
 from rl_checkpoint.wire import settings, tokenizer, vllm, vllm_chat
-from rl_checkpoint.wire.client import Answer
+from rl_checkpoint.wire.client import HttpReply
 from rl_checkpoint.wire.streams import SGLANG, Json, Stream
-from rl_checkpoint.wire.vllm_grammar import Grammar
+from rl_checkpoint.wire.vllm_chat import Grammar
 
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs")
 _MAX_REWINDS = 3
@@ -100,7 +100,7 @@ class ChatHandler(TokenRouteHandler):
             body = self._chat | {"n": 1, "seed": seed, "return_token_ids": True}
             if output.spec.model is not None:
                 body["model"] = output.spec.model
-            return vllm_chat.Chat(body, output.spec.max_tokens)
+            return vllm_chat.ChatCompletionsStream(body, output.spec.max_tokens)
         stream = super().upstream_request(output, seed, one_token=one_token)
         if self._grammar and self._grammar.waits_for_reasoning:
             stream.body["reasoning_ended"] = None  # The server then reads that from the tokens so far.
@@ -188,7 +188,7 @@ class ChatHandler(TokenRouteHandler):
 
     # A whole reply
 
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         choices = [await self._whole_choice(output) for output in outputs]
         return self.build_reply(outputs, choices, gateway_fields, self.prompt_fields(outputs[0]))
 

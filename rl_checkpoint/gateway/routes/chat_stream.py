@@ -114,7 +114,9 @@ class ChatStream:
         began = time.monotonic()
         ids = [token for piece in pieces for token in piece.ids]
         if is_last:
-            visible_ids = await self._text_rules.final_ids(ids, *vllm.Tokens.ending(output.last_fields))
+            visible_ids = await self._text_rules.final_ids(
+                ids, *vllm.TokenIdStream.ending(output.last_fields)
+            )
         elif output.spec.stop_strings and await self._text_rules.ends_ambiguously(ids):
             return []
         else:
@@ -137,7 +139,7 @@ class ChatStream:
         return delta
 
     def _finish_fields(self) -> Json:
-        reason, matched = vllm.Tokens.ending(self._output.last_fields)
+        reason, matched = vllm.TokenIdStream.ending(self._output.last_fields)
         has_tool_calls = any(choice["delta"].get("tool_calls") for choice in self._sent_choices)
         reason = vllm_chat.finish_reason(reason, self._chat, has_tool_calls=has_tool_calls)
         fields = {"finish_reason": reason, "stop_reason": matched}

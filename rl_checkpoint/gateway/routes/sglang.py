@@ -15,7 +15,7 @@ from rl_checkpoint.gateway.outputs import SampleOutput, SampleSpec
 from rl_checkpoint.gateway.routes import base
 from rl_checkpoint.gateway.routes.base import ContinuedHandler
 from rl_checkpoint.wire import probes, requests, settings, sglang, tokenizer
-from rl_checkpoint.wire.client import Answer
+from rl_checkpoint.wire.client import HttpReply
 from rl_checkpoint.wire.streams import Json, Piece, Stream, joined
 
 _NOT_IN_KEY = ("sampling_params", "stream", "lora_path", *settings.LABELS)
@@ -25,8 +25,8 @@ _NOT_IN_KEY = ("sampling_params", "stream", "lora_path", *settings.LABELS)
 class SGLangHandler(ContinuedHandler):
     """Handles one request to `/generate`."""
 
-    path = sglang.Generate.path
-    stream_type = sglang.Generate
+    path = sglang.GenerateStream.path
+    stream_type = sglang.GenerateStream
     text_rules = SGLangText
 
     # Parsing the request
@@ -55,8 +55,8 @@ class SGLangHandler(ContinuedHandler):
         base.check_continuable(body)
         effective_params = self._server_info.sampling_defaults | params
         base.check_continuable(effective_params, penalises_prompt=False)
-        request = msgspec.convert(body, requests.SGLangRequest)
-        sampling = msgspec.convert(effective_params, requests.SGLangSampling)
+        request = msgspec.convert(body, requests.SGLangRequestFields)
+        sampling = msgspec.convert(effective_params, requests.SGLangSamplingFields)
         n = base.samples_per_prompt(sampling.n, prompt_count)
         if isinstance(prompt, str):
             prompt = await tokenizer.encode(self.caller.json, prompt)
@@ -71,11 +71,13 @@ class SGLangHandler(ContinuedHandler):
 
     def upstream_request(self, output: SampleOutput, seed: int | None, *, one_token: bool) -> Stream:
         body = base.without(output.spec.body, "return_prompt_token_ids")
-        overrides = base.continuation_settings(output, seed, requests.SGLangSampling, one_token=one_token)
+        overrides = base.continuation_settings(
+            output, seed, requests.SGLangSamplingFields, one_token=one_token
+        )
         params = {"max_new_tokens": None} | body["sampling_params"] | overrides
         body |= {"input_ids": output.all_ids(), "sampling_params": params}
         longest_prompt = self._server_info.longest_prompt
-        return sglang.Generate(body, is_first=not output.tokens, longest_prompt=longest_prompt)
+        return sglang.GenerateStream(body, is_first=not output.tokens, longest_prompt=longest_prompt)
 
     async def missing_fields(self, output: SampleOutput) -> Json:
         fields = {}
@@ -130,12 +132,12 @@ class SGLangHandler(ContinuedHandler):
 
     # Formatting the reply
 
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         replies = [
             self._format(output, joined(output.take_unsent()), gateway_field)
             for output, gateway_field in zip(outputs, gateway_fields, strict=True)
         ]
-        answer = Answer.of(replies if self._replies_with_list else replies[0])
+        answer = HttpReply.of(replies if self._replies_with_list else replies[0])
         return answer._replace(headers=self.reply_headers())
 
     async def next_events(self, output: SampleOutput, gateway_field: Json | None) -> bytes:

@@ -10,7 +10,7 @@ from rl_checkpoint.gateway.routes.base import NotContinuedError
 from rl_checkpoint.gateway.routes.vllm import TokensHandler, packed_expert_routes
 from rl_checkpoint.gateway.traits import first_choice
 from rl_checkpoint.wire import settings, vllm
-from rl_checkpoint.wire.client import Answer
+from rl_checkpoint.wire.client import HttpReply
 from rl_checkpoint.wire.streams import Json, joined
 
 _SHARED_FIELDS = ("token_ids", "sampling_params", "model", "cache_salt", "features")
@@ -36,11 +36,11 @@ class SkyRLHandler(TokensHandler):
         if params.get("max_tokens") is None or params.get("n", 1) != 1:
             raise NotContinuedError(settings.SETTING, "no 'max_tokens', or with 'n',")
         self.add_specs_from(self.body, {})
-        await self.load_example_reply(vllm.Tokens.path)
+        await self.load_example_reply(vllm.TokenIdStream.path)
         if not first_choice(self.example):  # The server does not have the token route.
             raise base.no_token_ids_error()
 
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         (output,) = outputs
         (gateway_field,) = gateway_fields
         piece = joined(output.take_unsent())
@@ -56,4 +56,4 @@ class SkyRLHandler(TokensHandler):
             "rollout_sample_support": None,
             "rollout_sample_support_logprobs": None,
         }
-        return Answer.of({"choices": [choice]} | gateway_field)._replace(headers=self.reply_headers())
+        return HttpReply.of({"choices": [choice]} | gateway_field)._replace(headers=self.reply_headers())

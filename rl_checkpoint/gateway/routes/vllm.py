@@ -33,7 +33,7 @@ from rl_checkpoint.gateway.routes.base import ContinuedHandler, NotContinuedErro
 from rl_checkpoint.gateway.settings import REPLY_FIELD
 from rl_checkpoint.gateway.traits import first_choice, with_nulls_of
 from rl_checkpoint.wire import requests, settings, tokenizer, vllm
-from rl_checkpoint.wire.client import Answer
+from rl_checkpoint.wire.client import HttpReply
 from rl_checkpoint.wire.streams import SGLANG, VLLM, Json, Piece, Stream, joined, labelled_spans
 
 _NOT_IN_KEY = ("model", "seed", "n", "stream", "stream_options", "output_kind", *settings.LABELS)
@@ -71,7 +71,7 @@ class VLLMHandler(ContinuedHandler):
 
     def __init__(self, body: Json, caller: UpstreamCaller) -> None:
         super().__init__(body, caller)
-        request = msgspec.convert(body, requests.Request)
+        request = msgspec.convert(body, requests.RequestFields)
         options = request.stream_options or requests.StreamOptions()
         if request.stream_options and not self.is_streamed:
             raise ValueError("stream_options needs a stream")
@@ -95,10 +95,10 @@ class VLLMHandler(ContinuedHandler):
             self._has_usage_in_each_event = True
 
     def add_specs(
-        self, prompt: object, body: Json, key_settings: Json, sampling: requests.Sampling, n: int
+        self, prompt: object, body: Json, key_settings: Json, sampling: requests.SamplingFields, n: int
     ) -> None:
         """Adds `n` samples of a prompt. As in vLLM, seeds count up from the request's, and -1 is no seed."""
-        request = requests.Request(msgspec.convert(body, requests.Request).model, self.request_id)
+        request = requests.RequestFields(msgspec.convert(body, requests.RequestFields).model, self.request_id)
         spec = SampleSpec.of(prompt, body, key_settings, request, sampling)
         seeds = [None] * n if spec.seed is None or spec.seed == -1 else range(spec.seed, spec.seed + n)
         self.specs += [dataclasses.replace(spec, seed=seed) for seed in seeds]
@@ -209,13 +209,13 @@ class VLLMHandler(ContinuedHandler):
 
     def build_reply(
         self, outputs: list[SampleOutput], choices: list[Json], gateway_fields: list[Json], extra_fields: Json
-    ) -> Answer:
+    ) -> HttpReply:
         """Returns a whole reply with these choices, and with the null fields of the example reply."""
         choices = [with_nulls_of(first_choice(self.example), choice) for choice in choices]
         reply = self.envelope(outputs, choices, is_event=False) | self._totals(outputs) | extra_fields
         calls = [call for field in gateway_fields for call in field[REPLY_FIELD]]
         reply = with_nulls_of(self.example, reply) | {REPLY_FIELD: calls}
-        return Answer.of(reply)._replace(headers=self.reply_headers())
+        return HttpReply.of(reply)._replace(headers=self.reply_headers())
 
     def build_event(self, output: SampleOutput, choice: Json, gateway_field: Json | None) -> Json:
         """Returns a stream's event with this choice. Only a sample's last event has a `gateway_field`."""
@@ -257,14 +257,14 @@ class TokenRouteHandler(VLLMHandler):
         placeholders: For each kind of media, the ranges of the prompt that stand for an image or the like.
     """
 
-    stream_type = vllm.Tokens
+    stream_type = vllm.TokenIdStream
     placeholders: Json
 
     def add_specs_from(self, token_request: Json, extra_key_settings: Json) -> None:
         """Adds the samples of a request in the token route's form."""
         body = base.without(token_request, "token_ids", "token_offsets")
         params = token_request["sampling_params"]
-        sampling = msgspec.convert(params, requests.Sampling)
+        sampling = msgspec.convert(params, requests.SamplingFields)
         key_settings = base.non_null_fields(body, *_NOT_IN_KEY) | extra_key_settings
         key_settings["sampling_params"] = base.non_null_fields(params, *_NOT_IN_KEY)
         prompt = token_request["token_ids"]
@@ -275,13 +275,13 @@ class TokenRouteHandler(VLLMHandler):
         body = base.without(output.spec.body, "return_token_ids")
         params = body["sampling_params"] | base.continuation_settings(output, seed, one_token=one_token)
         body |= {"token_ids": output.all_ids(), "sampling_params": params}
-        return vllm.Tokens(body, params.get("max_tokens"), is_first=not output.tokens)
+        return vllm.TokenIdStream(body, params.get("max_tokens"), is_first=not output.tokens)
 
     def expert_routes_request(self, spec: SampleSpec, ids: np.ndarray) -> tuple[str, Json]:
         start = spec.body["sampling_params"].get("routed_experts_prompt_start") or 0
         params = vllm.ONE_TOKEN | {"routed_experts_prompt_start": start}
         body = {"token_ids": ids, "sampling_params": params, "features": spec.body.get("features")}
-        return vllm.Tokens.path, body
+        return vllm.TokenIdStream.path, body
 
     async def tokens_to_keep(self, output: SampleOutput) -> int:
         # If the model has written a placeholder token, a continuation would read it as a part of an image. So
@@ -302,7 +302,7 @@ class TokenRouteHandler(VLLMHandler):
 class TokensHandler(TokenRouteHandler):
     """Handles a request to the token route itself."""
 
-    path = vllm.Tokens.path
+    path = vllm.TokenIdStream.path
 
     async def prepare(self) -> None:
         params = self.body["sampling_params"]
@@ -341,7 +341,7 @@ class TokensHandler(TokenRouteHandler):
         fields = super().prompt_fields(output)
         return fields | {"mm_placeholders": self.placeholders} if fields and self.placeholders else fields
 
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         choices = [
             self._next_choice(output, is_last=True) | {"routed_experts": self._expert_routes(output)}
             for output in outputs
@@ -386,14 +386,14 @@ class TokensHandler(TokenRouteHandler):
 class CompletionsHandler(VLLMHandler):
     """Handles `/v1/completions`, whose `prompt` is a text or token ids, or a list of either."""
 
-    path = vllm.Completions.path
-    stream_type = vllm.Completions
+    path = vllm.CompletionsStream.path
+    stream_type = vllm.CompletionsStream
 
     async def prepare(self) -> None:
         base.check_continuable(self.body)
         body = base.without(self.body, "prompt")
         prompts, _ = base.prompts_of(self.body["prompt"])
-        sampling = msgspec.convert(body, requests.Sampling)
+        sampling = msgspec.convert(body, requests.SamplingFields)
         n = base.samples_per_prompt(sampling.n, len(prompts))
         if (await self.traits.listing()).kind == SGLANG:
             raise base.no_token_ids_error()
@@ -422,8 +422,8 @@ class CompletionsHandler(VLLMHandler):
         if not output.tokens:  # The server must check the client's own limit against its context length.
             body["max_tokens"] = spec.body.get("max_tokens") or _DEFAULT_COMPLETION_TOKENS
         if one_token and self._has_logprob_texts(output):
-            body |= vllm.Completions.IDS_ONLY  # `with_logprob_texts` turns the ids into texts.
-        return vllm.Completions(body, body["max_tokens"], is_first=not output.tokens)
+            body |= vllm.CompletionsStream.IDS_ONLY  # `with_logprob_texts` turns the ids into texts.
+        return vllm.CompletionsStream(body, body["max_tokens"], is_first=not output.tokens)
 
     async def with_logprob_texts(self, output: SampleOutput, piece: Piece) -> Piece:
         # For a token that completes a character, vLLM would not use the first bytes, which are in the prompt.
@@ -452,7 +452,7 @@ class CompletionsHandler(VLLMHandler):
     def envelope(self, outputs: list[SampleOutput], choices: list[Json], *, is_event: bool) -> Json:
         return self.openai_envelope("cmpl", "text_completion", outputs, choices)
 
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         choices = [
             self._next_choice(output, is_last=True)
             | {"routed_experts": output.last_fields.get("routed_experts")}
@@ -473,7 +473,7 @@ class CompletionsHandler(VLLMHandler):
         logprobs = None
         if self.body.get("logprobs") is not None:
             offset = self._text_offsets[output.index]
-            logprobs, self._text_offsets[output.index] = vllm.Completions.logprobs_object(piece, offset)
+            logprobs, self._text_offsets[output.index] = vllm.CompletionsStream.logprobs_object(piece, offset)
         choice = {
             "index": output.index,
             "text": piece.text or "",

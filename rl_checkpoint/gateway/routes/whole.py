@@ -17,7 +17,7 @@ from rl_checkpoint.gateway.routes import base
 from rl_checkpoint.gateway.routes.base import RouteHandler
 from rl_checkpoint.gateway.routes.skyrl import SkyRLHandler
 from rl_checkpoint.wire import settings, sglang, vllm, vllm_chat, whole_replies
-from rl_checkpoint.wire.client import JSON_TYPE, Answer, Headers, Message, encoded
+from rl_checkpoint.wire.client import JSON_TYPE, Headers, HttpReply, HttpRequest, encoded
 from rl_checkpoint.wire.streams import SGLANG, Json
 
 GENERATION_PATHS = re.compile(
@@ -26,12 +26,12 @@ GENERATION_PATHS = re.compile(
 """The paths of the routes that generate, on the servers and in the trainers' own additions to them."""
 
 _SEED_FIELDS: dict[str, tuple[str | None, str]] = {
-    vllm.Completions.path: (None, "seed"),
+    vllm.CompletionsStream.path: (None, "seed"),
     vllm_chat.PATH: (None, "seed"),
     "/v1/responses": (None, "seed"),
-    vllm.Tokens.path: ("sampling_params", "seed"),
+    vllm.TokenIdStream.path: ("sampling_params", "seed"),
     SkyRLHandler.path: ("sampling_params", "seed"),
-    sglang.Generate.path: ("sampling_params", "sampling_seed"),
+    sglang.GenerateStream.path: ("sampling_params", "sampling_seed"),
 }
 """For each route that takes a seed: the object that holds it, or None for the body itself, and its name."""
 
@@ -62,7 +62,7 @@ class WholeHandler(RouteHandler):
         is_sglang = (await self.traits.listing()).kind == SGLANG
         key_settings, seed = self._split_off_seed(is_sglang)
         server_info = sglang.ServerInfo.of(await self.caller.page(sglang.SERVER_INFO) if is_sglang else {})
-        self.is_cumulative = self.path == sglang.Generate.path and not server_info.is_incremental
+        self.is_cumulative = self.path == sglang.GenerateStream.path and not server_info.is_incremental
         model = self.body.get("lora_path") or self.body.get("model")
         request_id = self.caller.header("x-request-id") or self.body.get("request_id") or self.body.get("rid")
         self.specs = [
@@ -103,13 +103,13 @@ class WholeHandler(RouteHandler):
             return (key_settings | {parent: unseeded} if parent else unseeded), seed
         return key_settings, None
 
-    def upstream_message(self, output: SampleOutput, seed: int | None) -> Message:
+    def upstream_message(self, output: SampleOutput, seed: int | None) -> HttpRequest:
         """Returns the client's request, with the call's seed if it is safe to set one."""
         body = output.spec.body
         if seed is not None and self._may_set_seed:
             parent, name = _SEED_FIELDS[self.path]
             body = body | ({parent: (body.get(parent) or {}) | {name: seed}} if parent else {name: seed})
-        return Message("POST", self._target, [*self.caller.headers, *JSON_TYPE], b"", body)
+        return HttpRequest("POST", self._target, [*self.caller.headers, *JSON_TYPE], b"", body)
 
     def reply_headers(self) -> Headers:
         # A stored reply has the date and the request id of the request that first got it.
@@ -120,9 +120,11 @@ class WholeHandler(RouteHandler):
             if name.lower() != "date"
         ]
 
-    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> Answer:
+    async def whole_reply(self, outputs: list[SampleOutput], gateway_fields: list[Json]) -> HttpReply:
         body = b"".join(self._finished_frames(outputs[0]))
-        return Answer(200, self.reply_headers(), whole_replies.with_fields(body, encoded(gateway_fields[0])))
+        return HttpReply(
+            200, self.reply_headers(), whole_replies.with_fields(body, encoded(gateway_fields[0]))
+        )
 
     def has_unsent(self, output: SampleOutput) -> bool:
         return self._frames_written < len(self.relayed_frames)

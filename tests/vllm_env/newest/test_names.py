@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_checkpoint.gateway.routes.whole import GENERATES
+from rl_checkpoint.gateway.routes.whole import GENERATION_PATHS
 from rl_checkpoint.wire import admin
 
 ROOT = Path(__file__).parents[3]
@@ -145,7 +145,7 @@ def test_each_post_that_vllm_takes_is_known_to_the_gateway():
     of_one_server = {"/scale_elastic_ep", "/is_scaling_elastic_ep", "/v1/fault_tolerance/apply"}
     served = "".join(source for path, source in sources().items() if path.startswith("vllm/entrypoints/"))
     routes = set(re.findall(r'@router\.post\(\s*"(/[^"]*)"', served)) - admin.ROUTES.keys()
-    patterns = (GENERATES, admin.TEXT_ROUTES, admin.MODEL_ROUTES)
+    patterns = (GENERATION_PATHS, admin.TEXT_ROUTES, admin.MODEL_ROUTES)
     assert {
         route for route in routes if not any(known.fullmatch(route) for known in patterns)
     } == of_one_server
