@@ -24,7 +24,7 @@ from rl_checkpoint import Prefix
 from rl_checkpoint.format import codec
 from rl_checkpoint.format.prefix import internals_of
 from rl_checkpoint.gateway.entries import RECORD, IndexEntry, Records
-from rl_checkpoint.gateway.outputs import REPLY_COLUMN, pieces_in
+from rl_checkpoint.gateway.outputs import REPLY_COLUMN, token_ids_in
 
 SPAN = np.dtype([("slot", "<u4"), ("version", "<u4"), ("tokens", "<u4")])
 """Says that the call in a slot has so many tokens of a version."""
@@ -157,7 +157,7 @@ def _prefix_of(
 ) -> Prefix:
     """The reply holds the token ids, so a pack does not store them again. The gateway stores no prompt."""
     assert entry.extent is not None
-    token_ids = [token for piece in pieces_in(reply) for token in piece.ids]
+    token_ids = token_ids_in(reply)
     metadata = entry.metadata()
     if entry.extent.ended is not None:
         metadata["ended"] = entry.extent.ended

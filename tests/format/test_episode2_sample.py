@@ -15,6 +15,7 @@ import pytest
 from make_forward1 import Worker
 
 from rl_checkpoint import Checkpointer, SaveConfig
+from rl_checkpoint.checkpoint import lost_steps
 from rl_checkpoint.rollouts import EpisodeError, RolloutPool
 
 ran = []
@@ -71,9 +72,11 @@ def make(store):
 
 
 @pytest.mark.parametrize("is_committed", [True, False])
-def test_it_goes_on_in_mid_turn_from_its_snapshot(tmp_path, is_committed):
+def test_it_goes_on_in_mid_turn_from_its_snapshot(tmp_path, monkeypatch, is_committed):
     if is_committed:
         shutil.copytree(Path(__file__).with_name("episode2"), tmp_path / "sample")
+        # An earlier text of this file wrote the sample, and a job whose source has changed starts over.
+        monkeypatch.setattr(lost_steps, "changed_parts", lambda *_: [])
     else:
         make(tmp_path / "sample")
     ran.clear()

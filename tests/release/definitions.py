@@ -35,6 +35,12 @@ class Imported:
         """That of a method, or with an empty name that of the function or constructor itself."""
         return inspect.signature(getattr(self._value, method) if method else self._value)
 
+    def docstring(self, method):
+        """A constructor's arguments are described in the docstring of its class or of `__init__`."""
+        if method:
+            return inspect.getdoc(getattr(self._value, method)) or ""
+        return f"{inspect.getdoc(self._value)}\n{inspect.getdoc(self._value.__init__)}"
+
     def has(self, name):
         ours = [base for base in self._value.__mro__ if base.__module__.startswith("rl_checkpoint")]
         statements = (ast.parse(textwrap.dedent(inspect.getsource(base))).body[0] for base in ours)
@@ -69,6 +75,11 @@ class SourceClass:
             if getattr(node, "name", None) == (method or "__init__"):
                 return signature_of(node.args)
         raise AttributeError(f"there is no method {method}")
+
+    def docstring(self, method):
+        methods = [node for statement in self._statements for node in statement.body]
+        found = [node for node in methods if getattr(node, "name", None) == (method or "__init__")]
+        return "\n".join(ast.get_docstring(node) or "" for node in found + self._statements * (not method))
 
     def has(self, name):
         return any(name in _declared(node) for node in self._statements)
