@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from rl_checkpoint import Checkpointer, SaveConfig
+from rl_checkpoint.checkpoint.hooks import start_over
 from rl_checkpoint.cli.main import main
 
 SAMPLE = Path(__file__).parents[1] / "format/format1/store"
@@ -24,6 +25,7 @@ def saved(store, steps=2, calls=("a", "b"), **options):
     """Each step adds a token to each call, in a batch of its own."""
     run, capture = opened(store, **options)
     with run:
+        start_over(run, 0, None)
         for call_id in calls:
             capture.begin(call_id, [1, 2])
         for step in range(1, steps + 1):

@@ -2,6 +2,7 @@ import pytest
 from damage import Known, look, offered, open_run
 
 from rl_checkpoint import UNCHANGED, Checkpointer, DamagedError
+from rl_checkpoint.checkpoint.hooks import start_over
 
 
 def test_a_step_that_shares_a_damaged_state_file_is_not_offered(tmp_path):
@@ -38,6 +39,7 @@ def test_old_batches_are_swept_after_the_id_is_lost(tmp_path):
     for path in (tmp_path / "id").iterdir():
         path.unlink()
     with open_run(tmp_path) as run:
+        start_over(run, 0, None)
         for step in (5, 6, 7):
             run.save(step)
     assert list((tmp_path / "batches").iterdir()) == []

@@ -80,7 +80,7 @@ def test_after_dropped_steps_the_episodes_that_had_ended_start_over_too(trainer_
     """To keep them, and not those that were under way, would favour short ones."""
     with trainer_with(ahead=4) as trainer:
         trainer.train_to(3)
-        trainer.kill(identity="other")
+        trainer.kill(catch_up=False)
         assert [group[2][0].call_id for group in trainer.take(in_order=False, count=4)] == [
             f"{number}-1/0" for number in range(4)
         ]

@@ -5,6 +5,7 @@ from workload import grow, kept
 
 from rl_checkpoint import Checkpointer, FencedError, StorageError, open_sink
 from rl_checkpoint.checkpoint.checkpointer import wait_for_sweep
+from rl_checkpoint.checkpoint.hooks import start_over
 from rl_checkpoint.sinks import open_folder
 from rl_checkpoint.store import history
 from rl_checkpoint.store.layout import Store
@@ -71,7 +72,7 @@ def test_a_save_takes_four(url, proxy, keep, entries):
 
 @KEEPS
 @ENTRIES
-@pytest.mark.parametrize("restores", [True, False], ids=["restored", "not restored"])
+@pytest.mark.parametrize("restores", [True, False], ids=["restored", "started over"])
 def test_the_first_save_after_a_restart_takes_four(url, proxy, keep, entries, restores):
     filled(url, keep)[0].close()
     run = Checkpointer(url, keep=keep)
@@ -80,6 +81,7 @@ def test_the_first_save_after_a_restart_takes_four(url, proxy, keep, entries, re
     if restores:
         run.restore([capture])
     else:
+        start_over(run, 0, None)
         first, second = first | {"GET manifests": 1}, second | {"LIST history": 1}
     save_in(proxy, [first, second, CREATE, CONFIRM], run, capture, entries)
     assert_saved(url, keep, entries)
@@ -113,6 +115,7 @@ def test_a_save_that_is_fenced_in_its_last_round_leaves_no_event_and_no_harm(url
     def stall_until_the_number_is_swept(*arguments):
         monkeypatch.setattr(folder, "create", create)
         with Checkpointer(url, keep=1) as new:
+            start_over(new, 0, None)
             for step in (1, 2, 3):
                 new.save(step)
         created.append(create(*arguments))

@@ -7,6 +7,7 @@ from pathlib import Path
 from hypothesis import strategies as st
 
 from rl_checkpoint import Checkpoint, Checkpointer, DamagedError, FencedError, SaveConfig
+from rl_checkpoint.checkpoint.hooks import start_over
 from rl_checkpoint.testing.machine import operations
 from rl_checkpoint.testing.machine.injection import (
     DELETE_FAULTS,
@@ -80,6 +81,7 @@ def _save_in_a_copy_of_the_store(job: JobUnderTest) -> None:
     with tempfile.TemporaryDirectory(prefix="rl-checkpoint-machine-") as copy:
         shutil.copytree(job.store, copy, dirs_exist_ok=True)
         with Checkpointer(copy, keep=1, sink=job.sink, config=job.config, clock=job.clock) as run:
+            start_over(run, version=0, identity=None)
             run.save(job.oracle.step + 1)
     operations.read_every_kept_step(job)
 
