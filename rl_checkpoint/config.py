@@ -73,7 +73,7 @@ CLOUD_REQUEST_TIMEOUT = 3_600.0
 
 # The rollout pool and the `generate` command.
 STREAM_EVERY = 1.0
-"""The interval of background saves, for `generate` and for a pool whose run sets no `stream_every`."""
+"""The default interval of background saves in the gateway, `generate`, a pool and the trainers' adapters."""
 POOL_DEATHS_PER_GROUP = 5
 """If the workers running a group die this many times, the group is assumed to be the cause."""
 POOL_RELOADS = 3
@@ -122,7 +122,7 @@ GATEWAY_SAVE_WAIT = 5.0
 GATEWAY_CONTROL_TIMEOUT = 150.0
 """How long a trainer waits for the gateway to record a save or a restore."""
 CATCH_UP_WAIT = 120.0
-"""How long a request waits for the trainer's next step, if its call has tokens of a step that is lost."""
+"""How long a request waits for the trainer's next step, if its call has tokens of a lost step."""
 REPLY_ORDER_WAIT = 1.0
 """How long replayed answers wait for an answer that originally ended before them, but that no client has
 asked for yet."""

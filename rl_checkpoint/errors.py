@@ -46,8 +46,8 @@ class FencedError(CheckpointError):
 class SaveError(CheckpointError):
     """A save was refused. Nothing was committed, and the previous checkpoint is still the newest.
 
-    Either the checkpoint would have lost a call, or a call held tokens of a newer policy version than the
-    weights being saved. The message names the calls.
+    The checkpoint would have lost a call, two captures held the same call, or a call held tokens of a newer
+    policy version than the weights being saved. The message names the calls.
     """
 
 

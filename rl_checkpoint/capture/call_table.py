@@ -6,7 +6,7 @@ version and a loss mask.
 
 Invariants:
 
-1. Every change happens under `lock`, after all its checks have passed, and no I/O ever does. So a snapshot
+1. Every change happens under `lock`, after all its checks have passed. No I/O happens under it. So a snapshot
    sees either all that one method call added, or none of it.
 2. A change first writes beyond the call's current lengths, where no reader looks. It then publishes the new
    lengths with assignments that are completed even if Ctrl-C interrupts them.

@@ -329,7 +329,7 @@ class Capture:
     def rewind(
         self, call_id: str, tokens: int, *, rows: Mapping[str, int] | None = None, metadata: Entries = None
     ) -> None:
-        """Cuts an open call's response back to its first tokens, so that the rest can be generated again.
+        """Truncates an open call's response to its first tokens, so that the rest can be generated again.
 
         What the call keeps is written again. Until that write is durable, a cut reports the call as
         `"behind"`, and a restore gives it as it was last saved.

@@ -1,7 +1,8 @@
 """The internal side of a capture: what a `Checkpointer` can ask of it, and the answers that it gives.
 
-`Capture` is the user's view of the same object. A `Checkpointer` calls a `CaptureInterface` directly, or over
-a socket if the capture is in a Ray actor, so the answers here can be pickled.
+A capture holds one engine's *calls* (generations), and a *cut* writes what is new in them to the sink.
+`Capture` is the user's view of the same object. A `Checkpointer` calls a `CaptureInterface` directly, or
+through `cluster/remote.py` if the capture is in a Ray actor.
 """
 
 import os
@@ -40,15 +41,15 @@ class CaptureReport(NamedTuple):
     table: ReceiptTable
     """The receipt: how much of each call is durable, and in which batches."""
     carried: list[str]
-    """The calls that have nothing durable here, though an earlier checkpoint may hold them."""
+    """The calls that have nothing durable here, for which a save keeps what an earlier checkpoint held."""
     recoveries_before: int
-    """How many recoveries the run is known to have made before this capture was opened."""
+    """The run's count of recoveries when this capture opened, which tells it from a dead one of its name."""
     position: CapturePosition
     """How far the capture had written, for rolling forward from a checkpoint that uses this report."""
     out_of_space: bool = False
     """Whether a full disk kept the cut from saving everything."""
     released: Sequence[str] = ()
-    """The calls that the `Checkpointer` asked to watch, and that the capture has released."""
+    """Of the ids that `CaptureHandle.cut` was given as `watched`, those that the capture has released."""
 
 
 class CaptureProgress(NamedTuple):
@@ -59,7 +60,7 @@ class CaptureProgress(NamedTuple):
     generated: int
     """How many generated tokens the capture has been given since it was opened."""
     complete_passes: list[SavePass]
-    """The recent cuts and background saves that saved every call."""
+    """The recent *passes* (cuts and background saves) that saved every call."""
 
 
 class Adoption(NamedTuple):
@@ -168,7 +169,7 @@ class CaptureInterface:
     def cut(
         self, deadline: Deadline, lost: Collection[str] = (), call_ids: Sequence[str] | None = None
     ) -> CaptureReport:
-        """Saves these calls, or all. The calls in `lost` batches, which the sink has dropped, are resaved."""
+        """Saves these calls, or all. `lost` names batches that the sink lacks, whose calls are sent again."""
         started = self.clock.now()
         round_ = self._loop.run(RoundKind.CUT, deadline, call_ids, lost)
         self._last_cut_seconds = self.clock.now() - started
@@ -180,8 +181,8 @@ class CaptureInterface:
     def status(self, deadline: Deadline) -> CaptureReport:
         """Reports what is durable now, and writes nothing.
 
-        Puts that are still running are abandoned, so the report is final, unless it timed out waiting for a
-        cut.
+        Puts that are still running are abandoned, so the report is final. The exception is a request that
+        times out while a cut is still running.
         """
         return self._report(self._loop.run(RoundKind.STATUS, deadline))
 
@@ -212,7 +213,7 @@ class CaptureInterface:
             raise
 
     def resume(self, prefix: Prefix, *, inherit: bool) -> None:
-        """Makes a prefix live. With `inherit`, records that it was read from in this sink are reused."""
+        """Makes a prefix live. With `inherit`, an unchanged prefix from this sink is not written again."""
         try:
             call = inputs.calls_from_prefix(prefix)
             origin = internals_of(prefix).origin

@@ -3,9 +3,10 @@
 It is a pure state machine. Each event comes with the current time, and returns the puts to start. `SaveLoop`
 does the I/O and reports back. There is no thread or clock here, so a race can be tested as a list of events.
 
-A *round* is one cut, background save or status request. A *put* is one write of a batch to the sink, and has
-*landed* once it has succeeded. A call's *mark* says how much of it is durable. When a round has saved all
-that is new, it may go on to *rewrite* old records more compactly (see `rewrite.py`).
+A *round* is one cut, background save or status request. In the stored format, the first two are called
+*passes*. A *put* is one write of a batch to the sink, and has *landed* once it has succeeded. A call's *mark*
+says how much of it is durable. When a round has saved all that is new, it may go on to *rewrite* old records
+more compactly (see `rewrite.py`).
 
 Invariants:
 
@@ -15,8 +16,8 @@ Invariants:
    needs no rollback, since it has moved no mark, and a receipt is read off the marks.
 3. A put that outlives its round is *late*. It still counts if it lands, until all its records are out of
    date. Then it is *abandoned*: it can move no mark, and its key is never used again.
-4. A receipt lists the batches that a late put builds on, and its `ReceiptTable.mark` is no higher than that
-   put's sequence number. So the garbage collector never deletes what a late put needs.
+4. A receipt lists the batches that a late put builds on, and does not count that put as settled (see
+   `ReceiptTable.mark`). So the garbage collector never deletes what a late put needs.
 5. A round pins the rows of its snapshot, and a put pins its own rows until it reports.
 """
 
@@ -306,7 +307,7 @@ class SaveProtocol:
         version = int(snapshot.progress[:, VERSION].max(initial=0))
         round_.save_pass = SavePass(self._passes, version, snapshot.generated)
         self._passes += 1
-        # A sink that cannot keep up must not always be spent on the calls that began first.
+        # If the sink cannot keep up, the calls that began first must not be the only ones that get saved.
         waves = Waves(snapshot, self._failures, oldest_first=self._ran_out_of_time)
         ends_at = now if round_.kind is RoundKind.STATUS else round_.deadline
         self._active = _ActiveRound(round_, now, snapshot, waves, ends_at)

@@ -9,9 +9,10 @@ These terms are used throughout the package:
   batches. The *driver* is the process that has the `Checkpointer`.
 - A call is stored as a *chain* of records, each with the tokens that were new since the record before.
 - A *cut* makes a capture write all its unsaved tokens now. *Streaming* does so in the background. Either is
-  one *pass* over the capture's calls.
-- A `Table` lists calls and the batches that hold their chains, but no tokens. A capture's answer to a cut is
-  such a table, and is called its *receipt*.
+  one *pass* over the capture's calls, and one *round* of its save loop.
+- A `ReceiptTable` lists calls and the batches that hold their chains, but no tokens. A capture's answer to a
+  cut is such a table, and is called its *receipt*.
 - A *manifest* is the file that commits a checkpoint. A *sweep* deletes the files that no checkpoint needs.
-- An *epoch* is one opening of a store for writing. It *fences* earlier writers: their next commit fails.
+- A *source* is one opening of a capture, and an *epoch* is one opening of a store for writing. An epoch
+  *fences* earlier writers: their next commit fails.
 """

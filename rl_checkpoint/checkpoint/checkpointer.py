@@ -264,7 +264,7 @@ class Checkpointer:
             captures: `Capture` objects, or handles of `CaptureActor` actors.
             state: Named entries of plain data, arrays and tensors. Do not change them until this returns. An
                 entry that is `UNCHANGED` stays as it was last saved or restored.
-            calls: The ids of all calls that the trainer has drawn and not yet trained into the saved weights.
+            calls: The ids of all calls that the trainer has begun and not yet trained into the saved weights.
                 Exactly these are saved, as far as they are durable, even if a capture does not answer. By
                 default every call of every capture is saved; then begin and release no call meanwhile.
             policy_version: The version of the saved weights. With it, a restore also gets the tokens that
@@ -398,9 +398,9 @@ class Checkpointer:
                 were reported before the restart. An asynchronous trainer needs this, since its batches shift.
 
         Returns:
-            The calls that grew under this version before the restart, by id. Resume each in place of drawing
-                it again, or in place of its older copy in a capture. It is empty unless the step was lost and
-                its weights are found to be the same.
+            The calls that grew under this version before the restart, by id. Resume each in place of
+            generating it again, or in place of its older copy in a capture. It is empty unless the step was
+            lost and its weights are found to be the same.
 
         Raises:
             ValueError: An argument is invalid, or this `Checkpointer` is closed or read-only.
@@ -458,7 +458,7 @@ class Checkpointer:
 
         Returns:
             A `Recovered`. Ids that are in its `problems` and not in its `prefixes` have nothing durable, and
-                must be drawn again.
+            must be generated again.
 
         Raises:
             ValueError: An argument is invalid, no capture of that name was opened, there are calls and no

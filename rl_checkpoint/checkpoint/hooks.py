@@ -1,8 +1,9 @@
 """Internal access to a `Checkpointer`'s catch-up, for the rollout pool and the trainer adapters.
 
-*Lost steps* are those that a killed job had trained and not saved. *Later calls* are those that began after
-the restored checkpoint, and wait in the store until the trainer draws them again. These functions take no
-lock, so call them only between two operations of the `Checkpointer`.
+*Lost steps* are those that a killed job had trained and not saved. The restarted job *catches up* by training
+them again on their stored rollouts, which the *step log* lists. *Later calls* are those that began after the
+restored checkpoint, and wait in the store until the trainer draws their prompts again. These functions take
+no lock, so call them only between two operations of the `Checkpointer`.
 """
 
 from collections.abc import Callable, Mapping
@@ -50,7 +51,7 @@ def lost_calls(checkpointer: Checkpointer) -> dict[str, int]:
 
 
 def renew_later_calls(checkpointer: Checkpointer, is_wanted: Callable[[str], bool], version: int) -> None:
-    """Dates the wanted later calls to `version`, so that saves do not drop them as too old."""
+    """Counts the age of the wanted later calls from `version`, so that saves do not drop them as too old."""
     run = run_of(checkpointer)
     if run.later.call_ids:
         wanted = list(map(is_wanted, run.later.call_ids))
@@ -66,8 +67,9 @@ def run_name_and_epoch(checkpointer: Checkpointer) -> tuple[str, int]:
 def start_over(checkpointer: Checkpointer, version: int, identity: object) -> None:
     """Drops the lost steps and the later calls, and begins a new step log at `version`.
 
-    An adapter calls this when the trainer's weights are not those of the store's checkpoint. It must save
-    next.
+    An adapter calls this when the trainer's weights are not those of the store's checkpoint. The adapter must
+    save next, or new tokens would roll forward from the other weights' checkpoint. This also permits a save
+    to a store that was not restored.
     """
     run = run_of(checkpointer)
     run.catch_up.end("the trainer has started from other weights")

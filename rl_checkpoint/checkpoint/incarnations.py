@@ -19,7 +19,8 @@ An incarnation ends in one of three ways:
 Invariants:
 
 1. Every batch that an incarnation's calls need, now or later, is in its last receipt, or was handed to it
-   since, or has a sequence number of at least that receipt's `mark`. So all its other batches can be swept.
+   since, or is not yet settled by that receipt (see `ReceiptTable.mark`). So all its other batches can be
+   swept.
 2. What is known to be durable of a call is replaced only by a newer record. So no save or recovery holds less
    than an earlier one, even if the sink cannot be searched this time.
 """

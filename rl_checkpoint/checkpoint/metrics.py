@@ -64,8 +64,8 @@ def totals(handles: list[CaptureHandle], forward: ForwardState, deadline: Deadli
 def _at_risk(progress: CaptureProgress, forward: ForwardState) -> int:
     """Counts the tokens that a capture has generated, and that a restart now would not bring back.
 
-    Tokens are safe if the checkpoint has them, or if a complete pass has written them since then and holds
-    only policy versions that were saved or reported.
+    Tokens are safe if the checkpoint has them, or if a later cut or background save has written every call
+    and holds only policy versions that were saved or reported.
     """
     position = forward.position(progress.source)
     safe = position.generated

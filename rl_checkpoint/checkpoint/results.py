@@ -77,7 +77,8 @@ class Checkpoint(Recovered):
         state: The trainer's state. Tensors are on the CPU.
         policy_version: The version of the saved weights, if `save` was given one.
         later: The calls that began after the save, by id. They are not resumed, because the trainer's
-            data cursor has gone back. When it draws one again, pass its prefix to `Capture.resume`.
+            data cursor has gone back. When it draws such a call's prompt again, pass the prefix to
+            `Capture.resume`.
         tokens_rolled_forward: How many generated tokens in `prefixes` and `later` were written after
             the save.
     """

@@ -1,13 +1,14 @@
 """Rolling forward: adds to a checkpoint the tokens that its weights generated after the save.
 
-Captures keep streaming after a save. Each background write or cut of a capture is a *pass*, and each batch
+Captures keep streaming after a save. Each background save or cut of a capture is a *pass*, and each batch
 says which pass it belongs to and the newest policy version in that pass. `find_since` searches these batches,
 and the other functions merge what it finds into the manifest. A *source* is one opening of a capture.
 
 Invariants:
 
-1. Calls are cut by time. A capture's passes count in order, up to the first that holds a newer policy version
-   than the checkpoint's. So whether a token is kept never depends on how its answer turned out.
+1. Tokens are kept or dropped by when they were written. A capture's passes count in order, up to the first
+   that holds a newer policy version than the checkpoint's. So whether a token is kept never depends on how
+   its answer turned out.
 2. A call that was trained into the saved weights never comes back. Either the save lists it as left out, or
    it was released before the save, and then only a pass that began before the save can hold it.
 3. Of a capture that a recovery has retired, only the batches that the sink listed at that time count. They
@@ -186,7 +187,7 @@ class TokensSinceSave(NamedTuple):
 
 
 def count_since_save(forward: ForwardState, streamed: StreamedCalls) -> TokensSinceSave:
-    """Counts the tokens that a search has passed over and kept, for the history and for warnings."""
+    """Counts the tokens that a search has kept and left out, for the history and for warnings."""
     counted = Counter[str]()
     seen = Counter[str]()
     has_left_out = False

@@ -79,7 +79,7 @@ class WritableRun:
         self.checkpoint: Manifest | None = None
         """The checkpoint that was last saved or restored, with the positions of this epoch's captures."""
         self.later = ReceiptTable()
-        """The calls that began after the restored checkpoint, until the trainer draws them again."""
+        """The calls that began after the restored checkpoint, until the trainer asks for them again."""
         self.catch_up = CatchUp(partial(self.history.add, history.CATCH_UP), catch_up_steps)
         self.consumed: set[str] = set()
         """The calls that were trained or released in this catch-up. No lost step brings them back."""

@@ -4,10 +4,10 @@ Invariant: the committed table lists each call once. With an *inventory* (the us
 lists exactly those ids. Without one, it lists every call of every capture with something durable, or the save
 fails.
 
-A save waits for the store four times, and sends the requests of each round together:
+A save waits for the store four times, and sends the requests of each stage together:
 
 1. The captures put their batches, while the store is checked for a newer writer (the *fence*).
-2. The state is written, and after a restart the kept manifests are read. The state waits for the first round
+2. The state is written, and after a restart the kept manifests are read. The state waits for the first stage
    so that a fenced writer sends none, and so that it takes no bandwidth from the cuts, which are timed.
 3. The manifest is created.
 4. The fence is checked again, while the history and the *witness* are written. The witness is a small file by
@@ -217,7 +217,7 @@ def _make_table(
 
 
 def _with_earlier_tokens(table: ReceiptTable, later: ReceiptTable) -> ReceiptTable:
-    """Gives a call that was drawn again, and has nothing durable yet, its tokens from before the restart."""
+    """Gives a resumed later call that has nothing durable yet its tokens from before the restart."""
     return table.overlaid(later.only(absences(table))).trimmed() if later.call_ids else table
 
 
@@ -235,7 +235,7 @@ def _forward_to_save(run: WritableRun, calls: _CallsToSave, version: int | None)
     """Returns the part of the manifest that tells a restart what may roll forward.
 
     It lists the calls that the inventory left out as trained, so that they never come back. It also carries
-    the later calls that the trainer has not drawn again, until they are too many versions old.
+    the later calls that the trainer has not asked for again, until they are too many versions old.
     """
     forward = run.forward_from(version, {table.source for table in calls.answered.values()})
     if version is None:

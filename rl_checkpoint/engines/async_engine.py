@@ -61,7 +61,7 @@ class StreamingEngine(ABC):
     """
 
     retries_aborts = False
-    """Whether an aborted request is retried like a broken stream. A job with no trainer to do so sets it."""
+    """Whether an aborted request is retried like a broken stream. Set it if no trainer will send it again."""
 
     def __init__(
         self,

@@ -28,7 +28,7 @@ MASK_IDS = "sampling_mask_ids"
 
 
 def top_columns(ids: Any, logprobs: Any) -> dict[str, np.ndarray]:
-    """Returns rows of top log-probs. A token of log-prob -inf gets the id -1, as engines list any."""
+    """Returns rows of top log-probs. Where one is -inf, engines give an arbitrary id, so it becomes -1."""
     values = np.asarray(logprobs, dtype=np.float32)
     return {TOP_IDS: np.where(values == -math.inf, -1, ids).astype(np.int32), TOP_LOGPROBS: values}
 
@@ -64,7 +64,7 @@ def token_columns(
 
 
 def check_rows(prefix: Prefix, sampling: Sampling) -> None:
-    """Raises `ValueError` unless the call has a row of top log-probs or masks for each generated token.
+    """Raises `InvalidValueError` unless each generated token has the rows that `sampling` asks for.
 
     Otherwise new rows would be out of step with their tokens.
     """

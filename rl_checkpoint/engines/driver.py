@@ -20,7 +20,7 @@ ABORT = "abort"
 
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
-    """The arguments of `generate` that go to the engine with each request. None leaves it the choice."""
+    """The arguments of `generate` that go to the engine with each request. None lets the engine choose."""
 
     lora: Any = None
     priority: int | None = None

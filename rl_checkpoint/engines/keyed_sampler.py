@@ -74,7 +74,7 @@ class KeyedSampler(AdapterLogitsProcessor, LogitsProcessor):  # type: ignore[mis
             AdapterLogitsProcessor.__init__(self, vllm_config, *runner)
         mode = vllm_config.model_config.logprobs_mode
         self._draws = mode == "raw_logprobs"
-        """Whether the processor draws the token, and does not only apply the penalties."""
+        """Whether the processor draws the token. Otherwise it only applies the penalties."""
         if not self._draws and (self._state is None or mode != "processed_logprobs"):
             raise InvalidValueError(
                 f"KeyedSampler needs logprobs_mode 'raw_logprobs', or on the V2 model runner "

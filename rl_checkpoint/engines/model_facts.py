@@ -33,18 +33,18 @@ class ModelFacts:
     """The tokens that stand in a prompt for an image, a video or a sound."""
 
     def check_ids(self, ids: Sequence[int]) -> None:
-        """Raises `ValueError` if an id is outside the vocabulary."""
+        """Raises `InvalidValueError` if an id is outside the vocabulary."""
         if self.vocab_size is not None and (highest := int(np.max(ids, initial=0))) >= self.vocab_size:
             raise InvalidValueError(f"token id {highest} is outside the model's {self.vocab_size:,} tokens")
 
     def check_sampling(self, sampling: Sampling) -> None:
-        """Raises `ValueError` if the settings name a token, or ask for more, than the vocabulary has."""
+        """Raises `InvalidValueError` for a token id, or a number of top log-probs, beyond the vocabulary."""
         self.check_ids([*sampling.stop_token_ids, *(sampling.logit_bias or ())])
         if self.vocab_size is not None and sampling.top_logprobs > self.vocab_size:
             raise InvalidValueError(f"top_logprobs is above the model's {self.vocab_size:,} tokens")
 
     def check_no_media(self, ids: np.ndarray) -> None:
-        """Raises `ValueError` for the placeholder of an image, a video or a sound.
+        """Raises `InvalidValueError` for the placeholder of an image, a video or a sound.
 
         The engines send only token ids, so the model would take the placeholder for a plain token, and answer
         without having seen the image.

@@ -45,7 +45,7 @@ async def why_not_continued(sampling: Sampling, driver: Driver) -> str | None:
 
 
 def rewind(capture: Capture, prefix: Prefix, tokens: int, **options: Any) -> None:
-    """Does `Capture.rewind`, even on a call that has finished. The call is then open again."""
+    """Works like `Capture.rewind`, even on a call that has finished. The call is then open again."""
     if prefix.finish_reason is not None:
         capture.release(prefix.call_id)
         capture.resume(dataclasses.replace(prefix, finish_reason=None))

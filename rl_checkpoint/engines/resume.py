@@ -95,7 +95,7 @@ def turn_settings(
     """Stores these settings for the call's current turn. An argument that is None keeps what the turn has.
 
     If the `with` block refuses the call before it has a new token, the turn gets its old settings back.
-    Raises `ValueError` if `sampling` would change in mid-turn, or would change what the call records.
+    Raises `InvalidValueError` if `sampling` would change in mid-turn, or would change what the call records.
     """
     if max_tokens is None and sampling is None:
         yield
@@ -121,7 +121,8 @@ class TurnRequest:
 
     If `finish_reason` is set, the turn is over, and nothing must be sent to the engine. Otherwise the engine
     continues `ids`, and passes each new token to `advance` until that returns a finish reason. The
-    constructor raises `ValueError` or `TypeError` if the call's tokens or settings do not suit the model.
+    constructor raises `InvalidValueError` or `InvalidTypeError` if the call's tokens or settings do not suit
+    the model.
     """
 
     def __init__(self, prefix: Prefix, model: ModelFacts) -> None:

@@ -49,7 +49,7 @@ def is_column_dtype(dtype: str) -> bool:
 
 
 class SavePass(NamedTuple):
-    """Describes the cut or background save that wrote a batch. Each such run of the save loop is a *pass*.
+    """Describes the cut or background save that wrote a batch. Each such round of the save loop is a *pass*.
 
     A restart uses this to find the last batches that hold only tokens of the restored weights.
     """

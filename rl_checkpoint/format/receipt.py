@@ -83,7 +83,8 @@ class ReceiptTable:
     """The part of a batch key that identifies this opening of that capture."""
     mark: int = 0
     """The puts of `source` below this sequence number are *settled*: if such a batch is not in `keys`, no
-    call can come to need it, and it may be deleted."""
+    call can come to need it, and it may be deleted. This is unrelated to a call's mark in `capture/`.
+    """
 
     @classmethod
     def absent(cls, call_ids: list[str], reason: int) -> "ReceiptTable":

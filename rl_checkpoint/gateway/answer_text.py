@@ -1,6 +1,6 @@
 """Turns an answer's token ids into the same text that vLLM or SGLang would have sent.
 
-Usually the gateway passes the server's own text on. But when an answer is cut and continued in a second
+Usually the gateway passes the server's own text on. But when an answer is cut off and continued in a second
 request, neither request has seen all of it. The gateway must then drop special tokens and find stop strings
 by the server's rules. It has no tokenizer, so it decodes through the server's tokenizer routes.
 `TextBoundary` and the chat route use these classes.
@@ -17,7 +17,7 @@ from rl_checkpoint.wire.streams import BROKEN_CHARACTER, unfinished_match
 LOGPROB_CONTEXT_TOKENS = 4
 """To give the text of a token that holds part of a character, vLLM looks at this many tokens before it."""
 _MAX_HELD_TOKENS = 8
-"""How many tokens we look back for the end of the last complete character."""
+"""The most tokens that vLLM is assumed to hold back while a character is incomplete."""
 
 
 class AnswerText(ABC):
@@ -133,7 +133,7 @@ class VLLMText(AnswerText):
         return self._cut_at_stop_string(text, matched, old_length - len(matched) + 1)
 
     async def final_ids(self, ids: list[int], reason: str | None, matched: str | int | None) -> list[int]:
-        """Returns ids that decode to exactly `final_text`, for vLLM's derender route, which takes only ids.
+        """Returns ids that decode to exactly `final_text`, for the route in `routes/derender.py`.
 
         If a stop string begins in the middle of a token, the text before it is tokenized anew.
         """
@@ -163,7 +163,7 @@ class VLLMText(AnswerText):
     async def logprob_text(self, token: int, before: list[int]) -> str:
         """Returns the text under which vLLM lists `token` in its log-probs, after the tokens `before`.
 
-        A token that completes a character gets the whole character, and one that leaves it incomplete none.
+        A token that completes a character gets the whole character. One that leaves it incomplete gets "".
         """
 
         async def decode(*ids: int) -> str:
@@ -198,7 +198,7 @@ class VLLMText(AnswerText):
 
 
 class SGLangText(AnswerText):
-    """SGLang looks for stop strings in a text that has the special tokens, whatever `min_new_tokens` is."""
+    """SGLang looks for stop strings in the text with its special tokens, even before `min_new_tokens`."""
 
     async def ends_ambiguously(self, ids: list[int]) -> bool:
         if (await self.decode(ids)).endswith(BROKEN_CHARACTER):

@@ -91,7 +91,8 @@ class UpstreamCaller:
         is_tokenizer_route = path.endswith(_TOKENIZER_ROUTES)
         failures = 0
         while failures < DEFAULT_RETRIES:
-            # A request that needs weights waits for a server. A tokenizer's does so only while none is up.
+            # A request that needs weights waits for a server. A request to the tokenizer waits only while no
+            # server is up.
             waits = not (is_tokenizer_route and self.upstreams.view.known())
             needs = RoutingNeeds(weights=waits, model=model, prompt_ids=prompt_ids)
             try:

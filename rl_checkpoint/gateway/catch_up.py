@@ -9,7 +9,7 @@
 4. If they match, the old version of step 41 counts as the present weights, and its tokens are given out. If
    not, all pending versions are lost for good.
 
-In the log of steps, which is shared with the `Checkpointer`, an entry's `version` is the trainer's step.
+In the step log, which is shared with the `Checkpointer`, an entry's `version` is the trainer's step.
 Everywhere else in this file, a version is the gateway's own number for a set of weights.
 
 Invariant: a pending version counts again only once the fingerprint of the rebuilt weights has been compared.
@@ -115,7 +115,7 @@ class TrainerSteps:
         ]
 
     def serving(self, step: int, trained: TrainedCalls) -> None:
-        """Notes that the newest version is that of `step`, which was trained on these calls. Then `judge`."""
+        """Notes that the newest version is that of `step`, trained on these calls. Call `judge` next."""
         versions = self._tracker.versions
         names = self._note_trained(step, trained)
         if versions.saved and versions.saved.step == step:
@@ -205,7 +205,8 @@ class TrainerSteps:
         """The call number after which a trainer that restores this checkpoint must get no call, if any.
 
         If the trainer goes back past its last save, the calls that this save has released are missing. Those
-        had finished early, so the rest alone would be too long. All go that began after the first of them.
+        had finished early, so keeping only the rest would favour long answers. So every call that began after
+        the first of them is dropped.
         """
         saved = self._tracker.versions.saved
         return self._first_released if saved and checkpoint.step < saved.step else None
@@ -388,7 +389,7 @@ class TrainerSteps:
         return {version: self._step_of[version] for version in self._tracker.versions.pending}
 
     def status(self) -> dict[str, int]:
-        """The catch-up's fields of the status, which the answers to reports have too."""
+        """The catch-up's fields of the status, which the replies to reports have too."""
         return self._catch_up.metrics()
 
     # Storing

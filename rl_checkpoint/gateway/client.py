@@ -41,8 +41,8 @@ class GatewayClient:
         url: Where `rl-checkpoint serve` listens, such as `http://127.0.0.1:8100`. It may end in `/v1`.
 
     Raises:
-        InvalidTypeError: `url` is not a string.
-        InvalidValueError: `url` does not begin with `http://` or `https://`.
+        TypeError: `url` is not a string.
+        ValueError: `url` does not begin with `http://` or `https://`.
     """
 
     def __init__(self, url: str) -> None:
@@ -65,8 +65,8 @@ class GatewayClient:
         Raises:
             GatewayError: The gateway does not answer or refuses the report. Its `status` is 409 if a later
                 step has been reported since the last `restored`.
-            InvalidTypeError: `step` is not an integer, or `trained` is a single string.
-            InvalidValueError: `step` is negative or above 2**62.
+            TypeError: `step` is not an integer, or `trained` is a single string.
+            ValueError: `step` is negative or above 2**62.
         """
         return self._post("serving", step=step, trained=_id_list(trained))
 
@@ -93,9 +93,9 @@ class GatewayClient:
         Raises:
             GatewayError: The gateway does not answer or refuses the report. Its `status` is 503 if it has
                 taken note, but could not write to its store.
-            InvalidTypeError: `step` is not an integer, `trained` is a single string, or `identity` holds
+            TypeError: `step` is not an integer, `trained` is a single string, or `identity` holds
                 a value of another kind.
-            InvalidValueError: `step` is negative or above 2**62.
+            ValueError: `step` is negative or above 2**62.
         """
         fields = {"step": step, "checkpoint": checkpoint, "identity": _digests(identity)}
         return self._post("saved", **fields, trained=_id_list(trained))
@@ -110,9 +110,10 @@ class GatewayClient:
         adapter_suffix: str | None = None,
         catch_up: bool = False,
     ) -> dict[str, Any]:
-        """Says that the trainer starts from this checkpoint, whose weights the servers hold. It opens replay.
+        """Says that the trainer starts from this checkpoint, whose weights the servers hold.
 
-        Call it before sending any request, since the gateway ends those that are running.
+        From then on, a repeated request gets its stored call (*replay*). Call this before sending any
+        request, since the gateway ends those that are running.
 
         Args:
             step: The checkpoint's step, or 0 at the first start.
@@ -120,19 +121,19 @@ class GatewayClient:
             identity: As in `saved`. If it has changed since then, there is no catch-up.
             max_staleness: Calls that began more updates ago than this are dropped. In a catch-up, the
                 batches may differ from the lost ones by this many steps' worth of calls.
-            adapter_suffix: A regular expression for the end of an adapter's name that only gives its version.
+            adapter_suffix: A regular expression for the version suffix of an adapter's name.
             catch_up: Whether a restore of the checkpoint before the last one catches up too. Otherwise
                 that is a rollback, and nothing is replayed.
 
         Returns:
             The gateway's `version` for the restored weights, how many `calls` it keeps, how many tokens of
-            lost weights it has cut off (`tokens_cut`), and the fields of a catch-up as `serving` gives them.
+            lost weights it has dropped (`tokens_cut`), and the fields of a catch-up as `serving` gives them.
 
         Raises:
             GatewayError: The gateway does not answer or refuses the report. Its `status` is 400 for a bad
                 argument, such as a suffix that RE2 does not take, and 503 if it could not write to its store.
-            InvalidTypeError: `step` is not an integer, or `identity` holds a value of another kind.
-            InvalidValueError: `step` is negative or above 2**62.
+            TypeError: `step` is not an integer, or `identity` holds a value of another kind.
+            ValueError: `step` is negative or above 2**62.
         """
         fields = {"step": step, "checkpoint": checkpoint, "identity": _digests(identity)}
         return self._post(
@@ -176,7 +177,7 @@ class GatewayClient:
         return self._request(route, json.dumps(given).encode())
 
     def _request(self, route: str, body: bytes | None) -> dict[str, Any]:
-        """Sends a POST, or without a body a GET, and returns the answer's JSON."""
+        """Sends a POST, or without a body a GET, and returns the reply's JSON."""
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             headers[KEY_HEADER] = key

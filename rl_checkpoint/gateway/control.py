@@ -40,7 +40,7 @@ log = logging.getLogger(TRAFFIC_LOG)
 
 
 class Control:
-    """The shared half of a gateway. On one event loop, add the `replicas`, `start`, `run` and `close` it."""
+    """The shared half of a gateway. On one event loop, add `replicas`, then call `start`, `run`, `close`."""
 
     def __init__(self, settings: GatewaySettings, storage: Storage) -> None:
         self._settings = settings
@@ -62,7 +62,8 @@ class Control:
         self._state = restored.state
         if self._state.weights:
             self._tracker.load(self._state.weights)
-        # A harness that we run starts over with us. But after an update, only it can say on which weights.
+        # A harness that the gateway runs restarts with it, so replay can open. But once the weights have been
+        # updated, only the harness can say which weights it starts from.
         replays = settings.replay or (bool(settings.command) and not self._tracker.versions.was_updated)
         self._tracker.is_pinned = replays
         if self._state.steps:
@@ -82,7 +83,7 @@ class Control:
         log.info("%s", status.of_stored_calls(calls.table, replays=replays))
 
     async def run(self) -> None:
-        """Looks for stalls, and packs and expires calls. Raises `FencedError` if another takes the store."""
+        """Looks for stalls, and packs and expires calls. Raises `FencedError` if it loses the store."""
         tasks = [
             asyncio.create_task(self.fleet.run()),
             asyncio.create_task(self.packer.run()),
@@ -95,7 +96,7 @@ class Control:
                 task.cancel()
 
     async def _maintain_store(self) -> None:
-        """Soon raises any error that has ended the saving, and lets calls expire once for each timed save."""
+        """Lets calls expire once for each timed save, and raises any error that has ended the saving."""
         due = time.monotonic() + config.GATEWAY_SAVE_EVERY
         while True:
             await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
@@ -166,7 +167,7 @@ class Control:
             self._storage.end_recovery(name)
 
     async def status(self) -> Json:
-        """The answer to `GET /rl-checkpoint/status`."""
+        """The reply to `GET /rl-checkpoint/status`."""
         tracker = self._tracker
         index = self.calls.index
         counts_of_replicas = await self.replicas.ask_all(lambda replica: replica.report())

@@ -79,7 +79,7 @@ def second_half(key: str) -> int:
 
 
 def wrap_seed(seed: int | None) -> int | None:
-    """Wraps a seed into a signed 64-bit integer. A request's samples count up from its seed, and may pass."""
+    """Wraps a seed into a signed 64-bit integer. A request's samples count up, and may overflow."""
     return seed and (seed + 2**63) % 2**64 - 2**63
 
 

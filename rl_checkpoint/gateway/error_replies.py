@@ -1,7 +1,8 @@
 """The exception by which any part of the gateway ends a client's request with an HTTP error.
 
 `GatewayServer` catches `HTTPStatusError`, and sends the client the reply that the error carries. That reply
-is either an upstream's, which is passed on unchanged, or the gateway's own, which `refusal` makes.
+is either an upstream inference server's, which is passed on unchanged, or the gateway's own, which `refusal`
+makes.
 """
 
 from collections.abc import Iterator

@@ -74,7 +74,7 @@ class Fleet:
         await self.forget_departed(with_restarted=True)
 
     async def forget_departed(self, *, with_restarted: bool = False) -> None:
-        """Removes the servers that were added at run time and are down, or `with_restarted` have restarted.
+        """Removes the added servers that are down, and with `with_restarted` those that have restarted.
 
         They belong to an earlier start of the job, and their addresses may be another job's by now. A server
         that adds itself does so again when it restarts, perhaps at another address.

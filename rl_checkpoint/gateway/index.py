@@ -4,8 +4,8 @@
 
 A request gets a stored call with its key in one of two ways, and otherwise begins a new one:
 
-- A *retry* gets the call of its own earlier try. It shows by the same `Idempotency-Key`, by the same seed, or
-  without a seed by coming just after a call of that key was cut off.
+- A *retry* gets the call of its own earlier try. It is recognised by the same `Idempotency-Key`, by the same
+  seed, or, if it has no seed, by coming just after a call of that key was cut off.
 - While *replay* is open, because the job has started over, each stored call goes to one request with its key.
 
 A request *claims* its calls, *leaves* them if it ends early, and *settles* them once they have stopped.
@@ -279,7 +279,7 @@ class CallIndex:
         """The calls of which the lookup looks like a retry.
 
         A client may have hung up on a call for its length. To give that call to any request with its key
-        would favour long answers, so it takes a sign of a retry.
+        would favour long answers, so the request must show some sign of being a retry.
         """
         table = self.table
         if lookup.seed is not None:
@@ -466,10 +466,11 @@ class CallIndex:
         self._remove_unless_needed(rows[:-1][has_newer_duplicate], None)
 
     def remove_begun_after_a_cut(self, is_cut: Mask) -> int:
-        """Removes each whole call that began while an older one ran that was then cut off. Returns how many.
+        """Removes the whole calls that began during an older call that was later cut off. Returns how many.
 
-        Those that finished in that time are the short ones. A replay that gave them, and drew the cut ones
-        again, would favour short answers. So replay gives only the calls that began before the cut one.
+        Those that finished in that time are the short ones. A replay that gave them, and drew the interrupted
+        ones again, would favour short answers. So replay gives only the calls that began before the
+        interrupted one.
         """
         table = self.table
         whole = table.rows(table["form"] == FORMS.index(WHOLE))
@@ -501,7 +502,7 @@ class CallIndex:
         return self.remove(np.arange(rows[0], rows[-1] + 1), "unreadable") if len(rows) else 0
 
     def remove_biased(self, trained_keys: NDArray[np.uint64]) -> None:
-        """Removes the keys of which a trainer's save leaves a biased sample. Remove its trained calls first.
+        """Removes the keys whose remaining calls are biased in length. Remove a save's trained calls first.
 
         A client may have hung up on a call for its length. Without that call the rest of its key would be too
         short, so all go. A call that was cut off beside a trained one is long, so its key goes too.

@@ -59,7 +59,8 @@ class KeptCalls:
         self._replicas = replicas
         self._tracker = tracker
         self.placement_lock = asyncio.Lock()
-        """Held while calls are claimed, moved or cut back, so that no request gets one that is on its way."""
+        """Held while calls are claimed, moved or truncated, so that no request gets one in transit.
+        """
         self.order = ReplyOrder()
         self._calls_freed = asyncio.Event()
         """An event that is set, and replaced by a new one, whenever a call may have become free."""
@@ -70,7 +71,7 @@ class KeptCalls:
         """The calls that replicas held at the last `forget_deliveries`."""
 
     async def start(self, restored: RestoredGateway) -> None:
-        """Builds the index, and gives the replicas the calls that began after the save. Then `reconcile`."""
+        """Builds the index, and gives replicas the calls begun after the save. Call `reconcile` next."""
         self.table = restored.table
         self._deliveries = await in_thread(Deliveries.open, self._settings.store, restored.state.salt)
         holders = dict(restored.holders)
@@ -95,13 +96,13 @@ class KeptCalls:
     async def claim(
         self, replica: str, lookups: list[Lookup], idempotency_key: IdempotencyKey | None
     ) -> list[ClaimedCall]:
-        """Gives a request on that replica a stored or a new call for each lookup. `settle` them afterwards.
+        """Gives a request on that replica a stored or a new call for each lookup, which it must `settle`.
 
         It waits while an earlier try of the request still has its calls, while a dead replica's calls are
         being recovered, and for packs to be read. After each wait it chooses anew.
 
         Raises:
-            AnswerError: With the status 422 for a reused idempotency key, 503 if a call's pack cannot be
+            HTTPStatusError: With the status 422 for a reused idempotency key, 503 if a call's pack cannot be
                 read, and 409 if the clients have started over while it was being read.
         """
         index = self.index
@@ -336,9 +337,9 @@ class KeptCalls:
     # Restarts
 
     async def reconcile(self, *, replay: bool) -> int:
-        """Prepares all calls for a new start of the gateway or its clients. Returns how many tokens it cut.
+        """Prepares all calls for a restart of the gateway or its clients. Returns how many tokens it drops.
 
-        It cuts off the tokens of lost weights, rebuilds the index from what the replicas hold, and frees each
+        It drops the tokens of lost weights, rebuilds the index from what the replicas hold, and frees each
         call for a retry, or with `replay` for any request with its key. No request may be running.
         """
         index = self.index
@@ -369,8 +370,9 @@ class KeptCalls:
     async def _prepare_packed_calls(self, usable: set[int]) -> int:
         """Removes the packed calls that began under lost weights, and returns how many tokens they had.
 
-        A pack never changes. So a replica is given each packed call that must be cut back, or that was
-        delivered after its pack was written. A call that cannot be read now is cut when a request gets it.
+        A pack never changes. So a replica is given each packed call that must be truncated, or that was
+        delivered after its pack was written. A call that cannot be read now is truncated when a request gets
+        it.
         """
         table = self.table
         is_lost = self.index.began_under(lambda version: version not in usable)
@@ -441,9 +443,9 @@ class KeptCalls:
     # Expiry
 
     def drop_versions(self, versions: set[int]) -> None:
-        """Drops the calls of versions that a catch-up has given up. `release` once the replicas know that."""
+        """Drops the calls of versions that a catch-up has given up. Tell the replicas, and then `release`."""
         table = self.table
-        # A whole call that ended under such a version must be sent again, so it counts as one that was cut.
+        # A whole call that ended under such a version must be sent again, so it counts as cut off.
         self.index.remove_begun_after_a_cut((table["tokens"] > 0) & np.isin(table["newest"], list(versions)))
         self.index.remove_begun_under(versions)
         self.order.end()
@@ -474,7 +476,8 @@ class KeptCalls:
         """Shortens the file of deliveries. Call it now and then, but only while saves succeed.
 
         A pack records which of its calls were delivered, so the file is needed only for calls in memory. Each
-        stays for one more round, since the last checkpoint may still hold a call that has just left memory.
+        stays until the next use of this method, since the last checkpoint may still hold a call that has just
+        left memory.
         """
         in_memory = set(self.table.call_ids(self.table.rows(self.table["holder"] > 0)))
         await self._deliveries.keep_only(self._were_in_memory | in_memory)

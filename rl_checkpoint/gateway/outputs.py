@@ -34,7 +34,7 @@ class SampleSpec:
     body: Json
     """The request's body for this sample alone, without its prompt."""
     key_settings: Json
-    """The settings that decide the answer, but for the model and the seed. They are hashed into the key by
+    """The settings that decide the answer, other than the model and the seed. They are hashed into the key by
     which a later request finds the stored call."""
     model: str | None
     request_id: str
@@ -55,7 +55,7 @@ class SampleSpec:
         request: requests.RequestFields,
         sampling: requests.SamplingFields,
     ) -> Self:
-        """Makes a spec of a parsed request. `prompt` must be token ids, and raises `ValueError` if empty."""
+        """Makes a spec of a parsed request. `prompt` must be token ids. An empty one is a `ValueError`."""
         prompt_ids = inputs.token_ids(prompt)
         if not len(prompt_ids):
             raise ValueError("the prompt is empty")
@@ -195,7 +195,7 @@ def pieces_within(pieces: list[Piece], tokens: int) -> list[Piece]:
 
 
 def truncate_call(capture: Capture, call_id: str, tokens: int) -> None:
-    """Cuts a call, finished or not, to the whole pieces within its first `tokens` tokens."""
+    """Truncates a call, finished or not, to the whole pieces within its first `tokens` tokens."""
     prefix = capture.prefix(call_id)
     if tokens < len(prefix.token_ids):
         kept = pieces_within(pieces_of(prefix), tokens)

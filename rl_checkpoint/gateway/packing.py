@@ -9,7 +9,8 @@ This is what lets a gateway keep millions of calls. The control runs one round e
 
 Invariant: a replica releases a call only after a checkpoint has named a pack with the call's newest state. So
 a kill leaves the call in one place or in both, and a restart prefers the replica's. Packing changes where a
-call lies and never whether it is kept, and its save covers every running call too. So it favours no length.
+call lies and never whether it is kept, and its save covers every running call too. So packing does not bias
+the lengths of the stored answers.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from rl_checkpoint.gateway.replica_set import ReplicaDiedError, ReplicaSet
 from rl_checkpoint.gateway.storage import Storage
 
 _SPARSE_PACKS_PER_ROUND = 16
-"""Their calls pass through a replica's memory, so only so many packs are emptied at once."""
+"""The most packs that a round empties, since their calls pass through a replica's memory."""
 
 
 class Packer:

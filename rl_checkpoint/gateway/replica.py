@@ -324,7 +324,7 @@ class Replica:
             if time.monotonic() >= deadline:
                 return
             state_changed = self._state_changed
-            # A step is matched by its weights' fingerprint, and only a waiting request has that taken.
+            # A step is matched by its fingerprint, which is taken only when a request asks for a server.
             await self.upstreams.wait_for_servers(versions.newest_adapter or None, credential)
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(deadline - time.monotonic(), config.UPSTREAM_POLL_UP)):
@@ -335,7 +335,7 @@ class Replica:
         self._state_changed = asyncio.Event()
 
     def _truncate_to_versions(self, prefix: Prefix, versions: set[int]) -> tuple[Prefix, int]:
-        """Cuts a call at its first token of any other version. Returns it, and how many tokens it lost."""
+        """Truncates a call at its first token of another version. Returns it, and how many tokens went."""
         token_versions = prefix.policy_versions.tolist()
         if lost_versions := set(token_versions) - versions:
             truncate_call(self._capture, prefix.call_id, token_versions.index(min(lost_versions)))
@@ -429,7 +429,7 @@ class Replica:
         return prefix
 
     async def pack(self, call_ids: list[str]) -> tuple[list[str], Pack]:
-        """Compresses a copy of these calls, but for any that is running, empty or gone.
+        """Compresses a copy of these calls, except any that is running, empty or gone.
 
         Returns:
             The ids of the calls in the pack, in their order there, and the pack.
@@ -452,14 +452,15 @@ class Replica:
                     self._capture.release(call_id)
 
     async def inventory(self, versions: set[int], call_ids: list[str] | None = None) -> Inventory:
-        """Cuts the tokens of lost weights from the calls that are not running, and drops those left empty.
+        """Drops the tokens of lost weights from the calls that are not running, and any call left empty.
 
         Args:
-            versions: The policy versions whose tokens may stay. A call is cut at its first token of another.
+            versions: The policy versions whose tokens may stay. A call is truncated at its first token of any
+                other.
             call_ids: The calls of a replica that has just died, to look only at those. None means all calls.
 
         Returns:
-            The index entries of the calls that remain, and the number of tokens that were cut.
+            The index entries of the calls that remain, and the number of tokens that were dropped.
         """
         capture = self._capture
         idle = set(capture.calls()) - self._running.keys()

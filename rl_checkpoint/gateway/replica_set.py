@@ -39,7 +39,7 @@ class Activity(NamedTuple):
 
 
 class Inventory(NamedTuple):
-    """The idle calls that a replica holds, once it has cut off the tokens of lost weights."""
+    """The idle calls that a replica holds, once it has dropped the tokens of lost weights."""
 
     holder: str
     """The replica's name."""
@@ -138,14 +138,14 @@ class ReplicaInterface(Protocol):
         """
 
     async def inventory(self, versions: set[int], call_ids: list[str] | None = None) -> Inventory:
-        """Cuts each idle call back to before its first token of lost weights, and releases the empty ones.
+        """Truncates each idle call before its first token of lost weights, and releases the empty ones.
 
         Args:
             versions: The versions that are not lost.
             call_ids: The calls that were just recovered from a dead replica, or None for all calls.
 
         Returns:
-            The idle calls that are left of those, and how many tokens were cut.
+            The idle calls that are left of those, and how many tokens were dropped.
         """
 
     async def count_tokens(self) -> Counter[int]:

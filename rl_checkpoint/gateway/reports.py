@@ -1,4 +1,4 @@
-"""Carries out the trainer's reports: which calls they drop or cut back, and when they open replay.
+"""Carries out the trainer's reports: which calls they drop or truncate, and when they open replay.
 
 A trainer reports that it is `serving` a step's weights, has `saved` a checkpoint, or has `restored` one. A
 harness whose weights never change asks for `replay` instead. `control_routes.py` parses these requests, and
@@ -32,7 +32,7 @@ log = logging.getLogger(TRAFFIC_LOG)
 
 
 class ReportHandler:
-    """Has a method for each report, which returns the JSON of the answer. It takes one report at a time."""
+    """Has a method for each report, which returns the JSON of the reply. It takes one report at a time."""
 
     def __init__(
         self, settings: GatewaySettings, storage: Storage, fleet: Fleet, calls: KeptCalls, steps: TrainerSteps
@@ -101,7 +101,7 @@ class ReportHandler:
         """The trainer has written a checkpoint, so the calls with these ids are dropped.
 
         Calls that only `serving` has listed stay until the next save, since the trainer may yet go back to
-        its previous checkpoint and catch up. The answer is 503 if the report could not be stored.
+        its previous checkpoint and catch up. The reply is 503 if the report could not be stored.
         """
         index = self._calls.index
         table = self._calls.table
@@ -130,8 +130,8 @@ class ReportHandler:
     def _remove_unlisted(self, step: int, *, has_list: bool) -> None:
         """Removes the calls of which no report says whether they went into the checkpoint of this step.
 
-        Those that are still running go too, since alone they would be too long a sample. Those that wait to
-        be replayed stay, since this trainer has not had them.
+        Those that are still running go too, since keeping only those would favour long answers. Those that
+        wait to be replayed stay, since this trainer has not had them.
         """
         index = self._calls.index
         table = self._calls.table
@@ -150,8 +150,8 @@ class ReportHandler:
     ) -> Json:
         """The trainer has started over from a checkpoint, whose weights the upstreams now hold.
 
-        Running requests end, tokens that can no longer be used are cut off, and replay opens. The arguments
-        are those of `GatewayClient.restored`. The answer is 503 if the report could not be stored.
+        Running requests end, tokens that can no longer be used are dropped, and replay opens. The arguments
+        are those of `GatewayClient.restored`. The reply is 503 if the report could not be stored.
         """
         tracker = self._tracker
         steps = self._steps
@@ -161,7 +161,7 @@ class ReportHandler:
         await self._fleet.updates.abandon()
         await self._watcher.check_all()
         await self._fleet.forget_departed()
-        # The second lock keeps a waiting retry from claiming a call before its lost tokens are cut off.
+        # The second lock keeps a waiting retry from claiming a call before its lost tokens are dropped.
         async with self._report_lock, calls.placement_lock:
             calls.order.end()
             await calls.end_requests("the trainer has restored a checkpoint")

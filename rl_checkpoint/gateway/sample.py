@@ -511,7 +511,7 @@ class ContinuedRunner(SampleRunner):
             self._capture.update(self.output.call_id, columns=columns_of(piece))
 
     def _truncate_stored(self, tokens: int) -> list[Piece]:
-        """Cuts the stored call to at most `tokens` tokens. Returns the output's pieces within them."""
+        """Truncates the stored call to at most `tokens` tokens. Returns the output's pieces within them."""
         truncate_call(self._capture, self.output.call_id, tokens)
         kept = pieces_within(self.output.pieces, tokens)
         self._stored_pieces = min(self._stored_pieces, len(kept))

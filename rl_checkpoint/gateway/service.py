@@ -75,7 +75,7 @@ class Service:
             raise
 
     async def run(self) -> None:
-        """Does the background work until cancelled. Raises `FencedError` if another takes the store."""
+        """Does the background work until cancelled. Raises `FencedError` if it loses the store."""
         await self.control.run()
 
     async def warm_up(self) -> None:

@@ -74,7 +74,7 @@ class GatewaySettings:
     hide_aborts: bool = False
     """Continues a request that an upstream aborts, so that its client does not see the abort."""
     adapter_suffix: str | None = None
-    """A regular expression for the end of a LoRA adapter's name that only gives its version."""
+    """A regular expression for the version suffix of a LoRA adapter's name."""
     catch_up_steps: int = config.CATCH_UP_STEPS
     """For how many steps after the trainer's save the calls are kept for a catch-up."""
     catch_up_wait: float = config.CATCH_UP_WAIT

@@ -75,7 +75,7 @@ def of_upstream(server: ServerState, why_down: str | None) -> Json:
 def of_stored_calls(table: EntryTable, *, replays: bool) -> str:
     """The line for the log that says what the store holds, and whether replay is open."""
     is_cut = np.isnan(table["ended"])
-    # A whole call that was cut has nothing to give back, so it is not counted.
+    # A whole call that was cut off has nothing to give back, so it is not counted.
     calls = table.rows(~(is_cut & (table["form"] == FORMS.index(WHOLE))))
     cut = int(is_cut[calls].sum())
     tokens = int(table["tokens"][calls].sum())

@@ -90,7 +90,7 @@ class RestoredGateway(NamedTuple):
     later: list[Prefix]
     """The calls that began after that save. No replica has them yet."""
     has_lost_a_pack: bool
-    """Whether unknown calls are missing. They had finished early, so the rest would be too long a sample."""
+    """Whether unknown calls are missing. They had finished early, so the rest favour long answers."""
 
 
 class Storage:

@@ -1,6 +1,6 @@
 """The calls that a trainer reports as trained, in a form that stays small when a step has a million of them.
 
-The log of steps, which the gateway shares with the `Checkpointer`, holds a list of strings for each report.
+The step log, which the gateway shares with the `Checkpointer`, holds a list of strings for each report.
 We call those strings *names*. The gateway puts all of a report's calls into one name, as compressed numbers
 in base64. Stores of layouts 2 and 3 have a name `ID@VERSION` for each call, and those are still read.
 """
@@ -23,7 +23,7 @@ CallNumbers = NDArray[np.uint64]
 class TrainedCalls(NamedTuple):
     """The calls of one or more reports, as two arrays with an item for each call.
 
-    A call that was cut back and continued keeps its number but has other tokens. Its version tells it apart.
+    A call that was truncated and continued keeps its number but has other tokens. Its version tells it apart.
     """
 
     numbers: CallNumbers

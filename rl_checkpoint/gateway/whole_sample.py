@@ -4,8 +4,8 @@ The gateway stores the server's finished reply as raw bytes. After a break it se
 start, as a client would. A stream that had begun goes on only if the second answer begins as the first did.
 
 The store counts calls in tokens, so such a call holds a placeholder for each token of its reply. The first is
-stored when the request is sent, so that a restart knows of a call that was cut. The others are stored with
-the reply, under the policy version that the server has by then.
+stored when the request is sent, so that a restart knows of a call that was cut off. The others are stored
+with the reply, under the policy version that the server has by then.
 """
 
 import asyncio
@@ -74,7 +74,7 @@ class WholeRunner(SampleRunner):
                 last_frames = await self._relay(response) if handler.is_streamed else [await response.read()]
             await self._finish(last_frames)
         except HTTPStatusError as error:
-            # A request that the server refuses on its first try was never cut, so the store must not say so.
+            # A request that the server refuses on its first try must not be stored as cut off.
             if error.answer.status < 500 and not error.from_gateway and self._times_sent == 1:
                 self._clear_call()
             raise
@@ -172,7 +172,7 @@ class WholeRunner(SampleRunner):
         self.tokens_generated += max(tokens, 1)
         if version is not None and not is_aborted:
             self._store(piece)
-        else:  # The client gets the reply, and the store keeps the call as one that was cut.
+        else:  # The client gets the reply, and the store keeps the call as cut off.
             self.output.add(piece)
 
     async def _present_version(self) -> int | None:

@@ -104,7 +104,7 @@ class FinishedSamples:
             self.tokens += sample.tokens
 
     def load(self, files: FileCounts) -> None:
-        """Adds the samples of a checkpoint's files, but for files already read. Call this before `add`."""
+        """Adds the samples of a checkpoint's files, except those already read. Call this before `add`."""
         for found in read_files(self._store, files, skip=self.files):
             if isinstance(found, Damage):
                 self._warn(f"the {found}, so its samples are generated again unless they already were")

@@ -1,6 +1,6 @@
 """Finds a stored call by its id and inputs, or else begins it.
 
-A job that restarts asks for the same call ids again. The batch job, the pool's workers and the trainers'
+A job that restarts asks for the same call ids again. The `generate` command, the pool and the trainers'
 adapters use this to continue those calls where they would otherwise begin them.
 
 After a restore, a stored call is in one of two places. The checkpoint's own calls are live in a capture.

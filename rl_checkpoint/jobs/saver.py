@@ -1,6 +1,6 @@
 """Saves a job's checkpoints from a thread, on a timer and on request, while the job goes on.
 
-The batch job and the gateway use it, since neither has a training loop that would call `save`.
+The `generate` command and the gateway use it, since neither has a training loop that would call `save`.
 """
 
 import logging

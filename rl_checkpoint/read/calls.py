@@ -158,7 +158,7 @@ def _build_group(
 
 
 def _reset_to_begin(walked: ChainRecords, owners: Numbers) -> ChainRecords:
-    """Cuts the records of these calls down to what `begin` was given."""
+    """Truncates the records of these calls to what `begin` was given."""
     walked = walked.take(~np.isin(walked.owners, owners) | (np.diff(walked.owners, prepend=-1) > 0))
     records = walked.records
     for at in np.flatnonzero(np.isin(walked.owners, owners)).tolist():

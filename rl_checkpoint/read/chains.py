@@ -1,7 +1,7 @@
 """Follows each call's *chain*: its stored records, oldest first, which may lie in many batches.
 
 Invariant: a record counts only if it names the previous record's batch as its parent, and starts at the token
-where that record ended. A call's chain is cut at the first record that fails this check.
+where that record ended. A call's chain ends before the first record that fails this check.
 """
 
 from collections.abc import Mapping, Sequence

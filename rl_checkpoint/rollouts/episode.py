@@ -529,7 +529,7 @@ class Episode:
         return plain_data.digest("a key", [self._assignment.run_id, self.id, entry_id])
 
     async def _play_turn(self, ids: list[int], entry_id: str, entry: JournalEntry, /, **options: Any) -> None:
-        """Appends `ids` unless a restart has already, and generates the turn to its end.
+        """Appends `ids` unless they were stored before a restart, and generates the turn to its end.
 
         Ids that leave no room for an answer are not appended, so a call always fits the model's context.
         """

@@ -138,7 +138,7 @@ class Journal:
         digest = plain_data.digest(f"the arguments of {name}", [name, *identity])
         after = _previous.get()
         equals = self._unclaimed.get(digest, {})
-        if self.format == 1:  # Format 1 tells equal steps apart only by the order in which they start.
+        if self.format == 1:  # Journal format 1 tells equal steps apart only by their order.
             entry_id: str | None = self._new_entry_id(digest)
         else:
             in_this_branch = {key: entry for key, entry in equals.items() if entry["after"] == after}

@@ -52,7 +52,7 @@ class WorkerLink(Protocol):
 
 
 def link_to(worker: object) -> WorkerLink:
-    """Returns the link for a `RolloutWorker` or a Ray actor's handle, and raises `TypeError` otherwise."""
+    """Returns the link for a `RolloutWorker` or a Ray actor's handle, or raises `InvalidTypeError`."""
     if isinstance(worker, RolloutWorker):
         return _LocalLink(worker)
     if hasattr(getattr(worker, "answer_pool", None), "remote"):

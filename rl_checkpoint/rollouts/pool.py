@@ -4,7 +4,7 @@ The pool runs in the trainer, on the trainer's thread, and acts only while one o
 `position.py` tracks which groups are drawn, `scheduler.py` assigns them to workers, and `worker_set.py` keeps
 the workers alive and gives them weights.
 
-Every weight update and every batch taken is reported to the run's log of steps. A kill loses the training
+Every weight update and every batch taken is reported to the run's *step log*. A kill loses the training
 steps since the last save. After the restart the pool *catches up*: it returns the logged batches of those
 lost steps again, and generates nothing, for as long as the trainer asks for the same batches.
 """
@@ -91,7 +91,7 @@ class RolloutPool:
         samples: How many episodes are played for each task. They form its group. A run cannot change it.
         ahead: How many groups `take` keeps drawn, counting those that it waits for. If this is above its
             `count`, the workers decode while you train.
-        epochs: How many passes are made over the dataset. None is no end.
+        epochs: How many passes are made over the dataset. None repeats it for ever.
         sampling: The `Sampling` settings of every episode, as a dict. Without a `seed`, a new run draws its
             own, and keeps it across restarts.
         max_staleness: A group is played again if it has a token from more than this many steps before the
@@ -171,7 +171,7 @@ class RolloutPool:
         self._weights: object = None
         """What the trainer last passed to `update_weights`."""
         self._reported = 0
-        """The newest policy version that has been reported to the log of steps together with its fingerprint.
+        """The newest policy version that has been reported to the step log together with its fingerprint.
         """
         self._has_crashing_batch = False
         """Whether catching up stops before a batch on which the job has died several times in a row."""
@@ -600,7 +600,7 @@ class RolloutPool:
                 )
 
     def _report_weights(self) -> None:
-        """Reports unsaved weights to the log of steps with their fingerprint, once for each version."""
+        """Reports unsaved weights to the step log with their fingerprint, once for each version."""
         version = self._workers.version
         if self._catches_up and self._reported < version and (version > self.step or self.catching_up):
             self._report(version, fingerprint=self._workers.take_fingerprint)
@@ -609,7 +609,7 @@ class RolloutPool:
     def _report(
         self, version: int, trained: Sequence[Prefix] = (), note: object = None, fingerprint: Any = None
     ) -> None:
-        """Adds a policy version, and any batch taken from it, to the log of steps.
+        """Adds a policy version, and any batch taken from it, to the step log.
 
         If that version was lost in a restart, the workers get back the tokens that it had generated.
         """
@@ -735,7 +735,7 @@ class RolloutPool:
             change = f"the run was saved with {saved['tasks']} tasks, and the dataset now has {len(dataset)}"
         elif saved.get("shuffle") != shuffle:
             change = f"the run was saved with shuffle={saved.get('shuffle')}, and it is now {shuffle}"
-        elif saved["format"] == 1:  # Format 1 stored a digest of eight tasks.
+        elif saved["format"] == 1:  # Format 1 of the pool's state stored a digest of eight tasks.
             now = plain_data.task_digest([dataset[len(dataset) * index // 8] for index in range(8)])
             change = "" if saved["fingerprint"] == now else "the dataset or its order has changed"
         else:

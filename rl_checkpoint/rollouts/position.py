@@ -149,7 +149,7 @@ class DatasetPosition:
         """The number of the next group to draw."""
         self.drawn: dict[int, DrawnGroup] = {}
         self.generation = 0
-        """Part of every call id. It rises when all groups start over, even those whose draw a kill has lost.
+        """Part of every call id. It rises when all groups start over, even those drawn since the last save.
         """
         self.changed: dict[int, list[int] | None] = {}
         """The changes since the last take or save: a redrawn group's attempts, or None for a skipped group.
@@ -211,7 +211,7 @@ class DatasetPosition:
             del self.drawn[group.number]
 
     def note(self, taken: Iterable[DrawnGroup]) -> dict[str, Any]:
-        """Returns what the log of steps must keep to give the batch `taken` again after a restart."""
+        """Returns what the step log must keep to give the batch `taken` again after a restart."""
         return {
             "cursor": self.cursor,
             "generation": self.generation,
@@ -237,7 +237,8 @@ class DatasetPosition:
         """Takes up the position that `to_stored` has returned."""
         self.cursor = stored["cursor"]
         self.generation = stored.get("generation", 0)
-        for number, attempts in stored["drawn"].items():  # Format 1 has one attempt for a whole group.
+        for number, attempts in stored["drawn"].items():
+            # Format 1 of the pool's state has one attempt for a whole group.
             by_sample = [attempts] * self.samples if isinstance(attempts, int) else attempts
             self.drawn[number] = self.new_group(number, by_sample)
 

@@ -220,7 +220,7 @@ class EpisodeRunner:
             self._playing[call_id] = run, self._spawn(self._play(run, assignment, prefix))
 
     async def next_events(self) -> WorkerEvents:
-        """Waits until something has happened, and returns all that has since the last time."""
+        """Waits until something has happened, and returns all events since the last request."""
         await self._has_events.wait()
         self._has_events.clear()
         events = self._events
@@ -257,8 +257,8 @@ class EpisodeRunner:
     async def load(self, weights: Any) -> None:
         """Calls the user's `load_weights`, and meanwhile saves the last tokens of the old weights.
 
-        A restart drops any save that holds tokens of weights which were lost. So the old tokens must not
-        share a save with the new ones.
+        A restart drops any cut or background save that holds tokens of lost weights. So the old tokens must
+        not share one with the new tokens.
         """
         saving = asyncio.ensure_future(self._capture.acut(config.UPDATE_CUT_TIMEOUT))
         await asyncio.sleep(0)

@@ -317,7 +317,7 @@ class WorkerSet:
         return sorted((waiting for worker in self.ready for waiting in worker.waiting), reverse=True)
 
     def check_open(self) -> None:
-        """Raises `ValueError` if the pool is closed."""
+        """Raises `InvalidValueError` if the pool is closed."""
         if self._is_stopped:
             raise InvalidValueError("the pool is closed")
 

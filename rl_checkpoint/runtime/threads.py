@@ -3,8 +3,9 @@
 All threads are daemons, so storage that hangs never keeps the process from exiting. There is no thread pool:
 each task gets a new thread, because a task that hangs must not hold up another.
 
-Ctrl-C can raise `KeyboardInterrupt` in the main thread between any two calls. Inside `threading.Condition`
-that leaves the lock held for ever, so starting a task and waiting for it use only atomic calls.
+Ctrl-C can raise `KeyboardInterrupt` in the main thread between any two function calls. Inside
+`threading.Condition` that leaves the lock held for ever, so starting a task and waiting for it use only
+atomic calls.
 
 If the process has run out of threads, the task fails with that error, which only shows in its result. For a
 task whose result nobody waits for, use `spawn_or_raise`.

@@ -36,7 +36,7 @@ def __getattr__(name: str) -> object:
 
 
 def open_folder(location: Location) -> Folder:
-    """Returns the folder at a path or URL, without creating it. A bad location raises `ValueError`."""
+    """Returns the folder at a path or URL, without creating it. A bad location is refused."""
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
         raise InvalidTypeError(f"a location is a path or a URL, not {checks.shown(location)}")

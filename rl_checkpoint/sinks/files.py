@@ -1,8 +1,9 @@
-"""File objects that read and write a blob a piece at a time, for states too large to copy in memory.
+"""File objects that read and write a blob a piece at a time, for model weights and other large state.
 
-A backend supplies one function that moves bytes, and gets a binary file that `torch.save` or NumPy can use.
-Such libraries catch a file's errors, and raise others that hide the cause. So each file keeps its first
-failure, and raises that again when the `with` block of `opened` ends.
+A *blob* is a named byte string in storage. A backend supplies one function that moves bytes, and gets a
+binary file that `torch.save` or NumPy can use. Such libraries catch a file's errors, and raise others that
+hide the cause. So each file keeps its first failure, and raises that again when the `with` block of `opened`
+ends.
 """
 
 import io

@@ -58,8 +58,8 @@ class Preemption:
         profile: The site's profile, or its name or path. By default, `load_profile` chooses one.
 
     Raises:
-        InvalidValueError: `grace_seconds` is not finite and above zero, or the profile cannot be loaded.
-        InvalidTypeError: `grace_seconds` is not a number, or `profile` is no profile, name or path.
+        ValueError: `grace_seconds` is not finite and above zero, or the profile cannot be loaded.
+        TypeError: `grace_seconds` is not a number, or `profile` is no profile, name or path.
     """
 
     def __init__(self, *, grace_seconds: float | None = None, profile: ProfileChoice = None) -> None:
@@ -162,7 +162,7 @@ class Preemption:
             This object.
 
         Raises:
-            InvalidValueError: The process is already inside the block of a `Preemption`.
+            ValueError: The process is already inside the block of a `Preemption`.
         """
         if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption):
             raise InvalidValueError("a Preemption is already in use: pass that one on")

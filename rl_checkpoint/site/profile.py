@@ -62,9 +62,9 @@ class Profile:
         from_file: The keys that the file sets. The others have their defaults.
 
     Raises:
-        InvalidValueError: The scheduler is unknown, a count is below 1, or `grace_seconds` is not finite and
+        ValueError: The scheduler is unknown, a count is below 1, or `grace_seconds` is not finite and
             above zero.
-        InvalidTypeError: A setting has the wrong type.
+        TypeError: A setting has the wrong type.
     """
 
     name: str = _GENERIC
@@ -134,9 +134,9 @@ def load_profile(profile: ProfileChoice = None, *, host: str | None = None) -> P
         The profile. Its `reason` says why it was chosen.
 
     Raises:
-        InvalidValueError: No profile has that name, or the chosen file cannot be read, is not valid TOML, or
+        ValueError: No profile has that name, or the chosen file cannot be read, is not valid TOML, or
             has an unknown key or a bad value.
-        InvalidTypeError: `profile` or `host` has the wrong type.
+        TypeError: `profile` or `host` has the wrong type.
     """
     if isinstance(profile, Profile):
         return profile

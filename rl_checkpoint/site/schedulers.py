@@ -34,7 +34,7 @@ _SLURM_DURATION = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)")  # [[days-]ho
 def scheduler_of_job(choice: str) -> str | None:
     """Returns the scheduler whose job this process is in, among those that `choice` allows.
 
-    `choice` is a profile's `scheduler`. The result is None outside a job, and under Kubernetes, which needs
+    `choice` is `Profile.scheduler`. The result is None outside a job, and under Kubernetes, which needs
     no special handling.
     """
     for name, variable in _JOB_VARIABLES.items():

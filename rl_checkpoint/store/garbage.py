@@ -231,7 +231,7 @@ def sweep(sink: Sink, keep: Iterable[Receipt], *, others: bool = False, dry_run:
     receipts = list(keep) if isinstance(keep, Iterable) else [keep]
     if not all(isinstance(receipt, Receipt) for receipt in receipts):
         raise InvalidTypeError("keep must be a list of Receipts")
-    # With this order, the newest receipt of each capture sets that capture's mark.
+    # With this order, the newest receipt of each capture says which of its batches are settled.
     tables = sorted(map(table_of, receipts), key=lambda table: table.mark)
     criteria = GarbageCriteria(
         NeededFiles(frozenset(key for table in tables for key in table.keys)),

@@ -18,7 +18,7 @@ log = logging.getLogger("rl_checkpoint")
 
 
 class Sweeper:
-    """Runs one sweep at a time. Of the requests that come meanwhile only the last runs, as it covers all."""
+    """Runs one sweep at a time. Of the requests that come meanwhile, only the last runs: it covers all."""
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store

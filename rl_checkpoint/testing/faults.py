@@ -178,7 +178,7 @@ class FaultySink:
     def bandwidth(self) -> float | None:
         """The bytes a second that the running puts share equally, or None for no limit.
 
-        Each put under a limit fires "slow". Setting a value that is not positive raises `InvalidValueError`.
+        Each put under a limit fires "slow". Setting a value that is not positive raises `ValueError`.
         """
         return self._link.bandwidth
 
@@ -203,7 +203,7 @@ class FaultySink:
             repeat: Whether the schedule starts over at its end. Otherwise later calls succeed.
 
         Raises:
-            InvalidValueError: The method is unknown, or a fault is unknown for that method.
+            ValueError: The method is unknown, or a fault is unknown for that method.
         """
         if on not in METHODS:
             raise InvalidValueError(f"unknown method {on!r}: choose from {', '.join(METHODS)}")

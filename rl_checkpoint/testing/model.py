@@ -103,7 +103,7 @@ class ModelCall:
             The call's state once it has begun.
 
         Raises:
-            InvalidValueError: The capture refuses the call, as it does if it holds one with this id.
+            ValueError: The capture refuses the call, as it does if it holds one with this id.
         """
         capture.begin(
             self.call_id,
@@ -126,7 +126,7 @@ class ModelCall:
             The call's state with that turn.
 
         Raises:
-            InvalidValueError: The capture does not hold the call, or the call has no room for the turn.
+            ValueError: The capture does not hold the call, or the call has no room for the turn.
         """
         version = self.version + turn.version_step
         columns = _columns(turn.routes)
@@ -161,7 +161,7 @@ class ModelCall:
             The finished call's state.
 
         Raises:
-            InvalidValueError: The capture does not hold the call, or it has finished for another reason.
+            ValueError: The capture does not hold the call, or it has finished for another reason.
         """
         capture.finish(self.call_id, finish_reason)
         return replace(self, finish_reason=finish_reason)
@@ -178,7 +178,7 @@ class ModelCall:
             The shortened call's state.
 
         Raises:
-            InvalidValueError: The capture does not hold the call, the call has finished, or it has fewer
+            ValueError: The capture does not hold the call, the call has finished, or it has fewer
                 tokens.
         """
         capture.rewind(self.call_id, tokens, rows=None if rows is None else {"routes": rows})

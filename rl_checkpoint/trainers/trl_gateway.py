@@ -236,9 +236,10 @@ def _reporting_loop(loop_class: Any, path: Path, is_catching_up: bool, **argumen
             return reply
 
         async def _score_group(self, group: Any) -> Any:
-            """Dates the group by its oldest token, so that TRL's staleness limit holds for stored tokens.
+            """Gives the group its oldest token's version, so TRL's staleness limit holds for stored tokens.
 
-            TRL dates a group by when it asked for it, but stored tokens may be older or newer than that.
+            TRL uses the version at which it asked for the group, but stored tokens may be older or newer than
+            that.
             """
             group_calls = calls.pop(group.group_id, [])
             asked_at = group.model_version

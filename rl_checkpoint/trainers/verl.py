@@ -11,7 +11,8 @@ calls when it is drawn again.
 
 Invariant: saved tokens come back only with the verl checkpoint that they follow. Tokens of later weights,
 which the kill has lost, come back only once verl has trained its way to those weights again (*catching up*).
-Until then their prompt is not sent to a worker.
+Until then their prompt is not sent to a worker. For that, each step is *reported* to the `Checkpointer`. A
+step that was reported and not saved before a kill is *lost*.
 """
 
 import asyncio
@@ -59,7 +60,7 @@ log = logging.getLogger("rl_checkpoint")
 _STORE_FOLDER = "rollouts"
 _TOKENS_FOLDER = "rollout_tokens"
 _KEEP = 100
-"""How many steps the store keeps if verl keeps all its checkpoints."""
+"""How many checkpoints the store keeps if verl keeps all of its own."""
 
 
 class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
@@ -112,9 +113,9 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         self._stored_calls: defaultdict[str, set[str]] = defaultdict(set)
         """By group, the ids of the calls that no worker holds. They are read when their prompt is sent."""
         self._last_growth: dict[str, int] = {}
-        """By group, the last lost version under which its calls grew. Its prompt waits for that version."""
+        """By group, the version of the last lost step in which it got tokens. Its prompt waits for that."""
         self._unsent: list[Any] = []
-        """The batches of prompts that wait until verl has reached a lost version again."""
+        """The batches of prompts that wait until verl has trained a lost step again."""
         self._trained: list[str] = []
         """The calls that were trained or evicted since the last report."""
         self._reported_version = -1
@@ -180,8 +181,8 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         identity = verl_job.identity_of(self.config)
         is_automatic = self.config.trainer.resume_mode == "auto"
         if folder:
-            # Release 0.1.0 kept a store inside each checkpoint. The present one lies beside the checkpoints,
-            # which may be those of another run.
+            # Release 0.1.0 kept a store inside each checkpoint. Now one store lies beside all checkpoints. It
+            # is another run's if verl resumes from that run's checkpoint.
             stores = [folder / _STORE_FOLDER, folder.parent / _STORE_FOLDER]
         else:
             stores = [self._store] if is_automatic else []
@@ -275,7 +276,7 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
             self._trained += [call_id for call_ids in released for call_id in call_ids]
 
     def _report(self, version: int) -> None:
-        """Reports the servers' new version, and how long its step took.
+        """Reports the servers' new version to the `Checkpointer`, and how long its step took.
 
         If that step was lost in a restart, the calls that grew in it become available. A timer then limits
         the wait for the next lost step.
@@ -359,7 +360,8 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
                 self._worker_of_group.pop(group, None)
         oldest = {group: version for found in ray.get(answers) for group, version in found.items()}
         for uid in (uids[row] for row in rows):
-            # verl dates a reissued prompt as new, which would hide its old tokens from the staleness limit.
+            # verl tags a prompt that it sends again with the present step, which would hide its old tokens
+            # from the staleness limit.
             if (version := oldest.get(self._groups[uid])) is not None:
                 tag = {"global_steps": min(version + 1, prompts["global_steps"])}
                 transfer_queue.kv_put(key=uid, partition_id="train", tag=tag)

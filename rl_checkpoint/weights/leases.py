@@ -110,7 +110,7 @@ class Leases:
                 next_view.cancel()
             if comparison and comparison.done():
                 if isinstance(comparison.exception(), EngineError) and self.view.responsive():
-                    # The servers refuse this key. The request is sent, so that its client gets their answer.
+                    # The servers refuse this key. The request is sent, so that its client gets their refusal.
                     return self.view.responsive()
                 if comparison.exception() and (cause := self.view.refusal()):
                     raise WeightsError(cause)

@@ -1,7 +1,7 @@
 """Numbers the sets of weights that the servers have held, and remembers which of them led to which.
 
-The `Tracker` keeps the current `Versions`. Its users ask it whether a stored token is still on the trainer's
-path, and how stale that token is.
+The `Tracker` keeps the current `Versions`, which says whether the weights that drew a stored token have led
+to the present ones, and how stale that token is.
 
 A version is not a training step. If a trainer saves at version 3, serves 4 and 5, dies and restores its
 checkpoint, the restored weights get version 6. Versions 4 and 5 are then *lost*: they did not lead to the
@@ -71,11 +71,11 @@ class Versions:
     first_version: int = 0
     """Tokens of earlier versions are of another model, so no call may be continued from them."""
     was_updated: bool = False
-    """Whether there has been an update, so that a server which restarts comes back with other weights."""
+    """Whether there has been an update. If so, a server that restarts comes back with outdated weights."""
     saved: SavedStep | None = None
     """The trainer's newest checkpoint."""
     adapter_suffix: str | None = None
-    """A regular expression for the end of an adapter's name that only counts its updates."""
+    """A regular expression for the version suffix of an adapter's name, such as the "-v7" of "policy-v7"."""
     saved_before: SavedStep | None = None
     """The checkpoint before `saved`, from which a trainer that reports its steps can catch up too."""
     pending: list[int] = field(default_factory=list)
@@ -146,11 +146,11 @@ class Versions:
         return max(family, key=self.version_of, default=model)
 
     def renumbered(self, version: int) -> Self:
-        """The history in which the present weights also have the new number `version`."""
+        """The history in which the present weights also have a new number, as after a gateway's restart."""
         return replace(self, version=version, depths=self.depths | {version: self.depth})
 
     def after_update(self, keep: int) -> Self:
-        """The history after an update. It forgets versions over `keep` updates older than the saved ones."""
+        """The history after an update. It forgets versions whose depth is below `saved_depth - keep`."""
         oldest_depth = self.saved_depth - keep
         depths = {version: depth for version, depth in self.depths.items() if depth >= oldest_depth}
         depths[self.version + 1] = self.depth + 1

@@ -339,7 +339,7 @@ def json_object(data: bytes) -> Json | None:
 def checked_url(
     url: str, example: str = "http://localhost:8000/v1", key: str = "OPENAI_API_KEY", *, is_root: bool = False
 ) -> str:
-    """Returns a server's URL without a final slash, or raises `ValueError` if it is not a plain HTTP URL.
+    """Returns a plain HTTP or HTTPS URL without its final slash. Any other raises `InvalidValueError`.
 
     A URL with a user or a query is refused, since it may hold a secret that would reach the logs. The message
     shows `example`, and says that an API key goes in the variable `key`. With `is_root`, a URL that ends in

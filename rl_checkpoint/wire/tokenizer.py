@@ -66,6 +66,6 @@ async def decode_on_sglang(post: Post, ids: list[int], *, skips_special_tokens: 
 
 
 async def special_on_sglang(post: Post, ids: list[int]) -> list[int]:
-    """Returns those of the ids that are special tokens, which decode to nothing when such are skipped."""
+    """Returns those of the ids that are special tokens, which decode to nothing when those are skipped."""
     reply = await post("/detokenize", {"tokens": [[token] for token in ids], "skip_special_tokens": True})
     return [token for token, text in zip(ids, reply["text"], strict=True) if not text]

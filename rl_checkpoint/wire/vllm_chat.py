@@ -143,7 +143,8 @@ def whole_finish_reason(reason: str | None, chat: Json, derendered: Json) -> str
     has_tool_calls = bool(derendered["message"].get("tool_calls"))
     if derendered["finish_reason"] == "tool_calls" or isinstance(chat.get("tool_choice"), dict):
         return finish_reason(reason, chat, has_tool_calls=has_tool_calls)
-    # Older releases, whose derender never gives that reason, give it even for a call that the limit has cut.
+    # Older releases, whose derender never gives that reason, give it even for a tool call that the token
+    # limit has cut short.
     is_required = chat.get("tool_choice") == "required"
     counts_as_call = reason == "stop" if is_required else has_tool_calls
     return "tool_calls" if counts_as_call else reason

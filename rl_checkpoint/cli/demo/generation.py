@@ -1,6 +1,6 @@
 """The demo with `--generate`: it kills a real `generate` in mid-answer, restarts it, and checks the result.
 
-The demos with `--ray` and `--gateway` ask the same questions, and the first compares with the same
+The demos with `--ray` and `--gateway` ask the same questions, and `--ray` compares with the same
 uninterrupted run.
 """
 

@@ -103,7 +103,7 @@ class ChatHandler(TokenRouteHandler):
             return vllm_chat.ChatCompletionsStream(body, output.spec.max_tokens)
         stream = super().upstream_request(output, seed, one_token=one_token)
         if self._grammar and self._grammar.waits_for_reasoning:
-            stream.body["reasoning_ended"] = None  # The server then reads that from the tokens so far.
+            stream.body["reasoning_ended"] = None  # The server then infers it from the tokens so far.
         return stream
 
     def allows_chunks(self) -> bool:

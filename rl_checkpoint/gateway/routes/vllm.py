@@ -130,7 +130,7 @@ class VLLMHandler(ContinuedHandler):
 
         Args:
             spec: The sample.
-            ids: Its prompt and its answer, but for the last token.
+            ids: Its prompt and its answer, without the last token.
 
         Returns:
             The request's path and body.

@@ -2,7 +2,8 @@
 
 Each worker has a *capture*, which holds its calls (generations) and writes them to the sink in batches. A
 worker is *silent* when it does not answer the driver, because it is dead or frozen. To *recover* it is to
-move its calls to other workers. The *sweep* is the garbage collection that follows a save.
+move its calls to other workers. The *sweep* is the garbage collection that follows a save. A *pick* is a
+number that Hypothesis has drawn.
 """
 
 import shutil
@@ -29,7 +30,7 @@ T = TypeVar("T")
 TIMEOUT = 100.0
 """The timeout of cuts, saves, restores and recoveries, on the manual clock."""
 STUCK_TIMEOUT = 120.0
-"""The real seconds after which an operation counts as stuck. No passing run waits for it."""
+"""The real seconds after which an operation counts as stuck. A test that passes never waits this long."""
 
 
 def _never() -> bool:
@@ -56,7 +57,7 @@ class JobUnderTest:
     """Holds the real objects beside their oracle, and waits for their threads.
 
     `config` is the save settings of every start, or None to use those that each start draws. `tally` counts
-    the events of all runs.
+    the events of all the jobs that one test plays.
     """
 
     def __init__(self, sink: Sink, config: SaveConfig | None, tally: Counter[str]) -> None:
@@ -73,9 +74,11 @@ class JobUnderTest:
         self.retired: list[WorkerUnderTest] = []
         """The workers that were recovered while they were frozen. No later write of theirs counts."""
         self.protected_sources: dict[str, set[str]] = {}
-        """The captures that a recovery could not tell from their replacements, whose batches may stay.
+        """The recovered captures whose batches a sweep may keep.
 
-        Each is named by the prefix of its keys, and has the keys that the sink held at that recovery.
+        Such a capture had acknowledged nothing, so the `Checkpointer` may be unable to tell it from its
+        replacement. Its *source*, the prefix of its keys, maps to the keys that the sink held at the
+        recovery.
         """
         self._fixed_config = config
         self._runs: list[Checkpointer] = []
@@ -144,11 +147,11 @@ class JobUnderTest:
         return Checkpointer(self.store, sink=sink or self.sink, read_only=True, clock=self.clock)
 
     def pick_worker(self, pick: int) -> WorkerUnderTest:
-        """Returns the answering worker that a drawn number stands for."""
+        """Returns the answering worker that a pick stands for."""
         return self.workers[pick % len(self.workers)]
 
     def pick_call(self, pick: int) -> tuple[WorkerUnderTest, CallHistory] | None:
-        """Returns the call that a drawn number stands for, and its worker. Only answering workers count."""
+        """Returns the call that a pick stands for, and its worker. Only answering workers count."""
         calls = [(worker, call) for worker in self.workers for call in worker.calls.values()]
         return calls[pick % len(calls)] if calls else None
 
@@ -175,7 +178,7 @@ class JobUnderTest:
         return set(self.sink.keys()) - self._keys_at_start
 
     def protected_batches(self) -> set[str]:
-        """Returns the keys that a sweep may leave for `protected_sources`: the older ones, and their own."""
+        """Returns the keys that `protected_sources` have written, and those that predate their recoveries."""
         prefixes = tuple(self.protected_sources)
         older_keys = set[str]().union(*self.protected_sources.values())
         return {key for key in self.stored_keys() if key in older_keys or key.startswith(prefixes)}
@@ -185,7 +188,7 @@ class JobUnderTest:
         return sum(int(capture.metrics()["puts_running"]) for capture in self._all_captures)
 
     def make_room_for_puts(self) -> None:
-        """Lets blocked puts end if there are many. At its cap on those, a capture starts no new put."""
+        """Lets blocked puts end if there are many, since a capture starts no put at `max_abandoned`."""
         if self.puts_running() >= min(self.config.max_abandoned / 2, 8):
             self.finish_pending_io()
 
