@@ -165,9 +165,8 @@ class Replica:
         generation.claimed = await self._calls.claim(self._capture.name, lookups, idempotency_key)
         for index, (spec, claimed) in enumerate(zip(handler.specs, generation.claimed, strict=True)):
             entry, moved_prefix, _ = claimed
-            if (
-                entry.extent is None
-            ):  # The call is new. Prompts are not stored, since a request brings its own.
+            # The call is new. Prompts are not stored, since a request brings its own.
+            if entry.extent is None:
                 self._capture.begin(
                     entry.call_id, [], max_new_tokens=spec.max_tokens, metadata=entry.metadata()
                 )
@@ -289,9 +288,8 @@ class Replica:
         self.counts.update(
             {("tokens", "reused"): output.reused_tokens, ("tokens", "of_lost_weights"): dropped_tokens}
         )
-        if (
-            is_from_lost_step
-        ):  # The request may name the adapter of an earlier step than its call has reached.
+        # The request may name the adapter of an earlier step than its call has reached.
+        if is_from_lost_step:
             spec = output.spec
             model = versions.model_to_continue_on(spec.model, output.newest_version)
             renamed = {

@@ -103,9 +103,8 @@ class UpdateCoordinator:
                 await self._prepare_for_change(route, body)
             roots = [root for root in ([only] if only else self._responsive()) if root in tracker.servers]
             already_open = {root for root in roots if route.opens in tracker.servers[root].opened}
-            if (
-                route.opens
-            ):  # Marked first, since the generations that a pause aborts must not come straight back.
+            # Marked first, since the generations that a pause aborts must not come straight back.
+            if route.opens:
                 tracker.set_open(roots, route.opens, is_open=True)
                 await self._watcher.publish()
             answers = await self._send_to_all(roots, message)

@@ -8,7 +8,10 @@ doubt gives another key, which costs only a repeated evaluation.
 import pickle
 import secrets
 import sys
+from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,23 @@ def evaluation_key(tasks: TaskSource, play: Play, samples: int, others: object) 
     variables = [value for value in bound.variables_of(play) or () if isinstance(value, str | int | float)]
     parts = [every_task, parts_of({"play": play}), variables, samples, dict(tasks.sampling), others]
     return plain_data.digest("an evaluation", parts)[:16]
+
+
+def bound_settings(play: Play) -> list[str]:
+    """Returns digests of the dicts, lists, dataclasses and parsed flags that `play` closes over.
+
+    `play` may itself change one, such as a log. So call this only when an evaluation begins.
+    """
+    digests: list[str | None] = []
+    for value in bound.variables_of(play) or ():
+        if isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value):
+            value = {
+                name: plain_data.digest_if_plain(field)
+                for name, field in getattr(value, "__dict__", {}).items()
+            }
+        if isinstance(value, dict | list | tuple):
+            digests.append(plain_data.digest_if_plain(value))
+    return list(filter(None, digests))
 
 
 def _task_digest(task: object) -> str | None:

@@ -36,7 +36,7 @@ from rl_checkpoint.jobs.calls import read_later
 from rl_checkpoint.rollouts import journal, plain_data
 from rl_checkpoint.rollouts.environment import EnvironmentOwner
 from rl_checkpoint.rollouts.episode import Play
-from rl_checkpoint.rollouts.evaluation import evaluation_key, weights_digest
+from rl_checkpoint.rollouts.evaluation import bound_settings, evaluation_key, weights_digest
 from rl_checkpoint.rollouts.position import DatasetPosition, DrawnGroup, TaskSource, call_ids_of, group_name
 from rl_checkpoint.rollouts.scheduler import GroupScheduler
 from rl_checkpoint.rollouts.worker_set import MakeWorker, WorkerSet
@@ -182,6 +182,8 @@ class RolloutPool:
         """The fingerprint of the weights of `step`, if the checkpoint has one."""
         self._evaluations: Counter[str] = Counter()
         """How many evaluations with each key have ended. The count gives the next one's calls new ids."""
+        self._bound_settings: list[str] | None = None
+        """What the `play` of the newest evaluation had closed over when that began."""
         self._digest = plain_data.dataset_digest(dataset, _TASKS_IN_DIGEST)
         self._allows_new_dataset = allow_new_dataset
         self._sampling = Sampling.from_dict(sampling).to_dict()
@@ -319,7 +321,11 @@ class RolloutPool:
         # Unsaved weights with no digest or fingerprint cannot be recognised after a restart. Their key then
         # includes the number of this start of the job, so that no later start reuses the results.
         is_known = any(weights) or version == self.step
-        others = [self._scheduler.drops, weights if is_known else self._owner.start]
+        if not (
+            self._evaluation and self._evaluation.tasks.play is play and self._bound_settings is not None
+        ):
+            self._bound_settings = bound_settings(play or self._play)
+        others = [self._scheduler.drops, weights if is_known else self._owner.start, *self._bound_settings]
         digest = evaluation_key(wanted, play or self._play, samples, others)
         key = f"evaluation-{version}-{digest}"
         evaluation = self._evaluation

@@ -1,6 +1,8 @@
 """An evaluation survives a kill, and its results are those of the weights that it names."""
 
 import asyncio
+from argparse import Namespace
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -24,12 +26,12 @@ async def weights_used(episode, task):
     return sorted({token // WORDS for token in first.token_ids + second.token_ids})
 
 
-def interrupt(trainer):
+def interrupt(trainer, play=None):
     """Leaves the last task of an evaluation between its two turns."""
     stuck.add(HELD_OUT[-1])
     while True:
         with pytest.raises(EpisodeTimeoutError) as timeout:
-            trainer.pool.evaluate(HELD_OUT, timeout=0.05)
+            trainer.pool.evaluate(HELD_OUT, play, timeout=0.05)
         if (
             timeout.value.group == 2
             and str(timeout.value).count("has waited") == 1
@@ -101,6 +103,44 @@ def test_its_failed_samples_can_be_drawn_again_or_skipped(open_pool):
             mend(failure.value.group)
         assert len(pool.evaluate([1, 2, 3], play)) == 2
         assert [group.prefixes[0].call_id for group in pool.take(2)] == ["1/0", "2/0"]
+
+
+@dataclass
+class Grading:
+    scale: int
+
+
+@pytest.mark.parametrize("kind", [dict, Namespace, Grading])
+@pytest.mark.parametrize("scale", [1, 2])
+def test_it_goes_on_after_a_kill_only_if_what_play_closes_over_is_the_same(tmp_path, kind, scale):
+    def play_with(settings):
+        async def play(episode, task):
+            await weights_used(episode, task)
+            return settings["scale"] if isinstance(settings, dict) else settings.scale
+
+        return play
+
+    with Trainer(tmp_path / "store", weights_used) as trainer:
+        interrupt(trainer, play_with(kind(scale=1)))
+        trainer.kill()
+        assert results(trainer, play=play_with(kind(scale=scale))) == [scale] * 3
+    assert len(set(trainer.drawn)) == len(trainer.drawn)
+    assert len({call_id for call_id, _ in trainer.drawn}) == 3 * scale
+
+
+def test_a_play_that_adds_to_its_own_list_goes_on_after_a_failure(open_pool):
+    played = []
+
+    async def play(episode, task):
+        played.append(task)
+        assert task != 2
+
+    with open_pool() as pool:
+        with pytest.raises(EpisodeError) as failure:
+            pool.evaluate([1, 2, 3], play)
+        pool.skip(failure.value.group)
+        assert len(pool.evaluate([1, 2, 3], play)) == 2
+    assert sorted(played) == [1, 2, 3]
 
 
 class Question:
