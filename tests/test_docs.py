@@ -26,7 +26,7 @@ from manual import (
 import rl_checkpoint
 from rl_checkpoint.cli.main import main
 
-MOST_WORDS = 34_500
+MOST_WORDS = 32_400
 
 each_page = pytest.mark.parametrize("page", PAGES)
 _HEAVY = re.compile(
@@ -44,7 +44,11 @@ _HEAVY = re.compile(
     ],
 )
 def test_an_example_runs_and_prints_what_it_says(tmp_path, name):
-    run_example(EXAMPLES[name], tmp_path)
+    code = EXAMPLES[name]
+    run_example(code, tmp_path)
+    if ".save(" in code:
+        # A reader may run the example again on the store that it left. What it prints may then differ.
+        run_example(re.sub(r"(print\(.*\))  # .*", r"\1", code), tmp_path)
 
 
 def test_each_function_that_a_test_takes_from_the_manual_is_there_once():
