@@ -123,6 +123,7 @@ def test_it_goes_on_after_a_kill_only_if_what_play_closes_over_is_the_same(tmp_p
     with Trainer(tmp_path / "store", weights_used) as trainer:
         interrupt(trainer, play_with(kind(scale=1)))
         trainer.kill()
+        trainer.pool.update_weights(0, 0)
         assert results(trainer, play=play_with(kind(scale=scale))) == [scale] * 3
     assert len(set(trainer.drawn)) == len(trainer.drawn)
     assert len({call_id for call_id, _ in trainer.drawn}) == 3 * scale
