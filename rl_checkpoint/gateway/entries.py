@@ -113,7 +113,8 @@ class AnswerExtent(NamedTuple):
             return None
         # Each token has a 4-byte id and a 4-byte log-prob.
         nbytes = 8 * len(versions) + sum(rows.nbytes for rows in prefix.columns.values())
-        ended = prefix.metadata.get("ended") if prefix.finish_reason else None
+        # A call of layout 1 has no time of its end, and nor has one that a kill met just as it finished.
+        ended = prefix.metadata.get("ended", prefix.metadata.get("began")) if prefix.finish_reason else None
         return cls(nbytes + _CALL_OVERHEAD_BYTES, int(versions[0]), int(versions[-1]), ended, len(versions))
 
 

@@ -94,10 +94,16 @@ class RunIdentity:
         """Whether the checkpoint that `check` last saw has every sample finished."""
         self.has_same_prompts = False
         """Whether the checkpoint that `check` last saw was made from these very prompts."""
+        self._allows_any_mode = False
+        """Whether release 0.1.0 began this run on a server without `--logprobs-mode`, which it did not need.
+
+        Such a run may add the flag. The engine checks that the server gives the mode that the flag names.
+        """
 
     def _flags(self) -> dict[str, Any]:
         flags = {name: getattr(self._settings, name) for name in ("samples", "max_new_tokens", "dtype")}
-        return flags | {"server": self._settings.server is not None, "logprobs_mode": None} | self.sampling
+        flags |= {"server": self._settings.server is not None, "logprobs_mode": None} | self.sampling
+        return flags | {"logprobs_mode": None} if self._allows_any_mode else flags
 
     def to_state(self) -> dict[str, Any]:
         """Returns the state to save with each checkpoint."""
@@ -139,6 +145,8 @@ class RunIdentity:
         # A call that has ended counts too, though its sample is in no file yet.
         ended = sum(call.finish_reason is not None and not self._finished.get(call.call_id) for call in calls)
         self.is_complete = len(self._finished) + ended >= self._settings.samples * len(self._prompts)
+        if saved["flags"].get("server") and not saved.get(_NEWER_RULES):
+            self._allows_any_mode = saved["flags"].get("logprobs_mode") is None
         flags = self._flags()
         differences = [
             f"--{name.replace('_', '-')} was {old!r} and is now {flags.get(name)!r}"

@@ -89,6 +89,29 @@ def test_log_probs_of_another_stage_are_refused_and_the_mode_cannot_change(serve
     assert "--logprobs-mode was None and is now 'tempered'" in capsys.readouterr().err
 
 
+def run_as_an_earlier_release(command, monkeypatch):
+    to_state = RunIdentity.to_state
+
+    def as_released(identity):
+        state = to_state(identity)
+        del state[STATE_KEY]["newer reading rules"]
+        return state
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(run, "began_under_older_rules", lambda last: True)
+        earlier.setattr(RunIdentity, "to_state", as_released)
+        assert main(command) == 0
+
+
+def test_a_store_of_an_earlier_release_may_name_the_mode_that_its_server_gives(server, monkeypatch, capsys):
+    command = [*server.command, "--temperature=0.7"]
+    run_as_an_earlier_release(command, monkeypatch)
+    assert main([*command, "--samples=2", "--logprobs-mode=tempered"]) == 1
+    assert "gives raw log-probs" in capsys.readouterr().err
+    assert main([*command, "--samples=2", "--logprobs-mode=raw"]) == 0
+    assert len(rows()) == 2
+
+
 @pytest.mark.parametrize(
     ("row", "flags", "said"),
     [
@@ -105,17 +128,7 @@ def test_a_store_of_an_earlier_release_keeps_the_meaning_of_its_rows(
 ):
     Path("p.jsonl").write_text(json.dumps(row))
     command = [*server.command, *flags, f"--tokenizer={tiny_model}", "--max-new-tokens=3"]
-    to_state = RunIdentity.to_state
-
-    def as_released(identity):
-        state = to_state(identity)
-        del state[STATE_KEY]["newer reading rules"]
-        return state
-
-    with monkeypatch.context() as earlier:
-        earlier.setattr(run, "began_under_older_rules", lambda last: True)
-        earlier.setattr(RunIdentity, "to_state", as_released)
-        assert main(command) == 0
+    run_as_an_earlier_release(command, monkeypatch)
     for samples in (2, 3):  # The second of these reads a state that this release wrote.
         capsys.readouterr()
         assert main([*command, f"--samples={samples}"]) == 0

@@ -170,6 +170,20 @@ async def test_the_metrics_are_the_status_for_prometheus(world):
     assert values["rl_checkpoint_gateway_kept_calls", None] == 1
 
 
+async def test_a_finished_call_of_layout_1_is_not_given_again_once_it_is_trained(world, tmp_path):
+    store = shutil.copytree(Path(__file__).with_name("layout1"), tmp_path / "sample")
+    gateway = await world.gateway(await world.server(), store=str(store))
+    await gateway.update(1)
+    await gateway.tell("restored", step=1, checkpoint="c")
+    trained = await gateway.sample(seed=1)
+    await gateway.update(2)
+    await gateway.tell("serving", step=2)
+    await gateway.tell("saved", step=2, trained=[])
+    await gateway.tell("restored", step=2)
+    again = await gateway.sample(seed=1)
+    assert trained.note["reused_tokens"] == 8 and again.note["call_id"] != trained.note["call_id"]
+
+
 async def test_the_stored_sample_of_layout_1_replays(world, tmp_path):
     """It has a finished call and one cut after 3 tokens, both untrained at step 1."""
     store = shutil.copytree(Path(__file__).with_name("layout1"), tmp_path / "sample")
