@@ -297,7 +297,7 @@ class CatchUp:
                 log.info("catching up: at step %d of %d", lost.version, left[-1].version)
             else:
                 log.warning(
-                    "caught up to step %d: %s tokens were not generated again",
+                    "caught up to step %d: the store had %s tokens of the unsaved steps",
                     lost.version,
                     f"{_tokens(self._reused_steps):,}",
                 )

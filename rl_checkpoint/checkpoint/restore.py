@@ -82,6 +82,10 @@ def restore(
         run.history.add(history.START, step=None)
         return None
     loaded, state_entries, tokens = found
+    if loaded.restart.changed:
+        # A changed job would draw the calls that began after the save from other prompts or settings.
+        forward = replace(loaded.manifest.forward, later=ReceiptTable())
+        loaded = loaded._replace(manifest=replace(loaded.manifest, forward=forward))
     newest = loaded.saved
     if loaded.why_not_rolled == OLDER_STEP:
         # The newest manifest may be damaged, which may be why an older step is wanted.

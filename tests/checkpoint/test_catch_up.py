@@ -154,11 +154,15 @@ def test_another_fingerprint_ends_it_and_one_within_the_noise_does_not(killed):
     assert "fingerprint" in job.events()[0]["cause"]
 
 
-def test_another_identity_keeps_only_what_the_saved_weights_drew(tmp_path, capsys):
+def test_another_identity_gets_no_call_that_began_after_the_save(tmp_path, capsys):
     first = Job(tmp_path, {"identity": {"lr": 1, "epochs": 1}}).train_to(3)
     assert first.restart(identity={"epochs": 1, "lr": 1}).run.catching_up
+    with Checkpointer(tmp_path, read_only=True) as reader:
+        assert "1" in reader.restore().later
     job = first.restart(identity={"lr": 2, "epochs": 1})
-    assert not job.run.catching_up and job.train_to(3).generated == [2, 3]
+    assert not job.later
+    job = job.restart(identity={"lr": 2, "epochs": 1})
+    assert not job.run.catching_up and job.train_to(3).generated == [1, 2, 3]
     assert job.events()[-1]["cause"].endswith("has changed: lr")
     assert main(["history", str(tmp_path)]) == 0 and "  dropped steps 1 to 3" in capsys.readouterr().out
 
