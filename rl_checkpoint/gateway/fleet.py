@@ -254,8 +254,8 @@ class Fleet:
         for root in self.tracker.servers:
             if name.rstrip("/") in (root, worker_id(root)):
                 return root
-        known = ", ".join(self.tracker.servers)[:1_000] or "none"
-        raise refusal(status_if_unknown, f"the upstreams are {known}")
+        known = ", ".join(map(worker_id, self.tracker.servers))[:1_000] or "none"
+        raise refusal(status_if_unknown, f"no upstream has that id or URL. The ids are: {known}")
 
     async def _publish_and_commit(self) -> None:
         await self.watcher.publish()

@@ -171,6 +171,9 @@ class GatewayServer:
             return HttpReply(307, [("Location", str(url))], b"")
         if request.method != "POST" or not GENERATION_PATHS.fullmatch(path):
             needs = self._admit_other_request(request.method, path, only_server)
+            # A harness often begins with one of these, and must not fail while its server is still loading.
+            if not only_server and (path == "/v1/models" or admin.TEXT_ROUTES.fullmatch(path)):
+                await replica.upstreams.wait_until_one_is_up()
             return await self._pass_through(request, message, needs)
 
         self._refuse_if_draining()

@@ -266,6 +266,17 @@ class Upstreams:
         finally:
             self._waiting -= 1
 
+    async def wait_until_one_is_up(self) -> None:
+        """Waits until a server is up, whatever its weights, for at most as long as a generation would."""
+        self._waiting += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(config.UPSTREAM_WAIT):
+                    while not any(server.is_up for server in self.view.servers.values()):
+                        await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
+        finally:
+            self._waiting -= 1
+
     def _candidates(self, needs: RoutingNeeds) -> list[str]:
         """Returns the servers that could take the request now."""
         view = self.view

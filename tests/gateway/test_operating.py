@@ -147,7 +147,11 @@ async def test_what_is_over_a_limit_is_refused_at_once(world, monkeypatch):
         ("saved", {"step": -1, "trained": []}, "400.*step"),
         ("restored", {"stp": 1}, "400.*stp"),
         ("restored", {"step": 1, "adapter_suffix": "("}, "400.*regular expression"),
-        ("confirm", {"upstream": "http://127.0.0.1:1"}, "400.*the upstreams are"),
+        (
+            "confirm",
+            {"upstream": "http://127.0.0.1:1"},
+            "400.*no upstream has that id or URL. The ids are: 127.0.0.1-",
+        ),
         ("other", {}, "404.*saved, restored, replay, confirm and drain"),
     ],
 )

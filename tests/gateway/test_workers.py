@@ -18,6 +18,22 @@ async def workers(gateway):
     return json.loads((await gateway.ask("GET", "/workers"))[1])["workers"]
 
 
+async def test_the_list_of_models_waits_for_a_server_that_is_still_loading(world):
+    server = await world.server()
+    await server.kill()
+    gateway = await world.gateway(server)
+    asking = asyncio.create_task(gateway.ask("GET", "/v1/models"))
+
+    async def is_waiting():
+        return (await gateway.status())["waiting"] == 1
+
+    await eventually(is_waiting)
+    assert (await gateway.ask("GET", "/health"))[0] == 503
+    await server.start()
+    status, text = await asking
+    assert status == 200 and "owned_by" in text
+
+
 async def test_a_request_waits_for_the_first_server_to_join(world):
     gateway, server = await world.gateway(), await world.server(GENERATE)
     status, text = await gateway.ask("GET", "/health")
