@@ -213,6 +213,7 @@ def test_numbered_columns_reach_mgsm(tmp_path):
     [
         ("a;1\nb;2\n", "delimiter may not be a comma"),
         ("a,1\nb, c,2\n", "line 2: 3 cells after a first row of 2"),
+        ("Hi, there\nHello\n", "line 2: 1 cells after a first row of 2.*double quotes"),
     ],
 )
 def test_a_file_without_a_header_that_could_be_misread_is_refused(tmp_path, text, cause):

@@ -61,7 +61,7 @@ def test_the_manuals_loop_goes_on_after_a_kill_and_ends_with_the_same_weights(tm
     uninterrupted = train(whole, folder)
     resumed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     # A batch that comes back whole takes one step, which only finds that its calls have ended.
-    assert json.loads(resumed.stdout) == [0, *uninterrupted[uninterrupted.index(1) + 10 :]]
+    assert json.loads(resumed.stdout.splitlines()[-1]) == [0, *uninterrupted[uninterrupted.index(1) + 10 :]]
     assert restored(cut).step == len(PROMPTS)
     torch.testing.assert_close(restored(cut).state["model"], restored(whole).state["model"])
 

@@ -41,7 +41,11 @@ def csv_rows(lines: Iterator[str], delimiter: str, options: ReadOptions, warn: W
             names = _column_names(place, header, options) if header else list(map(str, range(len(cells))))
         elif cells == header:
             warn("skipping each row that repeats the header")
-        if len(cells) > len(names) and (not options.older_rules or "".join(cells[len(names) :]).strip()):
+        has_extra = len(cells) > len(names) and (
+            not options.older_rules or "".join(cells[len(names) :]).strip()
+        )
+        # Without a header, a shorter row may show that the first one had an unquoted delimiter.
+        if has_extra or (not header and len(cells) < len(names)):
             first = "under a header" if header else "after a first row"
             advice = f"a cell that holds {delimiter!r} must be in double quotes"
             raise BadRowError(f"{place}: {len(cells)} cells {first} of {len(names)}; {advice}")
