@@ -55,7 +55,7 @@ def reports(monkeypatch):
         return {"calls": 0, "catch_up_steps_left": 0}
 
     told = []
-    monkeypatch.setattr(GatewayClient, "_ask", ask)
+    monkeypatch.setattr(GatewayClient, "_request", ask)
     return told
 
 
