@@ -78,6 +78,14 @@ def start_over(checkpointer: Checkpointer, version: int, identity: object) -> No
     run.has_begun = True
 
 
+def keep_later_calls(checkpointer: Checkpointer) -> None:
+    """Makes `restore` keep the calls that began after the save, even if the job's identity has changed.
+
+    An adapter calls this if it compares each call's prompt and settings itself, and computes rewards anew.
+    """
+    run_of(checkpointer).checks_own_inputs = True
+
+
 def keep_earlier_logs(checkpointer: Checkpointer) -> None:
     """Keeps the step logs of older checkpoints too, so that a restart can catch up from one of them.
 

@@ -82,7 +82,7 @@ def restore(
         run.history.add(history.START, step=None)
         return None
     loaded, state_entries, tokens = found
-    if loaded.restart.changed:
+    if loaded.restart.changed and not run.checks_own_inputs:
         # A changed job would draw the calls that began after the save from other prompts or settings.
         forward = replace(loaded.manifest.forward, later=ReceiptTable())
         loaded = loaded._replace(manifest=replace(loaded.manifest, forward=forward))

@@ -85,6 +85,8 @@ class WritableRun:
         """The calls that were trained or released in this catch-up. No lost step brings them back."""
         self.keeps_earlier_logs = False
         """Whether the trainer may restore an older step than the newest, and catch up from there."""
+        self.checks_own_inputs = False
+        """Whether the caller compares a stored call's prompt and settings before it resumes the call."""
         self.log_is_behind = False
         """Whether the last report could not be committed. Only the first such failure in a row is logged."""
         self.has_begun = False

@@ -22,7 +22,7 @@ from accelerate.utils import gather_object
 from transformers import ProcessorMixin, TrainerCallback
 
 from rl_checkpoint import Capture, Checkpointer, Prefix, open_sink
-from rl_checkpoint.checkpoint.hooks import later_calls, start_over
+from rl_checkpoint.checkpoint.hooks import keep_later_calls, later_calls, start_over
 from rl_checkpoint.checkpoint.lost_steps import digest_of
 from rl_checkpoint.config import CATCH_UP_STEPS, STREAM_EVERY
 from rl_checkpoint.engines import Sampling
@@ -192,6 +192,7 @@ class CheckpointedRollouts(TrainerCallback):
         step = trainer.state.global_step
         digest = _digest(trainer)
         identity = identity_of(trainer)
+        keep_later_calls(run)
         last = run.restore([self._capture], identity=identity)
         if not last or (last.step, last.state.get("weights")) != (step, digest):
             # TRL's weights are not those of the store's checkpoint, so the restored calls are dropped. The

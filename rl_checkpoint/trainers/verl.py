@@ -36,7 +36,14 @@ import xxhash
 
 from rl_checkpoint import Checkpoint, Checkpointer, Prefix, open_sink
 from rl_checkpoint.checkpoint.checkpointer import report_step
-from rl_checkpoint.checkpoint.hooks import catch_up_of, keep_earlier_logs, later_calls, lost_calls, start_over
+from rl_checkpoint.checkpoint.hooks import (
+    catch_up_of,
+    keep_earlier_logs,
+    keep_later_calls,
+    later_calls,
+    lost_calls,
+    start_over,
+)
 from rl_checkpoint.cluster import RaySink
 from rl_checkpoint.config import CATCH_UP_STEPS, STREAM_EVERY
 from rl_checkpoint.errors import CheckpointError, FencedError, InvalidValueError
@@ -231,6 +238,7 @@ class RolloutManager(AgentLoopManagerTQ):  # type: ignore[misc]
         elif may_lag:
             catch_up = True
         workers = self.agent_loop_workers
+        keep_later_calls(self._run)
         return self._run.restore(workers, step, identity=identity, catch_up=catch_up, group_by=group_of)
 
     def generate_sequences(self, prompts: Any) -> None:

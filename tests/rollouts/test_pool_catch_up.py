@@ -140,7 +140,7 @@ def test_closing_saves_the_tokens_that_come_while_an_episode_is_being_stopped(tm
     with Trainer(tmp_path / "store", play, samples=1, ahead=2) as trainer:
         trainer.take(1)
         trainer.pool.close()
-        with Checkpointer(left_by_a_kill(trainer.store)) as run:
+        with Checkpointer(left_by_a_kill(trainer.store), read_only=True) as run:
             assert run.restore().later["1/0"].token_ids[-1] == 77
 
 
