@@ -99,7 +99,7 @@ async def test_three_kills_cost_no_token_and_the_catch_up_shows(start, world, ca
     assert [sample[:4] for sample in again] == [sample[:4] for sample in first] and job.server.generated == 32
     assert versions_of(again[3]) == [(job.answer["version"] + 3, 8)] and again[3].note["age"] == 0
 
-    assert "caught up to step 4: 24 tokens" in caplog.text
+    assert "caught up to step 4: the store had 24 tokens" in caplog.text
     async with world.session.get(f"{job.gateway.root}/rl-checkpoint/metrics") as response:
         assert "rl_checkpoint_gateway_catch_up_tokens_total 24.0" in await response.text()
 
