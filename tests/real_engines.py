@@ -36,7 +36,7 @@ VLLM_ON_THE_CPU = {
 }
 
 
-def make_model(folder, seed, *, experts):
+def make_model(folder, seed, *, experts, context=CONTEXT):
     """A random Qwen3 with no tokenizer. The CPU kernels of vLLM need heads of 64."""
     import torch
     import transformers
@@ -49,7 +49,7 @@ def make_model(folder, seed, *, experts):
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
         "head_dim": 64,
-        "max_position_embeddings": CONTEXT,
+        "max_position_embeddings": context,
         "initializer_range": 0.15,
         "eos_token_id": 2,
     }

@@ -24,21 +24,25 @@ from rl_checkpoint.engines.openai import OpenAIEngine
 from rl_checkpoint.rollouts import RolloutPool, RolloutWorker
 from rl_checkpoint.site import Preemption
 
-PROMPT, TOKENS = [10, 20, 30], 100
+PROMPT = [10, 20, 30]
 
 
-async def play(episode, task):
-    await episode.generate(PROMPT, max_tokens=TOKENS)
+async def play(episode, tokens):
+    await episode.generate(PROMPT, max_tokens=tokens)
 
 
 class OnARealServer:
     """A subclass says how to `serve` a folder, `update` and `pause` a server, and `ask` for an answer."""
 
+    tokens, context = 100, real_engines.CONTEXT
+    """An answer must be long enough for a fault to come in its middle."""
+
     @pytest.fixture(scope="class")
     @classmethod
     def job(cls, tmp_path_factory):
         folders = [
-            real_engines.make_model(tmp_path_factory.mktemp("model"), n, experts=False) for n in range(3)
+            real_engines.make_model(tmp_path_factory.mktemp("model"), n, experts=False, context=cls.context)
+            for n in range(3)
         ]
         port, stores, running = real_engines.free_port(), tmp_path_factory.mktemp("stores"), ExitStack()
         root, loads, engines = f"http://127.0.0.1:{port}", [], []
@@ -61,7 +65,7 @@ class OnARealServer:
             options = {"sampling": {"ignore_eos": True}, "preemption": Preemption()}
             with (
                 Checkpointer(stores / name) as run,
-                RolloutPool(run, [Worker], play, range(20), **options) as opened,
+                RolloutPool(run, [Worker], play, [cls.tokens] * 20, **options) as opened,
             ):
                 yield opened
 
@@ -100,13 +104,12 @@ class OnARealServer:
 
     def in_mid_answer(self, job):
         """Starts an answer through the gateway and one through the pool, and waits until both have tokens."""
-        self.ask(
-            job.gateway, PROMPT, 4
-        )  # It may wait for a fingerprint, which would outlast the pool's answer.
+        # The first request may wait for a fingerprint, which would outlast the pool's answer.
+        self.ask(job.gateway, PROMPT, 4)
         before = job.engines[-1].tokens_generated
         taking = job.threads.submit(job.pool.take, 1)
         until(lambda: job.engines[-1].tokens_generated > before or taking.done(), lambda: time.sleep(0.002))
-        asking = job.threads.submit(self.ask, job.gateway, PROMPT, TOKENS)
+        asking = job.threads.submit(self.ask, job.gateway, PROMPT, self.tokens)
         until_generated(job.gateway, 2)
         assert not taking.done(), "the pool's answer has ended before the fault"
         return asking, taking

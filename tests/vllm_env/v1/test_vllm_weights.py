@@ -30,9 +30,11 @@ def tiny(folder):
 
 
 class TestOnVLLM(OnARealServer):
-    @staticmethod
-    def serve(folder, port):
-        return serve(tiny(folder), port)
+    tokens, context = 1_000, 1_024
+
+    @classmethod
+    def serve(cls, folder, port):
+        return serve(tiny(folder) | {"max_model_len": cls.context}, port)
 
     @staticmethod
     def update(root, folder, label):
