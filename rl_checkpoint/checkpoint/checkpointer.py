@@ -589,7 +589,7 @@ def add_to_history(checkpointer: Checkpointer, kind: str, **fields: object) -> N
 
 def use_as_cache(checkpointer: Checkpointer) -> None:
     """Lets the gateway keep saving even if its last checkpoint is damaged. See `WritableRun.is_cache`."""
-    checkpointer._writable_run().is_cache = True  # noqa: SLF001
+    run_of(checkpointer).is_cache = True
 
 
 def wait_for_sweep(checkpointer: Checkpointer) -> None:

@@ -12,8 +12,8 @@ server that has stalled, or was paused without the gateway, is ended only once a
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -251,10 +251,10 @@ class Upstreams:
             HTTPStatusError: 503 if the weights of all live servers are unknown, or the wait has timed out.
                 If the servers refuse the fingerprint check, as for a wrong credential, the status is theirs.
         """
-        self._waiting += 1
         try:
-            async with asyncio.timeout(config.UPSTREAM_WAIT):
-                return await self.leases.serving(model, credential, min_version)
+            with self._counted_as_waiting():
+                async with asyncio.timeout(config.UPSTREAM_WAIT):
+                    return await self.leases.serving(model, credential, min_version)
         except WeightsError as error:
             self._unhealthy_until = time.monotonic() + config.UNHEALTHY_SECONDS
             raise _unknown_weights_error(error) from None
@@ -263,17 +263,23 @@ class Upstreams:
         except TimeoutError:
             cause = status.of_fleet(self.view)
             raise refusal(503, f"no upstream has served for {config.UPSTREAM_WAIT:.0f} s: {cause}") from None
-        finally:
-            self._waiting -= 1
 
     async def wait_until_one_is_up(self) -> None:
         """Waits until a server is up, whatever its weights, for at most as long as a generation would."""
+        with self._counted_as_waiting(), suppress(TimeoutError):
+            async with asyncio.timeout(config.UPSTREAM_WAIT):
+                while not self._is_any_up():
+                    await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
+
+    def _is_any_up(self) -> bool:
+        return any(server.is_up for server in self.view.servers.values())
+
+    @contextmanager
+    def _counted_as_waiting(self) -> Iterator[None]:
+        """Counts a request in the status's `waiting` for the length of the block."""
         self._waiting += 1
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(config.UPSTREAM_WAIT):
-                    while not any(server.is_up for server in self.view.servers.values()):
-                        await asyncio.sleep(config.UPSTREAM_POLL_DOWN)
+            yield
         finally:
             self._waiting -= 1
 
@@ -349,7 +355,7 @@ class Upstreams:
             server_errors = sum(answer.status >= 500 for answer in error_replies.values())
             if server_errors >= _MAX_SERVER_ERRORS and message.method != "GET":
                 break
-            if not (needs.weights or any(server.is_up for server in self.view.servers.values())):
+            if not (needs.weights or self._is_any_up()):
                 break
         if crash_record:
             self.suspects.raise_if_deadly(crash_record)
@@ -429,11 +435,8 @@ class Upstreams:
         if avoids_trials:
             roots = [root for root in roots if not self.suspects.is_reserved(root)]
         if not roots:
-            self._waiting += 1
-            try:
+            with self._counted_as_waiting():
                 await asyncio.sleep(config.TRIAL_POLL)
-            finally:
-                self._waiting -= 1
             raise MovedError
         return roots[0] if len(self.view.servers) == 1 else self.balancer.choose(roots, needs.prompt_ids)
 
